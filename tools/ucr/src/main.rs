@@ -1,0 +1,3 @@
+//! The ucr command.
+
+fn main() {}

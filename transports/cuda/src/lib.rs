@@ -1,0 +1,1 @@
+//! UCR's CUDA transports.

@@ -1,0 +1,1 @@
+//! UCR's transport from a worker to itself.

@@ -1,0 +1,1 @@
+//! UCR's same-host transports.

@@ -1,0 +1,1 @@
+//! Unified Communication in Rust: messages and remote memory for host and GPU buffers.

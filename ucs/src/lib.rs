@@ -1,0 +1,1 @@
+//! Services shared by every layer of UCR.

@@ -1,0 +1,1 @@
+//! The contract between UCR and its transports.
