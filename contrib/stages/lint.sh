@@ -1,0 +1,44 @@
+# shellcheck shell=bash disable=SC2154
+# Formatters and static checks for each language, with warnings as errors. C is checked where it
+# is built, with -Wall -Wextra -Werror.
+time_limit 600 600
+
+# sources EXTENSION INTERPRETER: the files with that extension, or whose first line names it.
+sources() {
+    find . -type d \( -name .git -o -name target -o -path "./${target#"$root"/}" \) -prune -o \
+        -type f \( -name "*.$1" -o \
+        \( -perm -u+x -o -path './.ci/*' \) -exec sed -n "1{/^#!.*$2/Q0};Q1" {} \; \) -print
+}
+
+if cargo fmt --version >/dev/null 2>&1; then
+    check rustfmt cargo fmt --all --check
+else
+    skip rustfmt "install it with: rustup component add rustfmt"
+fi
+if cargo clippy --version >/dev/null 2>&1; then
+    check clippy cargo clippy --workspace --all-targets --features ucr-ucp/tokio -- -D warnings
+else
+    skip clippy "install it with: rustup component add clippy"
+fi
+# The C library and the Rust one are both called ucp, so their pages would collide.
+check rustdoc env RUSTDOCFLAGS='-D warnings' \
+    cargo doc --workspace --exclude ucr-ucx --no-deps --features ucr-ucp/tokio
+
+if require shell-lint; then
+    mapfile -t scripts < <(sources sh 'sh\b')
+    check shellcheck "$DEP_SHELL_LINT" --external-sources "${scripts[@]}"
+else
+    skip shellcheck "$reason"
+fi
+
+if require python-lint; then
+    mapfile -t python < <(sources py python)
+    mapfile -t typed < <(printf '%s\n' "${python[@]}" | grep -vE '^\./test/|/tests/')
+    check ruff "$DEP_PYTHON_LINT/bin/ruff" check --no-cache --line-length 100 \
+        --select E,F,W,B,I,UP "${python[@]}"
+    check mypy "$DEP_PYTHON_LINT/bin/mypy" --strict --scripts-are-modules \
+        --cache-dir "$target/mypy" "${typed[@]}"
+else
+    skip ruff "$reason"
+    skip mypy "$reason"
+fi

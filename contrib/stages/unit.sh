@@ -1,0 +1,20 @@
+# shellcheck shell=bash disable=SC2154
+# Every Rust test and example, optimised with assertions on, and the loom models.
+time_limit 1200 2400
+
+workspace=(--profile checked --workspace --features ucr-ucp/tokio)
+
+check_cargo tests cargo test "${workspace[@]}" --no-fail-fast
+
+built=false
+for example in ucp/examples/*.rs; do
+    example=$(basename "$example" .rs)
+    selected "example/$example" || continue
+    $built || prepare examples cargo build "${workspace[@]}" --examples
+    built=true
+    limit=60 check "example/$example" "$target/checked/examples/$example"
+done
+
+# A target folder of its own, or the flag would rebuild everything else on each run.
+check_cargo loom env RUSTFLAGS='--cfg loom' \
+    cargo test --profile checked --target-dir "$target/loom" --lib -p ucr-ucs -p ucr-shm loom
