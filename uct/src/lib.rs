@@ -1,1 +1,19 @@
-//! The contract between UCR and its transports.
+//! The contract between UCR and its transports. No transport lives here.
+//!
+//! A [`Transport`] states what it can do and at what cost, and offers some of:
+//!
+//! - a [`Channel`]: ordered, reliable frames to one peer. Each connection has exactly one;
+//! - a [`Mover`]: moves whole messages between two workers' buffers, beside the channel;
+//! - a [`Device`]: tells its memory from the host's, and copies between the two.
+//!
+//! Nothing here blocks, and nothing depends on which thread calls it.
+
+mod channel;
+mod device;
+mod mover;
+mod transport;
+
+pub use channel::{Channel, Frame, Header, Sent, WHOLE_FRAME};
+pub use device::{Allocation, Device, Pending, Piece, Stream};
+pub use mover::{Buffer, Fetch, MAX_KEY, Mover, Report, Sleep, TransferId};
+pub use transport::{Attributes, Capabilities, Control, Cost, Peer, Reach, Transport};

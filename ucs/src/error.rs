@@ -1,0 +1,130 @@
+//! The one error type: a kind for programs, and a message that names the cause for people.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+/// The result of a UCR call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. The numbers are part of the wire format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The operating system or a driver refused a call.
+    Io = 1,
+    /// An argument or a setting is not valid.
+    InvalidInput,
+    /// A worker address or a remote key is garbled, foreign or of another version.
+    InvalidAddress,
+    /// The operation is not available for these transports or this memory.
+    Unsupported,
+    /// Memory or descriptors ran out.
+    OutOfResources,
+    /// No path leads to the peer.
+    Unreachable,
+    /// The peer died, or closed its end.
+    PeerLost,
+    /// The peer sent bytes that break the protocol.
+    Protocol,
+    /// The listening application turned the connection down.
+    Rejected,
+    /// The message was longer than the buffer. The bytes that fit were delivered.
+    Truncated,
+    /// The request was cancelled, and moved no data.
+    Cancelled,
+    /// A deadline passed.
+    TimedOut,
+    /// A remote access was out of range, lacked the right, or used a stale key.
+    AccessDenied,
+}
+
+impl ErrorKind {
+    /// The kind that a peer sent as `code`; [`ErrorKind::Io`] if there is none.
+    pub fn from_code(code: u8) -> Self {
+        use ErrorKind::*;
+        let others = [InvalidInput, InvalidAddress, Unsupported, OutOfResources, Unreachable];
+        let more = [PeerLost, Protocol, Rejected, Truncated, Cancelled, TimedOut, AccessDenied];
+        others.into_iter().chain(more).find(|kind| *kind as u8 == code).unwrap_or(Io)
+    }
+}
+
+/// A failure. It is one pointer wide and cheap to clone, as one cause often fails many requests.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error(Arc<(ErrorKind, String)>);
+
+impl Error {
+    /// An error whose message names the cause and, where there is one, the remedy.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new((kind, message.into())))
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+
+    /// The same error, with `subject` in front of its message.
+    #[must_use]
+    pub fn context(&self, subject: impl fmt::Display) -> Self {
+        Self::new(self.kind(), format!("{subject}: {self}"))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.1)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::PeerLost => io::ErrorKind::ConnectionReset,
+            ErrorKind::Unreachable | ErrorKind::Rejected => io::ErrorKind::ConnectionRefused,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// Builds an [`Error`] from the name of an [`ErrorKind`] and a format string.
+#[macro_export]
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, ::std::format!($($message)+))
+    };
+}
+
+/// Turns the failure of a system call into an [`Error`].
+pub trait OsContext<T> {
+    /// Names what was being attempted, as in `.os("create a socket")`.
+    fn os(self, action: impl fmt::Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> OsContext<T> for Result<T, E> {
+    fn os(self, action: impl fmt::Display) -> Result<T> {
+        self.map_err(|cause| {
+            let cause = cause.into();
+            let (kind, remedy) = match cause.raw_os_error() {
+                Some(libc::EMFILE) => (ErrorKind::OutOfResources, "; raise `ulimit -n`"),
+                Some(libc::ENFILE | libc::ENOMEM | libc::ENOBUFS | libc::ENOSPC) => {
+                    (ErrorKind::OutOfResources, "")
+                }
+                Some(libc::ECONNRESET | libc::EPIPE) => (ErrorKind::PeerLost, ""),
+                Some(libc::ETIMEDOUT) => (ErrorKind::TimedOut, ""),
+                _ => (ErrorKind::Io, ""),
+            };
+            Error::new(kind, format!("cannot {action}: {cause}{remedy}"))
+        })
+    }
+}

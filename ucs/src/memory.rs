@@ -1,0 +1,164 @@
+//! Descriptions of memory that UCR does not own: what kind it is, and where.
+
+use std::fmt;
+use std::mem::MaybeUninit;
+use std::ptr;
+
+use zerocopy::FromBytes;
+
+/// Where a buffer's bytes live. The numbers are part of the wire format.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum MemoryKind {
+    /// Memory that the processor can touch, pinned or not.
+    #[default]
+    Host,
+    /// CUDA device memory, from any allocator.
+    Cuda,
+    /// CUDA managed memory.
+    CudaManaged,
+}
+
+impl MemoryKind {
+    /// Every kind, indexed by its number.
+    pub const ALL: [Self; 3] = [Self::Host, Self::Cuda, Self::CudaManaged];
+}
+
+impl fmt::Display for MemoryKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["host", "cuda", "cuda-managed"][*self as usize])
+    }
+}
+
+/// An address and a length, with no claim about who may touch the bytes.
+///
+/// It stands where a slice would be unsound: for device memory, for memory that a peer can write,
+/// and for a buffer that a request holds between calls. Its fields are laid out as an `iovec`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Span {
+    /// The first byte. It may be null when `len` is zero.
+    pub address: *mut u8,
+    /// The length in bytes.
+    pub len: usize,
+}
+
+// SAFETY: a span is two numbers; every access through it is an unsafe call.
+unsafe impl Send for Span {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Span {}
+
+impl Span {
+    /// No bytes.
+    pub const EMPTY: Self = Self { address: ptr::dangling_mut(), len: 0 };
+
+    /// `len` bytes at `address`.
+    #[inline]
+    pub fn new<T>(address: *const T, len: usize) -> Self {
+        Self { address: address.cast_mut().cast(), len }
+    }
+
+    /// The first `len` bytes, or all if there are fewer.
+    #[inline]
+    #[must_use]
+    pub fn take(self, len: usize) -> Self {
+        Self { len: len.min(self.len), ..self }
+    }
+
+    /// What follows the first `len` bytes; nothing if there are fewer.
+    #[inline]
+    #[must_use]
+    pub fn skip(self, len: usize) -> Self {
+        let len = len.min(self.len);
+        Self { address: self.address.wrapping_add(len), len: self.len - len }
+    }
+
+    /// Copies as many bytes as fit into `to`, and returns that count.
+    ///
+    /// # Safety
+    /// Both spans are host memory and do not overlap; this one is readable and `to` writable.
+    #[inline(always)]
+    pub unsafe fn copy_to(self, to: Span) -> usize {
+        let len = self.len.min(to.len);
+        // SAFETY: the caller vouches for both spans, and every access is within `len` bytes.
+        unsafe {
+            // A call to memcpy would cost more than the rest of a short send.
+            match len {
+                0 => {}
+                4..8 => self.copy_ends::<4>(to, len),
+                8..=16 => self.copy_ends::<8>(to, len),
+                17..=32 => self.copy_ends::<16>(to, len),
+                _ => ptr::copy_nonoverlapping(self.address, to.address, len),
+            }
+        }
+        len
+    }
+
+    /// Copies `N` to `2 * N` bytes as two moves that may overlap.
+    #[inline(always)]
+    unsafe fn copy_ends<const N: usize>(self, to: Span, len: usize) {
+        // SAFETY: as for `copy_to`, and `len` is at least `N`.
+        unsafe {
+            ptr::copy_nonoverlapping(self.address, to.address, N);
+            ptr::copy_nonoverlapping(self.address.add(len - N), to.address.add(len - N), N);
+        }
+    }
+
+    /// Copies a `T` out of the front, and returns it with what follows. `None` if it is too short.
+    ///
+    /// # Safety
+    /// The span is readable host memory.
+    #[inline]
+    pub unsafe fn split<T: FromBytes>(self) -> Option<(T, Span)> {
+        (self.len >= size_of::<T>()).then(|| {
+            let mut value = MaybeUninit::<T>::uninit();
+            // SAFETY: the span holds a whole `T`, of which every bit pattern is valid.
+            let value = unsafe {
+                self.copy_to(Span::new(value.as_mut_ptr(), size_of::<T>()));
+                value.assume_init()
+            };
+            // A peer may still write the source, so what is checked must be this copy.
+            (std::hint::black_box(value), self.skip(size_of::<T>()))
+        })
+    }
+
+    /// Appends the bytes to `vector`.
+    ///
+    /// # Safety
+    /// The span is readable host memory.
+    #[inline]
+    pub unsafe fn append_to(self, vector: &mut Vec<u8>) {
+        vector.reserve(self.len);
+        let spare = Span::new(vector.spare_capacity_mut().as_mut_ptr(), self.len);
+        // SAFETY: room for `len` bytes was reserved, and the copy fills it.
+        unsafe {
+            self.copy_to(spare);
+            vector.set_len(vector.len() + self.len);
+        }
+    }
+
+    /// A copy of the bytes.
+    ///
+    /// # Safety
+    /// The span is readable host memory.
+    #[inline]
+    pub unsafe fn to_vec(self) -> Vec<u8> {
+        let mut vector = Vec::with_capacity(self.len);
+        // SAFETY: passed on to the caller.
+        unsafe { self.append_to(&mut vector) };
+        vector
+    }
+}
+
+impl From<&[u8]> for Span {
+    #[inline]
+    fn from(bytes: &[u8]) -> Self {
+        Self::new(bytes.as_ptr(), bytes.len())
+    }
+}
+
+impl From<&mut [u8]> for Span {
+    #[inline]
+    fn from(bytes: &mut [u8]) -> Self {
+        Self::new(bytes.as_mut_ptr(), bytes.len())
+    }
+}

@@ -1,0 +1,20 @@
+//! Thin, owning wrappers over Linux. Every descriptor they make is close-on-exec.
+
+pub mod host;
+mod poller;
+mod shared_memory;
+mod socket;
+pub mod thread;
+
+pub use poller::{Alarm, Event, Poller, sleep_on};
+pub use shared_memory::{Mapping, create_shared, page_size};
+pub use socket::{Socket, fork_generation};
+
+use crate::{OsContext, Result};
+
+/// `N` bytes from the kernel's random source.
+pub fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).os("read random bytes")?;
+    Ok(bytes)
+}

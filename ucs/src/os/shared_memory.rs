@@ -1,0 +1,104 @@
+//! Memory shared through sealed memfds: no name, no file left behind, and no size that a peer can
+//! change under a mapping.
+
+use std::num::NonZeroUsize;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+
+use crate::{OsContext, Result, Span, error};
+
+const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+
+/// The size of a page in bytes.
+pub fn page_size() -> usize {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+/// A zeroed memfd of `len` bytes whose size is sealed. Its pages cost nothing until touched.
+pub fn create_shared(name: &str, len: usize) -> Result<OwnedFd> {
+    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING;
+    let file = memfd_create(name, flags).os("create shared memory")?;
+    nix::unistd::ftruncate(&file, len as i64)
+        .os(format_args!("make {len} bytes of shared memory"))?;
+    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(seals)).os("seal shared memory")?;
+    Ok(file)
+}
+
+/// Readable and writable pages, unmapped on drop.
+#[derive(Debug)]
+pub struct Mapping(Span);
+
+impl Mapping {
+    /// Maps `len` bytes of a memfd from the page-aligned `offset`, at `address` if one is given and
+    /// free. The memfd may come from a peer: it is refused if it is too short or could shrink.
+    pub fn shared(
+        file: impl AsFd,
+        offset: usize,
+        len: usize,
+        address: Option<usize>,
+    ) -> Result<Self> {
+        let seals = fcntl(&file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_retain);
+        let size = nix::sys::stat::fstat(&file).os("measure shared memory")?.st_size as usize;
+        let sealed = seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK));
+        if !sealed || size.checked_sub(offset).is_none_or(|room| room < len) {
+            return Err(error!(Protocol, "shared memory is unsealed or shorter than {len} bytes"));
+        }
+        let mut flags = MapFlags::MAP_SHARED;
+        flags.set(MapFlags::MAP_FIXED_NOREPLACE, address.is_some());
+        let address = address.and_then(NonZeroUsize::new);
+        // SAFETY: the kernel picks free pages, or refuses an address that is in use.
+        let pages =
+            unsafe { mmap(address, at_least_one(len), READ_WRITE, flags, file, offset as i64) };
+        Self::new(pages, len)
+    }
+
+    /// `len` zeroed bytes of private memory.
+    pub fn private(len: usize) -> Result<Self> {
+        // SAFETY: the kernel picks free pages.
+        let pages =
+            unsafe { mmap_anonymous(None, at_least_one(len), READ_WRITE, MapFlags::MAP_PRIVATE) };
+        Self::new(pages, len)
+    }
+
+    fn new(pages: nix::Result<NonNull<libc::c_void>>, len: usize) -> Result<Self> {
+        Ok(Self(Span::new(pages.os(format_args!("map {len} bytes"))?.as_ptr(), len)))
+    }
+
+    /// The mapped bytes.
+    #[inline]
+    pub fn span(&self) -> Span {
+        self.0
+    }
+
+    /// Gives the pages of a shared mapping from `offset` on back to the system. They then read as
+    /// zeros in every process.
+    ///
+    /// # Safety
+    /// No reference to those bytes is live, and `offset` is page-aligned.
+    pub unsafe fn discard_from(&self, offset: usize) {
+        let pages = self.0.skip(offset);
+        if let Some(address) = NonNull::new(pages.address.cast()) {
+            // SAFETY: the pages belong to this mapping. If the kernel refuses, they merely stay.
+            let _ = unsafe { madvise(address, pages.len, MmapAdvise::MADV_REMOVE) };
+        }
+    }
+}
+
+fn at_least_one(len: usize) -> NonZeroUsize {
+    NonZeroUsize::new(len).unwrap_or(NonZeroUsize::MIN)
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if let Some(address) = NonNull::new(self.0.address.cast()) {
+            // SAFETY: the pages belong to this mapping, and spans of it are not used after it.
+            let _ = unsafe { munmap(address, at_least_one(self.0.len).get()) };
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Threads: naming them cheaply, fencing all of them at once, and starting one of UCR's own.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+use std::thread::JoinHandle;
+
+use nix::sys::signal::{SigSet, SigmaskHow};
+
+use crate::{OsContext, Result};
+
+/// A number, never zero, that no other live thread has.
+#[inline(always)]
+pub fn thread_token() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    {
+        let token;
+        // SAFETY: the x86-64 TLS ABI keeps the thread's own block address at fs:0.
+        unsafe { std::arch::asm!("mov {}, fs:0", out(reg) token, options(nostack, nomem, pure)) };
+        token
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: the call has no precondition.
+    unsafe {
+        libc::pthread_self() as usize
+    }
+}
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+/// Whether [`barrier_everywhere`] works here. The first call is quick only while the process has
+/// one thread.
+pub fn has_barrier_everywhere() -> bool {
+    static REGISTERED: OnceLock<bool> = OnceLock::new();
+    *REGISTERED.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED))
+}
+
+/// Runs a full memory barrier on every thread of the process.
+pub fn barrier_everywhere() {
+    // Once registered, the call fails only while the kernel is short of memory.
+    while !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
+        std::thread::yield_now();
+    }
+}
+
+/// The free half of [`barrier_everywhere`]: a full barrier with respect to its callers.
+#[inline(always)]
+pub fn barrier_here() {
+    compiler_fence(SeqCst);
+}
+
+/// Starts a thread that never takes one of the application's signals.
+pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    let previous = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).os("block signals")?;
+    let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+    previous.thread_set_mask().os("unblock signals")?;
+    thread.os("start a thread")
+}

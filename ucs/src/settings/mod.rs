@@ -1,0 +1,204 @@
+//! Every setting, in one typed table that also yields their documentation.
+//!
+//! ```
+//! let mut settings = ucs::Settings::default();
+//! settings.set("UCX_RNDV_THRESH", "64k")?;
+//! assert_eq!(settings.rendezvous_threshold, Some(ucs::settings::Size(65536)));
+//! # Ok::<(), ucs::Error>(())
+//! ```
+
+mod value;
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use value::{Names, Size, Value};
+
+use crate::log::Level;
+use crate::{Result, error};
+
+/// What the manual says about one setting.
+#[derive(Clone, Copy, Debug)]
+pub struct Description {
+    /// The environment variable.
+    pub name: &'static str,
+    /// Its value when it is not set.
+    pub default: &'static str,
+    /// The accepted forms.
+    pub forms: &'static str,
+    /// What it does. It starts with a space.
+    pub help: &'static str,
+}
+
+macro_rules! settings {
+    ($($(#[doc = $help:literal])+ $field:ident: $type:ty = $name:literal, $default:literal;)+) => {
+        /// The value of every setting. Change one with [`Settings::set`].
+        #[derive(Clone, Debug)]
+        pub struct Settings {
+            $($(#[doc = $help])+ pub $field: $type,)+
+            typed: Vec<(&'static str, String)>,
+            /// Variables found in the environment that start with `UCX_` and mean nothing here.
+            pub ignored: Vec<String>,
+        }
+
+        /// Every setting, in the manual's order.
+        pub const TABLE: &[Description] = &[$(Description {
+            name: $name,
+            default: $default,
+            forms: <$type>::FORMS,
+            help: concat!($($help),+),
+        }),+];
+
+        impl Default for Settings {
+            fn default() -> Self {
+                $(let $field = <$type>::parse($default).expect("the default is valid");)+
+                Self { $($field,)+ typed: Vec::new(), ignored: Vec::new() }
+            }
+        }
+
+        impl Settings {
+            fn assign(&mut self, name: &str, text: &str) -> Option<()> {
+                $(if name == $name {
+                    self.$field = <$type>::parse(text)?;
+                })+
+                Some(())
+            }
+        }
+    };
+}
+
+settings! {
+    /// The transports that may be used. `ucr info` lists their names.
+    transports: Names = "UCX_TLS", "all";
+    /// The network interfaces on which other hosts may reach this one.
+    net_devices: Names = "UCX_NET_DEVICES", "all";
+    /// Messages of at least this size wait for the receiver before their data moves. With `auto`
+    /// the size follows from the transport's cost.
+    rendezvous_threshold: Option<Size> = "UCX_RNDV_THRESH", "auto";
+    /// How much is logged to stderr. At `info` each path and each fallback is.
+    log_level: Level = "UCX_LOG_LEVEL", "warn";
+    /// Memory that one worker may grant to its peers for messages that arrive before their
+    /// receive, on top of 64 KiB for each connection.
+    unexpected_memory: Size = "UCR_UNEXPECTED_MEMORY", "64M";
+    /// How long connecting to a peer may take.
+    connect_timeout: Duration = "UCR_CONNECT_TIMEOUT", "30s";
+    /// How long closing may wait for a peer to take the data that was sent to it.
+    close_timeout: Duration = "UCR_CLOSE_TIMEOUT", "10s";
+    /// How long a network may stay silent before its peers count as lost.
+    network_timeout: Duration = "UCR_NETWORK_TIMEOUT", "30s";
+    /// A directory for the sockets through which workers on one host find each other. Set it for
+    /// containers that share a directory but no network namespace.
+    socket_directory: Option<PathBuf> = "UCR_SOCKET_DIR", "";
+    /// The most GPU memory of other processes that is kept mapped between transfers.
+    cuda_mapping_cache: Size = "UCR_CUDA_MAPPING_CACHE", "16G";
+}
+
+impl Settings {
+    /// The defaults, changed by the process's environment.
+    pub fn from_environment() -> Result<Self> {
+        Self::from_variables(environment(), None)
+    }
+
+    /// As [`Settings::from_environment`], where with the prefix `MPI` a variable such as
+    /// `MPI_UCX_TLS` overrides `UCX_TLS`.
+    pub fn from_environment_with_prefix(prefix: &str) -> Result<Self> {
+        Self::from_variables(environment(), Some(prefix))
+    }
+
+    fn from_variables(variables: Vec<(String, String)>, prefix: Option<&str>) -> Result<Self> {
+        let mut settings = Self::default();
+        let plain = variables.iter().map(|(name, text)| (name.as_str(), text));
+        let prefixed = plain.clone().filter_map(|(name, text)| {
+            Some((name.strip_prefix(prefix?)?.strip_prefix('_')?, text))
+        });
+        for (name, text) in plain.chain(prefixed) {
+            if TABLE.iter().any(|setting| setting.name == name) {
+                settings.set(name, text)?;
+            } else if name.starts_with("UCX_") {
+                settings.ignored.push(name.to_owned());
+            } else if name.starts_with("UCR_") && !name.starts_with("UCR_TEST_") {
+                crate::log!(Warn, "{}", unknown(name));
+            }
+        }
+        Ok(settings)
+    }
+
+    /// Changes the setting `name`. An empty `text` restores its default.
+    pub fn set(&mut self, name: &str, text: &str) -> Result<()> {
+        let setting = TABLE.iter().find(|setting| setting.name.eq_ignore_ascii_case(name));
+        let Description { name, default, forms, .. } = *setting.ok_or_else(|| unknown(name))?;
+        let text = Some(text.trim().trim_matches(['"', '\''])).filter(|text| !text.is_empty());
+        let text = text.unwrap_or(default);
+        self.assign(name, text).ok_or_else(|| {
+            error!(InvalidInput, "{name}={text:?} is not valid; expected {forms}")
+        })?;
+        self.typed.push((name, text.to_owned()));
+        Ok(())
+    }
+
+    /// Each setting with its value as it was typed.
+    pub fn entries(&self) -> impl Iterator<Item = (&'static Description, &str)> {
+        TABLE.iter().map(|setting| {
+            let typed = self.typed.iter().rfind(|(name, _)| *name == setting.name);
+            (setting, typed.map_or(setting.default, |(_, text)| text))
+        })
+    }
+}
+
+fn environment() -> Vec<(String, String)> {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
+}
+
+fn unknown(name: &str) -> crate::Error {
+    let distance = |setting: &&Description| strsim::damerau_levenshtein(setting.name, name);
+    let nearest = TABLE.iter().min_by_key(distance).map_or("", |setting| setting.name);
+    error!(InvalidInput, "{name} is not a setting; did you mean {nearest}?")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(variables: &[(&str, &str)]) -> Result<Settings> {
+        let owned = variables.iter().map(|(name, text)| (name.to_string(), text.to_string()));
+        Settings::from_variables(owned.collect(), Some("MPI"))
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        for text in ["65536", "64k", "64K", "64KB", "64 KiB", " 64kb\r", "0.0625M", "\"64k\""] {
+            let settings = read(&[("UCX_RNDV_THRESH", text)]).unwrap();
+            assert_eq!(settings.rendezvous_threshold, Some(Size(65536)), "{text:?}");
+        }
+        assert_eq!(read(&[("UCX_RNDV_THRESH", "AUTO")]).unwrap().rendezvous_threshold, None);
+        assert_eq!(read(&[("UCR_CLOSE_TIMEOUT", "1.5 M")]).unwrap().close_timeout.as_secs(), 90);
+        let names = read(&[("UCX_TLS", "^ TCP, cma,")]).unwrap().transports;
+        assert!(names.allows(&["shm"]) && !names.allows(&["tcp"]) && !names.allows(&["x", "cma"]));
+        assert!(read(&[("UCX_TLS", "")]).unwrap().transports.allows(&["tcp"]));
+    }
+
+    #[test]
+    fn a_bad_value_names_the_variable_and_the_forms() {
+        for text in ["lots", "-1", "64q", "1e9", "."] {
+            let message = read(&[("UCX_RNDV_THRESH", text)]).unwrap_err().to_string();
+            assert!(message.contains("UCX_RNDV_THRESH") && message.contains("64k"), "{message}");
+        }
+        assert!(read(&[("UCX_TLS", "tcp,^shm")]).is_err());
+    }
+
+    #[test]
+    fn a_prefixed_variable_wins_and_foreign_names_are_listed() {
+        let settings =
+            read(&[("MPI_UCX_TLS", "tcp"), ("UCX_TLS", "shm"), ("UCX_ZCOPY_THRESH", "1")]);
+        let settings = settings.unwrap();
+        assert_eq!(settings.transports.to_string(), "tcp");
+        assert_eq!(settings.ignored, ["UCX_ZCOPY_THRESH"]);
+    }
+
+    #[test]
+    fn a_misspelt_name_gets_a_suggestion() {
+        let error = Settings::default().set("UCR_TLS", "tcp").unwrap_err();
+        assert!(error.to_string().ends_with("did you mean UCX_TLS?"));
+    }
+}

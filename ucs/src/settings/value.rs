@@ -1,0 +1,168 @@
+//! The forms that settings take, read as people type them.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::log::Level;
+
+/// A type that a setting can have.
+pub trait Value: Sized {
+    /// The accepted forms, for error messages and the manual.
+    const FORMS: &'static str;
+
+    /// Reads `text`, which has no space around it.
+    fn parse(text: &str) -> Option<Self>;
+}
+
+/// Splits `1.5 KB` into its number and its lower-case unit.
+fn quantity(text: &str) -> Option<(f64, String)> {
+    let end = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    Some((text[..end].parse().ok()?, text[end..].trim().to_lowercase()))
+}
+
+fn is_any(text: &str, words: &[&str]) -> bool {
+    words.iter().any(|word| word.eq_ignore_ascii_case(text))
+}
+
+/// A number of bytes. Units are powers of 1024, and `inf` is the largest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Size(pub usize);
+
+const UNITS: [&str; 5] = ["", "K", "M", "G", "T"];
+
+impl Value for Size {
+    const FORMS: &'static str = "a size such as 8192, 64k or 1.5MB, or inf";
+
+    fn parse(text: &str) -> Option<Self> {
+        if is_any(text, &["inf"]) {
+            return Some(Self(usize::MAX));
+        }
+        let (number, unit) = quantity(text)?;
+        let unit = unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(&unit);
+        let power = UNITS.iter().position(|name| name.eq_ignore_ascii_case(unit))?;
+        Some(Self((number * 1024f64.powi(power as i32)) as usize))
+    }
+}
+
+impl fmt::Display for Size {
+    /// Writes the size exactly, in the largest unit that divides it.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let power = (self.0.trailing_zeros() as usize / 10).min(UNITS.len() - 1);
+        match self.0 {
+            usize::MAX => f.pad("inf"),
+            bytes if power == 0 || bytes == 0 => f.pad(&format!("{bytes} B")),
+            bytes => f.pad(&format!("{} {}iB", bytes >> (10 * power), UNITS[power])),
+        }
+    }
+}
+
+/// `None` is `auto`.
+impl Value for Option<Size> {
+    const FORMS: &'static str = "a size such as 8192, 64k or 1.5MB, inf or auto";
+
+    fn parse(text: &str) -> Option<Self> {
+        if is_any(text, &["auto"]) { Some(None) } else { Size::parse(text).map(Some) }
+    }
+}
+
+impl Value for bool {
+    const FORMS: &'static str = "y, yes, on, true or 1; n, no, off, false or 0";
+
+    fn parse(text: &str) -> Option<Self> {
+        let yes = is_any(text, &["y", "yes", "on", "true", "1"]);
+        (yes || is_any(text, &["n", "no", "off", "false", "0"])).then_some(yes)
+    }
+}
+
+impl Value for Duration {
+    const FORMS: &'static str =
+        "a time such as 500ms, 30s or 2m (seconds if it has no unit), or inf";
+
+    fn parse(text: &str) -> Option<Self> {
+        // Longer than any job, yet safe to add to an instant.
+        const FOREVER: f64 = 1e9;
+        if is_any(text, &["inf"]) {
+            return Some(Self::from_secs_f64(FOREVER));
+        }
+        let (number, unit) = quantity(text)?;
+        let unit = match unit.as_str() {
+            "us" => 1e-6,
+            "ms" => 1e-3,
+            "" | "s" | "sec" => 1.0,
+            "m" | "min" => 60.0,
+            "h" => 3600.0,
+            _ => return None,
+        };
+        Some(Self::from_secs_f64((number * unit).min(FOREVER)))
+    }
+}
+
+impl Value for Level {
+    const FORMS: &'static str = "fatal, error, warn, diag, info, debug or trace";
+
+    fn parse(text: &str) -> Option<Self> {
+        Some(match text.to_lowercase().as_str() {
+            "fatal" | "off" | "none" => Self::Off,
+            "error" => Self::Error,
+            "warn" | "warning" => Self::Warn,
+            "diag" | "info" => Self::Info,
+            "debug" | "trace" | "req" | "data" | "async" | "func" | "poll" => Self::Debug,
+            _ => return None,
+        })
+    }
+}
+
+impl Value for Option<PathBuf> {
+    const FORMS: &'static str = "a directory";
+
+    fn parse(text: &str) -> Option<Self> {
+        Some((!text.is_empty()).then(|| text.into()))
+    }
+}
+
+/// A choice among named things: all, those listed, or all but those listed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Names {
+    /// The names as typed.
+    pub listed: Vec<String>,
+    /// Whether they are the ones left out.
+    pub excluded: bool,
+}
+
+impl Names {
+    /// Whether the thing known by any of `aliases` is chosen.
+    pub fn allows(&self, aliases: &[&str]) -> bool {
+        self.listed.iter().any(|name| is_any(name, aliases)) != self.excluded
+    }
+}
+
+impl Value for Names {
+    const FORMS: &'static str = "all, names separated by commas, or ^ and the names to leave out";
+
+    fn parse(text: &str) -> Option<Self> {
+        let list = text.strip_prefix('^');
+        let names = list.unwrap_or(text).split([',', ' ']).filter(|name| !name.is_empty());
+        // UCX writes a backslash before a name that is not to be read as an alias.
+        let listed: Vec<_> = names.map(|name| name.trim_start_matches('\\').to_owned()).collect();
+        if listed.is_empty() || listed.iter().any(|name| name.contains('^')) {
+            return None;
+        }
+        Some(match listed.iter().any(|name| is_any(name, &["all"])) {
+            true => Self { listed: Vec::new(), excluded: list.is_none() },
+            false => Self { listed, excluded: list.is_some() },
+        })
+    }
+}
+
+impl fmt::Display for Names {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.listed.is_empty(), self.excluded) {
+            (true, true) => f.write_str("all"),
+            (true, false) => f.write_str("^all"),
+            (false, excluded) => {
+                write!(f, "{}{}", if excluded { "^" } else { "" }, self.listed.join(","))
+            }
+        }
+    }
+}

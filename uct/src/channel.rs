@@ -1,0 +1,120 @@
+//! Ordered, reliable frames between two workers.
+//!
+//! Once a frame has *left* (see [`Sent`]) it arrives with no further call by the sender, even if the
+//! sender then [closes](Channel::close) the channel. A channel that breaks goes on accepting
+//! frames, which leave at once for nowhere; [`Channel::receive`] reports the cause, after every
+//! frame that did arrive.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::task::Poll;
+use std::time::Instant;
+
+use ucs::{Result, Span, error};
+
+/// A payload of up to this many bytes arrives in one piece, and is the most a prefix may hold.
+pub const WHOLE_FRAME: usize = 16 * 1024;
+
+/// Twelve bytes that travel with each frame and mean nothing to the transport.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    /// The first four.
+    pub code: u32,
+    /// The other eight.
+    pub word: u64,
+}
+
+/// A frame that has arrived, or one piece of it.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame {
+    /// The sender's header. Every piece repeats it.
+    pub header: Header,
+    /// The prefix and payload, readable until the next call to [`Channel::receive`],
+    /// [`Channel::arm`] or [`Channel::close`]. A faulty peer may change them meanwhile.
+    pub payload: Span,
+    /// How many more bytes of this frame follow, as the next pieces. It is zero for a frame of up to
+    /// [`WHOLE_FRAME`] bytes, and the first piece of a longer one holds at least that many.
+    pub more: usize,
+}
+
+/// What became of a frame that was sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Sent {
+    /// It has left, and so has every frame before it.
+    Left,
+    /// It has its place in the order, and leaves once [`Channel::flush`] returns this number or a
+    /// higher one. Until then the channel may read its payload. The numbers rise from 1.
+    Held(u64),
+    /// There is no room, and nothing happened.
+    Full,
+}
+
+/// One end of a channel. After it is dropped it touches no span that it was given.
+pub trait Channel: Send {
+    /// Sends `prefix`, which is copied, followed by `payload`. Together they are at most the
+    /// transport's `max_frame`. A channel whose peer has received everything has room for any frame.
+    ///
+    /// # Safety
+    /// `payload` is readable host memory until the frame has left.
+    unsafe fn send(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent;
+
+    /// Room for a payload to be written in place: `len` bytes, at most the transport's `fragment`,
+    /// or `None` if the channel is full. Any call but [`Channel::commit`] gives the room up.
+    fn reserve(&mut self, len: usize) -> Option<Span>;
+
+    /// Sends the first `len` reserved bytes. The answer is never [`Sent::Full`].
+    ///
+    /// # Safety
+    /// The previous call reserved at least `len` bytes, and they have been written.
+    unsafe fn commit(&mut self, header: Header, len: usize) -> Sent;
+
+    /// Ends a burst of sends: pushes out held frames and makes sure that a sleeping peer is woken.
+    /// Returns the highest [`Sent::Held`] number that has left. Every burst is followed by a call.
+    fn flush(&mut self) -> u64;
+
+    /// The next frame or piece. An error is final; a hang-up is `PeerLost`.
+    fn receive(&mut self) -> Result<Option<Frame>>;
+
+    /// Offers a place for the next `place.len` bytes of the frame that is arriving in pieces, at most
+    /// its `more`. The channel may put them there, and then hands back pieces that point into it.
+    ///
+    /// # Safety
+    /// `place` is writable host memory until those bytes have been received.
+    unsafe fn land(&mut self, _place: Span) {}
+
+    /// The descriptor to sleep on, watched for edges. A channel that only its own worker feeds has none.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
+
+    /// Tells the channel that its descriptor had news, or may have had.
+    fn notified(&mut self) {}
+
+    /// Prepares not to be polled. On `true` the descriptor will have news when there is a frame or an
+    /// error to receive, and, with `blocked` (a send found it full, or a frame is held), when there
+    /// may be room. On `false` one of these may hold already.
+    fn arm(&mut self, blocked: bool) -> bool;
+
+    /// Polling has resumed, so the peer need not wake this end.
+    fn disarm(&mut self) {}
+
+    /// Gives back memory that has lain idle. It is called a while after each burst of traffic, and
+    /// again at the time it returns.
+    fn trim(&mut self, _now: Instant) -> Option<Instant> {
+        None
+    }
+
+    /// Passes a descriptor, which the peer can take once it has received the next frame sent.
+    fn send_descriptor(&mut self, _descriptor: BorrowedFd<'_>) -> Result<()> {
+        Err(error!(Unsupported, "this channel carries no descriptors"))
+    }
+
+    /// The oldest descriptor passed and not yet taken.
+    fn take_descriptor(&mut self) -> Result<OwnedFd> {
+        Err(error!(Unsupported, "this channel carries no descriptors"))
+    }
+
+    /// Ends the channel in order, discarding input. No frame is held, and only this call follows. It
+    /// is ready once dropping the channel cannot lose a frame that has left, or the peer is gone.
+    fn close(&mut self) -> Poll<()> {
+        Poll::Ready(())
+    }
+}

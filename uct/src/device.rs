@@ -1,0 +1,79 @@
+//! Memory that the processor cannot touch: recognising it, ordering with it and copying it.
+//!
+//! The buffer decides, not the thread: no call depends on or changes the caller's current context.
+
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use ucs::{MemoryKind, Result, Span};
+
+/// Work on a device that ends later. It is not polled again once it is ready.
+pub trait Pending: Send {
+    /// Whether the work has ended. Once it has, on an error too, it touches its memory no more.
+    fn poll(&mut self) -> Poll<Result<()>>;
+
+    /// Asks for `waker` to be used when the work has ended. Work that answers `false` is short, and
+    /// is polled until then. This may be called more than once.
+    fn wake(&mut self, _waker: &Waker) -> bool {
+        false
+    }
+}
+
+/// Memory from a device, freed or pooled on drop.
+pub trait Allocation: Send + Sync {
+    /// Where it is.
+    fn span(&self) -> Span;
+}
+
+/// One part of a copy.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    /// What is read.
+    pub from: Span,
+    /// Where it is written; it has the same length.
+    pub to: Span,
+}
+
+/// The application's handle to a queue of device work, such as a `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stream(pub usize);
+
+/// A kind of accelerator, with all of its units.
+pub trait Device: Send + Sync {
+    /// What kind of memory a non-empty `span` is. Device memory that was freed, or that ends before
+    /// the span does, is an error. It runs for every buffer whose kind the caller did not state, so
+    /// it must be quick, and must not start the driver.
+    fn locate(&self, span: Span) -> Result<MemoryKind>;
+
+    /// Waits for copies and fills of the device memory `span` that the application believes to be
+    /// finished, because their calls have returned. `None` if there can be none.
+    fn settle(&self, span: Span) -> Result<Option<Box<dyn Pending>>>;
+
+    /// Puts a gate into `stream`. The result is ready once the work queued before the gate has
+    /// ended, and work queued after it waits until the result is dropped.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this kind of device.
+    unsafe fn gate(&self, stream: Stream) -> Result<Box<dyn Pending>>;
+
+    /// Starts to copy `pieces`, each with device memory on one side at least. When the result is ready
+    /// the bytes are visible to every thread and stream. On an error no copy is left running.
+    ///
+    /// # Safety
+    /// The pieces stay valid until the result is ready, and it is not dropped before that.
+    unsafe fn copy(&self, pieces: &[Piece]) -> Result<Box<dyn Pending>>;
+
+    /// Host memory of a size that suits one step of a pipeline, at least 64 KiB, which copies to
+    /// and from the device memory `near` at full speed. It stays readable and writable until dropped.
+    fn staging(&self, near: Span) -> Result<Box<dyn Allocation>>;
+
+    /// Device memory of `kind`, on the unit that the calling thread is bound to, else on the first.
+    /// This starts the driver.
+    fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Box<dyn Allocation>>;
+
+    /// Gives back resources that have lain idle. It is called a while after each use, and again at
+    /// the time it returns.
+    fn trim(&self, _now: Instant) -> Option<Instant> {
+        None
+    }
+}

@@ -1,0 +1,112 @@
+//! Moving a whole message from the sender's buffer to the receiver's without the channel.
+//!
+//! The sender [offers](Mover::offer) its buffer and the key travels in the message's envelope. The
+//! receiver [fetches](Mover::fetch) it and reports the result, which the layer above passes on to the
+//! sender. Which of the two does the copying is the mover's business: its ends can talk through
+//! [notices](Report::Notice), which arrive in order.
+
+use std::os::fd::OwnedFd;
+use std::task::{Poll, Waker};
+use std::time::Instant;
+
+use ucs::{Error, MemoryKind, Result, Span, error};
+
+/// The longest key that an offer may have, and the longest notice.
+pub const MAX_KEY: usize = 4096;
+
+/// Names a send or a receive on one worker. It is never zero, and is not used again.
+pub type TransferId = u64;
+
+/// Contiguous memory of a known kind.
+#[derive(Clone, Copy, Debug)]
+pub struct Buffer {
+    /// Where it is.
+    pub span: Span,
+    /// What it is.
+    pub kind: MemoryKind,
+}
+
+/// A receiver's order to copy part of an offered buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Fetch<'a> {
+    /// The receive, for the report.
+    pub id: TransferId,
+    /// The id under which the peer made the offer. It comes from the peer.
+    pub offer: TransferId,
+    /// The offer's key. It comes from the peer, so it must be checked.
+    pub key: &'a [u8],
+    /// Where in the offered buffer to start.
+    pub offset: usize,
+    /// Where the bytes go, and how many: more than none, and perhaps fewer than were offered.
+    pub to: Buffer,
+}
+
+/// What a mover tells the layer above.
+#[derive(Debug)]
+pub enum Report {
+    /// The fetch is over and nothing can write its buffer any more. On success the bytes are visible
+    /// to every thread and stream. An error fails the send too.
+    Fetched(TransferId, Result<()>),
+    /// The fetch cannot be done this way, for this reason, and nothing can write its buffer any
+    /// more. The message takes another path.
+    Declined(TransferId, Error),
+    /// Bytes for the peer's [`Mover::notice`], with a descriptor if the connection carries them.
+    Notice(Vec<u8>, Option<OwnedFd>),
+}
+
+/// How soon a mover needs [`Mover::progress`] again, if no other call comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sleep {
+    /// At once: work is in flight and about to end.
+    No,
+    /// At this time, or when it has used the waker.
+    Until(Instant),
+    /// Only when it has used the waker.
+    Yes,
+}
+
+/// One end of a mover. Dropping it lets go of everything that it holds for the peer.
+pub trait Mover: Send {
+    /// Makes `from` fetchable, and appends its key to `key`. On an error the message takes another
+    /// path. Notices reported here reach the peer before the key does.
+    ///
+    /// # Safety
+    /// `from` holds its data, and stays valid until [`Mover::release`] or [`Mover::close`] is ready.
+    unsafe fn offer(
+        &mut self,
+        id: TransferId,
+        from: Buffer,
+        key: &mut Vec<u8>,
+        reports: &mut Vec<Report>,
+    ) -> Result<()>;
+
+    /// Forgets an offer that the peer has fetched, or will not fetch.
+    fn release(&mut self, _id: TransferId) {}
+
+    /// Starts a fetch, which ends in one [`Report::Fetched`] or [`Report::Declined`], now or later.
+    ///
+    /// # Safety
+    /// `fetch.to` is writable until that report, or until [`Mover::close`] is ready.
+    unsafe fn fetch(&mut self, fetch: Fetch<'_>, reports: &mut Vec<Report>);
+
+    /// Takes a notice from the peer's end. An error ends the connection.
+    fn notice(
+        &mut self,
+        _bytes: &[u8],
+        _descriptor: Option<OwnedFd>,
+        _reports: &mut Vec<Report>,
+    ) -> Result<()> {
+        Err(error!(Protocol, "a notice came for a transport that has none"))
+    }
+
+    /// Moves work along. It is called after each round of the calls above, so it can batch their
+    /// work, and then as its answer asks.
+    fn progress(&mut self, _waker: &Waker, _reports: &mut Vec<Report>) -> Sleep {
+        Sleep::Yes
+    }
+
+    /// Withdraws every offer and abandons every fetch, with no help from the peer; only this call
+    /// follows. It is ready once nothing can write a fetch's buffer, and the peer cannot mistake
+    /// later contents of an offered buffer for the message.
+    fn close(&mut self) -> Poll<()>;
+}
