@@ -1,1 +1,45 @@
-//! A stand-in CUDA driver for tests.
+//! A stand-in for NVIDIA's `libcuda.so.1`, so that GPU code is tested on machines without a GPU.
+//!
+//! It is stricter than the driver where a mistake would otherwise pass by luck: device memory
+//! faults when the host touches it, work completes late, and using a stream or event that has been
+//! destroyed aborts. `test/gpu/driver.c` holds it to the real driver's behaviour.
+//!
+//! | Variable | Meaning | Default |
+//! |---|---|---|
+//! | `CUDA_VISIBLE_DEVICES` | which of the two devices are seen, by index or UUID | both |
+//! | `FAKE_CUDA_PEER_ACCESS` | 0 if the devices cannot reach each other | 1 |
+//! | `FAKE_CUDA_MEMORY_MIB` | what each process may allocate on each device | 2048 |
+//! | `FAKE_CUDA_DELAY_US` | how late asynchronous work runs; 50 times that for the synchronous calls that return early | 100 |
+//!
+//! It runs no kernels, records no graphs, and treats the per-thread stream as the legacy one.
+
+/// Exports driver calls. Each body returns a [`status::Outcome`]; `| other` adds a second name.
+macro_rules! export {
+    ($(fn $name:ident $(| $alias:ident)? ($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {
+        $(export!(@named [$name $($alias)?] ($($argument: $type),*) $body);)*
+    };
+    (@named [$($name:ident)*] $arguments:tt $body:block) => {
+        $(export!(@one $name $arguments $body);)*
+    };
+    (@one $name:ident ($($argument:ident: $type:ty),*) $body:block) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+            let call = || -> crate::status::Outcome { $body };
+            call().map_or_else(|error| error as u32, |()| 0)
+        }
+    };
+}
+
+mod address_space;
+mod allocate;
+mod context;
+mod copy;
+mod device;
+mod driver;
+mod engine;
+mod ipc;
+mod pointer;
+mod status;
+mod storage;
+mod stream;
+mod virtual_memory;

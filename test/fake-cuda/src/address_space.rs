@@ -1,0 +1,174 @@
+//! The unified address space: which region, if any, an address belongs to.
+//!
+//! Device addresses come from an arena that is never readable, so the host faults on them before
+//! and after they are freed. The lowest free address is always taken, so addresses are reused.
+
+use crate::driver::{Driver, Handle};
+use crate::status::{Error, Outcome, require};
+use crate::storage::Storage;
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+
+pub const GRANULARITY: usize = 2 << 20;
+const ARENA_SIZE: usize = 32 << 30;
+
+static ARENA: LazyLock<usize> = LazyLock::new(|| {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    // SAFETY: a new mapping at an address of the kernel's choosing.
+    let start = unsafe { libc::mmap(0 as _, ARENA_SIZE + GRANULARITY, 0, flags, -1, 0) };
+    assert!(start != libc::MAP_FAILED, "no address space for device memory");
+    (start as usize).next_multiple_of(GRANULARITY)
+});
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Device,
+    /// Another process's allocation, and how many times it has been opened.
+    Imported(usize),
+    Pool,
+    Mapped {
+        chunk: Handle,
+        accessible: bool,
+    },
+    Managed,
+    Pinned,
+    Registered,
+}
+
+impl Kind {
+    pub fn is_host(self) -> bool {
+        matches!(self, Self::Pinned | Self::Registered)
+    }
+}
+
+pub struct Region {
+    pub start: usize,
+    pub size: usize,
+    pub kind: Kind,
+    /// Zero for pool and mapped memory, which belongs to no context.
+    pub context: Handle,
+    pub ordinal: i32,
+    pub buffer_id: usize,
+    pub sync_memops: bool,
+    /// Absent for registered memory, which the application owns.
+    pub storage: Option<Arc<Storage>>,
+}
+
+/// Contiguous bytes as the device reaches them.
+pub struct Span {
+    pub address: usize,
+    pub size: usize,
+    _keep_alive: Option<Arc<Storage>>,
+}
+
+#[derive(Default)]
+pub struct AddressSpace {
+    pub regions: BTreeMap<usize, Region>,
+    /// The size of each range taken from the arena.
+    pub reserved: BTreeMap<usize, usize>,
+}
+
+impl AddressSpace {
+    pub fn reserve(&mut self, size: usize, alignment: usize) -> Outcome<usize> {
+        let mut start = ARENA.next_multiple_of(alignment);
+        for (&taken, &taken_size) in &self.reserved {
+            if start.saturating_add(size) <= taken {
+                break;
+            }
+            start = (taken + taken_size).next_multiple_of(alignment);
+        }
+        require(start.saturating_add(size) <= *ARENA + ARENA_SIZE, Error::OutOfMemory)?;
+        self.reserved.insert(start, size);
+        Ok(start)
+    }
+
+    /// The start and size of the reservation that holds `address`.
+    pub fn reservation(&self, address: usize) -> Option<(usize, usize)> {
+        let (&start, &size) = self.reserved.range(..=address).next_back()?;
+        (address - start < size).then_some((start, size))
+    }
+
+    pub fn find(&self, address: usize) -> Option<&Region> {
+        let (_, region) = self.regions.range(..=address).next_back()?;
+        (address - region.start < region.size).then_some(region)
+    }
+
+    pub fn overlaps(&self, start: usize, size: usize) -> bool {
+        self.find(start).is_some() || self.regions.range(start..start + size).next().is_some()
+    }
+
+    pub fn is_pageable(&self, address: usize) -> bool {
+        self.find(address).is_none() && !(*ARENA..*ARENA + ARENA_SIZE).contains(&address)
+    }
+
+    /// The bytes of a range, which may cross from one region to the next only between chunks.
+    pub fn resolve(&self, mut address: usize, mut size: usize) -> Outcome<Vec<Span>> {
+        require(address != 0, Error::InvalidValue)?;
+        if self.is_pageable(address) {
+            return Ok(vec![Span { address, size, _keep_alive: None }]);
+        }
+        let mut spans = Vec::new();
+        while size > 0 {
+            let region = self.find(address).ok_or(Error::InvalidValue)?;
+            let offset = address - region.start;
+            let taken = size.min(region.size - offset);
+            let allowed = match region.kind {
+                Kind::Mapped { accessible, .. } => accessible,
+                _ => spans.is_empty() && taken == size,
+            };
+            require(allowed, Error::InvalidValue)?;
+            let base = region.storage.as_ref().map_or(region.start, |storage| storage.view);
+            let storage = region.storage.clone();
+            spans.push(Span { address: base + offset, size: taken, _keep_alive: storage });
+            address += taken;
+            size -= taken;
+        }
+        Ok(spans)
+    }
+}
+
+impl Driver {
+    pub fn add_region(
+        &mut self,
+        (start, size): (usize, usize),
+        kind: Kind,
+        (context, ordinal): (Handle, i32),
+        storage: Option<Arc<Storage>>,
+    ) {
+        let (buffer_id, sync_memops) = (self.new_id(), kind == Kind::Managed);
+        let region =
+            Region { start, size, kind, context, ordinal, buffer_id, sync_memops, storage };
+        self.space.regions.insert(start, region);
+    }
+
+    /// Gives `storage` a device address of its own.
+    pub fn place(
+        &mut self,
+        storage: Arc<Storage>,
+        kind: Kind,
+        owner: (Handle, i32),
+    ) -> Outcome<usize> {
+        let alignment = if storage.size >= GRANULARITY { GRANULARITY } else { 512 };
+        let start = self.space.reserve(storage.size, alignment)?;
+        self.add_region((start, storage.size), kind, owner, Some(storage));
+        Ok(start)
+    }
+
+    /// Undoes [`Self::place`], or removes a region of host addresses.
+    pub fn release_region(&mut self, start: usize) {
+        self.space.reserved.remove(&start);
+        if let Some(Region { kind: Kind::Device, storage: Some(storage), .. }) =
+            self.space.regions.remove(&start)
+        {
+            storage.mark_freed();
+        }
+        self.ledger.sweep();
+    }
+
+    pub fn release_regions_of(&mut self, context: Handle) {
+        let owned = self.space.regions.values().filter(|region| region.context == context);
+        for start in owned.map(|region| region.start).collect::<Vec<_>>() {
+            self.release_region(start);
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Device, managed, pinned, registered and pool memory.
+
+use crate::address_space::Kind;
+use crate::driver::{Guard, Handle, driver};
+use crate::status::{Error, In, Out, Outcome, require};
+use crate::storage::Storage;
+use crate::{device, engine};
+
+const FIRST_POOL: Handle = 0xb000_0000;
+
+fn allocate_host_visible(result: Out<usize>, size: usize, kind: Kind) -> Outcome {
+    let mut driver = driver()?;
+    let owner = (driver.current()?, driver.current_ordinal()?);
+    require(size > 0, Error::InvalidValue)?;
+    let storage = Storage::new(size, 0)?;
+    let start = storage.view;
+    driver.add_region((start, size), kind, owner, Some(storage));
+    result.set(start)
+}
+
+fn allocate_from_pool(
+    result: Out<usize>,
+    size: usize,
+    pool: Option<Handle>,
+    stream: Handle,
+) -> Outcome {
+    let mut driver = driver()?;
+    let context = driver.streams[&driver.stream(stream)?].context;
+    let ordinal =
+        pool.map_or(driver.contexts[&context].ordinal, |pool| pool.wrapping_sub(FIRST_POOL) as i32);
+    let physical = driver.physical(ordinal)?;
+    let storage = driver.ledger.allocate(size, physical)?;
+    result.set(driver.place(storage, Kind::Pool, (0, ordinal))?)
+}
+
+pub fn pool_of(ordinal: i32) -> Handle {
+    FIRST_POOL + ordinal as usize
+}
+
+/// Frees the region at `start` if it is of an accepted kind, first waiting for all of its
+/// context's work as the driver does.
+pub fn free(driver: Guard, start: usize, accepts: fn(Kind) -> bool) -> Outcome {
+    let region = driver.space.regions.get(&start).filter(|region| accepts(region.kind));
+    let context = region.ok_or(Error::InvalidValue)?.context;
+    engine::finish_context(driver, context).release_region(start);
+    Ok(())
+}
+
+export! {
+    fn cuMemGetInfo_v2(available: Out<usize>, total: Out<usize>) {
+        let mut driver = driver()?;
+        let physical = driver.physical(driver.current_ordinal()?)?;
+        available.set_if_wanted(driver.ledger.available(physical))?;
+        total.set_if_wanted(device::capacity())
+    }
+    fn cuMemAlloc_v2(result: Out<usize>, size: usize) {
+        let mut driver = driver()?;
+        let (context, ordinal) = (driver.current()?, driver.current_ordinal()?);
+        require(size > 0, Error::InvalidValue)?;
+        let physical = driver.physical(ordinal)?;
+        let storage = driver.ledger.allocate(size, physical)?;
+        result.set(driver.place(storage, Kind::Device, (context, ordinal))?)
+    }
+    fn cuMemAllocManaged(result: Out<usize>, size: usize, _flags: u32) {
+        allocate_host_visible(result, size, Kind::Managed)
+    }
+    fn cuMemFree_v2(start: usize) {
+        let driver = driver()?;
+        if start == 0 {
+            return Ok(());
+        }
+        free(driver, start, |kind| matches!(kind, Kind::Device | Kind::Managed | Kind::Pool))
+    }
+
+    fn cuMemAllocHost_v2(result: Out<usize>, size: usize) {
+        allocate_host_visible(result, size, Kind::Pinned)
+    }
+    fn cuMemHostAlloc(result: Out<usize>, size: usize, _flags: u32) {
+        allocate_host_visible(result, size, Kind::Pinned)
+    }
+    fn cuMemFreeHost(start: usize) {
+        free(driver()?, start, |kind| kind == Kind::Pinned)
+    }
+    fn cuMemHostRegister_v2(start: usize, size: usize, _flags: u32) {
+        let mut driver = driver()?;
+        let owner = (driver.current()?, driver.current_ordinal()?);
+        require(start != 0 && size > 0, Error::InvalidValue)?;
+        require(!driver.space.overlaps(start, size), Error::AlreadyRegistered)?;
+        driver.add_region((start, size), Kind::Registered, owner, None);
+        Ok(())
+    }
+    fn cuMemHostUnregister(start: usize) {
+        let driver = driver()?;
+        driver.space.find(start).ok_or(Error::NotRegistered)?;
+        free(driver, start, |kind| kind == Kind::Registered)
+    }
+    fn cuMemHostGetDevicePointer_v2(result: Out<usize>, address: usize, _flags: u32) {
+        let driver = driver()?;
+        driver.current()?;
+        let pinned = driver.space.find(address).is_some_and(|region| region.kind.is_host());
+        require(pinned, Error::InvalidValue)?;
+        result.set(address)
+    }
+
+    fn cuDeviceGetDefaultMemPool | cuDeviceGetMemPool(result: Out<Handle>, ordinal: i32) {
+        driver()?.physical(ordinal)?;
+        result.set(pool_of(ordinal))
+    }
+    fn cuMemAllocAsync(result: Out<usize>, size: usize, stream: Handle) {
+        allocate_from_pool(result, size, None, stream)
+    }
+    fn cuMemAllocFromPoolAsync(result: Out<usize>, size: usize, pool: Handle, stream: Handle) {
+        allocate_from_pool(result, size, Some(pool), stream)
+    }
+    fn cuMemFreeAsync(start: usize, stream: Handle) {
+        let mut driver = driver()?;
+        driver.stream(stream)?;
+        let kind = driver.space.regions.get(&start).map(|region| region.kind);
+        require(matches!(kind, Some(Kind::Pool | Kind::Device)), Error::InvalidValue)?;
+        // Work already queued keeps the bytes alive.
+        driver.release_region(start);
+        Ok(())
+    }
+    fn cuMemPoolGetAccess(flags: Out<u32>, pool: Handle, location: In<i32>) {
+        drop(driver()?);
+        let own_device = matches!(*location.items(2)?, [1, ordinal] if pool_of(ordinal) == pool);
+        flags.set(if own_device { 3 } else { 0 })
+    }
+}

@@ -1,0 +1,238 @@
+//! Contexts and each thread's stack of them.
+//!
+//! Handles are reused at once and ids never are. A device's primary context keeps its handle
+//! across resets. Streams, events, allocations and registrations die with their context.
+
+use crate::device;
+use crate::driver::{Driver, Guard, Handle, driver};
+use crate::engine;
+use crate::status::{Error, Out, Outcome, require};
+use crate::stream::Stream;
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::mem::ManuallyDrop;
+
+const FIRST_PRIMARY: Handle = 0xc000_0000;
+const FIRST_CREATED: Handle = 0xc000_1000;
+pub const SYNC_MEMOPS: u32 = 0x80;
+
+pub struct Context {
+    id: usize,
+    pub ordinal: i32,
+    pub flags: u32,
+    pub legacy_stream: Handle,
+    /// Ids of the contexts whose memory this one has enabled access to.
+    peers: BTreeSet<usize>,
+}
+
+#[derive(Default)]
+pub struct Primary {
+    retained: usize,
+    flags: u32,
+}
+
+thread_local! {
+    // Never dropped, because exit handlers call the driver after thread-local destructors have run.
+    static STACK: ManuallyDrop<RefCell<Vec<Handle>>> =
+        const { ManuallyDrop::new(RefCell::new(Vec::new())) };
+}
+
+fn stack<T>(visit: impl FnOnce(&mut Vec<Handle>) -> T) -> T {
+    STACK.with(|stack| visit(&mut stack.borrow_mut()))
+}
+
+fn top() -> Handle {
+    stack(|stack| stack.last().copied().unwrap_or(0))
+}
+
+impl Driver {
+    /// The calling thread's context, which is alive.
+    pub fn current(&self) -> Outcome<Handle> {
+        require(top() != 0, Error::InvalidContext)?;
+        self.context(top()).map(|_| top())
+    }
+
+    pub fn current_ordinal(&self) -> Outcome<i32> {
+        Ok(self.contexts[&self.current()?].ordinal)
+    }
+
+    fn context(&self, handle: Handle) -> Outcome<&Context> {
+        self.contexts.get(&handle).ok_or(Error::ContextIsDestroyed)
+    }
+
+    fn named_or_current(&self, handle: Handle) -> Outcome<Handle> {
+        if handle == 0 { self.current() } else { self.context(handle).map(|_| handle) }
+    }
+
+    fn current_mut(&mut self) -> Outcome<&mut Context> {
+        let handle = self.current()?;
+        Ok(self.contexts.get_mut(&handle).unwrap())
+    }
+
+    fn primary(&mut self, ordinal: i32) -> Outcome<(Handle, &mut Primary)> {
+        self.physical(ordinal)?;
+        Ok((FIRST_PRIMARY + 16 * ordinal as usize, &mut self.primaries[ordinal as usize]))
+    }
+
+    fn open(&mut self, handle: Handle, ordinal: i32, flags: u32) {
+        let (id, legacy_stream) = (self.new_id(), self.new_id());
+        self.streams.insert(legacy_stream, Stream::new(handle, 0));
+        let peers = BTreeSet::new();
+        self.contexts.insert(handle, Context { id, ordinal, flags, legacy_stream, peers });
+    }
+}
+
+fn create(result: Out<Handle>, flags: u32, ordinal: i32) -> Outcome {
+    let mut driver = driver()?;
+    driver.physical(ordinal)?;
+    let mut handles = (FIRST_CREATED..).step_by(16);
+    let handle = handles.find(|handle| !driver.contexts.contains_key(handle)).unwrap();
+    driver.open(handle, ordinal, flags);
+    stack(|stack| stack.push(handle));
+    result.set(handle)
+}
+
+fn destroy(driver: Guard, handle: Handle) {
+    let mut driver = engine::finish_context(driver, handle);
+    driver.contexts.remove(&handle);
+    driver.streams.retain(|_, stream| stream.context != handle);
+    driver.events.retain(|_, event| event.context != handle);
+    driver.release_regions_of(handle);
+}
+
+fn synchronize(handle: Handle) -> Outcome {
+    let driver = driver()?;
+    let handle = driver.named_or_current(handle)?;
+    drop(engine::finish_context(driver, handle));
+    Ok(())
+}
+
+export! {
+    fn cuDevicePrimaryCtxRetain(result: Out<Handle>, ordinal: i32) {
+        let mut driver = driver()?;
+        let (handle, primary) = driver.primary(ordinal)?;
+        primary.retained += 1;
+        let flags = primary.flags;
+        if !driver.contexts.contains_key(&handle) {
+            driver.open(handle, ordinal, flags);
+        }
+        result.set(handle)
+    }
+    fn cuDevicePrimaryCtxRelease_v2(ordinal: i32) {
+        let mut driver = driver()?;
+        let (handle, primary) = driver.primary(ordinal)?;
+        primary.retained = primary.retained.checked_sub(1).ok_or(Error::InvalidContext)?;
+        if primary.retained == 0 {
+            destroy(driver, handle);
+        }
+        Ok(())
+    }
+    fn cuDevicePrimaryCtxReset_v2(ordinal: i32) {
+        let mut driver = driver()?;
+        let (handle, primary) = driver.primary(ordinal)?;
+        primary.flags = 0;
+        destroy(driver, handle);
+        Ok(())
+    }
+    fn cuDevicePrimaryCtxGetState(ordinal: i32, flags: Out<u32>, active: Out<i32>) {
+        let mut driver = driver()?;
+        let (handle, primary) = driver.primary(ordinal)?;
+        flags.set(primary.flags)?;
+        active.set(driver.contexts.contains_key(&handle).into())
+    }
+    fn cuDevicePrimaryCtxSetFlags_v2(ordinal: i32, flags: u32) {
+        let mut driver = driver()?;
+        let (handle, primary) = driver.primary(ordinal)?;
+        primary.flags = flags;
+        driver.contexts.entry(handle).and_modify(|context| context.flags = flags);
+        Ok(())
+    }
+
+    fn cuCtxCreate_v2(result: Out<Handle>, flags: u32, ordinal: i32) {
+        create(result, flags, ordinal)
+    }
+    fn cuCtxCreate_v3(result: Out<Handle>, _affinity: usize, _count: i32, flags: u32, ordinal: i32) {
+        create(result, flags, ordinal)
+    }
+    fn cuCtxCreate_v4(result: Out<Handle>, _parameters: usize, flags: u32, ordinal: i32) {
+        create(result, flags, ordinal)
+    }
+    fn cuCtxDestroy_v2(handle: Handle) {
+        let driver = driver()?;
+        require(handle >= FIRST_CREATED, Error::InvalidContext)?;
+        driver.context(handle)?;
+        destroy(driver, handle);
+        stack(|stack| stack.pop_if(|top| *top == handle));
+        Ok(())
+    }
+
+    fn cuCtxPushCurrent_v2(handle: Handle) {
+        drop(driver()?);
+        require(handle != 0, Error::InvalidValue)?;
+        stack(|stack| stack.push(handle));
+        Ok(())
+    }
+    fn cuCtxPopCurrent_v2(result: Out<Handle>) {
+        drop(driver()?);
+        result.set_if_wanted(stack(Vec::pop).ok_or(Error::InvalidContext)?)
+    }
+    fn cuCtxSetCurrent(handle: Handle) {
+        drop(driver()?);
+        stack(|stack| {
+            stack.pop();
+            stack.extend((handle != 0).then_some(handle));
+        });
+        Ok(())
+    }
+    fn cuCtxGetCurrent(result: Out<Handle>) {
+        drop(driver()?);
+        result.set(top())
+    }
+
+    fn cuCtxGetDevice(result: Out<i32>) {
+        result.set(driver()?.current_ordinal()?)
+    }
+    fn cuCtxGetDevice_v2(result: Out<i32>, handle: Handle) {
+        let driver = driver()?;
+        result.set(driver.contexts[&driver.named_or_current(handle)?].ordinal)
+    }
+    fn cuCtxGetId(handle: Handle, result: Out<usize>) {
+        let driver = driver()?;
+        result.set(driver.contexts[&driver.named_or_current(handle)?].id)
+    }
+    fn cuCtxGetApiVersion(handle: Handle, result: Out<u32>) {
+        driver()?.named_or_current(handle)?;
+        result.set(3020)
+    }
+    fn cuCtxGetFlags(result: Out<u32>) {
+        result.set(driver()?.current_mut()?.flags)
+    }
+    fn cuCtxSetFlags(flags: u32) {
+        driver()?.current_mut()?.flags = flags;
+        Ok(())
+    }
+    fn cuCtxGetStreamPriorityRange(least: Out<i32>, greatest: Out<i32>) {
+        driver()?.current()?;
+        least.set_if_wanted(0)?;
+        greatest.set_if_wanted(-5)
+    }
+    fn cuCtxSynchronize() {
+        synchronize(0)
+    }
+    fn cuCtxSynchronize_v2(handle: Handle) {
+        synchronize(handle)
+    }
+
+    fn cuCtxEnablePeerAccess(peer: Handle, _flags: u32) {
+        let mut driver = driver()?;
+        let &Context { id, ordinal, .. } = driver.context(peer)?;
+        let (from, to) = (driver.physical(driver.current_ordinal()?)?, driver.physical(ordinal)?);
+        require(from != to && device::reaches(from, to), Error::PeerAccessUnsupported)?;
+        require(driver.current_mut()?.peers.insert(id), Error::PeerAccessAlreadyEnabled)
+    }
+    fn cuCtxDisablePeerAccess(peer: Handle) {
+        let mut driver = driver()?;
+        let id = driver.context(peer)?.id;
+        require(driver.current_mut()?.peers.remove(&id), Error::PeerAccessNotEnabled)
+    }
+}

@@ -1,0 +1,248 @@
+//! Copies, fills and stream memory operations, which return as early as CUDA allows them to.
+//!
+//! A pageable source is read before the call returns and a pageable destination is written before
+//! it does. Otherwise the "synchronous" calls wait only when pinned memory or `SYNC_MEMOPS` is
+//! involved.
+
+use crate::address_space::Span;
+use crate::context::SYNC_MEMOPS;
+use crate::driver::{Driver, Guard, Handle, driver};
+use crate::engine::{self, DELAY, Work};
+use crate::status::{Error, In, Out, Outcome, require};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+
+/// The synchronous calls are later by this factor, so that other streams overtake them.
+const SYNCHRONOUS_LATENESS: u32 = 50;
+
+/// The stream of an asynchronous call; none for a synchronous one.
+type Order = Option<Handle>;
+
+impl Driver {
+    /// Whether a synchronous call that touches `address` waits for its work.
+    fn makes_wait(&self, address: usize) -> bool {
+        self.current().is_ok_and(|context| self.contexts[&context].flags & SYNC_MEMOPS != 0)
+            || self
+                .space
+                .find(address)
+                .is_some_and(|region| region.sync_memops || region.kind.is_host())
+    }
+
+    fn resolve_on_device(&self, address: usize, size: usize) -> Outcome<Vec<Span>> {
+        require(!self.space.is_pageable(address), Error::InvalidValue)?;
+        self.space.resolve(address, size)
+    }
+}
+
+fn issue(
+    mut driver: Guard,
+    order: Order,
+    wait: bool,
+    work: impl FnOnce() + Send + 'static,
+) -> Outcome {
+    let delay = *DELAY * if order.is_some() { 1 } else { SYNCHRONOUS_LATENESS };
+    let ticket = driver.enqueue(order.unwrap_or(0), delay, Work::Device(Box::new(work)))?;
+    if wait {
+        drop(engine::finish(driver, ticket));
+    }
+    Ok(())
+}
+
+/// Each span with its offset in the whole range.
+fn with_offsets(spans: &[Span]) -> impl Iterator<Item = (usize, &Span)> {
+    spans
+        .iter()
+        .scan(0, |offset, span| Some((std::mem::replace(offset, *offset + span.size), span)))
+}
+
+/// Copies the part of `size` bytes at `source`, which belong at `offset`, into each span.
+fn scatter(destination: &[Span], offset: usize, source: usize, size: usize) {
+    for (span_offset, span) in with_offsets(destination) {
+        let (start, end) = (offset.max(span_offset), (offset + size).min(span_offset + span.size));
+        if start < end {
+            let (from, to) = (source + start - offset, span.address + start - span_offset);
+            // SAFETY: both are within spans, which are kept alive or vouched for by the caller.
+            unsafe { std::ptr::copy(from as *const u8, to as *mut u8, end - start) };
+        }
+    }
+}
+
+fn copy(to: usize, from: usize, size: usize, order: Order) -> Outcome {
+    let driver = driver()?;
+    driver.current()?;
+    if size == 0 {
+        return Ok(());
+    }
+    let (destination, source) =
+        (driver.space.resolve(to, size)?, driver.space.resolve(from, size)?);
+    let wait = driver.space.is_pageable(to)
+        || order.is_none() && (driver.makes_wait(to) || driver.makes_wait(from));
+    if driver.space.is_pageable(from) && !wait {
+        // SAFETY: the caller vouches for its own memory.
+        let staged = unsafe { std::slice::from_raw_parts(from as *const u8, size) }.to_vec();
+        return issue(driver, order, false, move || {
+            scatter(&destination, 0, staged.as_ptr() as usize, size)
+        });
+    }
+    issue(driver, order, wait, move || {
+        for (offset, span) in with_offsets(&source) {
+            scatter(&destination, offset, span.address, span.size);
+        }
+    })
+}
+
+/// A copy whose name says which of its ends are device memory.
+fn directed(to: usize, from: usize, size: usize, order: Order, on_device: &[usize]) -> Outcome {
+    for &address in on_device {
+        let driver = driver()?;
+        driver.current()?;
+        require(size == 0 || !driver.space.is_pageable(address), Error::InvalidValue)?;
+    }
+    copy(to, from, size, order)
+}
+
+fn batch(
+    to: In<usize>,
+    from: In<usize>,
+    sizes: In<usize>,
+    count: usize,
+    stream: Handle,
+) -> Outcome {
+    require(stream > 1 && count > 0, Error::InvalidValue)?;
+    let (to, from, sizes) = (to.items(count)?, from.items(count)?, sizes.items(count)?);
+    // A batch has no order within it, so run it in the one least expected.
+    (0..count).rev().try_for_each(|index| copy(to[index], from[index], sizes[index], Some(stream)))
+}
+
+fn fill<T: Copy + Send + 'static>(address: usize, value: T, count: usize, order: Order) -> Outcome {
+    let driver = driver()?;
+    driver.current()?;
+    require(address.is_multiple_of(size_of::<T>()), Error::InvalidValue)?;
+    let spans = driver.resolve_on_device(address, count * size_of::<T>())?;
+    let wait = order.is_none() && driver.makes_wait(address);
+    issue(driver, order, wait, move || {
+        let block = [value; 1024];
+        for offset in (0..count * size_of::<T>()).step_by(size_of_val(&block)) {
+            scatter(&spans, offset, block.as_ptr() as usize, size_of_val(&block));
+        }
+    })
+}
+
+/// The aligned word that a stream memory operation names.
+struct Word(Span);
+
+impl Word {
+    fn new(driver: &Driver, address: usize, size: usize) -> Outcome<Self> {
+        require(address.is_multiple_of(size), Error::InvalidValue)?;
+        Ok(Self(driver.resolve_on_device(address, size)?.remove(0)))
+    }
+
+    fn load(&self) -> u64 {
+        // SAFETY: the word is aligned, and alive as long as its span.
+        unsafe {
+            match self.0.size {
+                4 => AtomicU32::from_ptr(self.0.address as _).load(Ordering::Acquire).into(),
+                _ => AtomicU64::from_ptr(self.0.address as _).load(Ordering::Acquire),
+            }
+        }
+    }
+
+    fn store(&self, value: u64) {
+        // SAFETY: as in `load`.
+        unsafe {
+            match self.0.size {
+                4 => {
+                    AtomicU32::from_ptr(self.0.address as _).store(value as u32, Ordering::Release)
+                }
+                _ => AtomicU64::from_ptr(self.0.address as _).store(value, Ordering::Release),
+            }
+        }
+    }
+}
+
+fn write_value(stream: Handle, address: usize, size: usize, value: u64) -> Outcome {
+    let driver = driver()?;
+    let word = Word::new(&driver, address, size)?;
+    issue(driver, Some(stream), false, move || word.store(value))
+}
+
+fn wait_value(stream: Handle, address: usize, size: usize, value: u64, flags: u32) -> Outcome {
+    let mut driver = driver()?;
+    let word = Word::new(&driver, address, size)?;
+    let unused_bits = 64 - 8 * size;
+    let condition = move || match flags & 3 {
+        0 => (word.load().wrapping_sub(value) << unused_bits) as i64 >= 0,
+        1 => word.load() == value,
+        2 => word.load() & value != 0,
+        _ => !(word.load() | value) << unused_bits != 0,
+    };
+    driver.enqueue(stream, *DELAY, Work::Until(Box::new(condition))).map(drop)
+}
+
+export! {
+    fn cuMemcpy(to: usize, from: usize, size: usize) {
+        copy(to, from, size, None)
+    }
+    fn cuMemcpyAsync(to: usize, from: usize, size: usize, stream: Handle) {
+        copy(to, from, size, Some(stream))
+    }
+    fn cuMemcpyHtoD_v2(to: usize, from: usize, size: usize) {
+        directed(to, from, size, None, &[to])
+    }
+    fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, size: usize, stream: Handle) {
+        directed(to, from, size, Some(stream), &[to])
+    }
+    fn cuMemcpyDtoH_v2(to: usize, from: usize, size: usize) {
+        directed(to, from, size, None, &[from])
+    }
+    fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, size: usize, stream: Handle) {
+        directed(to, from, size, Some(stream), &[from])
+    }
+    fn cuMemcpyDtoD_v2(to: usize, from: usize, size: usize) {
+        directed(to, from, size, None, &[to, from])
+    }
+    fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, size: usize, stream: Handle) {
+        directed(to, from, size, Some(stream), &[to, from])
+    }
+    fn cuMemcpyPeerAsync(to: usize, _to_context: Handle, from: usize, _from_context: Handle, size: usize, stream: Handle) {
+        directed(to, from, size, Some(stream), &[to, from])
+    }
+    fn cuMemcpyBatchAsync(
+        to: In<usize>, from: In<usize>, sizes: In<usize>, count: usize,
+        _attributes: usize, _indices: usize, _attribute_count: usize, failed: Out<usize>, stream: Handle,
+    ) {
+        failed.set_if_wanted(usize::MAX)?;
+        batch(to, from, sizes, count, stream)
+    }
+    fn cuMemcpyBatchAsync_v2(
+        to: In<usize>, from: In<usize>, sizes: In<usize>, count: usize,
+        _attributes: usize, _indices: usize, _attribute_count: usize, stream: Handle,
+    ) {
+        batch(to, from, sizes, count, stream)
+    }
+
+    fn cuMemsetD8_v2(address: usize, value: u8, count: usize) {
+        fill(address, value, count, None)
+    }
+    fn cuMemsetD8Async(address: usize, value: u8, count: usize, stream: Handle) {
+        fill(address, value, count, Some(stream))
+    }
+    fn cuMemsetD32_v2(address: usize, value: u32, count: usize) {
+        fill(address, value, count, None)
+    }
+    fn cuMemsetD32Async(address: usize, value: u32, count: usize, stream: Handle) {
+        fill(address, value, count, Some(stream))
+    }
+
+    fn cuStreamWriteValue32_v2(stream: Handle, address: usize, value: u32, _flags: u32) {
+        write_value(stream, address, 4, value.into())
+    }
+    fn cuStreamWriteValue64_v2(stream: Handle, address: usize, value: u64, _flags: u32) {
+        write_value(stream, address, 8, value)
+    }
+    fn cuStreamWaitValue32_v2(stream: Handle, address: usize, value: u32, flags: u32) {
+        wait_value(stream, address, 4, value.into(), flags)
+    }
+    fn cuStreamWaitValue64_v2(stream: Handle, address: usize, value: u64, flags: u32) {
+        wait_value(stream, address, 8, value, flags)
+    }
+}

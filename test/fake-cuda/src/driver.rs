@@ -1,0 +1,77 @@
+//! The process's driver state: absent until `cuInit`, and behind one lock.
+
+use crate::address_space::AddressSpace;
+use crate::context::{Context, Primary};
+use crate::engine::{self, Queue};
+use crate::status::{Error, Out, Outcome, require};
+use crate::storage::Ledger;
+use crate::stream::{Event, Stream};
+use crate::{device, virtual_memory};
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, OnceLock};
+
+pub type Guard = MutexGuard<'static, Driver>;
+
+/// An opaque value handed to the application.
+pub type Handle = usize;
+
+#[derive(Default)]
+pub struct Driver {
+    /// The physical device behind each ordinal.
+    pub visible: Vec<usize>,
+    pub primaries: [Primary; device::COUNT],
+    pub contexts: BTreeMap<Handle, Context>,
+    pub streams: BTreeMap<Handle, Stream>,
+    pub events: BTreeMap<Handle, Event>,
+    pub chunks: BTreeMap<Handle, virtual_memory::Chunk>,
+    pub space: AddressSpace,
+    pub ledger: Ledger,
+    pub queue: Queue,
+    last_id: usize,
+}
+
+static DRIVER: OnceLock<Outcome<Mutex<Driver>>> = OnceLock::new();
+
+impl Driver {
+    /// A number never given out before, and distinct from the special stream handles.
+    pub fn new_id(&mut self) -> usize {
+        self.last_id += 16;
+        self.last_id
+    }
+}
+
+pub fn driver() -> Outcome<Guard> {
+    let state = DRIVER.get().ok_or(Error::NotInitialized)?;
+    Ok(state.as_ref().map_err(|_| Error::NotInitialized)?.lock().unwrap())
+}
+
+pub fn setting(name: &str, default: usize) -> usize {
+    let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{name} must be a number"));
+    std::env::var(name).map_or(default, parse)
+}
+
+fn start() -> Outcome<Mutex<Driver>> {
+    let visible = device::visible();
+    require(!visible.is_empty(), Error::NoDevice)?;
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // Every allocation holds a descriptor.
+    // SAFETY: `limit` is valid for both calls.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        limit.rlim_cur = limit.rlim_max;
+        libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
+    }
+    Ok(Mutex::new(Driver { visible, ..Driver::default() }))
+}
+
+export! {
+    fn cuInit(flags: u32) {
+        require(flags == 0, Error::InvalidValue)?;
+        DRIVER.get_or_init(start).as_ref().map_err(|error| *error)?;
+        engine::start();
+        Ok(())
+    }
+    fn cuDriverGetVersion(version: Out<i32>) {
+        version.set(13000)
+    }
+}

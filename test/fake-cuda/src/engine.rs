@@ -1,0 +1,158 @@
+//! Runs queued work, late.
+//!
+//! An operation runs once those it follows have finished and its delay has passed. Waiting for an
+//! operation waives the delay of it and of those it follows, and of nothing else, so a missing
+//! synchronisation shows as stale data. Work runs outside the driver's lock, on the engine's thread
+//! or on a thread that is asking about it.
+
+use crate::driver::{Driver, Guard, Handle, driver, setting};
+use std::collections::BTreeMap;
+use std::sync::{Condvar, LazyLock, Once};
+use std::time::{Duration, Instant};
+
+/// Operations are numbered from 1 in the order they were queued; 0 is one that has finished.
+pub type Ticket = usize;
+
+pub static DELAY: LazyLock<Duration> =
+    LazyLock::new(|| Duration::from_micros(setting("FAKE_CUDA_DELAY_US", 100) as u64));
+const POLL_INTERVAL: Duration = Duration::from_micros(200);
+static CHANGED: Condvar = Condvar::new();
+
+pub enum Work {
+    /// Only orders other work.
+    Marker,
+    Device(Box<dyn FnOnce() + Send>),
+    /// The application's code, which may block.
+    Host(Box<dyn FnOnce() + Send>),
+    Until(Box<dyn Fn() -> bool + Send>),
+}
+
+struct Operation {
+    context: Handle,
+    follows: Vec<Ticket>,
+    due: Instant,
+    /// Absent while it runs.
+    work: Option<Work>,
+}
+
+#[derive(Default)]
+pub struct Queue(BTreeMap<Ticket, Operation>);
+
+impl Queue {
+    pub fn is_pending(&self, ticket: Ticket) -> bool {
+        self.0.contains_key(&ticket)
+    }
+
+    fn unblocked(&self) -> impl Iterator<Item = (&Ticket, &Operation)> {
+        self.0.iter().filter(|(_, operation)| {
+            operation.work.is_some()
+                && !operation.follows.iter().any(|&ticket| self.is_pending(ticket))
+        })
+    }
+
+    fn take_ready(&mut self) -> Option<(Ticket, Work)> {
+        let now = Instant::now();
+        let (&ticket, _) = self.unblocked().find(|(_, operation)| match &operation.work {
+            Some(Work::Until(condition)) => condition(),
+            _ => operation.due <= now,
+        })?;
+        Some((ticket, self.0.get_mut(&ticket)?.work.take()?))
+    }
+
+    fn hurry(&mut self, ticket: Ticket) {
+        let (mut wanted, now) = (std::collections::BTreeSet::from([ticket]), Instant::now());
+        while let Some(ticket) = wanted.pop_last() {
+            if let Some(operation) = self.0.get_mut(&ticket) {
+                operation.due = now;
+                wanted.extend(&operation.follows);
+            }
+        }
+    }
+}
+
+impl Driver {
+    pub fn submit(
+        &mut self,
+        context: Handle,
+        follows: Vec<Ticket>,
+        delay: Duration,
+        work: Work,
+    ) -> Ticket {
+        let (ticket, due) = (self.new_id(), Instant::now() + delay);
+        self.queue.0.insert(ticket, Operation { context, follows, due, work: Some(work) });
+        CHANGED.notify_all();
+        ticket
+    }
+
+    /// A marker that follows everything queued in a context.
+    pub fn mark_context(&mut self, context: Handle) -> Ticket {
+        let queued = self.queue.0.iter().filter(|(_, operation)| operation.context == context);
+        let follows = queued.map(|(&ticket, _)| ticket).collect();
+        self.submit(context, follows, Duration::ZERO, Work::Marker)
+    }
+}
+
+fn retire(ticket: Ticket) -> Guard {
+    let mut driver = driver().unwrap();
+    driver.queue.0.remove(&ticket);
+    CHANGED.notify_all();
+    driver
+}
+
+/// Runs everything that is ready now.
+pub fn advance(mut driver: Guard) -> Guard {
+    while let Some((ticket, work)) = driver.queue.take_ready() {
+        if let Work::Host(function) = work {
+            std::thread::spawn(move || {
+                function();
+                drop(retire(ticket));
+            });
+            continue;
+        }
+        drop(driver);
+        if let Work::Device(function) = work {
+            function();
+        }
+        driver = retire(ticket);
+    }
+    driver
+}
+
+fn sleep(driver: Guard) -> Guard {
+    let next = driver.queue.unblocked().map(|(_, operation)| match operation.work {
+        Some(Work::Until(_)) => POLL_INTERVAL,
+        _ => operation.due.saturating_duration_since(Instant::now()),
+    });
+    match next.min() {
+        Some(timeout) => CHANGED.wait_timeout(driver, timeout).unwrap().0,
+        None => CHANGED.wait(driver).unwrap(),
+    }
+}
+
+pub fn finish(mut driver: Guard, ticket: Ticket) -> Guard {
+    driver.queue.hurry(ticket);
+    loop {
+        driver = advance(driver);
+        if !driver.queue.is_pending(ticket) {
+            return driver;
+        }
+        driver = sleep(driver);
+    }
+}
+
+pub fn finish_context(mut driver: Guard, context: Handle) -> Guard {
+    let ticket = driver.mark_context(context);
+    finish(driver, ticket)
+}
+
+pub fn start() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| {
+        std::thread::spawn(|| {
+            let mut driver = driver().unwrap();
+            loop {
+                driver = sleep(advance(driver));
+            }
+        });
+    });
+}

@@ -1,0 +1,81 @@
+//! What the driver says about an address.
+
+use crate::address_space::{Kind, Region};
+use crate::allocate;
+use crate::driver::{Driver, driver};
+use crate::status::{Error, In, Out, Outcome, require};
+
+const SYNC_MEMOPS: u32 = 6;
+
+/// Writes one `CUpointer_attribute`; memory the driver does not know has a default for each.
+fn report(driver: &Driver, attribute: u32, address: usize, result: *mut u8) -> Outcome {
+    let region = driver.space.find(address);
+    let of = |read: &dyn Fn(&Region) -> usize| region.map_or(0, read);
+    let chunk = region.and_then(|region| match region.kind {
+        Kind::Mapped { chunk, .. } => driver.chunks.get(&chunk),
+        _ => None,
+    });
+    // For mapped memory the range is the reservation, not the chunk.
+    let range =
+        |region: &Region| driver.space.reservation(address).unwrap_or((region.start, region.size));
+    let on_host = |region: &Region| region.kind.is_host() || region.kind == Kind::Managed;
+    let (value, width) = match attribute {
+        1 => (of(&|region| region.context), 8),
+        2 => (of(&|region| if region.kind.is_host() { 1 } else { 2 }), 4),
+        3 => (of(&|_| address), 8),
+        4 => (if region.is_none_or(on_host) { address } else { 0 }, 8),
+        SYNC_MEMOPS => (of(&|region| region.sync_memops.into()), 4),
+        7 | 20 => (of(&|region| region.buffer_id), 8),
+        8 => (of(&|region| (region.kind == Kind::Managed).into()), 4),
+        9 => (region.map_or(-2, |region| region.ordinal) as usize, 4),
+        10 => (of(&|region| (region.kind == Kind::Device).into()), 4),
+        11 => (of(&|region| range(region).0), 8),
+        12 => (of(&|region| range(region).1), 8),
+        13 => (of(&|_| 1), 4),
+        14 => (chunk.map_or(0, |chunk| chunk.handle_types as usize), 8),
+        15 => (0, 4),
+        16 => (of(&|_| 3), 4),
+        17 => (
+            of(&|region| {
+                if region.kind == Kind::Pool { allocate::pool_of(region.ordinal) } else { 0 }
+            }),
+            8,
+        ),
+        18 => (of(&|region| region.size), 8),
+        19 => (of(&|region| region.start), 8),
+        _ => return Err(Error::InvalidValue),
+    };
+    require(!result.is_null(), Error::InvalidValue)?;
+    // SAFETY: the caller's variable has the attribute's documented width.
+    unsafe { result.copy_from(value.to_le_bytes().as_ptr(), width) };
+    Ok(())
+}
+
+export! {
+    fn cuPointerGetAttribute(result: *mut u8, attribute: u32, address: usize) {
+        let driver = driver()?;
+        driver.space.find(address).ok_or(Error::InvalidValue)?;
+        report(&driver, attribute, address, result)
+    }
+    fn cuPointerGetAttributes(count: u32, attributes: In<u32>, results: In<*mut u8>, address: usize) {
+        let driver = driver()?;
+        let mut wanted = attributes.items(count as usize)?.iter().zip(results.items(count as usize)?);
+        wanted.try_for_each(|(&attribute, &result)| report(&driver, attribute, address, result))
+    }
+    fn cuPointerSetAttribute(value: In<u8>, attribute: u32, address: usize) {
+        let space = &mut driver()?.space;
+        require(attribute == SYNC_MEMOPS, Error::InvalidValue)?;
+        let start = space.find(address).ok_or(Error::InvalidValue)?.start;
+        let region = space.regions.get_mut(&start).unwrap();
+        require(!matches!(region.kind, Kind::Mapped { .. }), Error::NotSupported)?;
+        region.sync_memops = value.items(1)?[0] != 0;
+        Ok(())
+    }
+    fn cuMemGetAddressRange_v2(start: Out<usize>, size: Out<usize>, address: usize) {
+        let driver = driver()?;
+        driver.current()?;
+        let region = driver.space.find(address).ok_or(Error::NotFound)?;
+        start.set_if_wanted(region.start)?;
+        size.set_if_wanted(region.size)
+    }
+}
