@@ -1,0 +1,141 @@
+//! Frames on their way into the socket.
+//!
+//! Frames are *gathered*, then written together. If the socket does not take them all the output is
+//! *stalled*, and gathers nothing until the rest is written; so memory is bounded, and the copied
+//! bytes stay where they are. A frame is numbered by the place of its end in the stream.
+
+use std::io;
+
+use ucs::Span;
+use ucs::os::Socket;
+use uct::Header;
+
+use crate::system;
+use crate::wire::{self, HEAD};
+
+/// Up to this size, copying a payload is cheaper than one more part in the write.
+const COPY_LIMIT: usize = 2048;
+
+/// With this many bytes copied, or this many gathered in all, a system call is well paid for, and
+/// the peer should have something to work on.
+const ENOUGH_COPIED: usize = 32 * 1024;
+const ENOUGH: u64 = 256 * 1024;
+
+const _: () = assert!(2 * (ENOUGH as usize / COPY_LIMIT + 1) < libc::UIO_MAXIOV as usize);
+
+#[derive(Default)]
+pub struct Output {
+    /// Heads, prefixes and short payloads.
+    copied: Vec<u8>,
+    /// Long payloads, each with the length that `copied` had when it came.
+    borrowed: Vec<(usize, Span)>,
+    /// What a write left over.
+    unwritten: Vec<Span>,
+    gathered: u64,
+    written: u64,
+}
+
+impl Output {
+    /// The number of the last frame gathered.
+    pub fn gathered(&self) -> u64 {
+        self.gathered
+    }
+
+    /// Frames up to this number have left.
+    pub fn written(&self) -> u64 {
+        self.written
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.written == self.gathered
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        !self.unwritten.is_empty()
+    }
+
+    pub fn has_enough(&self) -> bool {
+        self.copied.len() >= ENOUGH_COPIED || self.gathered - self.written >= ENOUGH
+    }
+
+    /// Adds a frame.
+    ///
+    /// # Safety
+    /// The output is not stalled, and `payload` is readable until it is written or discarded.
+    #[inline]
+    pub unsafe fn gather(&mut self, header: Header, prefix: &[u8], payload: Span) {
+        let len = prefix.len() + payload.len;
+        self.copied.extend_from_slice(&wire::encode(header, len));
+        // SAFETY: the prefix is a slice, and the caller vouches for the payload.
+        unsafe {
+            Span::from(prefix).append_to(&mut self.copied);
+            if payload.len <= COPY_LIMIT {
+                payload.append_to(&mut self.copied);
+            } else {
+                self.borrowed.push((self.copied.len(), payload));
+            }
+        }
+        self.gathered += (HEAD + len) as u64;
+    }
+
+    /// Room for the next frame's payload, unless the output is stalled.
+    pub fn reserve(&mut self, len: usize) -> Option<Span> {
+        (!self.is_stalled()).then(|| {
+            self.copied.reserve(HEAD + len);
+            Span::new(self.copied.spare_capacity_mut().as_mut_ptr(), HEAD + len).skip(HEAD)
+        })
+    }
+
+    /// Adds the frame that was written in place.
+    ///
+    /// # Safety
+    /// The previous call reserved at least `len` bytes, and they have been written.
+    pub unsafe fn commit(&mut self, header: Header, len: usize) {
+        self.copied.extend_from_slice(&wire::encode(header, len));
+        // SAFETY: the reserved bytes follow the head, within the capacity.
+        unsafe { self.copied.set_len(self.copied.len() + len) };
+        self.gathered += (HEAD + len) as u64;
+    }
+
+    /// Writes what fits, in one system call. The output must not be empty.
+    pub fn write(&mut self, socket: &Socket) -> io::Result<()> {
+        if !self.is_stalled() {
+            let (copied, mut start) = (Span::from(&self.copied[..]), 0);
+            for (end, payload) in self.borrowed.drain(..) {
+                self.unwritten.extend([copied.take(end).skip(start), payload]);
+                start = end;
+            }
+            if start < copied.len {
+                self.unwritten.push(copied.skip(start));
+            }
+        }
+        // SAFETY: `copied` stays put while parts of it are unwritten, and the caller of `gather`
+        // vouched for the rest.
+        let mut count = unsafe { system::write(socket, &self.unwritten) }?.unwrap_or(0);
+        self.written += count as u64;
+        if self.is_empty() {
+            self.discard();
+        } else {
+            self.unwritten.retain_mut(|part| {
+                (*part, count) = (part.skip(count), count.saturating_sub(part.len));
+                part.len > 0
+            });
+        }
+        Ok(())
+    }
+
+    /// Counts every frame as written.
+    pub fn discard(&mut self) {
+        self.copied.clear();
+        self.borrowed.clear();
+        self.unwritten.clear();
+        self.written = self.gathered;
+    }
+
+    /// Frees the buffers, if they hold nothing.
+    pub fn release(&mut self) {
+        if self.is_empty() {
+            *self = Self { gathered: self.gathered, written: self.written, ..Self::default() };
+        }
+    }
+}
