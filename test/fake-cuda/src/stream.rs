@@ -6,6 +6,7 @@
 use crate::driver::{Driver, Guard, Handle, driver};
 use crate::engine::{self, DELAY, Ticket, Work};
 use crate::status::{Error, Out, Outcome, require, undefined};
+use std::cell::Cell;
 use std::time::Duration;
 
 const NON_BLOCKING: u32 = 1;
@@ -180,6 +181,12 @@ export! {
     fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) {
         require(std::mem::take(&mut driver()?.stream_mut(stream)?.capturing), Error::IllegalState)?;
         graph.set_if_wanted(0)
+    }
+    fn cuThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) {
+        thread_local!(static MODE: Cell<u32> = const { Cell::new(0) });
+        let mode = mode.ok_or(Error::InvalidValue)?;
+        *mode = MODE.replace(*mode);
+        Ok(())
     }
     fn cuStreamIsCapturing(stream: Handle, status: Out<u32>) {
         status.set(driver()?.stream_mut(stream)?.capturing.into())

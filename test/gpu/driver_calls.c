@@ -1,0 +1,53 @@
+#include "driver_calls.h"
+#include <dlfcn.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#define DEFINE(name, version, ...) int (*name)(__VA_ARGS__);
+DRIVER_CALLS(DEFINE)
+
+int load_driver(void) {
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    if (!library) return 0;
+#define LOAD(name, version, ...) name = dlsym(library, #name #version);
+    DRIVER_CALLS(LOAD)
+    return 1;
+}
+
+void must_succeed(int status, const char *call, const char *file, int line) {
+    if (status == 0) return;
+    fprintf(stderr, "FAIL %s:%d: %s returned %d\n", file, line, call, status);
+    _exit(1);
+}
+
+Context current_context(void) {
+    Context context;
+    MUST(cuCtxGetCurrent(&context));
+    return context;
+}
+
+Address map_chunks(int device, int handle_types, size_t count, size_t chunk_size) {
+    ChunkProperties properties = {1, handle_types, 1, device, {0}};
+    Address start;
+    MUST(cuMemAddressReserve(&start, count * chunk_size, 0, 0, 0));
+    for (size_t index = 0; index < count; index++) {
+        Chunk chunk;
+        MUST(cuMemCreate(&chunk, chunk_size, &properties, 0));
+        MUST(cuMemMap(start + index * chunk_size, chunk_size, 0, chunk, 0));
+        MUST(cuMemRelease(chunk));
+    }
+    MUST(cuMemSetAccess(start, count * chunk_size, &(Access){1, device, 3}, 1));
+    return start;
+}
+
+void unmap_chunks(Address start, size_t count, size_t chunk_size) {
+    for (size_t index = 0; index < count; index++)
+        MUST(cuMemUnmap(start + index * chunk_size, chunk_size));
+    MUST(cuMemAddressFree(start, count * chunk_size));
+}
+
+static void doze(void *milliseconds) { usleep(1000 * (uintptr_t)milliseconds); }
+
+void occupy(Stream stream, uintptr_t milliseconds) {
+    MUST(cuLaunchHostFunc(stream, doze, (void *)milliseconds));
+}
