@@ -1,1 +1,13 @@
 //! UCR's same-host transports.
+//!
+//! [`SharedMemory`] carries frames through one ring for each direction. [`CrossMemory`] lets a
+//! receiver read a message straight out of the sender's process.
+
+mod channel;
+mod copy;
+mod cross_memory;
+mod doorbell;
+mod ring;
+
+pub use channel::SharedMemory;
+pub use cross_memory::CrossMemory;

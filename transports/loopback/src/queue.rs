@@ -1,0 +1,89 @@
+//! A bounded queue of frames. Payloads lie in a ring of bytes that never moves, because a frame that
+//! was received stays readable while more are sent.
+
+use std::collections::VecDeque;
+use std::os::fd::BorrowedFd;
+
+use ucs::os::Mapping;
+use ucs::{Result, Span};
+use uct::{Channel, Frame, Header, Sent};
+
+pub(crate) const MAX_FRAME: usize = 64 * 1024;
+const CAPACITY: usize = 4 * MAX_FRAME;
+const MAX_FRAMES: usize = 256;
+
+/// Positions count bytes from the last time that the queue was empty.
+pub(crate) struct Queue {
+    bytes: Mapping,
+    /// Each frame that waits, with the position of its payload.
+    frames: VecDeque<(Frame, usize)>,
+    /// The position of the oldest byte in use.
+    tail: usize,
+    /// The position after the newest payload.
+    head: usize,
+    /// The position of the reserved room.
+    reserved: usize,
+}
+
+impl Queue {
+    pub(crate) fn new() -> Result<Self> {
+        let bytes = Mapping::private(CAPACITY)?;
+        Ok(Self { bytes, frames: VecDeque::new(), tail: 0, head: 0, reserved: 0 })
+    }
+
+    fn room(&self, len: usize) -> Span {
+        self.bytes.span().skip(self.reserved % CAPACITY).take(len)
+    }
+
+    /// Frees the frame that was last received. An empty queue starts again in its warmest bytes.
+    fn end_loan(&mut self) {
+        match self.frames.front() {
+            Some(&(_, position)) => self.tail = position,
+            None => (self.tail, self.head) = (0, 0),
+        }
+    }
+}
+
+impl Channel for Queue {
+    unsafe fn send(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
+        let Some(room) = self.reserve(prefix.len() + payload.len) else { return Sent::Full };
+        // SAFETY: the room holds both parts, and the caller vouches for the payload.
+        unsafe {
+            Span::from(prefix).copy_to(room);
+            payload.copy_to(room.skip(prefix.len()));
+            self.commit(header, room.len)
+        }
+    }
+
+    fn reserve(&mut self, len: usize) -> Option<Span> {
+        assert!(len <= MAX_FRAME, "a frame of {len} bytes is longer than the channel's limit");
+        let straddles = self.head % CAPACITY + len > CAPACITY;
+        self.reserved = if straddles { self.head.next_multiple_of(CAPACITY) } else { self.head };
+        let fits = self.reserved + len - self.tail <= CAPACITY && self.frames.len() < MAX_FRAMES;
+        fits.then(|| self.room(len))
+    }
+
+    unsafe fn commit(&mut self, header: Header, len: usize) -> Sent {
+        self.frames.push_back((Frame { header, payload: self.room(len), more: 0 }, self.reserved));
+        self.head = self.reserved + len.next_multiple_of(16);
+        Sent::Left
+    }
+
+    fn flush(&mut self) -> u64 {
+        0
+    }
+
+    fn receive(&mut self) -> Result<Option<Frame>> {
+        self.end_loan();
+        Ok(self.frames.pop_front().map(|(frame, _)| frame))
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn arm(&mut self, blocked: bool) -> bool {
+        self.end_loan();
+        self.frames.is_empty() && !blocked
+    }
+}

@@ -1,0 +1,246 @@
+//! A channel made of two rings and a doorbell.
+//!
+//! Each end creates the ring that it writes, and passes it as the first descriptor on the socket. So
+//! it can send at once, and what it has sent outlives it, mapped by the peer or not.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use ucs::os::{Mapping, Socket, create_shared, page_size};
+use ucs::{Error, MemoryKind, Result, Span, error};
+use uct::{
+    Attributes, Capabilities, Channel, Control, Cost, Frame, Header, Reach, Sent, Transport,
+};
+
+use crate::doorbell::Doorbell;
+use crate::ring::{self, Memory, Reader, Writer};
+
+/// How long a ring lies unused before its pages are given back.
+const IDLE: Duration = Duration::from_secs(1);
+
+const ATTRIBUTES: Attributes = Attributes {
+    name: "shm",
+    aliases: &["sm", "mm", "posix", "sysv"],
+    capabilities: Capabilities::CHANNEL.union(Capabilities::DESCRIPTORS),
+    reach: Reach::Host,
+    memory: &[MemoryKind::Host],
+    cost: Cost { latency: 100.0, overhead: 10.0, bandwidth: 12.0 },
+    max_frame: ring::MAX_FRAME,
+    fragment: ring::MAX_FRAME / 2,
+};
+
+/// Frames between processes on one host, through shared memory.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct SharedMemory;
+
+impl SharedMemory {
+    /// The transport. It holds nothing until a channel is opened.
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+impl Transport for SharedMemory {
+    fn attributes(&self) -> &Attributes {
+        &ATTRIBUTES
+    }
+
+    fn channel(&self, control: Control) -> Result<Box<dyn Channel>> {
+        match control {
+            Control::Socket(socket) => Ok(Box::new(Rings::new(socket)?)),
+            Control::Myself => Err(error!(Unsupported, "shm needs a Unix socket to its peer")),
+        }
+    }
+}
+
+struct Rings {
+    writer: Writer,
+    /// Absent until the peer's ring has come, and again once the failure has been reported.
+    reader: Option<Reader>,
+    /// Why the channel is broken.
+    failure: Option<Error>,
+    doorbell: Doorbell,
+    outgoing: Mapping,
+    incoming: Option<Mapping>,
+    /// The room that a broken channel reserves.
+    nowhere: Vec<u8>,
+    /// How many frames had been sent at the last call to `trim`.
+    seen: u32,
+    trim_at: Option<Instant>,
+}
+
+impl Rings {
+    fn new(socket: Socket) -> Result<Self> {
+        let file = create_shared("ucr-ring", ring::SIZE)?;
+        let outgoing = Mapping::shared(&file, 0, ring::SIZE, None)?;
+        let doorbell = Doorbell::new(socket);
+        doorbell.pass(file.as_fd())?;
+        Ok(Self {
+            // SAFETY: the pages are zeroed, and are unmapped only when the writer is dropped.
+            writer: Writer::new(unsafe { Memory::new(outgoing.span()) }),
+            reader: None,
+            failure: None,
+            doorbell,
+            outgoing,
+            incoming: None,
+            nowhere: Vec::new(),
+            seen: 0,
+            trim_at: None,
+        })
+    }
+
+    /// Breaks the channel. The first cause is the one that is reported.
+    #[cold]
+    fn fail(&mut self, cause: Error) {
+        self.writer.stop();
+        self.doorbell.hang_up();
+        self.failure.get_or_insert(cause);
+    }
+
+    fn map_incoming(&mut self) -> Result<()> {
+        if self.incoming.is_none()
+            && let Some(file) = self.doorbell.take()
+        {
+            let mapping = self.incoming.insert(Mapping::shared(file, 0, ring::SIZE, None)?);
+            // SAFETY: any bytes are a ring, and these are unmapped only when the reader is dropped.
+            self.reader = Some(Reader::new(unsafe { Memory::new(mapping.span()) }));
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    unsafe fn send_slowly(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
+        let Some(room) = self.reserve(prefix.len() + payload.len) else { return Sent::Full };
+        // SAFETY: the room holds both parts, and the caller vouches for the payload.
+        unsafe {
+            Span::from(prefix).copy_to(room);
+            payload.copy_to(room.skip(prefix.len()));
+            self.commit(header, room.len)
+        }
+    }
+
+    #[inline(never)]
+    fn receive_slowly(&mut self) -> Result<Option<Frame>> {
+        if self.incoming.is_none() {
+            self.notified();
+        }
+        match self.reader.as_mut().map(|reader| reader.receive(&self.doorbell)) {
+            Some(Ok(Some(frame))) => return Ok(Some(frame)),
+            Some(Err(cause)) => self.fail(cause),
+            Some(Ok(None)) | None => {}
+        }
+        let Some(failure) = &self.failure else { return Ok(None) };
+        self.reader = None;
+        Err(failure.clone())
+    }
+}
+
+impl Channel for Rings {
+    unsafe fn send(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
+        // SAFETY: the caller vouches for the payload.
+        unsafe {
+            if self.writer.send_short(header, prefix, payload, &self.doorbell) {
+                return Sent::Left;
+            }
+            self.send_slowly(header, prefix, payload)
+        }
+    }
+
+    #[inline]
+    fn reserve(&mut self, len: usize) -> Option<Span> {
+        if self.failure.is_none() {
+            match self.writer.reserve(len) {
+                Ok(room) => return room,
+                Err(cause) => self.fail(cause),
+            }
+        }
+        self.nowhere.resize(len, 0);
+        Some(self.nowhere.as_mut_slice().into())
+    }
+
+    #[inline]
+    unsafe fn commit(&mut self, header: Header, len: usize) -> Sent {
+        if self.failure.is_none() {
+            self.writer.commit(header, len, &self.doorbell);
+        }
+        Sent::Left
+    }
+
+    fn flush(&mut self) -> u64 {
+        self.writer.flush(&self.doorbell);
+        0
+    }
+
+    fn receive(&mut self) -> Result<Option<Frame>> {
+        match self.reader.as_mut().and_then(Reader::receive_short) {
+            Some(Some(frame)) => Ok(Some(frame)),
+            Some(None) if self.failure.is_none() => Ok(None),
+            _ => self.receive_slowly(),
+        }
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.doorbell.as_fd())
+    }
+
+    fn notified(&mut self) {
+        if self.failure.is_none() {
+            // The peer's ring and its hang-up may arrive together.
+            let drained = self.doorbell.drain();
+            if let Err(cause) = self.map_incoming().and(drained) {
+                self.fail(cause);
+            }
+        }
+    }
+
+    fn arm(&mut self, blocked: bool) -> bool {
+        let empty = self.reader.as_mut().is_none_or(|reader| reader.arm(&self.doorbell));
+        if !empty || self.failure.is_some() {
+            return false;
+        }
+        !blocked
+            || self.writer.arm().unwrap_or_else(|cause| {
+                self.fail(cause);
+                false
+            })
+    }
+
+    fn disarm(&mut self) {
+        self.writer.disarm();
+        if let Some(reader) = &mut self.reader {
+            reader.disarm();
+        }
+    }
+
+    fn trim(&mut self, now: Instant) -> Option<Instant> {
+        if self.seen != self.writer.sent() {
+            self.seen = self.writer.sent();
+            self.trim_at = Some(now + IDLE);
+        }
+        if self.trim_at.is_some_and(|time| time <= now) {
+            let (slots_drained, bulk_drained) = self.writer.drained();
+            if bulk_drained {
+                let kept = if slots_drained { page_size() } else { ring::BULK_OFFSET };
+                // SAFETY: the reader has finished with these pages, and zeroed slots are empty. The
+                // positions and flags are in the first page.
+                unsafe { self.outgoing.discard_from(kept) };
+            }
+            self.trim_at = (!bulk_drained && self.failure.is_none()).then(|| now + IDLE);
+        }
+        self.trim_at
+    }
+
+    fn send_descriptor(&mut self, descriptor: BorrowedFd<'_>) -> Result<()> {
+        self.doorbell.pass(descriptor)
+    }
+
+    fn take_descriptor(&mut self) -> Result<OwnedFd> {
+        let descriptor = self.doorbell.take().or_else(|| {
+            self.notified();
+            self.doorbell.take()
+        });
+        let missing = || error!(Protocol, "the peer announced a descriptor and passed none");
+        descriptor.ok_or_else(|| self.failure.clone().unwrap_or_else(missing))
+    }
+}

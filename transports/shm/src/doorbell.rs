@@ -1,0 +1,86 @@
+//! The Unix socket beside a pair of rings. Its bytes mean only "look again"; it also carries
+//! descriptors, and its hang-up is the peer's death notice.
+
+use std::collections::VecDeque;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset, Interrupted, WouldBlock};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use ucs::os::Socket;
+use ucs::{OsContext, Result, error};
+
+use crate::ring::Wake;
+
+/// The most descriptors that may wait to be taken: more than a socket of the usual size holds.
+const MAX_DESCRIPTORS: usize = 512;
+
+pub(crate) struct Doorbell {
+    socket: Socket,
+    descriptors: VecDeque<OwnedFd>,
+}
+
+impl Doorbell {
+    pub(crate) fn new(socket: Socket) -> Self {
+        Self { socket, descriptors: VecDeque::new() }
+    }
+
+    /// Passes a descriptor. A peer that has gone is no error here: its frames may still be unread.
+    pub(crate) fn pass(&self, descriptor: BorrowedFd<'_>) -> Result<()> {
+        let Err(cause) = self.socket.write(&[0], Some(descriptor)) else { return Ok(()) };
+        match cause.kind() {
+            BrokenPipe | ConnectionReset => Ok(()),
+            WouldBlock => Err(error!(OutOfResources, "the peer has too many descriptors unread")),
+            _ if cause.raw_os_error() == Some(libc::ETOOMANYREFS) => Err(error!(
+                OutOfResources,
+                "too many descriptors are on their way between processes; raise `ulimit -n`"
+            )),
+            _ => Err(cause).os("pass a descriptor"),
+        }
+    }
+
+    /// The oldest descriptor that [`Doorbell::drain`] has found.
+    pub(crate) fn take(&mut self) -> Option<OwnedFd> {
+        self.descriptors.pop_front()
+    }
+
+    /// Reads all that has arrived. A hang-up is `PeerLost`.
+    pub(crate) fn drain(&mut self) -> Result<()> {
+        // A read ends at each descriptor, and a sound peer rings only when it was asked to.
+        for _ in 0..2 * MAX_DESCRIPTORS {
+            match self.socket.read(&mut [0; 256], &mut self.descriptors) {
+                Ok(0) => return Err(error!(PeerLost, "the peer closed its end, or died")),
+                Ok(_) if self.descriptors.len() > MAX_DESCRIPTORS => break,
+                Ok(_) => {}
+                Err(cause) if cause.kind() == WouldBlock => return Ok(()),
+                // A reset only says that the peer left input unread. The end of its output follows.
+                Err(cause) if matches!(cause.kind(), ConnectionReset | Interrupted) => {}
+                Err(cause) => return Err(cause).os("read from the peer's socket"),
+            }
+        }
+        Err(error!(
+            Protocol,
+            "the peer floods its socket, on which at most {MAX_DESCRIPTORS} descriptors may wait"
+        ))
+    }
+
+    /// Tells the peer that this end has given up.
+    pub(crate) fn hang_up(&self) {
+        // It fails only if the peer has hung up first.
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+impl Wake for Doorbell {
+    #[cold]
+    #[inline(never)]
+    fn wake(&self) {
+        // A full socket has news already, and `drain` reports a broken one.
+        let _ = self.socket.write(&[0], None);
+    }
+}
+
+impl AsFd for Doorbell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}

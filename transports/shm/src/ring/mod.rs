@@ -1,0 +1,149 @@
+//! A ring of frames with one writer and one reader, in memory that both can write.
+//!
+//! Every frame takes the next *slot*. A short payload sits in the slot, behind the mark that says it
+//! is ready. A longer one sits in the *bulk* bytes, which are taken and freed in order. Marks carry
+//! the frame's number, so nothing is ever cleared, and zeroed memory is an empty ring.
+//!
+//! Positions count slots and bulk bytes from the start, and wrap at 2³². Neither end trusts what it
+//! loads: a faulty peer can garble frames, but cannot cause an access outside the ring.
+//!
+//! An end that wants to sleep says so, fences, and looks again. The other end looks at that flag
+//! after each step, with no fence, and once more behind a fence before it pauses. So one of the two
+//! sees the other, and only the end of a burst pays for it.
+
+mod reader;
+mod writer;
+
+use std::cell::UnsafeCell;
+#[cfg(not(loom))]
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+#[cfg(loom)]
+use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
+pub(crate) use reader::Reader;
+use ucs::Span;
+pub(crate) use writer::Writer;
+
+/// The longest payload.
+pub(crate) const MAX_FRAME: usize = if cfg!(loom) { 128 } else { 64 * 1024 };
+const BULK_BYTES: u32 = if cfg!(loom) { 256 } else { 256 * 1024 };
+const SLOTS: u32 = if cfg!(loom) { 4 } else { 128 };
+/// The reader hands slots back this many at a time.
+const BATCH: u32 = if cfg!(loom) { 2 } else { 32 };
+/// The longest payload that fits in a slot.
+const INLINE: usize = 112;
+const CACHE_LINE: u32 = 64;
+
+/// In a mark: the payload is in the bulk bytes. The bits below hold its length.
+const IN_BULK: u32 = 1 << 19;
+/// In a mark: the lowest bit of the stamp.
+const STAMPED: u32 = 1 << 20;
+
+/// Where the bulk bytes start in the shared memory: at a page boundary for every size of page.
+pub(crate) const BULK_OFFSET: usize = 64 * 1024;
+/// The size of the shared memory.
+pub(crate) const SIZE: usize = BULK_OFFSET + BULK_BYTES as usize;
+
+const _: () = {
+    assert!(SLOTS.is_power_of_two() && BULK_BYTES.is_power_of_two());
+    assert!(MAX_FRAME < IN_BULK as usize && stamp(0) != stamp(SLOTS));
+    assert!(size_of::<Shared>() <= BULK_OFFSET);
+    // One frame still on loan to the reader, and the gap left at a wrap, leave room for any other.
+    assert!(cfg!(loom) || (3 * MAX_FRAME <= BULK_BYTES as usize && size_of::<Slot>() == 128));
+};
+
+/// Wakes the other end.
+pub(crate) trait Wake {
+    fn wake(&self);
+}
+
+/// Keeps a value out of its neighbours' cache lines, which processors fetch in pairs.
+#[repr(C, align(128))]
+struct Apart<T>(T);
+
+#[repr(C, align(128))]
+struct Slot {
+    mark: AtomicU32,
+    code: AtomicU32,
+    word: AtomicU64,
+    /// The payload, or its position in the bulk bytes.
+    body: UnsafeCell<[u8; INLINE]>,
+}
+
+impl Slot {
+    #[inline(always)]
+    fn body(&self) -> *mut u8 {
+        self.body.get().cast()
+    }
+}
+
+#[repr(C)]
+struct Shared {
+    /// The [`Position`] up to which the reader has finished.
+    freed: Apart<AtomicU64>,
+    /// Zero while the reader wants waking, as it may before it has even mapped the ring.
+    reader_awake: Apart<AtomicU32>,
+    /// Not zero while the writer wants waking when there is room.
+    writer_blocked: Apart<AtomicU32>,
+    slots: [Slot; SLOTS as usize],
+}
+
+/// A place in the stream of frames.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Position {
+    slot: u32,
+    byte: u32,
+}
+
+impl Position {
+    fn to_bits(self) -> u64 {
+        u64::from(self.byte) << 32 | u64::from(self.slot)
+    }
+
+    fn from_bits(bits: u64) -> Self {
+        Self { slot: bits as u32, byte: (bits >> 32) as u32 }
+    }
+}
+
+/// The top of the mark of frame `number`. It is never zero, and differs from the last lap's.
+#[inline(always)]
+const fn stamp(number: u32) -> u32 {
+    (number << 1 | 1).wrapping_mul(STAMPED)
+}
+
+/// The position of the bulk payload that follows one of `len` bytes at `start`.
+fn after(start: u32, len: usize) -> u32 {
+    start.wrapping_add((len as u32).next_multiple_of(CACHE_LINE))
+}
+
+/// One end's view of a ring's memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Memory(*mut u8);
+
+// SAFETY: the memory is made to be shared, and belongs to no thread.
+unsafe impl Send for Memory {}
+
+impl Memory {
+    /// # Safety
+    /// `span` is [`SIZE`] bytes, aligned to 128, that hold a ring and outlive every use of the result.
+    pub(crate) unsafe fn new(span: Span) -> Self {
+        Self(span.address)
+    }
+
+    #[inline(always)]
+    fn shared(&self) -> &Shared {
+        // SAFETY: the memory outlives `self`, every field is a cell, and any bits are valid.
+        unsafe { &*self.0.cast() }
+    }
+
+    #[inline(always)]
+    fn slot(&self, number: u32) -> &Slot {
+        &self.shared().slots[(number % SLOTS) as usize]
+    }
+
+    /// The bulk bytes from `position` to their end.
+    #[inline(always)]
+    fn bulk(&self, position: u32) -> Span {
+        Span::new(self.0, SIZE).skip(BULK_OFFSET + (position % BULK_BYTES) as usize)
+    }
+}

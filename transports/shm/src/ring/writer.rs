@@ -1,0 +1,178 @@
+//! The end of a ring that sends. It loads the reader's position only when it runs out of room.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use ucs::{Result, Span, error};
+use uct::Header;
+
+use super::{BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, SLOTS};
+use super::{Memory, Position, Wake, after, fence, stamp};
+use crate::copy;
+
+pub(crate) struct Writer {
+    memory: Memory,
+    next: Position,
+    /// The first position that was not free when the reader was last heard from.
+    limit: Position,
+    /// The value of `next.slot` at the last fence.
+    flushed: u32,
+    /// Where the reserved room starts, if it is in the bulk bytes.
+    reserved: Option<u32>,
+    /// The length of the last payload that found no room.
+    refused: usize,
+}
+
+impl Writer {
+    pub(crate) fn new(memory: Memory) -> Self {
+        let limit = Position { slot: SLOTS, byte: BULK_BYTES };
+        Self { memory, next: Position::default(), limit, flushed: 0, reserved: None, refused: 0 }
+    }
+
+    /// How many frames have been sent, modulo 2³².
+    pub(crate) fn sent(&self) -> u32 {
+        self.next.slot
+    }
+
+    /// Sends a frame if it fits in a slot that is known to be free, and returns whether it did.
+    ///
+    /// # Safety
+    /// `payload` is readable.
+    #[inline(always)]
+    pub(crate) unsafe fn send_short(
+        &mut self,
+        header: Header,
+        prefix: &[u8],
+        payload: Span,
+        peer: &impl Wake,
+    ) -> bool {
+        let len = prefix.len() + payload.len;
+        if len > INLINE || self.next.slot == self.limit.slot {
+            return false;
+        }
+        let body = self.memory.slot(self.next.slot).body();
+        // SAFETY: the slot is free and has room for both parts.
+        unsafe {
+            copy::short(payload, body.add(prefix.len()));
+            if !prefix.is_empty() {
+                copy::short(prefix.into(), body);
+            }
+        }
+        self.publish(header, len as u32, peer);
+        true
+    }
+
+    /// Room for a payload of `len` bytes, or `None` if the ring is full.
+    #[inline]
+    pub(crate) fn reserve(&mut self, len: usize) -> Result<Option<Span>> {
+        assert!(len <= MAX_FRAME, "a frame of {len} bytes is longer than the channel's limit");
+        if !self.has_room(len) {
+            self.refresh()?;
+            if !self.has_room(len) {
+                self.refused = len;
+                return Ok(None);
+            }
+        }
+        self.reserved = (len > INLINE).then(|| self.place(len));
+        Ok(Some(match self.reserved {
+            Some(start) => self.memory.bulk(start).take(len),
+            None => Span::new(self.memory.slot(self.next.slot).body(), len),
+        }))
+    }
+
+    /// Sends the first `len` bytes of the room that the previous call reserved.
+    #[inline]
+    pub(crate) fn commit(&mut self, header: Header, len: usize, peer: &impl Wake) {
+        let Some(start) = self.reserved else { return self.publish(header, len as u32, peer) };
+        // SAFETY: the slot is free, and its body is aligned.
+        unsafe { self.memory.slot(self.next.slot).body().cast::<u32>().write(start) };
+        self.next.byte = after(start, len);
+        self.publish(header, IN_BULK | len as u32, peer);
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, header: Header, contents: u32, peer: &impl Wake) {
+        let (memory, number) = (self.memory, self.next.slot);
+        let slot = memory.slot(number);
+        slot.code.store(header.code, Relaxed);
+        slot.word.store(header.word, Relaxed);
+        slot.mark.store(stamp(number) | contents, Release);
+        self.next.slot = number.wrapping_add(1);
+        wake_reader(memory, peer);
+    }
+
+    /// Makes sure that a reader who went to sleep during the last burst is woken.
+    #[inline]
+    pub(crate) fn flush(&mut self, peer: &impl Wake) {
+        if self.flushed != self.next.slot {
+            self.flushed = self.next.slot;
+            fence(SeqCst);
+            wake_reader(self.memory, peer);
+        }
+    }
+
+    /// Asks to be woken when the reader frees room. `false` if the refused payload fits already.
+    pub(crate) fn arm(&mut self) -> Result<bool> {
+        self.memory.shared().writer_blocked.0.store(1, Relaxed);
+        fence(SeqCst);
+        self.refresh()?;
+        Ok(!self.has_room(self.refused))
+    }
+
+    pub(crate) fn disarm(&mut self) {
+        let blocked = &self.memory.shared().writer_blocked.0;
+        if blocked.load(Relaxed) != 0 {
+            blocked.store(0, Relaxed);
+        }
+    }
+
+    /// Forgets the room that it knows of, so that [`Writer::send_short`] sends no more.
+    pub(crate) fn stop(&mut self) {
+        self.limit = self.next;
+    }
+
+    /// Whether the reader has handed back every slot, and every bulk byte.
+    pub(crate) fn drained(&self) -> (bool, bool) {
+        let freed = self.freed();
+        (freed.slot == self.next.slot, freed.byte == self.next.byte)
+    }
+
+    /// Where a bulk payload would start. None straddles the end.
+    #[inline]
+    fn place(&self, len: usize) -> u32 {
+        let left = BULK_BYTES - self.next.byte % BULK_BYTES;
+        self.next.byte.wrapping_add(if len <= left as usize { 0 } else { left })
+    }
+
+    #[inline]
+    fn has_room(&self, len: usize) -> bool {
+        let taken = |byte: u32| byte.wrapping_sub(self.next.byte);
+        self.next.slot != self.limit.slot
+            && (len <= INLINE || taken(after(self.place(len), len)) <= taken(self.limit.byte))
+    }
+
+    fn freed(&self) -> Position {
+        Position::from_bits(self.memory.shared().freed.0.load(Acquire))
+    }
+
+    fn refresh(&mut self) -> Result<()> {
+        let Position { slot, byte } = self.freed();
+        if self.next.slot.wrapping_sub(slot) > SLOTS
+            || self.next.byte.wrapping_sub(byte) > BULK_BYTES
+        {
+            return Err(error!(Protocol, "the peer's position in shared memory is corrupt"));
+        }
+        self.limit =
+            Position { slot: slot.wrapping_add(SLOTS), byte: byte.wrapping_add(BULK_BYTES) };
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn wake_reader(memory: Memory, peer: &impl Wake) {
+    let awake = &memory.shared().reader_awake.0;
+    if awake.load(Relaxed) == 0 {
+        // This may overwrite a newer request, which the wake-up below then answers too.
+        awake.store(1, Relaxed);
+        peer.wake();
+    }
+}
