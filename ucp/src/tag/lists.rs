@@ -1,0 +1,149 @@
+//! Doubly linked lists threaded through vectors, from which the matcher's queues are built.
+//!
+//! An element is named by its *slot*. [`NONE`] lies outside every vector, so one bounds check also
+//! finds the end of a list.
+
+use std::ops::Index;
+
+/// No slot.
+pub const NONE: u32 = u32::MAX;
+
+/// An element's neighbours in one list.
+#[derive(Clone, Copy)]
+pub struct Link {
+    pub previous: u32,
+    pub next: u32,
+}
+
+impl Link {
+    pub const ALONE: Self = Self { previous: NONE, next: NONE };
+}
+
+impl AsMut<Link> for Link {
+    fn as_mut(&mut self) -> &mut Link {
+        self
+    }
+}
+
+/// The ends of a list.
+#[derive(Clone, Copy)]
+pub struct List {
+    pub first: u32,
+    pub last: u32,
+}
+
+impl Default for List {
+    fn default() -> Self {
+        Self { first: NONE, last: NONE }
+    }
+}
+
+impl List {
+    #[inline(always)]
+    pub fn push(&mut self, links: &mut [impl AsMut<Link>], slot: u32) {
+        let previous = std::mem::replace(&mut self.last, slot);
+        *links[slot as usize].as_mut() = Link { previous, next: NONE };
+        match links.get_mut(previous as usize) {
+            Some(previous) => previous.as_mut().next = slot,
+            None => self.first = slot,
+        }
+    }
+
+    #[inline(always)]
+    pub fn unlink(&mut self, links: &mut [impl AsMut<Link>], slot: u32) {
+        let Link { previous, next } = *links[slot as usize].as_mut();
+        match links.get_mut(previous as usize) {
+            Some(previous) => previous.as_mut().next = next,
+            None => self.first = next,
+        }
+        match links.get_mut(next as usize) {
+            Some(next) => next.as_mut().previous = previous,
+            None => self.last = previous,
+        }
+    }
+}
+
+/// A slot of a [`Pool`].
+pub struct Node<T> {
+    /// Its place in a list; for a free slot, `next` is the next free one.
+    pub link: Link,
+    /// Its age: later values have higher numbers, and none has zero.
+    pub sequence: u64,
+    value: Option<T>,
+}
+
+impl<T> AsMut<Link> for Node<T> {
+    fn as_mut(&mut self) -> &mut Link {
+        &mut self.link
+    }
+}
+
+/// Values in reusable slots, each with room to be in one list.
+pub struct Pool<T> {
+    pub nodes: Vec<Node<T>>,
+    free: u32,
+    sequence: u64,
+}
+
+impl<T> Default for Pool<T> {
+    fn default() -> Self {
+        Self { nodes: Vec::new(), free: NONE, sequence: 0 }
+    }
+}
+
+impl<T> Pool<T> {
+    /// Stores `value` at the end of `list`, and returns its slot and sequence number.
+    #[inline(always)]
+    pub fn push(&mut self, list: &mut List, value: T) -> (u32, u64) {
+        if self.free as usize >= self.nodes.len() {
+            self.grow();
+        }
+        let (slot, sequence) = (self.free, self.sequence + 1);
+        let node = &mut self.nodes[slot as usize];
+        (self.free, self.sequence, node.sequence) = (node.link.next, sequence, sequence);
+        // The slot is free, so there is nothing to drop.
+        std::mem::forget(node.value.replace(value));
+        list.push(&mut self.nodes, slot);
+        (slot, sequence)
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        assert!(self.nodes.len() < NONE as usize, "too many entries wait for a match");
+        self.free = self.nodes.len() as u32;
+        self.nodes.push(Node { link: Link::ALONE, sequence: 0, value: None });
+    }
+
+    /// Takes out the value in `slot`, which is in `list`.
+    #[inline(always)]
+    pub fn remove(&mut self, list: &mut List, slot: u32) -> Option<T> {
+        list.unlink(&mut self.nodes, slot);
+        let node = &mut self.nodes[slot as usize];
+        node.link.next = std::mem::replace(&mut self.free, slot);
+        node.value.take()
+    }
+
+    /// The slot of the first value in `list` that passes `test`.
+    pub fn find(&self, list: List, mut test: impl FnMut(&T) -> bool) -> Option<u32> {
+        let mut slot = list.first;
+        while !test(self.get(slot)?) {
+            slot = self[slot].link.next;
+        }
+        Some(slot)
+    }
+
+    /// The value in `slot`, which may be free or [`NONE`].
+    #[inline(always)]
+    pub fn get(&self, slot: u32) -> Option<&T> {
+        self.nodes.get(slot as usize)?.value.as_ref()
+    }
+}
+
+impl<T> Index<u32> for Pool<T> {
+    type Output = Node<T>;
+
+    #[inline(always)]
+    fn index(&self, slot: u32) -> &Node<T> {
+        &self.nodes[slot as usize]
+    }
+}

@@ -1,0 +1,437 @@
+//! Tag matching: receives that wait for a message, and messages that wait for a receive.
+//!
+//! Both queues yield their oldest match, at a cost that does not grow with their length. An entry
+//! starts in a plain list whose front is tried first, so traffic that arrives in order is never
+//! hashed. Only an entry that a search has to pass is filed under a key, and no search of the same
+//! *class* (the same mask, with or without a source) passes it again.
+
+use std::collections::hash_map::Entry;
+use std::hash::{Hash, Hasher};
+use std::num::NonZeroU64;
+
+use rustc_hash::FxHashMap;
+
+use super::lists::{Link, List, NONE, Pool};
+
+/// Which messages a receive accepts.
+#[derive(Clone, Copy, Debug)]
+pub struct Selector {
+    /// The wanted tag.
+    pub tag: u64,
+    /// The bits of the tag that count.
+    pub mask: u64,
+    /// The wanted sender, or any.
+    pub source: Option<NonZeroU64>,
+}
+
+/// What a message is matched by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    /// Its tag.
+    pub tag: u64,
+    /// Its sender.
+    pub source: NonZeroU64,
+}
+
+impl Selector {
+    #[inline(always)]
+    fn accepts(self, envelope: Envelope) -> bool {
+        (self.tag ^ envelope.tag) & self.mask == 0
+            && self.source.is_none_or(|source| source == envelope.source)
+    }
+
+    fn class(self) -> Class {
+        Class { mask: self.mask, has_source: self.source.is_some() }
+    }
+
+    fn key(self) -> Key {
+        Key { tag: self.tag & self.mask, mask: self.mask, source: self.source }
+    }
+}
+
+/// The part of an envelope that a selector looks at.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Class {
+    mask: u64,
+    has_source: bool,
+}
+
+impl Class {
+    /// The key of the selectors of this class that accept `envelope`.
+    fn key(self, envelope: Envelope) -> Key {
+        let source = self.has_source.then_some(envelope.source);
+        Selector { tag: envelope.tag, mask: self.mask, source }.key()
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Key {
+    tag: u64,
+    mask: u64,
+    source: Option<NonZeroU64>,
+}
+
+impl Hash for Key {
+    /// The hasher multiplies, which carries differences only upwards, and MPI's tags differ in
+    /// their top bits. Folding a full product brings them down.
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let fold = |word: u64| {
+            let product = u128::from(word) * 0x9e37_79b9_7f4a_7c15;
+            product as u64 ^ (product >> 64) as u64
+        };
+        hasher.write_u64(fold(fold(self.tag) ^ self.mask));
+        hasher.write_u64(self.source.map_or(0, NonZeroU64::get));
+    }
+}
+
+/// For each key a list, oldest first and never empty.
+#[derive(Default)]
+struct Buckets(FxHashMap<Key, List>);
+
+impl Buckets {
+    fn first(&self, key: Key) -> Option<u32> {
+        self.0.get(&key).map(|list| list.first)
+    }
+
+    fn list(&mut self, key: Key) -> &mut List {
+        self.0.entry(key).or_default()
+    }
+
+    /// Lets `shorten` take an element out of the list for `key`.
+    fn shorten<R>(&mut self, key: Key, shorten: impl FnOnce(&mut List) -> R) -> R {
+        let Entry::Occupied(mut list) = self.0.entry(key) else { unreachable!("it was filed") };
+        let result = shorten(list.get_mut());
+        if list.get().first == NONE {
+            list.remove();
+        }
+        result
+    }
+}
+
+/// Names a posted receive. Once that is matched or cancelled, it names nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    slot: u32,
+    /// The low half of the sequence number.
+    stamp: u32,
+}
+
+/// Receives that wait for a message.
+pub struct Posted<T: Copy> {
+    pool: Pool<(Selector, T)>,
+    /// The receives that no search has passed. They are younger than every filed one.
+    fresh: List,
+    filed: Buckets,
+    /// The sequence number of the receive that was filed last.
+    filed_through: u64,
+    /// The classes of the filed receives, and how many each has.
+    classes: Vec<(Class, usize)>,
+}
+
+impl<T: Copy> Default for Posted<T> {
+    fn default() -> Self {
+        let (pool, fresh, filed) = Default::default();
+        Self { pool, fresh, filed, filed_through: 0, classes: Vec::new() }
+    }
+}
+
+impl<T: Copy> Posted<T> {
+    /// Adds a receive, as the youngest.
+    #[inline(always)]
+    pub fn push(&mut self, selector: Selector, value: T) -> Ticket {
+        let (slot, sequence) = self.pool.push(&mut self.fresh, (selector, value));
+        Ticket { slot, stamp: sequence as u32 }
+    }
+
+    /// Takes out the oldest receive that accepts `envelope`.
+    #[inline(always)]
+    pub fn take_match(&mut self, envelope: Envelope) -> Option<T> {
+        let first = self.fresh.first;
+        if self.classes.is_empty() && self.pool.get(first)?.0.accepts(envelope) {
+            return self.take_fresh(first);
+        }
+        self.search(envelope)
+    }
+
+    /// Takes out a receive, unless it has been matched or cancelled.
+    pub fn cancel(&mut self, Ticket { slot, stamp }: Ticket) -> Option<T> {
+        self.pool.get(slot)?;
+        match self.pool[slot].sequence {
+            sequence if sequence as u32 != stamp => None,
+            sequence if sequence > self.filed_through => self.take_fresh(slot),
+            _ => self.take_filed(slot),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, envelope: Envelope) -> Option<T> {
+        let matches = self.classes.iter().filter_map(|(of, _)| self.filed.first(of.key(envelope)));
+        if let Some(oldest) = matches.min_by_key(|&slot| self.pool[slot].sequence) {
+            return self.take_filed(oldest);
+        }
+        loop {
+            let slot = self.fresh.first;
+            let selector = self.pool.get(slot)?.0;
+            if selector.accepts(envelope) {
+                return self.take_fresh(slot);
+            }
+            self.fresh.unlink(&mut self.pool.nodes, slot);
+            self.filed.list(selector.key()).push(&mut self.pool.nodes, slot);
+            self.filed_through = self.pool[slot].sequence;
+            match self.classes.iter_mut().find(|(class, _)| *class == selector.class()) {
+                Some((_, count)) => *count += 1,
+                None => self.classes.push((selector.class(), 1)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take_fresh(&mut self, slot: u32) -> Option<T> {
+        self.pool.remove(&mut self.fresh, slot).map(|(_, value)| value)
+    }
+
+    fn take_filed(&mut self, slot: u32) -> Option<T> {
+        let (selector, value) = *self.pool.get(slot)?;
+        self.filed.shorten(selector.key(), |list| self.pool.remove(list, slot));
+        let place = self.classes.iter().position(|(class, _)| *class == selector.class())?;
+        self.classes[place].1 -= 1;
+        if self.classes[place].1 == 0 {
+            self.classes.swap_remove(place);
+        }
+        Some(value)
+    }
+}
+
+/// The most classes by which waiting messages are filed at once. MPI has up to four: with or without
+/// a source, and with or without a tag.
+const MAX_INDEXES: usize = 8;
+
+/// The oldest waiting messages, filed by their keys in one class.
+struct Index {
+    class: Class,
+    filed: Buckets,
+    links: Vec<Link>,
+    /// The youngest message that is filed. So is every older one.
+    last: u32,
+}
+
+/// Messages that wait for a receive.
+pub struct Unexpected<T> {
+    pool: Pool<(Envelope, T)>,
+    arrived: List,
+    /// The first `active` are in use. The others are empty, and kept for their memory.
+    indexes: Vec<Index>,
+    active: usize,
+    /// Messages passed by searches for which no index was free.
+    passed: usize,
+}
+
+impl<T> Default for Unexpected<T> {
+    fn default() -> Self {
+        let (pool, arrived) = Default::default();
+        Self { pool, arrived, indexes: Vec::new(), active: 0, passed: 0 }
+    }
+}
+
+impl<T> Unexpected<T> {
+    /// Adds a message, as the youngest.
+    #[inline]
+    pub fn push(&mut self, envelope: Envelope, value: T) {
+        self.pool.push(&mut self.arrived, (envelope, value));
+    }
+
+    /// Whether no message waits.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.arrived.first == NONE
+    }
+
+    /// The oldest message that `selector` accepts.
+    #[inline]
+    pub fn peek(&mut self, selector: Selector) -> Option<(Envelope, &T)> {
+        let slot = self.find(selector)?;
+        self.pool.get(slot).map(|(envelope, value)| (*envelope, value))
+    }
+
+    /// Takes out the oldest message that `selector` accepts.
+    #[inline(always)]
+    pub fn take_match(&mut self, selector: Selector) -> Option<(Envelope, T)> {
+        let slot = self.find(selector)?;
+        self.take(slot)
+    }
+
+    /// Takes out the oldest message that passes `test`. It looks at every older one.
+    pub fn remove_where(&mut self, mut test: impl FnMut(Envelope, &T) -> bool) -> Option<T> {
+        let slot = self.pool.find(self.arrived, |(envelope, value)| test(*envelope, value))?;
+        self.take(slot).map(|(_, value)| value)
+    }
+
+    #[inline(always)]
+    fn find(&mut self, selector: Selector) -> Option<u32> {
+        let first = self.arrived.first;
+        if selector.accepts(self.pool.get(first)?.0) { Some(first) } else { self.search(selector) }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, selector: Selector) -> Option<u32> {
+        let Some(place) = self.index_for(selector.class()) else { return self.scan(selector) };
+        let index = &mut self.indexes[place];
+        if let Some(slot) = index.filed.first(selector.key()) {
+            return Some(slot);
+        }
+        index.links.resize(self.pool.nodes.len(), Link::ALONE);
+        loop {
+            let last = self.pool.nodes.get(index.last as usize);
+            let slot = last.map_or(self.arrived.first, |last| last.link.next);
+            let envelope = self.pool.get(slot)?.0;
+            if selector.accepts(envelope) {
+                return Some(slot);
+            }
+            index.filed.list(index.class.key(envelope)).push(&mut index.links, slot);
+            index.last = slot;
+        }
+    }
+
+    /// Finds or starts the index of a class. When all are taken they are given up, but only after
+    /// scanning has cost as much as filing everything anew would.
+    fn index_for(&mut self, class: Class) -> Option<usize> {
+        let active = &self.indexes[..self.active];
+        if let Some(place) = active.iter().position(|index| index.class == class) {
+            return Some(place);
+        }
+        if self.active == MAX_INDEXES {
+            if self.passed < 8 * MAX_INDEXES * self.pool.nodes.len() {
+                return None;
+            }
+            (self.indexes, self.active, self.passed) = (Vec::new(), 0, 0);
+        }
+        match self.indexes.get_mut(self.active) {
+            Some(spare) => spare.class = class,
+            None => {
+                let (filed, links) = Default::default();
+                self.indexes.push(Index { class, filed, links, last: NONE });
+            }
+        }
+        self.active += 1;
+        Some(self.active - 1)
+    }
+
+    fn scan(&mut self, selector: Selector) -> Option<u32> {
+        self.pool.find(self.arrived, |(envelope, _)| {
+            self.passed += 1;
+            selector.accepts(*envelope)
+        })
+    }
+
+    #[inline(always)]
+    fn take(&mut self, slot: u32) -> Option<(Envelope, T)> {
+        if self.active > 0 {
+            self.unfile(slot);
+        }
+        self.pool.remove(&mut self.arrived, slot)
+    }
+
+    #[inline(never)]
+    fn unfile(&mut self, slot: u32) {
+        let Some(&(envelope, _)) = self.pool.get(slot) else { return };
+        let node = &self.pool[slot];
+        for index in &mut self.indexes[..self.active] {
+            if index.last != NONE && node.sequence <= self.pool[index.last].sequence {
+                let key = index.class.key(envelope);
+                index.filed.shorten(key, |list| list.unlink(&mut index.links, slot));
+                if index.last == slot {
+                    index.last = node.link.previous;
+                }
+            }
+        }
+        if self.arrived.first == self.arrived.last {
+            self.active = 0;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hash::BuildHasher;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    /// Few tags and sources, so that matches are common, and more classes than there are indexes.
+    fn steps() -> impl Strategy<Value = Vec<(u8, Selector, Envelope, usize)>> {
+        let spread = |bits: u64| (bits & 3) << 62 | bits >> 2;
+        let mask = prop_oneof![Just(!0), (0..16u64).prop_map(spread)];
+        let step = (0..8u8, 0..16u64, mask, 0..3u64, 1..3u64, 0..400usize);
+        let step = step.prop_map(move |(action, tag, mask, wanted, source, pick)| {
+            let (tag, source) = (spread(tag), NonZeroU64::new(source).unwrap());
+            let selector = Selector { tag, mask, source: NonZeroU64::new(wanted) };
+            (action, selector, Envelope { tag, source }, pick)
+        });
+        vec(step, 0..1500)
+    }
+
+    fn take_first<T>(model: &mut Vec<T>, test: impl FnMut(&T) -> bool) -> Option<T> {
+        model.iter().position(test).map(|place| model.remove(place))
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 48,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn posted_receives_behave_as_a_plain_list(steps in steps(), pushes in 2..5u8) {
+            let (mut queue, mut model, mut tickets) = (Posted::default(), Vec::new(), Vec::new());
+            for (action, selector, envelope, pick) in steps {
+                if action < pushes {
+                    model.push((selector, tickets.len()));
+                    tickets.push(queue.push(selector, tickets.len()));
+                } else if action < 7 {
+                    let expected = take_first(&mut model, |entry| entry.0.accepts(envelope));
+                    prop_assert_eq!(queue.take_match(envelope), expected.map(|entry| entry.1));
+                } else if let Some(id) = tickets.len().checked_sub(1 + pick % 20) {
+                    let expected = take_first(&mut model, |entry| entry.1 == id);
+                    prop_assert_eq!(queue.cancel(tickets[id]), expected.map(|entry| entry.1));
+                }
+            }
+        }
+
+        #[test]
+        fn unexpected_messages_behave_as_a_plain_list(steps in steps(), pushes in 2..5u8) {
+            let (mut queue, mut model) = (Unexpected::default(), Vec::new());
+            for (id, (action, selector, envelope, pick)) in steps.into_iter().enumerate() {
+                let accepted = |entry: &(Envelope, usize)| selector.accepts(entry.0);
+                if action < pushes {
+                    model.push((envelope, id));
+                    queue.push(envelope, id);
+                } else if action < 6 {
+                    prop_assert_eq!(queue.take_match(selector), take_first(&mut model, accepted));
+                } else if action == 6 {
+                    let seen = queue.peek(selector).map(|(envelope, id)| (envelope, *id));
+                    prop_assert_eq!(seen, model.iter().copied().find(accepted));
+                } else {
+                    let expected = take_first(&mut model, |entry| entry.1 % 400 == pick);
+                    let removed = queue.remove_where(|_, id| id % 400 == pick);
+                    prop_assert_eq!(removed, expected.map(|entry| entry.1));
+                }
+                prop_assert_eq!(queue.is_empty(), model.is_empty());
+            }
+        }
+    }
+
+    #[test]
+    fn tags_spread_over_the_table_whichever_bits_they_differ_in() {
+        for shift in 0..=52 {
+            let key = |tag: u64| Selector { tag: tag << shift, mask: !0, source: None }.key();
+            let hashes = (0..4096).map(|tag| rustc_hash::FxBuildHasher.hash_one(key(tag)));
+            let places: rustc_hash::FxHashSet<_> = hashes.map(|hash| hash % 8192).collect();
+            assert!(places.len() > 2048, "{} places at shift {shift}", places.len());
+        }
+    }
+}
