@@ -1,0 +1,188 @@
+"""What is measured: rows, their names, their floors and their targets."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from dataclasses import dataclass
+
+KIB, MIB = 1 << 10, 1 << 20
+UNITS = {"": 1, "kb": 1000, "mb": 1000_000, "k": KIB, "kib": KIB, "m": MIB, "mib": MIB, "b": 1}
+LARGEST = 1024 * MIB
+
+PATHS = {"shm": "shm", "tcp": "TCP", "gpu": "GPU to GPU", "gputcp": "GPU over TCP", "api": "API"}
+PATTERNS = {
+    "pingpong": "{} ping-pong",
+    "stream": "{} stream",
+    "touch": "{} stream, every byte written and read",
+    "halo": "{} halo exchange",
+    "reverse": "16,384 posted receives of {} matched in reverse",
+    "allreduce": "{} all-reduce",
+    "alltoall": "{} all-to-all",
+    "single": "shm {} rate (`ucx_perftest -t tag_bw`)",
+    "multi": "shm {} rate, thread-safe worker (`-M multi`)",
+}
+COLLECTIVES = ("allreduce", "alltoall")
+PERFTEST = ("single", "multi")
+
+
+@dataclass(frozen=True)
+class Floor:
+    """A program of test/bench that moves the row's buffers with no library in between."""
+
+    title: str
+    program: str
+    pattern: str
+    memory: str = "host"
+
+
+@dataclass(frozen=True, order=True)
+class Row:
+    """One case, named PATH-PATTERN-SIZE."""
+
+    path: str
+    pattern: str
+    size: int
+
+    @property
+    def name(self) -> str:
+        size = size_text(self.size).lower().replace(" ", "").replace("ib", "").replace(",", "")
+        return f"{self.path}-{self.pattern}-{size.removesuffix('b') if self.size < KIB else size}"
+
+    @property
+    def title(self) -> str:
+        pattern = "{} rate, window 64" if self.is_rate and self.path != "api" else None
+        case = (pattern or PATTERNS[self.pattern]).format(size_text(self.size))
+        return f"{PATHS[self.path]}, {case}"
+
+    @property
+    def is_rate(self) -> bool:
+        return self.path == "api" or (self.pattern == "stream" and self.size < KIB)
+
+    @property
+    def memory(self) -> str:
+        return "gpu" if self.path.startswith("gpu") else "host"
+
+    @property
+    def program(self) -> str:
+        if self.path == "api":
+            return "ucx_perftest"
+        if self.memory == "gpu":
+            return "ucp"
+        return "collectives" if self.pattern in COLLECTIVES else "mpi"
+
+    @property
+    def suits_ob1(self) -> bool:
+        """ob1 searches a list to match, so that one step of `reverse` takes it seconds."""
+        return self.program in ("mpi", "collectives") and self.pattern != "reverse"
+
+    @property
+    def floors(self) -> list[Floor]:
+        if self.pattern not in ("pingpong", "stream") or self.size == 0:
+            return []
+        if self.path == "gpu":
+            return [Floor("device copy", "ring", "copy", "gpu")]
+        if self.path.endswith("tcp"):
+            return [Floor("bare socket", "socket", self.pattern)]
+        if self.pattern == "pingpong":
+            return [Floor("cache line", "line", "pingpong")] if self.size == 8 else []
+        if self.size < 32 * KIB:
+            return []
+        return [Floor("pipelined copy", "ring", "stream"), Floor("memcpy", "ring", "copy")]
+
+    def figure(self, seconds: float) -> str:
+        """The time of one message, in the unit that is usual for this row."""
+        if self.is_rate:
+            return f"{digits(1e-6 / seconds)} M/s"
+        if self.pattern in ("stream", "touch"):
+            return f"{digits(self.size / seconds / 1e9)} GB/s"
+        return f"{digits(seconds * 1e6)} µs"
+
+
+def digits(value: float) -> str:
+    """Three significant digits, and never an exponent for a large value."""
+    return f"{value:#.3g}" if value < 99.95 else f"{value:,.0f}"
+
+
+def size_text(size: int) -> str:
+    for unit, factor in (("MiB", MIB), ("KiB", KIB), ("KB", 1000)):
+        if size >= KIB and size % factor == 0:
+            return f"{size // factor} {unit}"
+    return f"{size:,} B"
+
+
+def parse(name: str) -> Row | None:
+    match = re.fullmatch(r"(\w+)-(\w+)-(\d+)([a-z]*)", name)
+    if not match or match[1] not in PATHS or match[2] not in PATTERNS or match[4] not in UNITS:
+        return None
+    row = Row(match[1], match[2], int(match[3]) * UNITS[match[4]])
+    if (row.path == "api") != (row.pattern in PERFTEST):
+        raise ValueError(f"{name}: the api path has the patterns single and multi, and only those")
+    if row.pattern in COLLECTIVES and (row.memory == "gpu" or row.size % 8):
+        raise ValueError(f"{name}: collectives run on host memory, in multiples of 8 bytes")
+    if row.size > (largest := 64 * KIB if row.pattern == "reverse" else LARGEST):
+        raise ValueError(f"{name}: the largest size is {size_text(largest)}")
+    return row
+
+
+# The ratio of UCX's time to UCR's that each row aims at: (First, Tuned).
+TARGETS: dict[Row, tuple[float | None, float]] = {
+    Row("shm", "pingpong", 8): (1.0, 1.1),
+    Row("shm", "pingpong", 3000): (0.95, 1.1),
+    Row("shm", "pingpong", 100_000): (1.0, 1.3),
+    Row("shm", "stream", 8): (1.0, 1.5),
+    Row("shm", "stream", 64 * KIB): (1.5, 2.5),
+    Row("shm", "stream", MIB): (1.5, 2.5),
+    Row("shm", "stream", 48 * MIB): (1.5, 2),
+    Row("shm", "reverse", 8): (1.0, 1.5),
+    Row("tcp", "pingpong", 8): (1.0, 1.1),
+    Row("tcp", "stream", 8): (3, 10),
+    Row("tcp", "stream", 64 * KIB): (2, 3),
+    Row("tcp", "stream", MIB): (3, 4),
+    Row("api", "single", 8): (None, 2),
+    Row("api", "multi", 8): (None, 2),
+    Row("gpu", "pingpong", 8): (1.0, 8),
+    Row("gpu", "pingpong", 64 * KIB): (1.0, 8),
+    Row("gpu", "pingpong", MIB): (1.0, 8),
+    Row("gpu", "stream", 8): (None, 3),
+    Row("gpu", "stream", 256 * MIB): (0.95, 0.98),
+    Row("gputcp", "stream", 16 * MIB): (2, 5),
+}
+HOST = [row for row in TARGETS if row.memory == "host"]
+GPU = [row for row in TARGETS if row.memory == "gpu"]
+APPLICATION = {
+    Row("shm", pattern, size): (None, 1.5 if size == MIB and pattern != "touch" else 1.0)
+    for pattern in ("touch", "halo", *COLLECTIVES)
+    for size in (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB)
+}
+TARGETS.update(APPLICATION)
+
+SWEEP_SIZES = [0, 1, 8, 33, 64, 100, 256, 777, 2 * KIB, 4 * KIB + 1, 8 * KIB, 8 * KIB + 1, 12_345]
+SWEEP_SIZES += [16 * KIB, 32 * KIB + 1, 64 * KIB, 100_000, 256 * KIB, 500_001, MIB, 4 * MIB - 1]
+SWEEP_SIZES += [16 * MIB, 64 * MIB, 256 * MIB]
+SWEEP = [
+    Row(path, pattern, size)
+    for path in ("shm", "tcp")
+    for pattern in ("pingpong", "stream")
+    for size in SWEEP_SIZES
+]
+GROUPS = {"host": HOST, "gpu": GPU, "application": list(APPLICATION)}
+
+
+def choose(words: list[str], sweep: bool) -> list[Row]:
+    """Each word is a group, a row of any size, or a part or glob of known rows' names."""
+    known = SWEEP if sweep else HOST
+    chosen = [] if words else known
+    for word in (word.lower() for text in words for word in text.replace(",", " ").split()):
+        if word in GROUPS and not sweep:
+            chosen += GROUPS[word]
+        elif row := parse(word):
+            chosen.append(row)
+        else:
+            for rows in (known, *GROUPS.values()):
+                if matches := [row for row in rows if fnmatch.fnmatch(row.name, f"*{word}*")]:
+                    chosen += matches
+                    break
+            else:
+                raise ValueError(f"no row matches '{word}'; --list shows them")
+    return list(dict.fromkeys(chosen))

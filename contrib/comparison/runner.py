@@ -1,0 +1,172 @@
+"""Starts the benchmark programs on each library and collects seconds per message."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from .rows import Row
+
+# For each row, the samples of each library and floor, one a round.
+Samples = dict[Row, dict[str, list[float]]]
+
+
+class BenchmarkError(Exception):
+    """A program failed, hung, or ran on the wrong library."""
+
+
+def cores() -> list[int]:
+    """One usable logical CPU on each physical core."""
+    first: dict[str, int] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        first.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
+    return list(first.values())
+
+
+@contextlib.contextmanager
+def started(command: list[str]) -> Iterator[subprocess.Popen[str]]:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            # SIGTERM first, so that mpirun takes its ranks with it.
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            process.kill()
+
+
+def output_of(process: subprocess.Popen[str], command: list[str], limit: float) -> str:
+    try:
+        output, errors = process.communicate(timeout=limit)
+    except subprocess.TimeoutExpired:
+        raise BenchmarkError(f"no result after {limit:.0f} s from {shlex.join(command)}") from None
+    if process.returncode:
+        raise BenchmarkError(
+            f"status {process.returncode} from {shlex.join(command)}\n{output}{errors}"
+        )
+    return output
+
+
+@dataclass
+class Runner:
+    """Where the programs and libraries are, and how long to measure each case."""
+
+    ucr: Path
+    ucx: Path
+    mpi: Path | None
+    programs: Path
+    seconds: float
+    verbose: bool
+
+    def on_library(self, library: str, path: str) -> list[str]:
+        """The start of a command. Settings are the defaults, except to stay on loopback."""
+        settings = ["UCX_NET_DEVICES=lo"]
+        if path.endswith("tcp"):
+            settings.append("UCX_TLS=tcp,self" + (",cuda_copy" if path == "gputcp" else ""))
+        if path.startswith("gpu"):
+            folders = [str(self.ucx / "lib"), os.environ.get("LD_LIBRARY_PATH")]
+            settings.append("LD_LIBRARY_PATH=" + ":".join(filter(None, folders)))
+        return ["env", *settings, *([str(self.ucr / "bin/ucr"), "run"] * (library == "UCR"))]
+
+    def mpirun(self, library: str, path: str, ranks: int) -> list[str]:
+        assert self.mpi
+        if library == "ob1":
+            choices = {"pml": "ob1", "btl": "self,tcp" if path == "tcp" else "self,sm"}
+            choices["btl_tcp_if_include"] = "lo"
+        else:
+            choices = {"pml": "ucx", "btl": "self"}
+            choices |= {"opal_common_ucx_tls": "any", "opal_common_ucx_devices": "any"}
+        command = [str(self.mpi / "bin/mpirun"), "--allow-run-as-root", "-n", str(ranks)]
+        command += ["--map-by", "core", "--bind-to", "core", "--prtemca", "if_include", "lo"]
+        return command + [word for choice in choices.items() for word in ("--mca", *choice)]
+
+    def announce(self, command: list[str]) -> list[str]:
+        if self.verbose:
+            print(shlex.join(command), file=sys.stderr)
+        return command
+
+    def time_cases(
+        self, launcher: list[str], program: str, memory: str, cases: list[str], library: str = ""
+    ) -> list[float]:
+        command = [*launcher, str(self.programs / program), memory, str(self.seconds), *cases]
+        with started(self.announce(command)) as process:
+            lines = output_of(process, command, 60 + len(cases) * (20 + 3 * self.seconds))
+        if expected := {"UCR": self.ucr / "lib/ucr", "UCX": self.ucx / "lib"}.get(library):
+            mapped = [line[8:] for line in lines.splitlines() if line.startswith("library ")]
+            if {Path(file).parent for file in mapped} != {expected.resolve()}:
+                raise BenchmarkError(f"{library} is in {expected}, but the run mapped {mapped}")
+        times = [float(line.split()[2]) for line in lines.splitlines() if line.startswith("time ")]
+        if len(times) != len(cases):
+            raise BenchmarkError(f"unexpected output from {shlex.join(command)}\n{lines}")
+        return times
+
+    def time_perftest(self, library: str, row: Row) -> float:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        count = max(100, int(self.seconds * 2e7 / (1 + row.size / 256)))
+        base = [*self.on_library(library, row.path), str(self.ucx / "bin/ucx_perftest")]
+        server = [*base, "-p", str(port), "-c", str(cores()[1])]
+        client = [*base, "127.0.0.1", "-p", str(port), "-c", str(cores()[0]), "-t", "tag_bw"]
+        client += ["-s", str(row.size), "-n", str(count), "-M", row.pattern, "-f", "-v"]
+        with started(self.announce(server)) as serving:
+            deadline = time.monotonic() + 30
+            while f":{port:04X} 00000000:0000 0A" not in Path("/proc/net/tcp").read_text():
+                if serving.poll() is not None or time.monotonic() > deadline:
+                    output_of(serving, server, 1)
+                    raise BenchmarkError("ucx_perftest's server did not listen")
+                time.sleep(0.01)
+            with started(self.announce(client)) as sending:
+                table = output_of(sending, client, 120)
+            output_of(serving, server, 30)
+        return 1 / float(table.split(",")[-1])
+
+    def time_rows(self, library: str, rows: list[Row]) -> list[float]:
+        """Times rows that share a path and a program."""
+        path, program, memory = rows[0].path, rows[0].program, rows[0].memory
+        if program == "ucx_perftest":
+            return [self.time_perftest(library, row) for row in rows]
+        launcher = self.on_library(library, path)
+        if program == "ucp":
+            launcher += pinned()
+        else:
+            launcher += self.mpirun(library, path, len(cores()) if program != "mpi" else 2)
+        cases = [f"{row.pattern}:{row.size}" for row in rows]
+        return self.time_cases(launcher, program, memory, cases, library)
+
+    def run(self, rows: list[Row], libraries: list[str], rounds: int, floors: bool) -> Samples:
+        samples: Samples = {row: defaultdict(list) for row in rows}
+        jobs = defaultdict(list)
+        for row in rows:
+            jobs[row.path, row.program].append(row)
+        for number in range(rounds):
+            print(f"round {number + 1} of {rounds}", file=sys.stderr)
+            # Rotating the order keeps drift from favouring one library.
+            turn = number % len(libraries)
+            for job in jobs.values():
+                for library in libraries[turn:] + libraries[:turn]:
+                    if part := [row for row in job if library != "ob1" or row.suits_ob1]:
+                        for row, seconds in zip(part, self.time_rows(library, part), strict=True):
+                            samples[row][library].append(seconds)
+                for row in job if floors else []:
+                    for floor in row.floors:
+                        case = [f"{floor.pattern}:{row.size}"]
+                        times = self.time_cases(pinned(), floor.program, floor.memory, case)
+                        samples[row][floor.title] += times
+        return samples
+
+
+def pinned() -> list[str]:
+    return ["taskset", "-c", ",".join(map(str, cores()[:2]))]
