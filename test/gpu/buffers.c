@@ -5,7 +5,7 @@
 enum { GUARD = 64, PAGE = 4096 };
 
 const char *const allocator_names[ALLOCATORS] = {
-    "device", "managed", "pool", "virtual", "exportable virtual", "several virtual chunks",
+    "device", "managed",    "pool",     "virtual", "exportable virtual", "several virtual chunks",
     "pinned", "registered", "pageable",
 };
 
@@ -79,7 +79,8 @@ static void poison_range(Buffer buffer, Address start, size_t size) {
 
 void poison(Buffer buffer) {
     enter(buffer);
-    poison_range(buffer, buffer.address - front_guard(buffer), front_guard(buffer) + buffer.size + GUARD);
+    poison_range(buffer, buffer.address - front_guard(buffer),
+                 front_guard(buffer) + buffer.size + GUARD);
     MUST(cuStreamSynchronize(NULL));
     leave();
 }

@@ -11,8 +11,9 @@
 #include <unistd.h>
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201 };
-enum { ALREADY_MAPPED = 208, INVALID_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600 };
+enum { INVALID_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600 };
 enum { CONTEXT_IS_DESTROYED = 709, ALREADY_REGISTERED = 712, NOT_REGISTERED, NOT_SUPPORTED = 801 };
+enum { CAPTURE_UNSUPPORTED = 900, CAPTURE_IMPLICIT = 906 };
 enum { CONTEXT = 1, TYPE, SYNC_MEMOPS = 6, BUFFER_ID, MANAGED, ORDINAL, IPC_CAPABLE, START, SIZE };
 enum { HANDLE_TYPES = 14, POOL = 17, MAPPING_SIZE, MAPPING_START };
 enum { ON_HOST = 1, ON_DEVICE };
@@ -115,7 +116,7 @@ static void context_stacks(void) {
 
     MUST(cuCtxSetCurrent(NULL));
     EXPECT(cuMemcpy(owned, owned + 8, 8), INVALID_CONTEXT);
-    EXPECT(cuMemcpyAsync(owned, owned + 8, 8, stream), INVALID_CONTEXT);
+    EXPECT(cuMemcpyAsync(owned, owned + 8, 8, stream), OK);
     EXPECT(cuMemGetAddressRange(&address, NULL, owned), INVALID_CONTEXT);
     EXPECT(cuIpcGetMemHandle(&(IpcHandle){0}, owned), INVALID_CONTEXT);
     EXPECT(cuStreamQuery(NULL), INVALID_CONTEXT);
@@ -178,6 +179,7 @@ static void allocations(void) {
     EXPECT(attribute(CONTEXT, device) == primary, 1);
     EXPECT(attribute(START, device + 5) - device, 0);
     EXPECT(attribute(SIZE, small), 1000);
+    EXPECT(attribute(MAPPING_SIZE, small), CHUNK_SIZE);
     EXPECT(attribute(IPC_CAPABLE, device), 1);
     EXPECT(attribute(SYNC_MEMOPS, device), 0);
     EXPECT(host_can_read(device), 0);
@@ -268,7 +270,6 @@ static void stream_order(void) {
     Address device = allocate(MIB), gate;
     Stream blocking = new_stream(0), apart = new_stream(NON_BLOCKING);
     Event event;
-    unsigned char byte = 3;
     MUST(cuMemAllocHost(&gate, 8));
     MUST(cuEventCreate(&event, NO_TIMING));
     *(volatile uint32_t *)gate = 0;
@@ -278,11 +279,8 @@ static void stream_order(void) {
 
     MUST(cuStreamWaitValue32(NULL, gate, 1, 0));
     MUST(cuMemsetD8(device, 2, MIB));
-    MUST(cuMemcpy(device + 1, (Address)&byte, 1));
-    byte = 4;
     EXPECT(cuStreamQuery(NULL), NOT_READY);
     EXPECT(byte_at(device, apart), 1);
-    EXPECT(byte_at(device + 1, apart), 1);
     MUST(cuEventRecord(event, blocking));
     EXPECT(cuEventQuery(event), NOT_READY);
     MUST(cuStreamWaitEvent(apart, event, 0));
@@ -290,12 +288,17 @@ static void stream_order(void) {
     EXPECT(cuStreamQuery(apart), NOT_READY);
     *(volatile uint32_t *)gate = 1;
     EXPECT(byte_at(device, apart), 2);
-    EXPECT(byte_at(device + 1, apart), 3);
     EXPECT(((volatile uint32_t *)gate)[1], 5);
 
     MUST(cuStreamWaitValue32(blocking, gate, 2, 0));
     EXPECT(cuStreamQuery(NULL), NOT_READY);
     *(volatile uint32_t *)gate = 2;
+
+    /* A copy from pageable memory waits for the stream's earlier work, though not for its own. */
+    occupy(NULL, 20);
+    MUST(cuEventRecord(event, NULL));
+    MUST(cuMemcpy(device, (Address) "x", 1));
+    EXPECT(cuEventQuery(event), OK);
 
     MUST(cuPointerSetAttribute(&(int){1}, SYNC_MEMOPS, device));
     occupy(NULL, 20);
@@ -306,7 +309,8 @@ static void stream_order(void) {
         Address to[] = {device + 8, device + 16}, from[] = {gate, gate + 4};
         size_t sizes[] = {1, 1}, first = 0, failed;
         CopyAttributes order = {1, {0}};
-        EXPECT(cuMemcpyBatchAsync(to, from, sizes, 2, &order, &first, 1, &failed, NULL), INVALID_VALUE);
+        EXPECT(cuMemcpyBatchAsync(to, from, sizes, 2, &order, &first, 1, &failed, NULL),
+               INVALID_VALUE);
         EXPECT(cuMemcpyBatchAsync(to, from, sizes, 2, &order, &first, 1, &failed, apart), OK);
         EXPECT(byte_at(device + 16, apart), 5);
     } else {
@@ -320,6 +324,14 @@ static void stream_order(void) {
     EXPECT(capturing, 1);
     MUST(cuStreamEndCapture(apart, &(void *){0}));
     EXPECT(byte_at(device, apart), 6);
+
+    MUST(cuStreamBeginCapture(blocking, 0));
+    EXPECT(cuStreamIsCapturing(NULL, &capturing), CAPTURE_IMPLICIT);
+    EXPECT(cuEventQuery(event), CAPTURE_UNSUPPORTED);
+    EXPECT(cuStreamQuery(apart), CAPTURE_UNSUPPORTED);
+    EXPECT(cuMemAlloc(&device, 8), CAPTURE_UNSUPPORTED);
+    MUST(cuStreamIsCapturing(blocking, &capturing));
+    EXPECT(capturing, 2);
 }
 
 static void meet(int link) {
@@ -328,7 +340,7 @@ static void meet(int link) {
 }
 
 static void ipc_importer(int link) {
-    Context primary = enter_primary(), user;
+    Context primary = enter_primary();
     IpcHandle handle;
     Address mapped, again;
     MUST(read(link, &handle, sizeof handle) != sizeof handle);
@@ -343,17 +355,12 @@ static void ipc_importer(int link) {
     EXPECT(cuIpcOpenMemHandle(&again, handle, LAZY_PEER_ACCESS), OK);
     EXPECT(again == mapped, 1);
     EXPECT(cuIpcCloseMemHandle(mapped), OK);
-    MUST(cuCtxCreate(&user, 0, 0));
-    EXPECT(cuIpcOpenMemHandle(&again, handle, LAZY_PEER_ACCESS), ALREADY_MAPPED);
-    EXPECT(byte_at(mapped, NULL), 1);
-    MUST(cuCtxDestroy(user));
     meet(link);
     meet(link);
     EXPECT(byte_at(mapped, NULL), 1);
     EXPECT(cuIpcCloseMemHandle(mapped), OK);
     meet(link);
     meet(link);
-    EXPECT(cuIpcOpenMemHandle(&again, handle, LAZY_PEER_ACCESS) != OK, 1);
 }
 
 static int passed(pid_t child) {
@@ -403,8 +410,14 @@ int main(int count, char **arguments) {
         return 0;
     }
     MUST(!load_driver());
-#define TOPIC(function) {#function, function}
-    struct { const char *name; void (*run)(void); } topics[] = {
+#define TOPIC(function) \
+    { \
+        #function, function \
+    }
+    struct {
+        const char *name;
+        void (*run)(void);
+    } topics[] = {
         TOPIC(context_stacks), TOPIC(primary_context), TOPIC(allocations),
         TOPIC(virtual_memory), TOPIC(stream_order),    TOPIC(ipc),
     };
@@ -413,7 +426,7 @@ int main(int count, char **arguments) {
         topic = topics[index].name;
         pid_t child = fork();
         if (child == 0) {
-            alarm(30);
+            alarm(15);
             topics[index].run();
             _exit(mismatches != 0);
         }

@@ -18,7 +18,7 @@ typedef struct { int source_order, unused[5]; } CopyAttributes;
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 enum { NON_BLOCKING = 1, NO_TIMING = 2, ATTACH_GLOBAL = 1, LAZY_PEER_ACCESS = 1 };
-enum { NOT_EXPORTABLE = 0, AS_DESCRIPTOR = 1, AS_FABRIC = 8 };
+enum { NOT_EXPORTABLE = 0, AS_DESCRIPTOR = 1 };
 
 #define DRIVER_CALLS(X) \
     X(cuInit, , unsigned) \
@@ -83,8 +83,7 @@ enum { NOT_EXPORTABLE = 0, AS_DESCRIPTOR = 1, AS_FABRIC = 8 };
     X(cuEventCreate, , Event *, unsigned) \
     X(cuEventDestroy, _v2, Event) \
     X(cuEventRecord, , Event, Stream) \
-    X(cuEventQuery, , Event) \
-    X(cuEventSynchronize, , Event)
+    X(cuEventQuery, , Event)
 
 #define DECLARE(name, version, ...) extern int (*name)(__VA_ARGS__);
 DRIVER_CALLS(DECLARE)

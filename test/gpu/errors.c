@@ -7,8 +7,9 @@ enum { SENDER_FAILED = 1, RECEIVER_FAILED = 2, BOTH_FAILED = 3 };
 static int attempt(Address address, size_t size) {
     MPI_Request request;
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN);
-    int status = rank == 0 ? MPI_Isend((void *)address, size, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request)
-                           : MPI_Irecv((void *)address, size, MPI_BYTE, 0, 0, MPI_COMM_WORLD, &request);
+    int status = rank == 0
+                     ? MPI_Isend((void *)address, size, MPI_BYTE, 1, 0, MPI_COMM_WORLD, &request)
+                     : MPI_Irecv((void *)address, size, MPI_BYTE, 0, 0, MPI_COMM_WORLD, &request);
     if (status == MPI_SUCCESS) status = MPI_Wait(&request, MPI_STATUS_IGNORE);
     MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_ARE_FATAL);
     int failed = (status != MPI_SUCCESS) << rank;
@@ -21,7 +22,8 @@ static void run_bad_rows(Context primary, const char *fault, bool freed) {
     for (size_t index = 0; index < COUNT(sizes); index++)
         for (int culprit = 0; culprit < 2; culprit++) {
             size_t size = sizes[index];
-            unsigned seed = begin_row("%s %s, %zu bytes", culprit ? "receiving" : "sending", fault, size);
+            unsigned seed =
+                begin_row("%s %s, %zu bytes", culprit ? "receiving" : "sending", fault, size);
             /* Whatever the library allocates lazily must not land on the address freed below. */
             checked_transfer(DEVICE, DEVICE, primary, size, seed);
             Buffer buffer = allocate(DEVICE, primary, 0, size);
@@ -41,7 +43,9 @@ static void run_bad_rows(Context primary, const char *fault, bool freed) {
         }
 }
 
-void past_the_end(Context primary) { run_bad_rows(primary, "past the end of an allocation", false); }
+void past_the_end(Context primary) {
+    run_bad_rows(primary, "past the end of an allocation", false);
+}
 
 void freed_pointer(Context primary) { run_bad_rows(primary, "with a freed pointer", true); }
 
@@ -62,7 +66,8 @@ void out_of_memory(Context primary) {
     int failed = attempt(buffer.address, buffer.size);
     while (count > 0) MUST(cuMemFree(ballast[--count]));
     MPI_Barrier(MPI_COMM_WORLD);
-    if (rank == 0) printf("with no device memory left the transfer %s\n", failed ? "failed" : "succeeded");
+    if (rank == 0)
+        printf("with no device memory left the transfer %s\n", failed ? "failed" : "succeeded");
     verify(failed == 0 || failed == BOTH_FAILED, "only one side was told");
     if (!failed) check(buffer, seed);
     release(buffer);

@@ -39,7 +39,8 @@ void memory_returned(Context primary) {
 
 static void use_every_path(Context context, const char *when) {
     const Allocator pairs[][2] = {
-        {DEVICE, DEVICE}, {DEVICE, PAGEABLE}, {PAGEABLE, DEVICE}, {POOL, VIRTUAL}, {MANAGED, VIRTUAL_CHUNKS},
+        {DEVICE, DEVICE}, {DEVICE, PAGEABLE},        {PAGEABLE, DEVICE},
+        {POOL, VIRTUAL},  {MANAGED, VIRTUAL_CHUNKS},
     };
     const size_t sizes[] = {8, 4 * MIB};
     for (size_t pair = 0; pair < COUNT(pairs); pair++)
@@ -53,9 +54,11 @@ static void use_every_path(Context context, const char *when) {
 
 /* Leaves every context destroyed, for MPI_Finalize to cope with, so it runs last. */
 void context_lifetime(Context primary) {
-    const char *resets[] = {"after the sender's reset", "after the receiver's reset", "after both reset"};
+    const char *resets[] = {"after the sender's reset", "after the receiver's reset",
+                            "after both reset"};
     const char *destroys[] = {"after the sender destroyed its context",
-                              "after the receiver destroyed its context", "after both destroyed theirs"};
+                              "after the receiver destroyed its context",
+                              "after both destroyed theirs"};
     MUST(cuCtxSetCurrent(NULL));
     use_every_path(primary, "before any reset");
     for (int who = 0; who < 3; who++) {

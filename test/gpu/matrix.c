@@ -33,7 +33,8 @@ static void run_bindings(const Binding *bindings, size_t count) {
         for (size_t size = 0; size < COUNT(sizes); size++)
             for (Allocator from = 0; from < ALLOCATORS; from++)
                 for (Allocator to = 0; to < ALLOCATORS; to++)
-                    if (size == 0 || sampled(from, to, 2 * binding + size - 1) || from + to == DEVICE)
+                    if (size == 0 || sampled(from, to, 2 * binding + size - 1) ||
+                        from + to == DEVICE)
                         run_row(bindings[binding], from, to, 0, sizes[size]);
 }
 
@@ -54,8 +55,8 @@ void two_devices(Context first) {
     Context second = retain_primary(1);
     Binding bindings[] = {
         {"allocated on device 1, sent from a thread on device 0", second, first, false},
-        {"each rank on its own device, sent from a thread on the other",
-         rank == 0 ? first : second, rank == 0 ? second : first, false},
+        {"each rank on its own device, sent from a thread on the other", rank == 0 ? first : second,
+         rank == 0 ? second : first, false},
     };
     run_bindings(bindings, COUNT(bindings));
 }
@@ -67,12 +68,14 @@ void offsets(Context primary) {
         for (Allocator from = 0; from < ALLOCATORS; from++)
             for (Allocator to = 0; to < ALLOCATORS; to++)
                 if (sizes[size] < MIB || sampled(from, to, 0))
-                    run_row(binding, from, to, starts[(from + to + size + rank) % COUNT(starts)], sizes[size]);
+                    run_row(binding, from, to, starts[(from + to + size + rank) % COUNT(starts)],
+                            sizes[size]);
 }
 
 typedef enum { AFTER_COPY, AFTER_SET, AFTER_DEVICE_COPY, RECEIVE_AFTER_SET, WRITES } Write;
 
-/* The write queues behind other work, so it is still to come when MPI is called. */
+/* The write queues behind other work, so it is still to come when MPI is called. A copy from the
+ * host waits for that work, and only its last part is outstanding. */
 static void write_then_transfer(Buffer buffer, Write write, unsigned seed) {
     unsigned char *wanted = malloc(buffer.size);
     Buffer source = allocate(DEVICE, buffer.context, 0, buffer.size);
@@ -86,7 +89,8 @@ static void write_then_transfer(Buffer buffer, Write write, unsigned seed) {
     if (writes) {
         occupy(NULL, 3);
         if (write == AFTER_COPY) MUST(cuMemcpy(buffer.address, (Address)wanted, buffer.size));
-        else if (write == AFTER_DEVICE_COPY) MUST(cuMemcpy(buffer.address, source.address, buffer.size));
+        else if (write == AFTER_DEVICE_COPY)
+            MUST(cuMemcpy(buffer.address, source.address, buffer.size));
         else MUST(cuMemsetD8(buffer.address, seed % 128, buffer.size));
     }
     transfer(0, buffer.address, buffer.size, 0);

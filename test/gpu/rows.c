@@ -24,7 +24,8 @@ uint32_t next_random(uint64_t *state) {
 }
 
 static void name_fatal_row(int number) {
-    dprintf(STDERR_FILENO, "FAIL %s: rank %d %s\n", row, rank, number == SIGALRM ? "hung" : "crashed");
+    dprintf(STDERR_FILENO, "FAIL %s: rank %d %s\n", row, rank,
+            number == SIGALRM ? "hung" : "crashed");
     sigaction(number, &earlier_actions[number], NULL);
     raise(number);
 }
@@ -81,7 +82,8 @@ bool verify(bool condition, const char *format, ...) {
 
 const unsigned char *pattern(unsigned seed) { return noise + seed % PATTERN_STARTS; }
 
-void verify_bytes(const char *what, const unsigned char *seen, const unsigned char *wanted, size_t size) {
+void verify_bytes(const char *what, const unsigned char *seen, const unsigned char *wanted,
+                  size_t size) {
     if (memcmp(seen, wanted, size) == 0) return;
     size_t at = 0;
     while (seen[at] == wanted[at]) at++;

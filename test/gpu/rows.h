@@ -1,4 +1,5 @@
-/* Two MPI ranks going through the rows of a test in step. Rank 0 sends unless a row says otherwise. */
+/* Two MPI ranks going through the rows of a test in step. Rank 0 sends unless a row says otherwise.
+ */
 #pragma once
 #include "driver_calls.h"
 #include <mpi.h>
@@ -22,7 +23,8 @@ __attribute__((format(printf, 2, 3))) bool verify(bool condition, const char *fo
 
 /* LARGEST bytes, the same on both ranks, that differ from seed to seed. */
 const unsigned char *pattern(unsigned seed);
-void verify_bytes(const char *what, const unsigned char *seen, const unsigned char *wanted, size_t size);
+void verify_bytes(const char *what, const unsigned char *seen, const unsigned char *wanted,
+                  size_t size);
 
 /* Sends or receives, and verifies that the thread's context is left as it was. */
 void transfer(int sender, Address address, size_t size, int tag);

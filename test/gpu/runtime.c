@@ -35,10 +35,11 @@ static void release(Allocator allocator, void *buffer) {
 }
 
 static void run_row(Binding binding, Allocator from, Allocator to, size_t size, const char *when) {
-    unsigned seed = begin_row("%s to %s, %zu bytes, %s%s", allocator_names[from], allocator_names[to],
-                              size, binding_names[binding], when);
+    unsigned seed = begin_row("%s to %s, %zu bytes, %s%s", allocator_names[from],
+                              allocator_names[to], size, binding_names[binding], when);
     Allocator allocator = rank == 0 ? from : to;
-    const unsigned char *wanted = binding == AFTER_MEMSET ? memset(constant, seed % 128, size) : pattern(seed);
+    const unsigned char *wanted =
+        binding == AFTER_MEMSET ? memset(constant, seed % 128, size) : pattern(seed);
     MUST(cudaSetDevice(0));
     void *buffer = allocate(allocator, size);
     if (allocator == PAGEABLE) memset(buffer, POISON, size);
@@ -71,7 +72,8 @@ int main(int count, char **arguments) {
         }
         for (size_t size = 0; size < COUNT(sizes); size++)
             for (Allocator from = 0; from < (binding == AFTER_MEMSET ? PINNED : ALLOCATORS); from++)
-                for (Allocator to = 0; to < ALLOCATORS; to++) run_row(binding, from, to, sizes[size], "");
+                for (Allocator to = 0; to < ALLOCATORS; to++)
+                    run_row(binding, from, to, sizes[size], "");
     }
     MUST(cudaDeviceReset());
     for (size_t size = 0; size < COUNT(sizes); size++)

@@ -42,7 +42,8 @@ static void *churn(void *argument) {
         int sender = next_random(&shared) % 2;
         unsigned contents = next_random(&shared);
         Allocator allocator = next_random(&own) % 2 ? DEVICE : next_random(&own) % ALLOCATORS;
-        Buffer buffer = swap(allocate(allocator, context, next_random(&own) % 64, sizes[size]), size);
+        Buffer buffer =
+            swap(allocate(allocator, context, next_random(&own) % 64, sizes[size]), size);
         if (rank == sender) fill(buffer, contents);
         else poison(buffer);
         transfer(sender, buffer.address, buffer.size, thread);

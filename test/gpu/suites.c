@@ -8,7 +8,8 @@ int main(int count, char **arguments) {
     Context primary = retain_primary(0);
     for (int index = 1; index < count; index++) {
         void (*suite)(Context) = NULL;
-#define FIND(name) if (strcmp(arguments[index], #name) == 0) suite = name;
+#define FIND(name) \
+    if (strcmp(arguments[index], #name) == 0) suite = name;
         SUITES(FIND)
         if (!verify(suite, "no suite is called %s", arguments[index])) continue;
         double start = MPI_Wtime();

@@ -6,8 +6,9 @@ typedef enum { PUT_FENCE, GET_FENCE, PUT_LOCK, GET_LOCK, ACCESSES } WindowAccess
 static void run_row(MPI_Win window, Buffer target, Allocator allocator, WindowAccess access) {
     const char *names[] = {"put and fence", "get and fence", "put and unlock", "get and unlock"};
     bool put = access == PUT_FENCE || access == PUT_LOCK, fence = access <= GET_FENCE;
-    unsigned seed = begin_row("%s, %s origin, %s window, %zu bytes", names[access],
-                              allocator_names[allocator], allocator_names[target.allocator], target.size);
+    unsigned seed =
+        begin_row("%s, %s origin, %s window, %zu bytes", names[access], allocator_names[allocator],
+                  allocator_names[target.allocator], target.size);
     Buffer origin = allocate(allocator, target.context, 0, target.size);
     Buffer mine = rank == 0 ? origin : target;
     if (put == (rank == 0)) fill(mine, seed);
@@ -40,7 +41,8 @@ void window(Context primary) {
             begin_row("creating a %s window", allocator_names[allocators[exposed]]);
             Buffer target = allocate(allocators[exposed], primary, 24, sizes[size]);
             MPI_Win window;
-            MPI_Win_create((void *)target.base, target.capacity, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+            MPI_Win_create((void *)target.base, target.capacity, 1, MPI_INFO_NULL, MPI_COMM_WORLD,
+                           &window);
             for (size_t origin = 0; origin < COUNT(allocators); origin++)
                 for (WindowAccess access = 0; access < ACCESSES; access++)
                     run_row(window, target, allocators[origin], access);

@@ -57,6 +57,7 @@ export! {
         let mut driver = driver()?;
         let (context, ordinal) = (driver.current()?, driver.current_ordinal()?);
         require(size > 0, Error::InvalidValue)?;
+        driver.forbid_during_capture()?;
         let physical = driver.physical(ordinal)?;
         let storage = driver.ledger.allocate(size, physical)?;
         result.set(driver.place(storage, Kind::Device, (context, ordinal))?)

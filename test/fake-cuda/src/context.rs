@@ -151,7 +151,13 @@ export! {
     fn cuCtxCreate_v2(result: Out<Handle>, flags: u32, ordinal: i32) {
         create(result, flags, ordinal)
     }
-    fn cuCtxCreate_v3(result: Out<Handle>, _affinity: usize, _count: i32, flags: u32, ordinal: i32) {
+    fn cuCtxCreate_v3(
+        result: Out<Handle>,
+        _affinity: usize,
+        _count: i32,
+        flags: u32,
+        ordinal: i32,
+    ) {
         create(result, flags, ordinal)
     }
     fn cuCtxCreate_v4(result: Out<Handle>, _parameters: usize, flags: u32, ordinal: i32) {

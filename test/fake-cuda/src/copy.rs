@@ -1,8 +1,8 @@
 //! Copies, fills and stream memory operations, which return as early as CUDA allows them to.
 //!
-//! A pageable source is read before the call returns and a pageable destination is written before
-//! it does. Otherwise the "synchronous" calls wait only when pinned memory or `SYNC_MEMOPS` is
-//! involved.
+//! A pageable source is read before the call returns, after the stream's earlier work if the call
+//! is "synchronous". A pageable destination is written before it returns. Otherwise the synchronous
+//! calls wait only when pinned memory or `SYNC_MEMOPS` is involved.
 
 use crate::address_space::Span;
 use crate::context::SYNC_MEMOPS;
@@ -10,6 +10,7 @@ use crate::driver::{Driver, Guard, Handle, driver};
 use crate::engine::{self, DELAY, Work};
 use crate::status::{Error, In, Out, Outcome, require};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::Duration;
 
 /// The synchronous calls are later by this factor, so that other streams overtake them.
 const SYNCHRONOUS_LATENESS: u32 = 50;
@@ -67,8 +68,8 @@ fn scatter(destination: &[Span], offset: usize, source: usize, size: usize) {
 }
 
 fn copy(to: usize, from: usize, size: usize, order: Order) -> Outcome {
-    let driver = driver()?;
-    driver.current()?;
+    let mut driver = driver()?;
+    driver.stream(order.unwrap_or(0))?;
     if size == 0 {
         return Ok(());
     }
@@ -77,6 +78,10 @@ fn copy(to: usize, from: usize, size: usize, order: Order) -> Outcome {
     let wait = driver.space.is_pageable(to)
         || order.is_none() && (driver.makes_wait(to) || driver.makes_wait(from));
     if driver.space.is_pageable(from) && !wait {
+        if order.is_none() {
+            let earlier = driver.enqueue(0, Duration::ZERO, Work::Marker)?;
+            driver = engine::finish(driver, earlier);
+        }
         // SAFETY: the caller vouches for its own memory.
         let staged = unsafe { std::slice::from_raw_parts(from as *const u8, size) }.to_vec();
         return issue(driver, order, false, move || {
@@ -94,7 +99,7 @@ fn copy(to: usize, from: usize, size: usize, order: Order) -> Outcome {
 fn directed(to: usize, from: usize, size: usize, order: Order, on_device: &[usize]) -> Outcome {
     for &address in on_device {
         let driver = driver()?;
-        driver.current()?;
+        driver.stream(order.unwrap_or(0))?;
         require(size == 0 || !driver.space.is_pageable(address), Error::InvalidValue)?;
     }
     copy(to, from, size, order)
@@ -115,7 +120,7 @@ fn batch(
 
 fn fill<T: Copy + Send + 'static>(address: usize, value: T, count: usize, order: Order) -> Outcome {
     let driver = driver()?;
-    driver.current()?;
+    driver.stream(order.unwrap_or(0))?;
     require(address.is_multiple_of(size_of::<T>()), Error::InvalidValue)?;
     let spans = driver.resolve_on_device(address, count * size_of::<T>())?;
     let wait = order.is_none() && driver.makes_wait(address);
@@ -203,19 +208,39 @@ export! {
     fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, size: usize, stream: Handle) {
         directed(to, from, size, Some(stream), &[to, from])
     }
-    fn cuMemcpyPeerAsync(to: usize, _to_context: Handle, from: usize, _from_context: Handle, size: usize, stream: Handle) {
+    fn cuMemcpyPeerAsync(
+        to: usize,
+        _to_context: Handle,
+        from: usize,
+        _from_context: Handle,
+        size: usize,
+        stream: Handle,
+    ) {
         directed(to, from, size, Some(stream), &[to, from])
     }
     fn cuMemcpyBatchAsync(
-        to: In<usize>, from: In<usize>, sizes: In<usize>, count: usize,
-        _attributes: usize, _indices: usize, _attribute_count: usize, failed: Out<usize>, stream: Handle,
+        to: In<usize>,
+        from: In<usize>,
+        sizes: In<usize>,
+        count: usize,
+        _attributes: usize,
+        _indices: usize,
+        _attribute_count: usize,
+        failed: Out<usize>,
+        stream: Handle,
     ) {
         failed.set_if_wanted(usize::MAX)?;
         batch(to, from, sizes, count, stream)
     }
     fn cuMemcpyBatchAsync_v2(
-        to: In<usize>, from: In<usize>, sizes: In<usize>, count: usize,
-        _attributes: usize, _indices: usize, _attribute_count: usize, stream: Handle,
+        to: In<usize>,
+        from: In<usize>,
+        sizes: In<usize>,
+        count: usize,
+        _attributes: usize,
+        _indices: usize,
+        _attribute_count: usize,
+        stream: Handle,
     ) {
         batch(to, from, sizes, count, stream)
     }

@@ -25,11 +25,16 @@ export! {
         let driver = driver()?;
         driver.current()?;
         let region = driver.space.find(address).filter(|region| region.kind == Kind::Device);
-        let storage = region.and_then(|region| region.storage.as_ref()).ok_or(Error::InvalidValue)?;
+        let storage =
+            region.and_then(|region| region.storage.as_ref()).ok_or(Error::InvalidValue)?;
         let (process, descriptor) = (std::process::id(), storage.descriptor());
         result.set(MemoryHandle { process, descriptor, inode: storage.inode, unused: [0; 6] })
     }
-    fn cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2(result: Out<usize>, handle: MemoryHandle, flags: u32) {
+    fn cuIpcOpenMemHandle | cuIpcOpenMemHandle_v2(
+        result: Out<usize>,
+        handle: MemoryHandle,
+        flags: u32,
+    ) {
         let mut driver = driver()?;
         let (context, ordinal) = (driver.current()?, driver.current_ordinal()?);
         require(handle.process != std::process::id(), Error::InvalidContext)?;
@@ -43,7 +48,8 @@ export! {
             }
         }
         let storage = Storage::open(handle.process, handle.descriptor).ok();
-        let storage = storage.filter(|storage| storage.inode == handle.inode && !storage.is_freed());
+        let storage =
+            storage.filter(|storage| storage.inode == handle.inode && !storage.is_freed());
         let storage = storage.ok_or(Error::InvalidValue)?;
         let physical = driver.physical(ordinal)?;
         require(device::reaches(physical, storage.physical), Error::PeerAccessUnsupported)?;

@@ -32,6 +32,7 @@ macro_rules! export {
 
 mod address_space;
 mod allocate;
+mod capture;
 mod context;
 mod copy;
 mod device;

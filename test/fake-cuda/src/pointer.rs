@@ -1,11 +1,19 @@
 //! What the driver says about an address.
 
-use crate::address_space::{Kind, Region};
+use crate::address_space::{GRANULARITY, Kind, Region};
 use crate::allocate;
 use crate::driver::{Driver, driver};
 use crate::status::{Error, In, Out, Outcome, require};
 
 const SYNC_MEMOPS: u32 = 6;
+
+/// The whole pages that hold a region, which small allocations share.
+fn mapping(region: &Region) -> (usize, usize) {
+    let page =
+        if region.kind.is_host() || region.kind == Kind::Managed { 4096 } else { GRANULARITY };
+    let start = region.start - region.start % page;
+    (start, (region.start + region.size).next_multiple_of(page) - start)
+}
 
 /// Writes one `CUpointer_attribute`; memory the driver does not know has a default for each.
 fn report(driver: &Driver, attribute: u32, address: usize, result: *mut u8) -> Outcome {
@@ -41,8 +49,8 @@ fn report(driver: &Driver, attribute: u32, address: usize, result: *mut u8) -> O
             }),
             8,
         ),
-        18 => (of(&|region| region.size), 8),
-        19 => (of(&|region| region.start), 8),
+        18 => (of(&|region| mapping(region).1), 8),
+        19 => (of(&|region| mapping(region).0), 8),
         _ => return Err(Error::InvalidValue),
     };
     require(!result.is_null(), Error::InvalidValue)?;
@@ -57,9 +65,15 @@ export! {
         driver.space.find(address).ok_or(Error::InvalidValue)?;
         report(&driver, attribute, address, result)
     }
-    fn cuPointerGetAttributes(count: u32, attributes: In<u32>, results: In<*mut u8>, address: usize) {
+    fn cuPointerGetAttributes(
+        count: u32,
+        attributes: In<u32>,
+        results: In<*mut u8>,
+        address: usize,
+    ) {
         let driver = driver()?;
-        let mut wanted = attributes.items(count as usize)?.iter().zip(results.items(count as usize)?);
+        let mut wanted =
+            attributes.items(count as usize)?.iter().zip(results.items(count as usize)?);
         wanted.try_for_each(|(&attribute, &result)| report(&driver, attribute, address, result))
     }
     fn cuPointerSetAttribute(value: In<u8>, attribute: u32, address: usize) {

@@ -42,6 +42,8 @@ errors! {
     NotPermitted = 800, "NOT_PERMITTED", "operation not permitted";
     NotSupported = 801, "NOT_SUPPORTED", "operation not supported";
     CaptureUnsupported = 900, "STREAM_CAPTURE_UNSUPPORTED", "not permitted when stream is capturing";
+    CaptureInvalidated = 901, "STREAM_CAPTURE_INVALIDATED", "an earlier error spoiled the capture";
+    CaptureImplicit = 906, "STREAM_CAPTURE_IMPLICIT", "the legacy stream would join a capture";
 }
 
 impl From<std::io::Error> for Error {

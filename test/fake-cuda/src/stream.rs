@@ -3,26 +3,30 @@
 //! A context's legacy stream and its blocking streams wait for each other; non-blocking streams
 //! wait for nothing but themselves and events. Work given to a capturing stream never runs.
 
+use crate::capture::Capture;
 use crate::driver::{Driver, Guard, Handle, driver};
 use crate::engine::{self, DELAY, Ticket, Work};
 use crate::status::{Error, Out, Outcome, require, undefined};
-use std::cell::Cell;
 use std::time::Duration;
 
 const NON_BLOCKING: u32 = 1;
 /// The null, legacy and per-thread streams.
-const LAST_SPECIAL: Handle = 2;
+pub const LAST_SPECIAL: Handle = 2;
 
 pub struct Stream {
     pub context: Handle,
     flags: u32,
     last: Ticket,
-    capturing: bool,
+    pub capture: Option<Capture>,
 }
 
 impl Stream {
     pub fn new(context: Handle, flags: u32) -> Self {
-        Self { context, flags, last: 0, capturing: false }
+        Self { context, flags, last: 0, capture: None }
+    }
+
+    pub fn blocks_legacy_of(&self, context: Handle) -> bool {
+        self.context == context && self.flags != NON_BLOCKING
     }
 }
 
@@ -43,7 +47,7 @@ impl Driver {
         Ok(handle)
     }
 
-    fn stream_mut(&mut self, handle: Handle) -> Outcome<&mut Stream> {
+    pub fn stream_mut(&mut self, handle: Handle) -> Outcome<&mut Stream> {
         let key = self.stream(handle)?;
         Ok(self.streams.get_mut(&key).unwrap())
     }
@@ -67,16 +71,16 @@ impl Driver {
         delay: Duration,
         work: Work,
     ) -> Outcome<Ticket> {
+        self.forbid_implicit_capture(stream)?;
         let key = self.stream(stream)?;
-        let Stream { context, flags, last, capturing } = self.streams[&key];
-        if capturing {
+        let Stream { context, flags, last, capture } = self.streams[&key];
+        if capture.is_some() {
             return Ok(0);
         }
         let legacy = self.contexts[&context].legacy_stream;
         let mut follows = vec![last, after];
         if key == legacy {
-            let blocking =
-                |other: &&Stream| other.context == context && other.flags != NON_BLOCKING;
+            let blocking = |other: &&Stream| other.blocks_legacy_of(context);
             follows.extend(self.streams.values().filter(blocking).map(|other| other.last));
         } else if flags != NON_BLOCKING {
             follows.push(self.streams[&legacy].last);
@@ -92,8 +96,9 @@ impl Driver {
 
     /// A ticket that finishes with the work a stream has now.
     fn tail(&mut self, stream: Handle) -> Outcome<Ticket> {
-        let &mut Stream { last, capturing, .. } = self.stream_mut(stream)?;
-        require(!capturing, Error::CaptureUnsupported)?;
+        let &mut Stream { last, capture, .. } = self.stream_mut(stream)?;
+        require(capture.is_none(), Error::CaptureUnsupported)?;
+        self.forbid_during_capture()?;
         if stream <= LAST_SPECIAL {
             self.enqueue(stream, Duration::ZERO, Work::Marker)
         } else {
@@ -170,26 +175,13 @@ export! {
     fn cuLaunchHostFunc(stream: Handle, function: extern "C" fn(usize), argument: usize) {
         call_on_host(stream, move || function(argument))
     }
-    fn cuStreamAddCallback(stream: Handle, function: extern "C" fn(Handle, u32, usize), argument: usize, _flags: u32) {
+    fn cuStreamAddCallback(
+        stream: Handle,
+        function: extern "C" fn(Handle, u32, usize),
+        argument: usize,
+        _flags: u32,
+    ) {
         call_on_host(stream, move || function(stream, 0, argument))
-    }
-
-    fn cuStreamBeginCapture_v2(stream: Handle, _mode: u32) {
-        require(stream > LAST_SPECIAL, Error::CaptureUnsupported)?;
-        require(!std::mem::replace(&mut driver()?.stream_mut(stream)?.capturing, true), Error::IllegalState)
-    }
-    fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) {
-        require(std::mem::take(&mut driver()?.stream_mut(stream)?.capturing), Error::IllegalState)?;
-        graph.set_if_wanted(0)
-    }
-    fn cuThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) {
-        thread_local!(static MODE: Cell<u32> = const { Cell::new(0) });
-        let mode = mode.ok_or(Error::InvalidValue)?;
-        *mode = MODE.replace(*mode);
-        Ok(())
-    }
-    fn cuStreamIsCapturing(stream: Handle, status: Out<u32>) {
-        status.set(driver()?.stream_mut(stream)?.capturing.into())
     }
 
     fn cuEventCreate(result: Out<Handle>, _flags: u32) {
@@ -212,11 +204,13 @@ export! {
     }
     fn cuEventQuery(event: Handle) {
         let mut driver = driver()?;
+        driver.forbid_during_capture()?;
         let ticket = driver.event(event)?.recorded;
         query(driver, ticket)
     }
     fn cuEventSynchronize(event: Handle) {
         let mut driver = driver()?;
+        driver.forbid_during_capture()?;
         let ticket = driver.event(event)?.recorded;
         drop(engine::finish(driver, ticket));
         Ok(())

@@ -103,7 +103,13 @@ export! {
     }
     fn cuMemGetAllocationPropertiesFromHandle(result: Out<Properties>, handle: Handle) {
         let &mut Chunk { ordinal, handle_types, .. } = driver()?.chunk(handle)?;
-        result.set(Properties { kind: PINNED, handle_types, location: ON_DEVICE, ordinal, unused: [0; 2] })
+        result.set(Properties {
+            kind: PINNED,
+            handle_types,
+            location: ON_DEVICE,
+            ordinal,
+            unused: [0; 2],
+        })
     }
 
     fn cuMemExportToShareableHandle(result: Out<i32>, handle: Handle, kind: u32, _flags: u64) {
@@ -121,7 +127,13 @@ export! {
         result.set(driver.add_chunk(storage, ordinal, DESCRIPTOR))
     }
 
-    fn cuMemAddressReserve(result: Out<usize>, size: usize, alignment: usize, _hint: usize, _flags: u64) {
+    fn cuMemAddressReserve(
+        result: Out<usize>,
+        size: usize,
+        alignment: usize,
+        _hint: usize,
+        _flags: u64,
+    ) {
         let mut driver = driver()?;
         require_granular(size)?;
         result.set(driver.space.reserve(size, alignment.max(GRANULARITY))?)
@@ -160,7 +172,10 @@ export! {
             for access in accesses.items(count)? {
                 require(access.location == ON_DEVICE, Error::InvalidValue)?;
                 let owner = driver.chunks[&chunk].storage.physical;
-                require(device::reaches(driver.physical(access.ordinal)?, owner), Error::InvalidDevice)?;
+                require(
+                    device::reaches(driver.physical(access.ordinal)?, owner),
+                    Error::InvalidDevice,
+                )?;
                 let kind = Kind::Mapped { chunk, accessible: access.flags != 0 };
                 driver.space.regions.entry(address).and_modify(|region| region.kind = kind);
             }
