@@ -1,0 +1,29 @@
+# shellcheck shell=bash disable=SC2154
+# GPU memory: the Rust tests on the stand-in driver, then test/gpu on a real GPU if there is one.
+time_limit 900 2400
+
+build_stand_in() { test/fake-cuda/build checked >"$work/stand-in"; }
+prepare stand-in build_stand_in
+UCR_FAKE_CUDA=$(<"$work/stand-in")
+export UCR_FAKE_CUDA UCR_GPU_BUILD=$work/programs
+
+check_cargo rust env LD_LIBRARY_PATH="$UCR_FAKE_CUDA${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
+    cargo test --profile checked --no-fail-fast -p ucr-cuda -p ucr-test gpu
+
+if [[ $library == ucx ]]; then
+    skip mpi "test/gpu holds UCR to promises that UCX does not make"
+    return
+elif require system-openmpi; then
+    export MPICC=$DEP_SYSTEM_OPENMPI/bin/mpicc.openmpi MPIRUN=$DEP_SYSTEM_OPENMPI/bin/mpirun.openmpi
+else
+    skip mpi "$reason"
+    return
+fi
+
+install_ucr
+list_checks() { test/gpu/run --list "$prefix" >"$work/checks"; }
+prepare list list_checks
+mapfile -t names <"$work/checks"
+for name in "${names[@]}"; do
+    check "$name" test/gpu/run "$prefix" "^$name\$"
+done
