@@ -1,1 +1,6 @@
-//! UCR's cross-crate tests.
+//! What UCR's cross-crate tests share.
+
+pub mod memory;
+mod random;
+
+pub use random::Random;

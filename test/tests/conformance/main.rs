@@ -1,0 +1,89 @@
+//! The transport contract, checked on every transport.
+//!
+//! A case is written once and states what it needs. Where a transport's own description says that it
+//! lacks this, the case is skipped with that reason. A new transport is one line in [`subjects`].
+
+mod channel;
+mod ending;
+mod link;
+mod mover;
+mod movers;
+mod sleeping;
+mod subject;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use libtest_mimic::{Arguments, Completion, Trial};
+use ucr_test::memory::Options;
+use ucs::Settings;
+
+use crate::subject::{Need, Subject};
+
+fn subjects() -> Vec<Subject> {
+    vec![
+        Subject::new("self", ucr_loopback::Loopback::new()),
+        Subject::new("shm", ucr_shm::SharedMemory::new()),
+        Subject::new("cma", ucr_shm::CrossMemory::new()),
+        Subject::new("tcp", ucr_tcp::Tcp::new(&Settings::default())),
+        Subject::new("tcp_ipv6", ucr_tcp::Tcp::new(&Settings::default())).over_ipv6(),
+        Subject::memory("memory", Options::default()),
+        Subject::memory("memory_calm", Options::CALM),
+    ]
+}
+
+/// One behaviour, and what a transport needs to have it.
+struct Case {
+    name: &'static str,
+    needs: &'static [Need],
+    run: fn(&Subject),
+}
+
+/// Lists a module's cases, each with its needs.
+macro_rules! cases {
+    ($($case:ident: $($need:ident),*;)+) => {
+        pub const CASES: &[crate::Case] = &[$(crate::Case {
+            name: stringify!($case),
+            needs: &[$(crate::subject::Need::$need),*],
+            run: $case,
+        }),+];
+    };
+}
+use cases;
+
+/// Only a hang takes this long.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Repeats `attempt` until it yields something.
+#[track_caller]
+fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + PATIENCE;
+    loop {
+        if let Some(outcome) = attempt() {
+            return outcome;
+        }
+        assert!(Instant::now() < deadline, "waited in vain until {what}");
+    }
+}
+
+fn main() -> ExitCode {
+    let modules = [subject::CASES, channel::CASES, sleeping::CASES, ending::CASES, mover::CASES];
+    let mut trials = Vec::new();
+    for subject in subjects().into_iter().map(Arc::new) {
+        for case in modules.into_iter().flatten() {
+            let subject = subject.clone();
+            trials.push(Trial::ignorable_test(
+                format!("{}::{}", subject.name, case.name),
+                move || {
+                    if let Some(reason) = case.needs.iter().find_map(|&need| subject.lacks(need)) {
+                        return Ok(Completion::ignored_with(reason));
+                    }
+                    (case.run)(&subject);
+                    Ok(Completion::Completed)
+                },
+            ));
+        }
+    }
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}

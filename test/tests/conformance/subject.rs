@@ -1,0 +1,160 @@
+//! A transport under test: what it has, and how its parts are connected.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+
+use socket2::SockAddr;
+use ucr_test::memory::{Options, Wire};
+use ucs::os::Socket;
+use ucs::{ErrorKind, MemoryKind};
+use uct::{Attributes, Capabilities, Channel, Control, Peer, Reach, Transport, WHOLE_FRAME};
+
+use crate::eventually;
+
+crate::cases! {
+    the_description_is_consistent:;
+    what_is_not_promised_is_refused: Transport;
+}
+
+/// What a case may need.
+#[derive(Clone, Copy)]
+pub enum Need {
+    Transport,
+    Channel,
+    Mover,
+    /// The peer is another worker, which can go away.
+    TwoEnds,
+    /// The channel has a descriptor to sleep on.
+    Sleep,
+    Descriptors,
+    Immediate,
+}
+
+enum Source {
+    Transport(Box<dyn Transport>),
+    Memory(Options),
+}
+
+pub struct Subject {
+    pub name: &'static str,
+    pub attributes: Attributes,
+    source: Source,
+    host: IpAddr,
+}
+
+impl Subject {
+    pub fn new(name: &'static str, transport: impl Transport + 'static) -> Self {
+        let attributes = *transport.attributes();
+        let source = Source::Transport(Box::new(transport));
+        Self { name, attributes, source, host: Ipv4Addr::LOCALHOST.into() }
+    }
+
+    pub fn memory(name: &'static str, options: Options) -> Self {
+        let attributes = Wire::new(0, options).0.attributes();
+        Self { name, attributes, source: Source::Memory(options), host: Ipv4Addr::LOCALHOST.into() }
+    }
+
+    pub fn over_ipv6(self) -> Self {
+        Self { host: Ipv6Addr::LOCALHOST.into(), ..self }
+    }
+
+    pub fn has(&self, capability: Capabilities) -> bool {
+        self.attributes.capabilities.contains(capability)
+    }
+
+    /// Why the need is not met, if it is not.
+    pub fn lacks(&self, need: Need) -> Option<String> {
+        let unless = |met: bool, reason: &str| (!met).then(|| reason.to_owned());
+        match need {
+            Need::Transport => {
+                unless(matches!(self.source, Source::Transport(_)), "it is only a channel")
+            }
+            Need::Channel => unless(self.has(Capabilities::CHANNEL), "it has no channel")
+                .or_else(|| self.lacks_network()),
+            Need::Mover => unless(self.has(Capabilities::MOVER), "it has no mover"),
+            Need::TwoEnds => unless(self.ends() == 2, "its peer is the worker itself"),
+            Need::Sleep => unless(
+                self.channels()[0].descriptor().is_some(),
+                "it has no descriptor to sleep on",
+            ),
+            Need::Descriptors => {
+                unless(self.has(Capabilities::DESCRIPTORS), "it carries no descriptors")
+            }
+            Need::Immediate => unless(self.has(Capabilities::IMMEDIATE), "its fetches end later"),
+        }
+    }
+
+    fn lacks_network(&self) -> Option<String> {
+        let refusal = self.host.is_ipv6().then(|| TcpListener::bind((self.host, 0)).err())??;
+        Some(format!("this host has no IPv6 loopback address: {refusal}"))
+    }
+
+    pub fn ends(&self) -> usize {
+        if self.attributes.reach == Reach::Worker { 1 } else { 2 }
+    }
+
+    pub fn transport(&self) -> &dyn Transport {
+        match &self.source {
+            Source::Transport(transport) => &**transport,
+            Source::Memory(_) => panic!("{} is only a channel", self.name),
+        }
+    }
+
+    /// The ends of a new channel.
+    pub fn channels(&self) -> Vec<Box<dyn Channel>> {
+        if let Source::Memory(options) = self.source {
+            return Wire::new(1, options).1.into();
+        }
+        let open = |control| self.transport().channel(control).unwrap();
+        self.controls().into_iter().map(open).collect()
+    }
+
+    /// The ends of the kind of link that the transport's reach calls for.
+    pub fn controls(&self) -> Vec<Control> {
+        let address = match self.attributes.reach {
+            Reach::Worker => return vec![Control::Myself],
+            Reach::Host => {
+                let name = u64::from_ne_bytes(ucs::os::random().unwrap());
+                SockAddr::unix(format!("\0ucr-conformance-{name:x}")).unwrap()
+            }
+            Reach::Network => SocketAddr::new(self.host, 0).into(),
+        };
+        let listener = Socket::new(address.domain()).unwrap();
+        listener.bind(&address).and_then(|()| listener.listen(1)).unwrap();
+        let near = Socket::dial(&listener.local_addr().unwrap()).unwrap();
+        let (far, _) = eventually("a connection comes", || listener.accept().ok());
+        vec![Control::Socket(near), Control::Socket(far)]
+    }
+
+    /// How end `side` sees the other. Both live in this process.
+    pub fn peer(&self, side: usize) -> Peer {
+        let reach = self.attributes.reach.min(Reach::Host);
+        let (local_id, id) = (side as u64 + 1, (self.ends() - side) as u64);
+        let process = Some(std::process::id());
+        Peer { local_id, id, reach, same_process: true, process, descriptors: reach == Reach::Host }
+    }
+}
+
+fn the_description_is_consistent(subject: &Subject) {
+    let Attributes { name, aliases, memory, cost, max_frame, fragment, .. } = subject.attributes;
+    assert!(!name.is_empty() && !aliases.contains(&name) && !memory.is_empty());
+    assert!(cost.latency >= 0.0 && cost.overhead >= 0.0 && cost.bandwidth > 0.0, "{cost:?}");
+    if subject.has(Capabilities::CHANNEL) {
+        assert!(max_frame >= WHOLE_FRAME && (1..=max_frame).contains(&fragment));
+        assert!(memory.contains(&MemoryKind::Host));
+    } else {
+        assert!(!subject.has(Capabilities::DESCRIPTORS) && !subject.has(Capabilities::KERNEL));
+    }
+    assert!(subject.has(Capabilities::MOVER) || !subject.has(Capabilities::IMMEDIATE));
+}
+
+fn what_is_not_promised_is_refused(subject: &Subject) {
+    let transport = subject.transport();
+    assert_eq!(transport.device().is_some(), subject.has(Capabilities::DEVICE));
+    let refusal = |capability| (!subject.has(capability)).then_some(ErrorKind::Unsupported);
+    let mover = transport.mover(&subject.peer(0));
+    assert_eq!(mover.err().map(|error| error.kind()), refusal(Capabilities::MOVER));
+    if !subject.has(Capabilities::CHANNEL) {
+        let channel = transport.channel(subject.controls().remove(0));
+        assert_eq!(channel.err().map(|error| error.kind()), Some(ErrorKind::Unsupported));
+    }
+}
