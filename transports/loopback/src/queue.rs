@@ -87,3 +87,27 @@ impl Channel for Queue {
         self.frames.is_empty() && !blocked
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_on_loan_is_not_overwritten_as_the_queue_wraps() {
+        let mut queue = Queue::new().unwrap();
+        let bytes = |number: u64| vec![number as u8; number as usize * 7919 % MAX_FRAME];
+        let mut sent = 0;
+        for number in 0..200 {
+            let frame = queue.receive().unwrap();
+            // SAFETY: no frame is ever held.
+            while unsafe { queue.send(Header { code: 0, word: sent }, &bytes(sent), Span::EMPTY) }
+                == Sent::Left
+            {
+                sent += 1;
+            }
+            // SAFETY: the frame is on loan.
+            let found = frame.map(|frame| (frame.header.word, unsafe { frame.payload.to_vec() }));
+            assert!(found == (number > 0).then(|| (number - 1, bytes(number - 1))));
+        }
+    }
+}

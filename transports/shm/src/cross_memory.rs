@@ -188,3 +188,73 @@ impl Drop for CrossCopier {
         let _ = self.close();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use ucs::ErrorKind;
+
+    use super::*;
+
+    fn mover(process: Option<u32>) -> Result<Box<dyn Mover>> {
+        let reach = Reach::Host;
+        let peer =
+            Peer { local_id: 1, id: 2, reach, same_process: false, process, descriptors: true };
+        CrossMemory::new().mover(&peer)
+    }
+
+    /// An end that offers `from`, and the key.
+    fn offer(from: Span) -> (Box<dyn Mover>, Vec<u8>) {
+        let (mut sender, mut key) = (mover(Some(std::process::id())).unwrap(), Vec::new());
+        let from = Buffer { span: from, kind: MemoryKind::Host };
+        // SAFETY: only the kernel reads the buffer, and it checks the address.
+        unsafe { sender.offer(1, from, &mut key, &mut Vec::new()).unwrap() };
+        (sender, key)
+    }
+
+    /// Four bytes from `offset`, or whether the fetch was declined and why it failed.
+    fn fetch(end: &mut dyn Mover, key: &[u8], offset: usize) -> Result<[u8; 4], (bool, ErrorKind)> {
+        let (mut bytes, mut reports) = ([0; 4], Vec::new());
+        let to = Buffer { span: bytes.as_mut_slice().into(), kind: MemoryKind::Host };
+        // SAFETY: the fetch ends inside the call.
+        unsafe { end.fetch(Fetch { id: 1, offer: 1, key, offset, to }, &mut reports) };
+        match &reports[..] {
+            [Report::Fetched(1, Ok(()))] => Ok(bytes),
+            [Report::Fetched(1, Err(error))] => Err((false, error.kind())),
+            [Report::Declined(1, error)] => Err((true, error.kind())),
+            other => panic!("unexpected reports: {other:?}"),
+        }
+    }
+
+    #[test]
+    fn a_withdrawn_buffer_is_not_mistaken_for_the_message() {
+        let (mut receiver, _) = offer(Span::EMPTY);
+        let (mut sender, key) = offer(b"message".as_slice().into());
+        assert_eq!(fetch(&mut *receiver, &key, 3), Ok(*b"sage"));
+        assert!(sender.close().is_ready());
+        assert_eq!(fetch(&mut *receiver, &key, 3), Err((false, ErrorKind::PeerLost)));
+        let (sender, key) = offer(b"message".as_slice().into());
+        drop(sender);
+        assert!(fetch(&mut *receiver, &key, 3).is_err());
+    }
+
+    #[test]
+    fn a_bad_key_or_range_is_a_protocol_error() {
+        let (mut end, key) = offer(b"message".as_slice().into());
+        for (key, offset) in [(&key[1..], 0), (&key[..], 4), (&key[..], usize::MAX)] {
+            assert_eq!(fetch(&mut *end, key, offset), Err((false, ErrorKind::Protocol)));
+        }
+    }
+
+    #[test]
+    fn an_unreadable_buffer_declines_only_its_own_transfer() {
+        let (mut end, unreadable) = offer(Span::new(std::ptr::null::<u8>(), 4));
+        assert_eq!(fetch(&mut *end, &unreadable, 0), Err((true, ErrorKind::Unsupported)));
+        let (_sender, key) = offer(b"fine".as_slice().into());
+        assert_eq!(fetch(&mut *end, &key, 0), Ok(*b"fine"));
+    }
+
+    #[test]
+    fn a_peer_whose_process_is_unknown_is_refused_with_the_reason() {
+        assert!(mover(None).is_err_and(|error| error.to_string().contains("PID namespace")));
+    }
+}

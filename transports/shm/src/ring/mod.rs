@@ -11,7 +11,11 @@
 //! after each step, with no fence, and once more behind a fence before it pauses. So one of the two
 //! sees the other, and only the end of a burst pays for it.
 
+#[cfg(all(test, loom))]
+mod models;
 mod reader;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod writer;
 
 use std::cell::UnsafeCell;
@@ -40,7 +44,7 @@ const IN_BULK: u32 = 1 << 19;
 const STAMPED: u32 = 1 << 20;
 
 /// Where the bulk bytes start in the shared memory: at a page boundary for every size of page.
-pub(crate) const BULK_OFFSET: usize = 64 * 1024;
+pub(crate) const BULK_OFFSET: usize = if cfg!(loom) { 2048 } else { 64 * 1024 };
 /// The size of the shared memory.
 pub(crate) const SIZE: usize = BULK_OFFSET + BULK_BYTES as usize;
 

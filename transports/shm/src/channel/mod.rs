@@ -244,3 +244,6 @@ impl Channel for Rings {
         descriptor.ok_or_else(|| self.failure.clone().unwrap_or_else(missing))
     }
 }
+
+#[cfg(all(test, not(loom)))]
+mod tests;

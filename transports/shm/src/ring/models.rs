@@ -1,0 +1,164 @@
+//! Loom runs the real writer and reader on a tiny ring, through every order of their steps.
+
+use std::cell::UnsafeCell;
+use std::rc::Rc;
+
+use loom::thread;
+use ucs::Span;
+use uct::Header;
+
+use super::{Apart, AtomicU32, AtomicU64, CACHE_LINE, INLINE, SIZE};
+use super::{Memory, Reader, Shared, Slot, Wake, Writer};
+
+/// A doorbell, which remembers a ring until it is heard and never rings by itself.
+#[derive(Default)]
+struct Bell(loom::sync::Mutex<bool>, loom::sync::Condvar);
+
+impl Wake for Bell {
+    fn wake(&self) {
+        *self.0.lock().unwrap() = true;
+        self.1.notify_one();
+    }
+}
+
+impl Bell {
+    fn wait(&self) {
+        let mut rung = self.0.lock().unwrap();
+        while !std::mem::take(&mut *rung) {
+            rung = self.1.wait(rung).unwrap();
+        }
+    }
+}
+
+#[repr(C)]
+struct Model {
+    shared: Shared,
+    rest: UnsafeCell<[u8; SIZE - size_of::<Shared>()]>,
+    /// Loom cannot see payloads, so a cell stands for each of their cache lines.
+    lines: Vec<loom::cell::UnsafeCell<()>>,
+    reader_bell: Bell,
+    writer_bell: Bell,
+}
+
+impl Model {
+    fn new() -> Rc<Self> {
+        let zero = || AtomicU32::new(0);
+        let slot = |_| Slot {
+            mark: zero(),
+            code: zero(),
+            word: AtomicU64::new(0),
+            body: UnsafeCell::new([0; INLINE]),
+        };
+        Rc::new(Self {
+            shared: Shared {
+                freed: Apart(AtomicU64::new(0)),
+                reader_awake: Apart(zero()),
+                writer_blocked: Apart(zero()),
+                slots: std::array::from_fn(slot),
+            },
+            rest: UnsafeCell::new([0; _]),
+            lines: (0..SIZE / CACHE_LINE as usize).map(|_| Default::default()).collect(),
+            reader_bell: Bell::default(),
+            writer_bell: Bell::default(),
+        })
+    }
+
+    fn memory(&self) -> Memory {
+        // SAFETY: the first two fields are a ring, and each end holds on to the model.
+        unsafe { Memory::new(Span::new(self, SIZE)) }
+    }
+
+    fn lines(&self, span: Span) -> &[loom::cell::UnsafeCell<()>] {
+        let (start, line) = (span.address.addr() - self.memory().0.addr(), CACHE_LINE as usize);
+        &self.lines[start / line..(start + span.len).div_ceil(line)]
+    }
+
+    fn write(&self, writer: &mut Writer, lengths: &[usize]) {
+        for &len in lengths {
+            let number = writer.sent() as u8 + 1;
+            let room = loop {
+                if let Some(room) = writer.reserve(len).unwrap() {
+                    break room;
+                }
+                writer.flush(&self.reader_bell);
+                if writer.arm().unwrap() {
+                    self.writer_bell.wait();
+                }
+                writer.disarm();
+            };
+            self.lines(room).iter().for_each(|line| line.with_mut(|_| ()));
+            // SAFETY: the room was just reserved.
+            unsafe { room.address.write_bytes(number, len) };
+            writer.commit(header(number), len, &self.reader_bell);
+        }
+        writer.flush(&self.reader_bell);
+    }
+
+    /// Reads every frame. With nothing to read it sleeps, or else only polls.
+    fn read(&self, lengths: &[usize], sleeps: bool) {
+        let mut reader = Reader::new(self.memory());
+        for (number, &len) in (1..).zip(lengths) {
+            let frame = loop {
+                let short = reader.receive_short();
+                if let Some(frame) =
+                    short.unwrap_or_else(|| reader.receive(&self.writer_bell).unwrap())
+                {
+                    break frame;
+                }
+                if !sleeps {
+                    thread::yield_now();
+                    continue;
+                }
+                if reader.arm(&self.writer_bell) {
+                    self.reader_bell.wait();
+                }
+                reader.disarm();
+            };
+            self.lines(frame.payload).iter().for_each(|line| line.with(|_| ()));
+            assert_eq!(frame.header, header(number));
+            // SAFETY: the frame is on loan.
+            assert_eq!(unsafe { frame.payload.to_vec() }, vec![number; len]);
+        }
+    }
+}
+
+fn header(number: u8) -> Header {
+    Header { code: number.into(), word: number.into() }
+}
+
+/// A lost wake-up shows as a deadlock, and a missing order as a race on a line or a stale header.
+/// The `early` frames are written before the reader starts, which keeps the search short.
+fn exchange(early: &'static [usize], late: &'static [usize], reader_sleeps: bool) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(2);
+    builder.check(move || {
+        let model = Model::new();
+        let mut writer = Writer::new(model.memory());
+        model.write(&mut writer, early);
+        let theirs = model.clone();
+        let thread = thread::spawn(move || theirs.write(&mut writer, late));
+        model.read(&[early, late].concat(), reader_sleeps);
+        thread.join().unwrap();
+    });
+}
+
+#[test]
+fn loom_a_sleeping_reader_is_always_woken() {
+    exchange(&[], &[8, 8], true);
+}
+
+#[test]
+fn loom_slots_wrap_while_both_ends_sleep() {
+    exchange(&[8; 4], &[8], true);
+}
+
+#[test]
+fn loom_bulk_bytes_wrap_while_both_ends_sleep() {
+    exchange(&[128; 2], &[128], true);
+}
+
+#[test]
+fn loom_a_reader_that_only_polls_wakes_a_blocked_writer() {
+    exchange(&[8; 4], &[8], false);
+    exchange(&[128; 2], &[128], false);
+}

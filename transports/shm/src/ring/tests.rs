@@ -1,0 +1,131 @@
+//! Both ends of a ring in one thread, with memory that the test may scribble on.
+
+use std::collections::VecDeque;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use ucs::os::Mapping;
+use ucs::{ErrorKind, Span};
+use uct::Header;
+
+use super::{BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, SIZE, SLOTS};
+use super::{Memory, Reader, Wake, Writer, stamp};
+
+impl Wake for () {
+    fn wake(&self) {}
+}
+
+fn ring() -> (Mapping, Writer, Reader) {
+    let mapping = Mapping::private(SIZE).unwrap();
+    // SAFETY: the pages are zeroed, and each test keeps the mapping.
+    let memory = unsafe { Memory::new(mapping.span()) };
+    (mapping, Writer::new(memory), Reader::new(memory))
+}
+
+fn send(writer: &mut Writer, word: u64, bytes: &[u8]) -> bool {
+    let (header, (prefix, payload)) = (Header { code: 7, word }, bytes.split_at(bytes.len() / 3));
+    // SAFETY: the payload is a slice, and the room is as long as the bytes.
+    unsafe {
+        if !writer.send_short(header, prefix, payload.into(), &()) {
+            let Some(room) = writer.reserve(bytes.len()).unwrap() else { return false };
+            Span::from(bytes).copy_to(room);
+            writer.commit(header, bytes.len(), &());
+        }
+    }
+    true
+}
+
+fn lengths() -> impl Strategy<Value = usize> {
+    prop_oneof![8 => 0..=INLINE + 20, 1 => 0..=MAX_FRAME, 1 => Just(MAX_FRAME)]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 48,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn frames_keep_their_order_and_stay_whole_while_on_loan(
+        bursts in prop::collection::vec((lengths(), 0..200, 0..200), 40),
+    ) {
+        let (_mapping, mut writer, mut reader) = ring();
+        let source: Vec<u8> = (0..MAX_FRAME + 251).map(|index| (index % 251) as u8).collect();
+        let bytes = |word: u64, len: usize| &source[word as usize % 251..][..len];
+        let (mut waiting, mut loan, mut word) = (VecDeque::new(), None, 0);
+        for (len, sends, receives) in bursts {
+            for _ in 0..sends {
+                if !send(&mut writer, word, bytes(word, len)) {
+                    prop_assert!(!waiting.is_empty(), "no room in a ring that was read to its end");
+                    break;
+                }
+                waiting.push_back((word, len));
+                word += 1;
+            }
+            for _ in 0..receives {
+                if let Some((payload, expected)) = loan {
+                    // SAFETY: the frame is still on loan.
+                    let found = unsafe { Span::to_vec(payload) };
+prop_assert!(found == expected);
+                }
+                let frame = reader.receive_short().unwrap_or_else(|| reader.receive(&()).unwrap());
+                let found = frame.map(|frame| (frame.header.word, frame.payload.len));
+                prop_assert_eq!(found, waiting.pop_front());
+                loan = frame.map(|frame| (frame.payload, bytes(frame.header.word, frame.payload.len)));
+            }
+        }
+    }
+
+    #[test]
+    fn no_mark_leads_the_reader_outside_the_ring(
+        contents in prop_oneof![0..2 * IN_BULK, IN_BULK..IN_BULK + 2 * MAX_FRAME as u32],
+        start: u32,
+    ) {
+        let (mapping, _, mut reader) = ring();
+        // SAFETY: the mapping is a ring, and a slot's body is aligned.
+        unsafe {
+            let memory = Memory::new(mapping.span());
+            memory.slot(0).body().cast::<u32>().write(start);
+            memory.slot(0).mark.as_ptr().write(stamp(0) | contents);
+        }
+        match reader.receive(&()) {
+            Ok(frame) => {
+                let payload = frame.unwrap().payload;
+                let end = payload.address.addr() - mapping.span().address.addr() + payload.len;
+                prop_assert!(end <= SIZE && payload.len <= MAX_FRAME);
+                prop_assert_eq!(payload.len as u32, contents & !IN_BULK);
+            }
+            Err(error) => prop_assert_eq!(error.kind(), ErrorKind::Protocol),
+        }
+    }
+}
+
+#[test]
+fn a_reader_that_claims_more_than_was_sent_is_an_error() {
+    for freed in [u64::from(SLOTS) + 1, 64 << 32] {
+        let (mapping, mut writer, _) = ring();
+        while send(&mut writer, 0, &[]) {}
+        // SAFETY: the position is the ring's first field.
+        unsafe { mapping.span().address.cast::<u64>().write(freed) };
+        assert_eq!(writer.reserve(0).unwrap_err().kind(), ErrorKind::Protocol);
+    }
+}
+
+#[test]
+fn a_full_ring_stays_full_as_the_byte_position_wraps() {
+    let (_mapping, mut writer, mut reader) = ring();
+    let len = MAX_FRAME - 100;
+    for _ in 0..u32::MAX / BULK_BYTES + 10 {
+        let mut sent = Vec::new();
+        while let Some(room) = writer.reserve(len).unwrap() {
+            writer.commit(Header::default(), len, &());
+            assert!(!sent.contains(&room));
+            sent.push(room);
+        }
+        assert!(sent.len() >= BULK_BYTES as usize / MAX_FRAME - 1);
+        let received = std::iter::from_fn(|| reader.receive(&()).unwrap());
+        assert!(received.map(|frame| frame.payload).eq(sent));
+    }
+}
