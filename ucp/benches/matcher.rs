@@ -1,6 +1,6 @@
 //! The cost of one match, from 10 to 100,000 queued entries, with MPI's tags and wildcards.
 
-#![expect(dead_code, missing_docs, reason = "only a part of the matcher is measured")]
+#![allow(unused, reason = "only a part of the matcher is measured, and its tests are not run")]
 
 #[path = "../src/tag/lists.rs"]
 mod lists;

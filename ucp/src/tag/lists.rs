@@ -39,7 +39,7 @@ impl Default for List {
 }
 
 impl List {
-    #[inline(always)]
+    #[inline]
     pub fn push(&mut self, links: &mut [impl AsMut<Link>], slot: u32) {
         let previous = std::mem::replace(&mut self.last, slot);
         *links[slot as usize].as_mut() = Link { previous, next: NONE };
@@ -49,7 +49,7 @@ impl List {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn unlink(&mut self, links: &mut [impl AsMut<Link>], slot: u32) {
         let Link { previous, next } = *links[slot as usize].as_mut();
         match links.get_mut(previous as usize) {
@@ -67,7 +67,7 @@ impl List {
 pub struct Node<T> {
     /// Its place in a list; for a free slot, `next` is the next free one.
     pub link: Link,
-    /// Its age: later values have higher numbers, and none has zero.
+    /// Its age: later values have higher numbers.
     pub sequence: u64,
     value: Option<T>,
 }
@@ -82,29 +82,26 @@ impl<T> AsMut<Link> for Node<T> {
 pub struct Pool<T> {
     pub nodes: Vec<Node<T>>,
     free: u32,
-    sequence: u64,
 }
 
 impl<T> Default for Pool<T> {
     fn default() -> Self {
-        Self { nodes: Vec::new(), free: NONE, sequence: 0 }
+        Self { nodes: Vec::new(), free: NONE }
     }
 }
 
 impl<T> Pool<T> {
-    /// Stores `value` at the end of `list`, and returns its slot and sequence number.
-    #[inline(always)]
-    pub fn push(&mut self, list: &mut List, value: T) -> (u32, u64) {
+    /// Stores `value` at the end of `list`, and returns its slot.
+    #[inline]
+    pub fn push(&mut self, list: &mut List, sequence: u64, value: T) -> u32 {
         if self.free as usize >= self.nodes.len() {
             self.grow();
         }
-        let (slot, sequence) = (self.free, self.sequence + 1);
+        let slot = self.free;
         let node = &mut self.nodes[slot as usize];
-        (self.free, self.sequence, node.sequence) = (node.link.next, sequence, sequence);
-        // The slot is free, so there is nothing to drop.
-        std::mem::forget(node.value.replace(value));
+        (self.free, node.sequence, node.value) = (node.link.next, sequence, Some(value));
         list.push(&mut self.nodes, slot);
-        (slot, sequence)
+        slot
     }
 
     #[cold]
@@ -115,7 +112,7 @@ impl<T> Pool<T> {
     }
 
     /// Takes out the value in `slot`, which is in `list`.
-    #[inline(always)]
+    #[inline]
     pub fn remove(&mut self, list: &mut List, slot: u32) -> Option<T> {
         list.unlink(&mut self.nodes, slot);
         let node = &mut self.nodes[slot as usize];
@@ -132,8 +129,13 @@ impl<T> Pool<T> {
         Some(slot)
     }
 
+    /// Whether `slot` still holds the value that was numbered `sequence`.
+    pub fn holds(&self, slot: u32, sequence: u64) -> bool {
+        self.get(slot).is_some() && self[slot].sequence == sequence
+    }
+
     /// The value in `slot`, which may be free or [`NONE`].
-    #[inline(always)]
+    #[inline]
     pub fn get(&self, slot: u32) -> Option<&T> {
         self.nodes.get(slot as usize)?.value.as_ref()
     }
@@ -142,7 +144,7 @@ impl<T> Pool<T> {
 impl<T> Index<u32> for Pool<T> {
     type Output = Node<T>;
 
-    #[inline(always)]
+    #[inline]
     fn index(&self, slot: u32) -> &Node<T> {
         &self.nodes[slot as usize]
     }

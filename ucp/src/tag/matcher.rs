@@ -1,10 +1,11 @@
 //! Tag matching: receives that wait for a message, and messages that wait for a receive.
 //!
 //! Both queues yield their oldest match, at a cost that does not grow with their length. An entry
-//! starts in a plain list whose front is tried first, so traffic that arrives in order is never
+//! starts in a plain queue whose front is tried first, so traffic that arrives in order is never
 //! hashed. Only an entry that a search has to pass is filed under a key, and no search of the same
 //! *class* (the same mask, with or without a source) passes it again.
 
+use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 use std::hash::{Hash, Hasher};
 use std::num::NonZeroU64;
@@ -108,30 +109,29 @@ impl Buckets {
     }
 }
 
-/// Names a posted receive. Once that is matched or cancelled, it names nothing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ticket {
-    slot: u32,
-    /// The low half of the sequence number.
-    stamp: u32,
-}
+/// Names a posted receive by its place in the order of posting. Once the receive is matched or
+/// cancelled, it names nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ticket(u64);
 
 /// Receives that wait for a message.
 pub struct Posted<T: Copy> {
-    pool: Pool<(Selector, T)>,
     /// The receives that no search has passed. They are younger than every filed one.
-    fresh: List,
+    fresh: VecDeque<(Selector, T)>,
+    /// How many receives have been posted.
+    count: u64,
+    pool: Pool<(Selector, T)>,
     filed: Buckets,
-    /// The sequence number of the receive that was filed last.
-    filed_through: u64,
     /// The classes of the filed receives, and how many each has.
     classes: Vec<(Class, usize)>,
+    /// The slot of each filed receive, oldest first, among those of some that have gone since.
+    slots: Vec<(Ticket, u32)>,
 }
 
 impl<T: Copy> Default for Posted<T> {
     fn default() -> Self {
-        let (pool, fresh, filed) = Default::default();
-        Self { pool, fresh, filed, filed_through: 0, classes: Vec::new() }
+        let (fresh, count, pool, filed, classes, slots) = Default::default();
+        Self { fresh, count, pool, filed, classes, slots }
     }
 }
 
@@ -139,28 +139,34 @@ impl<T: Copy> Posted<T> {
     /// Adds a receive, as the youngest.
     #[inline(always)]
     pub fn push(&mut self, selector: Selector, value: T) -> Ticket {
-        let (slot, sequence) = self.pool.push(&mut self.fresh, (selector, value));
-        Ticket { slot, stamp: sequence as u32 }
+        self.fresh.push_back((selector, value));
+        self.count += 1;
+        Ticket(self.count)
     }
 
     /// Takes out the oldest receive that accepts `envelope`.
     #[inline(always)]
     pub fn take_match(&mut self, envelope: Envelope) -> Option<T> {
-        let first = self.fresh.first;
-        if self.classes.is_empty() && self.pool.get(first)?.0.accepts(envelope) {
-            return self.take_fresh(first);
+        if self.classes.is_empty() && self.fresh.front()?.0.accepts(envelope) {
+            return self.fresh.pop_front().map(|(_, value)| value);
         }
         self.search(envelope)
     }
 
     /// Takes out a receive, unless it has been matched or cancelled.
-    pub fn cancel(&mut self, Ticket { slot, stamp }: Ticket) -> Option<T> {
-        self.pool.get(slot)?;
-        match self.pool[slot].sequence {
-            sequence if sequence as u32 != stamp => None,
-            sequence if sequence > self.filed_through => self.take_fresh(slot),
-            _ => self.take_filed(slot),
+    pub fn cancel(&mut self, ticket: Ticket) -> Option<T> {
+        while self.last_taken() < ticket {
+            let (selector, value) = self.fresh.pop_front()?;
+            self.file(selector, value);
         }
+        let place = self.slots.binary_search_by_key(&ticket, |&(ticket, _)| ticket).ok()?;
+        let slot = self.slots[place].1;
+        self.pool.holds(slot, ticket.0).then(|| self.take_filed(slot))?
+    }
+
+    /// The ticket of the receive that last left `fresh`.
+    fn last_taken(&self) -> Ticket {
+        Ticket(self.count - self.fresh.len() as u64)
     }
 
     #[inline(never)]
@@ -170,24 +176,26 @@ impl<T: Copy> Posted<T> {
             return self.take_filed(oldest);
         }
         loop {
-            let slot = self.fresh.first;
-            let selector = self.pool.get(slot)?.0;
+            let (selector, value) = self.fresh.pop_front()?;
             if selector.accepts(envelope) {
-                return self.take_fresh(slot);
+                return Some(value);
             }
-            self.fresh.unlink(&mut self.pool.nodes, slot);
-            self.filed.list(selector.key()).push(&mut self.pool.nodes, slot);
-            self.filed_through = self.pool[slot].sequence;
-            match self.classes.iter_mut().find(|(class, _)| *class == selector.class()) {
-                Some((_, count)) => *count += 1,
-                None => self.classes.push((selector.class(), 1)),
-            }
+            self.file(selector, value);
         }
     }
 
-    #[inline(always)]
-    fn take_fresh(&mut self, slot: u32) -> Option<T> {
-        self.pool.remove(&mut self.fresh, slot).map(|(_, value)| value)
+    /// Files the receive that last left `fresh`.
+    fn file(&mut self, selector: Selector, value: T) {
+        if self.slots.len() > 2 * self.pool.nodes.len() {
+            self.slots.retain(|&(ticket, slot)| self.pool.holds(slot, ticket.0));
+        }
+        let ticket = self.last_taken();
+        let slot = self.pool.push(self.filed.list(selector.key()), ticket.0, (selector, value));
+        self.slots.push((ticket, slot));
+        match self.classes.iter_mut().find(|(class, _)| *class == selector.class()) {
+            Some((_, count)) => *count += 1,
+            None => self.classes.push((selector.class(), 1)),
+        }
     }
 
     fn take_filed(&mut self, slot: u32) -> Option<T> {
@@ -217,8 +225,13 @@ struct Index {
 
 /// Messages that wait for a receive.
 pub struct Unexpected<T> {
+    /// The messages that came after the last search. They are younger than those in the pool.
+    fresh: VecDeque<(Envelope, T)>,
     pool: Pool<(Envelope, T)>,
+    /// The pool's messages, oldest first.
     arrived: List,
+    /// How many messages have entered the pool.
+    count: u64,
     /// The first `active` are in use. The others are empty, and kept for their memory.
     indexes: Vec<Index>,
     active: usize,
@@ -228,8 +241,8 @@ pub struct Unexpected<T> {
 
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
-        let (pool, arrived) = Default::default();
-        Self { pool, arrived, indexes: Vec::new(), active: 0, passed: 0 }
+        let (fresh, pool, arrived) = Default::default();
+        Self { fresh, pool, arrived, count: 0, indexes: Vec::new(), active: 0, passed: 0 }
     }
 }
 
@@ -237,43 +250,63 @@ impl<T> Unexpected<T> {
     /// Adds a message, as the youngest.
     #[inline]
     pub fn push(&mut self, envelope: Envelope, value: T) {
-        self.pool.push(&mut self.arrived, (envelope, value));
+        self.fresh.push_back((envelope, value));
     }
 
     /// Whether no message waits.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.arrived.first == NONE
+        self.fresh.is_empty() && self.arrived.first == NONE
     }
 
     /// The oldest message that `selector` accepts.
     #[inline]
     pub fn peek(&mut self, selector: Selector) -> Option<(Envelope, &T)> {
-        let slot = self.find(selector)?;
-        self.pool.get(slot).map(|(envelope, value)| (*envelope, value))
+        let (envelope, value) = if self.is_next(selector)? {
+            self.fresh.front()?
+        } else {
+            let slot = self.search(selector)?;
+            self.pool.get(slot)?
+        };
+        Some((*envelope, value))
     }
 
     /// Takes out the oldest message that `selector` accepts.
     #[inline(always)]
     pub fn take_match(&mut self, selector: Selector) -> Option<(Envelope, T)> {
-        let slot = self.find(selector)?;
+        if self.is_next(selector)? {
+            return self.fresh.pop_front();
+        }
+        let slot = self.search(selector)?;
         self.take(slot)
     }
 
     /// Takes out the oldest message that passes `test`. It looks at every older one.
     pub fn remove_where(&mut self, mut test: impl FnMut(Envelope, &T) -> bool) -> Option<T> {
+        self.pool_fresh();
         let slot = self.pool.find(self.arrived, |(envelope, value)| test(*envelope, value))?;
         self.take(slot).map(|(_, value)| value)
     }
 
+    /// Whether the oldest message is fresh and `selector` accepts it; `None` if none waits.
     #[inline(always)]
-    fn find(&mut self, selector: Selector) -> Option<u32> {
-        let first = self.arrived.first;
-        if selector.accepts(self.pool.get(first)?.0) { Some(first) } else { self.search(selector) }
+    fn is_next(&self, selector: Selector) -> Option<bool> {
+        Some(self.arrived.first == NONE && selector.accepts(self.fresh.front()?.0))
+    }
+
+    fn pool_fresh(&mut self) {
+        while let Some(message) = self.fresh.pop_front() {
+            self.count += 1;
+            self.pool.push(&mut self.arrived, self.count, message);
+        }
     }
 
     #[inline(never)]
     fn search(&mut self, selector: Selector) -> Option<u32> {
+        self.pool_fresh();
+        if selector.accepts(self.pool.get(self.arrived.first)?.0) {
+            return Some(self.arrived.first);
+        }
         let Some(place) = self.index_for(selector.class()) else { return self.scan(selector) };
         let index = &mut self.indexes[place];
         if let Some(slot) = index.filed.first(selector.key()) {
@@ -323,18 +356,9 @@ impl<T> Unexpected<T> {
         })
     }
 
-    #[inline(always)]
-    fn take(&mut self, slot: u32) -> Option<(Envelope, T)> {
-        if self.active > 0 {
-            self.unfile(slot);
-        }
-        self.pool.remove(&mut self.arrived, slot)
-    }
-
     #[inline(never)]
-    fn unfile(&mut self, slot: u32) {
-        let Some(&(envelope, _)) = self.pool.get(slot) else { return };
-        let node = &self.pool[slot];
+    fn take(&mut self, slot: u32) -> Option<(Envelope, T)> {
+        let (envelope, node) = (self.pool.get(slot)?.0, &self.pool[slot]);
         for index in &mut self.indexes[..self.active] {
             if index.last != NONE && node.sequence <= self.pool[index.last].sequence {
                 let key = index.class.key(envelope);
@@ -347,6 +371,7 @@ impl<T> Unexpected<T> {
         if self.arrived.first == self.arrived.last {
             self.active = 0;
         }
+        self.pool.remove(&mut self.arrived, slot)
     }
 }
 
