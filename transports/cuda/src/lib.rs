@@ -1,1 +1,27 @@
-//! UCR's CUDA transports.
+//! UCR's CUDA transports. libcuda is loaded at run time, so one binary runs with or without it.
+//!
+//! - [`CudaCopy`] recognises GPU memory, orders transfers with the application's streams, and copies
+//!   between the GPU and the host.
+//! - [`CudaIpc`] moves messages between GPU buffers on one host, without leaving the GPUs.
+//!
+//! The buffer decides, not the thread: every call finds its context from the pointer, and leaves the
+//! caller's current context as it was.
+
+mod context;
+mod device;
+mod driver;
+mod gate;
+mod ipc;
+mod kernel;
+mod memory;
+mod pointer;
+mod queue;
+mod servant;
+mod settle;
+mod signal;
+mod staging;
+mod stall;
+
+pub use cudarc;
+pub use device::CudaCopy;
+pub use ipc::CudaIpc;

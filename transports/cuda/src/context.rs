@@ -1,0 +1,247 @@
+//! The application's CUDA contexts, and what UCR keeps in each.
+//!
+//! The application may destroy or reset a context between transfers. That takes UCR's streams with it,
+//! and a new context may get the same handle. So state is found by the context's id, is never handed
+//! back to the driver, and is used only for a live buffer or after [`Context::is_alive`].
+
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::sys;
+use ucs::{Result, error};
+
+use crate::driver::{Handle, call, get, lock};
+use crate::kernel::Kernels;
+use crate::pointer::Place;
+use crate::queue::Lanes;
+use crate::servant::Servant;
+use crate::staging::{Pinned, Pool};
+use crate::{gate, settle};
+
+static CONTEXTS: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
+
+/// A device's name in every process.
+pub type Uuid = [u8; 16];
+
+/// One context, as UCR uses it.
+pub struct Context {
+    handle: Handle<sys::CUctx_st>,
+    id: u64,
+    is_primary: bool,
+    pub ordinal: i32,
+    pub uuid: Uuid,
+    /// Where the GPU counts finished copies. Its registration ends with the context.
+    pub counters: Pinned,
+    pub lanes: Lanes,
+    pub kernels: Kernels,
+    pub servant: Servant,
+    pub gates: Mutex<gate::Gates>,
+    pub settled: Mutex<settle::Settled>,
+    pub staging: Mutex<Pool>,
+    /// The contexts to which peer access has been tried.
+    peers: Mutex<Vec<u64>>,
+}
+
+impl Context {
+    /// The context in which to work on `place`.
+    pub fn of(place: &Place) -> Result<Arc<Self>> {
+        if place.context.is_null() {
+            return Self::on_device(place.ordinal);
+        }
+        // SAFETY: the context owns a live allocation.
+        unsafe { Self::find(place.context) }
+    }
+
+    /// A context on a device: the primary one, unless the application uses only others there.
+    pub fn on_device(ordinal: i32) -> Result<Arc<Self>> {
+        let known = |primary: bool| {
+            let suits = |context: &&Arc<Self>| {
+                (context.ordinal, context.is_primary) == (ordinal, primary) && context.is_alive()
+            };
+            lock(&CONTEXTS).iter().find(suits).cloned()
+        };
+        if let Some(primary) = known(true) {
+            return Ok(primary);
+        }
+        // SAFETY: the handles come straight from the driver.
+        unsafe {
+            if let Some(primary) = active_primary(ordinal)? {
+                return Self::find(primary);
+            }
+            if let Some(other) = known(false) {
+                return Ok(other);
+            }
+            if let Some(current) = current().filter(|_| get!(cuCtxGetDevice()) == Ok(ordinal)) {
+                return Self::find(current);
+            }
+            // Memory cannot be copied without a context, so this one is kept from now on.
+            Self::find(get!(cuDevicePrimaryCtxRetain(ordinal))?)
+        }
+    }
+
+    /// The state for `handle`, made on first use.
+    ///
+    /// # Safety
+    /// The context is live.
+    pub unsafe fn find(handle: sys::CUcontext) -> Result<Arc<Self>> {
+        let mut id = 0;
+        // SAFETY: passed on to the caller.
+        unsafe { call!(cuCtxGetId(handle, &mut id)) }?;
+        let mut contexts = lock(&CONTEXTS);
+        if let Some(context) = contexts.iter().find(|context| context.id == id) {
+            return Ok(context.clone());
+        }
+        contexts.retain(|context| context.is_alive());
+        // SAFETY: passed on to the caller.
+        let context = Arc::new(unsafe { Self::new(handle, id) }?);
+        contexts.push(context.clone());
+        Ok(context)
+    }
+
+    #[cold]
+    unsafe fn new(handle: sys::CUcontext, id: u64) -> Result<Self> {
+        // SAFETY: the caller vouches for the context.
+        let bound = unsafe { Bound::to(handle) }?;
+        // SAFETY: a context is current.
+        let ordinal = unsafe { get!(cuCtxGetDevice()) }?;
+        Ok(Self {
+            handle: Handle(handle),
+            id,
+            is_primary: active_primary(ordinal)? == Some(handle),
+            ordinal,
+            uuid: uuid(ordinal)?,
+            counters: Pinned::new(&bound, ucs::os::page_size())?,
+            lanes: Lanes::default(),
+            kernels: Kernels::default(),
+            servant: Servant::default(),
+            gates: Mutex::default(),
+            settled: Mutex::default(),
+            staging: Mutex::default(),
+            peers: Mutex::default(),
+        })
+    }
+
+    /// Every live context. The state of the others is let go.
+    pub fn all() -> Vec<Arc<Self>> {
+        let mut contexts = lock(&CONTEXTS);
+        contexts.retain(|context| context.is_alive());
+        contexts.clone()
+    }
+
+    /// Whether the context still exists. This does not touch its handle.
+    pub fn is_alive(&self) -> bool {
+        self.counters.is_registered()
+    }
+
+    /// Fails if the context has been destroyed or reset.
+    pub fn check_alive(&self) -> Result<()> {
+        match self.is_alive() {
+            true => Ok(()),
+            false => Err(error!(Io, "a CUDA context was destroyed or reset during the transfer")),
+        }
+    }
+
+    /// Makes this context current for a while. The caller knows that it is alive.
+    pub fn bind(&self) -> Result<Bound> {
+        // SAFETY: see the module's rule.
+        unsafe { Bound::to(self.handle.0) }
+    }
+
+    /// Whether `handle` names this live context.
+    pub fn is(&self, handle: sys::CUcontext) -> bool {
+        self.handle.0 == handle
+    }
+
+    /// Whether a kernel in this context can read and write `place`.
+    pub fn reaches(&self, place: &Place) -> bool {
+        self.is(place.context) || (place.context.is_null() && place.ordinal == self.ordinal)
+    }
+
+    /// Lets copies from `place` go straight between the devices, if they can. Otherwise the driver
+    /// passes them through the host.
+    pub fn approach(&self, place: &Place) -> Result<()> {
+        if place.ordinal == self.ordinal || place.context.is_null() {
+            return Ok(());
+        }
+        let other = Self::of(place)?;
+        let mut peers = lock(&self.peers);
+        if !peers.contains(&other.id) {
+            peers.push(other.id);
+            let _bound = self.bind()?;
+            // SAFETY: both contexts own live allocations.
+            unsafe {
+                if get!(cuDeviceCanAccessPeer(self.ordinal, other.ordinal))? == 0 {
+                    let (to, from) = (self.ordinal, other.ordinal);
+                    ucs::log!(
+                        Info,
+                        "GPU {to} cannot reach GPU {from}: copies pass through the host"
+                    );
+                } else {
+                    // The application may have enabled it already.
+                    let _ = sys::cuCtxEnablePeerAccess(other.handle.0, 0);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The calling thread's context, if it has a live one.
+pub fn current() -> Option<sys::CUcontext> {
+    // SAFETY: the calls need no context, and a thread keeps a destroyed one's handle valid.
+    unsafe {
+        let handle = get!(cuCtxGetCurrent()).ok().filter(|handle| !handle.is_null())?;
+        (sys::cuCtxGetId(handle, &mut 0) == sys::CUresult::CUDA_SUCCESS).then_some(handle)
+    }
+}
+
+/// A device's UUID.
+pub fn uuid(ordinal: i32) -> Result<Uuid> {
+    // SAFETY: the call needs no context.
+    Ok(unsafe { get!(cuDeviceGetUuid_v2(ordinal)) }?.bytes.map(|byte| byte as u8))
+}
+
+/// A device's primary context, if the application has started it.
+fn active_primary(ordinal: i32) -> Result<Option<sys::CUcontext>> {
+    let mut active = 0;
+    // SAFETY: the calls need no context, and the application's own reference keeps this one.
+    unsafe {
+        call!(cuDevicePrimaryCtxGetState(ordinal, &mut 0, &mut active))?;
+        if active == 0 {
+            return Ok(None);
+        }
+        let handle = get!(cuDevicePrimaryCtxRetain(ordinal))?;
+        call!(cuDevicePrimaryCtxRelease_v2(ordinal)).map(|()| Some(handle))
+    }
+}
+
+/// Proof that a context is current on this thread. Dropping it puts the previous one back.
+pub struct Bound {
+    capture_mode: sys::CUstreamCaptureMode,
+    thread: PhantomData<*mut ()>,
+}
+
+impl Bound {
+    /// # Safety
+    /// The context is live.
+    pub unsafe fn to(handle: sys::CUcontext) -> Result<Self> {
+        // In any other mode, UCR's calls would break a graph capture on an unrelated stream.
+        let mut capture_mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: passed on to the caller.
+        unsafe {
+            call!(cuCtxPushCurrent_v2(handle))?;
+            let _ = sys::cuThreadExchangeStreamCaptureMode(&mut capture_mode);
+        }
+        Ok(Self { capture_mode, thread: PhantomData })
+    }
+}
+
+impl Drop for Bound {
+    fn drop(&mut self) {
+        // SAFETY: these undo the calls in `to`, on the same thread.
+        unsafe {
+            let _ = sys::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);
+            let _ = sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut());
+        }
+    }
+}

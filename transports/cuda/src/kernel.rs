@@ -1,0 +1,116 @@
+//! Loading and launching the kernels of `kernel.ptx`.
+//!
+//! The driver's own copy within a GPU is a kernel launch for each piece, 5 µs apart even in a
+//! `cuMemcpyBatchAsync`. One launch that takes a list makes many short copies in the time of one.
+
+use std::ffi::{CStr, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys;
+use ucs::Result;
+
+use crate::context::Bound;
+use crate::driver::{Handle, call, get};
+use crate::stall;
+
+const SOURCE: &str = concat!(include_str!("kernel.ptx"), "\0");
+const THREADS: u32 = 256;
+/// The most moves in one launch.
+pub const LIST: usize = 128;
+/// The blocks of the servant.
+pub const SERVANT_BLOCKS: usize = 16;
+
+/// A copy as the kernels read it.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Order {
+    pub from: u64,
+    pub to: u64,
+    pub len: u64,
+}
+
+/// The kernels in one context, loaded on first need.
+#[derive(Default)]
+pub struct Kernels(OnceLock<Result<Loaded>>);
+
+pub struct Loaded {
+    copy_list: Handle<sys::CUfunc_st>,
+    serve: Handle<sys::CUfunc_st>,
+}
+
+impl Kernels {
+    /// The kernels, if they are loaded or can be without waiting for the application's work.
+    pub fn if_at_hand(&self, bound: &Bound) -> Option<&Loaded> {
+        self.0.get().or_else(|| stall::if_quiet(bound, || self.load(bound)))?.as_ref().ok()
+    }
+
+    /// The kernels, unless loading them would have to wait for a gate.
+    pub fn waiting(&self, bound: &Bound) -> Option<&Result<Loaded>> {
+        self.0.get().or_else(|| stall::unless_vetoed(|| self.load(bound)))
+    }
+
+    fn load(&self, _bound: &Bound) -> &Result<Loaded> {
+        // SAFETY: a context is current, and the strings end in NUL.
+        let load = || unsafe {
+            let module = get!(cuModuleLoadData(SOURCE.as_ptr().cast()))?;
+            let find = |name: &CStr| get!(cuModuleGetFunction(module, name.as_ptr())).map(Handle);
+            Ok(Loaded { copy_list: find(c"ucr_copy_list")?, serve: find(c"ucr_serve")? })
+        };
+        self.0.get_or_init(|| {
+            load().inspect_err(|error: &ucs::Error| {
+                ucs::log!(Info, "short GPU copies are not batched: {error}");
+            })
+        })
+    }
+}
+
+impl Loaded {
+    /// Makes up to [`LIST`] copies on `stream`.
+    ///
+    /// # Safety
+    /// The stream's context is current, and its kernels reach the memory until they end.
+    pub unsafe fn copy_list(&self, stream: sys::CUstream, orders: &[Order]) -> Result<()> {
+        const BYTES_PER_BLOCK: u64 = 16 << 10;
+        let mut list = [Order::default(); LIST];
+        list[..orders.len()].copy_from_slice(orders);
+        let longest = orders.iter().map(|order| order.len).max().unwrap_or(1);
+        let grid = (longest.div_ceil(BYTES_PER_BLOCK) as u32, orders.len() as u32);
+        // SAFETY: passed on to the caller.
+        unsafe { launch(&self.copy_list, grid, stream, list.as_mut_ptr().cast()) }
+    }
+
+    /// Starts a servant on `stream`.
+    ///
+    /// # Safety
+    /// The stream's context is current, and `mailbox` stays mapped in it.
+    pub unsafe fn serve(&self, stream: sys::CUstream, mut mailbox: u64) -> Result<()> {
+        let grid = (SERVANT_BLOCKS as u32, 1);
+        // SAFETY: passed on to the caller.
+        unsafe { launch(&self.serve, grid, stream, (&raw mut mailbox).cast()) }
+    }
+}
+
+unsafe fn launch(
+    kernel: &Handle<sys::CUfunc_st>,
+    (x, y): (u32, u32),
+    stream: sys::CUstream,
+    mut argument: *mut c_void,
+) -> Result<()> {
+    // SAFETY: each kernel has one parameter, which the driver copies before it returns.
+    unsafe {
+        call!(cuLaunchKernel(
+            kernel.0,
+            x,
+            y,
+            1,
+            THREADS,
+            1,
+            1,
+            0,
+            stream,
+            &mut argument,
+            ptr::null_mut()
+        ))
+    }
+}

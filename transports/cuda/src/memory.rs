@@ -1,0 +1,135 @@
+//! GPU memory that UCR allocates or maps.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use cudarc::driver::sys;
+use ucs::{MemoryKind, Result, Span, error};
+
+use crate::context::{self, Context};
+use crate::driver::{call, get};
+use crate::stall;
+
+/// An allocation made for the application.
+pub struct Allocated {
+    context: Arc<Context>,
+    span: Span,
+}
+
+impl Allocated {
+    /// Allocates in the calling thread's context, else on the first device.
+    pub fn new(kind: MemoryKind, len: usize) -> Result<Self> {
+        // SAFETY: the first call has no precondition, and `current` returns a live context.
+        let context = unsafe {
+            call!(cuInit(0))?;
+            context::current()
+                .map_or_else(|| Context::on_device(0), |current| Context::find(current))?
+        };
+        let _bound = context.bind()?;
+        let global = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
+        // SAFETY: a context is current.
+        let address = unsafe {
+            match kind {
+                MemoryKind::Cuda => get!(cuMemAlloc_v2(len.max(1))),
+                MemoryKind::CudaManaged => get!(cuMemAllocManaged(len.max(1), global)),
+                MemoryKind::Host => Err(error!(InvalidInput, "CUDA does not provide it")),
+            }
+        };
+        let address = address.map_err(|error| {
+            error.context(format_args!("cannot allocate {len} bytes of {kind} memory"))
+        })?;
+        Ok(Self { context, span: Span::new(address as *const u8, len) })
+    }
+}
+
+impl uct::Allocation for Allocated {
+    fn span(&self) -> Span {
+        self.span
+    }
+}
+
+impl Drop for Allocated {
+    fn drop(&mut self) {
+        let address = self.span.address as u64;
+        stall::release(self.context.clone(), move || {
+            // SAFETY: the allocation belongs to the current context, and its owner is done with it.
+            let _ = unsafe { sys::cuMemFree_v2(address) };
+        });
+    }
+}
+
+/// One chunk of virtual memory, mapped for one device. It belongs to no context, and unmapping it
+/// stalls nothing.
+pub struct Chunk {
+    pub address: u64,
+    size: usize,
+}
+
+impl Chunk {
+    /// New memory that can be exported as a descriptor. `size` is a multiple of 2 MiB.
+    pub fn create(ordinal: i32, size: usize) -> Result<Self> {
+        // SAFETY: all zeros is valid for each field, and the call needs no context.
+        unsafe {
+            let mut properties: sys::CUmemAllocationProp = std::mem::zeroed();
+            properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+            properties.requestedHandleTypes = DESCRIPTOR;
+            properties.location = location(ordinal);
+            Self::map(get!(cuMemCreate(size, &properties, 0))?, ordinal, size)
+        }
+    }
+
+    /// Maps another process's chunk.
+    ///
+    /// # Safety
+    /// `shared` is what `cuMemImportFromShareableHandle` expects for `kind`.
+    pub unsafe fn import(
+        shared: *mut c_void,
+        kind: sys::CUmemAllocationHandleType,
+        ordinal: i32,
+        size: usize,
+    ) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        unsafe { Self::map(get!(cuMemImportFromShareableHandle(shared, kind))?, ordinal, size) }
+    }
+
+    /// Takes `handle` over.
+    unsafe fn map(
+        handle: sys::CUmemGenericAllocationHandle,
+        ordinal: i32,
+        size: usize,
+    ) -> Result<Self> {
+        let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let access = sys::CUmemAccessDesc { location: location(ordinal), flags };
+        // SAFETY: the range is this function's own, and the driver checks `size` against the handle.
+        unsafe {
+            let mapped = get!(cuMemAddressReserve(size, 0, 0, 0)).and_then(|address| {
+                let chunk = Self { address, size };
+                call!(cuMemMap(address, size, 0, handle, 0))?;
+                call!(cuMemSetAccess(address, size, &access, 1)).map(|()| chunk)
+            });
+            let _ = sys::cuMemRelease(handle);
+            mapped
+        }
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        // SAFETY: the range is this chunk's, and no copy uses it.
+        unsafe {
+            let _ = sys::cuMemUnmap(self.address, self.size);
+            let _ = sys::cuMemAddressFree(self.address, self.size);
+        }
+    }
+}
+
+/// A chunk that is shared as a file descriptor.
+pub const DESCRIPTOR: sys::CUmemAllocationHandleType = sys::CUmemAllocationHandleType_enum(1);
+/// A chunk that is shared as 64 bytes, which CUDA 12.3 brought.
+pub const FABRIC: sys::CUmemAllocationHandleType = sys::CUmemAllocationHandleType_enum(8);
+
+fn location(ordinal: i32) -> sys::CUmemLocation {
+    let device = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
+    // SAFETY: it is a type and an ordinal in every version, though cudarc's field names differ.
+    unsafe { std::mem::transmute([device, ordinal]) }
+}

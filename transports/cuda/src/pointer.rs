@@ -1,0 +1,203 @@
+//! What the driver knows about an address.
+//!
+//! Addresses are reused, so the driver is asked every time. It describes freed GPU memory as it does
+//! `malloc`'d memory; the two differ in that the processor cannot read the first.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+
+use cudarc::driver::sys::CUpointer_attribute::{self, *};
+use cudarc::driver::sys::{self, CUresult};
+use ucs::{MemoryKind, Result, Span, error};
+
+/// Where memory that the driver knows came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allocator {
+    /// Pinned or registered host memory.
+    Pinned,
+    /// `cuMemAlloc`, or a mapping of another process's.
+    Plain,
+    /// `cuMemAllocManaged`.
+    Managed,
+    /// A stream-ordered pool.
+    Pool,
+    /// One chunk of a `cuMemMap` range.
+    Virtual,
+}
+
+/// One allocation, or one chunk of a virtual range.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub allocator: Allocator,
+    /// The context that owns it. Pool and virtual memory have none.
+    pub context: sys::CUcontext,
+    pub ordinal: i32,
+    /// A number that no other allocation of this process has had, or will have.
+    pub id: u64,
+    pub base: u64,
+    pub size: u64,
+}
+
+/// Reads attributes of `address`. Those of an unknown address are zero.
+#[inline]
+pub fn attributes<const N: usize>(address: u64, mut names: [CUpointer_attribute; N]) -> [u64; N] {
+    // The driver writes narrow attributes to the low end of a value.
+    const { assert!(cfg!(target_endian = "little")) };
+    let mut values = [0u64; N];
+    let mut results = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
+    // SAFETY: each result has room for any attribute. The call needs no context.
+    let status = unsafe {
+        sys::cuPointerGetAttributes(N as u32, names.as_mut_ptr(), results.as_mut_ptr(), address)
+    };
+    if status == CUresult::CUDA_SUCCESS { values } else { [0; N] }
+}
+
+impl Place {
+    /// The allocation that holds `address`, if the driver knows one.
+    pub fn at(address: u64) -> Option<Self> {
+        let [memory, context, id, managed, ordinal, base, size] = attributes(
+            address,
+            [
+                CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                CU_POINTER_ATTRIBUTE_CONTEXT,
+                CU_POINTER_ATTRIBUTE_BUFFER_ID,
+                CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                CU_POINTER_ATTRIBUTE_RANGE_SIZE,
+            ],
+        );
+        let (context, ordinal) = (context as sys::CUcontext, ordinal as i32);
+        let place = |allocator| Self { allocator, context, ordinal, id, base, size };
+        Some(match memory {
+            0 => return None,
+            _ if managed != 0 => place(Allocator::Managed),
+            _ if memory == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u64 => place(Allocator::Pinned),
+            _ if !context.is_null() => place(Allocator::Plain),
+            _ => match attributes(
+                address,
+                [
+                    CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE,
+                    CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR,
+                    CU_POINTER_ATTRIBUTE_MAPPING_SIZE,
+                ],
+            ) {
+                // The range of virtual memory is its reservation, which may have holes.
+                [0, base, size] => Self { base, size, ..place(Allocator::Virtual) },
+                _ => place(Allocator::Pool),
+            },
+        })
+    }
+
+    /// Where `span` starts. It is an error unless all of it is allocated.
+    pub fn of(span: Span) -> Result<Self> {
+        let place = Self::at(span.address as u64).ok_or_else(|| {
+            error!(InvalidInput, "{:p} is not GPU memory; has it been freed?", span.address)
+        })?;
+        place.check_covers(span).map(|()| place)
+    }
+
+    /// This allocation, and the chunks that follow it without a hole as far as `end`.
+    pub fn chunks(self, end: u64) -> impl Iterator<Item = Self> {
+        let is_chunk = |place: &Self| place.allocator == Allocator::Virtual && place.size > 0;
+        std::iter::successors(Some(self), move |place| {
+            (place.end() < end && is_chunk(place)).then(|| Self::at(place.end()))?.filter(is_chunk)
+        })
+    }
+
+    fn end(&self) -> u64 {
+        self.base + self.size
+    }
+
+    /// Fails if `span`, which starts here, runs past the end.
+    pub fn check_covers(self, span: Span) -> Result<()> {
+        let (start, len) = (span.address as u64, span.len as u64);
+        let end = self.chunks(start.saturating_add(len)).last().unwrap_or(self).end();
+        if len <= end - start {
+            return Ok(());
+        }
+        Err(error!(
+            InvalidInput,
+            "the {len} bytes at {start:#x} run past the end of their GPU allocation, which has {} \
+             from there",
+            end - start
+        ))
+    }
+}
+
+/// What kind of memory `span` is.
+#[inline]
+pub fn locate(span: Span) -> Result<MemoryKind> {
+    static STARTED: AtomicBool = AtomicBool::new(false);
+    if !STARTED.load(Relaxed) {
+        // SAFETY: the call may precede `cuInit`, and does not start the driver.
+        if unsafe { sys::cuCtxGetCurrent(&mut ptr::null_mut()) } != CUresult::CUDA_SUCCESS {
+            return Ok(MemoryKind::Host);
+        }
+        STARTED.store(true, Relaxed);
+    }
+    if is_in_heap(span.address as usize) { Ok(MemoryKind::Host) } else { ask_driver(span) }
+}
+
+/// Whether `address` lies below the program break, where the driver can map nothing.
+fn is_in_heap(address: usize) -> bool {
+    const START_BRK_AFTER_NAME: usize = 44;
+    static START: LazyLock<Option<usize>> = LazyLock::new(|| {
+        let status = std::fs::read_to_string("/proc/self/stat").ok()?;
+        let start = status.rsplit_once(") ")?.1.split(' ').nth(START_BRK_AFTER_NAME)?;
+        start.parse().ok().filter(|start| *start != 0)
+    });
+    // SAFETY: an increment of zero only reads the break.
+    START.is_some_and(|start| {
+        start <= address && (address as isize) < unsafe { libc::sbrk(0) } as isize
+    })
+}
+
+fn ask_driver(span: Span) -> Result<MemoryKind> {
+    /// The driver takes addresses in units of this size, so a unit is the host's or the GPU's.
+    const UNIT: usize = 2 << 20;
+    /// Beside a message of this size a system call costs nothing.
+    const ALWAYS_PROBED: usize = 32 << 10;
+    /// Units that the processor could read, plus one. They only spare short messages the probe: the
+    /// kind of a live buffer never comes from here.
+    static READABLE: [AtomicUsize; 1024] = [const { AtomicUsize::new(0) }; 1024];
+
+    let unit = span.address as usize / UNIT + 1;
+    let entry = &READABLE[unit % READABLE.len()];
+    let was_readable = entry.load(Relaxed) == unit;
+    let Some(place) = Place::at(span.address as u64) else {
+        if !was_readable || span.len >= ALWAYS_PROBED {
+            check_readable(span.address)?;
+            entry.store(unit, Relaxed);
+        }
+        return Ok(MemoryKind::Host);
+    };
+    let kind = match place.allocator {
+        Allocator::Pinned => return Ok(MemoryKind::Host),
+        Allocator::Managed => MemoryKind::CudaManaged,
+        _ => MemoryKind::Cuda,
+    };
+    if was_readable {
+        entry.store(0, Relaxed);
+    }
+    place.check_covers(span).map(|()| kind)
+}
+
+fn check_readable(address: *mut u8) -> Result<()> {
+    // An invalid `how` fails with EINVAL once the kernel has read the set, and changes nothing. Unlike
+    // `process_vm_readv` this works in every sandbox, and on device files' mappings.
+    // SAFETY: the kernel checks the pointer. The aligned word lies in the page of `address`.
+    let error = unsafe {
+        libc::syscall(libc::SYS_rt_sigprocmask, -1, (address as usize & !7).max(8), 0usize, 8usize);
+        std::io::Error::last_os_error()
+    };
+    match error.raw_os_error() {
+        Some(libc::EFAULT) => Err(error!(
+            InvalidInput,
+            "{address:p} is neither GPU memory nor readable host memory; has it been freed?"
+        )),
+        _ => Ok(()),
+    }
+}

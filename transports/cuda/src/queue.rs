@@ -1,0 +1,177 @@
+//! Issuing copies, and seeing them end.
+//!
+//! Each batch is followed by a write of its number to host memory, so polling reads one word and calls
+//! no driver. That is the quickest way, and stays safe when the context has been destroyed.
+
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use cudarc::driver::sys;
+use smallvec::SmallVec;
+use ucs::{Error, Result};
+
+use crate::context::{Bound, Context};
+use crate::driver::{Handle, call, get, is_idle, lock};
+use crate::kernel::{LIST, Order};
+
+/// Copies up to this length are gathered into one launch. A longer one fills the GPU by itself.
+const LONGEST_GATHERED: u64 = 1 << 20;
+/// How often a wait asks the driver whether the context has failed.
+const CHECK_INTERVAL: Duration = Duration::from_millis(2);
+
+/// The direction of a copy. Each has a stream, so that they overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Device,
+    Upload,
+    Download,
+}
+
+/// A context's streams, each made on first use, with the number of its latest batch.
+pub type Lanes = [Mutex<Option<(Handle<sys::CUstream_st>, u32)>>; 3];
+
+/// One copy, of more than no bytes.
+#[derive(Clone, Copy)]
+pub struct Move {
+    pub order: Order,
+    /// Whether a kernel in the issuing context can reach both ends.
+    pub direct: bool,
+}
+
+/// A batch that has been issued.
+#[derive(Clone)]
+pub struct Ticket {
+    context: Arc<Context>,
+    /// The numbers at which it is done, on a lane and at the servant.
+    on_lane: Option<(Lane, u32)>,
+    at_servant: Option<u32>,
+    /// Why some of it was not issued.
+    failure: Option<Error>,
+    next_check: Instant,
+}
+
+/// A non-blocking stream whose work goes before the application's waiting kernels.
+pub fn new_stream(_bound: &Bound) -> Result<Handle<sys::CUstream_st>> {
+    let (flags, mut highest) = (sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32, 0);
+    // SAFETY: a context is current.
+    unsafe {
+        call!(cuCtxGetStreamPriorityRange(&mut 0, &mut highest))?;
+        get!(cuStreamCreateWithPriority(flags, highest)).map(Handle)
+    }
+}
+
+/// Starts `moves`, in no particular order. A failure shows when the ticket is polled.
+///
+/// # Safety
+/// The context is alive, and the memory stays valid until the ticket is ready.
+pub unsafe fn issue(context: Arc<Context>, lane: Lane, moves: &[Move]) -> Ticket {
+    // It is held throughout, so that no gate gets ahead of a copy that the servant was not given.
+    let mut held = context.servant.hold();
+    let servant = held.as_mut().filter(|servant| servant.is_on_duty());
+    let at_servant = servant.map(|servant| {
+        servant.post(moves.iter().filter(|copy| copy.direct).map(|copy| copy.order))
+    });
+    let rest = moves.iter().filter(|copy| !(copy.direct && at_servant.is_some()));
+    let mut on_lane = None;
+    let failure = match rest.clone().next() {
+        // SAFETY: passed on to the caller.
+        Some(_) => unsafe { issue_on_lane(&context, lane, rest, &mut on_lane) }.err(),
+        None => None,
+    };
+    drop(held);
+    Ticket { context, on_lane, at_servant, failure, next_check: Instant::now() + CHECK_INTERVAL }
+}
+
+unsafe fn issue_on_lane<'a>(
+    context: &Context,
+    lane: Lane,
+    moves: impl Iterator<Item = &'a Move> + Clone,
+    marker: &mut Option<(Lane, u32)>,
+) -> Result<()> {
+    let bound = context.bind()?;
+    let mut held = lock(&context.lanes[lane as usize]);
+    let (Handle(stream), number) = match &mut *held {
+        Some(made) => made,
+        none => none.insert((new_stream(&bound)?, 0)),
+    };
+    *number = number.wrapping_add(1);
+    let counter = context.counters.on_device + (lane as usize * size_of::<u32>()) as u64;
+    // SAFETY: the caller vouches for the memory, and the stream lasts as long as the context.
+    unsafe {
+        let copied = enqueue(context, &bound, *stream, moves);
+        if let Err(error) = call!(cuStreamWriteValue32_v2(*stream, counter, *number, 0)) {
+            let _ = sys::cuStreamSynchronize(*stream);
+            return Err(error);
+        }
+        *marker = Some((lane, *number));
+        copied
+    }
+}
+
+unsafe fn enqueue<'a>(
+    context: &Context,
+    bound: &Bound,
+    stream: sys::CUstream,
+    moves: impl Iterator<Item = &'a Move> + Clone,
+) -> Result<()> {
+    let is_short = |copy: &&Move| copy.direct && copy.order.len <= LONGEST_GATHERED;
+    let several = moves.clone().filter(is_short).nth(1).is_some();
+    let kernels = several.then(|| context.kernels.if_at_hand(bound)).flatten();
+    if let Some(kernels) = kernels {
+        let short: SmallVec<[_; LIST]> =
+            moves.clone().filter(is_short).map(|copy| copy.order).collect();
+        // SAFETY: the caller vouches for the memory, and `direct` for its reach.
+        short.chunks(LIST).try_for_each(|list| unsafe { kernels.copy_list(stream, list) })?;
+    }
+    for Move { order, .. } in moves.filter(|copy| kernels.is_none() || !is_short(copy)) {
+        // SAFETY: the caller vouches for the memory.
+        unsafe { call!(cuMemcpyAsync(order.to, order.from, order.len as usize, stream)) }?;
+    }
+    Ok(())
+}
+
+impl Ticket {
+    fn is_done(&self) -> bool {
+        let reached = |count: u32, number: u32| count.wrapping_sub(number) as i32 >= 0;
+        let counters = self.context.counters.words();
+        self.at_servant.is_none_or(|number| {
+            self.context
+                .servant
+                .hold()
+                .as_mut()
+                .is_none_or(|mailbox| reached(mailbox.advance(), number))
+        }) && self
+            .on_lane
+            .is_none_or(|(lane, number)| reached(counters[lane as usize].load(Acquire), number))
+    }
+
+    /// Fails if the batch will never be done. A context that has failed runs nothing more.
+    #[cold]
+    fn check(&self) -> Result<()> {
+        self.context.check_alive()?;
+        let bound = self.context.bind()?;
+        if let Some((lane, _)) = self.on_lane
+            && let Some((stream, _)) = &*lock(&self.context.lanes[lane as usize])
+        {
+            // SAFETY: the stream lasts as long as the context.
+            unsafe { is_idle(stream.0) }?;
+        }
+        self.context.servant.hold().as_ref().map_or(Ok(()), |mailbox| mailbox.check(&bound))
+    }
+}
+
+impl uct::Pending for Ticket {
+    fn poll(&mut self) -> Poll<Result<()>> {
+        if self.is_done() {
+            return Poll::Ready(self.failure.clone().map_or(Ok(()), Err));
+        }
+        let now = Instant::now();
+        if now >= self.next_check {
+            self.next_check = now + CHECK_INTERVAL;
+            self.check()?;
+        }
+        Poll::Pending
+    }
+}

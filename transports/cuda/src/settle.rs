@@ -1,0 +1,119 @@
+//! Waiting for the copies and fills that the application takes to be finished.
+//!
+//! `cudaMemset`, and `cudaMemcpy` from pageable or device memory, return while their work is still on
+//! the default stream. The first use of an allocation therefore sets `SYNC_MEMOPS`, which makes later
+//! such calls wait, and then waits for the default stream once. After that there is nothing to do.
+
+use std::ffi::c_uint;
+use std::sync::{Arc, LazyLock};
+use std::task::{Poll, Waker};
+
+use cudarc::driver::sys;
+use rustc_hash::FxHashSet;
+use ucs::{Result, Span};
+use uct::Pending;
+
+use crate::context::{self, Bound, Context};
+use crate::driver::{LEGACY_STREAM, call, get, is_capturing, is_idle, lock};
+use crate::pointer::{Allocator, Place};
+use crate::signal::Signal;
+
+/// Stands for all virtual memory, which takes `SYNC_MEMOPS` only as a flag of the context.
+const VIRTUAL: u64 = u64::MAX;
+const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
+/// Freed allocations leave their ids behind, so the set starts afresh at this size.
+const MOST_SETTLED: usize = 1 << 16;
+
+/// The ids of the allocations that have `SYNC_MEMOPS`, and no work left from before they had it.
+pub type Settled = FxHashSet<u64>;
+
+struct Settling {
+    signal: Signal,
+    context: Arc<Context>,
+    /// The id that is settled for good once the wait is over.
+    lasting: Option<u64>,
+}
+
+/// The wait that `span` needs, if any.
+pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
+    let place = Place::of(span)?;
+    let context = Context::of(&place)?;
+    let id = if place.allocator == Allocator::Virtual { VIRTUAL } else { place.id };
+    let settled = lock(&context.settled).contains(&id);
+    if settled && id != VIRTUAL {
+        return Ok(None);
+    }
+    // The work is on the default stream of the context under which it was asked for.
+    let other = context::current().filter(|current| !context.is(*current));
+    let bound = context.bind()?;
+    // SAFETY: a context is current.
+    let flags = unsafe { get!(cuCtxGetFlags()) }?;
+    // `cudaSetDeviceFlags` can clear the flag again.
+    let settled = settled && flags & CONTEXT_SYNC_MEMOPS != 0;
+    if settled && other.is_none() {
+        return Ok(None);
+    }
+    let (signal, mut lasting) = (Signal::default(), None);
+    if !settled {
+        lock(&context.settled).remove(&id);
+        let synchronous = match id {
+            VIRTUAL => set_context_flags(&bound, flags | CONTEXT_SYNC_MEMOPS),
+            _ => set_on_allocation(&bound, &place),
+        };
+        lasting = (follow_default_stream(&bound, &signal)? && synchronous).then_some(id);
+    }
+    if let Some(other) = other {
+        // SAFETY: the context is live, and current on this thread beneath ours.
+        follow_default_stream(&unsafe { Bound::to(other) }?, &signal)?;
+    }
+    let mut settling = Settling { signal, context, lasting };
+    match settling.poll() {
+        Poll::Ready(outcome) => outcome.map(|()| None),
+        Poll::Pending => Ok(Some(Box::new(settling))),
+    }
+}
+
+fn set_on_allocation(_bound: &Bound, place: &Place) -> bool {
+    let (on, attribute) = (1u32, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
+    // SAFETY: the attribute's value is an unsigned int.
+    unsafe { call!(cuPointerSetAttribute((&raw const on).cast(), attribute, place.base)) }.is_ok()
+}
+
+fn set_context_flags(_bound: &Bound, flags: c_uint) -> bool {
+    type SetFlags = unsafe extern "C" fn(c_uint) -> c_uint;
+    // SAFETY: this is the call's signature. It came with CUDA 12.1.
+    static SET: LazyLock<Option<SetFlags>> =
+        LazyLock::new(|| unsafe { sys::culib().get("cuCtxSetFlags").ok().map(|call| *call) });
+    // SAFETY: a context is current.
+    SET.is_some_and(|set| unsafe { set(flags) } == 0)
+}
+
+/// Makes `signal` wait for the default stream. Returns `false` if a graph capture forbids its use.
+fn follow_default_stream(_bound: &Bound, signal: &Signal) -> Result<bool> {
+    // SAFETY: a context is current.
+    unsafe {
+        if is_capturing(LEGACY_STREAM)? {
+            return Ok(false);
+        }
+        if !is_idle(LEGACY_STREAM)? {
+            signal.follow(LEGACY_STREAM)?;
+        }
+    }
+    Ok(true)
+}
+
+impl Pending for Settling {
+    fn poll(&mut self) -> Poll<Result<()>> {
+        std::task::ready!(self.signal.poll())?;
+        let mut settled = lock(&self.context.settled);
+        if settled.len() >= MOST_SETTLED {
+            settled.clear();
+        }
+        settled.extend(self.lasting);
+        Poll::Ready(Ok(()))
+    }
+
+    fn wake(&mut self, waker: &Waker) -> bool {
+        self.signal.wake(waker)
+    }
+}
