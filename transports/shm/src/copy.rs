@@ -1,8 +1,11 @@
-//! Copies into a ring.
+//! Copies into a ring, and the hint that readies its cache lines for them.
 
+use std::arch::asm;
 use std::ptr;
 
 use ucs::Span;
+
+use crate::ring::CACHE_LINE;
 
 /// Copies up to 128 bytes with no call, so that its caller need not save registers.
 ///
@@ -37,5 +40,19 @@ unsafe fn ends<const N: usize>(from: Span, to: *mut u8) {
     unsafe {
         ptr::copy_nonoverlapping(from.address.add(from.len - N), to.add(from.len - N), N);
         ptr::copy_nonoverlapping(from.address, to, N);
+    }
+}
+
+/// Asks the processor to take the cache lines of `span` for writing. No byte changes.
+pub(crate) fn claim(span: Span) {
+    for offset in (0..span.len).step_by(CACHE_LINE as usize) {
+        let line = span.address.wrapping_add(offset);
+        // SAFETY: a prefetch is a hint, which never faults.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            #[cfg(target_arch = "aarch64")]
+            asm!("prfm pstl1keep, [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
     }
 }

@@ -25,7 +25,7 @@ const ATTRIBUTES: Attributes = Attributes {
     capabilities: Capabilities::MOVER.union(Capabilities::IMMEDIATE),
     reach: Reach::Host,
     memory: &[MemoryKind::Host],
-    cost: Cost { latency: 0.0, overhead: 1200.0, bandwidth: 7.0 },
+    cost: Cost { latency: 0.0, overhead: 700.0, bandwidth: 7.0 },
     max_frame: 0,
     fragment: 0,
 };

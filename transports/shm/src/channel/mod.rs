@@ -24,7 +24,7 @@ const ATTRIBUTES: Attributes = Attributes {
     capabilities: Capabilities::CHANNEL.union(Capabilities::DESCRIPTORS),
     reach: Reach::Host,
     memory: &[MemoryKind::Host],
-    cost: Cost { latency: 100.0, overhead: 10.0, bandwidth: 12.0 },
+    cost: Cost { latency: 110.0, overhead: 12.0, bandwidth: 11.0 },
     max_frame: ring::MAX_FRAME,
     fragment: ring::MAX_FRAME / 2,
 };
@@ -65,6 +65,8 @@ struct Rings {
     incoming: Option<Mapping>,
     /// The room that a broken channel reserves.
     nowhere: Vec<u8>,
+    /// How many frames had been received when the last long burst was sent.
+    answered: u32,
     /// How many frames had been sent at the last call to `trim`.
     seen: u32,
     trim_at: Option<Instant>,
@@ -85,6 +87,7 @@ impl Rings {
             outgoing,
             incoming: None,
             nowhere: Vec::new(),
+            answered: 0,
             seen: 0,
             trim_at: None,
         })
@@ -168,7 +171,10 @@ impl Channel for Rings {
     }
 
     fn flush(&mut self) -> u64 {
-        self.writer.flush(&self.doorbell);
+        self.writer.flush(&self.doorbell, || {
+            let received = self.reader.as_ref().map_or(0, Reader::received);
+            std::mem::replace(&mut self.answered, received) != received
+        });
         0
     }
 

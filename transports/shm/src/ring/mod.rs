@@ -36,7 +36,9 @@ const SLOTS: u32 = if cfg!(loom) { 4 } else { 128 };
 const BATCH: u32 = if cfg!(loom) { 2 } else { 32 };
 /// The longest payload that fits in a slot.
 const INLINE: usize = 112;
-const CACHE_LINE: u32 = 64;
+pub(crate) const CACHE_LINE: u32 = 64;
+/// A processor reads ahead as far as the next multiple of this.
+const PREFETCH_REACH: u32 = 4096;
 
 /// In a mark: the payload is in the bulk bytes. The bits below hold its length.
 const IN_BULK: u32 = 1 << 19;
@@ -52,8 +54,9 @@ const _: () = {
     assert!(SLOTS.is_power_of_two() && BULK_BYTES.is_power_of_two());
     assert!(MAX_FRAME < IN_BULK as usize && stamp(0) != stamp(SLOTS));
     assert!(size_of::<Shared>() <= BULK_OFFSET);
-    // One frame still on loan to the reader, and the gap left at a wrap, leave room for any other.
-    assert!(cfg!(loom) || (3 * MAX_FRAME <= BULK_BYTES as usize && size_of::<Slot>() == 128));
+    // One frame still on loan to the reader, and the gaps that follow it, leave room for any other.
+    assert!(cfg!(loom) || 3 * MAX_FRAME as u32 + PREFETCH_REACH <= BULK_BYTES);
+    assert!(cfg!(loom) || size_of::<Slot>() == 128);
 };
 
 /// Wakes the other end.

@@ -80,7 +80,7 @@ impl Model {
                 if let Some(room) = writer.reserve(len).unwrap() {
                     break room;
                 }
-                writer.flush(&self.reader_bell);
+                writer.flush(&self.reader_bell, || false);
                 if writer.arm().unwrap() {
                     self.writer_bell.wait();
                 }
@@ -91,7 +91,7 @@ impl Model {
             unsafe { room.address.write_bytes(number, len) };
             writer.commit(header(number), len, &self.reader_bell);
         }
-        writer.flush(&self.reader_bell);
+        writer.flush(&self.reader_bell, || false);
     }
 
     /// Reads every frame. With nothing to read it sleeps, or else only polls.

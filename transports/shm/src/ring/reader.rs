@@ -25,6 +25,11 @@ impl Reader {
         Self { memory, next: Position::default(), free_at: BATCH, unfenced: false }
     }
 
+    /// How many frames have been received, modulo 2³².
+    pub(crate) fn received(&self) -> u32 {
+        self.next.slot
+    }
+
     /// What [`Reader::receive`] would return, if that takes only a look at the next slot.
     #[inline(always)]
     pub(crate) fn receive_short(&mut self) -> Option<Option<Frame>> {

@@ -64,6 +64,7 @@ proptest! {
                 waiting.push_back((word, len));
                 word += 1;
             }
+            writer.flush(&(), || word % 2 == 0);
             for _ in 0..receives {
                 if let Some((payload, expected)) = loan {
                     // SAFETY: the frame is still on loan.

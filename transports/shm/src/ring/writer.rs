@@ -5,19 +5,26 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use ucs::{Result, Span, error};
 use uct::Header;
 
-use super::{BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, SLOTS};
+use super::{BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, PREFETCH_REACH, SLOTS};
 use super::{Memory, Position, Wake, after, fence, stamp};
 use crate::copy;
+
+/// The fewest bulk bytes that are worth claiming ahead of their use.
+const MIN_CLAIM: usize = 512;
+/// The most bulk bytes that are claimed ahead of their use.
+const MAX_CLAIM: usize = MAX_FRAME / 2;
 
 pub(crate) struct Writer {
     memory: Memory,
     next: Position,
     /// The first position that was not free when the reader was last heard from.
     limit: Position,
-    /// The value of `next.slot` at the last fence.
-    flushed: u32,
+    /// The value of `next` at the last fence.
+    flushed: Position,
     /// Where the reserved room starts, if it is in the bulk bytes.
     reserved: Option<u32>,
+    /// Whether cache lines have been claimed for the next bulk payload.
+    claimed: bool,
     /// The length of the last payload that found no room.
     refused: usize,
 }
@@ -25,7 +32,8 @@ pub(crate) struct Writer {
 impl Writer {
     pub(crate) fn new(memory: Memory) -> Self {
         let limit = Position { slot: SLOTS, byte: BULK_BYTES };
-        Self { memory, next: Position::default(), limit, flushed: 0, reserved: None, refused: 0 }
+        let next = Position::default();
+        Self { memory, next, limit, flushed: next, reserved: None, claimed: false, refused: 0 }
     }
 
     /// How many frames have been sent, modulo 2³².
@@ -86,6 +94,7 @@ impl Writer {
         // SAFETY: the slot is free, and its body is aligned.
         unsafe { self.memory.slot(self.next.slot).body().cast::<u32>().write(start) };
         self.next.byte = after(start, len);
+        self.claimed = false;
         self.publish(header, IN_BULK | len as u32, peer);
     }
 
@@ -100,13 +109,28 @@ impl Writer {
         wake_reader(memory, peer);
     }
 
-    /// Makes sure that a reader who went to sleep during the last burst is woken.
+    /// Makes sure that a reader who went to sleep during the last burst is woken. If the burst was
+    /// long enough for it to matter, `is_reply` is asked whether the two ends are taking turns.
     #[inline]
-    pub(crate) fn flush(&mut self, peer: &impl Wake) {
-        if self.flushed != self.next.slot {
-            self.flushed = self.next.slot;
+    pub(crate) fn flush(&mut self, peer: &impl Wake, is_reply: impl FnOnce() -> bool) {
+        if self.flushed.slot != self.next.slot {
+            let bulk = self.next.byte.wrapping_sub(self.flushed.byte) as usize;
+            self.flushed = self.next;
             fence(SeqCst);
             wake_reader(self.memory, peer);
+            if bulk >= MIN_CLAIM && is_reply() {
+                self.claim(bulk.min(MAX_CLAIM));
+            }
+        }
+    }
+
+    /// The next reply is likely to resemble the last, and the reader's cache holds the lines that it
+    /// will fill. Taking them while it is the peer's turn keeps that wait out of the reply's latency.
+    #[inline(never)]
+    fn claim(&mut self, len: usize) {
+        self.claimed = true;
+        if self.has_room(len) {
+            copy::claim(self.memory.bulk(self.place(len)).take(len));
         }
     }
 
@@ -139,8 +163,13 @@ impl Writer {
     /// Where a bulk payload would start. None straddles the end.
     #[inline]
     fn place(&self, len: usize) -> u32 {
-        let left = BULK_BYTES - self.next.byte % BULK_BYTES;
-        self.next.byte.wrapping_add(if len <= left as usize { 0 } else { left })
+        let mut start = self.next.byte;
+        if self.claimed {
+            // Otherwise reading the last payload would take back the lines claimed for this one.
+            start = start.wrapping_add(start.wrapping_neg() % PREFETCH_REACH);
+        }
+        let left = BULK_BYTES - start % BULK_BYTES;
+        start.wrapping_add(if len <= left as usize { 0 } else { left })
     }
 
     #[inline]
