@@ -340,7 +340,7 @@ static void meet(int link) {
 }
 
 static void ipc_importer(int link) {
-    Context primary = enter_primary();
+    Context primary = enter_primary(), user;
     IpcHandle handle;
     Address mapped, again;
     MUST(read(link, &handle, sizeof handle) != sizeof handle);
@@ -355,6 +355,9 @@ static void ipc_importer(int link) {
     EXPECT(cuIpcOpenMemHandle(&again, handle, LAZY_PEER_ACCESS), OK);
     EXPECT(again == mapped, 1);
     EXPECT(cuIpcCloseMemHandle(mapped), OK);
+    MUST(cuCtxCreate(&user, 0, 0));
+    EXPECT(cuIpcOpenMemHandle(&again, handle, LAZY_PEER_ACCESS), INVALID_HANDLE);
+    MUST(cuCtxDestroy(user));
     meet(link);
     meet(link);
     EXPECT(byte_at(mapped, NULL), 1);

@@ -15,6 +15,8 @@ pub type Ticket = usize;
 
 pub static DELAY: LazyLock<Duration> =
     LazyLock::new(|| Duration::from_micros(setting("FAKE_CUDA_DELAY_US", 100) as u64));
+static ONE_HARDWARE_QUEUE: LazyLock<bool> =
+    LazyLock::new(|| setting("CUDA_DEVICE_MAX_CONNECTIONS", 8) == 1);
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
 static CHANGED: Condvar = Condvar::new();
 
@@ -74,10 +76,14 @@ impl Driver {
     pub fn submit(
         &mut self,
         context: Handle,
-        follows: Vec<Ticket>,
+        mut follows: Vec<Ticket>,
         delay: Duration,
         work: Work,
     ) -> Ticket {
+        if *ONE_HARDWARE_QUEUE {
+            let latest = self.queue.0.iter().rfind(|(_, operation)| operation.context == context);
+            follows.extend(latest.map(|(&ticket, _)| ticket));
+        }
         let (ticket, due) = (self.new_id(), Instant::now() + delay);
         self.queue.0.insert(ticket, Operation { context, follows, due, work: Some(work) });
         CHANGED.notify_all();

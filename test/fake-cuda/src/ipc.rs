@@ -42,7 +42,7 @@ export! {
             if let (Kind::Imported(opened), Some(storage)) = (&mut region.kind, &region.storage)
                 && (storage.inode, region.ordinal) == (handle.inode, ordinal)
             {
-                require(region.context == context, Error::AlreadyMapped)?;
+                require(region.context == context, Error::InvalidHandle)?;
                 *opened += 1;
                 return result.set(region.start);
             }

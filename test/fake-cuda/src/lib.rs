@@ -7,11 +7,13 @@
 //! | Variable | Meaning | Default |
 //! |---|---|---|
 //! | `CUDA_VISIBLE_DEVICES` | which of the two devices are seen, by index or UUID | both |
+//! | `CUDA_DEVICE_MAX_CONNECTIONS` | 1 makes all streams of a context wait for each other | 8 |
 //! | `FAKE_CUDA_PEER_ACCESS` | 0 if the devices cannot reach each other | 1 |
 //! | `FAKE_CUDA_MEMORY_MIB` | what each process may allocate on each device | 2048 |
 //! | `FAKE_CUDA_DELAY_US` | how late asynchronous work runs; 50 times that for the synchronous calls that return early | 100 |
 //!
 //! It runs no kernels, records no graphs, and treats the per-thread stream as the legacy one.
+//! A call that frees memory waits for queued work, but unlike the driver's it holds up no other thread.
 
 /// Exports driver calls. Each body returns a [`status::Outcome`]; `| other` adds a second name.
 macro_rules! export {

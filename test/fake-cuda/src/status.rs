@@ -27,7 +27,6 @@ errors! {
     NoDevice = 100, "NO_DEVICE", "no CUDA-capable device is detected";
     InvalidDevice = 101, "INVALID_DEVICE", "invalid device ordinal";
     InvalidContext = 201, "INVALID_CONTEXT", "invalid device context";
-    AlreadyMapped = 208, "ALREADY_MAPPED", "resource already mapped";
     PeerAccessUnsupported = 217, "PEER_ACCESS_UNSUPPORTED", "peer access is not supported";
     OperatingSystem = 304, "OPERATING_SYSTEM", "OS call failed";
     InvalidHandle = 400, "INVALID_HANDLE", "invalid resource handle";
