@@ -70,7 +70,7 @@ impl Transport for CudaCopy {
 }
 
 /// Starts the driver, and counts the GPUs.
-pub fn device_count() -> Result<i32> {
+fn device_count() -> Result<i32> {
     // SAFETY: the calls have no precondition.
     unsafe { call!(cuInit(0)).and_then(|()| get!(cuDeviceGetCount())) }
 }

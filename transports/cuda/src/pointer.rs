@@ -150,9 +150,8 @@ fn is_in_heap(address: usize) -> bool {
         start.parse().ok().filter(|start| *start != 0)
     });
     // SAFETY: an increment of zero only reads the break.
-    START.is_some_and(|start| {
-        start <= address && (address as isize) < unsafe { libc::sbrk(0) } as isize
-    })
+    let end = unsafe { libc::sbrk(0) } as isize;
+    START.is_some_and(|start| start <= address && (0..end).contains(&(address as isize)))
 }
 
 fn ask_driver(span: Span) -> Result<MemoryKind> {

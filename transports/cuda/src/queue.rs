@@ -43,7 +43,7 @@ pub struct Move {
 /// A batch that has been issued.
 #[derive(Clone)]
 pub struct Ticket {
-    context: Arc<Context>,
+    pub context: Arc<Context>,
     /// The numbers at which it is done, on a lane and at the servant.
     on_lane: Option<(Lane, u32)>,
     at_servant: Option<u32>,
