@@ -100,7 +100,7 @@ check() {
 }
 
 prepare() {
-    run_limited "$@"
+    limit='' run_limited "$@"
     if ((status != 0)); then
         record_status "$1"
         exit 0

@@ -1,0 +1,255 @@
+# shellcheck shell=bash disable=SC2154
+# Unmodified MPI programs and UCX's own tools, over shared memory and over TCP. Checks are named
+# CONSUMER/TRANSPORT/WHAT; test/mpi/exclusions.txt lists what is left out, and why.
+time_limit 900 3600
+
+tests=test/mpi
+on=ucx
+if [[ $library == ucr ]]; then
+    install_ucr
+    on=$prefix
+fi
+
+# exclusions NAME: the lines of exclusions.txt for this check, as "TEST REASON".
+exclusions() {
+    awk -v name="$library/$1" '/^[^#]/ && name ~ "^(" $1 ")$" { $1 = ""; print }' \
+        $tests/exclusions.txt
+}
+
+# job NAME COMMAND...: a check with a limit of its own, unless it is excluded as a whole.
+job() {
+    local why
+    selected "$1" || return 0
+    why=$(exclusions "$1" | sed -n 's/^ \* //p')
+    if [[ -n $why ]]; then skip "$1" "$why"; else limit=${limit:-60} check "$@"; fi
+}
+
+# launch TRANSPORT WHAT RANKS COMMAND...: a job under the current MPI.
+launch() {
+    job "$mpi/$1/$2" $tests/on-library "$on" "$1" "${launcher[@]}" -n "$3" "${@:4}"
+}
+
+build() { make -s -j"$(nproc)" -C $tests "$@"; }
+
+# use_mpi NAME: sets $mpi, $launcher, $make_variables and $programs, or skips that MPI.
+use_mpi() {
+    local bin suffix=''
+    mpi=$1
+    case $mpi in
+    openmpi) require openmpi && bin=$DEP_OPENMPI/bin ;;
+    mpich) require mpich && bin=$DEP_MPICH/bin ;;
+    system-openmpi) require system-openmpi && bin=$DEP_SYSTEM_OPENMPI/bin suffix=.openmpi ;;
+    esac || {
+        skip "$mpi" "$reason"
+        return 1
+    }
+    python=$bin/python
+    launcher=("$bin/mpiexec$suffix")
+    if [[ $mpi == mpich ]]; then launcher+=(-hosts 127.0.0.1); fi
+    programs=$target/mpi-tests/$mpi
+    make_variables=(OUT="$programs" MPICC="$bin/mpicc$suffix" OSHCC="$bin/oshcc")
+    if [[ $mpi == mpich ]]; then make_variables+=(LDFLAGS="-Wl,-rpath,$DEP_MPICH/lib"); fi
+}
+
+# saying COUNT PATTERN COMMAND...: the command succeeds, and at least COUNT of its lines match.
+saying() {
+    "${@:3}" 2>&1 | tee "$work/output"
+    (($(grep -ciE "$2" "$work/output") >= $1)) || ! echo "expected $1 lines that match: $2"
+}
+
+failing() {
+    if "$@"; then ! echo "it succeeded, and should have failed"; fi
+}
+
+stderr_only() { { "$@" >/dev/null; } 2>&1; }
+
+# Shows that the guards against a silent fallback can fail.
+no_fallback() {
+    local run=("$tests/on-library" "$on" shm) program=("${launcher[@]}" -n 2 "$programs/datatypes")
+    job "$mpi/unusable-library-is-an-error" \
+        saying 1 ucx failing "${run[@]}" env UCX_TLS=nonsense "${program[@]}"
+    [[ $library == ucr ]] || return 0
+    job "$mpi/real-ucx-is-noticed" saying 1 "UCX's own" failing "${run[@]}" \
+        "${launcher[@]}" -n 2 env -u LD_PRELOAD -u LD_LIBRARY_PATH "$programs/datatypes"
+    job "$mpi/ranks-report-ucr" \
+        saying 2 ucr stderr_only "${run[@]}" env UCX_LOG_LEVEL=info "${program[@]}"
+}
+
+own_programs() {
+    local transport name names=(messages threads datatypes windows staggered_finalize absent_target routes)
+    [[ $mpi == mpich ]] || names+=(openshmem)
+    prepare "$mpi/build" build "${make_variables[@]}" "${names[@]/#/$programs/}"
+    no_fallback
+    for transport in shm tcp; do
+        for name in messages datatypes staggered_finalize; do
+            launch $transport $name 4 "$programs/$name"
+        done
+        launch $transport threads 2 "$programs/threads"
+        for name in create allocate dynamic shared; do
+            launch $transport windows/$name 4 "$programs/windows" $name
+        done
+        # MPICH carries locks in its own messages, and has no OpenSHMEM.
+        [[ $mpi != mpich ]] || continue
+        launch $transport absent_target 3 "$programs/absent_target"
+        launch $transport openshmem 4 "$programs/openshmem" "${transport/shm/mapped}"
+    done
+}
+
+two_hosts() {
+    local name shell=$root/$tests/two-hosts spread=("${launcher[0]}")
+    if ! require iproute2; then
+        skip "$mpi/two-hosts" "$reason"
+        return
+    fi
+    case $mpi in
+    mpich) spread+=(-launcher ssh -launcher-exec "$shell" -iface wire -hosts) ;;
+    *) spread+=(--mca plm_rsh_agent "$shell" --host) ;;
+    esac
+    for name in routes messages "windows create"; do
+        # shellcheck disable=SC2086 # the name includes the program's argument
+        job "$mpi/two-hosts/${name% *}" $tests/two-hosts $tests/on-library "$on" any \
+            "${spread[@]}" 192.0.2.1:2,192.0.2.2:2 -n 4 "$programs"/$name
+    done
+}
+
+# mpi4py TRANSPORT GROUP RANKS OPTION...: the modules that main.py's options choose.
+mpi4py() {
+    local name=$mpi/$1/mpi4py/$2 test why left_out=()
+    selected "$name" || return 0
+    while read -r test why; do
+        [[ $test != '*' ]] || continue
+        left_out+=(-x "$test")
+        skip "$name/$test" "$why"
+    done < <(exclusions "$name")
+    limit=400 launch "$1" "mpi4py/$2" "$3" "$python" -B "$DEP_MPI4PY_TESTS/main.py" -v \
+        --no-builddir "${@:4}" "${left_out[@]}"
+}
+
+mpi4py_suite() {
+    local transport group others=()
+    local -A modules=([point-to-point]='^test_(p2p|msg|request)' [collectives]='^test_cco'
+        [one-sided]='^test_(rma|win)' [sync]='^test_util_sync' [spawn]='^test_(spawn|dynproc)')
+    if ! require mpi4py-tests system-mpi4py; then
+        skip "$mpi/mpi4py" "$reason"
+        return
+    fi
+    if [[ $mpi == system-openmpi ]]; then python=$DEP_SYSTEM_MPI4PY/bin/python; fi
+    for group in "${!modules[@]}"; do others+=(-e "${modules[$group]}"); done
+    for transport in shm tcp; do
+        if [[ $mpi != system-openmpi ]] && { full || [[ $transport == shm ]]; }; then
+            for group in point-to-point collectives one-sided sync; do
+                mpi4py $transport $group 2 -i "${modules[$group]}"
+            done
+            mpi4py $transport other 2 "${others[@]}"
+        fi
+        # Without NumPy the same tests run on fewer element types.
+        for group in point-to-point collectives; do
+            if full && [[ $mpi != mpich ]]; then
+                mpi4py $transport $group-on-4 4 --no-numpy -i "${modules[$group]}"
+            elif ! full && [[ $mpi == system-openmpi || $transport == tcp ]]; then
+                mpi4py $transport $group-on-2 2 --no-numpy -i "${modules[$group]}"
+            fi
+        done
+    done
+    # Open MPI gives spawned ranks only the network part of an address.
+    if full && [[ $mpi != system-openmpi ]]; then mpi4py tcp spawn 2 -i "${modules[spawn]}"; fi
+}
+
+mpich_suite() {
+    local transport program ranks arguments line lines=() built=$cache/mpich-tests-built/$mpi
+    if ! require mpich-tests; then
+        skip "$mpi/suite" "$reason"
+        return
+    fi
+    while read -r program ranks arguments; do
+        full || [[ $program == *+ ]] || continue
+        program=${program%+}
+        if selected "$mpi/shm/suite/$program" || selected "$mpi/tcp/suite/$program"; then
+            lines+=("$program $ranks $arguments")
+        fi
+    done < <(grep '^[^#]' $tests/mpich-suite.txt)
+    ((${#lines[@]})) || return 0
+
+    local targets=("${lines[@]%% *}")
+    prepare "$mpi/suite/build" build "${make_variables[@]}" OUT="$built" SUITE="$DEP_MPICH_TESTS" \
+        "${targets[@]/#/$built/suite/}"
+    for transport in shm tcp; do
+        for line in "${lines[@]}"; do
+            read -r program ranks arguments <<<"$line"
+            # shellcheck disable=SC2086 # several arguments
+            job "$mpi/$transport/suite/$program" saying 1 '^ No Errors' $tests/on-library "$on" \
+                $transport "${launcher[@]}" -n "$ranks" "$built/suite/$program" $arguments
+        done
+    done
+}
+
+# pair TRANSPORT WHAT ARGUMENT...: a server and its client, as test/mpi/client-server takes them.
+pair() { job "ucx-tools/$1/$2" $tests/on-library "$on" "$1" $tests/client-server "${@:3}"; }
+
+# The time that ucx_perftest reports for a run lies within the run. The run is lengthened until
+# start-up is a small part of it.
+perftest_agrees_with_the_clock() {
+    local count=1000000 start wall=0 table
+    while ((wall < 2000000)); do
+        count=$((count * 3)) start=${EPOCHREALTIME//[.,]/}
+        table=$("$@" -l -t tag_bw -n $count -f -v)
+        wall=$((${EPOCHREALTIME//[.,]/} - start))
+    done
+    tail -n 1 <<<"$table" | awk -F, -v wall=$wall '{
+        reported = 1e6 * $1 / $NF
+        print "reported " reported " us, wall clock " wall " us"
+        exit !(reported <= wall && reported > 0.6 * wall) }'
+}
+
+links_against_ucr_alone() {
+    local hello=$work/hello flags
+    flags=$(PKG_CONFIG_PATH=$prefix/lib/pkgconfig pkg-config --libs ucr)
+    # shellcheck disable=SC2086 # several flags
+    ${CC:-cc} -I"$DEP_OPENMPI/include" "$DEP_OPENMPI/share/ucx/examples/ucp_hello_world.c" $flags \
+        -o "$hello"
+    ldd "$hello" | grep -F "$prefix/lib/ucr/libucp.so.0"
+    UCX_NET_DEVICES=lo $tests/client-server "$hello" -- "$hello" -n 127.0.0.1
+}
+
+ucx_tools() {
+    local transport test size mode sizes built=$target/mpi-tests/ucx
+    local perftest=$DEP_OPENMPI/bin/ucx_perftest hello=$built/examples/ucp_hello_world
+    local sockets=$built/examples/ucp_client_server
+    prepare ucx-tools/build build OUT="$built" UCX="$DEP_OPENMPI" "$hello" "$sockets"
+
+    job ucx-tools/info saying 1 version $tests/on-library "$on" shm "$DEP_OPENMPI/bin/ucx_info" -v
+    job ucx-tools/perftest-clock \
+        perftest_agrees_with_the_clock $tests/on-library "$on" shm "$perftest"
+    [[ $library == ucx ]] || job ucx-tools/link links_against_ucr_alone
+
+    for transport in shm tcp; do
+        for test in {tag,tag_sync,ucp_am,stream,ucp_put}_{lat,bw} ucp_{get,add,fadd,swap,cswap}; do
+            sizes=(8 300000)
+            if [[ $test == *add || $test == *swap ]]; then sizes=(8 4); fi
+            full || sizes=(8)
+            for size in "${sizes[@]}"; do
+                pair $transport "perftest/$test/$size" "$perftest" -- \
+                    "$perftest" 127.0.0.1 -t "$test" -s "$size" -n 100 -w 10 -f
+            done
+        done
+        for mode in b:polling w:wait f:descriptor; do
+            pair $transport "hello-world/${mode#*:}" "$hello" "-${mode%:*}" -- \
+                "$hello" "-${mode%:*}" -n 127.0.0.1
+        done
+        for mode in tag am stream; do
+            for size in 16 300000; do
+                pair $transport "client-server/$mode/$size" --endless \
+                    "$sockets" -l 127.0.0.1 -c $mode -s $size -- "$sockets" -a 127.0.0.1 -c $mode -s $size
+            done
+        done
+    done
+}
+
+for name in openmpi mpich system-openmpi; do
+    use_mpi $name || continue
+    own_programs
+    two_hosts
+    mpi4py_suite
+    if [[ $mpi == mpich ]]; then mpich_suite; fi
+done
+if require openmpi; then ucx_tools; else skip ucx-tools "$reason"; fi
