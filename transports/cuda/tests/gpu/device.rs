@@ -1,0 +1,154 @@
+//! Recognising, settling and copying GPU memory.
+
+use std::ptr::null_mut;
+
+use ucr_cuda::cudarc::driver::sys;
+use ucs::{ErrorKind, MemoryKind, Span};
+use uct::Piece;
+
+use crate::application::*;
+use crate::for_a_while;
+
+crate::cases! {
+    host_memory_is_located_without_starting_the_driver,
+    every_allocator_is_recognised_up_to_its_end_and_until_it_is_freed,
+    many_pieces_of_any_alignment_are_copied_exactly,
+    a_thread_with_no_context_copies_and_still_has_none,
+    a_fill_that_has_returned_is_seen_on_first_use_and_on_reuse,
+    only_the_first_use_waits_for_the_default_stream,
+    a_graph_capture_survives_transfers_beside_it,
+    staging_and_copies_survive_a_reset,
+    running_out_of_memory_says_so,
+}
+
+fn host_memory_is_located_without_starting_the_driver() {
+    let device = device();
+    let (small, large, on_stack) = (vec![0u8; 8], vec![0u8; 8 << 20], [0u8; 8]);
+    let check = || {
+        for bytes in [&small[..], &large[..], &on_stack[..]] {
+            assert_eq!(device.locate(bytes.into()), Ok(MemoryKind::Host));
+        }
+    };
+    check();
+    assert_eq!(unsafe { sys::cuDeviceGetCount(&mut 0) }, sys::CUresult::CUDA_ERROR_NOT_INITIALIZED);
+    start();
+    check();
+    assert_eq!(device.locate(Memory::new(Allocator::Plain, 8).span()), Ok(MemoryKind::Cuda));
+}
+
+fn every_allocator_is_recognised_up_to_its_end_and_until_it_is_freed() {
+    let device = start();
+    for allocator in Allocator::ALL {
+        let memory = Memory::new(allocator, 3 * CHUNK);
+        let (whole, tail) = (memory.buffer(0, memory.len), memory.span().skip(5));
+        assert_eq!(device.locate(whole.span), Ok(whole.kind));
+        assert_eq!(device.locate(tail), Ok(whole.kind));
+        let error = device.locate(Span { len: tail.len + 1, ..tail }).unwrap_err();
+        assert!(error.to_string().contains("past the end"), "{allocator:?}: {error}");
+        drop(memory);
+        for span in [tail, tail.take(8)] {
+            let error = device.locate(span).unwrap_err();
+            assert!(error.to_string().contains("freed"), "{allocator:?}: {error}");
+        }
+    }
+}
+
+fn many_pieces_of_any_alignment_are_copied_exactly() {
+    const LEN: usize = 3 * CHUNK;
+    let (device, bytes) = (start(), pattern(1, LEN));
+    for allocator in Allocator::ALL {
+        let (from, to) =
+            (Memory::holding(allocator, &bytes), Memory::holding(allocator, &vec![0; LEN]));
+        let (mut pieces, mut expected, mut at) = (Vec::new(), vec![0; LEN], 0usize);
+        for len in (1..300).chain([4096, 16_385, 100_003, 1 << 20, (1 << 20) + 1, CHUNK]) {
+            at = (at + 1).next_multiple_of([1, 4, 16][len % 3]);
+            let source = if len % 2 == 0 { at } else { len };
+            pieces.push(Piece { from: from.buffer(source, len).span, to: to.buffer(at, len).span });
+            expected[at..][..len].copy_from_slice(&bytes[source..][..len]);
+            at += len;
+        }
+        finish(unsafe { device.copy(&pieces) }.unwrap());
+        assert!(to.read() == expected, "{allocator:?}");
+    }
+}
+
+fn a_thread_with_no_context_copies_and_still_has_none() {
+    let (device, bytes) = (start(), pattern(2, 1000));
+    for allocator in Allocator::ALL {
+        let memory = Memory::holding(allocator, &bytes);
+        let (device, span) = (device.clone(), memory.span());
+        let reader = std::thread::spawn(move || {
+            device.settle(span).unwrap().into_iter().for_each(finish);
+            let staging = device.staging(span).unwrap();
+            copy(&*device, span, staging.span().take(span.len));
+            assert!(current().is_null());
+            contents(staging.span().take(span.len))
+        });
+        assert!(reader.join().unwrap() == bytes, "{allocator:?}");
+    }
+}
+
+fn a_fill_that_has_returned_is_seen_on_first_use_and_on_reuse() {
+    let device = start();
+    for allocator in Allocator::ALL {
+        let memory = Memory::new(allocator, 16 * CHUNK);
+        let (tail, staging) =
+            (memory.span().skip(memory.len - 64), device.staging(memory.span()).unwrap());
+        for value in 1..5 {
+            cu!(cuMemsetD8_v2(memory.address, value, memory.len));
+            device.settle(tail).unwrap().into_iter().for_each(finish);
+            copy(&*device, tail, staging.span().take(64));
+            assert_eq!(contents(staging.span().take(64)), [value; 64], "{allocator:?}");
+        }
+    }
+}
+
+fn only_the_first_use_waits_for_the_default_stream() {
+    let device = start();
+    for allocator in [Allocator::Plain, Allocator::Pool, Allocator::Private] {
+        let memory = Memory::new(allocator, 100);
+        let busy = Busy::new(DEFAULT_STREAM);
+        let mut first =
+            device.settle(memory.span()).unwrap().expect("there may be a fill to wait for");
+        let second = device.settle(memory.span()).unwrap().expect("the first wait is not over");
+        for_a_while("it waits", || first.poll().is_pending());
+        drop(busy);
+        [first, second].into_iter().for_each(finish);
+
+        let _busy = Busy::new(DEFAULT_STREAM);
+        assert!(device.settle(memory.span()).unwrap().is_none(), "{allocator:?}");
+    }
+}
+
+fn a_graph_capture_survives_transfers_beside_it() {
+    let (device, bytes) = (start(), pattern(3, 1000));
+    let (memory, mut stream) = (Memory::holding(Allocator::Plain, &bytes), null_mut());
+    cu!(cuStreamCreate(&mut stream, 0));
+    cu!(cuStreamBeginCapture_v2(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL));
+    device.settle(memory.span()).unwrap().into_iter().for_each(finish);
+    let staging = device.staging(memory.span()).unwrap();
+    copy(&*device, memory.span(), staging.span().take(1000));
+    cu!(cuStreamEndCapture(stream, &mut null_mut()));
+    assert!(contents(staging.span().take(1000)) == bytes);
+}
+
+fn staging_and_copies_survive_a_reset() {
+    let mut kept = Vec::new();
+    for round in 0..3 {
+        let (device, bytes) = (start(), pattern(round, 1000));
+        let memory = std::mem::ManuallyDrop::new(Memory::holding(Allocator::Plain, &bytes));
+        let staging = device.staging(memory.span()).unwrap();
+        copy(&*device, memory.span(), staging.span().take(1000));
+        let _allocation = device.allocate(MemoryKind::Cuda, 8).unwrap();
+        cu!(cuDevicePrimaryCtxReset_v2(0));
+        device.trim(std::time::Instant::now());
+        kept.push((staging, bytes));
+    }
+    assert!(kept.iter().all(|(staging, bytes)| contents(staging.span().take(1000)) == *bytes));
+}
+
+fn running_out_of_memory_says_so() {
+    let error = device().allocate(MemoryKind::Cuda, 1 << 42).err().unwrap();
+    assert_eq!(error.kind(), ErrorKind::OutOfResources, "{error}");
+    assert!(current().is_null());
+}

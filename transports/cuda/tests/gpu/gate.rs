@@ -1,0 +1,140 @@
+//! Holding the application's streams, and copying while they are held.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ucr_cuda::cudarc::driver::sys::{self, CUstream};
+use ucs::os::Event;
+use uct::{Device, Pending, Piece, Stream};
+
+use crate::application::*;
+use crate::{eventually, for_a_while};
+
+crate::cases! {
+    a_gate_follows_earlier_work_wakes_a_sleeper_and_holds_later_work,
+    a_gate_dropped_early_holds_nothing_and_opens_no_other,
+    a_capturing_stream_is_refused,
+    copies_pass_a_gate,
+    copies_pass_a_gate_on_the_only_hardware_queue,
+    copies_pass_gates_on_more_streams_than_there_are_queues,
+    gates_in_a_row_on_the_only_hardware_queue_open_in_turn,
+}
+
+fn gate(device: &dyn Device, stream: CUstream) -> Box<dyn Pending> {
+    unsafe { device.gate(Stream(stream as usize)) }.unwrap()
+}
+
+fn arrive(gate: &mut dyn Pending) {
+    eventually("the stream arrives", || gate.poll().is_ready().then_some(()));
+}
+
+fn start_with_one_queue() -> Arc<dyn Device> {
+    unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "1") };
+    start()
+}
+
+fn a_gate_follows_earlier_work_wakes_a_sleeper_and_holds_later_work() {
+    let device = start();
+    for stream in [new_stream(), DEFAULT_STREAM] {
+        let (busy, event) = (Busy::new(stream), Arc::new(Event::new().unwrap()));
+        let mut gate = gate(&*device, stream);
+        assert!(gate.wake(&event.clone().into()));
+        for_a_while("it waits", || gate.poll().is_pending() && !event.take());
+        drop(busy);
+        eventually("the sleeper is woken", || event.take().then_some(()));
+        assert!(gate.poll().is_ready());
+        for_a_while("the stream is held", || !is_idle(stream));
+        drop(gate);
+        cu!(cuStreamSynchronize(stream));
+    }
+}
+
+fn a_gate_dropped_early_holds_nothing_and_opens_no_other() {
+    let (device, first, second) = (start(), new_stream(), new_stream());
+    let busy = Busy::new(first);
+    drop(gate(&*device, first));
+    let other = gate(&*device, second);
+    drop(busy);
+    cu!(cuStreamSynchronize(first));
+    for_a_while("the other stream is held", || !is_idle(second));
+    drop(other);
+    cu!(cuStreamSynchronize(second));
+}
+
+fn a_capturing_stream_is_refused() {
+    let (device, stream) = (start(), new_stream());
+    cu!(cuStreamBeginCapture_v2(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL));
+    let error = unsafe { device.gate(Stream(stream as usize)) }.err().unwrap();
+    assert!(error.to_string().contains("captured"), "{error}");
+    cu!(cuStreamEndCapture(stream, &mut null_mut()));
+}
+
+/// Gates `count` streams, puts every kind of copy behind each gate, and copies in every direction on
+/// another thread while the application is inside `cuCtxSynchronize`.
+fn copy_past_gates(device: Arc<dyn Device>, count: usize) {
+    const LEN: usize = 256 << 10;
+    let [from, to, scratch] = [(); 3].map(|()| Memory::holding(Allocator::Plain, &[0; LEN]));
+    let [down, up, spare, seen] = [(); 4].map(|()| device.staging(from.span()).unwrap());
+    let streams: Vec<_> = (0..count).map(|_| new_stream()).collect();
+    // The driver loads its own kernels on first use, which would wait for the gates.
+    cu!(cuMemsetD8Async(scratch.address, 0, LEN, streams[0]));
+    cu!(cuMemcpyAsync(scratch.address, to.address, LEN, streams[0]));
+    cu!(cuCtxSynchronize());
+    cu!(cuMemsetD8Async(from.address, 5, LEN, streams[0]));
+    let mut gates = Vec::new();
+    for &stream in &streams {
+        gates.push(gate(&*device, stream));
+        cu!(cuMemcpyAsync(scratch.address, spare.span().address as u64, LEN, stream));
+        cu!(cuMemcpyAsync(scratch.address, to.address, LEN, stream));
+        cu!(cuMemcpyAsync(seen.span().address as u64, to.address, LEN, stream));
+    }
+    let (from, to) = (from.span(), to.span());
+    let worker = std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(20));
+        arrive(&mut *gates[0]);
+        let (down, up) = (down.span().take(LEN), up.span().take(LEN));
+        copy(&*device, from, down);
+        assert!(contents(down) == [5; LEN]);
+        unsafe { ucs::Span::from(&pattern(4, LEN)[..]).copy_to(up) };
+        copy(&*device, up, from);
+        // More pieces than the servant's ring holds.
+        let piece = |at| Piece { from: from.skip(at).take(256), to: to.skip(at).take(256) };
+        let pieces: Vec<_> = (0..LEN).step_by(256).map(piece).collect();
+        finish(unsafe { device.copy(&pieces) }.unwrap());
+    });
+    cu!(cuCtxSynchronize());
+    worker.join().unwrap();
+    assert!(contents(seen.span().take(LEN)) == pattern(4, LEN));
+}
+
+fn copies_pass_a_gate() {
+    copy_past_gates(start(), 1);
+}
+
+fn copies_pass_a_gate_on_the_only_hardware_queue() {
+    let device = start_with_one_queue();
+    for _ in 0..3 {
+        copy_past_gates(device.clone(), 1);
+    }
+}
+
+fn copies_pass_gates_on_more_streams_than_there_are_queues() {
+    copy_past_gates(start(), 12);
+}
+
+fn gates_in_a_row_on_the_only_hardware_queue_open_in_turn() {
+    let (device, stream) = (start_with_one_queue(), new_stream());
+    let [from, to] = [(); 2].map(|()| Memory::holding(Allocator::Plain, &[0; 64]));
+    let fill_and_gate = |value| {
+        cu!(cuMemsetD8Async(from.address, value, 64, stream));
+        gate(&*device, stream)
+    };
+    let gates: Vec<_> = (0..64).map(fill_and_gate).collect();
+    for (at, mut gate) in gates.into_iter().enumerate() {
+        arrive(&mut *gate);
+        copy(&*device, from.buffer(at, 1).span, to.buffer(at, 1).span);
+    }
+    cu!(cuStreamSynchronize(stream));
+    assert_eq!(to.read(), Vec::from_iter(0..64));
+}

@@ -1,0 +1,177 @@
+//! The mover between processes: its ways, its claims and its cache.
+
+use std::time::{Duration, Instant};
+
+use ucr_cuda::cudarc::driver::sys;
+use ucs::{ErrorKind, Settings};
+use uct::Sleep;
+
+use crate::application::Allocator::{Managed, Pool, Private, Shareable};
+use crate::application::*;
+use crate::pair::{FOLLOWER, LEADER, Pair};
+use crate::{eventually, for_a_while};
+
+crate::cases! {
+    every_pair_of_allocators_stays_on_the_gpu_in_both_directions,
+    a_message_longer_than_the_bounce_buffer_goes_in_steps,
+    more_messages_than_claim_words_all_arrive,
+    an_absent_leader_is_replaced_and_writes_nothing_later,
+    a_leader_stopped_after_its_claim_is_waited_for,
+    closing_withdraws_an_invitation,
+    a_pull_from_a_closed_sender_fails,
+    without_descriptors_unmappable_memory_is_refused_with_the_reason,
+    mappings_are_kept_until_idle_closed_or_over_the_limit,
+}
+
+fn every_pair_of_allocators_stays_on_the_gpu_in_both_directions() {
+    const LEN: usize = 3 * CHUNK;
+    let (_device, mut pair, bytes) = (start(), Pair::new(), pattern(1, LEN));
+    let allocators = [Managed, Pool, Private, Shareable];
+    for (source, target) in
+        allocators.iter().flat_map(|&source| allocators.map(|target| (source, target)))
+    {
+        let (from, to) = (Memory::holding(source, &bytes), Memory::new(target, LEN));
+        for (sender, start, len) in
+            [(LEADER, 3, 8), (FOLLOWER, 7, 2 * CHUNK), (LEADER, CHUNK - 1, CHUNK + 9)]
+        {
+            let mut expected = vec![0; LEN];
+            to.write(&expected);
+            pair.pass(sender, from.buffer(start, len), to.buffer(1001, len));
+            expected[1001..][..len].copy_from_slice(&bytes[start..][..len]);
+            assert!(to.read() == expected, "{len} bytes from {source:?} to {target:?}");
+        }
+    }
+}
+
+fn a_message_longer_than_the_bounce_buffer_goes_in_steps() {
+    const LEN: usize = (70 << 20) + 5;
+    let (_device, bytes) = (start(), pattern(2, LEN));
+    let (from, to) = (Memory::holding(Pool, &bytes), Memory::new(Pool, LEN));
+    Pair::new().pass(FOLLOWER, from.buffer(0, LEN), to.buffer(0, LEN));
+    assert!(to.read() == bytes);
+}
+
+fn more_messages_than_claim_words_all_arrive() {
+    const COUNT: usize = 2500;
+    let (_device, mut pair, bytes) = (start(), Pair::new(), pattern(3, 8 * COUNT));
+    for allocator in [Shareable, Pool] {
+        let (from, to) = (Memory::holding(allocator, &bytes), Memory::new(allocator, bytes.len()));
+        let start = |index| pair.start(LEADER, from.buffer(8 * index, 8), to.buffer(8 * index, 8));
+        let ids: Vec<_> = (0..COUNT).map(start).collect();
+        ids.into_iter().for_each(|id| pair.finish(id.unwrap()));
+        assert!(to.read() == bytes, "{allocator:?}");
+    }
+}
+
+/// A message from the leader, which each end has mapped the other's buffer for. The follower's
+/// invitation is on its way.
+fn invited() -> (Memory, Memory, Pair, u64) {
+    start();
+    let (from, to) = (Memory::holding(Shareable, &[1; 8]), Memory::new(Shareable, 8));
+    let mut pair = Pair::new();
+    // The leader maps `to` by pulling from it, and the follower maps `from` likewise.
+    let scratch = Memory::new(Pool, 8);
+    pair.pass(FOLLOWER, to.buffer(0, 8), scratch.buffer(0, 8));
+    pair.pass(LEADER, from.buffer(0, 8), scratch.buffer(0, 8));
+    to.write(&[0; 8]);
+    let id = pair.start(LEADER, from.buffer(0, 8), to.buffer(0, 8)).unwrap();
+    pair.progress(FOLLOWER);
+    (from, to, pair, id)
+}
+
+fn stays(memory: &Memory, value: u8, mut meanwhile: impl FnMut()) {
+    for_a_while("nothing writes the buffer", || {
+        meanwhile();
+        memory.read() == [value; 8]
+    });
+}
+
+fn an_absent_leader_is_replaced_and_writes_nothing_later() {
+    let (_from, to, mut pair, id) = invited();
+    let alone = || {
+        pair.progress(FOLLOWER);
+        pair.outcomes.remove(&id)
+    };
+    eventually("the follower copies", alone).unwrap();
+    assert_eq!(to.read(), [1; 8]);
+    to.write(&[2; 8]);
+    stays(&to, 2, || _ = pair.step());
+}
+
+fn a_leader_stopped_after_its_claim_is_waited_for() {
+    let (_from, to, mut pair, _) = invited();
+    pair.deliver(FOLLOWER);
+    stays(&to, 0, || _ = pair.progress(FOLLOWER));
+    assert!(pair.outcomes.is_empty());
+    for_a_while("the close waits", || pair.ends[FOLLOWER].close().is_pending());
+    eventually("the close is ready", || {
+        pair.progress(LEADER);
+        pair.ends[FOLLOWER].close().is_ready().then_some(())
+    });
+    assert_eq!(to.read(), [1; 8]);
+}
+
+fn closing_withdraws_an_invitation() {
+    let (_from, to, mut pair, _) = invited();
+    assert!(pair.ends[FOLLOWER].close().is_ready());
+    pair.deliver(FOLLOWER);
+    stays(&to, 0, || _ = pair.progress(LEADER));
+}
+
+fn a_pull_from_a_closed_sender_fails() {
+    let (_from, _to, mut pair, id) = invited();
+    assert!(pair.ends[LEADER].close().is_ready());
+    let outcome = eventually("the fetch ends", || {
+        pair.progress(FOLLOWER);
+        pair.outcomes.remove(&id)
+    });
+    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::PeerLost);
+}
+
+fn without_descriptors_unmappable_memory_is_refused_with_the_reason() {
+    let (_device, mut pair) = (start(), Pair::with(&Settings::default(), false));
+    let buffer = Memory::new(Shareable, 8);
+    let error = pair.start(LEADER, buffer.buffer(0, 4), buffer.buffer(4, 4)).unwrap_err();
+    assert!(error.to_string().contains("shared-memory transport"), "{error}");
+}
+
+/// How many chunks this process has mapped near `address`. Free memory would count other processes.
+fn chunks_near(address: u64) -> usize {
+    let is_chunk = |address| {
+        let (mut name, mut size) =
+            (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MAPPING_SIZE, 0usize);
+        let mut result = (&raw mut size).cast();
+        cu!(cuPointerGetAttributes(1, &mut name, &mut result, address));
+        size == CHUNK
+    };
+    let around = (address.saturating_sub(1 << 30)..address + (1 << 30)).step_by(CHUNK);
+    around.filter(|&address| is_chunk(address)).count()
+}
+
+fn mappings_are_kept_until_idle_closed_or_over_the_limit() {
+    const LEN: usize = 5 * CHUNK;
+    start();
+    let (from, to) = (Memory::new(Shareable, LEN), Memory::new(Private, LEN));
+    let before = chunks_near(from.address);
+    let mapped = || chunks_near(from.address) - before;
+    let pull = |limit| {
+        let mut settings = Settings::default();
+        settings.set("UCR_CUDA_MAPPING_CACHE", limit).unwrap();
+        let mut pair = Pair::with(&settings, true);
+        pair.pass(FOLLOWER, from.buffer(0, LEN), to.buffer(0, LEN));
+        pair
+    };
+    for (limit, chunks) in [("0", 0), ("5M", 2), ("1G", 5)] {
+        let mut pair = pull(limit);
+        assert_eq!(mapped(), chunks, "with a limit of {limit}");
+        assert!(pair.ends[LEADER].close().is_ready());
+        assert_eq!(mapped(), 0);
+    }
+    let mut pair = pull("1G");
+    let deadline = Instant::now() + Duration::from_secs(2);
+    while let Sleep::Until(time) = pair.progress(LEADER) {
+        assert!(time < deadline);
+        std::thread::sleep(time.saturating_duration_since(Instant::now()));
+    }
+    assert_eq!(mapped(), 0);
+}
