@@ -67,6 +67,12 @@ fn scatter(destination: &[Span], offset: usize, source: usize, size: usize) {
     }
 }
 
+pub fn between(destination: &[Span], source: &[Span]) {
+    for (offset, span) in with_offsets(source) {
+        scatter(destination, offset, span.address, span.size);
+    }
+}
+
 fn copy(to: usize, from: usize, size: usize, order: Order) -> Outcome {
     let mut driver = driver()?;
     driver.stream(order.unwrap_or(0))?;
@@ -88,11 +94,7 @@ fn copy(to: usize, from: usize, size: usize, order: Order) -> Outcome {
             scatter(&destination, 0, staged.as_ptr() as usize, size)
         });
     }
-    issue(driver, order, wait, move || {
-        for (offset, span) in with_offsets(&source) {
-            scatter(&destination, offset, span.address, span.size);
-        }
-    })
+    issue(driver, order, wait, move || between(&destination, &source))
 }
 
 /// A copy whose name says which of its ends are device memory.

@@ -142,7 +142,8 @@ pub fn plan(piece: &Piece) -> Result<(Arc<Context>, Lane, Move)> {
     }
     let direct = [from, to].iter().all(|end| match end {
         End::Device(place) => context.reaches(place),
-        End::Host { mapped } => *mapped,
+        End::Pinned => context.counters.has_one_address(),
+        End::Pageable => false,
     });
     let (from, to) = (piece.from.address as u64, piece.to.address as u64);
     Ok((context, lane, Move { order: Order { from, to, len: piece.from.len as u64 }, direct }))
@@ -151,23 +152,17 @@ pub fn plan(piece: &Piece) -> Result<(Arc<Context>, Lane, Move)> {
 /// One end of a piece.
 enum End {
     Device(Place),
-    /// `mapped` memory has the same address for kernels.
-    Host {
-        mapped: bool,
-    },
+    Pinned,
+    Pageable,
 }
 
 impl End {
     fn of(span: Span) -> Result<Self> {
-        use cudarc::driver::sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER;
-        let address = span.address as u64;
-        match Place::at(address) {
+        match Place::at(span.address as u64) {
             // The driver would take freed GPU memory for the host's, and fault on it.
-            None => pointer::locate(span).map(|_| Self::Host { mapped: false }),
+            None => pointer::locate(span).map(|_| Self::Pageable),
             Some(place) if place.allocator == Allocator::Pinned => {
-                let [on_device] =
-                    pointer::attributes(address, [CU_POINTER_ATTRIBUTE_DEVICE_POINTER]);
-                Ok(Self::Host { mapped: on_device == address && place.check_covers(span).is_ok() })
+                Ok(place.check_covers(span).map_or(Self::Pageable, |()| Self::Pinned))
             }
             Some(place) => place.check_covers(span).map(|()| Self::Device(place)),
         }

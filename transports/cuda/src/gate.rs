@@ -91,10 +91,6 @@ impl Gate {
         }
         // SAFETY: as above.
         let idle = unsafe { is_idle(handle) }?;
-        if idle {
-            // A later gate may need them, and they cannot be loaded while this one is shut.
-            context.kernels.if_at_hand(&bound);
-        }
 
         let mut gates = lock(&context.gates);
         let streams = gates.shut.len() + usize::from(!gates.shut.contains_key(&stream.0));

@@ -53,8 +53,6 @@ impl Kernels {
     fn load(&self, _bound: &Bound) -> &Result<Loaded> {
         // SAFETY: a context is current, and the strings end in NUL.
         let load = || unsafe {
-            let symbol = sys::culib().get::<unsafe extern "C" fn()>("cuModuleLoadData");
-            symbol.map_err(|_| ucs::error!(Unsupported, "the driver loads no kernels"))?;
             let module = get!(cuModuleLoadData(SOURCE.as_ptr().cast()))?;
             let find = |name: &CStr| get!(cuModuleGetFunction(module, name.as_ptr())).map(Handle);
             Ok(Loaded { copy_list: find(c"ucr_copy_list")?, serve: find(c"ucr_serve")? })

@@ -17,6 +17,7 @@ use crate::context::{self, Bound, Context};
 use crate::driver::{LEGACY_STREAM, call, get, is_capturing, is_idle, lock};
 use crate::pointer::{Allocator, Place};
 use crate::signal::Signal;
+use crate::stall;
 
 /// Stands for all virtual memory, which takes `SYNC_MEMOPS` only as a flag of the context.
 const VIRTUAL: u64 = u64::MAX;
@@ -79,13 +80,13 @@ fn set_on_allocation(_bound: &Bound, place: &Place) -> bool {
     unsafe { call!(cuPointerSetAttribute((&raw const on).cast(), attribute, place.base)) }.is_ok()
 }
 
-fn set_context_flags(_bound: &Bound, flags: c_uint) -> bool {
+fn set_context_flags(bound: &Bound, flags: c_uint) -> bool {
     type SetFlags = unsafe extern "C" fn(c_uint) -> c_uint;
     // SAFETY: this is the call's signature. It came with CUDA 12.1.
     static SET: LazyLock<Option<SetFlags>> =
         LazyLock::new(|| unsafe { sys::culib().get("cuCtxSetFlags").ok().map(|call| *call) });
     // SAFETY: a context is current.
-    SET.is_some_and(|set| unsafe { set(flags) } == 0)
+    SET.and_then(|set| stall::if_quiet(bound, || unsafe { set(flags) })) == Some(0)
 }
 
 /// Makes `signal` wait for the default stream. Returns `false` if a graph capture forbids its use.

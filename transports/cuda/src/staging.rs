@@ -49,6 +49,11 @@ impl Pinned {
         id_at(&self.pages) == self.id
     }
 
+    /// Whether kernels see host memory at the processor's addresses, as on most systems.
+    pub fn has_one_address(&self) -> bool {
+        self.on_device == self.pages.span().address as u64
+    }
+
     pub fn words(&self) -> &[AtomicU32] {
         let Span { address, len } = self.pages.span();
         // SAFETY: the pages are aligned and live, and are shared only through these atomics.

@@ -1,7 +1,7 @@
 //! Driver calls that stall a context, made only when they cannot deadlock.
 //!
-//! `cuIpcCloseMemHandle`, `cuMemHostUnregister` and loading a module wait for all queued work, and hold
-//! up every other thread's copies meanwhile. If that work waits for a message, nothing moves again. So
+//! `cuIpcCloseMemHandle`, `cuMemHostUnregister`, `cuCtxSetFlags` and loading a module wait for all queued
+//! work, and hold up every other thread's copies meanwhile. If that work waits for a message, nothing moves again. So
 //! they run only while no gate is shut and the default stream, which follows the blocking ones, is idle.
 
 use std::sync::{Arc, Mutex};

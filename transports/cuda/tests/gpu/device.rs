@@ -114,6 +114,8 @@ fn only_the_first_use_waits_for_the_default_stream() {
         for_a_while("it waits", || first.poll().is_pending());
         drop(busy);
         [first, second].into_iter().for_each(finish);
+        // Virtual memory needs a moment at which the context is idle.
+        assert!(device.settle(memory.span()).unwrap().is_none());
 
         let _busy = Busy::new(DEFAULT_STREAM);
         assert!(device.settle(memory.span()).unwrap().is_none(), "{allocator:?}");

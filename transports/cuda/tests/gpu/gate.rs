@@ -17,7 +17,8 @@ crate::cases! {
     a_capturing_stream_is_refused,
     copies_pass_a_gate,
     copies_pass_a_gate_on_the_only_hardware_queue,
-    copies_pass_gates_on_more_streams_than_there_are_queues,
+    copies_pass_as_many_gates_as_the_queues_allow_and_more_are_refused,
+    with_the_kernels_loaded_copies_pass_any_number_of_gates,
     gates_in_a_row_on_the_only_hardware_queue_open_in_turn,
 }
 
@@ -119,8 +120,22 @@ fn copies_pass_a_gate_on_the_only_hardware_queue() {
     }
 }
 
-fn copies_pass_gates_on_more_streams_than_there_are_queues() {
-    copy_past_gates(start(), 12);
+fn copies_pass_as_many_gates_as_the_queues_allow_and_more_are_refused() {
+    unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
+    let device = start();
+    let streams: Vec<_> = (0..16).map(|_| new_stream()).collect();
+    let gates: Vec<_> = streams[1..].iter().map(|&stream| gate(&*device, stream)).collect();
+    let error = unsafe { device.gate(Stream(streams[0] as usize)) }.err().unwrap();
+    assert!(error.to_string().contains("raise CUDA_DEVICE_MAX_CONNECTIONS"), "{error}");
+    drop(gates);
+    copy_past_gates(device, 15);
+}
+
+fn with_the_kernels_loaded_copies_pass_any_number_of_gates() {
+    let (device, memory) = (start(), Memory::new(Allocator::Plain, 4));
+    let piece = |at| Piece { from: memory.buffer(at, 1).span, to: memory.buffer(at + 2, 1).span };
+    finish(unsafe { device.copy(&[piece(0), piece(1)]) }.unwrap());
+    copy_past_gates(device, 12);
 }
 
 fn gates_in_a_row_on_the_only_hardware_queue_open_in_turn() {

@@ -135,25 +135,31 @@ fn without_descriptors_unmappable_memory_is_refused_with_the_reason() {
     assert!(error.to_string().contains("shared-memory transport"), "{error}");
 }
 
-/// How many chunks this process has mapped near `address`. Free memory would count other processes.
-fn chunks_near(address: u64) -> usize {
-    let is_chunk = |address| {
+/// How many chunks this process has mapped. Free memory would count other processes' too.
+fn chunks() -> usize {
+    let is_chunk = |&address: &u64| {
         let (mut name, mut size) =
             (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MAPPING_SIZE, 0usize);
         let mut result = (&raw mut size).cast();
         cu!(cuPointerGetAttributes(1, &mut name, &mut result, address));
         size == CHUNK
     };
-    let around = (address.saturating_sub(1 << 30)..address + (1 << 30)).step_by(CHUNK);
-    around.filter(|&address| is_chunk(address)).count()
+    // The driver takes its addresses from ranges that it has closed to the processor.
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let ranges = maps.lines().filter_map(|line| line.split_once(" ---p ")?.0.split_once('-'));
+    let number = |text| u64::from_str_radix(text, 16).unwrap().next_multiple_of(CHUNK as u64);
+    ranges
+        .flat_map(|(start, end)| (number(start)..number(end)).step_by(CHUNK))
+        .filter(is_chunk)
+        .count()
 }
 
 fn mappings_are_kept_until_idle_closed_or_over_the_limit() {
     const LEN: usize = 5 * CHUNK;
     start();
     let (from, to) = (Memory::new(Shareable, LEN), Memory::new(Private, LEN));
-    let before = chunks_near(from.address);
-    let mapped = || chunks_near(from.address) - before;
+    let before = chunks();
+    let mapped = || chunks() - before;
     let pull = |limit| {
         let mut settings = Settings::default();
         settings.set("UCR_CUDA_MAPPING_CACHE", limit).unwrap();

@@ -1,0 +1,98 @@
+//! UCR's own two kernels, known by name and done on the processor. No other kernel runs.
+//!
+//! They follow `transports/cuda/src/kernel.ptx`, and abort where it would fault.
+
+use crate::address_space::Kind;
+use crate::driver::{Handle, driver};
+use crate::engine::{self, DELAY, Work};
+use crate::status::{Error, In, Out, require, undefined};
+use std::ffi::{CStr, c_char};
+use std::sync::atomic::{AtomicU32, Ordering};
+
+const COPY_LIST: Handle = 1;
+const SERVE: Handle = 2;
+
+/// From, to and length.
+type Move = [usize; 3];
+
+#[repr(C)]
+struct Mailbox {
+    posted: [AtomicU32; 16],
+    done: [AtomicU32; 16],
+    ring: [Move; 256],
+}
+
+fn make(context: Handle, [from, to, size]: Move) {
+    let driver = driver().unwrap();
+    let ordinal = driver.contexts[&context].ordinal;
+    let [from, to] = [from, to].map(|address| {
+        let reached = driver.space.find(address).is_some_and(|region| match region.kind {
+            Kind::Pinned | Kind::Registered | Kind::Managed | Kind::Mapped { .. } => true,
+            Kind::Pool => region.ordinal == ordinal,
+            Kind::Device | Kind::Imported(_) => region.context == context,
+        });
+        let spans = driver.space.resolve(address, size).ok().filter(|_| reached);
+        spans.unwrap_or_else(|| undefined("a kernel touched memory that it cannot reach"))
+    });
+    drop(driver);
+    crate::copy::between(&to, &from);
+}
+
+/// Makes the moves that have been posted. Returns whether the last one has come.
+fn serve(context: Handle, mailbox: usize) -> bool {
+    let mailbox = mailbox as *const Mailbox;
+    // SAFETY: the launch passed a mailbox, which the host changes only as the kernel expects.
+    let (posted, done) = unsafe { (&(*mailbox).posted[0], &(*mailbox).done) };
+    loop {
+        let count = done[0].load(Ordering::Relaxed);
+        if count == posted.load(Ordering::Acquire) {
+            return false;
+        }
+        // SAFETY: as above.
+        let next = unsafe { (*mailbox).ring[count as usize % 256] };
+        if next[2] > 0 {
+            make(context, next);
+        }
+        done.iter().for_each(|block| block.store(count.wrapping_add(1), Ordering::Release));
+        if next[2] == 0 {
+            return true;
+        }
+    }
+}
+
+export! {
+    fn cuModuleLoadData(module: Out<Handle>, _image: usize) {
+        let driver = driver()?;
+        let context = driver.current()?;
+        drop(engine::finish_context(driver, context));
+        module.set(context)
+    }
+    fn cuModuleGetFunction(function: Out<Handle>, module: Handle, name: *const c_char) {
+        // SAFETY: the caller passes a C string.
+        match unsafe { CStr::from_ptr(name) }.to_bytes() {
+            b"ucr_copy_list" => function.set(module + COPY_LIST),
+            b"ucr_serve" => function.set(module + SERVE),
+            _ => Err(Error::NotFound),
+        }
+    }
+    fn cuLaunchKernel(
+        function: Handle, _columns: u32, rows: u32, _layers: u32, _x: u32, _y: u32, _z: u32,
+        _shared: u32, stream: Handle, arguments: In<In<usize>>, _extra: usize,
+    ) {
+        let mut driver = driver()?;
+        let (context, argument) = (driver.stream_mut(stream)?.context, &arguments.items(1)?[0]);
+        let work = if function == context + COPY_LIST {
+            let list = argument.items(3 * rows as usize)?.as_chunks().0.to_vec();
+            Work::Device(Box::new(move || list.into_iter().rev().for_each(|next| make(context, next))))
+        } else {
+            require(function == context + SERVE, Error::InvalidHandle)?;
+            let mailbox = argument.items(1)?[0];
+            Work::Resident(Box::new(move || {
+                while !serve(context, mailbox) {
+                    std::thread::sleep(*DELAY);
+                }
+            }))
+        };
+        driver.enqueue(stream, *DELAY, work).map(drop)
+    }
+}
