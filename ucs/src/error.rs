@@ -36,13 +36,16 @@ pub enum ErrorKind {
     TimedOut,
     /// A remote access was out of range, lacked the right, or used a stale key.
     AccessDenied,
+    /// A socket address is taken.
+    InUse,
 }
 
 impl ErrorKind {
     /// The kind that a peer sent as `code`; [`ErrorKind::Io`] if there is none.
     pub fn from_code(code: u8) -> Self {
         use ErrorKind::*;
-        let others = [InvalidInput, InvalidAddress, Unsupported, OutOfResources, Unreachable];
+        let others =
+            [InvalidInput, InvalidAddress, Unsupported, OutOfResources, Unreachable, InUse];
         let more = [PeerLost, Protocol, Rejected, Truncated, Cancelled, TimedOut, AccessDenied];
         others.into_iter().chain(more).find(|kind| *kind as u8 == code).unwrap_or(Io)
     }

@@ -116,7 +116,9 @@ impl BiasedLock {
             self.waiting.fetch_sub(1, Relaxed);
             history
         });
-        self.remove_bias();
+        while !self.evict() {
+            yield_now();
+        }
         history.streak = if history.last == me { history.streak.saturating_add(1) } else { 1 };
         history.last = me;
         let visited = std::mem::take(&mut history.visited);
@@ -135,8 +137,8 @@ impl BiasedLock {
         (Guard::new(Held::Seat(seat)), visited)
     }
 
-    /// Takes the lock without disturbing who has earned the bias. Returns `None` if the mutex is
-    /// taken or wanted, or if this thread is inside already.
+    /// Takes the lock without disturbing who has earned the bias. It never waits: `None` means that
+    /// a thread is inside or wants to be.
     pub fn visit(&self) -> Option<Guard<'_>> {
         // SAFETY: a seat lives as long as the lock.
         let biased = unsafe { self.bias.load(Acquire).as_ref() };
@@ -149,9 +151,8 @@ impl BiasedLock {
             Err(std::sync::TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
             Err(std::sync::TryLockError::WouldBlock) => return None,
         };
-        self.remove_bias();
         history.visited = true;
-        Some(self.hold(history))
+        self.evict().then(|| self.hold(history))
     }
 
     /// Whether thread `me` is inside on a seat from which another thread is evicting it.
@@ -161,17 +162,17 @@ impl BiasedLock {
         seat.is_some_and(|seat| seat.thread == me && seat.depth.load(Relaxed) > 0)
     }
 
-    /// Evicts the thread that has the bias. The caller holds the mutex.
-    fn remove_bias(&self) {
+    /// Takes the bias away, and returns whether its thread has left. The caller holds the mutex.
+    fn evict(&self) -> bool {
         let bias = self.bias.load(Relaxed);
-        // SAFETY: a seat lives as long as the lock.
-        let Some(seat) = (unsafe { bias.as_ref() }) else { return };
-        self.leaving.store(bias, Release);
-        self.bias.store(ptr::null_mut(), Release);
-        barrier_everywhere();
-        while seat.depth.load(Acquire) > 0 {
-            yield_now();
+        if !bias.is_null() {
+            self.leaving.store(bias, Release);
+            self.bias.store(ptr::null_mut(), Release);
+            barrier_everywhere();
         }
+        // SAFETY: a seat lives as long as the lock.
+        unsafe { self.leaving.load(Relaxed).as_ref() }
+            .is_none_or(|seat| seat.depth.load(Acquire) == 0)
     }
 
     fn hold<'a>(&'a self, history: MutexGuard<'a, History>) -> Guard<'a> {

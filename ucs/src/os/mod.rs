@@ -18,3 +18,8 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
     getrandom::fill(&mut bytes).os("read random bytes")?;
     Ok(bytes)
 }
+
+/// A random number that is not zero.
+pub fn random_id() -> Result<u64> {
+    Ok(u64::from_le_bytes(random()?).max(1))
+}

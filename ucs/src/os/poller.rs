@@ -53,14 +53,15 @@ impl AsFd for Poller {
     }
 }
 
-/// Sleeps until one of `sources` is readable, `deadline` passes or a signal arrives.
-pub fn sleep_on(sources: &[BorrowedFd<'_>], deadline: Option<Instant>) {
+/// Sleeps until one of `sources` is readable, `deadline` passes or a signal arrives, and returns which
+/// are readable.
+pub fn sleep_on(sources: &[BorrowedFd<'_>], deadline: Option<Instant>) -> Vec<bool> {
     let mut sources: Vec<_> =
         sources.iter().map(|fd| PollFd::new(*fd, PollFlags::POLLIN)).collect();
     let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
     // Every caller looks again after waking, so an early return is harmless.
-    let _ =
-        ppoll(&mut sources, timeout.map(|time| time.min(Duration::from_secs(3600)).into()), None);
+    let _ = ppoll(&mut sources, timeout.map(Into::into), None);
+    sources.iter().map(|source| source.any() == Some(true)).collect()
 }
 
 /// A descriptor that any thread can make readable.

@@ -75,6 +75,12 @@ settings! {
     /// Messages of at least this size wait for the receiver before their data moves. With `auto`
     /// the size follows from the transport's cost.
     rendezvous_threshold: Option<Size> = "UCX_RNDV_THRESH", "auto";
+    /// The protocols that may be chosen, to compare them or to avoid one: inline, eager, rendezvous,
+    /// pipelined, staged. The last two remain for a message that has no other way.
+    protocols: Names = "UCR_PROTOCOLS", "all";
+    /// Whether a thread of UCR's progresses a worker whose owner is away. Without it, first sends and
+    /// one-sided operations wait until the peer calls into the library.
+    service_thread: bool = "UCR_SERVICE_THREAD", "y";
     /// How much is logged to stderr. At `info` each path and each fallback is.
     log_level: Level = "UCX_LOG_LEVEL", "warn";
     /// Memory that one worker may grant to its peers for messages that arrive before their

@@ -1,0 +1,139 @@
+//! Active messages: a header and data for a handler that the receiver has registered by id.
+//!
+//! Handlers run in the order in which each peer sent. So while the data of one message is being
+//! fetched for a handler that takes it whole, that peer's later messages wait.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use ucs::log;
+use ucs::slab::Key;
+
+use crate::data::Data;
+use crate::engine::inbox::{Body, Labelled, Message};
+use crate::engine::request::Then;
+use crate::engine::{Engine, Event, PeerId};
+
+/// The longest header of an active message.
+pub const MAX_HEADER: usize = 8192;
+
+bitflags::bitflags! {
+    /// How an active message is sent.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct ActiveFlags: u16 {
+        /// The sender expects an answer. UCR only passes this on: any message can be answered.
+        const REPLY = 1;
+        /// The handler gets the data with the message, however long it is.
+        const WHOLE = 1 << 1;
+        /// The data stays with the sender until the receiver asks for it, however short it is.
+        const RENDEZVOUS = 1 << 2;
+    }
+}
+
+/// An active message, as its handler gets it.
+pub struct ActiveMessage {
+    /// The sender. It stays valid while the handler runs, and beyond if it is retained.
+    pub peer: PeerId,
+    /// What the sender asked for.
+    pub flags: ActiveFlags,
+    /// The header.
+    pub header: Vec<u8>,
+    /// The data.
+    pub payload: Payload,
+}
+
+/// The data of an active message.
+pub enum Payload {
+    /// It has arrived, and is the handler's to keep.
+    Here(Vec<u8>),
+    /// It is still the sender's. Receive or discard it, now or later.
+    Offered(Message),
+}
+
+/// Runs for each active message with its id, on a thread that is progressing the worker.
+pub type Handler = Arc<dyn Fn(ActiveMessage) + Send + Sync>;
+
+pub struct Arrival {
+    word: u64,
+    header: Vec<u8>,
+    message: Message,
+}
+
+#[derive(Default)]
+pub struct Handlers {
+    /// Each with whether it takes every message whole.
+    pub by_id: FxHashMap<u16, (Handler, bool)>,
+    /// Each peer's messages behind one whose data is being fetched, that one first.
+    stalled: FxHashMap<PeerId, VecDeque<Arrival>>,
+}
+
+pub fn word(id: u16, flags: ActiveFlags) -> u64 {
+    u64::from(id) | u64::from(flags.bits()) << 16
+}
+
+impl Engine {
+    pub fn active_arrived(&mut self, Labelled { word, prefix, message, .. }: Labelled) {
+        self.peers[message.peer.0].uses += 1;
+        self.due.push_back(Event::Active(Box::new(Arrival { word, header: prefix, message })));
+    }
+
+    /// Prepares a message for its handler, after which its peer must be [unused](Engine::unuse).
+    pub fn deliver(&mut self, mut arrival: Arrival) -> Option<(Handler, ActiveMessage)> {
+        let (id, peer) = (arrival.word as u16, arrival.message.peer);
+        let flags = ActiveFlags::from_bits_truncate((arrival.word >> 16) as u16);
+        if let Some(stall) = self.handlers.stalled.get_mut(&peer) {
+            stall.push_back(arrival);
+            return None;
+        }
+        let Some((handler, whole)) = self.handlers.by_id.get(&id).cloned() else {
+            log!(
+                Warn,
+                "an active message from {} was dropped: id {id} has no handler",
+                self.peers[peer.0].label()
+            );
+            self.discard(arrival.message);
+            self.unuse(peer);
+            return None;
+        };
+        self.release_credit(&mut arrival.message);
+        let payload = match arrival.message.body {
+            Body::Here(bytes) => Payload::Here(bytes),
+            Body::Offered(_) if !whole && !flags.contains(ActiveFlags::WHOLE) => {
+                Payload::Offered(arrival.message)
+            }
+            Body::Offered(_) => {
+                let empty = Message { body: Body::Here(Vec::new()), ..arrival.message };
+                let offered = std::mem::replace(&mut arrival.message, empty);
+                self.handlers.stalled.insert(peer, [arrival].into());
+                let request = self.request_for(peer, Data::heap(offered.len()));
+                self.requests[request].rare().then = Then::Active;
+                self.accept(request, offered);
+                return None;
+            }
+        };
+        Some((handler, ActiveMessage { peer, flags, header: arrival.header, payload }))
+    }
+
+    pub fn active_fetched(&mut self, peer: PeerId, id: Key) {
+        let mut arrivals = self.handlers.stalled.remove(&peer).unwrap_or_default();
+        let request = &mut self.requests[id];
+        match (&request.error, arrivals.front_mut()) {
+            // SAFETY: the request filled its heap buffer, as it has no error.
+            (None, Some(first)) => {
+                first.message.body = Body::Here(unsafe { request.data.take_bytes() })
+            }
+            (Some(error), _) => {
+                log!(Warn, "an active message was dropped: {error}");
+                arrivals.pop_front();
+                self.unuse(peer);
+            }
+            (None, None) => {}
+        }
+        // They are older than any of this peer's that are due already.
+        arrivals
+            .into_iter()
+            .rev()
+            .for_each(|arrival| self.due.push_front(Event::Active(Box::new(arrival))));
+    }
+}

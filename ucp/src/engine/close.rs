@@ -1,0 +1,304 @@
+//! How connections end: by agreement, for good, or by failure.
+//!
+//! Closing an endpoint never stops a worker receiving. A side with no use left for a connection says
+//! `Bye`, and the connection goes only if the other side has none either; a later send dials again.
+//! `Gone` is final, and ends a listener's connection or all of a worker's.
+
+use std::time::{Duration, Instant};
+
+use ucs::slab::Key;
+use ucs::{Error, ErrorKind, Result, error, log};
+use uct::Channel;
+
+use super::peer::Link;
+use super::request::{Flags, State};
+use super::{Engine, PeerId, Timer};
+use crate::wire::{Kind, Parts, header};
+
+/// A plain acknowledgement is no news on a descriptor, so a draining channel is asked this often.
+const DRAIN_POLL: Duration = Duration::from_millis(1);
+
+/// A closed channel whose last frames the peer has not yet acknowledged.
+pub struct Draining {
+    channel: Box<dyn Channel>,
+    deadline: Instant,
+    label: String,
+}
+
+impl Engine {
+    /// Gives up one handle on a peer. Its transfers go on, unless `force` ends the last handle's.
+    pub fn release(&mut self, id: PeerId, force: bool) {
+        let Some(peer) = self.peers.get_mut(id.0) else { return };
+        peer.handles -= 1;
+        if peer.handles > 0 {
+            return;
+        }
+        if peer.uses > 0 {
+            let passive = self.requests.keys_where(|request| {
+                request.peer == Some(id) && request.flags.contains(Flags::PASSIVE)
+            });
+            passive.into_iter().for_each(|request| self.cancel(request));
+        }
+        self.discard_stream(id);
+        let peer = &mut self.peers[id.0];
+        if let Some(link) = &mut peer.link {
+            link.wants_to_part = true;
+        }
+        if force && peer.uses > 0 && peer.failure.is_none() {
+            self.fail_peer(id, &error!(Cancelled, "its endpoint was closed by force"));
+        }
+        self.review(id);
+    }
+
+    /// Fails a close that has missed its deadline, and with it the connection.
+    pub fn close_overdue(&mut self, close: Key) {
+        let Some(peer) = self.requests.get(close).and_then(|request| request.peer) else { return };
+        self.fail_peer(peer, &self.overdue());
+    }
+
+    fn overdue(&self) -> Error {
+        let limit = self.settings().close_timeout;
+        error!(TimedOut, "it did not take the data sent to it within {limit:?} (UCR_CLOSE_TIMEOUT)")
+    }
+
+    /// Finishes a failure that waited for movers, and lets go of a peer that nothing refers to.
+    pub fn review(&mut self, id: PeerId) -> bool {
+        let Some(peer) = self.peers.get_mut(id.0) else { return false };
+        let was_closing = !peer.closing.is_empty();
+        peer.closing.retain_mut(|mover| mover.close().is_pending());
+        if !peer.closing.is_empty() {
+            self.in_review.push(id);
+            return false;
+        }
+        if was_closing {
+            self.fail_requests(id);
+        }
+        let peer = &self.peers[id.0];
+        if peer.handles > 0 || peer.uses > 0 {
+            return was_closing;
+        }
+        if peer.link.is_some() {
+            self.touch(id);
+        } else if peer.dial.is_none()
+            && peer.stream.as_ref().is_none_or(|stream| !stream.is_unclaimed())
+        {
+            // A dial runs to its end, as the other side may have accepted it and be sending.
+            self.unflushed.remove(&id);
+            let name = self.peers.remove(id.0).map_or(0, |peer| peer.name);
+            if self.by_name.get(&name) == Some(&id) {
+                self.by_name.remove(&name);
+            }
+        }
+        was_closing
+    }
+
+    fn is_idle(&self, id: PeerId) -> bool {
+        let peer = &self.peers[id.0];
+        peer.handles == 0 && peer.uses == 0 && peer.queue.is_empty()
+    }
+
+    /// Says `Bye` or `Gone` on a link that is no longer wanted.
+    pub fn part_if_idle(&mut self, id: PeerId) {
+        let (idle, paired) = (self.is_idle(id), self.peers[id.0].paired);
+        let Some(link) = self.link(id).filter(|link| link.wants_to_part && idle) else { return };
+        link.left = link.left.max(link.channel.flush());
+        if link.parting || !link.is_drained() {
+            return;
+        }
+        if link.myself || (paired && link.say_gone()) {
+            self.parted(id);
+        } else if !paired && link.send_copy(header(Kind::Bye, 0, 0, 0), &[]) {
+            (link.parting, link.wants_to_part) = (true, false);
+        }
+    }
+
+    pub fn on_parting(&mut self, id: PeerId, parts: Parts) -> Result<()> {
+        let (idle, paired) = (self.is_idle(id), self.peers[id.0].paired);
+        let Some(link) = self.link(id) else { return Ok(()) };
+        match parts.kind {
+            Kind::Stay => link.parting = false,
+            Kind::Bye if link.parting || (idle && link.is_drained()) => self.parted(id),
+            Kind::Bye => {
+                link.wants_to_part = true;
+                self.control(id, header(Kind::Stay, 0, 0, 0), &[]);
+            }
+            _ => {
+                link.remote_memory.confirm(parts.word);
+                let what = if paired { "endpoint" } else { "worker" };
+                self.fail_peer(id, &error!(PeerLost, "it closed its {what}"));
+            }
+        }
+        self.touch(id);
+        Ok(())
+    }
+
+    fn take_link(&mut self, id: PeerId) -> Option<Link> {
+        let link = self.peers[id.0].link.take()?;
+        link.channel.descriptor().into_iter().for_each(|descriptor| self.poller.forget(descriptor));
+        self.active.retain(|&peer| peer != id);
+        self.kernel_links -= usize::from(link.kernel);
+        self.pool.reclaim(&link.window);
+        self.counters.absorb(&link.tally);
+        // Taking a peer out of `active` may have made the current round skip another.
+        self.pace.look = true;
+        Some(*link)
+    }
+
+    /// Takes down a link on which nothing is under way.
+    pub fn parted(&mut self, id: PeerId) {
+        let Some(link) = self.take_link(id) else { return };
+        log!(Debug, "disconnected from {}", self.peers[id.0].label());
+        if link.left >= link.held {
+            self.drain_channel(id, link.channel);
+        }
+        let peer = &self.peers[id.0];
+        let waits =
+            |request: &super::request::Request| request.peer == Some(id) && !request.is_over();
+        if !peer.queue.is_empty() || (peer.uses > 0 && !self.requests.keys_where(waits).is_empty())
+        {
+            self.connect(id);
+        }
+        self.in_review.push(id);
+    }
+
+    fn drain_channel(&mut self, id: PeerId, channel: Box<dyn Channel>) {
+        let now = Instant::now();
+        let deadline = now + self.settings().close_timeout;
+        self.draining.push(Draining { channel, deadline, label: self.peers[id.0].label() });
+        if self.draining.len() == 1 {
+            self.drain_channels(now);
+        }
+    }
+
+    pub fn drain_channels(&mut self, now: Instant) {
+        let mut draining = std::mem::take(&mut self.draining);
+        draining.retain_mut(|closed| {
+            let pending = closed.channel.close().is_pending();
+            if pending && now >= closed.deadline {
+                log!(Error, "{}: {}", closed.label, self.overdue());
+            }
+            pending && now < closed.deadline
+        });
+        self.timers.extend(draining.first().map(|_| (now + DRAIN_POLL, Timer::Drain)));
+        self.draining = draining;
+    }
+
+    /// Ends the connection, and fails every request that depends on it once no device can write it.
+    #[cold]
+    pub fn fail_peer(&mut self, id: PeerId, cause: &Error) {
+        let link = self.take_link(id);
+        // What has left was reported as sent, so a close by force still delivers it.
+        if let Some(channel) =
+            self.abandon(id, link, cause).filter(|_| cause.kind() == ErrorKind::Cancelled)
+        {
+            self.drain_channel(id, channel);
+        }
+    }
+
+    /// Fails the peer, and returns its channel if that reads no request's buffer.
+    fn abandon(
+        &mut self,
+        id: PeerId,
+        link: Option<Link>,
+        cause: &Error,
+    ) -> Option<Box<dyn Channel>> {
+        self.abandon_dial(id);
+        let peer = &mut self.peers[id.0];
+        if peer.failure.is_some() {
+            return None;
+        }
+        let failure = cause.context(peer.label());
+        log!(Debug, "{failure}");
+        peer.failure = Some(failure);
+        peer.queue.clear();
+        let channel = link.and_then(|link| {
+            peer.lost_data = !link.remote_memory.is_confirmed();
+            peer.closing = link.movers.into_iter().flatten().collect();
+            peer.closing.retain_mut(|mover| mover.close().is_pending());
+            (link.left >= link.held).then_some(link.channel)
+        });
+        if peer.closing.is_empty() {
+            self.fail_requests(id);
+        }
+        self.in_review.push(id);
+        channel
+    }
+
+    fn fail_requests(&mut self, id: PeerId) {
+        let Some(failure) = self.peers[id.0].failure.clone().filter(|_| self.peers[id.0].uses > 0)
+        else {
+            return;
+        };
+        self.feed_stream(id);
+        let mut open = self.requests.keys_where(|request| request.peer == Some(id));
+        // Whether a flush fails depends on the others.
+        open.sort_by_key(|&request| self.requests[request].flags.contains(Flags::FLUSH));
+        for key in open {
+            let Some(request) = self.requests.get_mut(key) else { continue };
+            match request.state {
+                State::Draining | State::Finished => continue,
+                State::Posted(ticket) => _ = self.posted.cancel(ticket),
+                _ => {}
+            }
+            let peer = &mut self.peers[id.0];
+            // What a flush waits for: data that had not left, and one-sided operations.
+            let unsent = matches!(request.state, State::Queued | State::Leaving)
+                && !request.flags.contains(Flags::FLUSH);
+            peer.lost_data |= unsent || request.flags.contains(Flags::ONE_SIDED);
+            let unharmed = request.flags.contains(Flags::FLUSH) && !peer.lost_data;
+            let kept_bytes = matches!(request.state, State::Reading { .. }) && request.done > 0;
+            request.len = request.done;
+            self.finish_with(
+                key,
+                if unharmed || kept_bytes { Ok(()) } else { Err(failure.clone()) },
+            );
+        }
+    }
+
+    /// Ends every connection for good, once what was queued has left or the deadline has passed.
+    pub fn shut_down(&mut self) {
+        let deadline = Instant::now() + self.settings().close_timeout;
+        let unsent = |peer: &super::peer::Peer| {
+            !peer.queue.is_empty() || peer.link.as_ref().is_some_and(|link| !link.is_drained())
+        };
+        self.run_until(Some(deadline), |engine| !engine.peers.iter().any(|(_, peer)| unsent(peer)));
+        self.wiring.stop();
+        let closed = error!(Cancelled, "the worker was closed");
+        for key in self.peers.keys_where(|_| true) {
+            let id = PeerId(key);
+            if unsent(&self.peers[key]) {
+                log!(Error, "{}: {}", self.peers[key].label(), self.overdue());
+            }
+            let mut link = self.take_link(id);
+            link.iter_mut().for_each(|link| _ = link.say_gone());
+            if let Some(channel) = self.abandon(id, link, &closed) {
+                self.drain_channel(id, channel);
+            }
+        }
+        for request in self.requests.keys_where(|request| matches!(request.state, State::Posted(_)))
+        {
+            self.cancel(request);
+        }
+        self.run_until(None, |engine| {
+            engine.draining.is_empty() && engine.waiting.is_empty() && engine.in_review.is_empty()
+        });
+    }
+
+    /// Progresses, sleeping when it can, and leaves what is due to the application for later.
+    pub fn run_until(&mut self, deadline: Option<Instant>, done: impl Fn(&Self) -> bool) {
+        while !done(self) && deadline.is_none_or(|deadline| Instant::now() < deadline) {
+            if self.arm() && !done(self) {
+                ucs::os::sleep_on(&[std::os::fd::AsFd::as_fd(&*self.poller)], deadline);
+            }
+        }
+    }
+}
+
+impl Link {
+    /// Whether `Gone` has left. It tells the peer how many of its writes were done.
+    fn say_gone(&mut self) -> bool {
+        let sent = self.send_copy(header(Kind::Gone, 0, 0, self.remote_memory.applied), &[]);
+        self.left = self.left.max(self.channel.flush());
+        sent && self.left >= self.held
+    }
+}

@@ -1,0 +1,203 @@
+//! Flow control for eager messages, which bounds what a receiver may have to keep. It does no I/O.
+//!
+//! Each connection starts with [`GUARANTEED`] bytes of credit. A sender that runs out asks once, and
+//! the receiver widens the window from the worker's [`Pool`] while that lasts. A sender that is
+//! refused sends envelopes until credit comes back.
+
+/// What every connection may always have outstanding.
+pub const GUARANTEED: usize = 64 * 1024;
+/// What keeping a message costs beside its bytes.
+pub const OVERHEAD: usize = 192;
+/// A window that keeps any link busy. One that grew beyond it shrinks back as messages are received.
+const COMFORTABLE: usize = 4 << 20;
+
+/// The memory that a worker may still grant. Messages that outlive their connection count against it.
+pub struct Pool {
+    free: isize,
+    size: isize,
+}
+
+impl Pool {
+    pub fn new(size: usize) -> Self {
+        let size = size.min(isize::MAX as usize / 2) as isize;
+        Self { free: size, size }
+    }
+
+    /// Takes back a closed connection's window, less what its messages still hold.
+    pub fn reclaim(&mut self, window: &Window) {
+        self.free += (window.size - GUARANTEED) as isize - window.held as isize;
+    }
+
+    /// A message of a closed connection has been received.
+    pub fn release(&mut self, cost: usize) {
+        self.free += cost as isize;
+    }
+}
+
+/// The sender's side of one connection.
+pub struct Allowance {
+    credit: usize,
+    /// The cost of the message for which more was asked.
+    asked: Option<usize>,
+    refused: bool,
+}
+
+/// What a sender without enough credit does.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Shortage {
+    Ask,
+    Wait,
+    SendEnvelope,
+}
+
+impl Default for Allowance {
+    fn default() -> Self {
+        Self { credit: GUARANTEED, asked: None, refused: false }
+    }
+}
+
+impl Allowance {
+    #[inline(always)]
+    pub fn covers(&self, cost: usize) -> bool {
+        self.credit >= cost
+    }
+
+    #[inline(always)]
+    pub fn spend(&mut self, cost: usize) {
+        self.credit -= cost;
+    }
+
+    pub fn shortage(&mut self, cost: usize) -> Shortage {
+        if self.refused {
+            Shortage::SendEnvelope
+        } else if self.asked.replace(cost).is_some() {
+            Shortage::Wait
+        } else {
+            Shortage::Ask
+        }
+    }
+
+    pub fn grant(&mut self, credit: usize, is_answer: bool) {
+        self.credit = self.credit.saturating_add(credit);
+        self.refused = is_answer && self.asked.take().is_some_and(|cost| !self.covers(cost));
+    }
+}
+
+/// The receiver's side of one connection.
+pub struct Window {
+    size: usize,
+    /// Spent by the sender and not yet given back, and the part of that which messages hold.
+    spent: usize,
+    held: usize,
+    /// Credit goes back in batches of this much.
+    batch: usize,
+}
+
+impl Default for Window {
+    fn default() -> Self {
+        Self { size: GUARANTEED, spent: 0, held: 0, batch: GUARANTEED / 4 }
+    }
+}
+
+impl Window {
+    /// Counts an arriving message. `false` if the sender had no credit for it.
+    #[inline(always)]
+    pub fn admit(&mut self, cost: usize) -> bool {
+        self.spent += cost;
+        self.spent <= self.size
+    }
+
+    /// An admitted message has to be kept.
+    pub fn hold(&mut self, cost: usize) {
+        self.held += cost;
+    }
+
+    pub fn release(&mut self, cost: usize) {
+        self.held -= cost;
+    }
+
+    #[inline(always)]
+    pub fn is_due(&self) -> bool {
+        self.spent - self.held >= self.batch
+    }
+
+    /// The credit to send back unasked.
+    pub fn repay(&mut self, pool: &mut Pool) -> usize {
+        let owed = self.spent - self.held;
+        let keep = if pool.free < pool.size / 4 { GUARANTEED } else { COMFORTABLE };
+        let withheld = owed.min(self.size.saturating_sub(keep));
+        self.resize(-(withheld as isize), pool);
+        owed - withheld
+    }
+
+    /// The credit for a sender that lacks it for a message of `cost`.
+    pub fn answer(&mut self, cost: usize, pool: &mut Pool) -> usize {
+        let owed = self.spent - self.held;
+        let cramped = self.size - self.held < cost.max(self.size / 4);
+        let to_spare = self.size < COMFORTABLE && pool.free > pool.size / 2;
+        let wanted = if cramped || to_spare { self.size.max(cost).min(COMFORTABLE) } else { 0 };
+        let growth = pool.free.clamp(0, wanted as isize);
+        self.resize(growth, pool);
+        owed + growth as usize
+    }
+
+    fn resize(&mut self, change: isize, pool: &mut Pool) {
+        self.size = self.size.saturating_add_signed(change);
+        self.spent = self.held;
+        self.batch = self.size.min(COMFORTABLE) / 4;
+        pool.free -= change;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Sends messages that nobody receives until only envelopes go, and returns what is held.
+    fn flood(
+        allowance: &mut Allowance,
+        window: &mut Window,
+        pool: &mut Pool,
+        cost: usize,
+    ) -> usize {
+        loop {
+            if allowance.covers(cost) {
+                allowance.spend(cost);
+                assert!(window.admit(cost));
+                window.hold(cost);
+            } else if allowance.shortage(cost) == Shortage::Ask {
+                allowance.grant(window.answer(cost, pool), true);
+            } else {
+                return window.held;
+            }
+        }
+    }
+
+    #[test]
+    fn a_flood_fills_the_pool_and_no_more_and_receiving_gives_it_back() {
+        let (mut pool, size, cost) = (Pool::new(32 << 20), 32 << 20, 1000);
+        let (mut allowance, mut window) = Default::default();
+        let held = flood(&mut allowance, &mut window, &mut pool, cost);
+        assert_eq!(held, (size + GUARANTEED) / cost * cost);
+        let second = flood(&mut Allowance::default(), &mut Window::default(), &mut pool, cost);
+        assert_eq!(second, GUARANTEED / cost * cost);
+
+        for _ in 0..held / cost {
+            window.release(cost);
+            if window.is_due() {
+                allowance.grant(window.repay(&mut pool), false);
+            }
+        }
+        assert!(allowance.covers(cost));
+        assert!(pool.free as usize >= size - COMFORTABLE - COMFORTABLE / 4);
+        pool.reclaim(&window);
+        assert_eq!(pool.free as usize, size);
+    }
+
+    #[test]
+    fn a_sender_that_ignores_its_credit_is_caught() {
+        let mut window = Window::default();
+        assert!(window.admit(GUARANTEED));
+        assert!(!window.admit(1));
+    }
+}

@@ -1,0 +1,315 @@
+//! One round of work, and preparing to sleep.
+//!
+//! A round polls the channels of *active* peers and makes no system call of its own. Now and then it
+//! also looks at the poller and the clock: for new connections, for quiet peers that have rung, and
+//! for timers.
+
+use std::time::{Duration, Instant};
+
+use ucs::slab::Key;
+use ucs::{Error, ErrorKind};
+
+use super::request::State;
+use super::{Engine, PeerId, Source, Timer};
+
+/// Frames taken from one peer before the next has its turn.
+const BATCH: usize = 64;
+/// Rounds between looks at the poller while there is work, and idle polls between them without.
+const BUSY_LOOK: u32 = 1024;
+const IDLE_LOOK: u32 = 128;
+/// Idle polls after which each look also offers the processor to whoever shares it.
+const YIELD_AFTER: u32 = 512;
+/// A poll that is a system call counts as this many.
+const KERNEL_POLL: u32 = 8;
+/// With more channels in the kernel than this, one look at the poller is cheaper than polling them.
+const FEW_KERNEL_LINKS: usize = 2;
+/// A peer that is quiet for this long is no longer polled.
+const SWEEP: Duration = Duration::from_millis(100);
+
+/// How recently there was work, which decides when to look further.
+#[derive(Default)]
+pub struct Pace {
+    rounds: u32,
+    idle: u32,
+    next_look: u32,
+    /// Whether the next round must look, and whether it follows a sleep.
+    pub look: bool,
+    armed: bool,
+    sweeping: bool,
+    trimming_device: bool,
+    alarm: Option<Instant>,
+    /// Set by a round after which the caller should yield, once it has let go of the lock.
+    pub should_yield: bool,
+}
+
+impl Engine {
+    /// Does what can be done now, and returns whether that was anything.
+    #[inline]
+    pub fn progress(&mut self) -> bool {
+        self.pace.rounds = self.pace.rounds.wrapping_add(1);
+        let crowded = self.kernel_links > FEW_KERNEL_LINKS;
+        let pace = &self.pace;
+        let look = pace.look
+            || crowded
+            || pace.rounds % BUSY_LOOK == 0
+            || pace.idle >= pace.next_look + IDLE_LOOK;
+        let mut worked = look && self.look();
+        let mut index = 0;
+        while let Some(&peer) = self.active.get(index) {
+            worked |= self.serve(peer);
+            index += 1;
+        }
+        if !(self.waiting.is_empty() && self.in_review.is_empty()) {
+            worked |= self.tend();
+        }
+        if worked {
+            (self.pace.idle, self.pace.next_look) = (0, 0);
+        } else {
+            let polls =
+                1 + if self.kernel_links > 0 { KERNEL_POLL } else { self.active.len() as u32 / 4 };
+            self.pace.idle = self.pace.idle.wrapping_add(polls);
+        }
+        worked
+    }
+
+    /// Takes in one peer's frames and sends what waits for it.
+    #[inline]
+    pub fn serve(&mut self, id: PeerId) -> bool {
+        let mut frames = 0;
+        let link = loop {
+            let Some(link) = self.link(id) else { return frames > 0 };
+            if frames == BATCH {
+                break link;
+            }
+            let handled = match link.channel.receive() {
+                Ok(None) => break link,
+                Ok(Some(frame)) if Self::is_short_tagged(frame) && link.inflow.is_none() => {
+                    self.on_short_tagged(id, frame)
+                }
+                Ok(Some(frame)) => self.handle(id, frame),
+                Err(error) => Err(error),
+            };
+            if let Err(error) = handled {
+                self.link_ended(id, &error);
+                return true;
+            }
+            frames += 1;
+        };
+        let mut worked = frames > 0;
+        if worked {
+            (link.heard, link.silent_since) = (true, None);
+        }
+        let (moving, dirty) = (link.moving, link.dirty);
+        if moving {
+            worked |= self.run_movers(id);
+        }
+        if moving || dirty {
+            worked |= self.pump(id);
+        }
+        worked
+    }
+
+    #[cold]
+    fn link_ended(&mut self, id: PeerId, error: &Error) {
+        if error.kind() == ErrorKind::PeerLost && self.link(id).is_some_and(|link| link.parting) {
+            self.parted(id);
+        } else {
+            self.fail_peer(id, error);
+        }
+    }
+
+    /// Polls the requests that wait for a device, and reviews idle peers.
+    #[inline(never)]
+    fn tend(&mut self) -> bool {
+        let mut waiting = std::mem::take(&mut self.waiting);
+        let before = waiting.len();
+        waiting.retain(|&id| match self.requests.get(id).map(|request| request.state) {
+            Some(State::Draining) => !self.drain(id),
+            Some(State::Wanted) => !self.offer_when_ready(id),
+            Some(State::Matched) => !self.fetch_when_ready(id),
+            _ => false,
+        });
+        let mut worked = waiting.len() < before;
+        waiting.append(&mut self.waiting);
+        self.waiting = waiting;
+        for peer in std::mem::take(&mut self.in_review) {
+            worked |= self.review(peer);
+        }
+        worked
+    }
+
+    #[inline(never)]
+    fn look(&mut self) -> bool {
+        let pace = &mut self.pace;
+        if pace.idle >= pace.next_look + IDLE_LOOK {
+            pace.should_yield = pace.idle >= YIELD_AFTER;
+            pace.idle = pace.idle.min(YIELD_AFTER);
+            pace.next_look = pace.idle;
+        }
+        pace.look = false;
+        let woke = std::mem::take(&mut pace.armed);
+        let crowded = self.kernel_links > FEW_KERNEL_LINKS;
+        self.active.retain(|peer| {
+            let link = self.peers.get_mut(peer.0).and_then(|peer| peer.link.as_mut());
+            let Some(link) = link.filter(|link| link.active) else { return false };
+            if woke {
+                link.channel.disarm();
+            } else if crowded
+                && link.kernel
+                && !link.dirty
+                && !link.moving
+                && link.channel.arm(false)
+            {
+                link.active = false;
+            }
+            link.active
+        });
+        let mut worked = false;
+        for token in self.poller.ready() {
+            worked |= self.on_ready(token);
+        }
+        let now = Instant::now();
+        while let Some(&(_, timer)) = self.timers.first().filter(|&&(time, _)| time <= now) {
+            self.timers.pop_first();
+            self.on_timer(timer, now);
+        }
+        worked | self.take_over_from_silent_senders(now)
+    }
+
+    fn on_ready(&mut self, token: u64) -> bool {
+        match Source::of(token) {
+            (Source::Link, key) => {
+                let Some(link) = self.link(PeerId(key)) else { return false };
+                link.channel.notified();
+                self.touch(PeerId(key));
+                return false;
+            }
+            (Source::Handshake, key) => self.on_handshake(key),
+            (Source::Listener, key) => self.on_listener(key),
+            (Source::Alarm, _) => return false,
+            (Source::Waker, _) => {
+                self.wake_event.take();
+                let has_moved = |peer: &super::peer::Peer| {
+                    peer.link.as_ref().is_some_and(|link| link.has_moved)
+                };
+                for key in self.peers.keys_where(has_moved) {
+                    self.stir_movers(PeerId(key));
+                }
+            }
+        }
+        // The next step of a handshake is usually not far behind.
+        self.pace.look = true;
+        true
+    }
+
+    fn on_timer(&mut self, timer: Timer, now: Instant) {
+        let peer = |bits| PeerId(Key::from_bits(bits));
+        match timer {
+            Timer::Request(id) => {
+                let id = Key::from_bits(id);
+                self.requests[id].rare().late = true;
+                self.cancel(id);
+            }
+            Timer::Close(id) => self.close_overdue(Key::from_bits(id)),
+            Timer::Dial(id) => self.dial(peer(id), now),
+            Timer::Strangers => self.strangers_overdue(now),
+            Timer::Accept(id) => self.on_listener(Key::from_bits(id)),
+            Timer::Mover(id) => {
+                if let Some(link) = self.link(peer(id)) {
+                    link.move_at = None;
+                    self.stir_movers(peer(id));
+                }
+            }
+            Timer::Trim(id) => {
+                let Some(link) = self.link(peer(id)) else { return };
+                link.trim_at = link.channel.trim(now).or(link.active.then(|| now + SWEEP));
+                let next = link.trim_at.map(|time| (time, timer));
+                self.timers.extend(next);
+            }
+            Timer::TrimDevice => {
+                let next = self.device.as_ref().and_then(|device| device.trim(now));
+                self.pace.trimming_device = next.is_some();
+                self.timers.extend(next.map(|time| (time, timer)));
+            }
+            Timer::Sweep => self.sweep(now),
+            Timer::Drain => self.drain_channels(now),
+        }
+    }
+
+    /// Starts polling a link.
+    #[inline(never)]
+    pub fn activate(&mut self, id: PeerId) {
+        let Some(link) = self.peers[id.0].link.as_mut() else { return };
+        link.channel.disarm();
+        link.active = true;
+        if link.trim_at.is_none() {
+            self.timers.insert((
+                *link.trim_at.insert(Instant::now() + SWEEP),
+                Timer::Trim(id.0.to_bits()),
+            ));
+        }
+        if !std::mem::replace(&mut self.pace.sweeping, true) {
+            self.timers.insert((Instant::now() + SWEEP, Timer::Sweep));
+        }
+        self.active.push(id);
+    }
+
+    /// Stops polling the peers that have been quiet since the last sweep.
+    fn sweep(&mut self, now: Instant) {
+        self.active.retain(|peer| {
+            let Some(link) = self.peers.get_mut(peer.0).and_then(|peer| peer.link.as_mut()) else {
+                return false;
+            };
+            let busy = std::mem::take(&mut link.heard) || link.moving || (link.dirty && !link.full);
+            link.active = busy || !link.channel.arm(link.full);
+            // A link that waits for room is touched again when it rings.
+            link.dirty &= link.active;
+            link.active
+        });
+        self.pace.sweeping = !self.active.is_empty();
+        self.timers.extend(self.pace.sweeping.then_some((now + SWEEP, Timer::Sweep)));
+        if self.device.is_some() && !std::mem::replace(&mut self.pace.trimming_device, true) {
+            self.timers.insert((now, Timer::TrimDevice));
+        }
+    }
+
+    /// Whether a send has stopped because only the owner may pack its data.
+    pub fn needs_owner(&self) -> bool {
+        let mut links = self.active.iter().filter_map(|peer| self.peers.get(peer.0)?.link.as_ref());
+        links.any(|link| !link.full && !link.stalled && !link.pushes.is_empty())
+    }
+
+    /// Prepares for the poller to be slept on. On `false` there is more to do first.
+    pub fn arm(&mut self) -> bool {
+        self.pace.look = true;
+        if self.progress() || self.pace.look || !self.in_review.is_empty() {
+            return false;
+        }
+        let mut waiting = self.waiting.iter();
+        if !waiting.all(|&id| {
+            self.requests.get_mut(id).is_none_or(|request| request.data.wake(&self.waker))
+        }) {
+            return false;
+        }
+        (self.pace.armed, self.pace.look) = (true, true);
+        for peer in &self.active {
+            let Some(link) = self.peers.get_mut(peer.0).and_then(|peer| peer.link.as_mut()) else {
+                continue;
+            };
+            // What is left of a dirty link waits for room, or for the owner to pack it.
+            let busy = link.moving || link.stalled || !link.pulls.is_empty();
+            if busy
+                || (link.dirty && !link.full && link.pushes.is_empty())
+                || !link.channel.arm(link.full)
+            {
+                return false;
+            }
+        }
+        if let Some(&(time, _)) = self.timers.first()
+            && self.pace.alarm.replace(time) != Some(time)
+        {
+            self.alarm.set(time);
+        }
+        true
+    }
+}

@@ -1,0 +1,309 @@
+//! A worker's lock and engine: entering, progressing, passing events on, and sleeping.
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Instant;
+
+use ucs::Result;
+use ucs::lock::{BiasedLock, Guard};
+use ucs::os::thread::thread_token;
+use ucs::os::{self, Poller};
+use ucs::slab::Key;
+
+use super::{Completion, Data, Outcome, PeerId, RequestId, Started};
+use crate::Context;
+use crate::engine::request::{Request, State};
+use crate::engine::{Engine, Event};
+
+pub struct Core {
+    lock: BiasedLock,
+    engine: RefCell<Engine>,
+    /// The thread that has armed the worker and may be asleep, or zero.
+    sleeper: Cell<usize>,
+    /// Whether the service thread has set `signal` since the owner last took it.
+    signalled: Cell<bool>,
+    /// Counts the owner's progress calls, for the service thread to watch.
+    pub polls: AtomicU32,
+    /// Set by the service thread, so that an owner that seldom calls still looks at the clock.
+    pub tick: AtomicBool,
+    /// Set by an owner that finds that the service thread has been in.
+    pub returned: AtomicBool,
+    pub poller: Arc<Poller>,
+    pub signal: os::Event,
+    service: Arc<os::Event>,
+}
+
+// SAFETY: the cells are touched only under the lock, and what they hold is `Send`.
+unsafe impl Sync for Core where Engine: Send {}
+
+/// What came of the service thread's visit.
+pub enum Visit {
+    Refused,
+    Worked,
+    Idle,
+    Armed,
+}
+
+impl Core {
+    pub fn new(context: &Context) -> Result<Self> {
+        let poller = Arc::new(Poller::new()?);
+        Ok(Self {
+            lock: BiasedLock::default(),
+            engine: RefCell::new(Engine::new(context.shared().clone(), poller.clone())?),
+            sleeper: Cell::new(0),
+            signalled: Cell::new(false),
+            polls: AtomicU32::new(0),
+            tick: AtomicBool::new(false),
+            returned: AtomicBool::new(false),
+            poller,
+            signal: os::Event::new()?,
+            service: context.service.event(),
+        })
+    }
+
+    #[inline(always)]
+    pub fn enter(&self) -> Entered<'_> {
+        Entered { core: self, _guard: self.lock.lock(|| self.note_return()) }
+    }
+
+    #[cold]
+    fn note_return(&self) {
+        self.returned.store(true, SeqCst);
+        self.service.set();
+    }
+
+    /// One round on the owner's behalf, which ends in arming the worker if it `may_sleep`.
+    pub fn visit(&self, may_sleep: bool) -> Visit {
+        let Some(_guard) = self.lock.visit() else { return Visit::Refused };
+        let mut engine = self.engine.borrow_mut();
+        engine.is_owner = false;
+        let before = (engine.due.len(), engine.arrivals);
+        let visit = match engine.progress() {
+            true => Visit::Worked,
+            false if may_sleep && engine.arm() => Visit::Armed,
+            false => Visit::Idle,
+        };
+        engine.is_owner = true;
+        // The owner may be asleep, or about to be, on news that this visit has taken. If the worker is
+        // left unarmed, later visits take the rest.
+        let has_news = before != (engine.due.len(), engine.arrivals)
+            || matches!(visit, Visit::Worked)
+            || engine.needs_owner();
+        if has_news && !self.signalled.replace(true) {
+            self.signal.set();
+        }
+        visit
+    }
+}
+
+/// A worker, locked by this thread. The lock is re-entrant, and costs the worker's usual thread no
+/// locked instruction. While it is held neither other threads nor the service thread can get in.
+pub struct Entered<'a> {
+    core: &'a Core,
+    _guard: Guard<'a>,
+}
+
+impl Entered<'_> {
+    /// The engine, for a call that may leave work behind, which a sleeping thread must wake up for.
+    #[inline(always)]
+    pub(crate) fn engine(&self) -> RefMut<'_, Engine> {
+        if self.core.sleeper.get() != 0 {
+            self.rouse();
+        }
+        self.core.engine.borrow_mut()
+    }
+
+    /// The engine, for a call that only looks.
+    pub(crate) fn inspect(&self) -> RefMut<'_, Engine> {
+        self.core.engine.borrow_mut()
+    }
+
+    #[cold]
+    fn rouse(&self) {
+        self.core.sleeper.set(0);
+        self.core.signal.set();
+    }
+
+    /// Moves every operation along, and runs the completions and handlers that are due. Returns whether
+    /// anything happened. [`Worker::progress`](crate::Worker::progress) also shares the processor.
+    #[inline]
+    pub fn progress(&self) -> bool {
+        self.round().0
+    }
+
+    /// Whether anything happened, and whether the processor should be offered to others.
+    #[inline]
+    pub(crate) fn round(&self) -> (bool, bool) {
+        let core = self.core;
+        core.polls.store(core.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        if core.sleeper.get() != 0 && core.sleeper.replace(0) != thread_token() {
+            self.rouse();
+        }
+        let mut engine = core.engine.borrow_mut();
+        if core.tick.load(Relaxed) {
+            core.tick.store(false, Relaxed);
+            engine.pace.look = true;
+        }
+        let worked = engine.progress();
+        let (due, should_yield) = (engine.due.len(), std::mem::take(&mut engine.pace.should_yield));
+        drop(engine);
+        if due > 0 {
+            self.dispatch(due);
+        }
+        (worked || due > 0, should_yield && !worked && due == 0)
+    }
+
+    /// Passes on at most `count` events, so that handlers which cause more cannot keep it here.
+    fn dispatch(&self, count: usize) {
+        for _ in 0..count {
+            let mut engine = self.core.engine.borrow_mut();
+            match engine.due.pop_front() {
+                None => return,
+                Some(Event::Completed(id)) => Self::notify(engine, id),
+                Some(Event::Active(arrival)) => {
+                    let Some((handler, message)) = engine.deliver(*arrival) else { continue };
+                    drop(engine);
+                    let peer = message.peer;
+                    handler(message);
+                    self.engine().unuse(peer);
+                }
+                Some(Event::Knock(listener, request)) => {
+                    let handler = engine
+                        .wiring
+                        .listeners
+                        .get(listener)
+                        .and_then(|listening| listening.handler.clone());
+                    drop(engine);
+                    handler
+                        .into_iter()
+                        .zip([*request])
+                        .for_each(|(handler, request)| handler(request));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn notify(mut engine: RefMut<'_, Engine>, id: Key) {
+        let Some(request) = engine.requests.remove(id) else { return };
+        drop(engine);
+        let (completion, outcome) = (request.completion, request.into_outcome());
+        if let Some(Completion { notify, data }) = completion {
+            // SAFETY: the caller that started the request asked for this call, and it is made once.
+            unsafe { notify(data, outcome) };
+        }
+    }
+
+    /// Cancels a request if nothing has come of it. An unmatched receive, or a send that is still
+    /// queued, has its completion run inside this call. Once a tagged send's envelope has left, the
+    /// receiver decides, and the answer comes later. The outcome tells whether the cancel won.
+    pub fn cancel(&self, RequestId(id): RequestId) {
+        let mut engine = self.engine();
+        if engine.requests.get(id).is_some_and(|request| !request.is_over()) {
+            engine.starting = Some(id);
+            engine.cancel(id);
+            engine.starting = None;
+            if matches!(engine.requests[id].state, State::Finished) {
+                Self::notify(engine, id);
+            }
+        }
+    }
+
+    /// Cancels the request at `deadline`. If that wins, it ends with `TimedOut`.
+    pub fn set_deadline(&self, RequestId(id): RequestId, deadline: Instant) {
+        self.engine().set_deadline(id, deadline);
+    }
+
+    /// Has `completion` run with `outcome` in a later progress call.
+    pub fn defer(&self, outcome: Outcome, completion: Completion) -> RequestId {
+        let Outcome { result, tag, len, source } = outcome;
+        let (state, completion, error) = (State::Finished, Some(completion), result.err());
+        let mut engine = self.engine();
+        let id = engine.requests.insert(Request {
+            state,
+            completion,
+            error,
+            tag,
+            len,
+            source,
+            ..Request::new(Data::empty())
+        });
+        engine.hand_over(id);
+        RequestId(id)
+    }
+
+    /// Prepares to sleep on the worker's [descriptor](crate::Worker::descriptor) or in
+    /// [`Worker::sleep`](crate::Worker::sleep). On `false` there is progress to make first. On `true` the
+    /// sleep ends when there is any, or when any other call is made on the worker.
+    ///
+    /// One thread sleeps at a time. It checks what it waits for and arms within one entry.
+    pub fn arm(&self) -> bool {
+        let core = self.core;
+        core.signalled.set(false);
+        let mut engine = core.engine.borrow_mut();
+        let armed = !core.signal.take() && engine.arm() && engine.due.is_empty();
+        core.sleeper.set(if armed { thread_token() } else { 0 });
+        armed
+    }
+
+    /// How many messages have been kept for a later receive so far. A probe that found nothing can only
+    /// find something once this has changed.
+    pub fn arrivals(&self) -> u64 {
+        self.inspect().arrivals
+    }
+
+    /// Closes every connection, after waiting up to `UCR_CLOSE_TIMEOUT` for what is queued to leave, and
+    /// completes every request. Handlers are dropped unused. Dropping the worker does this too.
+    pub fn shut_down(&self) {
+        let mut engine = self.engine();
+        let handlers = std::mem::take(&mut engine.handlers.by_id);
+        let listeners = std::mem::take(&mut engine.wiring.listeners);
+        engine.shut_down();
+        engine.due.retain(|event| matches!(event, Event::Completed(_)));
+        drop(engine);
+        drop((handlers, listeners));
+        self.dispatch(usize::MAX);
+    }
+}
+
+impl Engine {
+    /// Runs `start` on a new request, and returns its outcome if that ended it.
+    #[inline(always)]
+    pub(crate) fn start(
+        &mut self,
+        data: Data,
+        completion: impl FnOnce() -> Option<Completion>,
+        start: impl FnOnce(&mut Self, Key),
+    ) -> Started {
+        let id = self.requests.insert(Request::new(data));
+        self.starting = Some(id);
+        start(self, id);
+        self.starting = None;
+        let request = &mut self.requests[id];
+        if !matches!(request.state, State::Finished) {
+            request.completion = completion();
+            return Started::Pending(RequestId(id));
+        }
+        Started::Done(self.requests.remove(id).map_or(Ok(()).into(), Request::into_outcome))
+    }
+
+    /// As [`Engine::start`], for a request that needs `peer` to be alive.
+    #[inline(always)]
+    pub(crate) fn start_on(
+        &mut self,
+        peer: PeerId,
+        data: Data,
+        completion: impl FnOnce() -> Option<Completion>,
+        start: impl FnOnce(&mut Self, Key),
+    ) -> Started {
+        if let Err(error) = self.live(peer) {
+            return Err(error).into();
+        }
+        self.start(data, completion, |engine, id| {
+            engine.bind(id, peer);
+            start(engine, id);
+        })
+    }
+}

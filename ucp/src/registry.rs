@@ -1,0 +1,50 @@
+//! The built-in transports. No other file of this crate names one.
+
+use std::sync::Arc;
+
+use ucs::{Result, Settings};
+use uct::Transport;
+
+type Open = fn(&Settings) -> Result<Arc<dyn Transport>>;
+
+/// Each transport's name, and how to open it. The error is the reason why it cannot be used here.
+pub const TRANSPORTS: &[(&str, Open)] = &[
+    ("self", |_| Ok(Arc::new(ucr_loopback::Loopback::new()))),
+    ("shm", |_| Ok(Arc::new(ucr_shm::SharedMemory::new()))),
+    ("cma", |_| Ok(Arc::new(ucr_shm::CrossMemory::new()))),
+    ("tcp", |settings| Ok(Arc::new(ucr_tcp::Tcp::new(settings)))),
+    ("cuda_copy", |settings| Ok(Arc::new(ucr_cuda::CudaCopy::new(settings)?))),
+    ("cuda_ipc", |settings| Ok(Arc::new(ucr_cuda::CudaIpc::new(settings)?))),
+];
+
+/// Names that `UCX_TLS` often holds and that select nothing here. They are not typing mistakes.
+pub const FOREIGN: &[&str] = &[
+    "cuda",
+    "dc",
+    "dc_mlx5",
+    "dc_x",
+    "efa",
+    "gdr_copy",
+    "gga",
+    "ib",
+    "knem",
+    "rc",
+    "rc_gda",
+    "rc_mlx5",
+    "rc_v",
+    "rc_verbs",
+    "rc_x",
+    "rocm",
+    "rocm_copy",
+    "rocm_ipc",
+    "sockcm",
+    "srd",
+    "ud",
+    "ud_mlx5",
+    "ud_v",
+    "ud_verbs",
+    "ud_x",
+    "ugni",
+    "xpmem",
+    "ze",
+];

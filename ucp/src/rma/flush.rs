@@ -1,0 +1,134 @@
+//! Flush and fence.
+//!
+//! A flush is over when everything queued before it has left and every one-sided operation before it
+//! is done at its target. It does not wait for a message to be received, which may never happen.
+
+use std::sync::atomic::{Ordering::SeqCst, fence};
+
+use ucs::Result;
+use ucs::slab::Key;
+
+use crate::data::Data;
+use crate::engine::outbox::{Job, Step};
+use crate::engine::request::{Flags, State};
+use crate::engine::{Engine, PeerId};
+use crate::wire::{Kind, header};
+
+impl Engine {
+    /// The result of a flush that has nothing to wait for.
+    pub fn flush_at_once(&mut self, id: PeerId) -> Option<Result<()>> {
+        // Stores into mapped memory are done once they have left this processor.
+        fence(SeqCst);
+        let Some(peer) = self.peers.get_mut(id.0) else { return Some(Ok(())) };
+        let busy = peer.link.as_ref().is_some_and(|link| {
+            link.left < link.held || !link.control.is_empty() || !link.remote_memory.is_confirmed()
+        });
+        if peer.failure.is_none() && (busy || !peer.queue.is_empty() || peer.one_sided > 0) {
+            return None;
+        }
+        let lost = peer.failure.clone().filter(|_| peer.lost_data || !peer.closing.is_empty());
+        Some(peer.refusal.take().or(lost).map_or(Ok(()), Err))
+    }
+
+    /// Makes the request `id` a flush of its peer.
+    pub fn flush(&mut self, peer: PeerId, id: Key) {
+        self.requests[id].flags |= Flags::FLUSH;
+        self.submit(peer, Job::Flush(id));
+    }
+
+    /// Makes the request `group` a flush of every peer.
+    pub fn flush_all(&mut self, group: Key) {
+        fence(SeqCst);
+        self.requests[group].state = State::Group(1);
+        for peer in self.unflushed.iter().copied().collect::<Vec<_>>() {
+            if let Some(result) = self.flush_at_once(peer) {
+                self.unflushed.remove(&peer);
+                self.peers.get_mut(peer.0).into_iter().for_each(|peer| peer.unflushed = false);
+                result.unwrap_or_else(|error| self.requests[group].fail(error));
+            } else {
+                let part = self.request_for(peer, Data::empty());
+                self.join(group, part);
+                self.flush(peer, part);
+            }
+        }
+        self.leave(group, None);
+    }
+
+    pub fn run_flush(&mut self, peer: PeerId, id: Key) -> Step {
+        if self.peers[peer.0].one_sided > 0 {
+            return Step::Wait;
+        }
+        if self.link(peer).is_some_and(|link| link.remote_memory.is_confirmed()) {
+            self.requests[id].flags |= Flags::LENT;
+            self.flush_confirmed(peer, id);
+        } else {
+            self.ask_to_confirm(peer, id);
+        }
+        Step::Done
+    }
+
+    fn ask_to_confirm(&mut self, peer: PeerId, id: Key) {
+        let Some(link) = self.peers[peer.0].link.as_deref_mut() else { return };
+        link.remote_memory.asked = link.remote_memory.written;
+        let request = &mut self.requests[id];
+        (request.state, request.end) = (State::Asked, link.remote_memory.asked as usize);
+        self.control(peer, header(Kind::Flush, 0, 0, id.to_bits()), &[]);
+    }
+
+    /// The peer has done the writes that the flush `id` asked about.
+    pub fn flush_confirmed(&mut self, peer: PeerId, id: Key) {
+        let (count, reports) =
+            (self.requests[id].end as u64, !self.requests[id].flags.contains(Flags::PASSIVE));
+        self.link(peer).into_iter().for_each(|link| link.remote_memory.confirm(count));
+        self.touch(peer);
+        let refusal = self.peers[peer.0].refusal.take_if(|_| reports);
+        self.finish_with(id, refusal.map_or(Ok(()), Err));
+    }
+
+    /// Orders the puts and atomics to `peer` so far before those that follow.
+    pub fn fence(&mut self, id: PeerId) {
+        fence(SeqCst);
+        let Ok(peer) = self.live(id) else { return };
+        if !peer.queue.is_empty() || self.run_fence(id) == Step::Wait {
+            self.submit(id, Job::Fence);
+        }
+    }
+
+    pub fn fence_all(&mut self) {
+        fence(SeqCst);
+        self.unflushed
+            .iter()
+            .copied()
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|peer| self.fence(peer));
+    }
+
+    /// Frames keep their order, so only a transfer beside them or a mapped write could overtake.
+    pub fn run_fence(&mut self, peer: PeerId) -> Step {
+        if self.peers[peer.0].one_sided > 0 {
+            return Step::Wait;
+        }
+        self.link(peer)
+            .into_iter()
+            .for_each(|link| link.remote_memory.fenced = link.remote_memory.written);
+        Step::Done
+    }
+
+    /// Holds a mapped operation back until the emulated writes before the last fence are done.
+    pub(super) fn await_fenced_writes(&mut self, peer: PeerId) -> Step {
+        let Some(ledger) = self
+            .link(peer)
+            .map(|link| &link.remote_memory)
+            .filter(|ledger| ledger.confirmed < ledger.fenced)
+        else {
+            return Step::Done;
+        };
+        if ledger.asked < ledger.fenced {
+            let id = self.request_for(peer, Data::empty());
+            self.requests[id].flags |= Flags::FLUSH | Flags::PASSIVE;
+            self.ask_to_confirm(peer, id);
+        }
+        Step::Wait
+    }
+}

@@ -1,0 +1,389 @@
+//! Starting puts, gets and atomics: by load and store where the memory is mapped, else as messages.
+
+use std::sync::atomic::{Ordering::Release, fence};
+use std::task::Poll;
+
+use ucs::slab::Key;
+use ucs::{MemoryKind, Result, Span, error};
+use uct::{Capabilities, Sent};
+use zerocopy::IntoBytes;
+
+use super::region::Backing;
+use super::{Atomic, Remote, RemoteKey, Rights};
+use crate::data::Data;
+use crate::engine::outbox::{Heading, Job, Step};
+use crate::engine::peer::Link;
+use crate::engine::request::{Flags, State, Then};
+use crate::engine::{Engine, PeerId};
+use crate::proto::eager::INLINE;
+use crate::wire::{Class, Kind, header, malformed};
+
+/// The most segments in one frame. A longer list becomes a group of requests.
+const SEGMENTS: usize = 448;
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Put,
+    Get,
+    /// The request's buffer, unless it is empty, takes the old value.
+    Atomic(Atomic),
+    /// An atomic that is withheld if a write before it has failed.
+    Signal(Atomic),
+    /// Only finds out whether the memory can be mapped.
+    Map,
+}
+
+pub struct Access {
+    pub key: RemoteKey,
+    pub remote: Remote,
+    pub action: Action,
+}
+
+impl Action {
+    fn rights(self) -> Rights {
+        match self {
+            Self::Put => Rights::WRITE,
+            Self::Get => Rights::READ,
+            Self::Atomic(_) | Self::Signal(_) => Rights::all(),
+            Self::Map => Rights::empty(),
+        }
+    }
+
+    fn len(self, data: &Data) -> usize {
+        match self {
+            Self::Atomic(atomic) | Self::Signal(atomic) => atomic.len(),
+            _ => data.len(),
+        }
+    }
+}
+
+impl Link {
+    fn send_atomic(
+        &mut self,
+        key: &RemoteKey,
+        address: u64,
+        atomic: &Atomic,
+        is_signal: bool,
+        reply: u64,
+    ) -> Sent {
+        let (prefix, fields) = (Remote::encode_at(key.grant().pass, address), atomic.encode());
+        let mut bytes = [0; size_of::<[u64; 3]>() + size_of::<super::atomic::AtomicFields>()];
+        let (front, back) = bytes.split_at_mut(size_of_val(&prefix));
+        front.copy_from_slice(prefix.as_bytes());
+        back.copy_from_slice(fields.as_bytes());
+        // SAFETY: there is no payload to outlive the call.
+        let sent = unsafe {
+            self.send(
+                header(Kind::Atomic, is_signal.into(), size_of_val(&prefix), reply),
+                &bytes,
+                Span::EMPTY,
+            )
+        };
+        self.remote_memory.written += u64::from(sent != Sent::Full && reply == 0);
+        sent
+    }
+}
+
+impl Engine {
+    /// The mapped bytes, if an operation on them need not wait for anything before it.
+    #[inline(always)]
+    pub fn mapped_now(
+        &self,
+        peer: PeerId,
+        key: &RemoteKey,
+        address: u64,
+        len: usize,
+        rights: Rights,
+    ) -> Option<Result<Span>> {
+        let peer = self.peers.get(peer.0).filter(|peer| peer.queue.is_empty())?;
+        let ledger = &peer.link.as_ref()?.remote_memory;
+        (ledger.confirmed >= ledger.fenced).then(|| key.mapped(address, len, rights))?
+    }
+
+    /// An atomic on mapped memory with no request. It returns the old value.
+    #[inline(always)]
+    pub fn atomic_now(
+        &self,
+        peer: PeerId,
+        key: &RemoteKey,
+        address: u64,
+        atomic: &Atomic,
+    ) -> Option<Result<u64>> {
+        let word = self.mapped_now(peer, key, address, atomic.len(), Rights::all())?;
+        // SAFETY: the word is mapped and aligned, as mappings are at the same offset in a page.
+        Some(
+            atomic
+                .check_alignment(word.as_ref().map_or(0, |word| word.address as u64))
+                .and(word)
+                .map(|word| unsafe { atomic.apply(word.address) }),
+        )
+    }
+
+    /// An emulated put with no request, as [`Engine::send_inline`].
+    ///
+    /// # Safety
+    /// `data` is readable host memory until the frame has left.
+    pub unsafe fn put_inline(
+        &mut self,
+        peer: PeerId,
+        key: &RemoteKey,
+        address: u64,
+        data: Span,
+    ) -> Sent {
+        let fits = key.kind() == MemoryKind::Host || data.len <= INLINE;
+        if !key.is_settled()
+            || key.mapping().is_some()
+            || !fits
+            || key.grant().check(address, data.len, Rights::WRITE).is_err()
+        {
+            return Sent::Full;
+        }
+        // SAFETY: passed on to the caller.
+        let sent = unsafe {
+            self.send_inline(
+                peer,
+                Class::Put,
+                0,
+                Remote::encode_at(key.grant().pass, address).as_bytes(),
+                data,
+            )
+        };
+        if sent != Sent::Full {
+            self.mark_unflushed(peer);
+        }
+        sent
+    }
+
+    /// Checks and queues the operation of the request `id`, in parts if its list is long.
+    ///
+    /// # Safety
+    /// The request's buffer is valid until it completes.
+    pub unsafe fn access(&mut self, peer: PeerId, id: Key, access: Access) {
+        let (request, Access { key, remote, action }) = (&mut self.requests[id], &access);
+        let check = |address, len| {
+            key.grant()
+                .check(address, len, action.rights())
+                .map(|_| Span::new(address as *const u8, len))
+        };
+        let checked =
+            remote.data(action.len(&request.data), check).and_then(|_| match (action, remote) {
+                (Action::Atomic(atomic) | Action::Signal(atomic), &Remote::At(address)) => {
+                    atomic.check_alignment(address)
+                }
+                _ => Ok(()),
+            });
+        if let Poll::Ready(Err(error)) =
+            checked.map_or_else(|error| Poll::Ready(Err(error)), |()| request.data.ready())
+        {
+            return self.fail(id, error);
+        }
+        request.flags |=
+            if action.rights().contains(Rights::WRITE) { Flags::WRITES } else { Flags::READS };
+        match (action, remote) {
+            (Action::Put | Action::Get, _) if request.len == 0 => self.finish(id),
+            (_, Remote::List(list)) if list.len() > SEGMENTS && request.data.is_packed() => {
+                self.fail(
+                    id,
+                    error!(
+                        Unsupported,
+                        "packed data goes to at most {SEGMENTS} remote segments, not {}",
+                        list.len()
+                    ),
+                );
+            }
+            (_, Remote::List(list)) if list.len() > SEGMENTS => {
+                request.state = State::Group(1);
+                let mut offset = 0;
+                for segments in list.chunks(SEGMENTS) {
+                    let len = segments.iter().map(|(_, len)| len).sum();
+                    let data = self.requests[id].data.slice(offset, len);
+                    let access = Access {
+                        key: key.clone(),
+                        remote: Remote::List(segments.to_vec()),
+                        action: *action,
+                    };
+                    // SAFETY: the group stays open until its parts are over.
+                    unsafe { self.access_in_group(peer, id, data, access) };
+                    offset += len;
+                }
+                self.leave(id, None);
+            }
+            _ => {
+                if matches!(action, Action::Put) && key.mapping().is_none() {
+                    // SAFETY: passed on to the caller.
+                    unsafe { request.data.flatten() };
+                }
+                self.submit(peer, Job::Access(id, Box::new(access)));
+            }
+        }
+    }
+
+    /// Starts an operation as one part of `group`.
+    ///
+    /// # Safety
+    /// `data` is valid until the group completes.
+    pub unsafe fn access_in_group(
+        &mut self,
+        peer: PeerId,
+        group: Key,
+        mut data: Data,
+        access: Access,
+    ) {
+        if let Err(error) = self.live(peer) {
+            return self.requests[group].fail(error);
+        }
+        data.resolve(self.device.as_ref());
+        let part = self.request_for(peer, data);
+        self.join(group, part);
+        // SAFETY: passed on to the caller.
+        unsafe { self.access(peer, part, access) };
+    }
+
+    pub fn count_one_sided(&mut self, peer: PeerId, id: Key) {
+        self.requests[id].flags |= Flags::ONE_SIDED;
+        self.peers[peer.0].one_sided += 1;
+    }
+
+    /// Starts the operation at the head of the queue.
+    pub fn run_access(&mut self, peer: PeerId, id: Key, access: &Access) -> Step {
+        if self.find_mapping(peer, &access.key) == Step::Wait {
+            return Step::Wait;
+        }
+        if let (Action::Signal(_), Some(refusal)) = (access.action, &self.peers[peer.0].refusal) {
+            self.fail(id, refusal.context("a signal was withheld, as a write before it failed"));
+            return Step::Done;
+        }
+        let data = &mut self.requests[id].data;
+        let by_processor =
+            data.kind() == MemoryKind::Host && !data.is_packed() && data.ready().is_ready();
+        if matches!(access.action, Action::Map) {
+            self.finish(id);
+        } else if access.key.mapping().is_none() || !by_processor {
+            return self.emulate(peer, id, access);
+        } else if self.await_fenced_writes(peer) == Step::Wait {
+            return Step::Wait;
+        } else {
+            let result = self.load_or_store(id, access);
+            self.finish_with(id, result);
+        }
+        Step::Done
+    }
+
+    fn load_or_store(&mut self, id: Key, Access { key, remote, action }: &Access) -> Result<()> {
+        let local = &mut self.requests[id].data;
+        let locate =
+            |address, len| key.mapped(address, len, action.rights()).ok_or_else(malformed)?;
+        let (remote, mut offset) = (remote.data(action.len(local), locate)?, 0);
+        fence(Release);
+        for run in remote.runs(0, remote.len()) {
+            // SAFETY: the runs are mapped, an atomic's is aligned, and the buffer is the request's.
+            unsafe {
+                match action {
+                    Action::Put => _ = local.gather(offset, run)?,
+                    Action::Atomic(atomic) | Action::Signal(atomic) => {
+                        local.write(
+                            0,
+                            Span::from(&atomic.apply(run.address).to_le_bytes()[..local.len()]),
+                            true,
+                        );
+                    }
+                    _ => local.write(offset, run, true),
+                }
+            }
+            offset += run.len;
+        }
+        Ok(())
+    }
+
+    fn emulate(&mut self, peer: PeerId, id: Key, Access { key, remote, action }: &Access) -> Step {
+        let request = &mut self.requests[id];
+        let Some(link) = self.peers[peer.0].link.as_deref_mut() else { return Step::Wait };
+        let (len, pass) = (request.len, key.grant().pass);
+        match (action, remote) {
+            (Action::Atomic(atomic) | Action::Signal(atomic), &Remote::At(address)) => {
+                let reply = if len == 0 { 0 } else { id.to_bits() };
+                if link.send_atomic(
+                    key,
+                    address,
+                    atomic,
+                    matches!(action, Action::Signal(_)),
+                    reply,
+                ) == Sent::Full
+                {
+                    return Step::Wait;
+                }
+                if reply == 0 {
+                    request.flags |= Flags::LENT;
+                    self.finish(id);
+                    return Step::Done;
+                }
+                (request.state, request.end) = (State::Receiving, len);
+            }
+            (Action::Get, _) => {
+                // An offer costs a round trip, which pays only if a mover may take the data.
+                let movable = link.paths.mover_for(key.kind()).is_some();
+                let offer = movable && (len >= link.eager_below || key.kind() != MemoryKind::Host);
+                let prefix = remote.encode(pass);
+                let frame = header(Kind::Get, offer.into(), prefix.len(), id.to_bits());
+                if !link.send_copy(frame, &[&prefix, (len as u64).as_bytes()].concat()) {
+                    return Step::Wait;
+                }
+                (request.state, request.end) =
+                    (if offer { State::Awaiting } else { State::Receiving }, len);
+            }
+            _ => {
+                // The target waits for its device over an eager put, so those stay short.
+                let eager = key.kind() == MemoryKind::Host || len <= INLINE;
+                return self.run_send(
+                    peer,
+                    id,
+                    &Heading { class: Class::Put, word: 0, prefix: remote.encode(pass), eager },
+                );
+            }
+        }
+        self.count_one_sided(peer, id);
+        Step::Done
+    }
+
+    /// Settles whether the key's memory is mapped, which may take a question to its owner.
+    fn find_mapping(&mut self, peer: PeerId, key: &RemoteKey) -> Step {
+        let Some(link) = self.peers[peer.0].link.as_deref_mut().filter(|_| !key.is_settled())
+        else {
+            return Step::Done;
+        };
+        let own = self.context.regions.find(key.grant().pass).ok();
+        if link.myself || !link.paths.channel.capabilities.contains(Capabilities::DESCRIPTORS) {
+            key.settle(own.as_ref().filter(|_| link.myself).and_then(
+                |region| match &region.backing {
+                    Backing::Shared { file, .. } if region.grant.mappable != 0 => Some(file),
+                    _ => None,
+                },
+            ));
+            return Step::Done;
+        }
+        if !std::mem::replace(&mut link.remote_memory.mapping, true) {
+            let id = self.request_for(peer, Data::empty());
+            let request = &mut self.requests[id];
+            (request.state, request.rare().then) = (State::Asked, Then::Map(key.clone()));
+            self.control(peer, header(Kind::Map, 0, 0, id.to_bits()), key.grant().pass.as_bytes());
+        }
+        Step::Wait
+    }
+
+    pub fn on_mapped(&mut self, peer: PeerId, id: u64) -> Result<()> {
+        let file = self.link(peer).ok_or_else(malformed)?.channel.take_descriptor()?;
+        let (id, request) = self.named_by(peer, id).ok_or_else(malformed)?;
+        let Then::Map(key) = &request.rare().then else { return Err(malformed()) };
+        key.settle(Some(file));
+        self.finish(id);
+        Ok(())
+    }
+
+    pub fn mapping_settled(&mut self, peer: PeerId, key: &RemoteKey) {
+        if let Some(link) = self.link(peer) {
+            link.remote_memory.mapping = false;
+            key.settle(None::<std::os::fd::OwnedFd>);
+            self.touch(peer);
+        }
+    }
+}

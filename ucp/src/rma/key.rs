@@ -1,0 +1,199 @@
+//! A remote key: the right to reach one registration, and its mapping once that has been fetched.
+
+use std::fmt;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering::Acquire};
+use std::sync::{Arc, OnceLock};
+
+use ucs::os::{Mapping, page_size};
+use ucs::{MemoryKind, Result, Span, error};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::Rights;
+use super::remote::Pass;
+use crate::wire::VERSION;
+
+const MAGIC: [u8; 3] = *b"UCK";
+
+/// What the owner of a registration and the holders of its key all know.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Grant {
+    pub pass: Pass,
+    pub address: u64,
+    pub len: u64,
+    pub rights: u8,
+    pub memory: u8,
+    /// Whether it is a memfd, whose first page holds the token for as long as it is registered.
+    pub mappable: u8,
+}
+
+impl Grant {
+    /// The offset of `len` bytes at `address`, if they may be reached with `rights`.
+    #[inline(always)]
+    pub fn check(&self, address: u64, len: usize, rights: Rights) -> Result<usize> {
+        let offset = address.wrapping_sub(self.address);
+        let inside = offset <= self.len && len as u64 <= self.len - offset;
+        if inside && Rights::from_bits_retain(self.rights).contains(rights) {
+            return Ok(offset as usize);
+        }
+        Err(self.denied(address, len, inside, rights))
+    }
+
+    #[cold]
+    fn denied(&self, address: u64, len: usize, inside: bool, rights: Rights) -> ucs::Error {
+        let (start, size) = (self.address, self.len);
+        match inside {
+            false => error!(
+                AccessDenied,
+                "{len} bytes at {address:#x} are outside the {size} registered at {start:#x}"
+            ),
+            true => {
+                let missing = if rights
+                    .difference(Rights::from_bits_retain(self.rights))
+                    .contains(Rights::WRITE)
+                {
+                    "write"
+                } else {
+                    "read"
+                };
+                error!(
+                    AccessDenied,
+                    "the memory at {start:#x} was registered without the right to {missing} it"
+                )
+            }
+        }
+    }
+
+    pub fn kind(&self) -> MemoryKind {
+        crate::wire::decode_memory(self.memory).unwrap_or_default()
+    }
+
+    pub fn to_bytes(self) -> Vec<u8> {
+        [&MAGIC[..], &[VERSION], self.as_bytes()].concat()
+    }
+}
+
+#[cold]
+pub fn stale() -> ucs::Error {
+    error!(AccessDenied, "the remote key is stale or forged: no such memory is registered")
+}
+
+/// Lets its holder reach one registration of a peer. Clones share one mapping.
+#[derive(Clone)]
+pub struct RemoteKey(Arc<Unpacked>);
+
+struct Unpacked {
+    grant: Grant,
+    /// The token's page and the memory; `None` once it is known that there will be none.
+    mapping: OnceLock<Option<[Mapping; 2]>>,
+}
+
+impl RemoteKey {
+    /// The length of every packed key.
+    pub const LEN: usize = MAGIC.len() + 1 + size_of::<Grant>();
+    /// How many bytes [`RemoteKey::length`] needs.
+    pub const PREFIX: usize = 4;
+
+    /// The length of the key that starts with these bytes.
+    pub fn length(&[a, b, c, version]: &[u8; Self::PREFIX]) -> Result<usize> {
+        match ([a, b, c], version) {
+            (MAGIC, VERSION) => Ok(Self::LEN),
+            (MAGIC, _) => Err(error!(
+                InvalidAddress,
+                "the remote key has version {version}, and this UCR reads {VERSION}"
+            )),
+            _ => Err(error!(InvalidAddress, "this is not a UCR remote key")),
+        }
+    }
+
+    /// Reads a key that [`Registration::key`](super::Registration::key) packed. Padding is ignored.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let short = || error!(InvalidAddress, "the remote key is cut short");
+        let (prefix, rest) = bytes.split_first_chunk().ok_or_else(short)?;
+        Self::length(prefix)?;
+        let (grant, _) = Grant::read_from_prefix(rest).map_err(|_| short())?;
+        let mapping = if grant.mappable == 0 { OnceLock::from(None) } else { OnceLock::new() };
+        Ok(Self(Arc::new(Unpacked { grant, mapping })))
+    }
+
+    /// The key as bytes. Two keys to one registration have the same bytes.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        self.0.grant.to_bytes()
+    }
+
+    /// The address of the memory in its owner's process.
+    pub fn address(&self) -> u64 {
+        self.0.grant.address
+    }
+
+    /// Its length in bytes.
+    pub fn len(&self) -> usize {
+        self.0.grant.len as usize
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// Its kind.
+    pub fn kind(&self) -> MemoryKind {
+        self.0.grant.kind()
+    }
+
+    /// The memory in this process, if it has been mapped. It stays mapped while the key lives.
+    #[inline(always)]
+    pub fn mapping(&self) -> Option<Span> {
+        Some(self.0.mapping.get()?.as_ref()?[1].span())
+    }
+
+    #[inline(always)]
+    pub(super) fn grant(&self) -> &Grant {
+        &self.0.grant
+    }
+
+    /// Whether it is known if the memory is mapped.
+    #[inline(always)]
+    pub(crate) fn is_settled(&self) -> bool {
+        self.0.mapping.get().is_some()
+    }
+
+    /// Maps the owner's memfd. If that fails, or there is none, operations are emulated.
+    pub(super) fn settle(&self, file: Option<impl AsFd>) {
+        let map = |file: &dyn AsFd| {
+            Ok([
+                Mapping::shared(file, 0, page_size(), None)?,
+                Mapping::shared(file, page_size(), self.len(), None)?,
+            ])
+        };
+        let log = |error: &ucs::Error| {
+            ucs::log!(Info, "one-sided operations on {self:?} are emulated: {error}")
+        };
+        self.0.mapping.get_or_init(|| map(&file?).inspect_err(log).ok());
+    }
+
+    /// `len` bytes at `address` in the mapping; `None` if there is no mapping.
+    #[inline(always)]
+    pub(super) fn mapped(&self, address: u64, len: usize, rights: Rights) -> Option<Result<Span>> {
+        let [page, memory] = self.0.mapping.get()?.as_ref()?;
+        // SAFETY: the page is mapped and aligned, and its owner writes the word atomically.
+        let token = unsafe { AtomicU64::from_ptr(page.span().address.cast()) }.load(Acquire);
+        if token != self.0.grant.pass.token {
+            return Some(Err(stale()));
+        }
+        Some(
+            self.0
+                .grant
+                .check(address, len, rights)
+                .map(|offset| Span::new(memory.span().address.wrapping_add(offset), len)),
+        )
+    }
+}
+
+/// It leaves the token out.
+impl fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes of {} memory at {:#x}", self.len(), self.kind(), self.address())
+    }
+}

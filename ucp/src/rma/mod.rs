@@ -1,0 +1,45 @@
+//! One-sided operations on memory that a peer has registered.
+//!
+//! Memory that UCR allocated on the same host is mapped, and reached by load and store. Everything
+//! else is emulated: the operation travels as a message, and the target's worker, or its service
+//! thread, carries it out. Both ways use the processor's atomics, so they can share a word.
+
+mod atomic;
+mod flush;
+mod initiator;
+mod key;
+mod region;
+mod remote;
+mod target;
+
+pub use atomic::{Atomic, AtomicOp, Width};
+pub use initiator::{Access, Action};
+pub use key::RemoteKey;
+pub use region::{Regions, Registration, Rights};
+pub use remote::Remote;
+
+/// One link's account of writes that have no answer of their own.
+#[derive(Default)]
+pub struct Ledger {
+    /// How many were sent, how many of them a flush has asked about, and how many are known done.
+    pub written: u64,
+    asked: u64,
+    confirmed: u64,
+    /// How many had been sent at the last fence. A mapped write must not overtake them.
+    fenced: u64,
+    /// Whether a request for a mapping is out.
+    mapping: bool,
+    /// How many of the peer's have been handled, and whether one was refused since its last flush.
+    pub applied: u64,
+    refused: bool,
+}
+
+impl Ledger {
+    pub fn confirm(&mut self, count: u64) {
+        self.confirmed = self.confirmed.max(count);
+    }
+
+    pub fn is_confirmed(&self) -> bool {
+        self.confirmed >= self.written
+    }
+}

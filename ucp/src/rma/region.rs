@@ -1,0 +1,217 @@
+//! Memory that this context has registered for its peers to reach.
+//!
+//! An operation holds its [`Region`] for as long as it touches the memory, so a registration can end
+//! by taking the region out of the table and waiting until it is the last holder.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicU64, Ordering::Release};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::time::Instant;
+
+use ucs::os::{self, Mapping, page_size};
+use ucs::slab::{Key, Slab};
+use ucs::{MemoryKind, Result, Span, error};
+
+use super::key::{Grant, stale};
+use super::remote::Pass;
+use crate::Context;
+
+bitflags::bitflags! {
+    /// What the holders of a key may do. An atomic needs both.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Rights: u8 {
+        /// Get.
+        const READ = 1;
+        /// Put.
+        const WRITE = 1 << 1;
+    }
+}
+
+pub struct Region {
+    pub grant: Grant,
+    pub backing: Backing,
+}
+
+pub enum Backing {
+    /// The application's memory.
+    Borrowed,
+    Shared {
+        file: OwnedFd,
+        token: Mapping,
+        _memory: Mapping,
+    },
+    Device {
+        _memory: Box<dyn uct::Allocation>,
+    },
+}
+
+impl Region {
+    pub fn locate(&self, address: u64, len: usize, rights: Rights) -> Result<Span> {
+        self.grant.check(address, len, rights).map(|_| Span::new(address as *const u8, len))
+    }
+
+    fn publish(&self, token: u64) {
+        if let Backing::Shared { token: page, .. } = &self.backing {
+            // SAFETY: the page is mapped and aligned, and is only ever read atomically.
+            unsafe { AtomicU64::from_ptr(page.span().address.cast()) }.store(token, Release);
+        }
+    }
+}
+
+/// A context's registrations.
+#[derive(Default)]
+pub struct Regions {
+    table: RwLock<Slab<Arc<Region>>>,
+    /// Makes the read and the write of an atomic on device memory one step for all workers.
+    pub(super) device_atomics: Mutex<()>,
+}
+
+impl Regions {
+    pub(super) fn find(&self, pass: Pass) -> Result<Arc<Region>> {
+        let table = self.table.read().unwrap_or_else(PoisonError::into_inner);
+        table
+            .get(Key::from_bits(pass.region))
+            .filter(|region| region.grant.pass == pass)
+            .cloned()
+            .ok_or_else(stale)
+    }
+}
+
+/// Memory that peers can reach with its key, through any worker of the context.
+///
+/// Dropping it makes the key stale, and returns once no operation touches the memory.
+pub struct Registration {
+    region: Arc<Region>,
+    context: Context,
+}
+
+impl Context {
+    /// Registers memory of any kind, alignment and length.
+    ///
+    /// # Safety
+    /// The memory stays valid until the registration is dropped. Meanwhile peers read it and write it
+    /// as `rights` allow, at any time, from any thread.
+    pub unsafe fn register_span(&self, span: Span, rights: Rights) -> Result<Registration> {
+        let device = self.shared().device.as_ref().filter(|_| span.len > 0);
+        let kind = device.map_or(Ok(MemoryKind::Host), |device| device.locate(span))?;
+        if let Some(device) = device.filter(|_| kind != MemoryKind::Host) {
+            device.settle(span)?.map_or(Ok(()), wait_for)?;
+        }
+        self.add_region(span, kind, rights, Backing::Borrowed)
+    }
+
+    /// Allocates and registers memory. Host memory is zeroed, lies at the page-aligned `address` if one
+    /// is given, and with both rights can be mapped by peers on this host.
+    pub fn allocate_span(
+        &self,
+        len: usize,
+        kind: MemoryKind,
+        address: Option<usize>,
+        rights: Rights,
+    ) -> Result<Registration> {
+        if kind != MemoryKind::Host {
+            if address.is_some() {
+                return Err(error!(
+                    Unsupported,
+                    "{kind} memory cannot be allocated at a fixed address"
+                ));
+            }
+            let memory = self.device()?.allocate(kind, len.max(1))?;
+            return self.add_region(
+                memory.span().take(len),
+                kind,
+                rights,
+                Backing::Device { _memory: memory },
+            );
+        }
+        let file = os::create_shared("ucr-region", len.max(1).saturating_add(page_size()))?;
+        let token = Mapping::shared(&file, 0, page_size(), None)?;
+        let memory = Mapping::shared(&file, page_size(), len, address)?;
+        self.add_region(
+            memory.span(),
+            kind,
+            rights,
+            Backing::Shared { file, token, _memory: memory },
+        )
+    }
+
+    fn add_region(
+        &self,
+        span: Span,
+        kind: MemoryKind,
+        rights: Rights,
+        backing: Backing,
+    ) -> Result<Registration> {
+        let token = os::random_id()?;
+        // A mapping cannot hold its holder to fewer rights.
+        let mappable = matches!(backing, Backing::Shared { .. }) && rights.is_all();
+        let mut table = self.shared().regions.table.write().unwrap_or_else(PoisonError::into_inner);
+        let key = table.insert_with(|key| {
+            let (pass, address, len) =
+                (Pass { region: key.to_bits(), token }, span.address as u64, span.len as u64);
+            let grant = Grant {
+                pass,
+                address,
+                len,
+                rights: rights.bits(),
+                memory: kind as u8,
+                mappable: mappable.into(),
+            };
+            Arc::new(Region { grant, backing })
+        });
+        table[key].publish(token);
+        Ok(Registration { region: table[key].clone(), context: self.clone() })
+    }
+}
+
+/// Spins until short work on a device is done.
+pub fn wait_for(mut pending: Box<dyn uct::Pending>) -> Result<()> {
+    loop {
+        match pending.poll() {
+            std::task::Poll::Ready(result) => return result,
+            std::task::Poll::Pending => std::hint::spin_loop(),
+        }
+    }
+}
+
+impl Registration {
+    /// The memory.
+    pub fn span(&self) -> Span {
+        Span::new(self.region.grant.address as *const u8, self.region.grant.len as usize)
+    }
+
+    /// Its kind.
+    pub fn kind(&self) -> MemoryKind {
+        self.region.grant.kind()
+    }
+
+    /// The packed key, for [`RemoteKey::from_bytes`](super::RemoteKey::from_bytes). It is a secret.
+    pub fn key(&self) -> Vec<u8> {
+        self.region.grant.to_bytes()
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if self.context.is_inherited() {
+            return;
+        }
+        let shared = self.context.shared();
+        let mut table = shared.regions.table.write().unwrap_or_else(PoisonError::into_inner);
+        table.remove(Key::from_bits(self.region.grant.pass.region));
+        drop(table);
+        self.region.publish(0);
+        let deadline = Instant::now() + shared.settings.close_timeout;
+        while Arc::strong_count(&self.region) > 1 {
+            for worker in self.context.workers() {
+                worker
+                    .enter()
+                    .engine()
+                    .vacate(Arc::as_ptr(&self.region).cast(), Instant::now() >= deadline);
+            }
+            std::thread::yield_now();
+        }
+        // What the last holder wrote must be seen by whoever gets the memory back.
+        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
+    }
+}

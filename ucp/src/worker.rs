@@ -1,0 +1,107 @@
+//! A worker: one address, one set of connections, one queue of unmatched messages.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use ucs::Result;
+use ucs::os::{self, Poller};
+
+use crate::raw::{Core, Entered};
+use crate::{Address, Context};
+
+/// The place where messages are sent and received. Clones share it.
+///
+/// Any threads may use it at once. One that has it to itself pays for no locked instruction, so there
+/// are no thread modes to choose from. Dropping the last clone closes its connections in order.
+#[derive(Clone)]
+pub struct Worker {
+    core: Arc<Core>,
+    owner: Arc<Owner>,
+}
+
+/// Shuts the worker down when the application lets go of it.
+struct Owner {
+    core: Arc<Core>,
+    context: Context,
+    address: Address,
+    descriptor: OnceLock<Poller>,
+}
+
+impl Context {
+    /// A new worker, which listens for peers at once.
+    pub fn worker(&self) -> Result<Worker> {
+        let core = Arc::new(Core::new(self)?);
+        let address = core.enter().inspect().wiring.address.clone();
+        self.service.add(core.clone());
+        let owner = Owner {
+            core: core.clone(),
+            context: self.clone(),
+            address,
+            descriptor: OnceLock::new(),
+        };
+        Ok(Worker { core, owner: Arc::new(owner) })
+    }
+}
+
+impl Worker {
+    /// What a peer needs to reach this worker.
+    pub fn address(&self) -> &Address {
+        &self.owner.address
+    }
+
+    /// Its context.
+    pub fn context(&self) -> &Context {
+        &self.owner.context
+    }
+
+    /// Locks the worker, for the calls of the [`raw`](crate::raw) interface.
+    #[inline(always)]
+    pub fn enter(&self) -> Entered<'_> {
+        self.core.enter()
+    }
+
+    /// Moves every operation along, and runs the completions and handlers that are due. Returns whether
+    /// anything happened. A caller that spins on it in vain lets others have the processor now and then.
+    #[inline]
+    pub fn progress(&self) -> bool {
+        let (worked, should_yield) = self.enter().round();
+        if should_yield {
+            std::thread::yield_now();
+        }
+        worked
+    }
+
+    /// Sleeps, after [`Entered::arm`] and outside the lock, until there may be progress to make, the
+    /// worker is [signalled](Worker::signal), or `deadline` passes.
+    pub fn sleep(&self, deadline: Option<Instant>) {
+        os::sleep_on(&[self.core.poller.as_fd(), self.core.signal.as_fd()], deadline);
+    }
+
+    /// The descriptor that becomes readable where [`Worker::sleep`] would return.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        if let Some(poller) = self.owner.descriptor.get() {
+            return Ok(poller.as_fd());
+        }
+        let poller = Poller::new()?;
+        poller.follow(&*self.core.poller)?;
+        poller.follow(&self.core.signal)?;
+        Ok(self.owner.descriptor.get_or_init(|| poller).as_fd())
+    }
+
+    /// Ends the current sleep, or else makes the next [`Entered::arm`] fail. It takes no lock.
+    pub fn signal(&self) {
+        self.core.signal.set();
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if self.context.is_inherited() {
+            // Its rings and its poller are shared with the parent, which is still using them.
+            return std::mem::forget(self.core.clone());
+        }
+        self.core.enter().shut_down();
+        self.context.service.remove(&self.core);
+    }
+}
