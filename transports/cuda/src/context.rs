@@ -6,6 +6,7 @@
 
 use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 use ucs::{Result, error};
@@ -13,9 +14,10 @@ use ucs::{Result, error};
 use crate::driver::{Handle, call, get, lock};
 use crate::kernel::Kernels;
 use crate::pointer::Place;
-use crate::queue::Lanes;
+use crate::queue::{self, Lanes};
 use crate::servant::Servant;
 use crate::staging::{Pinned, Pool};
+use crate::word::Words;
 use crate::{gate, settle};
 
 static CONTEXTS: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
@@ -36,6 +38,7 @@ pub struct Context {
     pub kernels: Kernels,
     pub servant: Servant,
     pub gates: Mutex<gate::Gates>,
+    pub words: Mutex<Words>,
     pub settled: Mutex<settle::Settled>,
     pub staging: Mutex<Pool>,
     /// The contexts to which peer access has been tried.
@@ -115,6 +118,7 @@ impl Context {
             kernels: Kernels::default(),
             servant: Servant::default(),
             gates: Mutex::default(),
+            words: Mutex::default(),
             settled: Mutex::default(),
             staging: Mutex::default(),
             peers: Mutex::default(),
@@ -131,14 +135,6 @@ impl Context {
     /// Whether the context still exists. This does not touch its handle.
     pub fn is_alive(&self) -> bool {
         self.counters.is_registered()
-    }
-
-    /// Fails if the context has been destroyed or reset.
-    pub fn check_alive(&self) -> Result<()> {
-        match self.is_alive() {
-            true => Ok(()),
-            false => Err(error!(Io, "a CUDA context was destroyed or reset during the transfer")),
-        }
     }
 
     /// Makes this context current for a while. The caller knows that it is alive.
@@ -183,6 +179,30 @@ impl Context {
             }
         }
         Ok(())
+    }
+}
+
+/// Ends a wait for a context that has failed or is gone, as that runs nothing more.
+#[derive(Clone)]
+pub struct Pulse(Instant);
+
+impl Pulse {
+    const INTERVAL: Duration = Duration::from_millis(5);
+
+    pub fn new() -> Self {
+        Self(Instant::now())
+    }
+
+    /// Asks the driver now and then, and fails if waiting is in vain.
+    pub fn check(&mut self, context: &Context) -> Result<()> {
+        if self.0.elapsed() < Self::INTERVAL {
+            return Ok(());
+        }
+        *self = Self::new();
+        if !context.is_alive() {
+            return Err(error!(Io, "a CUDA context was destroyed or reset during the transfer"));
+        }
+        queue::check(context).map_err(|error| error.context("the CUDA context has failed"))
     }
 }
 

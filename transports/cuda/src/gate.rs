@@ -1,11 +1,9 @@
 //! Gates: holding one of the application's streams while a transfer runs.
 //!
-//! A gate is a callback that reports the stream's arrival, followed by a wait for a word of host memory
-//! to reach a number. Opening it is one store, which needs no driver and so works whatever the
-//! application's threads are doing. A word's numbers only rise, so it can be used again at once.
+//! At a gate the stream writes one word of host memory, and waits for another. Opening it is one
+//! store, which needs no driver and so works whatever the application's threads are doing.
 
-use std::sync::atomic::Ordering::Release;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 use std::task::{Poll, Waker};
 
 use cudarc::driver::sys;
@@ -13,60 +11,34 @@ use rustc_hash::FxHashMap;
 use ucs::{Result, error};
 use uct::{Pending, Stream};
 
-use crate::context::{Bound, Context};
+use crate::context::Context;
 use crate::driver::{call, is_capturing, is_idle, lock};
-use crate::signal::Signal;
-use crate::staging::Pinned;
+use crate::signal::{self, Signal};
 use crate::stall::Veto;
+use crate::word::Word;
 
 /// How many hardware queues the streams of a context share.
 static QUEUES: LazyLock<usize> = LazyLock::new(|| {
     let setting = |name| std::env::var(name).ok()?.trim().parse().ok().filter(|count| *count > 0);
-    let compute = setting("CUDA_DEVICE_MAX_CONNECTIONS").unwrap_or(8);
+    let compute = setting("CUDA_DEVICE_MAX_CONNECTIONS").unwrap_or(8).min(MOST_QUEUES);
     setting("CUDA_DEVICE_MAX_COPY_CONNECTIONS").map_or(compute, |copy: usize| copy.min(compute))
 });
+const MOST_QUEUES: usize = 32;
 
-/// The gates of one context.
-#[derive(Default)]
-pub struct Gates {
-    pages: Vec<Pinned>,
-    free: Vec<Word>,
-    /// How many are shut on each stream that has any.
-    shut: FxHashMap<usize, usize>,
-}
-
-#[derive(Clone, Copy)]
-struct Word {
-    page: usize,
-    index: usize,
-    /// The value that opens its latest gate.
-    number: u32,
-}
+/// How many gates are shut on each stream of a context that has any.
+pub type Gates = FxHashMap<usize, usize>;
 
 /// Ready once its stream has arrived. Dropping it lets the stream go on.
 pub struct Gate {
-    context: Arc<Context>,
-    stream: Stream,
-    word: Word,
     arrival: Signal,
-    _veto: Veto,
+    _bar: Bar,
 }
 
-impl Gates {
-    fn take_word(&mut self, bound: &Bound) -> Result<Word> {
-        loop {
-            if let Some(word) = self.free.pop() {
-                return Ok(Word { number: word.number.wrapping_add(1), ..word });
-            }
-            let (page, memory) = (self.pages.len(), Pinned::new(bound, ucs::os::page_size())?);
-            self.free.extend((0..memory.words().len()).map(|index| Word {
-                page,
-                index,
-                number: 0,
-            }));
-            self.pages.push(memory);
-        }
-    }
+/// What the stream waits for.
+struct Bar {
+    stream: Stream,
+    word: Word,
+    _veto: Veto,
 }
 
 impl Gate {
@@ -89,46 +61,38 @@ impl Gate {
                 "the stream is being captured into a graph, which cannot hold a transfer"
             ));
         }
-        // SAFETY: as above.
-        let idle = unsafe { is_idle(handle) }?;
+        let word = Word::new(&context, &bound)?;
 
         let mut gates = lock(&context.gates);
-        let streams = gates.shut.len() + usize::from(!gates.shut.contains_key(&stream.0));
-        // A stream with copies in both directions behind its gate blocks two queues.
-        let crowded = 2 * streams >= *QUEUES;
-        let kernels = crowded.then(|| context.kernels.waiting(&bound));
-        let veto = Veto::new();
-        let word = gates.take_word(&bound)?;
-        let address = gates.pages[word.page].on_device + (word.index * size_of::<u32>()) as u64;
-        *gates.shut.entry(stream.0).or_default() += 1;
+        let streams = gates.len() + usize::from(!gates.contains_key(&stream.0));
+        // Copies to and from the host have half of the queues each.
+        let kernels = (2 * streams >= *QUEUES).then(|| context.kernels.waiting(&bound));
+        *gates.entry(stream.0).or_default() += 1;
+        let bar = Bar { stream, word, _veto: Veto::new() };
         drop(gates);
-        let arrival = Signal::default();
-        let gate = Self { context: context.clone(), stream, word, arrival, _veto: veto };
-
         match kernels {
             None => {}
             Some(Some(Ok(kernels))) => context.servant.start(&bound, kernels)?,
             Some(Some(Err(error))) => return Err(too_many(streams).context(error)),
             Some(None) => return Err(too_many(streams)),
         }
-        let at_least = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
-        // SAFETY: the stream is live, and the word lasts as long as its context.
+
+        // These calls block while the stream's queue is full, so no lock is held.
+        // SAFETY: the stream is live, and its context is bound.
         unsafe {
-            // An idle stream has arrived, even if another's gate would hold up its callback.
-            if !idle {
-                gate.arrival.follow(handle)?;
-            }
-            call!(cuStreamWaitValue32_v2(handle, address, word.number, at_least))?;
+            // An idle stream has arrived, even if another's gate would hold up its word.
+            let arrival = (!is_idle(handle)?).then(|| Word::after(&context, &bound, handle));
+            let arrival = Signal::new(Vec::from_iter(arrival.transpose()?));
+            bar.word.hold(handle).map(|()| Self { arrival, _bar: bar })
         }
-        Ok(gate)
     }
 }
 
 fn too_many(streams: usize) -> ucs::Error {
     error!(
         OutOfResources,
-        "transfers on {streams} streams at once could block all {} hardware queues; raise \
-         CUDA_DEVICE_MAX_CONNECTIONS above {}",
+        "transfers on {streams} streams at once could block all {} hardware queues; use fewer \
+         streams, or raise CUDA_DEVICE_MAX_CONNECTIONS above {} (it goes up to {MOST_QUEUES})",
         *QUEUES,
         2 * streams
     )
@@ -144,15 +108,15 @@ impl Pending for Gate {
     }
 }
 
-impl Drop for Gate {
+impl Drop for Bar {
     fn drop(&mut self) {
-        let mut gates = lock(&self.context.gates);
-        gates.pages[self.word.page].words()[self.word.index].store(self.word.number, Release);
-        gates.free.push(self.word);
-        gates.shut.entry(self.stream.0).and_modify(|count| *count -= 1);
-        gates.shut.retain(|_, count| *count > 0);
-        if gates.shut.is_empty() {
-            self.context.servant.dismiss();
+        self.word.reach();
+        signal::stir();
+        let mut gates = lock(&self.word.context.gates);
+        gates.entry(self.stream.0).and_modify(|count| *count -= 1);
+        gates.retain(|_, count| *count > 0);
+        if gates.is_empty() {
+            self.word.context.servant.dismiss();
         }
     }
 }

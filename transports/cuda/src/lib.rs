@@ -21,6 +21,7 @@ mod settle;
 mod signal;
 mod staging;
 mod stall;
+mod word;
 
 pub use cudarc;
 pub use device::CudaCopy;

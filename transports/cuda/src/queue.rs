@@ -6,20 +6,17 @@
 use std::sync::atomic::Ordering::Acquire;
 use std::sync::{Arc, Mutex};
 use std::task::Poll;
-use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 use smallvec::SmallVec;
 use ucs::{Error, Result};
 
-use crate::context::{Bound, Context};
+use crate::context::{Bound, Context, Pulse};
 use crate::driver::{Handle, call, get, is_idle, lock};
 use crate::kernel::{LIST, Order};
 
 /// Copies up to this length are gathered into one launch. A longer one fills the GPU by itself.
 const LONGEST_GATHERED: u64 = 1 << 20;
-/// How often a wait asks the driver whether the context has failed.
-const CHECK_INTERVAL: Duration = Duration::from_millis(2);
 
 /// The direction of a copy. Each has a stream, so that they overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +27,8 @@ pub enum Lane {
 }
 
 /// A context's streams, each made on first use, with the number of its latest batch.
-pub type Lanes = [Mutex<Option<(Handle<sys::CUstream_st>, u32)>>; 3];
+pub type Lanes = [Mutex<Option<Queue>>; 3];
+type Queue = (Handle<sys::CUstream_st>, u32);
 
 /// One copy, of more than no bytes.
 #[derive(Clone, Copy)]
@@ -49,7 +47,7 @@ pub struct Ticket {
     at_servant: Option<u32>,
     /// Why some of it was not issued.
     failure: Option<Error>,
-    next_check: Instant,
+    pulse: Pulse,
 }
 
 /// A non-blocking stream whose work goes before the application's waiting kernels.
@@ -60,6 +58,21 @@ pub fn new_stream(_bound: &Bound) -> Result<Handle<sys::CUstream_st>> {
         call!(cuCtxGetStreamPriorityRange(&mut 0, &mut highest))?;
         get!(cuStreamCreateWithPriority(flags, highest)).map(Handle)
     }
+}
+
+fn made<'a>(queue: &'a mut Option<Queue>, bound: &Bound) -> Result<&'a mut Queue> {
+    Ok(match queue {
+        Some(queue) => queue,
+        none => none.insert((new_stream(bound)?, 0)),
+    })
+}
+
+/// Fails if work in `context`, which is alive, has failed. Any of its streams would say so.
+pub fn check(context: &Context) -> Result<()> {
+    let bound = context.bind()?;
+    let mut held = lock(&context.lanes[Lane::Device as usize]);
+    // SAFETY: the stream lasts as long as the context.
+    unsafe { is_idle(made(&mut held, &bound)?.0.0) }.map(drop)
 }
 
 /// Starts `moves`, in no particular order. A failure shows when the ticket is polled.
@@ -81,7 +94,7 @@ pub unsafe fn issue(context: Arc<Context>, lane: Lane, moves: &[Move]) -> Ticket
         None => None,
     };
     drop(held);
-    Ticket { context, on_lane, at_servant, failure, next_check: Instant::now() + CHECK_INTERVAL }
+    Ticket { context, on_lane, at_servant, failure, pulse: Pulse::new() }
 }
 
 unsafe fn issue_on_lane<'a>(
@@ -92,10 +105,7 @@ unsafe fn issue_on_lane<'a>(
 ) -> Result<()> {
     let bound = context.bind()?;
     let mut held = lock(&context.lanes[lane as usize]);
-    let (Handle(stream), number) = match &mut *held {
-        Some(made) => made,
-        none => none.insert((new_stream(&bound)?, 0)),
-    };
+    let (Handle(stream), number) = made(&mut held, &bound)?;
     *number = number.wrapping_add(1);
     let counter = context.counters.on_device + (lane as usize * size_of::<u32>()) as u64;
     // SAFETY: the caller vouches for the memory, and the stream lasts as long as the context.
@@ -146,20 +156,6 @@ impl Ticket {
             .on_lane
             .is_none_or(|(lane, number)| reached(counters[lane as usize].load(Acquire), number))
     }
-
-    /// Fails if the batch will never be done. A context that has failed runs nothing more.
-    #[cold]
-    fn check(&self) -> Result<()> {
-        self.context.check_alive()?;
-        let bound = self.context.bind()?;
-        if let Some((lane, _)) = self.on_lane
-            && let Some((stream, _)) = &*lock(&self.context.lanes[lane as usize])
-        {
-            // SAFETY: the stream lasts as long as the context.
-            unsafe { is_idle(stream.0) }?;
-        }
-        self.context.servant.hold().as_ref().map_or(Ok(()), |mailbox| mailbox.check(&bound))
-    }
 }
 
 impl uct::Pending for Ticket {
@@ -167,11 +163,7 @@ impl uct::Pending for Ticket {
         if self.is_done() {
             return Poll::Ready(self.failure.clone().map_or(Ok(()), Err));
         }
-        let now = Instant::now();
-        if now >= self.next_check {
-            self.next_check = now + CHECK_INTERVAL;
-            self.check()?;
-        }
+        self.pulse.check(&self.context)?;
         Poll::Pending
     }
 }

@@ -12,7 +12,7 @@ use cudarc::driver::sys;
 use ucs::Result;
 
 use crate::context::Bound;
-use crate::driver::{Handle, is_idle, lock};
+use crate::driver::{Handle, lock};
 use crate::kernel::{Loaded, Order, SERVANT_BLOCKS};
 use crate::queue::new_stream;
 use crate::staging::Pinned;
@@ -106,11 +106,5 @@ impl Mailbox {
         }
         words[POSTED].store(self.posted, Release);
         done
-    }
-
-    /// Fails if the kernel has.
-    pub fn check(&self, _bound: &Bound) -> Result<()> {
-        // SAFETY: the stream lasts as long as the current context.
-        unsafe { is_idle(self.stream.0) }.map(drop)
     }
 }

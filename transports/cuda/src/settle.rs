@@ -18,6 +18,7 @@ use crate::driver::{LEGACY_STREAM, call, get, is_capturing, is_idle, lock};
 use crate::pointer::{Allocator, Place};
 use crate::signal::Signal;
 use crate::stall;
+use crate::word::Word;
 
 /// Stands for all virtual memory, which takes `SYNC_MEMOPS` only as a flag of the context.
 const VIRTUAL: u64 = u64::MAX;
@@ -54,20 +55,20 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
     if settled && other.is_none() {
         return Ok(None);
     }
-    let (signal, mut lasting) = (Signal::default(), None);
+    let (mut words, mut lasting) = (Vec::new(), None);
     if !settled {
         lock(&context.settled).remove(&id);
         let synchronous = match id {
             VIRTUAL => set_context_flags(&bound, flags | CONTEXT_SYNC_MEMOPS),
             _ => set_on_allocation(&bound, &place),
         };
-        lasting = (follow_default_stream(&bound, &signal)? && synchronous).then_some(id);
+        lasting = (follow_default_stream(&context, &mut words)? && synchronous).then_some(id);
     }
     if let Some(other) = other {
         // SAFETY: the context is live, and current on this thread beneath ours.
-        follow_default_stream(&unsafe { Bound::to(other) }?, &signal)?;
+        follow_default_stream(&unsafe { Context::find(other) }?, &mut words)?;
     }
-    let mut settling = Settling { signal, context, lasting };
+    let mut settling = Settling { signal: Signal::new(words), context, lasting };
     match settling.poll() {
         Poll::Ready(outcome) => outcome.map(|()| None),
         Poll::Pending => Ok(Some(Box::new(settling))),
@@ -89,15 +90,16 @@ fn set_context_flags(bound: &Bound, flags: c_uint) -> bool {
     SET.and_then(|set| stall::if_quiet(bound, || unsafe { set(flags) })) == Some(0)
 }
 
-/// Makes `signal` wait for the default stream. Returns `false` if a graph capture forbids its use.
-fn follow_default_stream(_bound: &Bound, signal: &Signal) -> Result<bool> {
+/// Adds a word for the default stream if it is busy. Returns `false` if a graph capture forbids its use.
+fn follow_default_stream(context: &Arc<Context>, words: &mut Vec<Word>) -> Result<bool> {
+    let bound = context.bind()?;
     // SAFETY: a context is current.
     unsafe {
         if is_capturing(LEGACY_STREAM)? {
             return Ok(false);
         }
         if !is_idle(LEGACY_STREAM)? {
-            signal.follow(LEGACY_STREAM)?;
+            words.push(Word::after(context, &bound, LEGACY_STREAM)?);
         }
     }
     Ok(true)

@@ -1,68 +1,123 @@
-//! Learning that the application's streams have reached a point, without polling the driver.
+//! Waiting for the application's streams to reach a point, and waking a sleeper when they have.
+//!
+//! The driver's callbacks would do, but it blocks their caller once some fifty are queued. So a thread
+//! watches the words, for as long as anyone sleeps on one. It looks less often the longer nothing happens.
 
-use std::ffi::c_void;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
 
-use cudarc::driver::sys;
-use ucs::{Error, Result};
+use ucs::Result;
 
-use crate::driver::{call, check, lock};
+use crate::context::Pulse;
+use crate::driver::lock;
+use crate::word::Word;
 
-#[derive(Default)]
-struct State {
-    /// How many streams have yet to get there.
-    behind: usize,
-    failure: Option<Error>,
-    waker: Option<Waker>,
+/// The watcher sleeps for this part of the time since something last happened, within these bounds.
+const PAUSE_DIVISOR: u32 = 16;
+const SHORTEST_PAUSE: Duration = Duration::from_micros(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(2);
+/// A stream that has failed writes nothing, so sleepers are woken this often to find out.
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+
+struct Watcher {
+    watched: Vec<Weak<Shared>>,
+    last_event: Instant,
 }
 
-/// Ready once every stream that it follows has got there. It may be dropped before that.
-#[derive(Default)]
-pub struct Signal(Arc<Mutex<State>>);
+/// It is `Some` while the thread runs.
+static WATCHER: Mutex<Option<Watcher>> = Mutex::new(None);
+static EVENT: Condvar = Condvar::new();
 
-impl Signal {
-    /// Also waits for the work that `stream` has now.
-    ///
-    /// # Safety
-    /// The stream is live, and its context is current.
-    pub unsafe fn follow(&self, stream: sys::CUstream) -> Result<()> {
-        lock(&self.0).behind += 1;
-        let state = Arc::into_raw(self.0.clone());
-        // Unlike a host function, a callback also runs when the stream has failed.
-        // SAFETY: the callback takes the reference over, or it is taken back here.
-        unsafe {
-            call!(cuStreamAddCallback(stream, Some(reached), state.cast_mut().cast(), 0))
-                .inspect_err(|_| lock(&Arc::from_raw(state)).behind -= 1)
-        }
+struct Shared {
+    words: Vec<Word>,
+    waker: Mutex<Option<Waker>>,
+}
+
+impl Shared {
+    fn awaited(&self) -> Option<&Word> {
+        self.words.iter().find(|word| !word.is_reached())
     }
 }
 
-unsafe extern "C" fn reached(_: sys::CUstream, status: sys::CUresult, state: *mut c_void) {
-    // SAFETY: `follow` passed a reference, and the driver calls this once.
-    let state = unsafe { Arc::from_raw(state.cast::<Mutex<State>>()) };
-    let waker = {
-        let mut state = lock(&state);
-        state.behind -= 1;
-        state.failure = state.failure.take().or(check(status, "earlier work on the stream").err());
-        state.waker.clone()
-    };
-    if let Some(waker) = waker {
-        waker.wake();
+/// Ready once all of its words are reached. It may be dropped before that.
+pub struct Signal {
+    shared: Arc<Shared>,
+    watched: bool,
+    pulse: Pulse,
+}
+
+impl Signal {
+    pub fn new(words: Vec<Word>) -> Self {
+        let shared = Arc::new(Shared { words, waker: Mutex::new(None) });
+        Self { shared, watched: false, pulse: Pulse::new() }
     }
 }
 
 impl uct::Pending for Signal {
     fn poll(&mut self) -> Poll<Result<()>> {
-        match &*lock(&self.0) {
-            State { behind: 1.., .. } => Poll::Pending,
-            State { failure, .. } => Poll::Ready(failure.clone().map_or(Ok(()), Err)),
-        }
+        let Some(word) = self.shared.awaited() else { return Poll::Ready(Ok(())) };
+        self.pulse.check(&word.context)?;
+        Poll::Pending
     }
 
     fn wake(&mut self, waker: &Waker) -> bool {
-        let mut state = lock(&self.0);
-        state.waker = Some(waker.clone());
-        state.behind > 0
+        *lock(&self.shared.waker) = Some(waker.clone());
+        if !self.watched {
+            let mut watcher = lock(&WATCHER);
+            if watcher.is_none() && ucs::os::thread::spawn("ucr-cuda-watch", watch).is_err() {
+                return false;
+            }
+            let now = Instant::now();
+            let watcher = watcher.get_or_insert(Watcher { watched: Vec::new(), last_event: now });
+            watcher.watched.push(Arc::downgrade(&self.shared));
+            (watcher.last_event, self.watched) = (now, true);
+            EVENT.notify_one();
+        }
+        self.shared.awaited().is_some()
+    }
+}
+
+/// Tells the watcher that a stream has been let go, and may soon reach its next word.
+pub fn stir() {
+    if let Some(watcher) = lock(&WATCHER).as_mut().filter(|watcher| !watcher.watched.is_empty()) {
+        watcher.last_event = Instant::now();
+        EVENT.notify_one();
+    }
+}
+
+fn watch() {
+    // SAFETY: the call takes no pointer. The kernel would otherwise add 50 µs to each pause.
+    unsafe { libc::prctl(libc::PR_SET_TIMERSLACK, 1000) };
+    let mut next_check = Instant::now() + CHECK_INTERVAL;
+    let mut held = lock(&WATCHER);
+    while let Some(Watcher { watched, last_event }) = &mut *held {
+        let (now, mut wakers) = (Instant::now(), Vec::new());
+        let check = now >= next_check;
+        watched.retain(|shared| {
+            let Some(shared) = shared.upgrade() else { return false };
+            let awaited = shared.awaited().is_some();
+            if check || !awaited {
+                wakers.extend(lock(&shared.waker).clone());
+            }
+            awaited
+        });
+        if check {
+            next_check = now + CHECK_INTERVAL;
+        }
+        let quiet = now.saturating_duration_since(*last_event);
+        let pause = match watched.is_empty() {
+            true => CHECK_INTERVAL,
+            false => (quiet / PAUSE_DIVISOR).clamp(SHORTEST_PAUSE, LONGEST_PAUSE),
+        };
+        if !wakers.is_empty() {
+            drop(held);
+            wakers.into_iter().for_each(Waker::wake);
+            held = lock(&WATCHER);
+        } else if watched.is_empty() && quiet >= CHECK_INTERVAL {
+            *held = None;
+        } else {
+            held = EVENT.wait_timeout(held, pause).unwrap_or_else(PoisonError::into_inner).0;
+        }
     }
 }

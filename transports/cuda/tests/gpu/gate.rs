@@ -15,6 +15,7 @@ crate::cases! {
     a_gate_follows_earlier_work_wakes_a_sleeper_and_holds_later_work,
     a_gate_dropped_early_holds_nothing_and_opens_no_other,
     a_capturing_stream_is_refused,
+    more_gates_than_a_queue_holds_can_be_queued_while_the_first_are_served,
     copies_pass_a_gate,
     copies_pass_a_gate_on_the_only_hardware_queue,
     copies_pass_as_many_gates_as_the_queues_allow_and_more_are_refused,
@@ -152,4 +153,27 @@ fn gates_in_a_row_on_the_only_hardware_queue_open_in_turn() {
     }
     cu!(cuStreamSynchronize(stream));
     assert_eq!(to.read(), Vec::from_iter(0..64));
+}
+
+fn more_gates_than_a_queue_holds_can_be_queued_while_the_first_are_served() {
+    const COUNT: usize = 600;
+    let (device, stream) = (start(), new_stream());
+    let [from, to] = [(); 2].map(|()| Memory::holding(Allocator::Plain, &[0; COUNT]));
+    let (sender, gates) = std::sync::mpsc::channel::<Box<dyn Pending>>();
+    let (copier, source, target) = (device.clone(), from.span(), to.span());
+    let worker = std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(200));
+        for (at, mut gate) in gates.into_iter().enumerate() {
+            arrive(&mut *gate);
+            copy(&*copier, source.take(1), target.skip(at).take(1));
+        }
+    });
+    for value in 0..COUNT {
+        cu!(cuMemsetD8Async(from.address, value as u8, 1, stream));
+        sender.send(gate(&*device, stream)).unwrap();
+    }
+    drop(sender);
+    cu!(cuStreamSynchronize(stream));
+    worker.join().unwrap();
+    assert!(to.read() == Vec::from_iter((0..COUNT).map(|value| value as u8)));
 }
