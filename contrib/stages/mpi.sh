@@ -164,7 +164,9 @@ mpich_suite() {
     while read -r program ranks arguments; do
         full || [[ $program == *+ ]] || continue
         program=${program%+}
-        if selected "$mpi/shm/suite/$program" || selected "$mpi/tcp/suite/$program"; then
+        if ! grep -qsw "${program##*/}" "$DEP_MPICH_TESTS/${program%/*}/Makefile.am"; then
+            skip "$mpi/suite/$program" "not in this distribution's version of MPICH"
+        elif selected "$mpi/shm/suite/$program" || selected "$mpi/tcp/suite/$program"; then
             lines+=("$program $ranks $arguments")
         fi
     done < <(grep '^[^#]' $tests/mpich-suite.txt)
@@ -203,6 +205,7 @@ perftest_agrees_with_the_clock() {
 
 links_against_ucr_alone() {
     local hello=$work/hello flags
+    command -v pkg-config || { echo "pkg-config is not installed" && exit 77; }
     flags=$(PKG_CONFIG_PATH=$prefix/lib/pkgconfig pkg-config --libs ucr)
     # shellcheck disable=SC2086 # several flags
     ${CC:-cc} -I"$DEP_OPENMPI/include" "$DEP_OPENMPI/share/ucx/examples/ucp_hello_world.c" $flags \
