@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use libtest_mimic::{Arguments, Completion, Trial};
 use ucr_test::memory::Options;
 use ucs::Settings;
+use uct::Transport;
 
 use crate::subject::{Need, Subject};
 
@@ -31,6 +32,14 @@ fn subjects() -> Vec<Subject> {
         Subject::memory("memory", Options::default()),
         Subject::memory("memory_calm", Options::CALM),
     ]
+}
+
+/// Those that need a GPU, or the reason why there is none.
+fn gpu_subjects() -> ucs::Result<Vec<Subject>> {
+    let copy = ucr_cuda::CudaCopy::new(&Settings::default())?;
+    copy.describe()?;
+    let ipc = Subject::new("gpu_ipc", ucr_cuda::CudaIpc::new(&Settings::default())?);
+    Ok(vec![ipc.with_device_of(&copy), Subject::new("gpu_copy", copy)])
 }
 
 /// One behaviour, and what a transport needs to have it.
@@ -70,7 +79,11 @@ fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
 fn main() -> ExitCode {
     let modules = [subject::CASES, channel::CASES, sleeping::CASES, ending::CASES, mover::CASES];
     let mut trials = Vec::new();
-    for subject in subjects().into_iter().map(Arc::new) {
+    let on_gpus = gpu_subjects().unwrap_or_else(|reason| {
+        trials.push(Trial::ignorable_test("gpu", move || Ok(Completion::ignored_with(reason))));
+        Vec::new()
+    });
+    for subject in subjects().into_iter().chain(on_gpus).map(Arc::new) {
         for case in modules.into_iter().flatten() {
             let subject = subject.clone();
             trials.push(Trial::ignorable_test(

@@ -24,7 +24,7 @@ pub struct Memory {
 impl Memory {
     pub fn new(subject: &Subject, kind: MemoryKind, bytes: &[u8]) -> Self {
         let device = (kind != MemoryKind::Host).then(|| {
-            let device = subject.transport().device().expect("its memory needs a device");
+            let device = subject.device.clone().expect("its memory needs a device");
             let allocation = device.allocate(kind, bytes.len()).unwrap();
             (device, allocation)
         });

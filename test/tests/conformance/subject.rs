@@ -1,12 +1,15 @@
 //! A transport under test: what it has, and how its parts are connected.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::sync::Arc;
 
 use socket2::SockAddr;
 use ucr_test::memory::{Options, Wire};
 use ucs::os::Socket;
 use ucs::{ErrorKind, MemoryKind};
-use uct::{Attributes, Capabilities, Channel, Control, Peer, Reach, Transport, WHOLE_FRAME};
+use uct::{
+    Attributes, Capabilities, Channel, Control, Device, Peer, Reach, Transport, WHOLE_FRAME,
+};
 
 use crate::eventually;
 
@@ -39,18 +42,30 @@ pub struct Subject {
     pub attributes: Attributes,
     source: Source,
     host: IpAddr,
+    /// What allocates and copies its memory, where that is not the host's.
+    pub device: Option<Arc<dyn Device>>,
 }
 
 impl Subject {
     pub fn new(name: &'static str, transport: impl Transport + 'static) -> Self {
         let attributes = *transport.attributes();
-        let source = Source::Transport(Box::new(transport));
-        Self { name, attributes, source, host: Ipv4Addr::LOCALHOST.into() }
+        let (device, source) = (transport.device(), Source::Transport(Box::new(transport)));
+        Self { name, attributes, source, host: Ipv4Addr::LOCALHOST.into(), device }
     }
 
     pub fn memory(name: &'static str, options: Options) -> Self {
         let attributes = Wire::new(0, options).0.attributes();
-        Self { name, attributes, source: Source::Memory(options), host: Ipv4Addr::LOCALHOST.into() }
+        Self {
+            name,
+            attributes,
+            source: Source::Memory(options),
+            host: Ipv4Addr::LOCALHOST.into(),
+            device: None,
+        }
+    }
+
+    pub fn with_device_of(self, transport: &dyn Transport) -> Self {
+        Self { device: transport.device(), ..self }
     }
 
     pub fn over_ipv6(self) -> Self {
