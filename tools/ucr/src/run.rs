@@ -1,0 +1,154 @@
+//! `ucr run`: becomes a command, with UCR loaded in place of UCX.
+//!
+//! MPICH's launcher and `srun` hand the whole environment to every rank. Open MPI sends other hosts
+//! only the variables named `OMPI_*`, and its own list of further ones cannot be combined with `-x`.
+//! So the settings travel under such names, and Open MPI is told to start each rank through
+//! `ucr rank`, which unpacks them and adds the libraries to whatever `LD_PRELOAD` the rank was given.
+
+use std::env::{self, var_os};
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+
+use ucs::{OsContext, Result, Settings, error};
+
+const LIBRARIES: [&str; 4] = ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libucm.so.0"];
+
+/// Each value is given to the first of its names, unless the user has set any of them.
+const DEFAULTS: &[(&[&str], &str)] = &[
+    (&["OMPI_MCA_pml"], "ucx"),
+    // Open MPI 4.1 has shared windows only in `sm`.
+    (&["OMPI_MCA_osc"], "ucx,sm"),
+    // Otherwise Open MPI takes the UCX path only where it finds a Mellanox adapter.
+    (&["OMPI_MCA_opal_common_ucx_tls", "OMPI_MCA_pml_ucx_tls"], "any"),
+    (&["OMPI_MCA_opal_common_ucx_devices", "OMPI_MCA_pml_ucx_devices"], "any"),
+    // These call into UCX's internals.
+    (&["OMPI_MCA_coll_ucc_enable"], "0"),
+    (&["OMPI_MCA_scoll_ucc_enable"], "0"),
+    (&["OMPI_MCA_coll_hcoll_enable"], "0"),
+    (&["MPIR_CVAR_CH4_NETMOD", "MPICH_CH4_NETMOD"], "ucx"),
+    // Otherwise MPICH's ranks on one host bypass the library.
+    (&["MPIR_CVAR_NOLOCAL", "MPIR_CVAR_NO_LOCAL", "MPICH_NOLOCAL", "MPICH_NO_LOCAL"], "1"),
+];
+
+/// What Open MPI 4.1 and 5 put in front of each rank's command line.
+const AGENTS: [&str; 2] = ["OMPI_MCA_orte_fork_agent", "PRTE_MCA_odls_base_exec_agent"];
+/// The prefix under which a setting travels.
+const PACKED: &str = "OMPI_UCR_";
+/// Reaches only those ranks that inherit the launcher's whole environment, and so its settings.
+const INHERITED: &str = "_UCR_RUN";
+
+/// Run a command with UCR in place of UCX
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  ucr run mpirun -n 4 ./program
+  UCX_TLS=tcp,self ucr run mpiexec -n 2 python script.py
+  srun -n 64 ucr run ./program")]
+pub struct Options {
+    /// A launcher such as mpirun, or one rank under srun, with its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// Becomes the user's command.
+pub fn job(options: &Options) -> Result<ExitCode> {
+    Settings::from_environment()?;
+    let tool = env::current_exe().os("find the ucr command")?;
+    let mut command = Command::new(&options.command[0]);
+    command.env("LD_PRELOAD", preload(&tool)?).env(INHERITED, "1");
+    for (names, value) in DEFAULTS {
+        if names.iter().all(|name| var_os(name).is_none()) {
+            command.env(names[0], value);
+        }
+    }
+    for name in AGENTS {
+        let mut agent = tool.clone().into_os_string();
+        agent.push(" rank");
+        let ours = [agent.as_encoded_bytes(), b" "].concat();
+        match var_os(name).filter(|theirs| !theirs.is_empty()) {
+            Some(theirs) if theirs == agent || theirs.as_encoded_bytes().starts_with(&ours) => {}
+            Some(theirs) => _ = command.env(name, [agent, theirs].join(OsStr::new(" "))),
+            None => _ = command.env(name, agent),
+        }
+    }
+    for (name, _) in variables().filter(|(name, _)| name.starts_with(PACKED)) {
+        command.env_remove(name);
+    }
+    for (name, value) in variables().filter(|(name, _)| is_setting(name)) {
+        command.env(format!("{PACKED}{name}"), value);
+    }
+    Ok(become_command(command, options))
+}
+
+/// Becomes one rank of an Open MPI job. What `-x` has set stays.
+pub fn rank(options: &Options) -> Result<ExitCode> {
+    let tool = env::current_exe().os("find the ucr command")?;
+    let mut command = Command::new(locate(options.command[0].as_ref()));
+    command.arg0(&options.command[0]).env("LD_PRELOAD", preload(&tool)?);
+    if var_os(INHERITED).is_none() {
+        for (packed, value) in variables() {
+            if let Some(name) = packed.strip_prefix(PACKED).filter(|name| var_os(name).is_none()) {
+                command.env(name, value);
+            }
+        }
+    }
+    Ok(become_command(command, options))
+}
+
+fn variables() -> impl Iterator<Item = (String, OsString)> {
+    env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value)))
+}
+
+fn is_setting(name: &str) -> bool {
+    let name = ["MPI_", "OSHMEM_"].iter().find_map(|it| name.strip_prefix(it)).unwrap_or(name);
+    name.starts_with("UCX_") || name.starts_with("UCR_")
+}
+
+/// Open MPI, unlike a shell, looks for a program in the working directory after the search path.
+fn locate(program: &Path) -> PathBuf {
+    let runs = |path: &Path| {
+        path.is_file() && nix::unistd::access(path, nix::unistd::AccessFlags::X_OK).is_ok()
+    };
+    let search = var_os("PATH").unwrap_or_default();
+    let on_path = env::split_paths(&search).any(|directory| runs(&directory.join(program)));
+    if !on_path && runs(program) { Path::new(".").join(program) } else { program.into() }
+}
+
+/// The user's `LD_PRELOAD` followed by UCR's libraries. Sanitizers and profilers need to be first.
+fn preload(tool: &Path) -> Result<OsString> {
+    let prefix = tool.ancestors().nth(2).unwrap_or(Path::new("/"));
+    let libraries = LIBRARIES.map(|name| prefix.join("lib/ucr").join(name));
+    if let Some(missing) = libraries.iter().find(|library| !library.is_file()) {
+        return Err(error!(
+            Unsupported,
+            "{} is missing; in UCR's source directory run `contrib/install PREFIX`, then use \
+             `PREFIX/bin/ucr run`",
+            missing.display()
+        ));
+    }
+    let is_separator = |byte: &u8| b" :".contains(byte);
+    if prefix.as_os_str().as_encoded_bytes().iter().any(is_separator) {
+        return Err(error!(
+            Unsupported,
+            "LD_PRELOAD cannot name a path with a space or a colon, as {prefix:?} has; install UCR \
+             elsewhere with `contrib/install PREFIX`"
+        ));
+    }
+    let mut list = var_os("LD_PRELOAD").unwrap_or_default();
+    for library in libraries.map(PathBuf::into_os_string) {
+        if !list.as_encoded_bytes().split(is_separator).any(|it| it == library.as_encoded_bytes()) {
+            list.push(if list.is_empty() { "" } else { ":" });
+            list.push(library);
+        }
+    }
+    Ok(list)
+}
+
+/// Returns only if the command cannot be started, with the status that a shell would give.
+fn become_command(mut command: Command, options: &Options) -> ExitCode {
+    let error = command.args(&options.command[1..]).exec();
+    let _ = writeln!(io::stderr(), "ucr: cannot run {}: {error}", options.command[0].display());
+    ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+}
