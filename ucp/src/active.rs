@@ -119,8 +119,8 @@ impl Engine {
         let mut arrivals = self.handlers.stalled.remove(&peer).unwrap_or_default();
         let request = &mut self.requests[id];
         match (&request.error, arrivals.front_mut()) {
-            // SAFETY: the request filled its heap buffer, as it has no error.
             (None, Some(first)) => {
+                // SAFETY: the request filled its heap buffer, as it has no error.
                 first.message.body = Body::Here(unsafe { request.data.take_bytes() })
             }
             (Some(error), _) => {

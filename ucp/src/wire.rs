@@ -28,7 +28,7 @@ pub enum Kind {
     End,
     /// The sender would like its offer back. Word: the send.
     Cancel,
-    /// More room for eager messages. Word: bytes. Detail: whether it answers a `Want`.
+    /// More room for eager messages. Word: bytes. Detail: why it was sent.
     Credit,
     /// The sender is out of credit. Word: the bytes that its next message needs.
     Want,

@@ -22,7 +22,7 @@ pub enum ErrorKind {
     OutOfResources,
     /// No path leads to the peer.
     Unreachable,
-    /// The peer died, or closed its end.
+    /// The peer died, or went away in the middle of a transfer.
     PeerLost,
     /// The peer sent bytes that break the protocol.
     Protocol,
@@ -38,6 +38,8 @@ pub enum ErrorKind {
     AccessDenied,
     /// A socket address is taken.
     InUse,
+    /// The peer closed its endpoint or its worker in order, and everything that it sent has arrived.
+    Closed,
 }
 
 impl ErrorKind {
@@ -46,7 +48,8 @@ impl ErrorKind {
         use ErrorKind::*;
         let others =
             [InvalidInput, InvalidAddress, Unsupported, OutOfResources, Unreachable, InUse];
-        let more = [PeerLost, Protocol, Rejected, Truncated, Cancelled, TimedOut, AccessDenied];
+        let more =
+            [PeerLost, Protocol, Rejected, Truncated, Cancelled, TimedOut, AccessDenied, Closed];
         others.into_iter().chain(more).find(|kind| *kind as u8 == code).unwrap_or(Io)
     }
 }
@@ -94,6 +97,7 @@ impl From<Error> for io::Error {
             ErrorKind::PeerLost => io::ErrorKind::ConnectionReset,
             ErrorKind::Unreachable | ErrorKind::Rejected => io::ErrorKind::ConnectionRefused,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::Closed => io::ErrorKind::BrokenPipe,
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)

@@ -112,7 +112,8 @@ pub trait Channel: Send {
         Err(error!(Unsupported, "this channel carries no descriptors"))
     }
 
-    /// Ends the channel in order, discarding input. No frame is held, and only this call follows. It
+    /// Ends the channel in order, discarding input, of which none lands. No frame is held, and only
+    /// this call follows. It
     /// is ready once dropping the channel cannot lose a frame that has left, or the peer is gone.
     fn close(&mut self) -> Poll<()> {
         Poll::Ready(())

@@ -459,9 +459,8 @@ impl Extra {
         if let Some(stage) = &mut self.stage {
             let abandon = abandon || self.fault.is_some();
             // SAFETY: passed on to the caller.
-            if let Err(error) =
-                std::task::ready!(unsafe { stage.drain(&self.shape, span, abandon) })
-            {
+            let drained = unsafe { stage.drain(&self.shape, span, abandon) };
+            if let Err(error) = std::task::ready!(drained) {
                 self.fault.get_or_insert(error);
             }
         }

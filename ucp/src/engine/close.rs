@@ -125,7 +125,7 @@ impl Engine {
             _ => {
                 link.remote_memory.confirm(parts.word);
                 let what = if paired { "endpoint" } else { "worker" };
-                self.fail_peer(id, &error!(PeerLost, "it closed its {what}"));
+                self.fail_peer(id, &error!(Closed, "it closed its {what}"));
             }
         }
         self.touch(id);
@@ -248,10 +248,14 @@ impl Engine {
             let unharmed = request.flags.contains(Flags::FLUSH) && !peer.lost_data;
             let kept_bytes = matches!(request.state, State::Reading { .. }) && request.done > 0;
             request.len = request.done;
-            self.finish_with(
-                key,
-                if unharmed || kept_bytes { Ok(()) } else { Err(failure.clone()) },
-            );
+            let cut_off =
+                failure.kind() == ErrorKind::Closed && !request.flags.contains(Flags::PASSIVE);
+            let failure = if cut_off {
+                error!(PeerLost, "{failure} before the transfer was over")
+            } else {
+                failure.clone()
+            };
+            self.finish_with(key, if unharmed || kept_bytes { Ok(()) } else { Err(failure) });
         }
     }
 

@@ -37,8 +37,7 @@ impl Pool {
 /// The sender's side of one connection.
 pub struct Allowance {
     credit: usize,
-    /// The cost of the message for which more was asked.
-    asked: Option<usize>,
+    asked: bool,
     refused: bool,
 }
 
@@ -50,9 +49,21 @@ pub enum Shortage {
     SendEnvelope,
 }
 
+/// Why credit was sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::TryFromBytes)]
+#[repr(u8)]
+pub enum Grant {
+    /// Messages have been received.
+    Repaid,
+    /// It was asked for.
+    Answered,
+    /// It was asked for, and even with this there is no room for the message.
+    Refused,
+}
+
 impl Default for Allowance {
     fn default() -> Self {
-        Self { credit: GUARANTEED, asked: None, refused: false }
+        Self { credit: GUARANTEED, asked: false, refused: false }
     }
 }
 
@@ -67,19 +78,20 @@ impl Allowance {
         self.credit -= cost;
     }
 
-    pub fn shortage(&mut self, cost: usize) -> Shortage {
+    pub fn shortage(&mut self) -> Shortage {
         if self.refused {
             Shortage::SendEnvelope
-        } else if self.asked.replace(cost).is_some() {
+        } else if std::mem::replace(&mut self.asked, true) {
             Shortage::Wait
         } else {
             Shortage::Ask
         }
     }
 
-    pub fn grant(&mut self, credit: usize, is_answer: bool) {
+    pub fn grant(&mut self, credit: usize, grant: Grant) {
         self.credit = self.credit.saturating_add(credit);
-        self.refused = is_answer && self.asked.take().is_some_and(|cost| !self.covers(cost));
+        self.asked &= grant == Grant::Repaid;
+        self.refused = grant == Grant::Refused;
     }
 }
 
@@ -131,14 +143,17 @@ impl Window {
     }
 
     /// The credit for a sender that lacks it for a message of `cost`.
-    pub fn answer(&mut self, cost: usize, pool: &mut Pool) -> usize {
+    pub fn answer(&mut self, cost: usize, pool: &mut Pool) -> (usize, Grant) {
         let owed = self.spent - self.held;
         let cramped = self.size - self.held < cost.max(self.size / 4);
         let to_spare = self.size < COMFORTABLE && pool.free > pool.size / 2;
         let wanted = if cramped || to_spare { self.size.max(cost).min(COMFORTABLE) } else { 0 };
         let growth = pool.free.clamp(0, wanted as isize);
         self.resize(growth, pool);
-        owed + growth as usize
+        (
+            owed + growth as usize,
+            if self.size - self.held < cost { Grant::Refused } else { Grant::Answered },
+        )
     }
 
     fn resize(&mut self, change: isize, pool: &mut Pool) {
@@ -165,8 +180,9 @@ mod tests {
                 allowance.spend(cost);
                 assert!(window.admit(cost));
                 window.hold(cost);
-            } else if allowance.shortage(cost) == Shortage::Ask {
-                allowance.grant(window.answer(cost, pool), true);
+            } else if allowance.shortage() == Shortage::Ask {
+                let (credit, grant) = window.answer(cost, pool);
+                allowance.grant(credit, grant);
             } else {
                 return window.held;
             }
@@ -185,7 +201,7 @@ mod tests {
         for _ in 0..held / cost {
             window.release(cost);
             if window.is_due() {
-                allowance.grant(window.repay(&mut pool), false);
+                allowance.grant(window.repay(&mut pool), Grant::Repaid);
             }
         }
         assert!(allowance.covers(cost));

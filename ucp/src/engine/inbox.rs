@@ -7,6 +7,7 @@ use ucs::slab::Key;
 use ucs::{Result, Span, error};
 use uct::Frame;
 
+use super::credit::Grant;
 use super::request::{Flags, State};
 use super::{Engine, PeerId};
 use crate::proto::rendezvous::Offer;
@@ -110,11 +111,11 @@ impl Engine {
     fn on_credit(&mut self, peer: PeerId, parts: Parts) -> Result<()> {
         let link = self.peers[peer.0].link.as_mut().ok_or_else(malformed)?;
         if parts.kind == Kind::Credit {
-            link.allowance.grant(parts.word as usize, parts.detail != 0);
+            link.allowance.grant(parts.word as usize, wire::decode(parts.detail)?);
             self.touch(peer);
         } else {
-            let credit = link.window.answer(parts.word as usize, &mut self.pool);
-            self.control(peer, header(Kind::Credit, 1, 0, credit as u64), &[]);
+            let (credit, grant) = link.window.answer(parts.word as usize, &mut self.pool);
+            self.control(peer, header(Kind::Credit, grant as u8, 0, credit as u64), &[]);
         }
         Ok(())
     }
@@ -131,7 +132,7 @@ impl Engine {
     pub fn repay_now(&mut self, peer: PeerId) {
         let Some(link) = self.peers[peer.0].link.as_mut() else { return };
         let credit = link.window.repay(&mut self.pool);
-        self.control(peer, header(Kind::Credit, 0, 0, credit as u64), &[]);
+        self.control(peer, header(Kind::Credit, Grant::Repaid as u8, 0, credit as u64), &[]);
     }
 
     /// Hands a whole message that nobody was waiting for to its class.

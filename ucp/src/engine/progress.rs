@@ -51,7 +51,7 @@ impl Engine {
         let pace = &self.pace;
         let look = pace.look
             || crowded
-            || pace.rounds % BUSY_LOOK == 0
+            || pace.rounds.is_multiple_of(BUSY_LOOK)
             || pace.idle >= pace.next_look + IDLE_LOOK;
         let mut worked = look && self.look();
         let mut index = 0;

@@ -148,7 +148,7 @@ impl Engine {
         };
         let cost = cost(heading.class, heading.prefix.len() + data.len);
         if !link.allowance.covers(cost) {
-            match link.allowance.shortage(cost) {
+            match link.allowance.shortage() {
                 Shortage::Ask => self.control(peer, header(Kind::Want, 0, 0, cost as u64), &[]),
                 Shortage::Wait => {}
                 Shortage::SendEnvelope => {
@@ -211,6 +211,7 @@ impl Engine {
         let request = &mut self.requests[id];
         request.fit(len);
         (request.state, request.end) = (State::Receiving, len);
+        request.flags.remove(Flags::PASSIVE);
     }
 
     /// Takes one piece of an eager frame, of which `more` bytes follow.

@@ -49,7 +49,7 @@ impl Entered<'_> {
         self.engine().knock(address, private_data)
     }
 
-    /// Admits a client, and returns a handle on it. When either side closes, the other sees `PeerLost`.
+    /// Admits a client, and returns a handle on it. When either side closes, the other sees `Closed`.
     pub fn accept(&self, request: ConnectionRequest) -> Result<PeerId> {
         self.engine().admit(request)
     }

@@ -101,8 +101,8 @@ impl Atomic {
         macro_rules! on {
             ($atomic:ty, $int:ty) => {{
                 // SAFETY: passed on to the caller.
-                let (word, operand) =
-                    (unsafe { <$atomic>::from_ptr(word.cast()) }, self.operand as $int);
+                let word = unsafe { <$atomic>::from_ptr(word.cast()) };
+                let operand = self.operand as $int;
                 u64::from(match self.op {
                     AtomicOp::Add => word.fetch_add(operand, SeqCst),
                     AtomicOp::And => word.fetch_and(operand, SeqCst),

@@ -253,12 +253,6 @@ impl<T> Unexpected<T> {
         self.fresh.push_back((envelope, value));
     }
 
-    /// Whether no message waits.
-    #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.fresh.is_empty() && self.arrived.first == NONE
-    }
-
     /// The oldest message that `selector` accepts.
     #[inline]
     pub fn peek(&mut self, selector: Selector) -> Option<(Envelope, &T)> {
@@ -445,7 +439,7 @@ mod tests {
                     let removed = queue.remove_where(|_, id| id % 400 == pick);
                     prop_assert_eq!(removed, expected.map(|entry| entry.1));
                 }
-                prop_assert_eq!(queue.is_empty(), model.is_empty());
+                prop_assert_eq!(queue.peek(Selector { tag: 0, mask: 0, source: None }).is_none(), model.is_empty());
             }
         }
     }

@@ -87,6 +87,7 @@ impl Engine {
         let id = self.posted.take_match(envelope(tag, source))?;
         let request = &mut self.requests[id];
         (request.tag, request.source, request.state) = (tag, source, State::Queued);
+
         Some(id)
     }
 

@@ -110,7 +110,7 @@ impl Engine {
                 self.serve(id);
             }
             Some(address) => self.begin_dial(id, self.routes(address), None),
-            None => self.fail_peer(id, &error!(PeerLost, "it closed its endpoint")),
+            None => self.fail_peer(id, &error!(Closed, "it closed its endpoint")),
         }
     }
 
