@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use ucs::log;
 use ucs::slab::Key;
 
@@ -64,6 +64,8 @@ pub struct Arrival {
 pub struct Handlers {
     /// Each with whether it takes every message whole.
     pub by_id: FxHashMap<u16, (Handler, bool)>,
+    /// The ids whose handlers get every message as offered, so that it holds its credit until received.
+    pub held: FxHashSet<u16>,
     /// Each peer's messages behind one whose data is being fetched, that one first.
     stalled: FxHashMap<PeerId, VecDeque<Arrival>>,
 }
@@ -96,8 +98,12 @@ impl Engine {
             self.unuse(peer);
             return None;
         };
-        self.release_credit(&mut arrival.message);
+        let held = self.handlers.held.contains(&id);
+        if !held {
+            self.release_credit(&mut arrival.message);
+        }
         let payload = match arrival.message.body {
+            _ if held => Payload::Offered(arrival.message),
             Body::Here(bytes) => Payload::Here(bytes),
             Body::Offered(_) if !whole && !flags.contains(ActiveFlags::WHOLE) => {
                 Payload::Offered(arrival.message)

@@ -24,12 +24,14 @@ pub struct Stream {
     fetching: bool,
     /// Once bytes are missing, nothing after them may be read.
     gap: Option<Error>,
+    /// Whether the peer has said that nothing follows these messages.
+    ended: bool,
 }
 
 impl Stream {
     /// Whether it holds bytes for an endpoint that the application has yet to make.
     pub fn is_unclaimed(&self) -> bool {
-        !self.messages.is_empty()
+        !self.messages.is_empty() || self.ended
     }
 }
 
@@ -38,12 +40,13 @@ impl Engine {
         self.peers[peer.0].stream.get_or_insert_default()
     }
 
-    pub fn stream_arrived(&mut self, message: Message) {
+    pub fn stream_arrived(&mut self, word: u64, message: Message) {
         let peer = message.peer;
-        if message.len() == 0 {
-            return self.discard(message);
+        self.stream(peer).ended |= word != 0;
+        match message.len() {
+            0 => self.discard(message),
+            _ => self.stream(peer).messages.push_back(message),
         }
-        self.stream(peer).messages.push_back(message);
         self.feed_stream(peer);
     }
 
@@ -53,7 +56,8 @@ impl Engine {
         let request = &mut self.requests[id];
         request.state = State::Reading { least, unit };
         request.flags |= Flags::PASSIVE;
-        if request.len == 0 {
+        // Its drain reports a buffer that is no good, which must not swallow any bytes.
+        if request.len == 0 || matches!(request.data.ready(), std::task::Poll::Ready(Err(_))) {
             return self.finish(id);
         }
         self.stream(peer).readers.push_back(id);
@@ -77,8 +81,8 @@ impl Engine {
                 continue;
             };
             let satisfied = request.done >= least.max(1) && request.done % unit == 0;
-            let end =
-                stream.gap.clone().or(owner.failure.clone().filter(|_| stream.messages.is_empty()));
+            let last = if stream.ended { Some(Ok(())) } else { owner.failure.clone().map(Err) };
+            let end = stream.gap.clone().map(Err).or(last.filter(|_| stream.messages.is_empty()));
             match stream.messages.front().filter(|_| end.is_none() && request.done < request.len) {
                 Some(Message { body: Body::Here(bytes), .. }) => {
                     let mut len = (bytes.len() - stream.offset).min(request.len - request.done);
@@ -115,7 +119,7 @@ impl Engine {
                 _ if satisfied || request.done == request.len || end.is_some() => {
                     stream.readers.pop_front();
                     request.len = request.done;
-                    let result = end.filter(|_| request.done == 0).map_or(Ok(()), Err);
+                    let result = end.filter(|_| request.done == 0).unwrap_or(Ok(()));
                     self.finish_with(id, result);
                 }
                 _ => return,
@@ -168,6 +172,7 @@ impl Engine {
                 Ok(None)
             }
             None if stream.fetching => Ok(None),
+            None if stream.ended => Err(ucs::error!(Closed, "the peer has ended its stream")),
             None => self.live(peer).map(|_| None),
         }
     }

@@ -60,7 +60,7 @@ pub enum Class {
     Tag,
     /// Word: the handler's id and flags. Prefix: the application's header.
     Active,
-    /// The next bytes of the connection's stream.
+    /// The next bytes of the connection's stream. Word: whether they are the last.
     Stream,
     /// Prefix: the memory to write.
     Put,

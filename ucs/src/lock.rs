@@ -186,6 +186,15 @@ impl<'a> Guard<'a> {
     fn new(held: Held<'a>) -> Self {
         Self { held, _same_thread: PhantomData }
     }
+
+    /// Whether this thread holds the lock through an earlier guard too.
+    pub fn is_nested(&self) -> bool {
+        match self.held {
+            Held::Seat(seat) => seat.depth.load(Relaxed) > 1,
+            Held::Mutex { .. } => false,
+            Held::Again => true,
+        }
+    }
 }
 
 impl Drop for Guard<'_> {

@@ -141,7 +141,7 @@ impl Engine {
         match labelled.class {
             Class::Tag => self.tag_arrived(labelled.word, labelled.message),
             Class::Active => self.active_arrived(labelled),
-            Class::Stream => self.stream_arrived(labelled.message),
+            Class::Stream => self.stream_arrived(labelled.word, labelled.message),
             Class::Put | Class::Reply => return Err(malformed()),
         }
         Ok(())

@@ -17,6 +17,10 @@ use crate::Context;
 use crate::engine::request::{Request, State};
 use crate::engine::{Engine, Event};
 
+/// Stands for a sleeper that is no thread.
+#[cfg(feature = "tokio")]
+const TASK: usize = usize::MAX;
+
 pub struct Core {
     lock: BiasedLock,
     engine: RefCell<Engine>,
@@ -65,7 +69,7 @@ impl Core {
 
     #[inline(always)]
     pub fn enter(&self) -> Entered<'_> {
-        Entered { core: self, _guard: self.lock.lock(|| self.note_return()) }
+        Entered { core: self, guard: self.lock.lock(|| self.note_return()) }
     }
 
     #[cold]
@@ -102,7 +106,7 @@ impl Core {
 /// locked instruction. While it is held neither other threads nor the service thread can get in.
 pub struct Entered<'a> {
     core: &'a Core,
-    _guard: Guard<'a>,
+    guard: Guard<'a>,
 }
 
 impl Entered<'_> {
@@ -246,6 +250,25 @@ impl Entered<'_> {
         let armed = !core.signal.take() && engine.arm() && engine.due.is_empty();
         core.sleeper.set(if armed { thread_token() } else { 0 });
         armed
+    }
+
+    /// As [`Entered::arm`], for a task. Its thread runs other tasks, whose progress must wake it too.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn arm_for_task(&self) -> bool {
+        let armed = self.arm();
+        self.core.sleeper.set(if armed { TASK } else { 0 });
+        armed
+    }
+
+    /// The task that armed the worker is awake, and needs no signal.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn resume_task(&self) {
+        self.core.sleeper.update(|sleeper| if sleeper == TASK { 0 } else { sleeper });
+    }
+
+    /// Whether this thread was inside already, as it is in a handler.
+    pub fn is_nested(&self) -> bool {
+        self.guard.is_nested()
     }
 
     /// How many messages have been kept for a later receive so far. A probe that found nothing can only

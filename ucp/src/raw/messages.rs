@@ -284,6 +284,23 @@ impl Entered<'_> {
         unsafe { self.engine().send_message(peer, (Class::Stream, 0, &[], true), data, completion) }
     }
 
+    /// Ends the byte stream to `peer`. Once it has read what came before, its reads succeed with no bytes.
+    pub fn end_stream(
+        &self,
+        peer: PeerId,
+        completion: impl FnOnce() -> Option<Completion>,
+    ) -> Started {
+        // SAFETY: there is no buffer.
+        unsafe {
+            self.engine().send_message(
+                peer,
+                (Class::Stream, 1, &[], true),
+                Data::empty(),
+                completion,
+            )
+        }
+    }
+
     /// Reads at least `least` bytes from the stream, and at least one, in multiples of `unit`. What
     /// arrived before the peer was lost can still be read. A read that is cancelled, or meets the end,
     /// after taking some bytes succeeds with those.
