@@ -11,7 +11,7 @@ use ucs::{Error, ErrorKind, Result, error, log};
 use uct::Channel;
 
 use super::peer::Link;
-use super::request::{Flags, State};
+use super::request::{Flags, Request, State};
 use super::{Engine, PeerId, Timer};
 use crate::wire::{Kind, Parts, header};
 
@@ -152,8 +152,7 @@ impl Engine {
             self.drain_channel(id, link.channel);
         }
         let peer = &self.peers[id.0];
-        let waits =
-            |request: &super::request::Request| request.peer == Some(id) && !request.is_over();
+        let waits = |request: &Request| request.peer == Some(id) && !request.is_over();
         if !peer.queue.is_empty() || (peer.uses > 0 && !self.requests.keys_where(waits).is_empty())
         {
             self.connect(id);
@@ -208,7 +207,12 @@ impl Engine {
             return None;
         }
         let failure = cause.context(peer.label());
-        log!(Debug, "{failure}");
+        let is_watch = |request: &Request| {
+            request.peer == Some(id) && matches!(request.state, State::Watching)
+        };
+        let expected = matches!(cause.kind(), ErrorKind::Closed | ErrorKind::Cancelled)
+            || (peer.uses > 0 && self.requests.iter().any(|(_, request)| is_watch(request)));
+        (self.on_failure)(&failure, expected);
         peer.failure = Some(failure);
         peer.queue.clear();
         let channel = link.and_then(|link| {

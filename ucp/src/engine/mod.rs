@@ -109,6 +109,8 @@ pub struct Engine {
     pub offers: usize,
     /// Whether running out of credit has been logged.
     pub throttled: bool,
+    /// Hears of each peer's failure, and whether the application expects it or will hear of it.
+    pub on_failure: fn(&ucs::Error, bool),
     pub links_opened: u32,
     pub kernel_links: usize,
     pub reports: Vec<Report>,
@@ -148,6 +150,7 @@ impl Engine {
             arrivals: 0,
             offers: 0,
             throttled: false,
+            on_failure: |failure, _| ucs::log!(Debug, "{failure}"),
             links_opened: 0,
             kernel_links: 0,
             reports: Vec::new(),

@@ -80,11 +80,15 @@ impl Link {
                     }
                 },
                 Source::Gather => {
-                    let Some(room) = self.channel.reserve(fragment.min(GATHER)) else {
+                    // A packer writes whole elements, so a receive that ends inside one must not
+                    // shrink its room.
+                    let room = stage.min(longest).min(GATHER).min(request.len - request.done);
+                    let Some(room) = self.channel.reserve(room) else {
                         self.full = true;
                         return Ok(Pushed::Full);
                     };
-                    let len = request.data.gather(request.done, room)?;
+                    let len =
+                        request.data.gather(request.done, room)?.min(request.end - request.done);
                     let sent = self.channel.commit(frame, len);
                     request.flags.set(Flags::LENT, self.note(sent) != Sent::Left);
                     len

@@ -116,6 +116,12 @@ impl Entered<'_> {
         })
     }
 
+    /// Sets what logs each peer's failure, on any thread. It must not enter the worker. Its flag says that
+    /// the connection was closed on purpose, or is [watched](Entered::watch).
+    pub fn on_peer_failure(&self, hook: fn(&Error, bool)) {
+        self.inspect().on_failure = hook;
+    }
+
     /// Why the peer has failed, if it has.
     pub fn failure(&self, peer: PeerId) -> Option<Error> {
         self.inspect().live(peer).err()

@@ -1,6 +1,7 @@
 //! Tagged messages, active messages and byte streams.
 
 use ucs::error;
+use ucs::slab::Key;
 use uct::Sent;
 
 use super::{
@@ -8,6 +9,7 @@ use super::{
     Started,
 };
 use crate::engine::Engine;
+use crate::engine::inbox::Body;
 use crate::engine::outbox::Heading;
 use crate::engine::request::Request;
 use crate::tag::matcher::{Envelope, Selector};
@@ -222,6 +224,22 @@ impl Entered<'_> {
             data,
             completion,
         )
+    }
+
+    /// Copies an active message's data that is [here](super::Payload::Here) into any buffer.
+    ///
+    /// # Safety
+    /// See the [module](super#safety).
+    pub unsafe fn receive_bytes(
+        &self,
+        bytes: Vec<u8>,
+        data: Data,
+        completion: impl FnOnce() -> Option<Completion>,
+    ) -> Started {
+        let message =
+            Message { peer: PeerId(Key::from_bits(0)), epoch: 0, cost: 0, body: Body::Here(bytes) };
+        // SAFETY: passed on to the caller.
+        unsafe { self.receive_message(None, message, data, completion) }
     }
 
     /// Drops a claimed message, or an active message's data. Its send completes with success.
