@@ -26,8 +26,6 @@ pub enum Work {
     Device(Box<dyn FnOnce() + Send>),
     /// The application's code, which may block.
     Host(Box<dyn FnOnce() + Send>),
-    /// A kernel that runs for long. It does not hold up its hardware queue.
-    Resident(Box<dyn FnOnce() + Send>),
     Until(Box<dyn Fn() -> bool + Send>),
 }
 
@@ -35,7 +33,6 @@ struct Operation {
     context: Handle,
     follows: Vec<Ticket>,
     due: Instant,
-    resident: bool,
     /// Absent while it runs.
     work: Option<Work>,
 }
@@ -84,16 +81,11 @@ impl Driver {
         work: Work,
     ) -> Ticket {
         if *ONE_HARDWARE_QUEUE {
-            let in_queue =
-                |operation: &Operation| operation.context == context && !operation.resident;
-            let latest = self.queue.0.iter().rfind(|(_, operation)| in_queue(operation));
+            let latest = self.queue.0.iter().rfind(|(_, operation)| operation.context == context);
             follows.extend(latest.map(|(&ticket, _)| ticket));
         }
         let (ticket, due) = (self.new_id(), Instant::now() + delay);
-        let resident = matches!(work, Work::Resident(_));
-        self.queue
-            .0
-            .insert(ticket, Operation { context, follows, due, resident, work: Some(work) });
+        self.queue.0.insert(ticket, Operation { context, follows, due, work: Some(work) });
         CHANGED.notify_all();
         ticket
     }
@@ -116,7 +108,7 @@ fn retire(ticket: Ticket) -> Guard {
 /// Runs everything that is ready now.
 pub fn advance(mut driver: Guard) -> Guard {
     while let Some((ticket, work)) = driver.queue.take_ready() {
-        if let Work::Host(function) | Work::Resident(function) = work {
+        if let Work::Host(function) = work {
             std::thread::spawn(move || {
                 function();
                 drop(retire(ticket));

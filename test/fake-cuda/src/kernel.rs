@@ -17,8 +17,10 @@ type Move = [usize; 3];
 
 #[repr(C)]
 struct Mailbox {
-    posted: [AtomicU32; 16],
-    done: [AtomicU32; 16],
+    /// Moves posted, and gates opened.
+    counts: [AtomicU32; 32],
+    done: [AtomicU32; 32],
+    left: [AtomicU32; 32],
     ring: [Move; 256],
 }
 
@@ -38,26 +40,26 @@ fn make(context: Handle, [from, to, size]: Move) {
     crate::copy::between(&to, &from);
 }
 
-/// Makes the moves that have been posted. Returns whether the last one has come.
-fn serve(context: Handle, mailbox: usize) -> bool {
+/// Makes the moves that have been posted. Returns whether the gate is open, with none left.
+fn serve(context: Handle, mailbox: usize, gate: u32) -> bool {
     let mailbox = mailbox as *const Mailbox;
     // SAFETY: the launch passed a mailbox, which the host changes only as the kernel expects.
-    let (posted, done) = unsafe { (&(*mailbox).posted[0], &(*mailbox).done) };
-    loop {
-        let count = done[0].load(Ordering::Relaxed);
-        if count == posted.load(Ordering::Acquire) {
-            return false;
-        }
+    let [counts, done, left] = unsafe { [&(*mailbox).counts, &(*mailbox).done, &(*mailbox).left] };
+    let set = |blocks: &[AtomicU32], value| {
+        blocks.iter().for_each(|block| block.store(value, Ordering::Release))
+    };
+    let open = counts[1].load(Ordering::Acquire).wrapping_sub(gate) as i32 >= 0;
+    let mut count = done[0].load(Ordering::Relaxed);
+    while count != counts[0].load(Ordering::Acquire) {
         // SAFETY: as above.
-        let next = unsafe { (*mailbox).ring[count as usize % 256] };
-        if next[2] > 0 {
-            make(context, next);
-        }
-        done.iter().for_each(|block| block.store(count.wrapping_add(1), Ordering::Release));
-        if next[2] == 0 {
-            return true;
-        }
+        make(context, unsafe { (*mailbox).ring[count as usize % 256] });
+        count = count.wrapping_add(1);
+        set(done, count);
     }
+    if open {
+        set(left, gate);
+    }
+    open
 }
 
 export! {
@@ -86,9 +88,9 @@ export! {
             Work::Device(Box::new(move || list.into_iter().rev().for_each(|next| make(context, next))))
         } else {
             require(function == context + SERVE, Error::InvalidHandle)?;
-            let mailbox = argument.items(1)?[0];
-            Work::Resident(Box::new(move || {
-                while !serve(context, mailbox) {
+            let (mailbox, gate) = (argument.items(2)?[0], argument.items(2)?[1] as u32);
+            Work::Host(Box::new(move || {
+                while !serve(context, mailbox, gate) {
                     std::thread::sleep(*DELAY);
                 }
             }))

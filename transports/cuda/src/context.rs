@@ -5,6 +5,7 @@
 //! back to the driver, and is used only for a live buffer or after [`Context::is_alive`].
 
 use std::marker::PhantomData;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -15,10 +16,10 @@ use crate::driver::{Handle, call, get, lock};
 use crate::kernel::Kernels;
 use crate::pointer::Place;
 use crate::queue::{self, Lanes};
-use crate::servant::Servant;
+use crate::servant::Mailboxes;
+use crate::settle;
 use crate::staging::{Pinned, Pool};
 use crate::word::Words;
-use crate::{gate, settle};
 
 static CONTEXTS: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
 
@@ -36,8 +37,10 @@ pub struct Context {
     pub counters: Pinned,
     pub lanes: Lanes,
     pub kernels: Kernels,
-    pub servant: Servant,
-    pub gates: Mutex<gate::Gates>,
+    pub mailboxes: Mutex<Mailboxes>,
+    /// Held while copies are given to the driver, so that no gate gets ahead of them.
+    pub issuing: Mutex<()>,
+    pub has_gated: AtomicBool,
     pub words: Mutex<Words>,
     pub settled: Mutex<settle::Settled>,
     pub staging: Mutex<Pool>,
@@ -90,13 +93,20 @@ impl Context {
         let mut id = 0;
         // SAFETY: passed on to the caller.
         unsafe { call!(cuCtxGetId(handle, &mut id)) }?;
-        let mut contexts = lock(&CONTEXTS);
-        if let Some(context) = contexts.iter().find(|context| context.id == id) {
-            return Ok(context.clone());
+        let known = || lock(&CONTEXTS).iter().find(|context| context.id == id).cloned();
+        if let Some(context) = known() {
+            return Ok(context);
         }
-        contexts.retain(|context| context.is_alive());
+        // Making one can block in the driver, which must not hold up work in the others.
+        static MAKING: Mutex<()> = Mutex::new(());
+        let _making = lock(&MAKING);
+        if let Some(context) = known() {
+            return Ok(context);
+        }
         // SAFETY: passed on to the caller.
         let context = Arc::new(unsafe { Self::new(handle, id) }?);
+        let mut contexts = lock(&CONTEXTS);
+        contexts.retain(|context| context.is_alive());
         contexts.push(context.clone());
         Ok(context)
     }
@@ -116,8 +126,9 @@ impl Context {
             counters: Pinned::new(&bound, ucs::os::page_size())?,
             lanes: Lanes::default(),
             kernels: Kernels::default(),
-            servant: Servant::default(),
-            gates: Mutex::default(),
+            mailboxes: Mutex::default(),
+            issuing: Mutex::default(),
+            has_gated: false.into(),
             words: Mutex::default(),
             settled: Mutex::default(),
             staging: Mutex::default(),

@@ -15,11 +15,11 @@ use crate::driver::{Handle, call, get};
 use crate::stall;
 
 const SOURCE: &str = concat!(include_str!("kernel.ptx"), "\0");
-const THREADS: u32 = 256;
+const THREADS: u32 = 512;
 /// The most moves in one launch.
 pub const LIST: usize = 128;
 /// The blocks of the servant.
-pub const SERVANT_BLOCKS: usize = 16;
+pub const SERVANT_BLOCKS: usize = 32;
 
 /// A copy as the kernels read it.
 #[derive(Clone, Copy, Default)]
@@ -45,9 +45,17 @@ impl Kernels {
         self.0.get().or_else(|| stall::if_quiet(bound, || self.load(bound)))?.as_ref().ok()
     }
 
-    /// The kernels, unless loading them would have to wait for a gate.
-    pub fn waiting(&self, bound: &Bound) -> Option<&Result<Loaded>> {
-        self.0.get().or_else(|| stall::unless_vetoed(|| self.load(bound)))
+    /// Loads them after the work that is queued, unless that waits at a gate.
+    pub fn load_after_waiting(&self, bound: &Bound) {
+        stall::unless_vetoed(|| self.load(bound));
+    }
+
+    pub fn loaded(&self) -> Option<&Loaded> {
+        self.0.get()?.as_ref().ok()
+    }
+
+    pub fn were_tried(&self) -> bool {
+        self.0.get().is_some()
     }
 
     fn load(&self, _bound: &Bound) -> &Result<Loaded> {
@@ -59,7 +67,10 @@ impl Kernels {
         };
         self.0.get_or_init(|| {
             load().inspect_err(|error: &ucs::Error| {
-                ucs::log!(Info, "short GPU copies are not batched: {error}");
+                ucs::log!(
+                    Info,
+                    "cannot load the GPU kernels, so the driver makes all copies: {error}"
+                );
             })
         })
     }
@@ -80,14 +91,15 @@ impl Loaded {
         unsafe { launch(&self.copy_list, grid, stream, list.as_mut_ptr().cast()) }
     }
 
-    /// Starts a servant on `stream`.
+    /// Queues the servant of the gate with this number on `stream`.
     ///
     /// # Safety
     /// The stream's context is current, and `mailbox` stays mapped in it.
-    pub unsafe fn serve(&self, stream: sys::CUstream, mut mailbox: u64) -> Result<()> {
+    pub unsafe fn serve(&self, stream: sys::CUstream, mailbox: u64, gate: u32) -> Result<()> {
+        let mut argument = [mailbox, gate.into()];
         let grid = (SERVANT_BLOCKS as u32, 1);
         // SAFETY: passed on to the caller.
-        unsafe { launch(&self.serve, grid, stream, (&raw mut mailbox).cast()) }
+        unsafe { launch(&self.serve, grid, stream, argument.as_mut_ptr().cast()) }
     }
 }
 

@@ -42,16 +42,16 @@ pub struct Move {
 #[derive(Clone)]
 pub struct Ticket {
     pub context: Arc<Context>,
-    /// The numbers at which it is done, on a lane and at the servant.
+    /// The numbers at which it is done, on a lane and in a mailbox.
     on_lane: Option<(Lane, u32)>,
-    at_servant: Option<u32>,
+    at_servant: Option<(usize, u32)>,
     /// Why some of it was not issued.
     failure: Option<Error>,
     pulse: Pulse,
 }
 
 /// A non-blocking stream whose work goes before the application's waiting kernels.
-pub fn new_stream(_bound: &Bound) -> Result<Handle<sys::CUstream_st>> {
+fn new_stream(_bound: &Bound) -> Result<Handle<sys::CUstream_st>> {
     let (flags, mut highest) = (sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32, 0);
     // SAFETY: a context is current.
     unsafe {
@@ -70,7 +70,8 @@ fn made<'a>(queue: &'a mut Option<Queue>, bound: &Bound) -> Result<&'a mut Queue
 /// Fails if work in `context`, which is alive, has failed. Any of its streams would say so.
 pub fn check(context: &Context) -> Result<()> {
     let bound = context.bind()?;
-    let mut held = lock(&context.lanes[Lane::Device as usize]);
+    // A thread that has the lane may be blocked in the driver, and will hear of a failure itself.
+    let Ok(mut held) = context.lanes[Lane::Device as usize].try_lock() else { return Ok(()) };
     // SAFETY: the stream lasts as long as the context.
     unsafe { is_idle(made(&mut held, &bound)?.0.0) }.map(drop)
 }
@@ -80,12 +81,11 @@ pub fn check(context: &Context) -> Result<()> {
 /// # Safety
 /// The context is alive, and the memory stays valid until the ticket is ready.
 pub unsafe fn issue(context: Arc<Context>, lane: Lane, moves: &[Move]) -> Ticket {
-    // It is held throughout, so that no gate gets ahead of a copy that the servant was not given.
-    let mut held = context.servant.hold();
-    let servant = held.as_mut().filter(|servant| servant.is_on_duty());
-    let at_servant = servant.map(|servant| {
-        servant.post(moves.iter().filter(|copy| copy.direct).map(|copy| copy.order))
-    });
+    let mut at_servant = post(&context, moves);
+    let issuing = at_servant.is_none().then(|| lock(&context.issuing));
+    if issuing.is_some() {
+        at_servant = post(&context, moves);
+    }
     let rest = moves.iter().filter(|copy| !(copy.direct && at_servant.is_some()));
     let mut on_lane = None;
     let failure = match rest.clone().next() {
@@ -93,8 +93,16 @@ pub unsafe fn issue(context: Arc<Context>, lane: Lane, moves: &[Move]) -> Ticket
         Some(_) => unsafe { issue_on_lane(&context, lane, rest, &mut on_lane) }.err(),
         None => None,
     };
-    drop(held);
+    drop(issuing);
     Ticket { context, on_lane, at_servant, failure, pulse: Pulse::new() }
+}
+
+/// Gives the direct moves to a gate's servant, if one should have them.
+fn post(context: &Context, moves: &[Move]) -> Option<(usize, u32)> {
+    let mut mailboxes = lock(&context.mailboxes);
+    let index = mailboxes.choose().filter(|_| context.kernels.loaded().is_some())?;
+    let direct = moves.iter().filter(|copy| copy.direct).map(|copy| copy.order);
+    Some((index, mailboxes.0[index].post(direct)))
 }
 
 unsafe fn issue_on_lane<'a>(
@@ -146,12 +154,8 @@ impl Ticket {
     fn is_done(&self) -> bool {
         let reached = |count: u32, number: u32| count.wrapping_sub(number) as i32 >= 0;
         let counters = self.context.counters.words();
-        self.at_servant.is_none_or(|number| {
-            self.context
-                .servant
-                .hold()
-                .as_mut()
-                .is_none_or(|mailbox| reached(mailbox.advance(), number))
+        self.at_servant.is_none_or(|(index, number)| {
+            reached(lock(&self.context.mailboxes).0[index].advance(), number)
         }) && self
             .on_lane
             .is_none_or(|(lane, number)| reached(counters[lane as usize].load(Acquire), number))

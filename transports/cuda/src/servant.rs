@@ -1,98 +1,148 @@
-//! A kernel that makes UCR's copies while gates may block every hardware queue.
+//! Making UCR's copies from inside a gate, where nothing can hold them up.
 //!
-//! A context's streams share a few hardware queues, and a shut gate holds up all that is behind it in
-//! its queue. A copy queued there would wait for the gate that waits for it. The servant is started
-//! before that can happen, and takes its orders from host memory, past the queues.
+//! While a gate is shut, a copy given to the driver may never run. It can land behind the gate in a
+//! shared hardware queue; and an application that calls `cudaFree`, or launches a kernel for the first
+//! time, waits for the gate while it holds the driver's lock. So each gate ends in a kernel, the servant,
+//! that takes orders from host memory until the gate opens. The stream gets to it only once there is an
+//! order, so it does not spin while the transfer waits for its peer.
+//!
+//! The gates of one stream share a mailbox, as they run in turn. An order is posted only while the first
+//! of them is shut, and a servant leaves only when it has made every order that was posted.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Instant;
 
-use cudarc::driver::sys;
 use ucs::Result;
 
 use crate::context::Bound;
-use crate::driver::{Handle, lock};
-use crate::kernel::{Loaded, Order, SERVANT_BLOCKS};
-use crate::queue::new_stream;
+use crate::kernel::{Order, SERVANT_BLOCKS};
+
 use crate::staging::Pinned;
+use crate::word::Word;
 
 // The mailbox in 32-bit words, as `kernel.ptx` has it.
 const POSTED: usize = 0;
-const DONE: usize = 16;
-const RING: usize = 32;
+const OPENED: usize = 1;
+const DONE: usize = 32;
+const LEFT: usize = DONE + SERVANT_BLOCKS;
+const RING: usize = LEFT + SERVANT_BLOCKS;
 const SLOTS: u32 = 256;
 const SLOT_WORDS: usize = size_of::<Order>() / size_of::<u32>();
 
-/// One context's servant.
-#[derive(Default)]
-pub struct Servant(Mutex<Option<Mailbox>>);
+/// How many hardware queues the streams of a context share.
+pub static QUEUES: LazyLock<usize> = LazyLock::new(|| {
+    let setting = |name| std::env::var(name).ok()?.trim().parse().ok().filter(|count| *count > 0);
+    let compute = setting("CUDA_DEVICE_MAX_CONNECTIONS").unwrap_or(8).min(32);
+    setting("CUDA_DEVICE_MAX_COPY_CONNECTIONS").map_or(compute, |copy: usize| copy.min(compute))
+});
 
+/// A gate that its stream has not been let past.
+struct Entry {
+    /// What the stream waits for before its servant starts.
+    start: Arc<Word>,
+    /// Reached when the stream gets to the gate.
+    arrival: Arc<Word>,
+    /// Whether the stream had no other work when the gate was made.
+    was_idle: bool,
+    made: Instant,
+    shut: bool,
+}
+
+/// The gates of one stream, and the orders for their servants.
 pub struct Mailbox {
-    stream: Handle<sys::CUstream_st>,
+    stream: Option<u64>,
+    /// Held while a gate is put into the stream, so that they go in by number.
+    pub entrance: Arc<Mutex<()>>,
     memory: Pinned,
-    on_duty: bool,
+    /// The first is shut. Its number is one more than `opened`.
+    gates: VecDeque<Entry>,
+    opened: u32,
     posted: u32,
-    /// Orders for which the ring had no room. Whoever polls for an earlier one posts them.
+    /// Orders for which the ring had no room. Whoever waits for them posts them.
     backlog: VecDeque<Order>,
 }
 
-impl Servant {
-    /// Holds the servant on or off duty.
-    pub fn hold(&self) -> MutexGuard<'_, Option<Mailbox>> {
-        lock(&self.0)
-    }
+/// The mailboxes of one context. They keep their places, and their lock is never held in the driver.
+#[derive(Default)]
+pub struct Mailboxes(pub Vec<Mailbox>);
 
-    /// Puts it on duty, if it is not.
-    pub fn start(&self, bound: &Bound, kernels: &Loaded) -> Result<()> {
-        let mut held = self.hold();
-        let mailbox = match &mut *held {
-            Some(mailbox) => mailbox,
-            none => none.insert(Mailbox {
-                stream: new_stream(bound)?,
-                memory: Pinned::new(
-                    bound,
-                    (RING + SLOTS as usize * SLOT_WORDS) * size_of::<u32>(),
-                )?,
-                on_duty: false,
-                posted: 0,
-                backlog: VecDeque::new(),
-            }),
+impl Mailboxes {
+    /// The place of the mailbox for the stream with this id, if it has one or one is spare. Without
+    /// `servants` there is none to wait for.
+    pub fn find(&mut self, stream: u64, servants: bool) -> Option<usize> {
+        let is_spare = |mailbox: &Mailbox| {
+            let has_left = |block: &AtomicU32| block.load(Acquire) == mailbox.opened;
+            Arc::strong_count(&mailbox.entrance) == 1
+                && mailbox.gates.is_empty()
+                && (!servants || mailbox.memory.words()[LEFT..RING].iter().all(has_left))
         };
-        if !mailbox.on_duty {
-            // SAFETY: the context is current, and the mailbox lasts as long as it does. The stream
-            // makes this kernel wait for the previous one to leave.
-            unsafe { kernels.serve(mailbox.stream.0, mailbox.memory.on_device) }?;
-            mailbox.on_duty = true;
-        }
-        Ok(())
+        let own = self.0.iter().position(|mailbox| mailbox.stream == Some(stream));
+        let index = own.or_else(|| self.0.iter().position(is_spare))?;
+        self.0[index].stream = Some(stream);
+        Some(index)
     }
 
-    /// Lets it leave when it has made the copies that it was given.
-    pub fn dismiss(&self) {
-        if let Some(mailbox) = self.hold().as_mut().filter(|mailbox| mailbox.on_duty) {
-            mailbox.post([Order::default()]);
-            mailbox.on_duty = false;
-        }
+    /// Whether so many streams have gates that the driver's copies could queue behind one. Copies to
+    /// and from the host have half of the queues each.
+    pub fn are_crowded(&self) -> bool {
+        2 * self.0.iter().filter(|mailbox| !mailbox.gates.is_empty()).count() >= *QUEUES
+    }
+
+    /// Where to post orders, unless they are better given to the driver.
+    pub fn choose(&self) -> Option<usize> {
+        let first_gates = self.0.iter().enumerate();
+        let first_gates =
+            first_gates.filter_map(|(index, mailbox)| Some((index, mailbox.gates.front()?)));
+        let crowded = self.are_crowded();
+        let is_here = |gate: &Entry| gate.arrival.is_reached() || (gate.was_idle && !crowded);
+        let here = first_gates.clone().find(|(_, gate)| is_here(gate));
+        // Nothing that holds up the oldest gate can be waiting for another.
+        let oldest = first_gates.min_by_key(|(_, gate)| gate.made).filter(|_| crowded);
+        here.or(oldest).map(|(index, _)| index)
     }
 }
 
 impl Mailbox {
-    pub fn is_on_duty(&self) -> bool {
-        self.on_duty
+    pub fn new(bound: &Bound) -> Result<Self> {
+        let memory = Pinned::new(bound, (RING + SLOTS as usize * SLOT_WORDS) * size_of::<u32>())?;
+        let (entrance, gates, backlog) = Default::default();
+        Ok(Self { stream: None, entrance, memory, gates, opened: 0, posted: 0, backlog })
     }
 
-    /// Hands over `orders`, and returns the count at which they are done.
+    /// The servants' argument.
+    pub fn address(&self) -> u64 {
+        self.memory.on_device
+    }
+
+    /// Adds a shut gate, and returns its number.
+    pub fn shut(&mut self, start: Arc<Word>, arrival: Arc<Word>, was_idle: bool) -> u32 {
+        self.gates.push_back(Entry { start, arrival, was_idle, made: Instant::now(), shut: true });
+        self.opened.wrapping_add(self.gates.len() as u32)
+    }
+
+    pub fn open(&mut self, number: u32) {
+        self.gates[number.wrapping_sub(self.opened) as usize - 1].shut = false;
+        let count = self.gates.iter().take_while(|gate| !gate.shut).count();
+        self.opened = self.opened.wrapping_add(count as u32);
+        self.advance();
+        self.gates.drain(..count).for_each(|gate| gate.start.reach());
+    }
+
+    /// Hands `orders` to the first gate's servant, and returns the count at which they are done.
     pub fn post(&mut self, orders: impl IntoIterator<Item = Order>) -> u32 {
         self.backlog.extend(orders);
         self.advance();
+        self.gates[0].start.reach();
         self.posted.wrapping_add(self.backlog.len() as u32)
     }
 
     /// Fills the ring from the backlog, and returns how many orders are done.
     pub fn advance(&mut self) -> u32 {
         let words = self.memory.words();
-        let counts = words[DONE..][..SERVANT_BLOCKS].iter().map(|count| count.load(Acquire));
+        let counts = words[DONE..LEFT].iter().map(|count| count.load(Acquire));
         let open = counts.map(|count| self.posted.wrapping_sub(count)).max().unwrap_or(0);
         let done = self.posted.wrapping_sub(open);
         let room = self.backlog.len().min((SLOTS - open) as usize);
@@ -105,6 +155,9 @@ impl Mailbox {
             self.posted = self.posted.wrapping_add(1);
         }
         words[POSTED].store(self.posted, Release);
+        if self.backlog.is_empty() {
+            words[OPENED].store(self.opened, Release);
+        }
         done
     }
 }

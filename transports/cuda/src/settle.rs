@@ -91,7 +91,7 @@ fn set_context_flags(bound: &Bound, flags: c_uint) -> bool {
 }
 
 /// Adds a word for the default stream if it is busy. Returns `false` if a graph capture forbids its use.
-fn follow_default_stream(context: &Arc<Context>, words: &mut Vec<Word>) -> Result<bool> {
+fn follow_default_stream(context: &Arc<Context>, words: &mut Vec<Arc<Word>>) -> Result<bool> {
     let bound = context.bind()?;
     // SAFETY: a context is current.
     unsafe {
@@ -99,7 +99,9 @@ fn follow_default_stream(context: &Arc<Context>, words: &mut Vec<Word>) -> Resul
             return Ok(false);
         }
         if !is_idle(LEGACY_STREAM)? {
-            words.push(Word::after(context, &bound, LEGACY_STREAM)?);
+            let word = Word::new(context, &bound)?;
+            word.follow(LEGACY_STREAM)?;
+            words.push(word.into());
         }
     }
     Ok(true)

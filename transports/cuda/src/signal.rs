@@ -30,12 +30,12 @@ static WATCHER: Mutex<Option<Watcher>> = Mutex::new(None);
 static EVENT: Condvar = Condvar::new();
 
 struct Shared {
-    words: Vec<Word>,
+    words: Vec<Arc<Word>>,
     waker: Mutex<Option<Waker>>,
 }
 
 impl Shared {
-    fn awaited(&self) -> Option<&Word> {
+    fn awaited(&self) -> Option<&Arc<Word>> {
         self.words.iter().find(|word| !word.is_reached())
     }
 }
@@ -48,7 +48,7 @@ pub struct Signal {
 }
 
 impl Signal {
-    pub fn new(words: Vec<Word>) -> Self {
+    pub fn new(words: Vec<Arc<Word>>) -> Self {
         let shared = Arc::new(Shared { words, waker: Mutex::new(None) });
         Self { shared, watched: false, pulse: Pulse::new() }
     }

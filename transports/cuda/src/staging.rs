@@ -99,6 +99,16 @@ impl Drop for Staging {
     }
 }
 
+/// Makes the buffers that the bound `context` keeps for good, ahead of need.
+pub fn stock(context: &Context, bound: &Bound) -> Result<()> {
+    let missing = KEPT.saturating_sub(lock(&context.staging).len());
+    for _ in 0..missing {
+        let buffer = Pinned::new(bound, STEP)?;
+        lock(&context.staging).push((buffer, Instant::now()));
+    }
+    Ok(())
+}
+
 /// Gives back the buffers that have lain idle, and returns when the next one will have.
 pub fn trim(context: &Arc<Context>, now: Instant) -> Option<Instant> {
     let mut pool = lock(&context.staging);

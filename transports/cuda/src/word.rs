@@ -4,8 +4,8 @@
 //! written. So a stream that is late to look at it still finds its own number reached.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use cudarc::driver::sys;
 use ucs::Result;
@@ -45,44 +45,46 @@ impl Slot {
 pub struct Word {
     pub context: Arc<Context>,
     slot: Slot,
+    /// Whether a stream will write it.
+    followed: AtomicBool,
 }
 
 impl Word {
-    /// A word that the host will [reach](Self::reach). `context` is bound.
+    /// `context` is bound.
     pub fn new(context: &Arc<Context>, bound: &Bound) -> Result<Self> {
-        let Words { pages, free, late } = &mut *lock(&context.words);
-        free.extend(late.extract_if(.., |slot| slot.is_reached()));
         loop {
+            let mut words = lock(&context.words);
+            let Words { free, late, .. } = &mut *words;
+            free.extend(late.extract_if(.., |slot| slot.is_reached()));
             if let Some(slot) = free.pop() {
                 let slot = Slot { number: slot.number.wrapping_add(1), ..slot };
-                return Ok(Self { context: context.clone(), slot });
+                return Ok(Self { context: context.clone(), slot, followed: false.into() });
             }
+            // The driver may be waiting for a gate, and opening that takes this lock.
+            drop(words);
             let page = Pinned::new(bound, ucs::os::page_size())?;
             let addresses = (page.on_device..).step_by(size_of::<u32>());
-            free.extend(page.words().iter().zip(addresses).map(|(cell, on_device)| Slot {
+            let mut words = lock(&context.words);
+            words.free.extend(page.words().iter().zip(addresses).map(|(cell, on_device)| Slot {
                 on_host: cell.as_ptr() as usize,
                 on_device,
                 number: 0,
             }));
-            pages.push(page);
+            words.pages.push(page);
         }
     }
 
-    /// A word that is reached when the work that `stream` has now has ended.
+    /// Has `stream` reach it when the work that it has now has ended.
     ///
     /// # Safety
-    /// The stream is live, and belongs to `context`, which is bound.
-    pub unsafe fn after(
-        context: &Arc<Context>,
-        bound: &Bound,
-        stream: sys::CUstream,
-    ) -> Result<Self> {
-        let word = Self::new(context, bound)?;
+    /// The stream is live, and belongs to the word's context, which is bound.
+    pub unsafe fn follow(&self, stream: sys::CUstream) -> Result<()> {
         // SAFETY: passed on to the caller. The word lasts as long as the context.
-        let queued = unsafe {
-            call!(cuStreamWriteValue32_v2(stream, word.slot.on_device, word.slot.number, 0))
-        };
-        queued.inspect_err(|_| word.reach()).map(|()| word)
+        unsafe {
+            call!(cuStreamWriteValue32_v2(stream, self.slot.on_device, self.slot.number, 0))
+        }?;
+        self.followed.store(true, Release);
+        Ok(())
     }
 
     /// Makes the later work of `stream` wait until this is reached.
@@ -108,6 +110,9 @@ impl Word {
 
 impl Drop for Word {
     fn drop(&mut self) {
+        if !*self.followed.get_mut() {
+            self.reach();
+        }
         lock(&self.context.words).late.push(self.slot);
     }
 }

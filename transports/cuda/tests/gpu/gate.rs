@@ -18,8 +18,10 @@ crate::cases! {
     more_gates_than_a_queue_holds_can_be_queued_while_the_first_are_served,
     copies_pass_a_gate,
     copies_pass_a_gate_on_the_only_hardware_queue,
-    copies_pass_as_many_gates_as_the_queues_allow_and_more_are_refused,
-    with_the_kernels_loaded_copies_pass_any_number_of_gates,
+    copies_pass_gates_on_more_streams_than_there_are_queues,
+    copies_pass_a_gate_while_the_application_frees_memory,
+    copies_pass_a_gate_while_the_application_loads_a_module,
+    gates_without_servants_hold_their_streams_and_too_many_are_refused,
     gates_in_a_row_on_the_only_hardware_queue_open_in_turn,
 }
 
@@ -38,6 +40,7 @@ fn start_with_one_queue() -> Arc<dyn Device> {
 
 fn a_gate_follows_earlier_work_wakes_a_sleeper_and_holds_later_work() {
     let device = start();
+    drop(gate(&*device, DEFAULT_STREAM));
     for stream in [new_stream(), DEFAULT_STREAM] {
         let (busy, event) = (Busy::new(stream), Arc::new(Event::new().unwrap()));
         let mut gate = gate(&*device, stream);
@@ -54,6 +57,7 @@ fn a_gate_follows_earlier_work_wakes_a_sleeper_and_holds_later_work() {
 
 fn a_gate_dropped_early_holds_nothing_and_opens_no_other() {
     let (device, first, second) = (start(), new_stream(), new_stream());
+    drop(gate(&*device, first));
     let busy = Busy::new(first);
     drop(gate(&*device, first));
     let other = gate(&*device, second);
@@ -73,16 +77,13 @@ fn a_capturing_stream_is_refused() {
 }
 
 /// Gates `count` streams, puts every kind of copy behind each gate, and copies in every direction on
-/// another thread while the application is inside `cuCtxSynchronize`.
-fn copy_past_gates(device: Arc<dyn Device>, count: usize) {
+/// another thread while the application is inside `stall`.
+fn copy_past_gates(device: Arc<dyn Device>, count: usize, stall: fn(Memory)) {
     const LEN: usize = 256 << 10;
-    let [from, to, scratch] = [(); 3].map(|()| Memory::holding(Allocator::Plain, &[0; LEN]));
+    let [from, to, scratch, unused] =
+        [(); 4].map(|()| Memory::holding(Allocator::Plain, &[0; LEN]));
     let [down, up, spare, seen] = [(); 4].map(|()| device.staging(from.span()).unwrap());
     let streams: Vec<_> = (0..count).map(|_| new_stream()).collect();
-    // The driver loads its own kernels on first use, which would wait for the gates.
-    cu!(cuMemsetD8Async(scratch.address, 0, LEN, streams[0]));
-    cu!(cuMemcpyAsync(scratch.address, to.address, LEN, streams[0]));
-    cu!(cuCtxSynchronize());
     cu!(cuMemsetD8Async(from.address, 5, LEN, streams[0]));
     let mut gates = Vec::new();
     for &stream in &streams {
@@ -105,38 +106,55 @@ fn copy_past_gates(device: Arc<dyn Device>, count: usize) {
         let pieces: Vec<_> = (0..LEN).step_by(256).map(piece).collect();
         finish(unsafe { device.copy(&pieces) }.unwrap());
     });
+    stall(unused);
     cu!(cuCtxSynchronize());
     worker.join().unwrap();
     assert!(contents(seen.span().take(LEN)) == pattern(4, LEN));
 }
 
+fn synchronise(_unused: Memory) {
+    cu!(cuCtxSynchronize());
+}
+
 fn copies_pass_a_gate() {
-    copy_past_gates(start(), 1);
+    copy_past_gates(start(), 1, synchronise);
 }
 
 fn copies_pass_a_gate_on_the_only_hardware_queue() {
     let device = start_with_one_queue();
     for _ in 0..3 {
-        copy_past_gates(device.clone(), 1);
+        copy_past_gates(device.clone(), 1, synchronise);
     }
 }
 
-fn copies_pass_as_many_gates_as_the_queues_allow_and_more_are_refused() {
-    unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
-    let device = start();
-    let streams: Vec<_> = (0..16).map(|_| new_stream()).collect();
-    let gates: Vec<_> = streams[1..].iter().map(|&stream| gate(&*device, stream)).collect();
-    let error = unsafe { device.gate(Stream(streams[0] as usize)) }.err().unwrap();
-    assert!(error.to_string().contains("raise CUDA_DEVICE_MAX_CONNECTIONS"), "{error}");
-    drop(gates);
-    copy_past_gates(device, 15);
+fn copies_pass_gates_on_more_streams_than_there_are_queues() {
+    copy_past_gates(start(), 12, synchronise);
 }
 
-fn with_the_kernels_loaded_copies_pass_any_number_of_gates() {
-    let (device, memory) = (start(), Memory::new(Allocator::Plain, 4));
-    let piece = |at| Piece { from: memory.buffer(at, 1).span, to: memory.buffer(at + 2, 1).span };
-    finish(unsafe { device.copy(&[piece(0), piece(1)]) }.unwrap());
-    copy_past_gates(device, 12);
+fn copies_pass_a_gate_while_the_application_frees_memory() {
+    copy_past_gates(start(), 1, drop);
+}
+
+fn copies_pass_a_gate_while_the_application_loads_a_module() {
+    copy_past_gates(start(), 1, |spare| {
+        let source =
+            c".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry nothing() { ret; }";
+        cu!(cuModuleLoadData(&mut null_mut(), source.as_ptr().cast()));
+        drop(spare);
+    });
+}
+
+fn gates_without_servants_hold_their_streams_and_too_many_are_refused() {
+    let device = start();
+    let streams = [(); 4].map(|()| new_stream());
+    let busy = Busy::new(streams[0]);
+    let gates = [0, 1, 2].map(|index| gate(&*device, streams[index]));
+    let error = unsafe { device.gate(Stream(streams[3] as usize)) }.err().unwrap();
+    assert!(error.to_string().contains("raise CUDA_DEVICE_MAX_CONNECTIONS"), "{error}");
+    drop(busy);
+    for_a_while("the streams are held", || streams.map(is_idle) == [false, false, false, true]);
+    drop(gates);
+    cu!(cuCtxSynchronize());
 }
 
 fn gates_in_a_row_on_the_only_hardware_queue_open_in_turn() {
