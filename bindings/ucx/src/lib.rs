@@ -1,1 +1,27 @@
-//! UCX's C interface on UCR.
+//! UCX's C interface on UCR: `libucp.so.0`, which also stands in for `libucs`, `libuct` and `libucm`.
+//!
+//! It only translates. Each C handle is the address of a Rust object, and each function takes its
+//! arguments as UCX's header describes them: that contract is what the `SAFETY` lines mean by what
+//! the caller passes. The state added here is touched only under the worker's lock.
+//!
+//! The library is preloaded into every process of a job, so nothing runs when it is loaded.
+
+mod abi;
+mod active;
+mod atomic;
+mod call;
+mod config;
+mod context;
+mod datatype;
+mod endpoint;
+mod extensions;
+mod listener;
+mod load_only;
+mod memory;
+mod one_sided;
+mod request;
+mod services;
+mod status;
+mod stream;
+mod tag;
+mod worker;

@@ -1,0 +1,201 @@
+//! `ucp_mem_h` and `ucp_rkey_h`.
+
+use std::ffi::c_int;
+use std::slice;
+
+use ucp::raw::{PeerId, Registration, RemoteKey, Rights};
+use ucs::{MemoryKind, Result, Span, error};
+
+use crate::abi::*;
+use crate::call::{Plain, block, start};
+use crate::context::Context;
+use crate::datatype::{memory_kind, memory_type};
+use crate::endpoint::Endpoint;
+use crate::status::{boundary, required};
+use crate::worker::{Owner, copy_out};
+
+/// A remote key, and whom to ask for a mapping of its memory.
+pub struct Key {
+    pub inner: RemoteKey,
+    owner: Owner,
+    peer: PeerId,
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_mem_map(
+    context: &Context,
+    params: Masked<ucp_mem_map_params_t>,
+    handle: Out<Box<Registration>>,
+) -> Status {
+    boundary(|| {
+        if params.with(UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER).is_some() {
+            return Err(no_export());
+        }
+        let len = required(given!(params.length, UCP_MEM_MAP_PARAM_FIELD_LENGTH), "length")?;
+        let address = given!(params.address, UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
+        let flags = given!(params.flags, UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let protection = given!(params.prot, UCP_MEM_MAP_PARAM_FIELD_PROT).unwrap_or(!0);
+        let mut rights = Rights::empty();
+        rights.set(Rights::READ, protection & UCP_MEM_MAP_PROT_REMOTE_READ != 0);
+        rights.set(Rights::WRITE, protection & UCP_MEM_MAP_PROT_REMOTE_WRITE != 0);
+        let kind = given!(params.memory_type, UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE);
+        let kind = kind.filter(|&kind| kind != UCS_MEMORY_TYPE_UNKNOWN);
+        let kind = kind.map_or(Ok(MemoryKind::Host), memory_kind)?;
+
+        let (allocate, fixed) = (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0);
+        let registration = if fixed && (!allocate || address.is_null()) {
+            return Err(error!(InvalidInput, "UCP_MEM_MAP_FIXED needs an address, and ALLOCATE"));
+        } else if allocate {
+            context.inner.allocate_span(len, kind, fixed.then_some(address.addr()), rights)?
+        } else if address.is_null() && len > 0 {
+            return Err(error!(InvalidInput, "give an address to map, or UCP_MEM_MAP_ALLOCATE"));
+        } else {
+            // SAFETY: the caller lends the memory until it unmaps it.
+            unsafe { context.inner.register_span(Span::new(address, len), rights) }?
+        };
+        handle.write(Box::new(registration));
+        Ok(UCS_OK)
+    })
+}
+
+fn no_export() -> ucs::Error {
+    error!(Unsupported, "a memory handle cannot be exported to another process; use a remote key")
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_mem_unmap(_context: Pointer, registration: Option<Box<Registration>>) -> Status {
+    boundary(|| {
+        drop(registration);
+        Ok(UCS_OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_mem_query(registration: &Registration, attr: Masked<ucp_mem_attr_t>) -> Status {
+    answer!(attr.address, UCP_MEM_ATTR_FIELD_ADDRESS, registration.span().address.cast());
+    answer!(attr.length, UCP_MEM_ATTR_FIELD_LENGTH, registration.span().len);
+    answer!(attr.mem_type, UCP_MEM_ATTR_FIELD_MEM_TYPE, memory_type(registration.kind()));
+    UCS_OK
+}
+
+/// The advice is for a network card that pages on demand, so only its range is checked.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_mem_advise(
+    _context: Pointer,
+    registration: &Registration,
+    params: Masked<ucp_mem_advise_params_t>,
+) -> Status {
+    boundary(|| {
+        let address =
+            required(given!(params.address, UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS), "address")?;
+        let len = required(given!(params.length, UCP_MEM_ADVISE_PARAM_FIELD_LENGTH), "length")?;
+        let span = registration.span();
+        let offset = address.addr().wrapping_sub(span.address.addr());
+        match span.len.checked_sub(offset) {
+            Some(room) if len <= room => Ok(UCS_OK),
+            _ => Err(error!(InvalidInput, "the advice is for memory outside the mapping")),
+        }
+    })
+}
+
+fn pack(registration: &Registration, to: Out<Pointer>, len: Out<usize>) -> Result<Status> {
+    let key = registration.key();
+    to.write(copy_out(&key)?);
+    len.write(key.len());
+    Ok(UCS_OK)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_rkey_pack(
+    _context: Pointer,
+    registration: &Registration,
+    to: Out<Pointer>,
+    len: Out<usize>,
+) -> Status {
+    boundary(|| pack(registration, to, len))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_memh_pack(
+    registration: &Registration,
+    params: Masked<ucp_memh_pack_params_t>,
+    to: Out<Pointer>,
+    len: Out<usize>,
+) -> Status {
+    let flags = given!(params.flags, UCP_MEMH_PACK_PARAM_FIELD_FLAGS).unwrap_or(0);
+    boundary(|| match flags & UCP_MEMH_PACK_FLAG_EXPORT {
+        0 => pack(registration, to, len),
+        _ => Err(no_export()),
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_rkey_buffer_release(packed: Pointer) {
+    // SAFETY: it came from `copy_out`.
+    unsafe { libc::free(packed) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_memh_buffer_release(packed: Pointer, _params: Pointer) {
+    // SAFETY: it came from `copy_out`.
+    unsafe { libc::free(packed) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_rkey_unpack(
+    endpoint: &Endpoint,
+    packed: *const u8,
+    key: Out<Box<Key>>,
+) -> Status {
+    boundary(|| {
+        // SAFETY: what starts as a key does has as many bytes as its start says.
+        let inner = unsafe {
+            let prefix = packed.cast::<[u8; RemoteKey::PREFIX]>().as_ref();
+            let prefix = prefix.ok_or_else(|| error!(InvalidAddress, "the packed key is null"))?;
+            RemoteKey::from_bytes(slice::from_raw_parts(packed, RemoteKey::length(prefix)?))?
+        };
+        key.write(Box::new(Key {
+            inner,
+            owner: Owner::new(endpoint.worker()),
+            peer: endpoint.peer,
+        }));
+        Ok(UCS_OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_rkey_destroy(_key: Option<Box<Key>>) {}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_rkey_compare(
+    _worker: Pointer,
+    first: &Key,
+    second: &Key,
+    _params: Pointer,
+    order: Out<c_int>,
+) -> Status {
+    order.write(first.inner.to_bytes().cmp(&second.inner.to_bytes()) as c_int);
+    UCS_OK
+}
+
+/// The first call on a key asks its owner's process, which answers without the application's help.
+#[unsafe(no_mangle)]
+extern "C" fn ucp_rkey_ptr(key: &Key, address: u64, pointer: Out<Pointer>) -> Status {
+    let Key { inner, owner, peer } = key;
+    if inner.mapping().is_none() {
+        let worker = owner.get();
+        block(worker, |params| {
+            start::<Plain>(worker, params, |entered, call| {
+                Ok(entered.map(*peer, inner, call.if_pending()))
+            })
+        });
+    }
+    // OpenSHMEM asks about every peer, so having no mapping is an answer and not an error to log.
+    let Some(mapping) = inner.mapping() else { return UCS_ERR_UNREACHABLE };
+    let rest = mapping.skip(address.wrapping_sub(inner.address()) as usize);
+    if rest.len == 0 {
+        return UCS_ERR_INVALID_ADDR;
+    }
+    pointer.write(rest.address.cast());
+    UCS_OK
+}

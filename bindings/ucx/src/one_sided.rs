@@ -1,0 +1,168 @@
+//! Put, get, fence and flush.
+
+use std::ffi::c_uint;
+
+use ucp::raw::{Completion, Data, Entered, Remote, Started};
+use ucs::{Result, Span, error};
+
+use crate::abi::*;
+use crate::call::{Older, Params, Plain, block, implicit, start};
+use crate::datatype::Direction;
+use crate::endpoint::Endpoint;
+use crate::memory::Key;
+use crate::status::{StatusPtr, boundary};
+use crate::worker::Worker;
+
+/// A place in a peer's memory.
+#[derive(Clone, Copy)]
+struct Target<'a> {
+    endpoint: &'a Endpoint,
+    address: u64,
+    key: Option<&'a Key>,
+}
+
+impl Target<'_> {
+    /// Puts or gets. No bytes need no key: an MPI has none for an empty window.
+    ///
+    /// # Safety
+    /// The data is lent until the operation completes, or without a completion until a flush.
+    #[inline(always)]
+    unsafe fn access(
+        self,
+        entered: &Entered<'_>,
+        direction: Direction,
+        data: Data,
+        completion: impl FnOnce() -> Option<Completion>,
+    ) -> Result<Started> {
+        if data.is_empty() {
+            return Ok(Ok(()).into());
+        }
+        let Some(Key { inner: key, .. }) = self.key else { return Err(no_key()) };
+        let (peer, remote) = (self.endpoint.peer, Remote::At(self.address));
+        // SAFETY: passed on to the caller.
+        Ok(unsafe {
+            match direction {
+                Direction::Send => entered.put(peer, key, remote, data, completion),
+                Direction::Receive => entered.get(peer, key, remote, data, completion),
+            }
+        })
+    }
+}
+
+#[cold]
+pub fn no_key() -> ucs::Error {
+    error!(InvalidInput, "the remote key is null")
+}
+
+/// Defines the four forms of a put or a get. In each, the caller lends the buffer.
+macro_rules! forms {
+    ($direction:expr, $nbx:ident, $nb:ident, $nbi:ident, $blocking:ident) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $nbx(
+            endpoint: &Endpoint,
+            buffer: Pointer,
+            count: usize,
+            address: u64,
+            key: Option<&Key>,
+            params: Params<'_>,
+        ) -> StatusPtr {
+            let target = Target { endpoint, address, key };
+            start::<Plain>(
+                endpoint.worker(),
+                params,
+                #[inline(always)]
+                // SAFETY: the buffer is lent until the request completes.
+                |entered, call| unsafe {
+                    let data = params.data(buffer, count, $direction)?;
+                    target.access(entered, $direction, data, call.if_pending())
+                },
+            )
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $nb(
+            endpoint: &Endpoint,
+            buffer: Pointer,
+            len: usize,
+            address: u64,
+            key: Option<&Key>,
+            callback: Pointer,
+        ) -> StatusPtr {
+            // SAFETY: the buffer is lent until the request completes.
+            unsafe { $nbx(endpoint, buffer, len, address, key, Older::new().cb(callback).params()) }
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $nbi(
+            endpoint: &Endpoint,
+            buffer: Pointer,
+            len: usize,
+            address: u64,
+            key: Option<&Key>,
+        ) -> Status {
+            let target = Target { endpoint, address, key };
+            let data = Data::contiguous(Span::new(buffer, len));
+            // SAFETY: the buffer is lent until a flush.
+            implicit(|| unsafe {
+                target.access(&endpoint.worker().enter(), $direction, data, || None)
+            })
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $blocking(
+            endpoint: &Endpoint,
+            buffer: Pointer,
+            len: usize,
+            address: u64,
+            key: Option<&Key>,
+        ) -> Status {
+            // SAFETY: the buffer is lent until this returns.
+            block(endpoint.worker(), |params| unsafe {
+                $nbx(endpoint, buffer, len, address, key, params)
+            })
+        }
+    };
+}
+
+forms!(Direction::Send, ucp_put_nbx, ucp_put_nb, ucp_put_nbi, ucp_put);
+forms!(Direction::Receive, ucp_get_nbx, ucp_get_nb, ucp_get_nbi, ucp_get);
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_fence(worker: &Worker) -> Status {
+    boundary(|| {
+        worker.enter().fence(None);
+        Ok(UCS_OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_ep_flush_nbx(endpoint: &Endpoint, params: Params<'_>) -> StatusPtr {
+    start::<Plain>(endpoint.worker(), params, |entered, call| {
+        Ok(entered.flush(Some(endpoint.peer), call.if_pending()))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_ep_flush_nb(endpoint: &Endpoint, _flags: c_uint, callback: Pointer) -> StatusPtr {
+    ucp_ep_flush_nbx(endpoint, Older::new().cb(callback).params())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_ep_flush(endpoint: &Endpoint) -> Status {
+    block(endpoint.worker(), |params| ucp_ep_flush_nbx(endpoint, params))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_flush_nbx(worker: &Worker, params: Params<'_>) -> StatusPtr {
+    start::<Plain>(worker, params, |entered, call| Ok(entered.flush(None, call.if_pending())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_flush_nb(worker: &Worker, _flags: c_uint, callback: Pointer) -> StatusPtr {
+    ucp_worker_flush_nbx(worker, Older::new().cb(callback).params())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_flush(worker: &Worker) -> Status {
+    block(worker, |params| ucp_worker_flush_nbx(worker, params))
+}
