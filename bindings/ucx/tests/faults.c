@@ -1,0 +1,126 @@
+/* Each failure gives a status, and its cause is told once: by an error handler or by the log. */
+#include "harness.h"
+
+#include <signal.h>
+#include <sys/wait.h>
+
+CASE(a_garbled_or_foreign_address_is_refused)
+{
+    ucp_ep_h ep;
+    open_side(&a);
+    unsigned char *address = address_of(&a);
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
+                              .address = (void *)address};
+    address[20] ^= 1;
+    IS(UCS_ERR_INVALID_ADDR, ucp_ep_create(a.worker, &params, &ep));
+    CHECK(logged("address is garbled") == 1);
+    params.address = (void *)pattern(ADDRESS_ROOM, 0);
+    IS(UCS_ERR_INVALID_ADDR, ucp_ep_create(a.worker, &params, &ep));
+    CHECK(logged("not a UCR worker address") == 1);
+    params.field_mask = 0;
+    IS(UCS_ERR_INVALID_PARAM, ucp_ep_create(a.worker, &params, &ep));
+}
+
+CASE(a_bad_setting_is_named)
+{
+    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
+    ucp_config_t *config;
+    ucp_context_h context;
+    OK(ucp_config_read(NULL, NULL, &config));
+    IS(UCS_ERR_INVALID_PARAM, ucp_config_modify(config, "UCR_CLOSE_TIMEOUTS", "1s"));
+    CHECK(logged("did you mean UCR_CLOSE_TIMEOUT?") == 1);
+    OK(ucp_config_modify(config, "TLS", "pigeon"));
+    CHECK(UCS_STATUS_IS_ERR(ucp_init(&params, config, &context)));
+    CHECK(logged("pigeon") >= 1);
+    setenv("UCX_RNDV_THRESH", "lots", 1);
+    IS(UCS_ERR_INVALID_PARAM, ucp_init(&params, NULL, &context));
+    CHECK(logged("UCX_RNDV_THRESH=\"lots\"") == 1);
+}
+
+CASE(an_unreachable_peer_fails_every_send_and_is_logged_once)
+{
+    open_side(&a);
+    open_side(&b);
+    void *address = address_of(&b);
+    close_side(&b);
+    a.ep = connect_to(&a, address, NULL);
+    for (int i = 0; i < 3; i++)
+        IS(UCS_ERR_UNREACHABLE, finish(ucp_tag_send_sync_nbx(a.ep, "x", 1, 1, &plain)));
+    CHECK(logged("ERROR") == 1);
+}
+
+/* Connects `a` to a new process that receives one message, and then exits if `orderly`. */
+static pid_t start_peer(struct seen *failure, bool orderly)
+{
+    static char address[ADDRESS_ROOM];
+    int ends[2];
+    CHECK(pipe(ends) == 0);
+    pid_t peer = fork();
+    CHECK(peer >= 0);
+    if (peer == 0) {
+        alarm(30);
+        open_side(&b);
+        CHECK(write(ends[1], address_of(&b), ADDRESS_ROOM) == ADDRESS_ROOM);
+        OK(finish(ucp_tag_recv_nbx(b.worker, NULL, 0, 1, ALL_BITS, &plain)));
+        UNTIL(orderly);
+        close_side(&b);
+        _exit(0);
+    }
+    CHECK(read(ends[0], address, ADDRESS_ROOM) == ADDRESS_ROOM);
+    open_side(&a);
+    a.ep = connect_to(&a, address, failure);
+    OK(finish(ucp_tag_send_sync_nbx(a.ep, NULL, 0, 1, &plain)));
+    return peer;
+}
+
+static void kill_during_a_send(pid_t peer)
+{
+    void *send = ucp_tag_send_nbx(a.ep, pattern(LARGE, 0), LARGE, 2, &plain);
+    CHECK(kill(peer, SIGKILL) == 0 && waitpid(peer, NULL, 0) == peer);
+    IS(UCS_ERR_CONNECTION_RESET, finish(send));
+    IS(UCS_ERR_CONNECTION_RESET, finish(ucp_tag_send_nbx(a.ep, "x", 1, 2, &plain)));
+}
+
+CASE(a_killed_peer_is_logged_once)
+{
+    kill_during_a_send(start_peer(NULL, false));
+    finish(ucp_ep_close_nbx(a.ep, &plain));
+    CHECK(logged("ERROR") == 1);
+}
+
+/* Nothing fails here: a receive names no sender. Only the log can say why the job hangs. */
+CASE(a_killed_peer_is_logged_while_nothing_is_sent_to_it)
+{
+    pid_t peer = start_peer(NULL, false);
+    CHECK(kill(peer, SIGKILL) == 0 && waitpid(peer, NULL, 0) == peer);
+    UNTIL(logged("ERROR") == 1);
+}
+
+CASE(a_killed_peer_goes_to_the_error_handler_and_not_the_log)
+{
+    struct seen failure = {0};
+    kill_during_a_send(start_peer(&failure, false));
+    UNTIL(failure.calls);
+    OK(finish(ucp_ep_close_nb(a.ep, UCP_EP_CLOSE_MODE_FORCE)));
+    CHECK(failure.calls == 1 && failure.status == UCS_ERR_CONNECTION_RESET);
+}
+
+CASE(closing_after_the_peer_has_left_is_quiet_and_succeeds)
+{
+    int status;
+    pid_t peer = start_peer(NULL, true);
+    UNTIL(waitpid(peer, &status, WNOHANG) == peer);
+    CHECK(status == 0);
+    OK(finish(ucp_disconnect_nb(a.ep)));
+}
+
+CASE(a_forced_close_cancels_what_is_open)
+{
+    ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                 .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    open_pair();
+    void *send = ucp_tag_send_nbx(a.ep, pattern(LARGE, 0), LARGE, 2, &plain);
+    settle();
+    OK(finish(ucp_ep_close_nbx(a.ep, &force)));
+    IS(UCS_ERR_CANCELED, finish(send));
+}

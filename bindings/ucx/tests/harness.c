@@ -1,0 +1,246 @@
+/* Usage: cases [CASE...]. The default is every case. */
+#include "harness.h"
+
+#include <sched.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+
+enum { MAX_CASES = 128, CASE_SECONDS = 5 };
+
+static struct {
+    const char *name;
+    void (*body)(void);
+} cases[MAX_CASES];
+static int case_count;
+static bool log_was_read;
+
+struct side a, b;
+const ucp_request_param_t plain;
+int request_inits, request_cleanups;
+
+void add_case(const char *name, void (*body)(void))
+{
+    CHECK(case_count < MAX_CASES);
+    cases[case_count].name = name;
+    cases[case_count++].body = body;
+}
+
+void fail(const char *file, int line, const char *what, const char *detail)
+{
+    fprintf(stderr, "%s:%d: failed: %s %s\n", file, line, what, detail);
+    _exit(1);
+}
+
+void expect_status(const char *file, int line, const char *call, ucs_status_t wanted,
+                   ucs_status_t status)
+{
+    if (status != wanted)
+        fail(file, line, call, ucs_status_string(status));
+}
+
+static char *read_log(int file)
+{
+    static char text[1 << 16];
+    ssize_t length = pread(file, text, sizeof text - 1, 0);
+    CHECK(length >= 0);
+    text[length] = 0;
+    return text;
+}
+
+int logged(const char *text)
+{
+    int count = 0;
+    log_was_read = true;
+    for (char *line = strtok(read_log(STDERR_FILENO), "\n"); line; line = strtok(NULL, "\n"))
+        count += strstr(line, text) != NULL;
+    return count;
+}
+
+static void init_request(void *request)
+{
+    *(struct area *)request = (struct area){.initialised = 1};
+    request_inits++;
+}
+
+static void clean_request(void *request)
+{
+    request_cleanups += ((struct area *)request)->initialised;
+}
+
+void open_side(struct side *side)
+{
+    ucp_params_t params = {
+        .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_REQUEST_SIZE |
+                      UCP_PARAM_FIELD_REQUEST_INIT | UCP_PARAM_FIELD_REQUEST_CLEANUP,
+        .features = UCP_FEATURE_TAG | UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64 |
+                    UCP_FEATURE_WAKEUP | UCP_FEATURE_STREAM | UCP_FEATURE_AM,
+        .request_size = sizeof(struct area),
+        .request_init = init_request,
+        .request_cleanup = clean_request,
+    };
+    /* Open MPI leaves the flags, and every field outside the mask, uninitialised. */
+    ucp_worker_params_t worker;
+    memset(&worker, 0xff, sizeof worker);
+    worker.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_FLAGS |
+                        UCP_WORKER_PARAM_FIELD_CLIENT_ID;
+    worker.thread_mode = UCS_THREAD_MODE_MULTI;
+    worker.client_id = (uintptr_t)side;
+    OK(ucp_init(&params, NULL, &side->context));
+    OK(ucp_worker_create(side->context, &worker, &side->worker));
+}
+
+void close_side(struct side *side)
+{
+    if (side->worker) {
+        ucp_worker_destroy(side->worker);
+        ucp_cleanup(side->context);
+    }
+    *side = (struct side){0};
+}
+
+void *address_of(struct side *side)
+{
+    ucp_address_t *address;
+    size_t length;
+    OK(ucp_worker_get_address(side->worker, &address, &length));
+    CHECK(length <= ADDRESS_ROOM);
+    void *padded = memcpy(calloc(1, ADDRESS_ROOM), address, length);
+    ucp_worker_release_address(side->worker, address);
+    return padded;
+}
+
+void note_failure(void *seen, ucp_ep_h ep, ucs_status_t status)
+{
+    ((struct seen *)seen)->calls++;
+    ((struct seen *)seen)->status = status;
+}
+
+ucp_ep_h connect_to(struct side *side, const void *address, struct seen *failure)
+{
+    ucp_ep_h ep;
+    ucp_ep_params_t params = {
+        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
+        .address = address,
+        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+        .err_handler = {note_failure, failure},
+    };
+    if (failure)
+        params.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
+    OK(ucp_ep_create(side->worker, &params, &ep));
+    return ep;
+}
+
+void open_pair(void)
+{
+    open_side(&a);
+    open_side(&b);
+    a.ep = connect_to(&a, address_of(&b), NULL);
+    b.ep = connect_to(&b, address_of(&a), NULL);
+}
+
+void progress(void)
+{
+    unsigned events = a.worker ? ucp_worker_progress(a.worker) : 0;
+    events += b.worker ? ucp_worker_progress(b.worker) : 0;
+    if (events == 0)
+        sched_yield();
+}
+
+ucs_status_t finish(ucs_status_ptr_t request)
+{
+    if (!UCS_PTR_IS_PTR(request))
+        return UCS_PTR_STATUS(request);
+    UNTIL(ucp_request_check_status(request) != UCS_INPROGRESS);
+    ucs_status_t status = ucp_request_check_status(request);
+    ucp_request_free(request);
+    return status;
+}
+
+void settle(void)
+{
+    const ucp_tag_t tag = 0x5e771e;
+    OK(finish(ucp_tag_send_nbx(a.ep, NULL, 0, tag, &plain)));
+    OK(finish(ucp_tag_recv_nbx(b.worker, NULL, 0, tag, ALL_BITS, &plain)));
+}
+
+static void note_send(void *request, ucs_status_t status, void *seen)
+{
+    note_failure(seen, NULL, status);
+}
+
+static void note_receive(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
+                         void *seen)
+{
+    note_failure(seen, NULL, status);
+    ((struct seen *)seen)->info = *info;
+}
+
+ucp_request_param_t on_send(struct seen *seen)
+{
+    return (ucp_request_param_t){
+        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA,
+        .cb.send = note_send,
+        .user_data = seen,
+    };
+}
+
+ucp_request_param_t on_receive(struct seen *seen)
+{
+    ucp_request_param_t param = on_send(seen);
+    param.op_attr_mask |= UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    param.cb.recv = note_receive;
+    return param;
+}
+
+unsigned char *pattern(size_t length, int seed)
+{
+    unsigned char *bytes = malloc(length + 1);
+    for (size_t i = 0; i < length; i++)
+        bytes[i] = (i + seed) % 251 + 1;
+    return bytes;
+}
+
+bool has_pattern(const void *bytes, size_t length, int seed)
+{
+    unsigned char *wanted = pattern(length, seed);
+    bool same = memcmp(bytes, wanted, length) == 0;
+    free(wanted);
+    return same;
+}
+
+static bool passes(int index)
+{
+    int log = memfd_create("log", 0), status;
+    pid_t child = fork();
+    CHECK(log >= 0 && child >= 0);
+    if (child == 0) {
+        dup2(log, STDERR_FILENO);
+        alarm(CASE_SECONDS);
+        cases[index].body();
+        close_side(&a);
+        close_side(&b);
+        CHECK(log_was_read || logged("") == 0);
+        _exit(0);
+    }
+    CHECK(waitpid(child, &status, 0) == child);
+    printf("%-6s %s\n", status == 0 ? "ok" : "FAILED", cases[index].name);
+    if (status != 0)
+        printf("%s%s\n", read_log(log), WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "");
+    fflush(stdout);
+    close(log);
+    return status == 0;
+}
+
+int main(int argc, char **argv)
+{
+    int run = 0, failed = 0;
+    for (int index = 0; index < case_count; index++) {
+        bool chosen = argc == 1;
+        for (int i = 1; i < argc; i++)
+            chosen |= strcmp(argv[i], cases[index].name) == 0;
+        run += chosen;
+        failed += chosen && !passes(index);
+    }
+    printf("%d cases, %d failed\n", run, failed);
+    return failed > 0 || run == 0 || run < argc - 1;
+}

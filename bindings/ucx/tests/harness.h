@@ -1,0 +1,79 @@
+/* Cases that use UCX's C interface as its consumers do. Each runs in a process of its own. */
+#pragma once
+#define _GNU_SOURCE
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucp/api/ucp.h>
+#include <unistd.h>
+
+#define CASE(name) \
+    static void name(void); \
+    __attribute__((constructor)) static void add_##name(void) { add_case(#name, name); } \
+    static void name(void)
+
+#define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition, ""))
+#define IS(status, call) expect_status(__FILE__, __LINE__, #call, status, call)
+#define OK(call) IS(UCS_OK, call)
+/* Progresses every worker until the condition holds. The case's time limit ends a hang. */
+#define UNTIL(condition) \
+    while (!(condition)) \
+    progress()
+
+#define ALL_BITS UINT64_MAX
+#define LARGE (4 << 20)
+
+/* The user area of every request. */
+struct area {
+    int initialised;
+    int mark;
+};
+
+/* A context, its worker and perhaps an endpoint. */
+struct side {
+    ucp_context_h context;
+    ucp_worker_h worker;
+    ucp_ep_h ep;
+};
+
+/* What a callback or an error handler saw. */
+struct seen {
+    int calls;
+    ucs_status_t status;
+    ucp_tag_recv_info_t info;
+};
+
+extern struct side a, b;
+extern const ucp_request_param_t plain;
+extern int request_inits, request_cleanups;
+
+void add_case(const char *name, void (*body)(void));
+_Noreturn void fail(const char *file, int line, const char *what, const char *detail);
+void expect_status(const char *file, int line, const char *call, ucs_status_t wanted,
+                   ucs_status_t status);
+/* How many logged lines hold `text`. A case that never asks fails if anything is logged. */
+int logged(const char *text);
+
+void open_side(struct side *side);
+void close_side(struct side *side);
+/* The worker's address, padded with zeros to ADDRESS_ROOM bytes. */
+#define ADDRESS_ROOM 4096
+void *address_of(struct side *side);
+/* With `failure`, the endpoint has an error handler that fills it in. */
+ucp_ep_h connect_to(struct side *side, const void *address, struct seen *failure);
+/* Opens `a` and `b`, each with an endpoint to the other. */
+void open_pair(void);
+
+void progress(void);
+/* The final status of whatever a call returned. It frees the request. */
+ucs_status_t finish(ucs_status_ptr_t request);
+/* Returns once all that `a` has sent to `b` has reached `b`'s matcher. */
+void settle(void);
+
+ucp_request_param_t on_send(struct seen *seen);
+ucp_request_param_t on_receive(struct seen *seen);
+void note_failure(void *seen, ucp_ep_h ep, ucs_status_t status);
+
+/* `length` new bytes that depend on `seed`, and the check for them. */
+unsigned char *pattern(size_t length, int seed);
+bool has_pattern(const void *bytes, size_t length, int seed);

@@ -1,0 +1,184 @@
+/* Registered memory, remote keys, puts, gets and atomics. `a` reaches into `b`. */
+#include "harness.h"
+
+#include <sys/mman.h>
+
+struct window {
+    ucp_mem_h memh;
+    ucp_rkey_h rkey;
+    unsigned char *bytes;
+    uint64_t remote;
+};
+
+static struct window expose(void *address, size_t length, unsigned flags)
+{
+    struct window window;
+    ucp_mem_map_params_t params = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                      UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+        .address = address,
+        .length = length,
+        .flags = flags,
+    };
+    ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS | UCP_MEM_ATTR_FIELD_LENGTH |
+                                         UCP_MEM_ATTR_FIELD_MEM_TYPE};
+    void *packed;
+    size_t packed_length;
+    OK(ucp_mem_map(b.context, &params, &window.memh));
+    OK(ucp_mem_query(window.memh, &attr));
+    CHECK(attr.length >= length && attr.mem_type == UCS_MEMORY_TYPE_HOST);
+    CHECK(!address || attr.address == address);
+    OK(ucp_rkey_pack(b.context, window.memh, &packed, &packed_length));
+    CHECK(packed_length <= 1024);
+    OK(ucp_ep_rkey_unpack(a.ep, packed, &window.rkey));
+    ucp_rkey_buffer_release(packed);
+    window.bytes = attr.address;
+    window.remote = (uintptr_t)attr.address;
+    return window;
+}
+
+static void withdraw(struct window window)
+{
+    ucp_rkey_destroy(window.rkey);
+    OK(ucp_mem_unmap(b.context, window.memh));
+}
+
+/* The blocking calls progress `a` alone, so the target takes no part. */
+CASE(every_kind_of_host_memory_is_reached_while_its_owner_is_away)
+{
+    static unsigned char data[LARGE];
+    unsigned char *room = malloc(LARGE);
+    open_pair();
+    settle();
+    void *place = mmap(NULL, 64 * LARGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    munmap(place, 64 * LARGE);
+    struct window windows[] = {
+        expose(place, LARGE, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED),
+        expose(NULL, LARGE, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_NONBLOCK),
+        expose((char *)malloc(LARGE + 3) + 3, LARGE, 0),
+        expose(data, LARGE, 0),
+    };
+    for (int i = 0; i < 4; i++) {
+        OK(ucp_put(a.ep, pattern(LARGE, i), LARGE, windows[i].remote, windows[i].rkey));
+        OK(ucp_ep_flush(a.ep));
+        CHECK(has_pattern(windows[i].bytes, LARGE, i));
+        OK(ucp_get(a.ep, room, LARGE - 1, windows[i].remote + 1, windows[i].rkey));
+        CHECK(has_pattern(room, LARGE - 1, i + 1));
+        withdraw(windows[i]);
+    }
+    withdraw(expose(NULL, 0, 0));
+    withdraw(expose(NULL, 0, UCP_MEM_MAP_ALLOCATE));
+}
+
+CASE(allocated_memory_has_a_direct_pointer_over_shared_memory)
+{
+    void *pointer;
+    int order;
+    open_pair();
+    struct window first = expose(NULL, 4096, UCP_MEM_MAP_ALLOCATE), second = expose(malloc(8), 8, 0);
+    if (getenv("UCX_TLS") && strstr(getenv("UCX_TLS"), "tcp")) {
+        IS(UCS_ERR_UNREACHABLE, ucp_rkey_ptr(first.rkey, first.remote, &pointer));
+    } else {
+        OK(ucp_rkey_ptr(first.rkey, first.remote + 9, &pointer));
+        *(char *)pointer = 'p';
+        CHECK(first.bytes[9] == 'p');
+    }
+    IS(UCS_ERR_UNREACHABLE, ucp_rkey_ptr(second.rkey, second.remote, &pointer));
+
+    ucp_rkey_compare_params_t params = {0};
+    OK(ucp_rkey_compare(a.worker, first.rkey, first.rkey, &params, &order));
+    CHECK(order == 0);
+    OK(ucp_rkey_compare(a.worker, first.rkey, second.rkey, &params, &order));
+    CHECK(order != 0);
+}
+
+CASE(a_flush_covers_freed_and_implicit_operations)
+{
+    unsigned char *data = pattern(2 * LARGE, 5), *room = calloc(1, LARGE);
+    open_pair();
+    struct window window = expose(calloc(2, LARGE), 2 * LARGE, 0);
+    CHECK(!UCS_STATUS_IS_ERR(ucp_put_nbi(a.ep, data, LARGE, window.remote, window.rkey)));
+    void *put = ucp_put_nbx(a.ep, data + LARGE, LARGE, window.remote + LARGE, window.rkey, &plain);
+    if (UCS_PTR_IS_PTR(put))
+        ucp_request_free(put);
+    OK(finish(ucp_worker_flush_nbx(a.worker, &plain)));
+    CHECK(has_pattern(window.bytes, 2 * LARGE, 5));
+    CHECK(!UCS_STATUS_IS_ERR(ucp_get_nbi(a.ep, room, LARGE, window.remote, window.rkey)));
+    OK(finish(ucp_ep_flush_nbx(a.ep, &plain)));
+    CHECK(has_pattern(room, LARGE, 5));
+}
+
+static uint64_t fetch(struct window window, ucp_atomic_op_t op, uint64_t value, uint64_t reply)
+{
+    ucp_request_param_t param = {
+        .op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER,
+        .datatype = ucp_dt_make_contig(8),
+        .reply_buffer = &reply,
+    };
+    void *request = ucp_atomic_op_nbx(a.ep, op, &value, 1, window.remote, window.rkey, &param);
+    value = ALL_BITS;
+    OK(finish(request));
+    return reply;
+}
+
+static void ignore(void *request, ucs_status_t status) {}
+
+CASE(atomics_in_all_three_generations)
+{
+    open_pair();
+    struct window windows[] = {expose(calloc(2, 8), 16, 0), expose(NULL, 16, UCP_MEM_MAP_ALLOCATE)};
+    for (int i = 0; i < 2; i++) {
+        struct window w = windows[i];
+        ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE,
+                                     .datatype = ucp_dt_make_contig(8)};
+        for (uint64_t value = 1; value <= 100; value++)
+            CHECK(!ucp_atomic_op_nbx(a.ep, UCP_ATOMIC_OP_ADD, &value, 1, w.remote, w.rkey, &param));
+        OK(ucp_worker_fence(a.worker));
+        CHECK(fetch(w, UCP_ATOMIC_OP_SWAP, 12, 0) == 5050);
+        CHECK(fetch(w, UCP_ATOMIC_OP_CSWAP, 11, 99) == 12);
+        CHECK(fetch(w, UCP_ATOMIC_OP_CSWAP, 12, 14) == 12);
+        CHECK(fetch(w, UCP_ATOMIC_OP_AND, 7, 0) == 14);
+        CHECK(fetch(w, UCP_ATOMIC_OP_OR, 3, 0) == 6);
+        CHECK(fetch(w, UCP_ATOMIC_OP_XOR, 5, 0) == 7);
+        CHECK(fetch(w, UCP_ATOMIC_OP_ADD, 0, 0) == 2);
+
+        uint64_t half = w.remote + 8;
+        uint32_t reply[2] = {0, 77};
+        OK(ucp_atomic_post(a.ep, UCP_ATOMIC_POST_OP_ADD, 14, 4, half, w.rkey));
+        OK(ucp_atomic_post(a.ep, UCP_ATOMIC_POST_OP_AND, 7, 4, half, w.rkey));
+        OK(ucp_atomic_post(a.ep, UCP_ATOMIC_POST_OP_OR, 3, 4, half, w.rkey));
+        OK(ucp_atomic_post(a.ep, UCP_ATOMIC_POST_OP_XOR, 5, 4, half, w.rkey));
+        /* FADD, SWAP, CSWAP (to 14), FAND, FOR, FXOR */
+        uint32_t values[] = {3, 12, 12, 7, 3, 5}, before[] = {2, 5, 12, 14, 6, 7};
+        for (int op = 0; op < UCP_ATOMIC_FETCH_OP_LAST; op++) {
+            reply[0] = 14;
+            OK(finish(ucp_atomic_fetch_nb(a.ep, op, values[op], reply, 4, half, w.rkey, ignore)));
+            CHECK(reply[0] == before[op] && reply[1] == 77);
+        }
+
+        uint64_t old;
+        OK(ucp_atomic_add32(a.ep, 1, half, w.rkey));
+        OK(ucp_atomic_cswap32(a.ep, 3, 8, half, w.rkey, reply));
+        OK(ucp_atomic_fadd32(a.ep, 1, half, w.rkey, reply));
+        OK(ucp_atomic_swap32(a.ep, 0, half, w.rkey, reply));
+        OK(ucp_atomic_add64(a.ep, 1, w.remote, w.rkey));
+        OK(ucp_atomic_cswap64(a.ep, 3, 1ull << 40, w.remote, w.rkey, &old));
+        OK(ucp_atomic_fadd64(a.ep, 1, w.remote, w.rkey, &old));
+        OK(ucp_atomic_swap64(a.ep, 0, w.remote, w.rkey, &old));
+        CHECK(reply[0] == 9 && reply[1] == 77 && old == (1ull << 40) + 1);
+    }
+}
+
+CASE(bad_keys_ranges_and_operands_are_refused)
+{
+    unsigned char *bytes = calloc(1, 16);
+    ucp_rkey_h rkey;
+    open_pair();
+    struct window window = expose(bytes, 8, 0);
+    IS(UCS_ERR_OUT_OF_RANGE, ucp_put(a.ep, "too long", 9, window.remote, window.rkey));
+    OK(ucp_ep_flush(a.ep));
+    CHECK(bytes[0] == 0 && logged("ERROR") == 1);
+    IS(UCS_ERR_INVALID_PARAM, ucp_atomic_post(a.ep, 0, 1, 2, window.remote, window.rkey));
+    IS(UCS_ERR_INVALID_ADDR, ucp_ep_rkey_unpack(a.ep, pattern(1024, 0), &rkey));
+    CHECK(logged("ERROR") == 3);
+}
