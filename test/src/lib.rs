@@ -1,6 +1,30 @@
-//! What UCR's cross-crate tests share.
+//! What UCR's cross-crate tests share: an in-memory wire, and a safe, suspicious layer over
+//! [`ucp::raw`] that checks buffers and completions on every operation.
 
+mod buffer;
+mod endpoint;
 pub mod memory;
+mod operation;
 mod random;
+mod region;
 
+pub use buffer::{Buffer, Layout, POISON};
+pub use endpoint::{Endpoint, join, worker};
+pub use operation::Operation;
 pub use random::Random;
+pub use region::Region;
+
+/// Whether `UCR_TEST_FULL=1` asks for the long forms of the tests.
+pub fn is_full() -> bool {
+    std::env::var("UCR_TEST_FULL").is_ok_and(|value| value == "1")
+}
+
+/// Panics, naming the first byte that differs, unless the two are equal.
+#[track_caller]
+pub fn assert_same(got: &[u8], wanted: &[u8], what: impl std::fmt::Display) {
+    assert_eq!(got.len(), wanted.len(), "{what}: the lengths differ");
+    if got != wanted {
+        let at = got.iter().zip(wanted).take_while(|(got, wanted)| got == wanted).count();
+        panic!("{what}: byte {at} of {} is {:#x}, not {:#x}", got.len(), got[at], wanted[at]);
+    }
+}

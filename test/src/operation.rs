@@ -1,0 +1,139 @@
+//! One started operation, which keeps its buffer alive and holds the library to its completion.
+//!
+//! The moment that an operation completes, a buffer that it read is overwritten, and one that it wrote
+//! is copied. So a completion that comes too early shows as wrong bytes at one end or the other.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use ucp::ErrorKind;
+use ucp::raw::{Completion, Data, Outcome, RequestId, Started};
+
+use crate::buffer::IS_APPLICATION;
+use crate::{Buffer, assert_same};
+
+/// What an operation does with memory.
+pub enum Access {
+    None,
+    Reads(Buffer),
+    Writes(Buffer),
+}
+
+struct Slot {
+    access: Access,
+    end: OnceLock<End>,
+}
+
+struct End {
+    outcome: Outcome,
+    image: Vec<u8>,
+    on_application_thread: bool,
+}
+
+/// The pending operations by number, so that a second completion is caught and frees nothing twice.
+static PENDING: Mutex<BTreeMap<usize, Arc<Slot>>> = Mutex::new(BTreeMap::new());
+static NUMBER: AtomicUsize = AtomicUsize::new(0);
+
+impl Slot {
+    fn finish(&self, outcome: Outcome) {
+        let mut image = Vec::new();
+        match &self.access {
+            Access::None => {}
+            Access::Reads(buffer) => buffer.memory.write(0, &vec![0xee; buffer.memory.span.len]),
+            Access::Writes(buffer) => image = buffer.image(),
+        }
+        let end = End { outcome, image, on_application_thread: IS_APPLICATION.get() };
+        assert!(self.end.set(end).is_ok(), "an operation was done and also completed");
+    }
+}
+
+fn notify(number: *mut (), outcome: Outcome) {
+    let slot = PENDING.lock().unwrap().remove(&number.addr());
+    slot.expect("an operation completed twice").finish(outcome);
+}
+
+/// An operation that has been started. Dropping it changes nothing.
+pub struct Operation {
+    slot: Arc<Slot>,
+    pub(crate) id: Option<RequestId>,
+}
+
+impl Operation {
+    /// The memory behind the `Data` that `start` gets stays valid until the operation is over.
+    pub(crate) fn start(
+        access: Access,
+        start: impl FnOnce(Data, &mut dyn FnMut() -> Option<Completion>) -> Started,
+    ) -> Self {
+        let data = match &access {
+            Access::None => Data::empty(),
+            Access::Reads(buffer) | Access::Writes(buffer) => buffer.data(),
+        };
+        let (slot, mut asked) = (Arc::new(Slot { access, end: OnceLock::new() }), false);
+        let started = start(data, &mut || {
+            let number = NUMBER.fetch_add(1, Relaxed);
+            PENDING.lock().unwrap().insert(number, slot.clone());
+            asked = true;
+            Some(Completion { notify, data: std::ptr::without_provenance_mut(number) })
+        });
+        assert_eq!(asked, matches!(started, Started::Pending(_)), "only pending work completes");
+        let id = match started {
+            Started::Pending(id) => Some(id),
+            Started::Done(outcome) => {
+                slot.finish(outcome);
+                None
+            }
+        };
+        Self { slot, id }
+    }
+
+    /// Whether it has ended.
+    pub fn is_over(&self) -> bool {
+        self.slot.end.get().is_some()
+    }
+
+    #[track_caller]
+    fn end(&self) -> &End {
+        let end = self.slot.end.get().expect("the operation is over");
+        assert!(end.on_application_thread, "a completion ran on the library's thread");
+        if let Access::Reads(buffer) | Access::Writes(buffer) = &self.slot.access {
+            buffer.check_packing();
+        }
+        end
+    }
+
+    /// How it ended.
+    #[track_caller]
+    pub fn outcome(&self) -> &Outcome {
+        &self.end().outcome
+    }
+
+    /// The kind of its error, if it failed.
+    #[track_caller]
+    pub fn failure(&self) -> Option<ErrorKind> {
+        self.outcome().result.as_ref().err().map(|error| error.kind())
+    }
+
+    /// All the data of the buffer that it wrote, which has not changed since it ended.
+    #[track_caller]
+    pub fn bytes(&self) -> Vec<u8> {
+        let Access::Writes(buffer) = &self.slot.access else { panic!("it writes no buffer") };
+        assert_same(&buffer.image(), &self.end().image, "a buffer after its completion");
+        buffer.read()
+    }
+
+    /// The bytes that a receive says it delivered. The rest of its buffer is untouched.
+    #[track_caller]
+    pub fn received(&self) -> Vec<u8> {
+        let mut bytes = self.bytes();
+        let rest = bytes.split_off(self.outcome().len);
+        assert_same(&rest, &vec![crate::POISON; rest.len()], "the buffer beyond the message");
+        bytes
+    }
+
+    /// The old value that an atomic fetched.
+    #[track_caller]
+    pub fn fetched(&self) -> u64 {
+        self.bytes().iter().rfold(0, |word, &byte| word << 8 | u64::from(byte))
+    }
+}
