@@ -4,7 +4,16 @@ time_limit 1200 2400
 
 workspace=(--profile checked --workspace --features ucr-ucp/tokio)
 
-check_cargo tests cargo test "${workspace[@]}" --no-fail-fast
+check_cargo tests cargo test "${workspace[@]}" --no-fail-fast -- --skip abi::headers
+
+# The one test that needs more than Rust. Built with the same options, so that nothing is rebuilt.
+if selected ucx-headers; then
+    if require openmpi; then
+        check_cargo ucx-headers cargo test "${workspace[@]}" --lib -- --ignored abi::headers
+    else
+        skip ucx-headers "$reason"
+    fi
+fi
 
 built=false
 for example in ucp/examples/*.rs; do
