@@ -4,10 +4,10 @@ time_limit 900 2400
 
 build_stand_in() { test/fake-cuda/build checked >"$work/stand-in"; }
 prepare stand-in build_stand_in
-UCR_FAKE_CUDA=$(<"$work/stand-in")
-export UCR_FAKE_CUDA UCR_GPU_BUILD=$work/programs
+UCR_TEST_STAND_IN=$(<"$work/stand-in")
+export UCR_TEST_STAND_IN UCR_TEST_PROGRAMS=$work/programs
 
-check_cargo rust env LD_LIBRARY_PATH="$UCR_FAKE_CUDA${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
+check_cargo rust env LD_LIBRARY_PATH="$UCR_TEST_STAND_IN${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
     cargo test --profile checked --no-fail-fast -p ucr-cuda -p ucr-test gpu
 
 if [[ $library == ucx ]]; then
