@@ -1,28 +1,55 @@
 //! The `ucr` command.
 
+mod info;
+mod perf;
 mod run;
+mod survey;
 
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
+use ucs::{OsContext, Result};
 
-/// Unified Communication in Rust: messages and remote memory for host and GPU buffers.
+/// Unified Communication in Rust: messages and remote memory for host and GPU buffers
 #[derive(Parser)]
 #[command(name = "ucr", version)]
+#[command(after_help = "Examples:
+  ucr info                        what works on this machine, and why the rest does not
+  ucr perf                        measure every usable transport
+  ucr run mpirun -n 4 ./program   run an MPI job on UCR")]
 enum Command {
+    Info(info::Options),
+    Perf(perf::Options),
     Run(run::Options),
-    /// What Open MPI starts in place of each rank.
+    /// What `ucr perf` starts as its peer
+    #[command(hide = true)]
+    Peer {
+        processor: Option<usize>,
+    },
+    /// What Open MPI starts in place of each rank
     #[command(hide = true)]
     Rank(run::Options),
 }
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
+        Command::Info(options) => info::show(&options).map(|()| ExitCode::SUCCESS),
+        Command::Perf(options) => perf::measure(&options).map(|()| ExitCode::SUCCESS),
         Command::Run(options) => run::job(&options),
+        Command::Peer { processor } => perf::serve_parent(processor),
         Command::Rank(options) => run::rank(&options),
     };
     result.unwrap_or_else(|error| {
-        eprintln!("ucr: {error}");
+        let _ = writeln!(io::stderr(), "ucr: {error}");
         ExitCode::FAILURE
     })
+}
+
+/// Prints a line. A reader that has seen enough, such as `head`, ends the command quietly.
+fn print(line: impl std::fmt::Display) -> Result<()> {
+    match writeln!(io::stdout(), "{line}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
+        result => result.os("write the output"),
+    }
 }

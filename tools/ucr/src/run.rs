@@ -54,7 +54,7 @@ pub struct Options {
 
 /// Becomes the user's command.
 pub fn job(options: &Options) -> Result<ExitCode> {
-    Settings::from_environment()?;
+    ucp::Context::with_settings(quiet(Settings::from_environment()?)?)?;
     let tool = env::current_exe().os("find the ucr command")?;
     let mut command = Command::new(&options.command[0]);
     command.env("LD_PRELOAD", preload(&tool)?).env(INHERITED, "1");
@@ -151,4 +151,9 @@ fn become_command(mut command: Command, options: &Options) -> ExitCode {
     let error = command.args(&options.command[1..]).exec();
     let _ = writeln!(io::stderr(), "ucr: cannot run {}: {error}", options.command[0].display());
     ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
+}
+
+/// The ranks will say what they run on, and their hosts may have other interfaces than this one.
+fn quiet(mut settings: Settings) -> Result<Settings> {
+    settings.set("UCX_LOG_LEVEL", "error").map(|()| settings)
 }

@@ -1,0 +1,102 @@
+//! `ucr run`, with empty files for the libraries. The `mpi` stage runs real jobs.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::{TOOL, assert_says, clean, complaint, output};
+
+struct Prefix(PathBuf);
+
+impl Prefix {
+    fn new(name: &str) -> Self {
+        let path = Path::new(env!("CARGO_TARGET_TMPDIR")).canonicalize().unwrap();
+        let prefix = Self(path.join(format!("{name}-{}", std::process::id())));
+        fs::create_dir_all(prefix.0.join("bin")).unwrap();
+        fs::create_dir_all(prefix.0.join("lib/ucr")).unwrap();
+        fs::hard_link(TOOL, prefix.tool()).unwrap();
+        prefix.libraries().iter().for_each(|library| fs::write(library, "").unwrap());
+        prefix
+    }
+
+    fn tool(&self) -> String {
+        format!("{}/bin/ucr", self.0.display())
+    }
+
+    fn libraries(&self) -> [String; 4] {
+        ["ucp", "ucs", "uct", "ucm"].map(|it| format!("{}/lib/ucr/lib{it}.so.0", self.0.display()))
+    }
+
+    fn run(&self, arguments: &[&str]) -> Command {
+        let mut command = clean(self.tool());
+        command.arg("run").args(arguments);
+        command
+    }
+}
+
+impl Drop for Prefix {
+    fn drop(&mut self) {
+        fs::remove_dir_all(&self.0).unwrap();
+    }
+}
+
+/// What the command, which ends in `env`, prints.
+fn environment(command: &mut Command) -> HashMap<String, String> {
+    let pair = |line: &str| line.split_once('=').map(|(name, value)| (name.into(), value.into()));
+    output(command).lines().filter_map(pair).collect()
+}
+
+#[test]
+fn it_selects_the_ucx_path_and_keeps_what_the_user_set() {
+    let prefix = Prefix::new("defaults");
+    let own = [
+        ("LD_PRELOAD", "libm.so.6"),
+        ("OMPI_MCA_osc", "rdma"),
+        ("MPICH_NOLOCAL", "0"),
+        ("OMPI_MCA_orte_fork_agent", "nice"),
+    ];
+    let seen = environment(prefix.run(&["env"]).envs(own));
+    assert_eq!(seen["LD_PRELOAD"], format!("libm.so.6:{}", prefix.libraries().join(":")));
+    assert_eq!((&*seen["OMPI_MCA_pml"], &*seen["MPIR_CVAR_CH4_NETMOD"]), ("ucx", "ucx"));
+    assert_eq!(seen["OMPI_MCA_osc"], "rdma");
+    assert!(!seen.contains_key("MPIR_CVAR_NOLOCAL"));
+    assert_eq!(seen["OMPI_MCA_orte_fork_agent"], format!("{} rank nice", prefix.tool()));
+
+    let twice = environment(prefix.run(&[&prefix.tool(), "run", "env"]).envs(own));
+    assert_eq!(twice, seen);
+}
+
+#[test]
+fn a_rank_that_gets_only_open_mpi_s_variables_has_the_libraries_and_the_settings() {
+    let prefix = Prefix::new("remote");
+    let settings = [("UCX_TLS", "tcp, self"), ("UCR_CLOSE_TIMEOUT", "3s")];
+    let launcher = environment(prefix.run(&["env"]).envs(settings));
+    let (agent, argument) = launcher["PRTE_MCA_odls_base_exec_agent"].split_once(' ').unwrap();
+    let mut rank = clean(agent);
+    rank.args([argument, "env"]).envs(launcher.iter().filter(|it| it.0.starts_with("OMPI_")));
+    let seen = environment(rank.env("LD_PRELOAD", "libm.so.6").env("UCR_CLOSE_TIMEOUT", "4s"));
+    assert_eq!(seen["LD_PRELOAD"], format!("libm.so.6:{}", prefix.libraries().join(":")));
+    assert_eq!((&*seen["UCX_TLS"], &*seen["UCR_CLOSE_TIMEOUT"]), ("tcp, self", "4s"));
+}
+
+#[test]
+fn arguments_the_exit_code_and_signals_pass() {
+    let prefix = Prefix::new("passing");
+    let printed = output(&mut prefix.run(&["printf", "%s|", "--help", "--", "a b", "$HOME", ""]));
+    assert_eq!(printed, "--help|--|a b|$HOME||");
+    let status = |arguments: &[&str]| prefix.run(arguments).output().unwrap().status;
+    assert_eq!(status(&["sh", "-c", "exit 42"]).code(), Some(42));
+    assert_eq!(status(&["sh", "-c", "kill -TERM $$"]).signal(), Some(15));
+    assert_eq!(status(&["sh", "-c", "kill -PIPE $$"]).signal(), Some(13));
+    assert_eq!(status(&["no-such-program"]).code(), Some(127));
+}
+
+#[test]
+fn a_missing_library_and_a_space_in_the_prefix_are_refused_with_the_remedy() {
+    let prefix = Prefix::new("missing");
+    fs::remove_file(&prefix.libraries()[2]).unwrap();
+    assert_says(&complaint(&mut prefix.run(&["true"])), "libuct.so.0 is missing; in UCR's source");
+    assert_says(&complaint(&mut Prefix::new("with space").run(&["true"])), "path with a space");
+}
