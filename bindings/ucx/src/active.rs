@@ -221,7 +221,7 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
         Ok(match loan {
             Loan::Bytes(mut bytes, offset) => {
                 bytes.drain(..offset);
-                return Err(error!(Unsupported, "eager data must be copied by the handler")); //BYTES
+                entered.receive_bytes(bytes, data, call.if_pending())
             }
             // MPICH needs a request here, and fills it in for the callback after this returns.
             Loan::Offered(offer) => {

@@ -12,8 +12,7 @@ use crate::abi::*;
 use crate::call::{Older, Params, Plain, block, start};
 use crate::datatype::element_size;
 use crate::endpoint::Endpoint;
-use crate::memory::Key;
-use crate::one_sided::no_key;
+use crate::memory::{Key, usable};
 use crate::status::{StatusPtr, required};
 use crate::worker::Worker;
 
@@ -103,7 +102,7 @@ unsafe fn apply(
     let (worker, peer) = (endpoint.worker(), endpoint.peer);
     // SAFETY: passed on to the caller.
     start::<Plain>(worker, params, |entered, call| unsafe {
-        let ((op, width, value), key) = (describe()?, &key.ok_or_else(no_key)?.inner);
+        let ((op, width, value), key) = (describe()?, usable(key)?);
         let mut atomic = Atomic { op, width, operand: value, compare: value };
         if op == AtomicOp::CompareSwap {
             atomic.operand = read_operand(worker, required(reply, "reply_buffer")?, width)?;

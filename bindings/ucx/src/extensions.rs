@@ -11,8 +11,7 @@ use crate::atomic::operation;
 use crate::call::{Params, Plain, Tagged, start};
 use crate::datatype::{Direction, memory_kind};
 use crate::endpoint::Endpoint;
-use crate::memory::Key;
-use crate::one_sided::no_key;
+use crate::memory::{Key, usable};
 use crate::request::Handle;
 use crate::status::{StatusPtr, boundary};
 use crate::worker::Worker;
@@ -127,9 +126,9 @@ pub unsafe extern "C" fn ucr_put_signal_nbx(
             return Err(error!(InvalidInput, "a signal cannot compare and swap"));
         }
         let atomic = Atomic { op, width: Width::U64, operand: signal.value, compare: 0 };
-        let signal_key = &signal.rkey.cast::<Key>().as_ref().ok_or_else(no_key)?.inner;
+        let signal_key = usable(signal.rkey.cast::<Key>().as_ref())?;
         let data = params.data(buffer.cast_mut().cast(), count, Direction::Send)?;
-        let put = (&key.ok_or_else(no_key)?.inner, Remote::At(address), data);
+        let put = (usable(key)?, Remote::At(address), data);
         let signal = (signal_key, signal.remote_addr, atomic);
         Ok(entered.put_with_signal(endpoint.peer, put, signal, call.if_pending()))
     })

@@ -11,14 +11,31 @@ use crate::call::{Plain, block, start};
 use crate::context::Context;
 use crate::datatype::{memory_kind, memory_type};
 use crate::endpoint::Endpoint;
-use crate::status::{boundary, required};
+use crate::status::{boundary, report, required};
 use crate::worker::{Owner, copy_out};
 
 /// A remote key, and whom to ask for a mapping of its memory.
 pub struct Key {
-    pub inner: RemoteKey,
+    /// Bytes that are no key fail when they are used. Open MPI 4.1 unpacks stray bytes, and then
+    /// discards the result, in each `MPI_Rget` and `MPI_Rput` on a dynamic window.
+    inner: Result<RemoteKey>,
     owner: Owner,
     peer: PeerId,
+}
+
+/// The key behind a caller's handle.
+#[inline(always)]
+pub fn usable(key: Option<&Key>) -> Result<&RemoteKey> {
+    match key {
+        Some(Key { inner: Ok(key), .. }) => Ok(key),
+        _ => Err(unusable(key)),
+    }
+}
+
+#[cold]
+fn unusable(key: Option<&Key>) -> ucs::Error {
+    let garbled = key.and_then(|key| key.inner.clone().err());
+    garbled.unwrap_or_else(|| error!(InvalidInput, "the remote key is null"))
 }
 
 #[unsafe(no_mangle)]
@@ -152,7 +169,8 @@ unsafe extern "C" fn ucp_ep_rkey_unpack(
         let inner = unsafe {
             let prefix = packed.cast::<[u8; RemoteKey::PREFIX]>().as_ref();
             let prefix = prefix.ok_or_else(|| error!(InvalidAddress, "the packed key is null"))?;
-            RemoteKey::from_bytes(slice::from_raw_parts(packed, RemoteKey::length(prefix)?))?
+            RemoteKey::length(prefix)
+                .and_then(|len| RemoteKey::from_bytes(slice::from_raw_parts(packed, len)))
         };
         key.write(Box::new(Key {
             inner,
@@ -174,14 +192,17 @@ extern "C" fn ucp_rkey_compare(
     _params: Pointer,
     order: Out<c_int>,
 ) -> Status {
-    order.write(first.inner.to_bytes().cmp(&second.inner.to_bytes()) as c_int);
-    UCS_OK
+    boundary(|| {
+        let (first, second) = (usable(Some(first))?, usable(Some(second))?);
+        order.write(first.to_bytes().cmp(&second.to_bytes()) as c_int);
+        Ok(UCS_OK)
+    })
 }
 
 /// The first call on a key asks its owner's process, which answers without the application's help.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_rkey_ptr(key: &Key, address: u64, pointer: Out<Pointer>) -> Status {
-    let Key { inner, owner, peer } = key;
+    let Key { inner: Ok(inner), owner, peer } = key else { return report(unusable(Some(key))) };
     if inner.mapping().is_none() {
         let worker = owner.get();
         block(worker, |params| {

@@ -3,13 +3,13 @@
 use std::ffi::c_uint;
 
 use ucp::raw::{Completion, Data, Entered, Remote, Started};
-use ucs::{Result, Span, error};
+use ucs::{Result, Span};
 
 use crate::abi::*;
 use crate::call::{Older, Params, Plain, block, implicit, start};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
-use crate::memory::Key;
+use crate::memory::{Key, usable};
 use crate::status::{StatusPtr, boundary};
 use crate::worker::Worker;
 
@@ -37,7 +37,7 @@ impl Target<'_> {
         if data.is_empty() {
             return Ok(Ok(()).into());
         }
-        let Some(Key { inner: key, .. }) = self.key else { return Err(no_key()) };
+        let key = usable(self.key)?;
         let (peer, remote) = (self.endpoint.peer, Remote::At(self.address));
         // SAFETY: passed on to the caller.
         Ok(unsafe {
@@ -47,11 +47,6 @@ impl Target<'_> {
             }
         })
     }
-}
-
-#[cold]
-pub fn no_key() -> ucs::Error {
-    error!(InvalidInput, "the remote key is null")
 }
 
 /// Defines the four forms of a put or a get. In each, the caller lends the buffer.

@@ -42,11 +42,12 @@ pub fn account_for(error: &Error) -> bool {
     new
 }
 
-/// The status for an error, whose message is logged unless the status says it all.
+/// The status for an error, whose message is logged unless the status says it all. A time-out
+/// is the caller's own, or else a peer's failure, which its worker logs.
 #[cold]
 pub fn report(error: Error) -> Status {
-    let plain =
-        matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Truncated | ErrorKind::Closed);
+    use ErrorKind::{Cancelled, Closed, TimedOut, Truncated};
+    let plain = matches!(error.kind(), Cancelled | Truncated | Closed | TimedOut);
     if !plain && account_for(&error) {
         log!(Error, "{error}");
     }

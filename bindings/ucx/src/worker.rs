@@ -9,14 +9,14 @@ use std::slice;
 
 use ucp::Address;
 use ucp::raw::{Entered, MAX_HEADER};
-use ucs::{Error, OsContext, Result, error};
+use ucs::{Error, OsContext, Result, error, log};
 
 use crate::abi::*;
 use crate::active::Loans;
 use crate::context::Context;
 use crate::endpoint::Endpoints;
 use crate::request::Pool;
-use crate::status::{account_for, boundary, report};
+use crate::status::{account_for, boundary};
 
 /// Room for any text that `ucp_request_query` gives.
 const MAX_INFO_STRING: usize = 64;
@@ -67,10 +67,8 @@ impl Owner {
 
 /// Logs a lost peer even if nothing fails on it: a receive would otherwise hang without a word.
 fn note_peer_failure(error: &Error, expected: bool) {
-    if expected {
-        account_for(error);
-    } else {
-        report(error.clone());
+    if account_for(error) && !expected {
+        log!(Error, "{error}");
     }
 }
 
@@ -88,7 +86,7 @@ extern "C" fn ucp_worker_create(
             return Err(error!(InvalidInput, "am_alignment is {alignment}, not a power of two"));
         }
         let inner = context.inner.worker()?;
-        let _ = note_peer_failure; //HOOK
+        inner.enter().on_peer_failure(note_peer_failure);
         if let Some(set) = given!(params.event_fd, UCP_WORKER_PARAM_FIELD_EVENT_FD) {
             join_epoll_set(&inner, set, &params)?;
         }

@@ -118,9 +118,12 @@ CASE(a_forced_close_cancels_what_is_open)
 {
     ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
                                  .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    struct seen failure = {0};
     open_pair();
+    connect_to(&b, address_of(&a), &failure);
     void *send = ucp_tag_send_nbx(a.ep, pattern(LARGE, 0), LARGE, 2, &plain);
     settle();
     OK(finish(ucp_ep_close_nbx(a.ep, &force)));
     IS(UCS_ERR_CANCELED, finish(send));
+    UNTIL(failure.calls);
 }

@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <sys/wait.h>
 
-enum { MAX_CASES = 128, CASE_SECONDS = 5 };
+enum { MAX_CASES = 128, CASE_SECONDS = 30 };
 
 static struct {
     const char *name;

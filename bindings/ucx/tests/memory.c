@@ -1,7 +1,9 @@
 /* Registered memory, remote keys, puts, gets and atomics. `a` reaches into `b`. */
 #include "harness.h"
 
+#include <stdatomic.h>
 #include <sys/mman.h>
+#include <ucr.h>
 
 struct window {
     ucp_mem_h memh;
@@ -50,8 +52,8 @@ CASE(every_kind_of_host_memory_is_reached_while_its_owner_is_away)
     unsigned char *room = malloc(LARGE);
     open_pair();
     settle();
-    void *place = mmap(NULL, 64 * LARGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    munmap(place, 64 * LARGE);
+    /* OpenSHMEM reserves the place of its heap first. */
+    void *place = mmap(NULL, LARGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     struct window windows[] = {
         expose(place, LARGE, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED),
         expose(NULL, LARGE, UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_NONBLOCK),
@@ -179,6 +181,22 @@ CASE(bad_keys_ranges_and_operands_are_refused)
     OK(ucp_ep_flush(a.ep));
     CHECK(bytes[0] == 0 && logged("ERROR") == 1);
     IS(UCS_ERR_INVALID_PARAM, ucp_atomic_post(a.ep, 0, 1, 2, window.remote, window.rkey));
-    IS(UCS_ERR_INVALID_ADDR, ucp_ep_rkey_unpack(a.ep, pattern(1024, 0), &rkey));
-    CHECK(logged("ERROR") == 3);
+    OK(ucp_ep_rkey_unpack(a.ep, pattern(1024, 0), &rkey));
+    IS(UCS_ERR_INVALID_ADDR, ucp_put(a.ep, "x", 1, window.remote, rkey));
+    CHECK(logged("ERROR") == 3 && logged("not a UCR remote key") == 1);
+}
+
+CASE(a_target_that_sees_the_signal_sees_the_data)
+{
+    open_pair();
+    struct window data = expose(malloc(LARGE), LARGE, 0), word = expose(NULL, 8, UCP_MEM_MAP_ALLOCATE);
+    for (int round = 1; round <= 10; round++) {
+        ucr_signal_t signal = {UCP_ATOMIC_OP_SWAP, round, word.remote, word.rkey};
+        unsigned char *bytes = pattern(LARGE, round);
+        void *put = ucr_put_signal_nbx(a.ep, bytes, LARGE, data.remote, data.rkey, &signal, &plain);
+        UNTIL(atomic_load((_Atomic uint64_t *)word.bytes) == round);
+        CHECK(has_pattern(data.bytes, LARGE, round));
+        OK(finish(put));
+        free(bytes);
+    }
 }

@@ -1,7 +1,9 @@
 /* What MPI libraries assume of requests, beyond what UCX's headers say. */
 #include "harness.h"
 
+#include <math.h>
 #include <pthread.h>
+#include <ucr.h>
 
 static char byte;
 
@@ -133,6 +135,14 @@ CASE(a_waiting_message_calls_back_inside_the_receive)
     ucp_request_cancel(b.worker, request);
     OK(finish(request));
 
+    /* MPICH does not survive that for a receive from any source. */
+    send_byte('a');
+    settle();
+    request = ucp_tag_recv_nbx(b.worker, &byte, 1, 0, 0, &param);
+    CHECK(seen.calls == 1);
+    OK(finish(request));
+    CHECK(seen.calls == 2 && byte == 'a');
+
     ucp_tag_recv_info_t info = {0};
     param = (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_RECV_INFO,
                                   .recv_info.tag_info = &info};
@@ -185,6 +195,20 @@ CASE(a_cancelled_send_never_matches)
     ucp_request_cancel(a.worker, send);
     IS(UCS_ERR_CANCELED, finish(send));
     CHECK(ucp_tag_probe_nb(b.worker, 3, ALL_BITS, 0, &info) == NULL);
+}
+
+CASE(a_timeout_ends_an_unmatched_request)
+{
+    open_pair();
+    void *receive = post(&plain), *send = ucp_tag_send_sync_nbx(a.ep, "x", 1, 3, &plain);
+    IS(UCS_ERR_INVALID_PARAM, ucr_request_set_timeout(receive, -1));
+    IS(UCS_ERR_INVALID_PARAM, ucr_request_set_timeout(receive, NAN));
+    OK(ucr_request_set_timeout(NULL, 1));
+    OK(ucr_request_set_timeout(receive, 0));
+    OK(ucr_request_set_timeout(send, 0.001));
+    IS(UCS_ERR_TIMED_OUT, finish(receive));
+    IS(UCS_ERR_TIMED_OUT, finish(send));
+    CHECK(logged("not a number of seconds") == 2);
 }
 
 static void *exchange_many(void *tag)

@@ -4,7 +4,9 @@
 #include <arpa/inet.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sys/epoll.h>
 #include <ucp/api/device/ucp_host.h>
+#include <ucr.h>
 
 static ucp_listener_h listener;
 static ucp_conn_request_h caller;
@@ -159,6 +161,45 @@ CASE(a_sleeping_worker_wakes_for_a_message_and_for_a_signal)
     CHECK(poll(&wake, 1, -1) == 1);
 }
 
+static ucs_status_t note_alignment(void *data_at, const void *header, size_t header_length,
+                                   void *data, size_t length, const ucp_am_recv_param_t *param)
+{
+    CHECK(length == 100 && has_pattern(data, length, 8));
+    *(void **)data_at = data;
+    return UCS_OK;
+}
+
+CASE(a_worker_joins_an_epoll_set_and_aligns_active_data)
+{
+    void *data = NULL;
+    struct epoll_event event;
+    ucp_worker_params_t params = {
+        .field_mask = UCP_WORKER_PARAM_FIELD_EVENT_FD | UCP_WORKER_PARAM_FIELD_USER_DATA |
+                      UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT,
+        .event_fd = epoll_create1(0),
+        .user_data = &b,
+        .am_alignment = 4096,
+    };
+    ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                      UCP_AM_HANDLER_PARAM_FIELD_ARG,
+        .cb = note_alignment,
+        .arg = &data,
+    };
+    open_side(&a);
+    open_side(&b);
+    ucp_worker_destroy(b.worker);
+    OK(ucp_worker_create(b.context, &params, &b.worker));
+    OK(ucp_worker_set_am_recv_handler(b.worker, &handler));
+    a.ep = connect_to(&a, address_of(&b), NULL);
+    settle();
+    arm(b.worker);
+    CHECK(ucp_am_send_nbx(a.ep, 0, NULL, 0, pattern(100, 8), 100, &plain) == NULL);
+    CHECK(epoll_wait(params.event_fd, &event, 1, -1) == 1 && event.data.ptr == &b);
+    UNTIL(data);
+    CHECK((uintptr_t)data % 4096 == 0);
+}
+
 static double estimate(size_t size)
 {
     ucp_ep_evaluate_perf_param_t param = {UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE, size};
@@ -179,6 +220,10 @@ CASE(queries_describe_the_path)
     CHECK(0 < estimate(8) && estimate(8) < estimate(LARGE) && estimate(LARGE) < 1);
     OK(ucp_ep_query(a.ep, &ep));
     CHECK(ep.transports.num_entries > 0 && strcmp(entries[0].transport_name, transport) == 0);
+    ucr_path_t path;
+    settle();
+    OK(ucr_ep_query_path(a.ep, 8, UCS_MEMORY_TYPE_HOST, UCS_MEMORY_TYPE_HOST, &path));
+    CHECK(path.connected && !strcmp(path.protocol, "inline") && !strcmp(path.transport, transport));
     OK(ucp_context_query(a.context, &context));
     CHECK(context.memory_types & UCS_BIT(UCS_MEMORY_TYPE_HOST));
     OK(ucp_lib_query(&library));
