@@ -1,12 +1,14 @@
 //! A worker: one address, one set of connections, one queue of unmatched messages.
 
+use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use ucs::Result;
 use ucs::os::{self, Poller};
 
+use crate::api::wait::Waiters;
 use crate::raw::{Core, Entered};
 use crate::{Address, Context};
 
@@ -20,12 +22,30 @@ pub struct Worker {
     owner: Arc<Owner>,
 }
 
-/// Shuts the worker down when the application lets go of it.
+/// What the application's clones share.
 struct Owner {
-    core: Arc<Core>,
+    /// `None` only while it is dropped.
+    running: Option<Running>,
     context: Context,
     address: Address,
     descriptor: OnceLock<Poller>,
+    waiters: Waiters,
+}
+
+/// Shuts the worker down when it is dropped.
+struct Running {
+    core: Arc<Core>,
+    context: Context,
+}
+
+/// A worker that is not kept open, for the handlers and tasks that it holds itself.
+pub(crate) struct WeakWorker(Weak<Owner>);
+
+impl WeakWorker {
+    pub fn upgrade(&self) -> Option<Worker> {
+        let owner = self.0.upgrade()?;
+        Some(Worker { core: owner.running.as_ref()?.core.clone(), owner })
+    }
 }
 
 impl Context {
@@ -35,10 +55,11 @@ impl Context {
         let address = core.enter().inspect().wiring.address.clone();
         self.service.add(core.clone());
         let owner = Owner {
-            core: core.clone(),
+            running: Some(Running { core: core.clone(), context: self.clone() }),
             context: self.clone(),
             address,
             descriptor: OnceLock::new(),
+            waiters: Waiters::new(),
         };
         Ok(Worker { core, owner: Arc::new(owner) })
     }
@@ -93,9 +114,42 @@ impl Worker {
     pub fn signal(&self) {
         self.core.signal.set();
     }
+
+    pub(crate) fn downgrade(&self) -> WeakWorker {
+        WeakWorker(Arc::downgrade(&self.owner))
+    }
+
+    /// Who waits on it. `entered` is this worker's lock.
+    #[inline(always)]
+    pub(crate) fn waiters<'a>(&'a self, _entered: &'a Entered) -> &'a Waiters {
+        &self.owner.waiters
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn core(&self) -> &Arc<Core> {
+        &self.core
+    }
 }
 
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Worker({:016x})", self.address().id())
+    }
+}
+
+/// Closing can take as long as a peer does, which a runtime's own threads must not wait for. A runtime
+/// that ends waits for the closure, or drops it unrun, so the worker is closed in order either way.
+#[cfg(feature = "tokio")]
 impl Drop for Owner {
+    fn drop(&mut self) {
+        if let Some(runtime) = self.waiters.drivers.current() {
+            let running = self.running.take();
+            runtime.spawn_blocking(move || drop(running));
+        }
+    }
+}
+
+impl Drop for Running {
     fn drop(&mut self) {
         if self.context.is_inherited() {
             // Its rings and its poller are shared with the parent, which is still using them.

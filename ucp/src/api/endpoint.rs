@@ -1,0 +1,145 @@
+//! A handle on a peer: making one, ending it, and asking about it.
+
+use std::borrow::Cow;
+use std::fmt;
+
+use ucs::{Error, MemoryKind, Result};
+
+use super::buffer::{Sink, Source};
+use super::operation::{Action, Operation, Report};
+use crate::raw::{Path, PeerId};
+use crate::{Address, Counter, Worker};
+
+/// A handle on another worker, or on this one.
+///
+/// All handles that a worker has on one address share one connection, one order of messages and one
+/// byte stream. Dropping the last cancels the receives that name the peer, and lets sends go on.
+pub struct Endpoint {
+    worker: Worker,
+    pub(super) peer: PeerId,
+}
+
+impl Worker {
+    /// A handle on the worker at `address`. It connects when it is first used, and the peer need do
+    /// nothing for that.
+    pub fn endpoint(&self, address: &Address) -> Result<Endpoint> {
+        self.enter().endpoint(address).map(|peer| Endpoint::new(self, peer))
+    }
+
+    /// As [`Endpoint::flush`], for every peer.
+    pub fn flush(&self) -> Operation<'_> {
+        Operation::bare(self, Action::Flush(None))
+    }
+
+    /// As [`Endpoint::fence`], for each peer.
+    pub fn fence(&self) {
+        self.enter().fence(None);
+    }
+
+    /// What this worker has sent, for each transport and protocol that it has used.
+    pub fn counters(&self) -> Vec<Counter> {
+        self.enter().counters()
+    }
+}
+
+impl Endpoint {
+    /// Takes over one of the request machine's handles.
+    pub(super) fn new(worker: &Worker, peer: PeerId) -> Self {
+        Self { worker: worker.clone(), peer }
+    }
+
+    /// Gives the handle to the request machine.
+    pub(super) fn into_raw(self) -> PeerId {
+        // It cannot fail while we hold a handle.
+        let _ = self.worker.enter().retain(self.peer);
+        self.peer
+    }
+
+    #[inline(always)]
+    pub(super) fn reading<'a, B: Source>(
+        &'a self,
+        action: Action<'a>,
+        data: B,
+    ) -> Operation<'a, B> {
+        Operation::new(Cow::Borrowed(&self.worker), action, data, B::data)
+    }
+
+    #[inline(always)]
+    pub(super) fn filling<'a, B: Sink, T: Report>(
+        &'a self,
+        action: Action<'a>,
+        buffer: B,
+    ) -> Operation<'a, B, T> {
+        Operation::new(Cow::Borrowed(&self.worker), action, buffer, B::room)
+    }
+
+    /// The worker that it belongs to.
+    pub fn worker(&self) -> &Worker {
+        &self.worker
+    }
+
+    /// The [`source`](crate::Envelope::source) of this peer's messages.
+    pub fn id(&self) -> u64 {
+        self.worker.enter().name(self.peer)
+    }
+
+    /// Ends when all that was started before has left, and every put and atomic is done at the peer.
+    /// It reports their failures. It does not wait for receives to be posted.
+    pub fn flush(&self) -> Operation<'_> {
+        Operation::bare(&self.worker, Action::Flush(Some(self.peer)))
+    }
+
+    /// Orders the puts and atomics started so far before those that follow.
+    pub fn fence(&self) {
+        self.worker.enter().fence(Some(self.peer));
+    }
+
+    /// Flushes and gives up the handle. It fails if that takes longer than `UCR_CLOSE_TIMEOUT`.
+    pub fn close(self) -> Operation<'static> {
+        Operation::new(Cow::Owned(self.worker.clone()), Action::Close(self), (), Source::data)
+    }
+
+    /// Gives up the handle. If it is the last, what is under way is cancelled and the connection broken.
+    pub fn abort(self) {
+        self.worker.clone().enter().release(self.into_raw(), true);
+    }
+
+    /// Why the peer is lost, if it is.
+    pub fn failure(&self) -> Option<Error> {
+        self.worker.enter().failure(self.peer)
+    }
+
+    /// Fails, with the cause, when the peer dies, closes or cannot be reached. It never succeeds.
+    pub fn watch(&self) -> Operation<'_> {
+        Operation::bare(&self.worker, Action::Watch(self.peer))
+    }
+
+    /// The way that `size` bytes take from memory of one kind here to memory of another at the peer,
+    /// and why they take no other.
+    pub fn path(&self, size: usize, from: MemoryKind, to: MemoryKind) -> Result<Path> {
+        self.worker.enter().path(self.peer, size, from, to)
+    }
+}
+
+impl Clone for Endpoint {
+    fn clone(&self) -> Self {
+        // It cannot fail while we hold a handle.
+        let _ = self.worker.enter().retain(self.peer);
+        Self::new(&self.worker, self.peer)
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        // A forked child must not say goodbye on its parent's connection.
+        if !self.worker.context().is_inherited() {
+            self.worker.enter().release(self.peer, false);
+        }
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Endpoint({:016x})", self.id())
+    }
+}

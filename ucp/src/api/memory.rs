@@ -1,0 +1,172 @@
+//! Memory that peers can reach.
+//!
+//! They write it at any time, so no reference to its bytes is ever made. It is copied in and out, or
+//! used through atomic words.
+
+use std::fmt;
+use std::sync::atomic::{Ordering, fence};
+
+use ucs::{MemoryKind, Result, Span, error};
+use uct::Piece;
+
+use super::buffer::{Describe, Notes, Readable, Writable};
+use super::gpu::finish;
+use super::layout::{span_of, within};
+use super::{Failed, Sink, Source, Word};
+use crate::Context;
+use crate::raw::{Registration, RemoteKey, Rights};
+
+/// Registered memory, and the buffer `B` that it lies in unless UCR allocated it. Peers that have its
+/// [key](Memory::key) reach it through any worker of the context. It is also a [`Source`] and a [`Sink`].
+///
+/// Dropping it makes the key stale, and returns once no peer's operation touches the memory.
+pub struct Memory<B = ()> {
+    // Declared first, as it must end before the buffer is freed.
+    registration: Registration,
+    buffer: B,
+    context: Context,
+    is_writable: bool,
+}
+
+impl Context {
+    /// Allocates `len` bytes. Host memory is zeroed, and with all rights it is the fastest kind: peers
+    /// on this host map it, and reach it by load and store.
+    pub fn allocate(&self, len: usize, kind: MemoryKind, rights: Rights) -> Result<Memory> {
+        let registration = self.allocate_span(len, kind, None, rights)?;
+        Ok(Memory { registration, buffer: (), context: self.clone(), is_writable: true })
+    }
+
+    /// Registers a contiguous buffer, after waiting for any GPU work that is queued on it.
+    pub fn register<B: Sink + 'static>(
+        &self,
+        buffer: B,
+        rights: Rights,
+    ) -> Result<Memory<B>, Failed<B>> {
+        self.register_as(buffer, B::room, rights, true)
+    }
+
+    /// Registers a contiguous buffer that nobody may write, such as `Bytes` or an `Arc<[T]>`.
+    pub fn register_read_only<B: Source + 'static>(
+        &self,
+        buffer: B,
+    ) -> Result<Memory<B>, Failed<B>> {
+        self.register_as(buffer, B::data, Rights::READ, false)
+    }
+
+    fn register_as<B>(
+        &self,
+        mut buffer: B,
+        how: Describe<B>,
+        rights: Rights,
+        is_writable: bool,
+    ) -> Result<Memory<B>, Failed<B>> {
+        let mut notes = Notes::default();
+        let registered = span_of(&mut buffer, how, &mut notes).and_then(|span| {
+            notes.queued.map_or(Ok(()), |queued| finish(queued))?;
+            // SAFETY: the buffer outlives the registration, and is not handed out before that ends.
+            unsafe { self.register_span(span, rights) }
+        });
+        match registered {
+            Ok(registration) => {
+                Ok(Memory { registration, buffer, context: self.clone(), is_writable })
+            }
+            Err(error) => Err(Failed { error, buffer }),
+        }
+    }
+}
+
+impl<B> Memory<B> {
+    /// The key to it. Send [its bytes](RemoteKey::to_bytes) only to peers that may use it.
+    pub fn key(&self) -> RemoteKey {
+        RemoteKey::from_bytes(&self.registration.key()).expect("our own key is well formed")
+    }
+
+    /// Its address and length, for a kernel or for foreign code.
+    pub fn span(&self) -> Span {
+        self.registration.span()
+    }
+
+    /// Its kind.
+    pub fn kind(&self) -> MemoryKind {
+        self.registration.kind()
+    }
+
+    /// Ends the registration, and hands the buffer back.
+    pub fn into_inner(self) -> B {
+        self.buffer
+    }
+
+    /// Fills the contiguous buffer `to` with the bytes from `offset` on. Bytes that a peer is writing
+    /// meanwhile may be old or new.
+    pub fn read<S: Sink>(&self, offset: usize, mut to: S) -> Result<()> {
+        let mut notes = Notes::default();
+        let to = span_of(&mut to, S::room, &mut notes)?;
+        self.copy(within(self.readable(&mut notes), offset, to.len)?, to, notes)
+    }
+
+    /// Stores the contiguous buffer `from` at `offset`.
+    pub fn write<S: Source>(&self, offset: usize, mut from: S) -> Result<()> {
+        let mut notes = Notes::default();
+        let from = span_of(&mut from, S::data, &mut notes)?;
+        self.copy(from, within(self.writable(&mut notes)?, offset, from.len)?, notes)
+    }
+
+    /// The aligned word of host memory at `offset`, as an `AtomicU32` or `AtomicU64`. It is atomic with
+    /// the peers' [updates](crate::Endpoint::update). Load a signal with `Acquire`.
+    pub fn word<W: Word>(&self, offset: usize) -> Result<&W::Atomic> {
+        let word = within(self.writable(&mut Notes::default())?, offset, size_of::<W>())?;
+        let word = word.address.cast::<W::Atomic>();
+        if self.kind() != MemoryKind::Host || !word.is_aligned() {
+            return Err(error!(InvalidInput, "offset {offset} is no aligned word of host memory"));
+        }
+        // SAFETY: it is in range, aligned and writable, and nobody has a plain reference to it.
+        Ok(unsafe { &*word })
+    }
+
+    fn readable(&self, notes: &mut Notes) -> Span {
+        notes.on_device |= self.kind() != MemoryKind::Host;
+        self.span()
+    }
+
+    pub(super) fn writable(&self, notes: &mut Notes) -> Result<Span> {
+        match self.is_writable {
+            true => Ok(self.readable(notes)),
+            false => Err(error!(AccessDenied, "the memory was registered as read-only")),
+        }
+    }
+
+    /// Copies between two checked spans of one length.
+    fn copy(&self, from: Span, to: Span, notes: Notes) -> Result<()> {
+        if from.address.addr().abs_diff(to.address.addr()) < from.len {
+            return Err(error!(InvalidInput, "the source and the destination overlap"));
+        }
+        notes.queued.map_or(Ok(()), |queued| finish(queued))?;
+        if notes.on_device && from.len > 0 {
+            // SAFETY: the caller holds both buffers, and the copy ends before it returns.
+            return finish(unsafe { self.context.device()?.copy(&[Piece { from, to }]) }?);
+        }
+        // Whoever polls by reading must not be given what it read before.
+        fence(Ordering::AcqRel);
+        // SAFETY: the caller holds both buffers, which are host memory and do not overlap.
+        unsafe { from.copy_to(to) };
+        Ok(())
+    }
+}
+
+impl<B: Send + Sync> Readable for Memory<B> {
+    fn extent(&self, notes: &mut Notes) -> Result<Span> {
+        Ok(self.readable(notes))
+    }
+}
+
+impl<B: Send> Writable for Memory<B> {
+    fn extent_mut(&mut self, notes: &mut Notes) -> Result<Span> {
+        self.writable(notes)
+    }
+}
+
+impl<B> fmt::Debug for Memory<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Memory").field(&self.key()).finish()
+    }
+}

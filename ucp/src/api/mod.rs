@@ -1,0 +1,34 @@
+//! The safe interface: a thin layer over [`raw`](crate::raw) that ties each buffer to its operation.
+//!
+//! Its own shared state lives in cells that the worker's lock guards, so it adds no lock to a transfer.
+
+mod active;
+mod buffer;
+mod endpoint;
+mod gpu;
+mod layout;
+mod listener;
+mod memory;
+mod next;
+mod one_sided;
+mod operation;
+mod request;
+mod stream;
+mod tagged;
+pub(crate) mod wait;
+
+pub use active::{ActiveMessage, Handler, Inbox};
+pub use buffer::{Sink, Source};
+pub use endpoint::Endpoint;
+pub use gpu::StreamGroup;
+pub use layout::{List, Packed, Part, Strided};
+pub use listener::Listener;
+pub use memory::Memory;
+pub use next::Next;
+pub use one_sided::{Place, Update, Word};
+pub use operation::{Operation, Report};
+pub use request::{Failed, Request};
+pub use stream::ByteStream;
+#[cfg(feature = "tokio")]
+pub(crate) use stream::Waiting;
+pub use tagged::{Envelope, Message, Tags};

@@ -1,0 +1,227 @@
+//! An operation before it starts, and the two ways to start one: lending it a buffer, or giving it one.
+
+use std::borrow::Cow;
+use std::marker::PhantomData;
+use std::time::{Duration, Instant};
+
+use ucs::{Result, Span};
+
+use super::buffer::{Describe, describe};
+use super::request::{Request, Slot};
+use super::{Endpoint, Envelope, Message, Source};
+use crate::Worker;
+use crate::raw::{
+    ActiveFlags, Atomic, Data, Entered, Match, Outcome, PeerId, Remote, RemoteKey, RequestId,
+    Started,
+};
+
+/// Something to do with a buffer `B`, which reports a `T`. Nothing happens until it is waited for,
+/// started or awaited.
+#[must_use = "an operation does nothing until it is waited for, started or awaited"]
+pub struct Operation<'a, B = (), T = ()> {
+    worker: Cow<'a, Worker>,
+    action: Action<'a>,
+    buffer: B,
+    how: Describe<B>,
+    timeout: Option<Duration>,
+    report: PhantomData<fn() -> T>,
+}
+
+/// What an operation reports, and how a [`Request`] pairs that with the buffer that it hands back.
+pub trait Report: Sized {
+    /// The result of a request that owned a `B`.
+    type With<B>;
+
+    #[doc(hidden)]
+    fn new(outcome: &Outcome, word: u64) -> Self;
+    #[doc(hidden)]
+    fn with<B>(self, buffer: B) -> Self::With<B>;
+}
+
+macro_rules! reports {
+    ($($type:ty, |$outcome:pat_param, $word:pat_param| $new:expr,
+       $with:ty, |$report:pat_param, $buffer:pat_param| $pair:expr;)+) => {$(
+        impl Report for $type {
+            type With<B> = $with;
+
+            #[inline(always)]
+            fn new($outcome: &Outcome, $word: u64) -> Self {
+                $new
+            }
+
+            #[inline(always)]
+            fn with<B>(self, $buffer: B) -> $with {
+                let $report = self;
+                $pair
+            }
+        }
+    )+};
+}
+
+reports! {
+    (), |_, _| {}, B, |(), buffer| buffer;
+    usize, |outcome, _| outcome.len, (B, usize), |len, buffer| (buffer, len);
+    Envelope, |&Outcome { tag, len, source, .. }, _| Envelope { tag, len, source },
+        (B, Envelope), |envelope, buffer| (buffer, envelope);
+    u32, |_, word| word as u32, u32, |word, _| word;
+    u64, |_, word| word, u64, |word, _| word;
+}
+
+/// A call of the request machine, with all of its arguments but the buffer.
+pub enum Action<'a> {
+    Send { peer: PeerId, tag: u64, synchronous: bool },
+    Receive(Match),
+    ReceiveMessage(Message),
+    SendActive(PeerId, u16, &'a [u8]),
+    Write(PeerId),
+    Read { peer: PeerId, least: usize },
+    EndStream(PeerId),
+    Put(PeerId, &'a RemoteKey, Remote),
+    Get(PeerId, &'a RemoteKey, Remote),
+    PutWithSignal(PeerId, &'a RemoteKey, Remote, (&'a RemoteKey, u64, Atomic)),
+    Atomic { peer: PeerId, key: &'a RemoteKey, address: u64, atomic: Atomic, fetch: bool },
+    Map(PeerId, &'a RemoteKey),
+    Flush(Option<PeerId>),
+    Watch(PeerId),
+    Close(Endpoint),
+}
+
+impl Action<'_> {
+    /// Whether it only waits for a peer, so that there is no point in going on once nobody listens.
+    fn is_passive(&self) -> bool {
+        matches!(self, Self::Receive(_) | Self::Read { .. } | Self::Watch(_))
+    }
+
+    /// # Safety
+    /// `data` and `slot` stay valid until the operation is over.
+    #[inline(always)]
+    pub unsafe fn start(self, entered: &Entered, data: Data, slot: &Slot) -> Started {
+        let done = || Some(slot.completion());
+        // SAFETY: passed on to the caller. Each id came from a handle on this worker.
+        unsafe {
+            match self {
+                Self::Send { peer, tag, synchronous } => {
+                    entered.send(peer, tag, data, synchronous, done)
+                }
+                Self::Receive(wanted) => entered.receive(wanted, data, done),
+                Self::ReceiveMessage(message) => {
+                    let (probed, message) = message.into_raw();
+                    entered.receive_message(Some(probed), message, data, done)
+                }
+                Self::SendActive(peer, id, header) => {
+                    entered.send_active(peer, id, ActiveFlags::empty(), header, data, done)
+                }
+                Self::Write(peer) => entered.write_stream(peer, data, done),
+                Self::Read { peer, least } => entered.read_stream(peer, data, least, 1, done),
+                Self::EndStream(peer) => entered.end_stream(peer, done),
+                Self::Put(peer, key, remote) => entered.put(peer, key, remote, data, done),
+                Self::Get(peer, key, remote) => entered.get(peer, key, remote, data, done),
+                Self::PutWithSignal(peer, key, remote, signal) => {
+                    entered.put_with_signal(peer, (key, remote, data), signal, done)
+                }
+                Self::Atomic { peer, key, address, atomic, fetch } => {
+                    let len = if fetch { atomic.width as usize } else { 0 };
+                    let old = Data::host(Span::new(slot.word.as_ptr(), len));
+                    entered.atomic(peer, key, address, atomic, old, done)
+                }
+                Self::Map(peer, key) => entered.map(peer, key, done),
+                Self::Flush(peer) => entered.flush(peer, done),
+                Self::Watch(peer) => entered.watch(peer, done),
+                Self::Close(endpoint) => entered.close(endpoint.into_raw(), done),
+            }
+        }
+    }
+}
+
+/// The time after `timeout`, unless that is too far off to be told from never.
+pub fn deadline(timeout: Option<Duration>) -> Option<Instant> {
+    const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
+    timeout.filter(|&timeout| timeout < CENTURY).map(|timeout| Instant::now() + timeout)
+}
+
+impl<'a, T: Report> Operation<'a, (), T> {
+    /// An operation that has no buffer.
+    #[inline(always)]
+    pub(super) fn bare(worker: &'a Worker, action: Action<'a>) -> Self {
+        Self::new(Cow::Borrowed(worker), action, (), Source::data)
+    }
+}
+
+impl<'a, B, T: Report> Operation<'a, B, T> {
+    /// `how` is [`Sink::room`](super::Sink::room) if the action writes the buffer.
+    #[inline(always)]
+    pub(super) fn new(
+        worker: Cow<'a, Worker>,
+        action: Action<'a>,
+        buffer: B,
+        how: Describe<B>,
+    ) -> Self {
+        Self { worker, action, buffer, how, timeout: None, report: PhantomData }
+    }
+
+    /// [Cancels](Request::cancel) the operation this long after it starts. If that wins, it fails with
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) and has moved no data; if not, it runs to its end.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Does it, and blocks the thread until it is over. The buffer may be borrowed.
+    #[inline(always)]
+    pub fn wait(mut self) -> Result<T> {
+        let data = describe(&mut self.buffer, self.how)?;
+        let slot = Slot::default();
+        // SAFETY: `Lent` keeps this frame, with the buffer and the slot, until the operation is over.
+        let started = unsafe { self.action.start(&self.worker.enter(), data, &slot) };
+        let outcome = match started {
+            Started::Done(outcome) => outcome,
+            Started::Pending(id) => {
+                Lent { worker: &self.worker, id, slot: &slot }.wait(self.timeout)
+            }
+        };
+        slot.report(outcome)
+    }
+
+    /// Starts it without blocking. The request owns the buffer until the operation is over.
+    #[inline(always)]
+    pub fn start(mut self) -> Request<B, T>
+    where
+        B: Send + 'static,
+    {
+        let (passive, deadline) = (self.action.is_passive(), deadline(self.timeout));
+        match describe(&mut self.buffer, self.how) {
+            // SAFETY: the buffer keeps the data valid wherever it is moved, and if it is forgotten.
+            Ok(data) => unsafe {
+                Request::start(&self.worker, self.action, data, self.buffer, passive, deadline)
+            },
+            Err(error) => Request::over(self.buffer, Err(error)),
+        }
+    }
+}
+
+/// A pending operation that uses its caller's stack.
+struct Lent<'a> {
+    worker: &'a Worker,
+    id: RequestId,
+    slot: &'a Slot,
+}
+
+impl Lent<'_> {
+    #[inline(never)]
+    fn wait(self, timeout: Option<Duration>) -> Outcome {
+        if let Some(deadline) = deadline(timeout) {
+            self.worker.enter().set_deadline(self.id, deadline);
+        }
+        let outcome = self.worker.block(|entered, waker| self.slot.poll(entered, waker));
+        std::mem::forget(self);
+        outcome
+    }
+}
+
+/// Runs only when something that the wait ran has panicked. The borrow must still outlast the operation.
+impl Drop for Lent<'_> {
+    fn drop(&mut self) {
+        self.worker.enter().cancel(self.id);
+        self.worker.block(|entered, waker| self.slot.poll(entered, waker));
+    }
+}
