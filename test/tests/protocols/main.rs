@@ -3,9 +3,15 @@
 //! A case is written once and names the axes along which it varies. Its trials are called
 //! `module::case::transport[::protocol][::gpu_FROM_TO]`. `UCR_TEST_FULL=1` runs the long forms.
 
+mod active;
+mod atomics;
 mod layouts;
+mod ordering;
 mod pair;
+mod refusals;
+mod remote_memory;
 mod setup;
+mod stream;
 mod tagged;
 mod withdrawal;
 
@@ -35,7 +41,17 @@ macro_rules! cases {
 use cases;
 
 fn main() -> ExitCode {
-    let modules = [tagged::CASES, withdrawal::CASES, layouts::CASES];
+    let modules = [
+        tagged::CASES,
+        withdrawal::CASES,
+        layouts::CASES,
+        active::CASES,
+        stream::CASES,
+        remote_memory::CASES,
+        atomics::CASES,
+        ordering::CASES,
+        refusals::CASES,
+    ];
     let mut trials = Vec::new();
     for case in modules.into_iter().flatten() {
         for setup in Setup::all(case.axes) {

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::ops::Deref;
 use std::time::{Duration, Instant};
 
-use ucp::raw::{Match, Probed};
+use ucp::raw::{Match, Probed, Rights};
 use ucp::{Context, ErrorKind, MemoryKind, Protocol};
 use ucr_test::memory::{Options, Wire};
-use ucr_test::{Buffer, Endpoint, Layout, Operation, POISON, Random, assert_same};
+use ucr_test::{Buffer, Endpoint, Layout, Operation, POISON, Random, Region, assert_same};
 
 use crate::setup::{Setup, Transport};
 
@@ -78,6 +78,18 @@ impl Side {
         self.room_as(Layout::Contiguous, len)
     }
 
+    /// Registered memory and allocated memory, each of which holds `bytes`.
+    pub fn regions_with(&self, bytes: &[u8], rights: Rights) -> [Region; 2] {
+        let allocated =
+            Region::allocate(self.context(), self.kind, bytes.len(), None, rights).unwrap();
+        allocated.write(0, bytes);
+        [Region::register(self.context(), self.kind, bytes, rights), allocated]
+    }
+
+    pub fn regions(&self, bytes: &[u8]) -> [Region; 2] {
+        self.regions_with(bytes, Rights::all())
+    }
+
     /// Progresses this side alone until the operation has succeeded.
     #[track_caller]
     pub fn complete(&self, operation: &Operation) {
@@ -116,14 +128,18 @@ impl Pair {
     pub fn towards(setup: &Setup, far: &ucp::Worker, settings: &[(&str, &str)]) -> Self {
         let is_myself = setup.transport == Transport::Myself;
         let near = if is_myself { far.clone() } else { setup.worker(settings) };
-        let (wire, [near, far]) = if setup.transport == Transport::Wire {
-            let (wire, endpoints) = ucr_test::join([&near, far], 1, Options::default());
-            (Some(wire), endpoints)
-        } else {
-            (None, [Endpoint::new(&near, far), Endpoint::new(far, &near)])
-        };
+        if setup.transport != Transport::Wire {
+            return Self::of(setup, [Endpoint::new(&near, far), Endpoint::new(far, &near)]);
+        }
+        let (wire, endpoints) = ucr_test::join([&near, far], 1, Options::default());
+        let mut pair = Self::of(setup, endpoints);
+        pair.wire = Some(wire);
+        pair
+    }
+
+    pub fn of(setup: &Setup, [near, far]: [Endpoint; 2]) -> Self {
         let near = Side { endpoint: near, kind: setup.kinds[0] };
-        Self { near, far: Side { endpoint: far, kind: setup.kinds[1] }, setup: *setup, wire }
+        Self { near, far: Side { endpoint: far, kind: setup.kinds[1] }, setup: *setup, wire: None }
     }
 
     #[track_caller]
