@@ -1,7 +1,7 @@
 //! `ucp_mem_h` and `ucp_rkey_h`.
 
 use std::ffi::c_int;
-use std::slice;
+use std::{ptr, slice};
 
 use ucp::raw::{PeerId, Registration, RemoteKey, Rights};
 use ucs::{MemoryKind, Result, Span, error};
@@ -60,16 +60,26 @@ unsafe extern "C" fn ucp_mem_map(
         let kind = kind.map_or(Ok(MemoryKind::Host), memory_kind)?;
 
         let (allocate, fixed) = (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0);
-        let registration = if fixed && (!allocate || address.is_null()) {
-            return Err(error!(InvalidInput, "UCP_MEM_MAP_FIXED needs an address, and ALLOCATE"));
-        } else if allocate {
-            context.inner.allocate_span(len, kind, fixed.then_some(address.addr()), rights)?
-        } else if address.is_null() && len > 0 {
+        let (context, span) = (&context.inner, Span::new(address, len));
+        if fixed && (!allocate || address.is_null() || kind != MemoryKind::Host) {
+            return Err(error!(
+                InvalidInput,
+                "UCP_MEM_MAP_FIXED needs ALLOCATE, and a host address"
+            ));
+        } else if !allocate && address.is_null() && len > 0 {
             return Err(error!(InvalidInput, "give an address to map, or UCP_MEM_MAP_ALLOCATE"));
-        } else {
-            // SAFETY: the caller lends the memory until it unmaps it.
-            unsafe { context.inner.register_span(Span::new(address, len), rights) }?
-        };
+        }
+        // SAFETY: the caller lends its memory until it unmaps it, or gives up what is at a fixed
+        // address, which OpenSHMEM has reserved.
+        let registration = unsafe {
+            match (allocate, fixed) {
+                (false, _) => context.register_span(span, rights),
+                // Open MPI adds this address to every displacement in a dynamic window.
+                _ if len == 0 => context.register_span(Span::new::<u8>(ptr::null(), 0), rights),
+                (true, true) => context.allocate_span(len, kind, Some(address.addr()), rights),
+                (true, false) => context.allocate_span(len, kind, None, rights),
+            }
+        }?;
         handle.write(Box::new(registration));
         Ok(UCS_OK)
     })

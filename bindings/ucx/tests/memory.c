@@ -69,7 +69,9 @@ CASE(every_kind_of_host_memory_is_reached_while_its_owner_is_away)
         withdraw(windows[i]);
     }
     withdraw(expose(NULL, 0, 0));
-    withdraw(expose(NULL, 0, UCP_MEM_MAP_ALLOCATE));
+    struct window empty = expose(NULL, 0, UCP_MEM_MAP_ALLOCATE);
+    CHECK(empty.bytes == NULL);
+    withdraw(empty);
 }
 
 CASE(allocated_memory_has_a_direct_pointer_over_shared_memory)
