@@ -206,11 +206,11 @@ impl Buffer {
         }
     }
 
-    /// Checks that the library has kept the rules for callbacks, and is done with them.
-    #[track_caller]
-    pub(crate) fn check_packing(&self) {
-        assert_eq!(self.packing.misuse.get(), None);
-        assert_eq!(self.packing.alive.load(SeqCst), 0, "a packer is dropped exactly once");
+    /// How the library has broken the rules for callbacks, given that the operation is over.
+    pub(crate) fn misuse(&self) -> Option<String> {
+        let alive = self.packing.alive.load(SeqCst);
+        let undropped = (alive != 0).then(|| format!("{alive} packers outlive their operation"));
+        self.packing.misuse.get().cloned().or(undropped)
     }
 }
 

@@ -28,7 +28,8 @@ struct Slot {
 struct End {
     outcome: Outcome,
     image: Vec<u8>,
-    on_application_thread: bool,
+    /// The rule that the library broke. It is raised by the test, not inside the library.
+    misuse: Option<String>,
 }
 
 /// The pending operations by number, so that a second completion is caught and frees nothing twice.
@@ -43,7 +44,12 @@ impl Slot {
             Access::Reads(buffer) => buffer.memory.write(0, &vec![0xee; buffer.memory.span.len]),
             Access::Writes(buffer) => image = buffer.image(),
         }
-        let end = End { outcome, image, on_application_thread: IS_APPLICATION.get() };
+        let misuse = match &self.access {
+            _ if !IS_APPLICATION.get() => Some("it completed on the library's thread".into()),
+            Access::None => None,
+            Access::Reads(buffer) | Access::Writes(buffer) => buffer.misuse(),
+        };
+        let end = End { outcome, image, misuse };
         assert!(self.end.set(end).is_ok(), "an operation was done and also completed");
     }
 }
@@ -95,10 +101,7 @@ impl Operation {
     #[track_caller]
     fn end(&self) -> &End {
         let end = self.slot.end.get().expect("the operation is over");
-        assert!(end.on_application_thread, "a completion ran on the library's thread");
-        if let Access::Reads(buffer) | Access::Writes(buffer) = &self.slot.access {
-            buffer.check_packing();
-        }
+        assert_eq!(end.misuse, None);
         end
     }
 

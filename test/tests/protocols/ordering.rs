@@ -15,6 +15,7 @@ crate::cases! {
     a_flush_covers_everything_before_it: Protocols, Memory;
     a_worker_flush_covers_every_peer: Others;
     a_flush_does_not_wait_for_receives: Protocols;
+    a_signalled_put_takes_any_layout: Protocols, Memory;
     a_signal_never_shows_stale_data: Memory;
 }
 
@@ -123,6 +124,21 @@ fn a_flush_does_not_wait_for_receives(setup: &Setup) {
     for (size, send) in sends {
         pair.expect(&far.receive(ANY, far.room(size)), 1, size);
         pair.succeed(&send);
+    }
+}
+
+fn a_signalled_put_takes_any_layout(setup: &Setup) {
+    let pair @ Pair { near, far, .. } = &Pair::new(setup);
+    for region in far.regions(&vec![0; 300_016]) {
+        let (key, word) = (region.key(), region.first_word());
+        let cases = SIZES.into_iter().flat_map(|size| Layout::ALL.map(|layout| (size, layout)));
+        for (count, (size, layout)) in (1..).zip(cases) {
+            let buffer = near.holding(layout, &pattern(count, size));
+            let data = (&key, Remote::At(region.address(16)), buffer);
+            pair.succeed(&near.put_with_signal(data, (&key, region.address(word), wide(Add, 1))));
+            pair.until("the signal comes", || (region.word(word) == count).then_some(()));
+            assert_same(&region.part(16, size), &pattern(count, size), format_args!("{layout:?}"));
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::time::{Duration, Instant};
 
 use ucp::raw::{Match, Probed, Rights};
-use ucp::{Context, ErrorKind, MemoryKind, Protocol};
+use ucp::{Context, ErrorKind, MemoryKind, Protocol, Worker};
 use ucr_test::memory::{Options, Wire};
 use ucr_test::{Buffer, Endpoint, Layout, Operation, POISON, Random, Region, assert_same};
 
@@ -125,13 +125,17 @@ impl Pair {
         Self::towards(&self.setup, &self.far.worker, &[])
     }
 
-    pub fn towards(setup: &Setup, far: &ucp::Worker, settings: &[(&str, &str)]) -> Self {
+    pub fn towards(setup: &Setup, far: &Worker, settings: &[(&str, &str)]) -> Self {
         let is_myself = setup.transport == Transport::Myself;
         let near = if is_myself { far.clone() } else { setup.worker(settings) };
         if setup.transport != Transport::Wire {
             return Self::of(setup, [Endpoint::new(&near, far), Endpoint::new(far, &near)]);
         }
-        let (wire, endpoints) = ucr_test::join([&near, far], 1, Options::default());
+        Self::wired(setup, [&near, far], Options::default())
+    }
+
+    pub fn wired(setup: &Setup, workers: [&Worker; 2], options: Options) -> Self {
+        let (wire, endpoints) = ucr_test::join(workers, 1, options);
         let mut pair = Self::of(setup, endpoints);
         pair.wire = Some(wire);
         pair

@@ -143,7 +143,7 @@ impl Setup {
 
 impl fmt::Display for Setup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.once { "mixed" } else { self.transport.names().0 })?;
+        f.write_str(if self.once { "once" } else { self.transport.names().0 })?;
         self.forcing.map_or(Ok(()), |(name, _)| write!(f, "::{name}"))?;
         let [from, to] = self.kinds.map(|kind| ["host", "cuda", "managed"][kind as usize]);
         if self.has_device() { write!(f, "::gpu_{from}_{to}") } else { Ok(()) }

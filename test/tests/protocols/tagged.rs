@@ -4,10 +4,11 @@ use std::sync::{Mutex, PoisonError};
 
 use ucp::raw::{Match, Probed};
 use ucp::{ErrorKind, Protocol};
+use ucr_test::memory::Options;
 use ucr_test::{Random, assert_same};
 
 use crate::pair::{ANY, FEW_SIZES, LONG, Pair, exactly, pattern};
-use crate::setup::Setup;
+use crate::setup::{Setup, Transport};
 
 crate::cases! {
     expected_messages_arrive: Protocols, Memory;
@@ -17,6 +18,7 @@ crate::cases! {
     both_sides_send_at_once: Protocols, Memory;
     a_long_message_is_truncated: Protocols, Memory;
     order_holds_across_protocols_and_wildcards: Protocols, Memory;
+    an_envelope_that_waits_for_room_is_not_overtaken: Once;
     a_mask_chooses_the_bits_that_count:;
     a_probe_leaves_the_message_and_a_claim_takes_it: Protocols, Memory;
     a_discarded_message_completes_its_send: Protocols;
@@ -157,6 +159,20 @@ fn order_holds_across_protocols_and_wildcards(setup: &Setup) {
         }
         sends.iter().for_each(|send| pair.succeed(send));
     }
+}
+
+/// This wire holds one frame, so the envelope finds it full and the last message finds it empty.
+fn an_envelope_that_waits_for_room_is_not_overtaken(setup: &Setup) {
+    let setup = setup.over(Transport::Wire);
+    let workers = [(); 2].map(|()| setup.worker(&[]));
+    let options = Options { capacity: 1, ..Options::CALM };
+    let pair @ Pair { near, far, .. } = &Pair::wired(&setup, workers.each_ref(), options);
+    let mut sends = vec![near.send(1, near.message(0, 8)), near.send(1, near.message(1, LONG))];
+    far.complete(&far.receive(ANY, far.room(8)));
+    sends.push(near.send(1, near.message(2, 8)));
+    pair.expect(&far.receive(ANY, far.room(LONG)), 1, LONG);
+    pair.expect(&far.receive(ANY, far.room(LONG)), 2, 8);
+    sends.iter().for_each(|send| pair.succeed(send));
 }
 
 fn a_mask_chooses_the_bits_that_count(setup: &Setup) {
