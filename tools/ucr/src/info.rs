@@ -222,7 +222,8 @@ fn table(table: &Value) -> Vec<String> {
     let (from, to) = (text(&table["from"]), text(&table["to"]));
     let when = if table["two_way"] == true { " while both send" } else { "" };
     let mut lines = vec![format!("{from} to {to}{when}: {ranges}")];
-    let rejected: Vec<_> = items(&table["rejected"]).collect();
+    // A two-way table's reasons mostly repeat those just above it.
+    let rejected: Vec<_> = items(&table["rejected"]).filter(|_| when.is_empty()).collect();
     for alike in rejected.chunk_by(|a, b| a["reason"] == b["reason"]) {
         let names: Vec<_> = alike.iter().map(|it| text(&it["protocol"])).collect();
         lines.push(format!("    not {}: {}", names.join(", "), text(&alike[0]["reason"])));

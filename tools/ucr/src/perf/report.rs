@@ -132,6 +132,9 @@ fn row([test, size, median, high, highest, rate, bandwidth, path]: [&str; 8]) ->
 
 /// Three significant digits, as far as five decimals allow.
 fn figure(value: f64) -> String {
+    if value > 0.0 && value < 1e-5 {
+        return "<0.00001".into();
+    }
     let decimals = if value > 0.0 { (2.0 - value.log10().floor()).clamp(0.0, 5.0) } else { 0.0 };
     format!("{value:.*}", decimals as usize)
 }
