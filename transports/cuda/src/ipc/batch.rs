@@ -14,6 +14,11 @@ use crate::queue::{self, Lane, Move, Ticket};
 const SPIN: Duration = Duration::from_millis(20);
 const NAP: Duration = Duration::from_micros(500);
 
+/// A batch takes the GPU some 7 µs however little it holds. So while one is under way, fewer bytes than
+/// this wait for more to join them, for at most this long.
+const FULL: u64 = 4 << 20;
+const LINGER: Duration = Duration::from_micros(30);
+
 struct Gathered<T> {
     context: Arc<Context>,
     moves: Vec<Move>,
@@ -47,6 +52,15 @@ impl<T> Batches<T> {
                 tags: vec![tag],
             }),
         }
+    }
+
+    /// Whether copies of these lengths, and those gathered, had better wait for the next batch.
+    pub fn should_linger(&self, now: Instant, more: impl Iterator<Item = u64>) -> bool {
+        let gathered =
+            self.gathered.iter().flat_map(|batch| &batch.moves).map(|copy| copy.order.len);
+        !self.issued.is_empty()
+            && now < self.last_event + LINGER
+            && gathered.chain(more).sum::<u64>() < FULL
     }
 
     /// Issues what has been gathered, and returns the new tickets.

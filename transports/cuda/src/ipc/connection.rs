@@ -21,6 +21,7 @@ use super::receiver::Receiver;
 use super::wire::{Notice, Outbox, Region, Share, malformed};
 use crate::context::Uuid;
 use crate::kernel::Order;
+use crate::pointer::Place;
 use crate::queue::Move;
 
 /// Why a copy is made.
@@ -56,7 +57,7 @@ pub struct Connection {
     pub exports: Exports,
     pub outbox: Outbox,
     imports: Imports,
-    offers: FxHashMap<TransferId, Span>,
+    offers: FxHashMap<TransferId, Local>,
     /// Made for the first offer, if the connection carries descriptors.
     board: Option<Board>,
     /// Whether the peer has been told that it may ask for pushes.
@@ -193,13 +194,14 @@ impl Connection {
     }
 
     fn push(&mut self, token: u64, offer: TransferId, offset: u64, to: Region) -> Result<()> {
-        let from = self.offers.get(&offer).ok_or_else(malformed)?;
-        let from = from.skip(offset as usize).take(to.len() as usize);
-        if !self.pushes || !to.is_mappable() || from.len as u64 != to.len() {
+        let mut from = self.offers.get(&offer).ok_or_else(malformed)?.clone();
+        from.span = from.span.skip(offset as usize).take(to.len() as usize);
+        if !self.pushes || !to.is_mappable() || from.span.len as u64 != to.len() {
             return Err(malformed());
         }
-        match Local::new(from) {
-            Ok((local, _)) => self.start(Purpose::Push(token), local, to),
+        // An application that frees a buffer in flight gets an error, where a kernel would fault.
+        match Place::of(from.span) {
+            Ok(_) => self.start(Purpose::Push(token), from, to),
             Err(error) => self.ended(Purpose::Push(token), Err(error)),
         }
         Ok(())
@@ -252,7 +254,7 @@ impl Mover for Connection {
             ));
         }
         region.write(key);
-        self.offers.insert(id, from.span);
+        self.offers.insert(id, local);
         Ok(())
     }
 
@@ -288,7 +290,9 @@ impl Mover for Connection {
         let now = Instant::now();
         self.invite(now);
         let expecting = self.take_back_overdue(now);
-        _ = self.batches.issue();
+        if !self.batches.should_linger(now, std::iter::empty()) {
+            _ = self.batches.issue();
+        }
         self.outbox.flush(reports);
         let expiry = self.imports.expire(now).into_iter().chain(self.receiver.bounce.expire(now));
         match self.batches.sleep(now) {

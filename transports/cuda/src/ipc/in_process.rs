@@ -121,11 +121,14 @@ impl Mover for InProcess {
     }
 
     fn progress(&mut self, _waker: &Waker, reports: &mut Vec<Report>) -> Sleep {
-        self.issue(reports);
         while let Some((ids, outcome)) = self.batches.next_ended() {
             reports.extend(ids.into_iter().map(|id| super::report(id, outcome.clone())));
         }
-        self.batches.sleep(Instant::now())
+        let now = Instant::now();
+        if !self.batches.should_linger(now, self.wishes.iter().map(|wish| wish.to.len as u64)) {
+            self.issue(reports);
+        }
+        self.batches.sleep(now)
     }
 
     fn close(&mut self) -> Poll<()> {
