@@ -4,6 +4,7 @@
 //! that stream wait for the slice's users on other streams. So a transfer need only follow that one.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Poll;
 
 use ucr_cuda::cudarc::driver::sys::{self, CUresult};
@@ -25,9 +26,17 @@ fn refused(DriverError(code): DriverError) -> Error {
 }
 
 /// Restores the thread's CUDA context, which cudarc changes in most calls.
-struct KeepContext(sys::CUcontext);
+pub struct KeepContext(sys::CUcontext);
+
+/// Whether any slice has been a buffer. Until then the driver may not even be there.
+static HAS_SEEN_SLICE: AtomicBool = AtomicBool::new(false);
 
 impl KeepContext {
+    /// For dropping a buffer of unknown type.
+    pub fn if_needed() -> Option<Self> {
+        HAS_SEEN_SLICE.load(Relaxed).then(Self::new)?.ok()
+    }
+
     fn new() -> Result<Self> {
         Ok(Self(result::ctx::get_current().map_err(refused)?.unwrap_or_default()))
     }
@@ -78,6 +87,7 @@ impl Notes {
     /// Notes the work that is queued on `stream` so far. It leaves the stream's context current.
     fn follow(&mut self, stream: &CudaStream) -> Result<(), DriverError> {
         self.on_device = true;
+        HAS_SEEN_SLICE.store(true, Relaxed);
         stream.context().bind_to_thread()?;
         // SAFETY: the stream is alive.
         match unsafe { sys::cuStreamQuery(stream.cu_stream()) } {

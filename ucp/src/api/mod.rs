@@ -12,6 +12,8 @@ mod memory;
 mod next;
 mod one_sided;
 mod operation;
+#[cfg(test)]
+mod races;
 mod request;
 mod stream;
 mod tagged;

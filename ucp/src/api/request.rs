@@ -11,6 +11,7 @@ use std::time::Instant;
 
 use ucs::{Error, Result};
 
+use super::gpu::KeepContext;
 use super::operation::{Action, Report};
 use crate::Worker;
 use crate::raw::{Completion, Data, Entered, Outcome, RequestId, Started};
@@ -43,7 +44,11 @@ impl Slot {
         slot.outcome.set(Some(outcome));
         // Either of these may free the slot.
         let (waker, orphan) = (slot.waker.take(), slot.orphan.take());
-        drop(orphan);
+        if let Some(orphan) = orphan {
+            // This may be any thread, and dropping a GPU buffer binds it to that buffer's context.
+            let _context = KeepContext::if_needed();
+            drop(orphan);
+        }
         waker.into_iter().for_each(Waker::wake);
     }
 

@@ -1,0 +1,71 @@
+//! Endpoints, listeners and byte streams.
+
+use std::io::{self, Read, Write};
+use std::thread;
+
+use ucp::ErrorKind::{Cancelled, Closed, InUse, InvalidAddress, Rejected};
+use ucp::{ByteStream, MemoryKind::Host, Result};
+
+use crate::{LONG, Pair, context, kind, pair, pairs, pattern};
+
+#[test]
+fn a_listener_admits_and_rejects() -> Result<()> {
+    let (server, client) = (context("shm").worker()?, context("shm").worker()?);
+    let listener = server.listen("localhost:0")?;
+    assert_eq!(kind(server.listen(listener.address())), InUse);
+    assert_eq!(kind(client.connect("no port", b"")), InvalidAddress);
+
+    let unwanted = client.connect(listener.address(), b"stranger")?;
+    assert_eq!(listener.next().wait()?.private_data(), b"stranger");
+    assert_eq!(kind(unwanted.send_synchronous(1, ()).wait()), Rejected);
+
+    let to_server = client.connect(("localhost", listener.address().port()), b"friend")?;
+    let to_client = server.accept(listener.next().wait()?)?;
+    to_server.send(1, "hello").wait()?;
+    assert_eq!(to_server.path(5, Host, Host)?.transport, "shm");
+    assert!(client.counters().iter().any(|counter| counter.transport == "shm"));
+    to_server.close().wait()?;
+    assert_eq!(kind(to_client.watch().wait()), Closed);
+    assert_eq!(to_client.claim(1).wait()?.into_vec().wait()?, b"hello");
+    Ok(())
+}
+
+#[test]
+fn only_the_last_handle_ends_an_endpoint() {
+    let Pair { to_bob, bob: _bob, .. } = pair("tcp");
+    let mut receive = to_bob.receive(1, vec![0u8]).start();
+    let mut send = to_bob.send(1, pattern(LONG)).start();
+    to_bob.clone().abort();
+    to_bob.clone().close().wait().unwrap();
+    assert!(!receive.is_done() && !send.is_done());
+    to_bob.abort();
+    assert_eq!((kind(receive.wait()), kind(send.wait())), (Cancelled, Cancelled));
+}
+
+#[test]
+fn reads_ignore_where_writes_end() -> Result<()> {
+    let Pair { to_bob, to_alice, .. } = pair("shm");
+    let full = to_alice.read_full(vec![0u8; 4]).start();
+    ["ab", "cdef"].into_iter().try_for_each(|text| to_bob.write(text).wait())?;
+    to_bob.end_stream().wait()?;
+    assert_eq!(full.wait()?, (b"abcd".to_vec(), 4));
+    assert_eq!(to_alice.read(&mut [0u8; 8]).wait()?, 2);
+    assert_eq!(to_alice.read(&mut [0u8; 8]).wait()?, 0);
+    Ok(())
+}
+
+#[test]
+fn a_byte_stream_delivers_everything_written_before_it_was_dropped() -> io::Result<()> {
+    for Pair { alice, to_bob, to_alice, .. } in pairs() {
+        let writer = thread::spawn(move || {
+            let (_alice, mut stream) = (alice, ByteStream::new(to_bob));
+            stream.write_all(&pattern(LONG + 1))?;
+            stream.flush()
+        });
+        let mut bytes = Vec::new();
+        ByteStream::new(to_alice).read_to_end(&mut bytes)?;
+        assert!(bytes == pattern(LONG + 1));
+        writer.join().unwrap()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,99 @@
+//! Registered memory and the accesses to it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use ucp::ErrorKind::{AccessDenied, InvalidInput};
+use ucp::{List, MemoryKind, Part, Place, Result, Rights, Update};
+
+use crate::{Pair, kind, pair, pairs};
+
+#[test]
+fn places_are_offsets_into_a_buffer_that_comes_back() -> Result<()> {
+    for Pair { bob, to_bob, .. } in pairs() {
+        let memory = bob.context().register(b"..........".to_vec(), Rights::all())?;
+        let key = &memory.key();
+        to_bob.put(key, 1, "a").wait()?;
+        to_bob.put(key, Place::Strided { offset: 2, block: 1, stride: 2 }, "bc").wait()?;
+        to_bob.put(key, Place::List(vec![(9, 1), (6, 2)]), "def").start().wait()?;
+        to_bob.flush().wait()?;
+        assert_eq!(to_bob.get(key, 6, vec![0u8; 4]).start().wait()?, b"ef.d");
+        for offset in [10, usize::MAX] {
+            assert_eq!(kind(to_bob.put(key, offset, "x").wait()), AccessDenied);
+        }
+        assert_eq!(memory.into_inner(), b".ab.c.ef.d");
+        assert_eq!(kind(to_bob.get(key, 0, &mut [0u8]).wait()), AccessDenied);
+    }
+    Ok(())
+}
+
+#[test]
+fn each_update_does_what_it_says_to_words_of_both_sizes() -> Result<()> {
+    for Pair { bob, to_bob, .. } in pairs() {
+        let memory = bob.context().allocate(16, MemoryKind::Host, Rights::all())?;
+        let key = &memory.key();
+        memory.word::<u64>(0)?.store(u64::MAX, Release);
+        assert_eq!(to_bob.fetch(key, 0, Update::Add(2u64)).start().wait()?, u64::MAX);
+        let swap = |expected, new| Update::CompareSwap { expected, new };
+        let updates = [Update::Swap(12u32), Update::And(6), Update::Or(5), Update::Xor(3)];
+        let updates = updates.into_iter().chain([swap(0, 1), swap(6, 9)]);
+        let started = Vec::from_iter(updates.map(|update| {
+            to_bob.fence();
+            to_bob.fetch(key, 8, update).start()
+        }));
+        assert_eq!(
+            Vec::from_iter(started.into_iter().flat_map(|it| it.wait())),
+            [0, 12, 4, 5, 6, 6]
+        );
+        to_bob.update(key, 8, Update::Add(1u32)).wait()?;
+        to_bob.put_with_signal(key, 12, &[7u32], (key, 0, Update::Add(1u64))).wait()?;
+        to_bob.worker().flush().wait()?;
+        let mut words = [0u32; 2];
+        memory.read(8, &mut words)?;
+        assert_eq!((memory.word::<u64>(0)?.load(Acquire), words), (2, [10, 7]));
+    }
+    Ok(())
+}
+
+#[test]
+fn allocated_memory_is_mapped_on_one_host_only() -> Result<()> {
+    for (transport, is_mapped) in [("shm", true), ("tcp", false)] {
+        let Pair { bob, to_bob, .. } = pair(transport);
+        let memory = bob.context().allocate(8, MemoryKind::Host, Rights::all())?;
+        let key = memory.key();
+        memory.write(0, &[42u8])?;
+        to_bob.map(&key).wait()?;
+        // SAFETY: the key keeps the mapping, and nobody is writing.
+        let first = key.mapping().map(|span| unsafe { span.address.read() });
+        assert_eq!(first, is_mapped.then_some(42));
+    }
+    Ok(())
+}
+
+#[test]
+fn read_only_memory_is_written_by_nobody() -> Result<()> {
+    let Pair { bob, to_bob, .. } = pair("shm");
+    let memory = bob.context().register_read_only(Arc::<[u64]>::from([5]))?;
+    assert_eq!(to_bob.get(&memory.key(), 0, vec![0u64]).start().wait()?, [5]);
+    assert_eq!(kind(to_bob.put(&memory.key(), 0, "x").wait()), AccessDenied);
+    assert_eq!(kind(memory.write(0, "x")), AccessDenied);
+    assert_eq!(kind(memory.word::<u64>(0)), AccessDenied);
+    assert_eq!(kind(bob.receive(1, &memory).wait()), AccessDenied);
+    Ok(())
+}
+
+#[test]
+fn local_access_outside_the_memory_is_refused() -> Result<()> {
+    let context = crate::context("shm");
+    let memory = context.allocate(16, MemoryKind::Host, Rights::all())?;
+    assert_eq!(kind(memory.read(9, &mut [0u64])), InvalidInput);
+    assert_eq!(kind(memory.write(usize::MAX, "ab")), InvalidInput);
+    assert_eq!(kind(memory.write(1, Part(&memory, 0..4))), InvalidInput);
+    assert_eq!(
+        (kind(memory.word::<u64>(4)), kind(memory.word::<u32>(16))),
+        (InvalidInput, InvalidInput)
+    );
+    let failed = context.register(List(vec![vec![1u8], vec![2]]), Rights::all()).unwrap_err();
+    assert_eq!((failed.error.kind(), failed.buffer.0.len()), (InvalidInput, 2));
+    Ok(())
+}
