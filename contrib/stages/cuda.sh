@@ -24,6 +24,8 @@ install_ucr
 list_checks() { test/gpu/run --list "$prefix" >"$work/checks"; }
 prepare list list_checks
 mapfile -t names <"$work/checks"
+# The harness names a skipped check itself, and wants only the reason.
+run_check() { test/gpu/run "$prefix" "^$1\$" | sed "s|^skip $1: ||"; }
 for name in "${names[@]}"; do
-    check "$name" test/gpu/run "$prefix" "^$name\$"
+    check "$name" run_check "$name"
 done
