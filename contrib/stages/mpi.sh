@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154
 # Unmodified MPI programs and UCX's own tools, over shared memory and over TCP. Checks are named
 # CONSUMER/TRANSPORT/WHAT; test/mpi/exclusions.txt lists what is left out, and why.
-time_limit 900 3600
+time_limit 1500 3600
 
 tests=test/mpi
 on=ucx
@@ -76,7 +76,8 @@ no_fallback() {
 }
 
 own_programs() {
-    local transport name names=(messages threads datatypes windows staggered_finalize absent_target routes)
+    local transport name
+    local names=(messages threads datatypes windows staggered_finalize absent_target routes)
     [[ $mpi == mpich ]] || names+=(openshmem)
     prepare "$mpi/build" build "${make_variables[@]}" "${names[@]/#/$programs/}"
     no_fallback
@@ -203,15 +204,14 @@ perftest_agrees_with_the_clock() {
         exit !(reported <= wall && reported > 0.6 * wall) }'
 }
 
-links_against_ucr_alone() {
-    local hello=$work/hello flags
+# Programs compiled against UCX's headers and linked against UCR alone.
+c_interface() {
     command -v pkg-config || { echo "pkg-config is not installed" && exit 77; }
-    flags=$(PKG_CONFIG_PATH=$prefix/lib/pkgconfig pkg-config --libs ucr)
-    # shellcheck disable=SC2086 # several flags
-    ${CC:-cc} -I"$DEP_OPENMPI/include" "$DEP_OPENMPI/share/ucx/examples/ucp_hello_world.c" $flags \
-        -o "$hello"
-    ldd "$hello" | grep -F "$prefix/lib/ucr/libucp.so.0"
-    UCX_NET_DEVICES=lo $tests/client-server "$hello" -- "$hello" -n 127.0.0.1
+    if [[ $1 == gpu ]]; then
+        LD_LIBRARY_PATH=$(test/fake-cuda/build checked)
+        export LD_LIBRARY_PATH
+    fi
+    bindings/ucx/tests/run "$prefix" "$DEP_OPENMPI" "$1"
 }
 
 ucx_tools() {
@@ -223,7 +223,6 @@ ucx_tools() {
     job ucx-tools/info saying 1 version $tests/on-library "$on" shm "$DEP_OPENMPI/bin/ucx_info" -v
     job ucx-tools/perftest-clock \
         perftest_agrees_with_the_clock $tests/on-library "$on" shm "$perftest"
-    [[ $library == ucx ]] || job ucx-tools/link links_against_ucr_alone
 
     for transport in shm tcp; do
         for test in {tag,tag_sync,ucp_am,stream,ucp_put}_{lat,bw} ucp_{get,add,fadd,swap,cswap}; do
@@ -242,7 +241,8 @@ ucx_tools() {
         for mode in tag am stream; do
             for size in 16 300000; do
                 pair $transport "client-server/$mode/$size" --endless \
-                    "$sockets" -l 127.0.0.1 -c $mode -s $size -- "$sockets" -a 127.0.0.1 -c $mode -s $size
+                    "$sockets" -l 127.0.0.1 -c $mode -s $size -- \
+                    "$sockets" -a 127.0.0.1 -c $mode -s $size
             done
         done
     done
@@ -255,4 +255,14 @@ for name in openmpi mpich system-openmpi; do
     mpi4py_suite
     if [[ $mpi == mpich ]]; then mpich_suite; fi
 done
-if require openmpi; then ucx_tools; else skip ucx-tools "$reason"; fi
+if ! require openmpi; then
+    skip ucx-tools "$reason"
+    skip c-interface "$reason"
+    return
+fi
+ucx_tools
+if [[ $library == ucr ]]; then
+    for name in exports shm tcp gpu; do
+        limit=300 job c-interface/$name c_interface $name
+    done
+fi
