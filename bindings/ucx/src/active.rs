@@ -1,10 +1,10 @@
 //! Active messages, in the new interface and the old, and the data that their handlers keep.
 
-use std::collections::HashMap;
 use std::ffi::c_uint;
 use std::sync::Arc;
 use std::{ptr, slice};
 
+use rustc_hash::FxHashMap;
 use ucp::raw::{ActiveFlags, ActiveMessage, Entered, Handler, Message, Payload, Started};
 use ucs::{Result, error};
 
@@ -26,7 +26,7 @@ pub enum Loan {
 /// A worker's loans by pointer, each with a number that tells it from later ones at that address.
 #[derive(Default)]
 pub struct Loans {
-    open: HashMap<Pointer, (usize, Loan)>,
+    open: FxHashMap<Pointer, (usize, Loan)>,
     count: usize,
 }
 

@@ -1,12 +1,12 @@
 //! `ucp_ep_h`: a handle on a peer, with the caller's error handler.
 
 use std::cell::Cell;
-use std::collections::HashMap;
 use std::ffi::{CString, c_char, c_uint};
 use std::fmt::Write;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
+use rustc_hash::FxHashMap;
 use ucp::Reach;
 use ucp::raw::{Completion, ConnectionRequest, Entered, Outcome, PeerId, RequestId, Started};
 use ucs::{MemoryKind::Host, Result, error};
@@ -35,7 +35,7 @@ pub struct Endpoint {
 /// A worker's open endpoints.
 #[derive(Default)]
 pub struct Endpoints {
-    by_peer: HashMap<PeerId, Vec<Rc<Endpoint>>>,
+    by_peer: FxHashMap<PeerId, Vec<Rc<Endpoint>>>,
     /// The texts that queries have given out.
     names: Vec<CString>,
 }
