@@ -30,7 +30,7 @@ fn a_flag_behind_a_fence_follows_its_data(setup: &Setup) {
         for size in SIZES.repeat(2) {
             round += 1;
             let put = near.put(&data_key, Remote::At(data.address(0)), near.message(round, size));
-            near.enter().fence((round % 3 > 0).then_some(near.peer));
+            near.enter().fence((!round.is_multiple_of(3)).then_some(near.peer));
             let raise = match round / 4 % 2 {
                 0 => near.atomic(&flag_key, flag.address(word), wide(Swap, round), None),
                 _ => {

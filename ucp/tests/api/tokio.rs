@@ -112,7 +112,7 @@ fn a_worker_outlives_a_runtime_and_serves_two_at_once() {
     let runtime = || Builder::new_current_thread().enable_all().build().unwrap();
     runtime().block_on(round());
     let (first, second) = (runtime(), runtime());
-    [&first, &second, &first].into_iter().for_each(|runtime| _ = runtime.block_on(round()));
+    [&first, &second, &first].into_iter().for_each(|runtime| runtime.block_on(round()));
 }
 
 #[tokio::test]

@@ -28,13 +28,13 @@ fn objections(prefix: &str, facts: &[(String, i128)]) -> String {
 
 /// How C spells a type that one of UCR's own functions takes or returns.
 trait Spelled {
-    const IN_C: &str;
+    const IN_C: &'static str;
 }
 
 macro_rules! spelled {
     ($($type:ty => $in_c:literal,)+) => {
         $(impl Spelled for $type {
-            const IN_C: &str = $in_c;
+            const IN_C: &'static str = $in_c;
         })+
     };
 }
