@@ -46,7 +46,11 @@ fn process_id() -> Result<u64> {
 
 /// Loopback, which same-host peers use, and the interfaces that `UCX_NET_DEVICES` selects.
 fn interfaces(settings: &Settings) -> Result<Vec<host::Interface>> {
-    let (mut interfaces, names) = (host::interfaces()?, &settings.net_devices);
+    let (mut interfaces, mut names) = (host::interfaces()?, settings.net_devices.clone());
+    // A name such as mlx5_0:1 is an RDMA port. Its connections are set up over any interface.
+    let is_interface = |name: &String| interfaces.iter().any(|it| it.name == *name);
+    names.listed.retain(|name| !name.contains(':') || is_interface(name));
+    names.excluded |= names.listed.is_empty() && !settings.net_devices.listed.is_empty();
     let is_missing = |name: &&String| {
         !interfaces.iter().any(|interface| interface.name.eq_ignore_ascii_case(name))
     };

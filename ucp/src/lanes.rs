@@ -72,10 +72,12 @@ pub fn open_transports(
                 || names.listed.len() == 1 && names.allows(&[attributes.name]))
     };
     if !usable.iter().any(has_path) {
+        let causes = unusable.iter().map(|(name, reason)| format!("\n{name}: {reason}"));
         return Err(error!(
             InvalidInput,
-            "UCX_TLS={names} leaves no path to any peer; the transports here are {}",
-            known.join(", ")
+            "UCX_TLS={names} leaves no path to any peer; the transports here are {}{}",
+            known.join(", "),
+            causes.filter(|cause| !cause.contains("UCX_TLS")).collect::<String>()
         ));
     }
     if let Some(name) = settings

@@ -13,11 +13,14 @@ pub const TRANSPORTS: &[(&str, Open)] = &[
     ("shm", |_| Ok(Arc::new(ucr_shm::SharedMemory::new()))),
     ("cma", |_| Ok(Arc::new(ucr_shm::CrossMemory::new()))),
     ("tcp", |settings| Ok(Arc::new(ucr_tcp::Tcp::new(settings)))),
+    ("rc_verbs", |settings| {
+        ucr_ib::open(settings, || ucr_cuda::CudaCopy::new(settings).ok()?.device())
+    }),
     ("cuda_copy", |settings| Ok(Arc::new(ucr_cuda::CudaCopy::new(settings)?))),
     ("cuda_ipc", |settings| Ok(Arc::new(ucr_cuda::CudaIpc::new(settings)?))),
 ];
 
-/// Names that `UCX_TLS` often holds and that select nothing here. They are not typing mistakes.
+/// Names that `UCX_TLS` often holds and that may select nothing here. They are not typing mistakes.
 pub const FOREIGN: &[&str] = &[
     "cuda",
     "dc",
@@ -32,7 +35,6 @@ pub const FOREIGN: &[&str] = &[
     "rc_gda",
     "rc_mlx5",
     "rc_v",
-    "rc_verbs",
     "rc_x",
     "rocm",
     "rocm_copy",

@@ -2,10 +2,11 @@
 //!
 //! The buffer decides, not the thread: no call depends on or changes the caller's current context.
 
+use std::os::fd::OwnedFd;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use ucs::{MemoryKind, Result, Span};
+use ucs::{MemoryKind, Result, Span, error};
 
 /// Work on a device that ends later. It is not polled again once it is ready.
 pub trait Pending: Send {
@@ -70,6 +71,22 @@ pub trait Device: Send + Sync {
     /// Device memory of `kind`, on the unit that the calling thread is bound to, else on the first.
     /// This starts the driver.
     fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Box<dyn Allocation>>;
+
+    /// A number for the one allocation that holds all of the device memory `span`, which no other has
+    /// had or will have. `None` if there is no such allocation.
+    fn identify(&self, _span: Span) -> Option<u64> {
+        None
+    }
+
+    /// A dma-buf of whole host-sized `pages` of device memory, for a network adapter to reach.
+    fn export(&self, _pages: Span) -> Result<OwnedFd> {
+        Err(error!(Unsupported, "the device has no dma-bufs"))
+    }
+
+    /// Makes what a network adapter has written to `span` visible to every stream.
+    fn flush_adapter_writes(&self, _span: Span) -> Result<()> {
+        Err(error!(Unsupported, "the device cannot order a network adapter's writes"))
+    }
 
     /// Gives back resources that have lain idle. It is called a while after each use, and again at
     /// the time it returns.

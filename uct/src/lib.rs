@@ -15,5 +15,7 @@ mod transport;
 
 pub use channel::{Channel, Frame, Header, Sent, WHOLE_FRAME};
 pub use device::{Allocation, Device, Pending, Piece, Stream};
-pub use mover::{Buffer, Fetch, MAX_KEY, Mover, Report, Sleep, TransferId};
+pub use mover::{
+    Action, Buffer, Exposure, Fetch, MAX_KEY, Mover, OneSided, Report, Sleep, TransferId,
+};
 pub use transport::{Attributes, Capabilities, Control, Cost, Peer, Reach, Transport};

@@ -41,6 +41,49 @@ pub struct Fetch<'a> {
     pub to: Buffer,
 }
 
+/// Memory that is open to one-sided operations. Once it is dropped, none of them touches it.
+pub trait Exposure: Send + Sync {
+    /// What a peer's mover needs to reach it: at most [`MAX_KEY`] bytes.
+    fn key(&self) -> &[u8];
+
+    /// Whether it takes atomics.
+    fn has_atomics(&self) -> bool;
+}
+
+/// What a one-sided operation does. An atomic works on an aligned 64-bit word, and stores the word's
+/// old value in the local buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Writes the local buffer to the peer.
+    Put,
+    /// Reads the peer's memory into the local buffer.
+    Get,
+    /// Adds this, wrapping.
+    Add(u64),
+    /// Stores a value if the word has the one expected.
+    CompareSwap {
+        /// What the word must hold.
+        expected: u64,
+        /// What it then gets.
+        new: u64,
+    },
+}
+
+/// An operation on memory that the peer has exposed.
+#[derive(Clone, Copy, Debug)]
+pub struct OneSided<'a> {
+    /// Its name in the report.
+    pub id: TransferId,
+    /// The exposure's key. It comes from the peer, so it must be checked.
+    pub key: &'a [u8],
+    /// Where in the exposed memory to start.
+    pub offset: usize,
+    /// What is done there.
+    pub action: Action,
+    /// This end's bytes: more than none.
+    pub local: Buffer,
+}
+
 /// What a mover tells the layer above.
 #[derive(Debug)]
 pub enum Report {
@@ -88,6 +131,15 @@ pub trait Mover: Send {
     /// # Safety
     /// `fetch.to` is writable until that report, or until [`Mover::close`] is ready.
     unsafe fn fetch(&mut self, fetch: Fetch<'_>, reports: &mut Vec<Report>);
+
+    /// Starts a one-sided operation. It ends as a fetch does, once it is done at the peer, in no order
+    /// with other operations. An atomic is declined only if it was certainly not done.
+    ///
+    /// # Safety
+    /// `access.local` is valid until the report, or until [`Mover::close`] is ready.
+    unsafe fn access(&mut self, access: OneSided<'_>, reports: &mut Vec<Report>) {
+        reports.push(Report::Declined(access.id, error!(Unsupported, "it is not one-sided")));
+    }
 
     /// Takes a notice from the peer's end. An error ends the connection.
     fn notice(

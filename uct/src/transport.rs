@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ucs::os::Socket;
 use ucs::{MemoryKind, Result, error};
 
-use crate::{Channel, Device, Mover};
+use crate::{Buffer, Channel, Device, Exposure, Mover};
 
 bitflags::bitflags! {
     /// What a transport offers and guarantees.
@@ -25,6 +25,9 @@ bitflags::bitflags! {
         /// Its mover finishes a fetch inside the call, so the receiver can use it to take over the
         /// rest of a message from a sender that has gone quiet.
         const IMMEDIATE = 1 << 5;
+        /// Its mover can [reach](Mover::access) memory that the peer has [exposed](Transport::expose),
+        /// with no work by the peer's processor.
+        const ONE_SIDED = 1 << 6;
     }
 }
 
@@ -112,6 +115,11 @@ pub trait Transport: Send + Sync {
         Ok(Vec::new())
     }
 
+    /// What it has done so far, as counts with names of its own.
+    fn counters(&self) -> Vec<(String, u64)> {
+        Vec::new()
+    }
+
     /// Opens one end of a channel. The peer does the same, perhaps later.
     fn channel(&self, _control: Control) -> Result<Box<dyn Channel>> {
         Err(error!(Unsupported, "{} has no channel", self.attributes().name))
@@ -121,6 +129,20 @@ pub trait Transport: Send + Sync {
     /// connection, so it must be cheap and start no driver.
     fn mover(&self, _peer: &Peer) -> Result<Box<dyn Mover>> {
         Err(error!(Unsupported, "{} has no mover", self.attributes().name))
+    }
+
+    /// Opens a non-empty `buffer` to the one-sided operations of peers that are given the key. An
+    /// atomic needs both rights.
+    ///
+    /// # Safety
+    /// Until the result is dropped, peers may `read` and `write` the buffer at any time.
+    unsafe fn expose(
+        &self,
+        _buffer: Buffer,
+        _read: bool,
+        _write: bool,
+    ) -> Result<Box<dyn Exposure>> {
+        Err(error!(Unsupported, "{} has no one-sided operations", self.attributes().name))
     }
 
     /// Its device.

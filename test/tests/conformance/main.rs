@@ -42,6 +42,25 @@ fn gpu_subjects() -> ucs::Result<Vec<Subject>> {
     Ok(vec![ipc.with_device_of(&copy), Subject::new("gpu_copy", copy)])
 }
 
+/// Those that need an RDMA device, or the reason why there is none.
+fn rdma_subjects() -> ucs::Result<Vec<Subject>> {
+    let open = |name, changes: &[(&str, &str)]| {
+        let mut settings = Settings::default();
+        let changes = [&[("UCX_TLS", "rc"), ("UCX_MAX_RNDV_RAILS", "1")], changes].concat();
+        changes.into_iter().try_for_each(|(name, value)| settings.set(name, value))?;
+        ucr_ib::open(&settings, || None).map(|transport| Subject::shared(name, transport))
+    };
+    let other = [
+        ("UCX_MAX_RNDV_RAILS", "2"),
+        ("UCR_IB_SHARED_RECEIVES", "n"),
+        ("UCR_IB_INLINE", "0"),
+        ("UCR_IB_RENDEZVOUS_WRITES", "y"),
+        ("UCR_IB_QUEUE_PAIRS", "2"),
+        ("UCR_IB_SPLIT", "y"),
+    ];
+    Ok(vec![open("rdma", &[])?.warmed_until("proven_paths", 2), open("rdma_other", &other)?])
+}
+
 /// One behaviour, and what a transport needs to have it.
 struct Case {
     name: &'static str,
@@ -79,11 +98,14 @@ fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
 fn main() -> ExitCode {
     let modules = [subject::CASES, channel::CASES, sleeping::CASES, ending::CASES, mover::CASES];
     let mut trials = Vec::new();
-    let on_gpus = gpu_subjects().unwrap_or_else(|reason| {
-        trials.push(Trial::ignorable_test("gpu", move || Ok(Completion::ignored_with(reason))));
-        Vec::new()
-    });
-    for subject in subjects().into_iter().chain(on_gpus).map(Arc::new) {
+    let mut subjects = subjects();
+    for (name, found) in [("gpu", gpu_subjects()), ("rdma", rdma_subjects())] {
+        subjects.extend(found.unwrap_or_else(|reason| {
+            trials.push(Trial::ignorable_test(name, move || Ok(Completion::ignored_with(reason))));
+            Vec::new()
+        }));
+    }
+    for subject in subjects.into_iter().map(Arc::new) {
         for case in modules.into_iter().flatten() {
             let subject = subject.clone();
             trials.push(Trial::ignorable_test(

@@ -1,7 +1,7 @@
 //! A transport under test: what it has, and how its parts are connected.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use socket2::SockAddr;
 use ucr_test::memory::{Options, Wire};
@@ -33,7 +33,7 @@ pub enum Need {
 }
 
 enum Source {
-    Transport(Box<dyn Transport>),
+    Transport(Arc<dyn Transport>),
     Memory(Options),
 }
 
@@ -42,15 +42,21 @@ pub struct Subject {
     pub attributes: Attributes,
     source: Source,
     host: IpAddr,
+    /// A counter of the transport's that a new channel must raise, and by how much, before its case.
+    warm_up: Option<(&'static str, u64)>,
     /// What allocates and copies its memory, where that is not the host's.
     pub device: Option<Arc<dyn Device>>,
 }
 
 impl Subject {
     pub fn new(name: &'static str, transport: impl Transport + 'static) -> Self {
+        Self::shared(name, Arc::new(transport))
+    }
+
+    pub fn shared(name: &'static str, transport: Arc<dyn Transport>) -> Self {
         let attributes = *transport.attributes();
-        let (device, source) = (transport.device(), Source::Transport(Box::new(transport)));
-        Self { name, attributes, source, host: Ipv4Addr::LOCALHOST.into(), device }
+        let (device, source) = (transport.device(), Source::Transport(transport));
+        Self { name, attributes, source, host: Ipv4Addr::LOCALHOST.into(), warm_up: None, device }
     }
 
     pub fn memory(name: &'static str, options: Options) -> Self {
@@ -60,6 +66,7 @@ impl Subject {
             attributes,
             source: Source::Memory(options),
             host: Ipv4Addr::LOCALHOST.into(),
+            warm_up: None,
             device: None,
         }
     }
@@ -70,6 +77,11 @@ impl Subject {
 
     pub fn over_ipv6(self) -> Self {
         Self { host: Ipv6Addr::LOCALHOST.into(), ..self }
+    }
+
+    /// For a transport whose channels start on the socket, so that short cases would never leave it.
+    pub fn warmed_until(self, counter: &'static str, rises_by: u64) -> Self {
+        Self { warm_up: Some((counter, rises_by)), ..self }
     }
 
     pub fn has(&self, capability: Capabilities) -> bool {
@@ -120,7 +132,18 @@ impl Subject {
             return Wire::new(1, options).1.into();
         }
         let open = |control| self.transport().channel(control).unwrap();
-        self.controls().into_iter().map(open).collect()
+        let mut channels: Vec<Box<dyn Channel>> = self.controls().into_iter().map(open).collect();
+        if let Some((counter, rise)) = self.warm_up {
+            static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+            let _alone = ONE_AT_A_TIME.lock();
+            let count = || self.transport().counters().iter().find(|it| it.0 == counter).unwrap().1;
+            let goal = count() + rise;
+            eventually("the channel is warm", || {
+                channels.iter_mut().for_each(|end| assert!(end.receive().unwrap().is_none()));
+                (count() >= goal).then_some(())
+            });
+        }
+        channels
     }
 
     /// The ends of the kind of link that the transport's reach calls for.
@@ -145,7 +168,8 @@ impl Subject {
         let reach = self.attributes.reach.min(Reach::Host);
         let (local_id, id) = (side as u64 + 1, (self.ends() - side) as u64);
         let process = Some(std::process::id());
-        Peer { local_id, id, reach, same_process: true, process, descriptors: reach == Reach::Host }
+        let descriptors = self.attributes.reach == Reach::Host;
+        Peer { local_id, id, reach, same_process: true, process, descriptors }
     }
 }
 

@@ -150,7 +150,7 @@ fn allocated_memory_is_mapped_where_it_can_be(setup: &Setup) {
     let [registered, allocated] = far.regions(&[1; 5000]);
     let read_only = Region::allocate(far.context(), Host, 5000, None, Rights::READ).unwrap();
     assert_eq!(read_only.read(), [0; 5000]);
-    let is_local = !matches!(setup.transport, Transport::Tcp | Transport::Wire);
+    let is_local = !matches!(setup.transport, Transport::Tcp | Transport::Rdma | Transport::Wire);
     let keys = [registered.key(), allocated.key(), allocated.key(), read_only.key()];
     keys.each_ref().map(|key| near.map(key)).iter().for_each(|map| pair.succeed(map));
     let mapped = keys.each_ref().map(|key| key.mapping().map(|span| span.len));

@@ -29,12 +29,27 @@ pub enum Transport {
     SharedMemory,
     SharedMemoryAlone,
     Tcp,
+    Rdma,
     Wire,
 }
 
 impl Transport {
-    const ALL: [Self; 5] =
-        [Self::Myself, Self::SharedMemory, Self::SharedMemoryAlone, Self::Tcp, Self::Wire];
+    const ALL: [Self; 6] = [
+        Self::Myself,
+        Self::SharedMemory,
+        Self::SharedMemoryAlone,
+        Self::Tcp,
+        Self::Rdma,
+        Self::Wire,
+    ];
+
+    /// Why this machine does not have it, if it does not.
+    fn absence(self) -> Option<String> {
+        static NO_RDMA: OnceLock<Option<String>> = OnceLock::new();
+        let no_rdma =
+            || ucr_ib::open(&ucs::Settings::default(), || None).err().map(|it| it.to_string());
+        (self == Self::Rdma).then(|| NO_RDMA.get_or_init(no_rdma).clone())?
+    }
 
     /// Its name here, the `UCX_TLS` that selects it, and the name of its channel.
     pub fn names(self) -> (&'static str, &'static str, &'static str) {
@@ -43,6 +58,7 @@ impl Transport {
             Self::SharedMemory => ("shm_cma", "^tcp", "shm"),
             Self::SharedMemoryAlone => ("shm_alone", "^tcp,cma,cuda_ipc", "shm"),
             Self::Tcp => ("tcp", "tcp", "tcp"),
+            Self::Rdma => ("rdma", "rc", "rc_verbs"),
             Self::Wire => ("wire", "self", "memory"),
         }
     }
@@ -93,6 +109,9 @@ impl Setup {
         for transport in Transport::ALL.into_iter().filter(fits) {
             let plain = Self { transport, forcing: None, kinds: [Host; 2], once: has(Axis::Once) };
             setups.push(plain);
+            if transport.absence().is_some() {
+                continue;
+            }
             if has(Axis::Protocols) {
                 setups.extend(FORCINGS.map(|forcing| Self { forcing: Some(forcing), ..plain }));
             }
@@ -120,7 +139,8 @@ impl Setup {
         if axes.contains(&Axis::Full) && !ucr_test::is_full() {
             return Some("it is long; set UCR_TEST_FULL=1".into());
         }
-        self.has_device().then(|| NO_DEVICE.get_or_init(no_device).clone())?
+        let no_device = || self.has_device().then(|| NO_DEVICE.get_or_init(no_device).clone())?;
+        self.transport.absence().or_else(no_device)
     }
 
     pub fn has_device(&self) -> bool {

@@ -128,13 +128,19 @@ impl TcpChannel {
     }
 }
 
+const SILENT: &str = "the peer's host stopped answering over TCP";
+
+/// Whether a channel ended with `error` because the network went silent, so that its peer may live.
+pub fn is_silence(error: &Error) -> bool {
+    error.to_string().starts_with(SILENT)
+}
+
 #[cold]
 fn describe(cause: io::Error) -> Error {
     match cause.raw_os_error() {
         Some(libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EHOSTDOWN) => error!(
             PeerLost,
-            "the peer's host stopped answering over TCP: {cause}; UCR_NETWORK_TIMEOUT sets how \
-             long it may be silent"
+            "{SILENT}: {cause}; UCR_NETWORK_TIMEOUT sets how long it may be silent"
         ),
         _ => Err::<(), _>(cause).os("use the TCP connection").unwrap_err(),
     }

@@ -7,11 +7,13 @@
 //! # Ok::<(), ucs::Error>(())
 //! ```
 
+mod number;
 mod value;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use number::Count;
 pub use value::{Names, Size, Value};
 
 use crate::log::Level;
@@ -70,7 +72,8 @@ macro_rules! settings {
 settings! {
     /// The transports that may be used. `ucr info` lists their names.
     transports: Names = "UCX_TLS", "all";
-    /// The network interfaces on which other hosts may reach this one.
+    /// The network interfaces on which other hosts may reach this one, and the RDMA ports, such as
+    /// `mlx5_0:1`, in the order in which they are paired with a peer's.
     net_devices: Names = "UCX_NET_DEVICES", "all";
     /// Messages of at least this size wait for the receiver before their data moves. With `auto`
     /// the size follows from the transport's cost.
@@ -97,6 +100,44 @@ settings! {
     socket_directory: Option<PathBuf> = "UCR_SOCKET_DIR", "";
     /// The most GPU memory of other processes that is kept mapped between transfers.
     cuda_mapping_cache: Size = "UCR_CUDA_MAPPING_CACHE", "16G";
+    /// The most RDMA ports that are used. Long transfers are striped over them, and each stands in
+    /// for the others.
+    ib_rails: Count<1, 8> = "UCX_MAX_RNDV_RAILS", "2";
+    /// Which of an RDMA port's addresses is used. With `auto` on RoCE it is a v2 address, routable
+    /// and IPv4 if there is one.
+    ib_gid_index: Option<u8> = "UCX_IB_GID_INDEX", "auto";
+    /// The InfiniBand service level, at most 15. With `auto` it is 0.
+    ib_service_level: Option<u8> = "UCX_IB_SL", "auto";
+    /// The traffic class of RoCE and routed InfiniBand packets. With `auto` it is 0.
+    ib_traffic_class: Option<u8> = "UCX_IB_TRAFFIC_CLASS", "auto";
+    /// How long an adapter waits for an acknowledgement. After seven tries the path counts as failed.
+    ib_timeout: Duration = "UCX_RC_TIMEOUT", "250ms";
+    /// The longest packet, its 24-byte head included, that is copied into its work request. Beyond
+    /// 256 bytes or the adapter's limit it has no effect.
+    ib_inline: Size = "UCR_IB_INLINE", "220";
+    /// Whether connections share their receive buffers. Otherwise each has 32 on every port.
+    ib_shared_receives: bool = "UCR_IB_SHARED_RECEIVES", "y";
+    /// How many shared receive buffers of 16 KiB each RDMA port has.
+    ib_receive_buffers: Count<32, 16384> = "UCR_IB_RECEIVE_BUFFERS", "512";
+    /// How many queue pairs on each RDMA port carry the transfers to one peer.
+    ib_queue_pairs: Count<1, 16> = "UCR_IB_QUEUE_PAIRS", "1";
+    /// Whether each transfer is split over those queue pairs. Otherwise they take transfers in turn.
+    ib_split: bool = "UCR_IB_SPLIT", "n";
+    /// Whether a rendezvous is an RDMA write by the sender. Otherwise it is a read by the receiver.
+    ib_rendezvous_writes: bool = "UCR_IB_RENDEZVOUS_WRITES", "n";
+    /// Above this size, the data of such a write and its completion notice are separate work
+    /// requests, so that the fabric may route the data adaptively.
+    ib_adaptive_threshold: Size = "UCR_IB_ADAPTIVE_THRESHOLD", "8192";
+    /// The most memory that stays registered with RDMA adapters between transfers.
+    ib_cache: Size = "UCR_IB_CACHE", "4G";
+    /// How long a buffer that was sent stays open to RDMA reads, in case it is sent again.
+    ib_linger: Duration = "UCR_IB_LINGER", "100ms";
+    /// Whether this process's memory takes hardware atomics even if they are atomic only within one
+    /// adapter. Every atomic on a word must then be a 64-bit add or compare-and-swap over RDMA.
+    ib_adapter_atomics: bool = "UCR_IB_ADAPTER_ATOMICS", "n";
+    /// Whether RDMA adapters are given GPU memory to read and write. With `try` they are if they take
+    /// dma-bufs or a peer-memory module is loaded. Memory that they refuse is staged through the host.
+    ib_gpu_direct: Option<bool> = "UCX_IB_GPU_DIRECT_RDMA", "try";
 }
 
 impl Settings {

@@ -1,0 +1,333 @@
+//! The channel: frames over the first rail that works, with the control socket behind it.
+//!
+//! It starts on the socket, where the ends swap their queue pairs' addresses, and moves to a rail
+//! once a full-sized packet has crossed it. When a path fails, what it had in flight is sent again
+//! on the next. The socket's hang-up stays the peer's death notice.
+
+mod drive;
+mod packet;
+mod path;
+mod socket;
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use ucs::os::Poller;
+use ucs::{Error, Result, Span};
+use uct::{Channel, Frame, Header, Sent};
+use zerocopy::IntoBytes;
+
+use self::packet::{FIRST_WINDOW, FRAME, HEAD, HELLO, Head, Home, Inbox, MAX_WINDOW};
+use self::path::{Path, State};
+use self::socket::SocketPath;
+use crate::fabric::Fabric;
+use crate::verbs::{CHAIN, Completion};
+
+/// This many frames of a burst are posted as they come, and the rest in chains.
+const UNCHAINED: usize = 8;
+/// How often the rails ask after a peer whose socket has gone silent.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+/// The poller's token for the socket. A rail's is its number.
+const SOCKET: u64 = u64::MAX;
+
+pub struct RcChannel {
+    /// By rail. One that never connected is `None`.
+    paths: Vec<Option<Path>>,
+    /// The first path that is proven.
+    active: Option<usize>,
+    /// A bit for each rail that is missing or has failed, and why the last one did.
+    dead: u8,
+    cause: Option<Error>,
+    socket: SocketPath,
+    falls_back: bool,
+    /// Whether the peer's endpoints have come, and whether every path is proven or dead.
+    connected: bool,
+    settled: bool,
+
+    /// How many frames have been accepted, and how many the peer has room for.
+    sent: u64,
+    limit: u64,
+    /// All frames up to this count have left, and this is the last that was held.
+    left: u64,
+    held: u64,
+    burst: usize,
+    /// Frames that wait for a path. No others are accepted meanwhile.
+    backlog: VecDeque<Vec<u8>>,
+    /// The room that was reserved, and its path; without one it lies in `draft`.
+    reserved: (Span, Option<usize>),
+    draft: Vec<u8>,
+
+    inbox: Inbox,
+    window: u8,
+    /// What the peer was last told has been consumed, and whether it must be told the state anyway.
+    announced: u64,
+    owes_state: bool,
+    /// What holds the frame that the caller is reading.
+    lent: Option<Home>,
+    completions: Vec<Completion>,
+
+    failure: Option<Error>,
+    /// Whether the failure has been reported, or only the socket's close remains.
+    finished: bool,
+    poller: Poller,
+    fabric: Arc<Fabric>,
+}
+
+impl RcChannel {
+    pub fn new(fabric: Arc<Fabric>, socket: Box<dyn Channel>, falls_back: bool) -> Result<Self> {
+        let (poller, mut paths, mut cause) = (Poller::new()?, Vec::new(), None);
+        socket.descriptor().map(|it| poller.watch(it, SOCKET, true)).transpose()?;
+        let (mut dead, mut window, mut endpoints) = (u8::MAX, MAX_WINDOW, Vec::new());
+        for (index, rail) in fabric.rails.iter().enumerate() {
+            let path = Path::new(rail, &fabric.settings).and_then(|path| {
+                let events = path.pair.descriptor();
+                events.map(|it| poller.watch(it, index as u64, false)).transpose()?;
+                (dead, window) = (dead & !(1 << index), window.min(path.window()));
+                Ok(path)
+            });
+            endpoints.push(path.as_ref().map(|path| path.pair.endpoint).unwrap_or_default());
+            paths.push(path.map_err(|error| cause = Some(error.context(&rail.port.name))).ok());
+        }
+        let mut channel = Self {
+            paths,
+            active: None,
+            dead,
+            cause,
+            socket: SocketPath::new(socket),
+            falls_back,
+            connected: false,
+            settled: false,
+            sent: 0,
+            limit: FIRST_WINDOW.into(),
+            left: 0,
+            held: 0,
+            burst: 0,
+            backlog: VecDeque::new(),
+            reserved: (Span::EMPTY, None),
+            draft: Vec::new(),
+            inbox: Inbox::default(),
+            window,
+            announced: 0,
+            owes_state: false,
+            lent: None,
+            completions: Vec::new(),
+            failure: None,
+            finished: false,
+            poller,
+            fabric,
+        };
+        let hello = channel.head(HELLO, Header::default());
+        channel.socket.send(&[hello.as_bytes(), endpoints.as_bytes()].concat());
+        channel.review();
+        Ok(channel)
+    }
+
+    /// The head of the next packet.
+    #[inline]
+    fn head(&mut self, kind: u8, Header { code, word }: Header) -> Head {
+        self.announced = self.inbox.consumed;
+        let (sequence, consumed) = (self.sent as u32, self.announced as u32);
+        let (window, connected, dead) = (self.window, self.connected.into(), self.dead);
+        Head { word, code, sequence, consumed, window, kind, connected, dead }
+    }
+
+    #[inline]
+    fn has_room(&self) -> bool {
+        self.sent < self.limit
+            && self.backlog.is_empty()
+            && !self.socket.is_stalled()
+            && self.active.is_none_or(|rail| self.paths[rail].as_ref().is_some_and(Path::has_room))
+    }
+
+    /// Brings `left` up to date, and returns whether every frame has.
+    #[inline]
+    fn count_left(&mut self) -> bool {
+        let waiting = !self.backlog.is_empty()
+            || self.socket.is_stalled()
+            || self.paths.iter().flatten().any(|path| path.unposted > 0);
+        if !waiting || self.failure.is_some() {
+            self.left = self.sent;
+        }
+        self.left == self.sent
+    }
+
+    #[inline]
+    fn end_loan(&mut self) {
+        if let Some(home) = self.lent.take() {
+            self.vacate(home);
+        }
+    }
+}
+
+impl Channel for RcChannel {
+    unsafe fn send(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
+        let Some(room) = self.reserve(prefix.len() + payload.len) else { return Sent::Full };
+        // SAFETY: the payload is readable, and the two fill the room.
+        unsafe {
+            Span::from(prefix).copy_to(room);
+            payload.copy_to(room.skip(prefix.len()));
+            self.commit(header, room.len)
+        }
+    }
+
+    #[inline]
+    fn reserve(&mut self, len: usize) -> Option<Span> {
+        assert!(len <= uct::WHOLE_FRAME, "a frame of {len} bytes is too long");
+        if !self.has_room() {
+            self.socket.has_news |= self.sent == self.limit;
+            self.drive();
+            if !self.has_room() && self.failure.is_none() {
+                return None;
+            }
+        }
+        let path = self.active.and_then(|rail| self.paths[rail].as_mut());
+        self.reserved = match path.map(|path| path.reserve(HEAD + len)) {
+            Some(Ok(room)) => (room, self.active),
+            _ => {
+                self.draft = vec![0; HEAD + len];
+                (self.draft.as_mut_slice().into(), None)
+            }
+        };
+        Some(self.reserved.0.skip(HEAD))
+    }
+
+    #[inline]
+    unsafe fn commit(&mut self, header: Header, len: usize) -> Sent {
+        let (head, (room, rail)) = (self.head(FRAME, header), self.reserved);
+        // SAFETY: the room was reserved with space for the head.
+        unsafe { Span::from(head.as_bytes()).copy_to(room) };
+        (self.sent, self.burst) = (self.sent + 1, self.burst + 1);
+        if let Some(rail) = rail
+            && let Some(path) = &mut self.paths[rail]
+        {
+            path.commit(HEAD + len);
+            if self.burst <= UNCHAINED || path.unposted == CHAIN {
+                self.post(rail, false);
+            }
+        } else if self.failure.is_none() {
+            self.draft.truncate(HEAD + len);
+            self.backlog.push_back(std::mem::take(&mut self.draft));
+            self.drive();
+        }
+        if self.count_left() {
+            return Sent::Left;
+        }
+        self.held = self.sent;
+        Sent::Held(self.held)
+    }
+
+    fn flush(&mut self) -> u64 {
+        self.burst = 0;
+        if self.left < self.sent || !self.settled {
+            self.drive();
+            self.count_left();
+        }
+        self.left.min(self.held)
+    }
+
+    fn receive(&mut self) -> Result<Option<Frame>> {
+        self.end_loan();
+        if !self.inbox.is_ready() && !self.finished {
+            self.drive();
+        }
+        let Some(frame) = self.inbox.next() else {
+            self.finished = self.failure.is_some();
+            return self.failure.clone().map_or(Ok(None), Err);
+        };
+        self.lent = Some(frame.home);
+        if self.inbox.consumed - self.announced >= u64::from(self.window / 2) {
+            self.owes_state = true;
+            self.pump();
+        }
+        Ok(Some(Frame { header: frame.header, payload: frame.payload, more: 0 }))
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.as_fd())
+    }
+
+    fn notified(&mut self) {
+        for token in self.poller.ready() {
+            match self.paths.get(token as usize) {
+                Some(path) => path.iter().for_each(|path| path.pair.take_events()),
+                None => self.socket.has_news = true,
+            }
+        }
+    }
+
+    fn arm(&mut self, blocked: bool) -> bool {
+        self.end_loan();
+        let was_held = self.left < self.sent;
+        self.notified();
+        for rail in 0..self.paths.len() {
+            if let Some(Err(cause)) = self.paths[rail].as_ref().map(|path| path.pair.arm()) {
+                self.lose(rail, Some(cause));
+            }
+        }
+        let dead = self.dead;
+        self.drive();
+        let stalled = self.socket.is_stalled();
+        self.socket.has_news = !self.socket.ended && !self.socket.channel.arm(stalled);
+        let unblocked = self.count_left() && (was_held || self.has_room());
+        !(self.socket.has_news
+            || self.inbox.is_ready()
+            || self.failure.is_some()
+            || self.dead != dead
+            || (blocked && unblocked))
+    }
+
+    fn trim(&mut self, now: Instant) -> Option<Instant> {
+        self.paths.iter_mut().flatten().for_each(Path::trim);
+        if self.failure.is_some() {
+            None
+        } else if self.socket.ended {
+            self.ask_every_path();
+            Some(now + HEARTBEAT)
+        } else {
+            self.socket.channel.trim(now)
+        }
+    }
+
+    fn close(&mut self) -> Poll<()> {
+        self.end_loan();
+        if !self.finished {
+            self.socket.has_news = true;
+            self.drive();
+            while let Some(frame) = self.inbox.next() {
+                self.vacate(frame.home);
+            }
+            for rail in 0..self.paths.len() {
+                if self.paths[rail].as_ref().is_some_and(Path::ends_in_silence) {
+                    self.send_state(rail, HEAD);
+                }
+            }
+            let in_flight = |path: &Path| path.state == State::Proven && !path.is_idle();
+            if self.failure.is_none()
+                && (!self.count_left()
+                    || !self.backlog.is_empty()
+                    || self.paths.iter().flatten().any(in_flight))
+            {
+                return Poll::Pending;
+            }
+            self.finished = true;
+        }
+        if self.socket.ended { Poll::Ready(()) } else { self.socket.channel.close() }
+    }
+}
+
+impl Drop for RcChannel {
+    fn drop(&mut self) {
+        // Without a close, the socket takes what it can of the frames that are still in flight.
+        if !self.finished && self.failure.is_none() {
+            self.poll_paths();
+            for packet in self.paths.iter_mut().flatten().flat_map(Path::stop) {
+                self.socket.send(&packet);
+            }
+        }
+        self.end_loan();
+        std::mem::take(&mut self.inbox).into_frames().for_each(|frame| self.vacate(frame.home));
+    }
+}

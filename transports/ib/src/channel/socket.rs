@@ -1,0 +1,67 @@
+//! The control socket as a path. It carries the wire-up, the frames sent before that is over, and,
+//! where TCP is allowed, all of them once the rails have failed.
+
+use std::collections::VecDeque;
+
+use ucs::{Result, Span};
+use uct::{Channel, Header, Sent};
+
+pub struct SocketPath {
+    pub channel: Box<dyn Channel>,
+    /// Whether it may have input.
+    pub has_news: bool,
+    /// Whether it has ended. After mere silence the rails go on without it.
+    pub ended: bool,
+    /// The number of the packet that the kernel has not taken, if there is one.
+    held: Option<u64>,
+    /// The frames that the peer is not known to have, by number, in case the socket goes silent.
+    pub unconfirmed: VecDeque<(u64, Vec<u8>)>,
+    arriving: Vec<u8>,
+}
+
+impl SocketPath {
+    pub fn new(channel: Box<dyn Channel>) -> Self {
+        let (unconfirmed, arriving) = Default::default();
+        Self { channel, has_news: true, ended: false, held: None, unconfirmed, arriving }
+    }
+
+    /// Whether a packet waits for the kernel.
+    #[inline]
+    pub fn is_stalled(&self) -> bool {
+        self.held.is_some() && !self.ended
+    }
+
+    pub fn flush(&mut self) {
+        let left = self.channel.flush();
+        self.held.take_if(|held| *held <= left);
+    }
+
+    /// Sends a packet, unless it is stalled or has ended.
+    pub fn send(&mut self, packet: &[u8]) -> bool {
+        let usable = !self.is_stalled() && !self.ended;
+        let Some(room) = usable.then(|| self.channel.reserve(packet.len())).flatten() else {
+            return false;
+        };
+        // SAFETY: the room was just reserved, and is filled before it is committed.
+        let sent = unsafe {
+            Span::from(packet).copy_to(room);
+            self.channel.commit(Header::default(), packet.len())
+        };
+        if let Sent::Held(number) = sent {
+            self.held = Some(number);
+        }
+        self.flush();
+        true
+    }
+
+    pub fn receive(&mut self) -> Result<Option<Vec<u8>>> {
+        while let Some(piece) = self.channel.receive()? {
+            // SAFETY: the piece is readable until the next call.
+            unsafe { piece.payload.append_to(&mut self.arriving) };
+            if piece.more == 0 {
+                return Ok(Some(std::mem::take(&mut self.arriving)));
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,64 @@
+//! The InfiniBand and RoCE transport, on reliable-connected queue pairs.
+//!
+//! Its channel sends frames through registered buffers, and its mover reads and writes the
+//! application's own. Each has its own queue pairs, so a long transfer never holds up a short
+//! message. Without the `verbs` feature the crate only explains its absence.
+
+#[cfg(feature = "verbs")]
+mod buffers;
+#[cfg(feature = "verbs")]
+mod cache;
+#[cfg(feature = "verbs")]
+mod channel;
+#[cfg(feature = "verbs")]
+mod counters;
+#[cfg(feature = "verbs")]
+mod fabric;
+#[cfg(feature = "verbs")]
+mod mover;
+#[cfg(feature = "verbs")]
+mod transport;
+#[cfg(feature = "verbs")]
+mod verbs;
+
+use std::sync::{Arc, Once};
+
+use ucs::{ErrorKind, Result, Settings, error, log};
+use uct::{Device, Transport};
+
+/// The transport's name, and UCX's other names for the same thing.
+const NAMES: [&str; 4] = ["rc_verbs", "rc", "rc_v", "ib"];
+
+/// UCX's other transports for these adapters. Asking for one selects this transport, and leaving one
+/// out does not.
+const RELATIVES: [&str; 10] =
+    ["rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "ud", "ud_v", "ud_verbs", "ud_x", "ud_mlx5"];
+
+/// Opens the ports that `settings` select, or says why none can be used. `gpu` is asked for the
+/// device whose memory the adapters may be able to reach.
+#[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
+pub fn open(
+    settings: &Settings,
+    gpu: impl FnOnce() -> Option<Arc<dyn Device>>,
+) -> Result<Arc<dyn Transport>> {
+    let names = &settings.transports;
+    let by_relative = !names.excluded && names.allows(&RELATIVES);
+    if !names.allows(&NAMES) && !by_relative {
+        return Err(error!(Unsupported, "UCX_TLS={names} leaves it out"));
+    }
+    if !std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut it| it.next().is_some()) {
+        return Err(error!(Unsupported, "this host has no RDMA device"));
+    }
+    #[cfg(feature = "verbs")]
+    let opened =
+        transport::open(settings, gpu(), if by_relative { &RELATIVES } else { &NAMES[1..] });
+    #[cfg(not(feature = "verbs"))]
+    let opened: Result<_> =
+        Err(error!(Unsupported, "this UCR was built without the Cargo feature `ib`"));
+    // Ports that are down or left out are no fault, and any other cause is a slow path by accident.
+    if let Some(reason) = opened.as_ref().err().filter(|it| it.kind() != ErrorKind::Unreachable) {
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| log!(Warn, "this host's RDMA devices are not used: {reason}"));
+    }
+    opened
+}

@@ -1,0 +1,216 @@
+//! A mover's queue pairs: making each on first use, proving it, giving it up and making it again.
+//!
+//! Either end opens a lane, and the other answers in kind. A lane carries data once a probe has
+//! crossed it. Its generation tells a new queue pair from the one that it replaces.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use ucs::{Error, Result, Span, error, log};
+use uct::Report;
+
+use super::RdmaMover;
+use super::notice::{LaneName, Notice, Opening};
+use super::transfer::Piece;
+use crate::fabric::MAX_PAIRS;
+use crate::verbs::{Completion, Operation, QueuePair, Receiving, Remote, Shape, Work};
+
+const DEPTH: usize = 64;
+/// Receives for immediates. They have no buffer.
+const RECEIVES: usize = 64;
+/// How long a lane that has failed is left alone. It doubles with each failure in a row.
+const FIRST_REST: Duration = Duration::from_secs(1);
+const LONGEST_REST: Duration = Duration::from_secs(600);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Opened,
+    Connected,
+    Probing,
+    Proven,
+    Dead(Instant),
+}
+
+pub struct Lane {
+    pub name: LaneName,
+    pub state: State,
+    /// `None` while it is dead.
+    pub pair: Option<QueuePair>,
+    /// Oldest first. The first `posted` are in flight.
+    pub pieces: VecDeque<Piece>,
+    pub posted: usize,
+    rest: Duration,
+}
+
+impl Lane {
+    /// Whether it is being made for the first time, so that transfers should wait for it.
+    pub fn is_awaited(&self) -> bool {
+        self.name.generation == 1 && !matches!(self.state, State::Proven | State::Dead(_))
+    }
+}
+
+impl RdmaMover {
+    fn lane_for(&mut self, rail: u8, number: u8) -> usize {
+        let is_it = |lane: &Lane| (lane.name.rail, lane.name.number) == (rail, number);
+        self.lanes.iter().position(is_it).unwrap_or_else(|| {
+            let (name, state) =
+                (LaneName { rail, number, generation: 0 }, State::Dead(Instant::now()));
+            let pieces = VecDeque::new();
+            self.lanes.push(Lane { name, state, pair: None, pieces, posted: 0, rest: FIRST_REST });
+            self.lanes.len() - 1
+        })
+    }
+
+    /// Opens the lanes that the settings ask for and that are not resting.
+    pub(super) fn open_lanes(&mut self, reports: &mut Vec<Report>) {
+        for rail in 0..self.fabric.rails.len() as u8 {
+            for number in 0..self.fabric.settings.ib_queue_pairs.0 as u8 {
+                let index = self.lane_for(rail, number);
+                let Lane { name, state, .. } = self.lanes[index];
+                if matches!(state, State::Dead(until) if until <= Instant::now()) {
+                    self.open(index, name.generation.wrapping_add(1), reports);
+                }
+            }
+        }
+    }
+
+    fn open(&mut self, index: usize, generation: u32, reports: &mut Vec<Report>) {
+        let (lane, inline) = (&mut self.lanes[index], self.fabric.settings.ib_inline.0.min(256));
+        (lane.name.generation, lane.state) = (generation, State::Opened);
+        let receiving = Receiving::Own(RECEIVES);
+        let shape = Shape { sends: DEPTH, receiving, inline, one_sided: true, sleeps: false };
+        let port = self.fabric.rails[usize::from(lane.name.rail)].live_port();
+        let made = port.and_then(|port| QueuePair::new(port, shape)).and_then(|pair| {
+            let opening = Opening { name: lane.name, endpoint: pair.endpoint };
+            await_immediates(lane.pair.insert(pair), RECEIVES)?;
+            reports.push(Notice::Opened(opening).report());
+            Ok(())
+        });
+        made.unwrap_or_else(|cause| self.lose(index, cause, true, reports));
+    }
+
+    pub(super) fn on_opened(
+        &mut self,
+        Opening { name, endpoint }: Opening,
+        reports: &mut Vec<Report>,
+    ) {
+        if usize::from(name.rail) >= self.fabric.rails.len()
+            || usize::from(name.number) >= MAX_PAIRS
+        {
+            return reports.push(Notice::Closed(name).report());
+        }
+        let index = self.lane_for(name.rail, name.number);
+        if name.generation > self.lanes[index].name.generation {
+            self.lose(index, error!(Unreachable, "the peer has replaced it"), false, reports);
+            self.open(index, name.generation, reports);
+        }
+        let lane = &mut self.lanes[index];
+        if let (Some(pair), State::Opened, true) =
+            (&lane.pair, lane.state, name.generation == lane.name.generation)
+        {
+            lane.state = State::Connected;
+            match pair.connect(endpoint, &self.fabric.settings) {
+                Ok(()) => reports.push(Notice::Ready(name).report()),
+                Err(cause) => self.lose(index, cause, true, reports),
+            }
+        }
+    }
+
+    fn named(&self, name: LaneName) -> Option<usize> {
+        let parts = |name: LaneName| (name.rail, name.number, name.generation);
+        self.lanes.iter().position(|lane| parts(lane.name) == parts(name))
+    }
+
+    pub(super) fn on_ready(&mut self, name: LaneName, reports: &mut Vec<Report>) {
+        let Some(index) = self.named(name) else { return };
+        let lane = &mut self.lanes[index];
+        let (Some(pair), State::Connected) = (&mut lane.pair, lane.state) else { return };
+        lane.state = State::Probing;
+        let operation = Operation::Write(Remote::default());
+        let probe = Work { operation, local: Span::EMPTY, key: None, signalled: true };
+        // SAFETY: a write of no bytes touches no memory, and needs no key.
+        if let Err(cause) = unsafe { pair.post([probe].into_iter()) } {
+            self.lose(index, cause, true, reports);
+        }
+    }
+
+    pub(super) fn on_closed(&mut self, name: LaneName, reports: &mut Vec<Report>) {
+        if let Some(index) = self.named(name) {
+            self.lose(index, error!(Unreachable, "the peer cannot use it"), false, reports);
+        }
+    }
+
+    /// Takes in a lane's completions, and returns whether there were any.
+    pub(super) fn poll(&mut self, index: usize, reports: &mut Vec<Report>) -> bool {
+        let mut completions = std::mem::take(&mut self.completions);
+        if let Some(pair) = &mut self.lanes[index].pair {
+            while pair.poll(&mut completions) {}
+        }
+        let (worked, mut failure) = (!completions.is_empty(), None);
+        for completion in completions.drain(..) {
+            let lane = &mut self.lanes[index];
+            match completion {
+                Completion::Received { immediate, .. } => {
+                    failure =
+                        failure.or(lane.pair.as_ref().and_then(|it| await_immediates(it, 1).err()));
+                    self.on_immediate(immediate, reports);
+                }
+                _ if failure.is_some() => {}
+                Completion::Done(_) if lane.state == State::Probing => {
+                    (lane.state, lane.rest) = (State::Proven, FIRST_REST);
+                    self.fabric.counters.proven_paths.add(1);
+                }
+                Completion::Done(count) => self.retire(index, count, reports),
+                Completion::Failed { done, refused, cause, .. } => {
+                    self.retire(index, done, reports);
+                    // The peer would refuse it on any other lane too.
+                    if let Some(piece) = self.lanes[index].pieces.front_mut() {
+                        piece.is_refused = refused;
+                    }
+                    failure = Some(cause);
+                }
+            }
+        }
+        self.completions = completions;
+        failure.into_iter().for_each(|cause| self.lose(index, cause, true, reports));
+        worked
+    }
+
+    /// Gives up a lane, and finds its pieces another. The peer is told if the cause was found `here`.
+    #[cold]
+    pub(super) fn lose(
+        &mut self,
+        index: usize,
+        cause: Error,
+        here: bool,
+        reports: &mut Vec<Report>,
+    ) {
+        let lane = &mut self.lanes[index];
+        if matches!(lane.state, State::Dead(_)) {
+            return;
+        }
+        let rail = &self.fabric.rails[usize::from(lane.name.rail)];
+        let cause = self.cause.insert(cause.context(&rail.port.name)).clone();
+        if lane.state == State::Proven || (here && lane.name.generation == 1) {
+            log!(Warn, "transfers to a peer have lost their path over {cause}");
+            self.fabric.counters.failed_paths.add(1);
+        }
+        reports.extend(here.then(|| Notice::Closed(lane.name).report()));
+        lane.state = State::Dead(Instant::now() + lane.rest);
+        lane.rest = (2 * lane.rest).min(LONGEST_REST);
+        // The peer takes a write that was acknowledged for done, so its immediate must be seen.
+        lane.pair.iter().for_each(QueuePair::stop);
+        self.poll(index, reports);
+        let lane = &mut self.lanes[index];
+        lane.pair = None;
+        let (rail, posted) = (lane.name.rail.into(), std::mem::take(&mut lane.posted));
+        for (place, piece) in std::mem::take(&mut lane.pieces).into_iter().enumerate() {
+            self.rescue(piece, rail, place < posted, &cause, reports);
+        }
+    }
+}
+
+fn await_immediates(pair: &QueuePair, count: usize) -> Result<()> {
+    // SAFETY: the receives have no buffer.
+    unsafe { pair.receive(std::iter::repeat_n((0, Span::EMPTY), count), 0) }
+}

@@ -1,0 +1,72 @@
+//! What the two ends of a mover tell each other through the connection's channel.
+
+use ucs::{Result, error};
+use uct::Report;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::grant::Key;
+use crate::verbs::Endpoint;
+
+/// One making of one lane.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct LaneName {
+    pub rail: u8,
+    pub number: u8,
+    pub generation: u32,
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Opening {
+    pub name: LaneName,
+    pub endpoint: Endpoint,
+}
+
+/// A receiver's request to have part of an offer written to it.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Order {
+    pub offer: u64,
+    pub offset: u64,
+    /// What the writes' immediates name it by.
+    pub ticket: u32,
+    pub to: Key,
+}
+
+macro_rules! notices {
+    ($($(#[$doc:meta])* $name:ident($body:ty) = $code:literal,)+) => {
+        pub enum Notice {
+            $($(#[$doc])* $name($body),)+
+        }
+
+        impl Notice {
+            pub fn report(&self) -> Report {
+                let bytes = match self {
+                    $(Self::$name(body) => [&[$code], body.as_bytes()].concat(),)+
+                };
+                Report::Notice(bytes, None)
+            }
+
+            pub fn read(bytes: &[u8]) -> Result<Self> {
+                let notice = match bytes {
+                    $([$code, body @ ..] => <$body>::read_from_bytes(body).ok().map(Self::$name),)+
+                    _ => None,
+                };
+                notice.ok_or_else(|| error!(Protocol, "the peer sent a notice that rc_verbs does not know"))
+            }
+        }
+    };
+}
+
+notices! {
+    /// The sender has made this lane's queue pair.
+    Opened(Opening) = 1,
+    /// It has connected that to the receiver's.
+    Ready(LaneName) = 2,
+    /// It has given the lane up, or cannot make it.
+    Closed(LaneName) = 3,
+    Write(Order) = 4,
+    /// The order with this ticket has failed, and none of its writes is in flight.
+    Unwritten(u32) = 5,
+}

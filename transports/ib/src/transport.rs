@@ -1,0 +1,139 @@
+//! The transport, and its thread, which hears of ports that change and of memory that is unmapped.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use ucr_tcp::Tcp;
+use ucs::os::{self, Event, Poller};
+use ucs::{MemoryKind, Result, Settings, error};
+use uct::{
+    Attributes, Buffer, Capabilities, Channel, Control, Cost, Device, Exposure, Mover, Peer, Reach,
+    Transport, WHOLE_FRAME,
+};
+
+use crate::channel::RcChannel;
+use crate::fabric::Fabric;
+use crate::mover::{Grant, RdmaMover};
+
+/// How long a control socket that may carry no data stays silent before the rails are asked instead.
+const SOCKET_SILENCE: Duration = Duration::from_secs(5);
+
+/// How often the cache asks whether its GPU memory has been freed.
+const GPU_LOOK: Duration = Duration::from_secs(1);
+
+const STOP: u64 = 0;
+const NEWS: u64 = 1;
+
+struct Verbs {
+    attributes: Attributes,
+    fabric: Arc<Fabric>,
+    tcp: Tcp,
+    /// Whether the control socket may carry a connection's data once its rails have failed.
+    falls_back: bool,
+    stop: Event,
+    thread: Option<JoinHandle<()>>,
+    forks: u32,
+}
+
+pub fn open(
+    settings: &Settings,
+    gpu: Option<Arc<dyn Device>>,
+    aliases: &'static [&'static str],
+) -> Result<Arc<dyn Transport>> {
+    let (fabric, stop, poller) =
+        (Arc::new(Fabric::open(settings, gpu)?), Event::new()?, Poller::new()?);
+    poller.watch(&stop, STOP, false)?;
+    let mut devices: Vec<_> = fabric.rails.iter().map(|rail| &rail.port.device).collect();
+    devices.sort_by_key(|device| &device.name);
+    devices.dedup_by_key(|device| &device.name);
+    for source in devices.iter().map(|device| device.events()).chain(fabric.cache.changes()) {
+        poller.watch(source, NEWS, false)?;
+    }
+    let watched = fabric.clone();
+    let thread = os::thread::spawn("ucr-ib", move || {
+        while poller.ready().all(|token| token != STOP) {
+            watched.take_events();
+            watched.cache.drop_stale();
+            let next_look = watched.cache.gpu.as_ref().map(|_| Instant::now() + GPU_LOOK);
+            os::sleep_on(&[poller.as_fd()], next_look);
+        }
+    })?;
+    let falls_back = settings.transports.allows(&["tcp"]);
+    let mut for_socket = settings.clone();
+    if !falls_back {
+        for_socket.network_timeout = settings.network_timeout.min(SOCKET_SILENCE);
+    }
+    let rate: f64 = fabric.rails.iter().map(|rail| rail.port.rate).sum();
+    let attributes = Attributes {
+        name: crate::NAMES[0],
+        aliases,
+        capabilities: Capabilities::CHANNEL | Capabilities::MOVER | Capabilities::ONE_SIDED,
+        reach: Reach::Network,
+        memory: match fabric.cache.gpu {
+            Some(_) => &[MemoryKind::Host, MemoryKind::Cuda],
+            None => &[MemoryKind::Host],
+        },
+        cost: Cost { latency: 900.0, overhead: 100.0, bandwidth: rate.max(1.0) / 8.0 },
+        max_frame: WHOLE_FRAME,
+        fragment: WHOLE_FRAME,
+    };
+    let (tcp, thread, forks) = (Tcp::new(&for_socket), Some(thread), os::fork_generation());
+    Ok(Arc::new(Verbs { attributes, fabric, tcp, falls_back, stop, thread, forks }))
+}
+
+impl Transport for Verbs {
+    fn attributes(&self) -> &Attributes {
+        &self.attributes
+    }
+
+    fn describe(&self) -> Result<Vec<String>> {
+        Ok(self.fabric.description.iter().cloned().chain([self.fabric.cache.describe()]).collect())
+    }
+
+    fn counters(&self) -> Vec<(String, u64)> {
+        let mut counters = self.fabric.counters.list();
+        counters.push(("cached_bytes".into(), self.fabric.cache.bytes() as u64));
+        for rail in &self.fabric.rails {
+            let used = rail.bytes.iter().enumerate().filter(|(_, bytes)| bytes.get() > 0);
+            counters.extend(
+                used.map(|(pair, bytes)| (format!("bytes/{}/{pair}", rail.port.name), bytes.get())),
+            );
+        }
+        counters
+    }
+
+    fn channel(&self, control: Control) -> Result<Box<dyn Channel>> {
+        let socket = self.tcp.channel(control)?;
+        Ok(Box::new(RcChannel::new(self.fabric.clone(), socket, self.falls_back)?))
+    }
+
+    fn mover(&self, peer: &Peer) -> Result<Box<dyn Mover>> {
+        if peer.reach == Reach::Worker || peer.descriptors {
+            return Err(error!(Unsupported, "the peer is reached through memory"));
+        }
+        Ok(Box::new(RdmaMover::new(self.fabric.clone())))
+    }
+
+    unsafe fn expose(&self, buffer: Buffer, read: bool, write: bool) -> Result<Box<dyn Exposure>> {
+        if buffer.kind != MemoryKind::Host {
+            return Err(error!(Unsupported, "only its owner can make writes visible to a GPU"));
+        }
+        // SAFETY: passed on to the caller.
+        Ok(Box::new(unsafe { Grant::lasting(&self.fabric, buffer, read, write) }?))
+    }
+}
+
+impl Drop for Verbs {
+    fn drop(&mut self) {
+        let thread = self.thread.take();
+        if self.forks != os::fork_generation() {
+            // The thread is the parent's.
+            return std::mem::forget(thread);
+        }
+        self.stop.set();
+        // A panic there has been reported already.
+        thread.into_iter().for_each(|thread| _ = thread.join());
+    }
+}

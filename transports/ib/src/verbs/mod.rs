@@ -1,0 +1,15 @@
+//! Owning wrappers over libibverbs. No other module names a type of rdma-sys.
+//!
+//! The control calls are looked up at run time, and posting and polling go through the device's own
+//! table of functions, so nothing here links to the library.
+
+mod device;
+mod library;
+mod port;
+mod queue_pair;
+mod work;
+
+pub use device::{Access, Device, PortEvent, Region, SharedQueue, Window};
+pub use port::{Address, Port, discover};
+pub use queue_pair::{Endpoint, QueuePair, Receiving, Shape};
+pub use work::{CHAIN, Completion, Operation, Remote, Work};

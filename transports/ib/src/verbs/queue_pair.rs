@@ -1,0 +1,318 @@
+//! A reliable-connected queue pair with a completion queue of its own.
+//!
+//! It counts its own work, so the send queue cannot overrun however the device has rounded its
+//! size, and the completion queue has an entry for every request and every receive.
+
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use rdma_sys::*;
+use ucs::{Result, Settings, Span, error};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::device::set_nonblocking;
+use super::library::{Owned, check, text, zeroed};
+use super::work::{RECEIVE, post_receives};
+use super::{Access, Address, CHAIN, Completion, Port, Region, SharedQueue, Window, Work};
+
+/// Seven would be one more, but Soft-RoCE reads it as "for ever".
+const RETRIES: u8 = 6;
+/// A receiver that is out of buffers is asked again every 0.64 ms, for ever.
+const NOT_READY_DELAY: u8 = 12;
+const NOT_READY_RETRIES: u8 = 7;
+
+/// Where a queue pair's receives come from.
+#[derive(Clone, Copy)]
+pub enum Receiving<'a> {
+    /// Its own queue, of this depth.
+    Own(usize),
+    /// A queue that outlives it, and the most that it takes from there between two polls.
+    Shared(&'a SharedQueue, usize),
+}
+
+pub struct Shape<'a> {
+    pub sends: usize,
+    pub receiving: Receiving<'a>,
+    /// The most bytes to copy into a request. The device may grant fewer.
+    pub inline: usize,
+    /// Whether the peer may read and write memory through it.
+    pub one_sided: bool,
+    /// Whether it has a descriptor to sleep on.
+    pub sleeps: bool,
+}
+
+/// What a peer needs to connect to a queue pair.
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Endpoint {
+    address: Address,
+    number: u32,
+    first_packet: u32,
+}
+
+/// Once it is dropped, the device touches no memory on its behalf.
+pub struct QueuePair {
+    raw: Owned<ibv_qp>,
+    completions: Owned<ibv_cq>,
+    events: Option<Owned<ibv_comp_channel>>,
+    pub port: Arc<Port>,
+    pub endpoint: Endpoint,
+    pub inline: usize,
+    depth: usize,
+    posted: u64,
+    completed: u64,
+}
+
+impl QueuePair {
+    pub fn new(port: &Arc<Port>, shape: Shape<'_>) -> Result<Self> {
+        let (device, library) = (&port.device, port.device.library);
+        let mut wanted = zeroed!(ibv_qp_init_attr);
+        wanted.qp_type = ibv_qp_type::IBV_QPT_RC;
+        (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (shape.sends as u32, 1);
+        let (Receiving::Own(receives) | Receiving::Shared(_, receives)) = shape.receiving;
+        match shape.receiving {
+            Receiving::Shared(queue, _) => wanted.srq = queue.raw.raw(),
+            Receiving::Own(_) => {
+                (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) = (receives as u32, 1)
+            }
+        }
+        let (context, mut inline) = (device.context.raw(), shape.inline);
+        let first_packet = ucs::os::random_id()? as u32 & 0xff_ffff;
+        // SAFETY: each call gets live objects, and its result is paired with its destructor.
+        let pair = unsafe {
+            let events = shape.sleeps.then(|| {
+                let raw = (library.create_comp_channel)(context);
+                Owned::new(raw, library.destroy_comp_channel, "make a completion channel")
+            });
+            let events = events.transpose()?;
+            let channel = events.as_ref().map_or(null_mut(), Owned::raw);
+            let entries = (shape.sends + receives) as i32;
+            let completions = (library.create_cq)(context, entries, null_mut(), channel, 0);
+            let completions =
+                Owned::new(completions, library.destroy_cq, "make a completion queue")?;
+            (wanted.send_cq, wanted.recv_cq) = (completions.raw(), completions.raw());
+            // A device tells its inline limit only by refusing.
+            let raw = loop {
+                wanted.cap.max_inline_data = inline as u32;
+                let raw = (library.create_qp)(device.domain.raw(), &mut { wanted });
+                match Owned::new(raw, library.destroy_qp, "make a queue pair") {
+                    Err(_) if inline > 0 => inline /= 2,
+                    made => break made?,
+                }
+            };
+            let number = (*raw.raw()).qp_num;
+            let endpoint = Endpoint { address: port.address, number, first_packet };
+            let (port, depth, posted, completed) = (port.clone(), shape.sends, 0, 0);
+            Self { raw, completions, events, port, endpoint, inline, depth, posted, completed }
+        };
+        pair.descriptor().map(set_nonblocking).transpose()?;
+        let mut state = zeroed!(ibv_qp_attr);
+        state.port_num = port.number;
+        state.qp_access_flags = Access::NONE
+            .with(Access::REMOTE_READ, shape.one_sided)
+            .with(Access::REMOTE_WRITE, shape.one_sided)
+            .with(Access::REMOTE_ATOMIC, shape.one_sided && device.has_atomics())
+            .0;
+        use ibv_qp_attr_mask as Mask;
+        let fields = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        pair.enter(ibv_qp_state::IBV_QPS_INIT, state, fields)?;
+        Ok(pair)
+    }
+
+    fn enter(&self, state: u32, mut with: ibv_qp_attr, fields: ibv_qp_attr_mask) -> Result<()> {
+        with.qp_state = state;
+        let (modify, fields) =
+            (self.port.device.library.modify_qp, fields | ibv_qp_attr_mask::IBV_QP_STATE);
+        // SAFETY: the queue pair is live, and the kernel checks the values.
+        check(unsafe { modify(self.raw.raw(), &mut with, fields.0) }, "connect a queue pair")
+    }
+
+    /// Makes it ready to receive from `peer` and to send to it.
+    pub fn connect(&self, peer: Endpoint, settings: &Settings) -> Result<()> {
+        use ibv_qp_attr_mask as Mask;
+        let (ours, theirs) = (self.port.address, peer.address);
+        if ours.ethernet != theirs.ethernet {
+            return Err(error!(Unreachable, "one port is InfiniBand and the other Ethernet"));
+        }
+        let mut state = zeroed!(ibv_qp_attr);
+        let route = &mut state.ah_attr;
+        (route.dlid, route.port_num) = (theirs.lid, self.port.number);
+        route.sl = settings.ib_service_level.unwrap_or(0);
+        let same_subnet = ours.gid[..8] == theirs.gid[..8];
+        if ours.needs_global_route != 0 || theirs.needs_global_route != 0 || !same_subnet {
+            (route.is_global, route.grh.dgid.raw, route.grh.hop_limit) = (1, theirs.gid, u8::MAX);
+            route.grh.sgid_index = self.port.gid_index;
+            route.grh.traffic_class = settings.ib_traffic_class.unwrap_or(0);
+        }
+        state.path_mtu = ours.mtu.min(theirs.mtu).into();
+        (state.dest_qp_num, state.rq_psn) = (peer.number, peer.first_packet);
+        (state.max_dest_rd_atomic, state.min_rnr_timer) = (ours.reads, NOT_READY_DELAY);
+        let fields = Mask::IBV_QP_AV
+            | Mask::IBV_QP_PATH_MTU
+            | Mask::IBV_QP_DEST_QPN
+            | Mask::IBV_QP_RQ_PSN
+            | Mask::IBV_QP_MAX_DEST_RD_ATOMIC
+            | Mask::IBV_QP_MIN_RNR_TIMER;
+        self.enter(ibv_qp_state::IBV_QPS_RTR, state, fields)?;
+
+        let mut state = zeroed!(ibv_qp_attr);
+        // The device counts in powers of two of 4.096 µs.
+        let ticks = settings.ib_timeout.as_secs_f64() / 4.096e-6;
+        state.timeout = ticks.log2().round().clamp(1.0, 31.0) as u8;
+        (state.retry_cnt, state.rnr_retry) = (RETRIES, NOT_READY_RETRIES);
+        (state.sq_psn, state.max_rd_atomic) =
+            (self.endpoint.first_packet, ours.reads.min(theirs.reads));
+        let fields = Mask::IBV_QP_TIMEOUT
+            | Mask::IBV_QP_RETRY_CNT
+            | Mask::IBV_QP_RNR_RETRY
+            | Mask::IBV_QP_SQ_PSN
+            | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
+        self.enter(ibv_qp_state::IBV_QPS_RTS, state, fields)
+    }
+
+    /// Stops it for good. What has arrived can still be polled.
+    pub fn stop(&self) {
+        // Only an adapter that has stopped altogether refuses.
+        let _ = self.enter(ibv_qp_state::IBV_QPS_ERR, zeroed!(ibv_qp_attr), ibv_qp_attr_mask(0));
+    }
+
+    /// How many more work requests it takes.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.depth - (self.posted - self.completed) as usize
+    }
+
+    /// Posts up to [`CHAIN`] requests, for which there is room, with one doorbell. After an error
+    /// it is not known which of them will run.
+    ///
+    /// # Safety
+    /// Memory given with a key is the device's until the request is over or the queue pair dropped.
+    #[inline]
+    pub unsafe fn post(&mut self, work: impl ExactSizeIterator<Item = Work>) -> Result<()> {
+        assert!((1..=self.room().min(CHAIN)).contains(&work.len()), "the send queue would overrun");
+        let mut elements = [MaybeUninit::uninit(); CHAIN];
+        let mut requests = [const { MaybeUninit::<ibv_send_wr>::uninit() }; CHAIN];
+        let (mut first, device) = (null_mut(), &self.port.device);
+        let mut link = &raw mut first;
+        device.counters.work_requests.add_quickly(work.len());
+        for ((work, element), request) in work.zip(&mut elements).zip(&mut requests) {
+            self.posted += 1;
+            let request: *mut _ = request.write(work.encode(self.posted, element));
+            // SAFETY: both point into this call's own variables.
+            unsafe { (*link, link) = (request, &raw mut (*request).next) };
+        }
+        let post = device.calls().post_send.expect("every device posts");
+        // SAFETY: the chain is complete, and the caller vouches for its memory.
+        check(unsafe { post(self.raw.raw(), first, &mut null_mut()) }, "post a work request")
+    }
+
+    /// Posts numbered buffers of the region with `key` to its own receive queue.
+    ///
+    /// # Safety
+    /// Each buffer is the device's until its completion, or until the queue pair is dropped.
+    pub unsafe fn receive(&self, into: impl Iterator<Item = (u32, Span)>, key: u32) -> Result<()> {
+        let post = self.port.device.calls().post_recv.expect("every device posts");
+        // SAFETY: passed on to the caller.
+        post_receives(into, key, |first, bad| unsafe { post(self.raw.raw(), first, bad) })
+    }
+
+    /// Posts a signalled request that opens `span` of `region` through `window`, or with an empty
+    /// span closes the window. Returns the window's new key.
+    ///
+    /// # Safety
+    /// Peers may use `span` as `access` allows, and `region` lives while the window is open.
+    pub unsafe fn bind(
+        &mut self,
+        window: &Window,
+        region: &Region,
+        span: Span,
+        access: Access,
+    ) -> Result<u32> {
+        assert!(self.room() > 0, "the send queue would overrun");
+        self.posted += 1;
+        let mut request = zeroed!(ibv_mw_bind);
+        (request.wr_id, request.send_flags) = (self.posted, ibv_send_flags::IBV_SEND_SIGNALED.0);
+        let (addr, length) = (span.address as u64, span.len as u64);
+        request.bind_info =
+            ibv_mw_bind_info { mr: region.raw.raw(), addr, length, mw_access_flags: access.0 };
+        let device = &self.port.device;
+        let bind = device.calls().bind_mw.expect("the device has made this window");
+        device.counters.work_requests.add(1);
+        // SAFETY: the objects are live, and the call stores the new key in the window.
+        unsafe {
+            check(bind(self.raw.raw(), window.raw.raw(), &mut request), "bind a memory window")?;
+            Ok((*window.raw.raw()).rkey)
+        }
+    }
+
+    /// Appends a batch of completions to `into`, and returns whether there may be more.
+    #[inline]
+    pub fn poll(&mut self, into: &mut Vec<Completion>) -> bool {
+        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; CHAIN];
+        let poll = self.port.device.calls().poll_cq.expect("every device polls");
+        // SAFETY: the batch has room for that many.
+        let count =
+            unsafe { poll(self.completions.raw(), CHAIN as i32, batch.as_mut_ptr().cast()) };
+        if count < 0 {
+            let cause = error!(Io, "its completion queue failed");
+            into.push(Completion::Failed { buffer: None, done: 0, refused: false, cause });
+        }
+        for entry in &batch[..count.max(0) as usize] {
+            // SAFETY: the device has filled `count` entries.
+            into.push(self.decode(unsafe { entry.assume_init_ref() }));
+        }
+        count == CHAIN as i32
+    }
+
+    #[inline]
+    fn decode(&mut self, entry: &ibv_wc) -> Completion {
+        use ibv_wc_status::*;
+        let buffer = (entry.wr_id & RECEIVE != 0).then_some(entry.wr_id as u32);
+        let mut done = 0;
+        if buffer.is_none() && entry.wr_id > self.completed {
+            done = (entry.wr_id - std::mem::replace(&mut self.completed, entry.wr_id)) as usize;
+        }
+        match (entry.status, buffer) {
+            (IBV_WC_SUCCESS, None) => Completion::Done(done),
+            (IBV_WC_SUCCESS, Some(buffer)) => {
+                // SAFETY: both fields of the union are plain numbers.
+                let immediate = unsafe { entry.imm_data_invalidated_rkey_union.imm_data };
+                let (len, immediate) = (entry.byte_len as usize, u32::from_be(immediate));
+                Completion::Received { buffer, len, immediate }
+            }
+            (status, _) => {
+                // SAFETY: the library has a text for every number.
+                let why = unsafe { text((self.port.device.library.wc_status_str)(status)) };
+                let refused = matches!(status, IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_INV_REQ_ERR);
+                let cause = error!(PeerLost, "{why}");
+                Completion::Failed { buffer, done: done.saturating_sub(1), refused, cause }
+            }
+        }
+    }
+
+    /// What [`QueuePair::arm`] makes readable.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: the completion channel keeps it open.
+        self.events.as_ref().map(|events| unsafe { BorrowedFd::borrow_raw((*events.raw()).fd) })
+    }
+
+    /// Has the next completion make the descriptor readable. Earlier ones must still be polled.
+    pub fn arm(&self) -> Result<()> {
+        let notify = self.port.device.calls().req_notify_cq.expect("every device notifies");
+        // SAFETY: the completion queue is live.
+        check(unsafe { notify(self.completions.raw(), 0) }, "arm a completion queue")
+    }
+
+    /// Empties the descriptor.
+    pub fn take_events(&self) {
+        let (library, Some(events)) = (self.port.device.library, &self.events) else { return };
+        // SAFETY: the channel serves only this completion queue, and each event is acknowledged.
+        unsafe {
+            while (library.get_cq_event)(events.raw(), &mut null_mut(), &mut null_mut()) == 0 {
+                (library.ack_cq_events)(self.completions.raw(), 1);
+            }
+        }
+    }
+}
