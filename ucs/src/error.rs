@@ -40,14 +40,23 @@ pub enum ErrorKind {
     InUse,
     /// The peer closed its endpoint or its worker in order, and everything that it sent has arrived.
     Closed,
+    /// What is asked for is switched off, or the ranks of a group ask for different things.
+    InvalidUsage,
 }
 
 impl ErrorKind {
     /// The kind that a peer sent as `code`; [`ErrorKind::Io`] if there is none.
     pub fn from_code(code: u8) -> Self {
         use ErrorKind::*;
-        let others =
-            [InvalidInput, InvalidAddress, Unsupported, OutOfResources, Unreachable, InUse];
+        let others = [
+            InvalidInput,
+            InvalidAddress,
+            Unsupported,
+            OutOfResources,
+            Unreachable,
+            InUse,
+            InvalidUsage,
+        ];
         let more =
             [PeerLost, Protocol, Rejected, Truncated, Cancelled, TimedOut, AccessDenied, Closed];
         others.into_iter().chain(more).find(|kind| *kind as u8 == code).unwrap_or(Io)

@@ -85,6 +85,12 @@ export! {
             _ => 0,
         })
     }
+    fn cuDeviceGetP2PAttribute(value: Out<i32>, _attribute: u32, ordinal: i32, peer: i32) {
+        let driver = driver()?;
+        let (from, to) = (driver.physical(ordinal)?, driver.physical(peer)?);
+        require(from != to, Error::InvalidDevice)?;
+        value.set(reaches(from, to).into())
+    }
     fn cuDeviceCanAccessPeer(result: Out<i32>, ordinal: i32, peer: i32) {
         let driver = driver()?;
         let (from, to) = (driver.physical(ordinal)?, driver.physical(peer)?);

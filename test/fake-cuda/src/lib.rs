@@ -9,6 +9,7 @@
 //! | `CUDA_VISIBLE_DEVICES` | which of the two devices are seen, by index or UUID | both |
 //! | `CUDA_DEVICE_MAX_CONNECTIONS` | 1 makes all streams of a context wait for each other | 8 |
 //! | `FAKE_CUDA_PEER_ACCESS` | 0 if the devices cannot reach each other | 1 |
+//! | `FAKE_CUDA_HOST_KERNELS` | 1 lets the host touch `cuMemMap` memory, so that threads can play kernels | 0 |
 //! | `FAKE_CUDA_MEMORY_MIB` | what each process may allocate on each device | 2048 |
 //! | `FAKE_CUDA_DELAY_US` | how late asynchronous work runs; 50 times that for the synchronous calls that return early | 100 |
 //!

@@ -2,7 +2,7 @@
 
 use crate::address_space::{AddressSpace, GRANULARITY, Kind};
 use crate::device;
-use crate::driver::{Driver, Handle, driver};
+use crate::driver::{Driver, Handle, driver, setting};
 use crate::status::{Error, In, Out, Outcome, require};
 use crate::storage::Storage;
 use std::os::fd::IntoRawFd;
@@ -70,6 +70,22 @@ fn mappings(space: &AddressSpace, start: usize, size: usize) -> Outcome<Vec<(usi
     }
     require(address == start + size, Error::InvalidValue)?;
     Ok(found)
+}
+
+/// Lets the processor touch a mapping, or no longer, where a test runs its kernels on threads.
+fn expose(start: usize, size: usize, storage: Option<&Storage>) {
+    if setting("FAKE_CUDA_HOST_KERNELS", 0) == 0 {
+        return;
+    }
+    let (access, flags, file) = match storage {
+        Some(storage) => {
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED, storage.descriptor())
+        }
+        None => (0, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE, -1),
+    };
+    // SAFETY: the range is a reservation in the arena, which nothing else maps.
+    let mapped = unsafe { libc::mmap(start as _, size, access, flags | libc::MAP_FIXED, file, 0) };
+    assert!(mapped != libc::MAP_FAILED, "cannot map device memory for the processor");
 }
 
 fn require_granular(size: usize) -> Outcome {
@@ -154,6 +170,7 @@ export! {
         require(offset == 0 && size == chunk.storage.size, Error::NotSupported)?;
         chunk.references += 1;
         let (storage, ordinal) = (chunk.storage.clone(), chunk.ordinal);
+        expose(start, size, Some(&storage));
         let kind = Kind::Mapped { chunk: handle, accessible: false };
         driver.add_region((start, size), kind, (0, ordinal), Some(storage));
         Ok(())
@@ -164,6 +181,7 @@ export! {
             driver.space.regions.remove(&address);
             driver.release_chunk(chunk)?;
         }
+        expose(start, size, None);
         Ok(())
     }
     fn cuMemSetAccess(start: usize, size: usize, accesses: In<Access>, count: usize) {

@@ -3,6 +3,7 @@
 //! - [`CudaCopy`] recognises GPU memory, orders transfers with the application's streams, and copies
 //!   between the GPU and the host.
 //! - [`CudaIpc`] moves messages between GPU buffers on one host, without leaving the GPUs.
+//! - [`Gpu`] gives the memory that the application's kernels share with their peers and the host.
 //!
 //! The buffer decides, not the thread: every call finds its context from the pointer, and leaves the
 //! caller's current context as it was.
@@ -21,8 +22,11 @@ mod settle;
 mod signal;
 mod staging;
 mod stall;
+mod window;
 mod word;
 
 pub use cudarc;
 pub use device::CudaCopy;
 pub use ipc::CudaIpc;
+pub use stall::Veto;
+pub use window::{Gpu, GpuMemory, PinnedMemory};

@@ -10,6 +10,15 @@ use crate::context::{self, Context};
 use crate::driver::{call, get};
 use crate::stall;
 
+/// The calling thread's context, else one on the first device. This starts the driver.
+pub fn callers_context() -> Result<Arc<Context>> {
+    // SAFETY: the first call has no precondition, and `current` returns a live context.
+    unsafe {
+        call!(cuInit(0))?;
+        context::current().map_or_else(|| Context::on_device(0), |current| Context::find(current))
+    }
+}
+
 /// An allocation made for the application.
 pub struct Allocated {
     context: Arc<Context>,
@@ -19,12 +28,7 @@ pub struct Allocated {
 impl Allocated {
     /// Allocates in the calling thread's context, else on the first device.
     pub fn new(kind: MemoryKind, len: usize) -> Result<Self> {
-        // SAFETY: the first call has no precondition, and `current` returns a live context.
-        let context = unsafe {
-            call!(cuInit(0))?;
-            context::current()
-                .map_or_else(|| Context::on_device(0), |current| Context::find(current))?
-        };
+        let context = callers_context()?;
         let _bound = context.bind()?;
         let global = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
         // SAFETY: a context is current.

@@ -54,6 +54,18 @@ impl Pinned {
         self.on_device == self.pages.span().address as u64
     }
 
+    pub fn span(&self) -> Span {
+        self.pages.span()
+    }
+
+    /// Unregisters and frees it, as soon as that cannot stall `context`.
+    pub fn release(self, context: Arc<Context>) {
+        stall::release(context, move || {
+            // SAFETY: it is registered in the current context, and no copy or kernel uses it.
+            let _ = unsafe { sys::cuMemHostUnregister(self.span().address.cast()) };
+        });
+    }
+
     pub fn words(&self) -> &[AtomicU32] {
         let Span { address, len } = self.pages.span();
         // SAFETY: the pages are aligned and live, and are shared only through these atomics.
@@ -117,11 +129,6 @@ pub fn trim(context: &Arc<Context>, now: Instant) -> Option<Instant> {
     let next = pool[count..surplus].first().map(|(_, returned)| *returned + IDLE);
     let idle: Vec<_> = pool.drain(..count).collect();
     drop(pool);
-    for (buffer, _) in idle {
-        stall::release(context.clone(), move || {
-            // SAFETY: the buffer is registered in the current context, and no copy uses it.
-            let _ = unsafe { sys::cuMemHostUnregister(buffer.pages.span().address.cast()) };
-        });
-    }
+    idle.into_iter().for_each(|(buffer, _)| buffer.release(context.clone()));
     next
 }

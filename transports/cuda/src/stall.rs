@@ -21,7 +21,7 @@ static WAITING: Mutex<Option<Vec<Release>>> = Mutex::new(None);
 pub struct Veto(());
 
 impl Veto {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         *lock(&SHUT) += 1;
         Self(())
     }

@@ -8,7 +8,6 @@ use ucs::{MemoryKind, Result, Span, error};
 use uct::{Capabilities, Sent};
 use zerocopy::IntoBytes;
 
-use super::region::Backing;
 use super::{Atomic, Remote, RemoteKey, Rights};
 use crate::data::Data;
 use crate::engine::outbox::{Heading, Job, Step};
@@ -353,12 +352,7 @@ impl Engine {
         };
         let own = self.context.regions.find(key.grant().pass).ok();
         if link.myself || !link.paths.channel.capabilities.contains(Capabilities::DESCRIPTORS) {
-            key.settle(own.as_ref().filter(|_| link.myself).and_then(
-                |region| match &region.backing {
-                    Backing::Shared { file, .. } if region.grant.mappable != 0 => Some(file),
-                    _ => None,
-                },
-            ));
+            key.settle(own.as_ref().filter(|_| link.myself).and_then(|region| region.descriptor()));
             return Step::Done;
         }
         if !std::mem::replace(&mut link.remote_memory.mapping, true) {

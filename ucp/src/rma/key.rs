@@ -1,9 +1,9 @@
 //! A remote key: the right to reach one registration, and its mapping once that has been fetched.
 
 use std::fmt;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use ucs::os::{Mapping, page_size};
 use ucs::{MemoryKind, Result, Span, error};
@@ -24,7 +24,8 @@ pub struct Grant {
     pub len: u64,
     pub rights: u8,
     pub memory: u8,
-    /// Whether it is a memfd, whose first page holds the token for as long as it is registered.
+    /// Whether it has a descriptor. Host memory's is a memfd, whose first page holds the token for as
+    /// long as it is registered.
     pub mappable: u8,
 }
 
@@ -87,6 +88,8 @@ struct Unpacked {
     grant: Grant,
     /// The token's page and the memory; `None` once it is known that there will be none.
     mapping: OnceLock<Option<[Mapping; 2]>>,
+    /// What the owner of device memory passed, until it is taken.
+    descriptor: Mutex<Option<OwnedFd>>,
 }
 
 impl RemoteKey {
@@ -114,7 +117,7 @@ impl RemoteKey {
         Self::length(prefix)?;
         let (grant, _) = Grant::read_from_prefix(rest).map_err(|_| short())?;
         let mapping = if grant.mappable == 0 { OnceLock::from(None) } else { OnceLock::new() };
-        Ok(Self(Arc::new(Unpacked { grant, mapping })))
+        Ok(Self(Arc::new(Unpacked { grant, mapping, descriptor: Mutex::default() })))
     }
 
     /// The key as bytes. Two keys to one registration have the same bytes.
@@ -148,6 +151,12 @@ impl RemoteKey {
         Some(self.0.mapping.get()?.as_ref()?[1].span())
     }
 
+    /// The descriptor of [exported](crate::Context::register_exported) device memory, if
+    /// [`Endpoint::map`](crate::Endpoint::map) has fetched one. Only the first call gets it.
+    pub fn take_descriptor(&self) -> Option<OwnedFd> {
+        self.0.descriptor.lock().unwrap_or_else(PoisonError::into_inner).take()
+    }
+
     #[inline(always)]
     pub(super) fn grant(&self) -> &Grant {
         &self.0.grant
@@ -170,7 +179,14 @@ impl RemoteKey {
         let log = |error: &ucs::Error| {
             ucs::log!(Info, "one-sided operations on {self:?} are emulated: {error}")
         };
-        self.0.mapping.get_or_init(|| map(&file?).inspect_err(log).ok());
+        self.0.mapping.get_or_init(|| {
+            if self.kind() == MemoryKind::Host {
+                return map(&file?).inspect_err(log).ok();
+            }
+            *self.0.descriptor.lock().unwrap_or_else(PoisonError::into_inner) =
+                file?.as_fd().try_clone_to_owned().ok();
+            None
+        });
     }
 
     /// `len` bytes at `address` in the mapping; `None` if there is no mapping.

@@ -15,6 +15,7 @@ use ucs::{MemoryKind, Result, Span, error};
 use super::key::{Grant, stale};
 use super::remote::Pass;
 use crate::Context;
+use crate::data::Data;
 
 bitflags::bitflags! {
     /// What the holders of a key may do. An atomic needs both.
@@ -43,9 +44,22 @@ pub enum Backing {
     Device {
         _memory: Box<dyn uct::Allocation>,
     },
+    /// The application's device memory, and the descriptor by which others can map it.
+    Exported {
+        file: OwnedFd,
+    },
 }
 
 impl Region {
+    /// The descriptor that the holders of its key may have.
+    pub fn descriptor(&self) -> Option<&OwnedFd> {
+        match &self.backing {
+            Backing::Shared { file, .. } | Backing::Exported { file } => Some(file),
+            _ => None,
+        }
+        .filter(|_| self.grant.mappable != 0)
+    }
+
     pub fn locate(&self, address: u64, len: usize, rights: Rights) -> Result<Span> {
         self.grant.check(address, len, rights).map(|_| Span::new(address as *const u8, len))
     }
@@ -92,12 +106,29 @@ impl Context {
     /// The memory stays valid until the registration is dropped. Meanwhile peers read it and write it
     /// as `rights` allow, at any time, from any thread.
     pub unsafe fn register_span(&self, span: Span, rights: Rights) -> Result<Registration> {
+        self.add_region(span, self.settled_kind(span)?, rights, Backing::Borrowed)
+    }
+
+    /// Registers device memory with all rights, together with the descriptor that its driver exported
+    /// for it. Peers on this host get that from [`RemoteKey::take_descriptor`](super::RemoteKey).
+    ///
+    /// # Safety
+    /// As for [`Context::register_span`].
+    pub unsafe fn register_exported(&self, span: Span, file: OwnedFd) -> Result<Registration> {
+        match self.settled_kind(span)? {
+            MemoryKind::Host => Err(error!(InvalidInput, "only device memory can be exported")),
+            kind => self.add_region(span, kind, Rights::all(), Backing::Exported { file }),
+        }
+    }
+
+    /// The kind of `span`, once the copies into it that seem to be over are.
+    fn settled_kind(&self, span: Span) -> Result<MemoryKind> {
         let device = self.shared().device.as_ref().filter(|_| span.len > 0);
         let kind = device.map_or(Ok(MemoryKind::Host), |device| device.locate(span))?;
         if let Some(device) = device.filter(|_| kind != MemoryKind::Host) {
             device.settle(span)?.map_or(Ok(()), wait_for)?;
         }
-        self.add_region(span, kind, rights, Backing::Borrowed)
+        Ok(kind)
     }
 
     /// Allocates and registers memory. Host memory is zeroed, lies at the page-aligned `address` if one
@@ -144,7 +175,8 @@ impl Context {
     ) -> Result<Registration> {
         let token = os::random_id()?;
         // A mapping cannot hold its holder to fewer rights.
-        let mappable = matches!(backing, Backing::Shared { .. }) && rights.is_all();
+        let mappable =
+            matches!(backing, Backing::Shared { .. } | Backing::Exported { .. }) && rights.is_all();
         let mut table = self.shared().regions.table.write().unwrap_or_else(PoisonError::into_inner);
         let key = table.insert_with(|key| {
             let (pass, address, len) =
@@ -183,6 +215,14 @@ impl Registration {
     /// Its kind.
     pub fn kind(&self) -> MemoryKind {
         self.region.grant.kind()
+    }
+
+    /// `len` bytes from `offset` on, as the buffer of an operation, which this registration then
+    /// outlasts. The operation waits for no stream of a device, so a running kernel can ask for it.
+    pub fn data(&self, offset: usize, len: usize) -> Result<Data> {
+        let address = self.region.grant.address.wrapping_add(offset as u64);
+        let data = Data::contiguous(self.region.locate(address, len, Rights::empty())?);
+        Ok(data.registered(self.kind(), self.context.shared().device.as_ref(), self.region.clone()))
     }
 
     /// The packed key, for [`RemoteKey::from_bytes`](super::RemoteKey::from_bytes). It is a secret.

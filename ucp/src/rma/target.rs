@@ -8,7 +8,7 @@ use std::sync::atomic::{Ordering::Release, fence};
 use ucs::{Error, MemoryKind, Result, Span, error};
 use uct::Piece;
 
-use super::region::{Backing, Region, wait_for};
+use super::region::{Region, wait_for};
 use super::remote::Pass;
 use super::{Atomic, Remote, Rights};
 use crate::data::Data;
@@ -160,11 +160,9 @@ impl Engine {
     pub fn on_map(&mut self, peer: PeerId, mut parts: Parts) -> Result<()> {
         let region = self.context.regions.find(parts.body.read()?);
         let link = self.link(peer).ok_or_else(malformed)?;
-        let passed = region.and_then(|region| match &region.backing {
-            Backing::Shared { file, .. } if region.grant.mappable != 0 => {
-                link.channel.send_descriptor(file.as_fd())
-            }
-            _ => Err(error!(Unsupported, "the memory cannot be mapped")),
+        let passed = region.and_then(|region| match region.descriptor() {
+            Some(file) => link.channel.send_descriptor(file.as_fd()),
+            None => Err(error!(Unsupported, "the memory cannot be mapped")),
         });
         match passed {
             Ok(()) => self.control(peer, header(Kind::Mapped, 0, 0, parts.word), &[]),

@@ -68,12 +68,17 @@ impl Exports {
         let block = self.blocks.get(&id).copied().flatten();
         let place = block.and_then(|block| Place::at(block.base)).filter(|place| place.id == id);
         let place = place.ok_or_else(|| error!(InvalidInput, "the GPU memory has been freed"))?;
-        // SAFETY: the driver returns a new descriptor of this type.
-        unsafe {
-            let descriptor = export(&place, DESCRIPTOR, -1)?;
-            libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
-            Ok(OwnedFd::from_raw_fd(descriptor))
-        }
+        descriptor(&place)
+    }
+}
+
+/// The descriptor of a chunk of virtual memory.
+pub fn descriptor(place: &Place) -> Result<OwnedFd> {
+    // SAFETY: the driver returns a new descriptor of this type.
+    unsafe {
+        let descriptor = export(place, DESCRIPTOR, -1)?;
+        libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
+        Ok(OwnedFd::from_raw_fd(descriptor))
     }
 }
 

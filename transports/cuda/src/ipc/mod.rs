@@ -4,7 +4,7 @@ mod batch;
 mod board;
 mod bounce;
 mod connection;
-mod export;
+pub mod export;
 mod import;
 mod in_process;
 mod receiver;
