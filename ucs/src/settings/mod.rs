@@ -100,6 +100,17 @@ settings! {
     socket_directory: Option<PathBuf> = "UCR_SOCKET_DIR", "";
     /// The most GPU memory of other processes that is kept mapped between transfers.
     cuda_mapping_cache: Size = "UCR_CUDA_MAPPING_CACHE", "16G";
+    /// How long a group waits for a rank to come to a collective call, and by default how long a
+    /// communicator's waits last. Rank 0 is given twice as long.
+    group_timeout: Duration = "UCR_GROUP_TIMEOUT", "60s";
+    /// Whether groups may make windows and communicators.
+    windows: bool = "UCR_WINDOWS", "y";
+    /// Whether this rank and its peers map each other's windows where they can. Otherwise every
+    /// channel to it goes through the transports.
+    window_mapping: bool = "UCR_WINDOW_MAPPING", "y";
+    /// Whether groups may use CUDA's virtual memory calls, which GPU windows and device
+    /// communicators need.
+    cuda_vmm: bool = "UCR_CUDA_VMM", "y";
     /// The most RDMA ports that are used. Long transfers are striped over them, and each stands in
     /// for the others.
     ib_rails: Count<1, 8> = "UCX_MAX_RNDV_RAILS", "2";
