@@ -25,8 +25,10 @@ pub fn worker(variables: &[(&str, &str)]) -> Worker {
 pub fn join(workers: [&Worker; 2], seed: u64, options: Options) -> (Wire, [Endpoint; 2]) {
     let (wire, [near, far]) = Wire::new(seed, options);
     let attach = |worker: &Worker, peer: &Worker, channel| {
-        let peer = worker.enter().attach(peer.address().id(), channel, wire.attributes()).unwrap();
-        Endpoint { worker: worker.clone(), peer }
+        // SAFETY: a wire's ends keep the contract.
+        let peer =
+            unsafe { worker.enter().attach(peer.address().id(), channel, wire.attributes()) };
+        Endpoint { worker: worker.clone(), peer: peer.unwrap() }
     };
     let endpoints = [attach(workers[0], workers[1], near), attach(workers[1], workers[0], far)];
     (wire, endpoints)

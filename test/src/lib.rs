@@ -3,6 +3,7 @@
 
 mod buffer;
 mod endpoint;
+pub mod fuzz;
 pub mod memory;
 mod operation;
 mod random;

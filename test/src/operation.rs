@@ -80,7 +80,8 @@ impl Operation {
             let number = NUMBER.fetch_add(1, Relaxed);
             PENDING.lock().unwrap().insert(number, slot.clone());
             asked = true;
-            Some(Completion { notify, data: std::ptr::without_provenance_mut(number) })
+            // SAFETY: `notify` is a safe function.
+            Some(unsafe { Completion::new(notify, std::ptr::without_provenance_mut(number)) })
         });
         assert_eq!(asked, matches!(started, Started::Pending(_)), "only pending work completes");
         let id = match started {

@@ -76,11 +76,18 @@ impl Context {
 
     /// A context with these settings.
     pub fn with_settings(settings: Settings) -> Result<Self> {
-        Self::with_transports(settings, Vec::new())
+        // SAFETY: there is no transport to vouch for.
+        unsafe { Self::with_transports(settings, Vec::new()) }
     }
 
     /// A context that has the application's `own` transports beside the built-in ones.
-    pub fn with_transports(settings: Settings, own: Vec<Arc<dyn Transport>>) -> Result<Self> {
+    ///
+    /// # Safety
+    /// They keep the contract in [`uct`], on which the safety of every buffer rests.
+    pub unsafe fn with_transports(
+        settings: Settings,
+        own: Vec<Arc<dyn Transport>>,
+    ) -> Result<Self> {
         log::set_level(settings.log_level);
         let (transports, unusable) = open_transports(&settings, own)?;
         let attributes = || transports.iter().map(|transport| transport.attributes());

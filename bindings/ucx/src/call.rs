@@ -219,7 +219,8 @@ impl<R: Report> Call<'_, R> {
         // SAFETY: the room is the pool's, or the caller's of the size that its context stated.
         unsafe { request.write(Request::new(worker, supplied.is_none(), callback, user_data)) };
         self.request.set(request);
-        Completion { notify: complete::<R>, data: request.cast() }
+        // SAFETY: the request has just been made for an `R`, and stays until it completes.
+        unsafe { Completion::new(complete::<R>, request.cast()) }
     }
 
     /// What an operation of the engine takes.
@@ -306,7 +307,7 @@ pub fn start<R: Report>(
                 }
                 Ok(Started::Done(outcome)) if params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
                     // SAFETY: the request was just made, and the lock is held.
-                    unsafe { complete::<R>(call.completion().data, outcome) };
+                    unsafe { call.completion().run(outcome) };
                     call.handle()
                 }
                 Ok(Started::Done(outcome)) => call.over(outcome),

@@ -95,8 +95,9 @@ impl Endpoint {
     }
 
     fn watch(self: &Rc<Self>, entered: &Entered<'_>) {
-        let completion =
-            Completion { notify: failed, data: Rc::into_raw(self.clone()).cast_mut().cast() };
+        let counted = Rc::into_raw(self.clone()).cast_mut().cast();
+        // SAFETY: `failed` takes that count over, once, under the worker's lock.
+        let completion = unsafe { Completion::new(failed, counted) };
         self.watch.set(Some(match entered.watch(self.peer, || Some(completion)) {
             Started::Pending(id) => id,
             Started::Done(outcome) => {

@@ -37,7 +37,7 @@ impl Context {
     }
 
     /// Registers a contiguous buffer, after waiting for any GPU work that is queued on it.
-    pub fn register<B: Sink + 'static>(
+    pub fn register<B: Source + Sink + 'static>(
         &self,
         buffer: B,
         rights: Rights,

@@ -35,7 +35,8 @@ struct Orphan {
 impl Slot {
     #[inline(always)]
     pub fn completion(&self) -> Completion {
-        Completion { notify: Self::notify, data: ptr::from_ref(self).cast_mut().cast() }
+        // SAFETY: only `Action::start` asks for it, whose caller keeps the slot until it has run.
+        unsafe { Completion::new(Self::notify, ptr::from_ref(self).cast_mut().cast()) }
     }
 
     unsafe fn notify(slot: *mut (), outcome: Outcome) {

@@ -56,7 +56,10 @@ impl Entered<'_> {
 
     /// A handle on the worker at the other end of a `channel` that the application has set up itself.
     /// `name` is not zero, and differs for each peer.
-    pub fn attach(
+    ///
+    /// # Safety
+    /// The channel keeps [its contract](Channel), as the spans that it hands out are read and written.
+    pub unsafe fn attach(
         &self,
         name: u64,
         channel: Box<dyn Channel>,

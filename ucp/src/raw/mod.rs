@@ -58,10 +58,29 @@ impl From<Result<()>> for Outcome {
 /// closure must not enter the worker's methods. It gives `None` if nobody wants the outcome.
 #[derive(Clone, Copy)]
 pub struct Completion {
-    /// Called with `data` and the outcome.
-    pub notify: unsafe fn(*mut (), Outcome),
-    /// Anything. It may be passed to `notify` on another thread.
-    pub data: *mut (),
+    notify: unsafe fn(*mut (), Outcome),
+    data: *mut (),
+}
+
+impl Completion {
+    /// Has `notify` called with `data` and the outcome.
+    ///
+    /// # Safety
+    /// That call is sound, on any thread, once for each operation that the completion is given to.
+    #[inline(always)]
+    pub unsafe fn new(notify: unsafe fn(*mut (), Outcome), data: *mut ()) -> Self {
+        Self { notify, data }
+    }
+
+    /// Makes the call now.
+    ///
+    /// # Safety
+    /// This stands for one operation that the completion was given to.
+    #[inline(always)]
+    pub unsafe fn run(self, outcome: Outcome) {
+        // SAFETY: whoever made the completion vouched for the call.
+        unsafe { (self.notify)(self.data, outcome) }
+    }
 }
 
 // SAFETY: whoever makes a completion accepts that any thread which progresses the worker runs it.

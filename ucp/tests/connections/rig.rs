@@ -57,8 +57,9 @@ impl Op {
         }
         let slot = Arc::new(Slot { outcome: Mutex::default(), buffer: Mutex::new(buffer) });
         let data = Data::host(Span::from(&mut slot.buffer.lock().unwrap()[..]));
-        let completion =
-            || Some(Completion { notify, data: Arc::into_raw(slot.clone()).cast_mut().cast() });
+        let count = || Arc::into_raw(slot.clone()).cast_mut().cast();
+        // SAFETY: each completion has a count of its own on the slot.
+        let completion = || Some(unsafe { Completion::new(notify, count()) });
         if let Started::Done(outcome) = start(data, &completion) {
             *slot.outcome.lock().unwrap() = Some(outcome);
         }

@@ -31,7 +31,8 @@ impl Tally {
             // SAFETY: a link keeps its tallies until its worker has shut down.
             unsafe { &*tally.cast::<Tally>() }.end(outcome);
         }
-        Some(Completion { notify, data: std::ptr::from_ref(self).cast_mut().cast() })
+        // SAFETY: as above.
+        Some(unsafe { Completion::new(notify, std::ptr::from_ref(self).cast_mut().cast()) })
     }
 
     #[inline(always)]
