@@ -75,6 +75,15 @@ impl Address {
         bytes
     }
 
+    /// The address with only as many of its network addresses, the preferred first, as fit in `len`
+    /// bytes. 73 hold loopback and one other.
+    #[must_use]
+    pub fn shortened(&self, len: usize) -> Self {
+        let mut short = self.clone();
+        while short.to_bytes().len() > len && short.sockets.pop().is_some() {}
+        short
+    }
+
     /// The length of the address that starts with these bytes.
     pub fn length(prefix: &[u8; Self::PREFIX]) -> Result<usize> {
         let [magic @ .., version, low, high] = *prefix;
@@ -140,6 +149,12 @@ mod tests {
     fn an_address_survives_padding() {
         let padded = [sample().to_bytes(), vec![0xff; 100]].concat();
         assert_eq!(Address::from_bytes(&padded).unwrap(), sample());
+    }
+
+    #[test]
+    fn a_shortened_address_keeps_the_preferred_sockets() {
+        assert_eq!(sample().shortened(73), sample());
+        assert_eq!(sample().shortened(72).sockets, sample().sockets[..1]);
     }
 
     #[test]

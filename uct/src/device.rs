@@ -88,6 +88,10 @@ pub trait Device: Send + Sync {
         Err(error!(Unsupported, "the device cannot order a network adapter's writes"))
     }
 
+    /// Gets ready for transfers of the device memory `span` that running kernels wait for. While the
+    /// result lives, no call is made that would in turn wait for those kernels.
+    fn serve_kernels(&self, span: Span) -> Result<Box<dyn Send + Sync>>;
+
     /// Gives back resources that have lain idle. It is called a while after each use, and again at
     /// the time it returns.
     fn trim(&self, _now: Instant) -> Option<Instant> {

@@ -119,6 +119,10 @@ impl Device for Cuda {
         Ok(Box::new(Allocated::new(kind, len)?))
     }
 
+    fn serve_kernels(&self, span: Span) -> Result<Box<dyn Send + Sync>> {
+        Ok(Box::new(crate::Gpu(Context::of(&Place::of(span)?)?).serve_kernels()?))
+    }
+
     fn trim(&self, now: Instant) -> Option<Instant> {
         Context::all().iter().filter_map(|context| staging::trim(context, now)).min()
     }

@@ -22,7 +22,7 @@ const PAGE: usize = 2 << 20;
 
 /// One context on one GPU.
 #[derive(Clone)]
-pub struct Gpu(Arc<Context>);
+pub struct Gpu(pub(crate) Arc<Context>);
 
 /// Virtual memory, ours or a peer's, mapped for one GPU.
 pub struct GpuMemory {

@@ -48,6 +48,10 @@ pub enum Backing {
     Exported {
         file: OwnedFd,
     },
+    /// The application's memory for its own sends and receives, and what keeps its device ready.
+    Own {
+        _ready: Option<Box<dyn Send + Sync>>,
+    },
 }
 
 impl Region {
@@ -119,6 +123,24 @@ impl Context {
             MemoryKind::Host => Err(error!(InvalidInput, "only device memory can be exported")),
             kind => self.add_region(span, kind, Rights::all(), Backing::Exported { file }),
         }
+    }
+
+    /// Registers memory for sends and receives through [`Registration::data`], with no rights for
+    /// peers. Kernels may wait for those transfers, so nothing here or later waits for a kernel.
+    /// Dropping the registration cancels the transfers that are not yet matched.
+    ///
+    /// # Safety
+    /// The memory stays valid until the registration is dropped. If `kind` is the host, it is so.
+    pub unsafe fn register_own(&self, span: Span, mut kind: MemoryKind) -> Result<Registration> {
+        let mut ready = None;
+        if kind != MemoryKind::Host && span.len > 0 {
+            kind = self.device()?.locate(span)?;
+            // A caller that cannot tell says that memory is the device's.
+            if kind != MemoryKind::Host {
+                ready = Some(self.device()?.serve_kernels(span)?);
+            }
+        }
+        self.add_region(span, kind, Rights::empty(), Backing::Own { _ready: ready })
     }
 
     /// The kind of `span`, once the copies into it that seem to be over are.
@@ -242,12 +264,11 @@ impl Drop for Registration {
         drop(table);
         self.region.publish(0);
         let deadline = Instant::now() + shared.settings.close_timeout;
+        let mut cancel = matches!(self.region.backing, Backing::Own { .. });
         while Arc::strong_count(&self.region) > 1 {
+            let (region, cancel) = (Arc::as_ptr(&self.region).cast(), std::mem::take(&mut cancel));
             for worker in self.context.workers() {
-                worker
-                    .enter()
-                    .engine()
-                    .vacate(Arc::as_ptr(&self.region).cast(), Instant::now() >= deadline);
+                worker.enter().engine().vacate(region, cancel, Instant::now() >= deadline);
             }
             std::thread::yield_now();
         }

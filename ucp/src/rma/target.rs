@@ -171,8 +171,13 @@ impl Engine {
         Ok(())
     }
 
-    /// Works on the operations that hold `region`, or when `overdue` ends their connections.
-    pub fn vacate(&mut self, region: *const (), overdue: bool) {
+    /// Works on the operations that hold `region`, after trying to `cancel` them, or when `overdue`
+    /// ends their connections.
+    pub fn vacate(&mut self, region: *const (), cancel: bool, overdue: bool) {
+        if cancel {
+            let holders = self.requests.keys_where(|request| request.data.is_anchored_to(region));
+            holders.into_iter().for_each(|id| self.cancel(id));
+        }
         self.progress();
         if overdue {
             let cause = error!(

@@ -1,0 +1,22 @@
+//! NCCL's network plugin on UCR: `libnccl-net-ucr.so`, which exports `ncclNetPlugin_v11`.
+//!
+//! It only translates. A communicator is a worker, and a connection is a range of tags between two
+//! workers. Data travels as tagged messages, so UCR chooses its transport and protocol as for any other.
+//!
+//! Locks are taken in one order: a worker's, then any one of this crate's.
+
+mod abi;
+mod communicator;
+mod connection;
+mod handle;
+mod logger;
+mod notice;
+mod process;
+mod table;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// A panic has failed the call that it was in, and the other calls can still close what is open.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
