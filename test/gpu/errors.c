@@ -49,27 +49,43 @@ void past_the_end(Context primary) {
 
 void freed_pointer(Context primary) { run_bad_rows(primary, "with a freed pointer", true); }
 
-/* Memory that cannot be exported needs staging, and there is no room for that. Getting the bytes
- * across some other way is as good as failing. It runs first, before any staging exists. */
-void out_of_memory(Context primary) {
-    unsigned seed = begin_row("the device is out of memory");
-    Buffer buffer = allocate(VIRTUAL, primary, 0, 16 * MIB);
-    Address ballast[256];
+/* Runs `attempt` while both ranks hold all of the device's free memory, which takes no context. */
+static int attempt_on_full_device(Buffer buffer) {
+    ChunkProperties properties = {1, NOT_EXPORTABLE, 1, 0, {0}};
+    Chunk ballast[256];
     size_t count = 0;
-    prepare(buffer, seed);
     MPI_Barrier(MPI_COMM_WORLD);
-    for (size_t size = (size_t)1 << 40; size >= MIB / 2; size /= 2)
-        while (count < COUNT(ballast) && cuMemAlloc(&ballast[count], size) == 0) count++;
+    for (size_t size = (size_t)1 << 38; size >= CHUNK_SIZE; size /= 2)
+        while (count < COUNT(ballast) && cuMemCreate(&ballast[count], size, &properties, 0) == 0)
+            count++;
     verify(count < COUNT(ballast), "the device did not fill up");
     MPI_Barrier(MPI_COMM_WORLD);
-
     int failed = attempt(buffer.address, buffer.size);
-    while (count > 0) MUST(cuMemFree(ballast[--count]));
+    while (count > 0) MUST(cuMemRelease(ballast[--count]));
     MPI_Barrier(MPI_COMM_WORLD);
-    if (rank == 0)
-        printf("with no device memory left the transfer %s\n", failed ? "failed" : "succeeded");
+    return failed;
+}
+
+/* It runs first, before any staging exists, and replaces the primary context. */
+void out_of_memory(Context primary) {
+    /* Memory that cannot be exported is staged on the device. The host may do instead, unless the
+     * driver needs room even to pin memory or to make a stream. */
+    unsigned seed = begin_row("the device has no room for staging");
+    Buffer buffer = allocate(VIRTUAL, primary, 0, 16 * MIB);
+    prepare(buffer, seed);
+    int failed = attempt_on_full_device(buffer);
+    if (rank == 0) printf("with no room for staging the transfer %s\n", failed ? "failed" : "arrived");
     verify(failed == 0 || failed == BOTH_FAILED, "only one side was told");
     if (!failed) check(buffer, seed);
+
+    /* The buffer outlives every context, and nothing can be copied without one. */
+    for (int culprit = 0; culprit < 2; culprit++) {
+        seed = begin_row("the device has no room for the %s's context", culprit ? "receiver" : "sender");
+        MUST(cuCtxSetCurrent(NULL));
+        if (rank == culprit) MUST(cuDevicePrimaryCtxReset(0));
+        verify(attempt_on_full_device(buffer) & 1 << rank, "the request succeeded");
+        if (rank == culprit) buffer.context = primary = retain_primary(0);
+        checked_transfer(VIRTUAL, VIRTUAL, primary, 16 * MIB, seed);
+    }
     release(buffer);
-    checked_transfer(VIRTUAL, VIRTUAL, primary, 16 * MIB, begin_row("after running out of memory"));
 }

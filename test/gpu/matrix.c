@@ -72,6 +72,35 @@ void offsets(Context primary) {
                             sizes[size]);
 }
 
+/* Many short messages in flight at once, of uneven lengths, which share their copies. */
+void bursts(Context primary) {
+    enum { MESSAGES = 150 };
+    const size_t lengths[] = {8, 1, 16, 4096, 7, 33333};
+    size_t starts[MESSAGES + 1] = {0};
+    for (size_t index = 0; index < MESSAGES; index++)
+        starts[index + 1] = starts[index] + lengths[index % COUNT(lengths)];
+    for (Allocator from = 0; from < PINNED; from++)
+        for (int sender = 0; sender < 2; sender++) {
+            Allocator to = sender ? from : DEVICE;
+            unsigned seed = begin_row("a burst from rank %d, %s to %s", sender,
+                                      allocator_names[from], allocator_names[to]);
+            Buffer buffer = allocate(rank == sender ? from : to, primary, 0, starts[MESSAGES]);
+            MPI_Request requests[MESSAGES];
+            if (rank == sender) fill(buffer, seed);
+            else poison(buffer);
+            for (size_t index = 0; index < MESSAGES; index++) {
+                void *start = (void *)(buffer.address + starts[index]);
+                int length = starts[index + 1] - starts[index];
+                if (rank == sender)
+                    MPI_Isend(start, length, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, &requests[index]);
+                else MPI_Irecv(start, length, MPI_BYTE, !rank, 0, MPI_COMM_WORLD, &requests[index]);
+            }
+            MPI_Waitall(MESSAGES, requests, MPI_STATUSES_IGNORE);
+            check(buffer, seed);
+            release(buffer);
+        }
+}
+
 typedef enum { AFTER_COPY, AFTER_SET, AFTER_DEVICE_COPY, RECEIVE_AFTER_SET, WRITES } Write;
 
 /* The write queues behind other work, so it is still to come when MPI is called. A copy from the

@@ -24,8 +24,8 @@ uint32_t next_random(uint64_t *state) {
 }
 
 static void name_fatal_row(int number) {
-    dprintf(STDERR_FILENO, "FAIL %s: rank %d %s\n", row, rank,
-            number == SIGALRM ? "hung" : "crashed");
+    const char *fate = number == SIGALRM ? "hung" : number == SIGTERM ? "was stopped" : "crashed";
+    dprintf(STDERR_FILENO, "FAIL %s: rank %d %s\n", row, rank, fate);
     sigaction(number, &earlier_actions[number], NULL);
     raise(number);
 }
@@ -45,7 +45,7 @@ void start_rows(int *count, char ***arguments) {
     full = getenv("UCR_TEST_FULL") != NULL;
     uint64_t state = 1;
     for (size_t index = 0; index < sizeof noise; index++) noise[index] = next_random(&state);
-    int fatal[] = {SIGALRM, SIGSEGV, SIGBUS, SIGABRT};
+    int fatal[] = {SIGALRM, SIGTERM, SIGSEGV, SIGBUS, SIGABRT};
     struct sigaction action = {.sa_handler = name_fatal_row};
     for (size_t index = 0; index < COUNT(fatal); index++)
         sigaction(fatal[index], &action, &earlier_actions[fatal[index]]);

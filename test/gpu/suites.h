@@ -3,7 +3,7 @@
 #include "buffers.h"
 
 #define SUITES(X) \
-    X(matrix) X(two_devices) X(offsets) X(unsynchronised) X(storm) X(window) \
+    X(matrix) X(two_devices) X(offsets) X(unsynchronised) X(bursts) X(storm) X(window) \
     X(memory_returned) X(context_lifetime) X(out_of_memory) X(past_the_end) X(freed_pointer)
 
 #define DECLARE_SUITE(name) void name(Context primary);

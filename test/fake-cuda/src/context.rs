@@ -14,6 +14,8 @@ use std::mem::ManuallyDrop;
 
 const FIRST_PRIMARY: Handle = 0xc000_0000;
 const FIRST_CREATED: Handle = 0xc000_1000;
+/// The free device memory that a context needs to start. Unlike a real one, it keeps none.
+const ROOM: usize = 256 << 20;
 pub const SYNC_MEMOPS: u32 = 0x80;
 
 pub struct Context {
@@ -74,20 +76,22 @@ impl Driver {
         Ok((FIRST_PRIMARY + 16 * ordinal as usize, &mut self.primaries[ordinal as usize]))
     }
 
-    fn open(&mut self, handle: Handle, ordinal: i32, flags: u32) {
+    fn open(&mut self, handle: Handle, ordinal: i32, flags: u32) -> Outcome {
+        let physical = self.physical(ordinal)?;
+        require(self.ledger.available(physical) >= ROOM, Error::OutOfMemory)?;
         let (id, legacy_stream) = (self.new_id(), self.new_id());
         self.streams.insert(legacy_stream, Stream::new(handle, 0));
         let peers = BTreeSet::new();
         self.contexts.insert(handle, Context { id, ordinal, flags, legacy_stream, peers });
+        Ok(())
     }
 }
 
 fn create(result: Out<Handle>, flags: u32, ordinal: i32) -> Outcome {
     let mut driver = driver()?;
-    driver.physical(ordinal)?;
     let mut handles = (FIRST_CREATED..).step_by(16);
     let handle = handles.find(|handle| !driver.contexts.contains_key(handle)).unwrap();
-    driver.open(handle, ordinal, flags);
+    driver.open(handle, ordinal, flags)?;
     stack(|stack| stack.push(handle));
     result.set(handle)
 }
@@ -111,11 +115,11 @@ export! {
     fn cuDevicePrimaryCtxRetain(result: Out<Handle>, ordinal: i32) {
         let mut driver = driver()?;
         let (handle, primary) = driver.primary(ordinal)?;
-        primary.retained += 1;
         let flags = primary.flags;
         if !driver.contexts.contains_key(&handle) {
-            driver.open(handle, ordinal, flags);
+            driver.open(handle, ordinal, flags)?;
         }
+        driver.primary(ordinal)?.1.retained += 1;
         result.set(handle)
     }
     fn cuDevicePrimaryCtxRelease_v2(ordinal: i32) {
