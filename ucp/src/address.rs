@@ -121,6 +121,9 @@ impl Address {
             rest = tail;
         }
         let Fixed { id, secret, kernel, network, local, .. } = fixed;
+        if id == 0 {
+            return Err(garbled("it names no worker"));
+        }
         Ok(Self { id, secret, kernel, network, local: local != 0, sockets })
     }
 }

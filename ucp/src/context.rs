@@ -37,13 +37,6 @@ pub struct Context {
     pub(crate) service: Arc<Service>,
 }
 
-/// A number that tells this process from every other, across PID namespaces and forks.
-fn process_id() -> Result<u64> {
-    static SEED: std::sync::OnceLock<u64> = std::sync::OnceLock::new();
-    let seed = os::random_id()?;
-    Ok(SEED.get_or_init(|| seed) ^ u64::from(std::process::id()))
-}
-
 /// Loopback, which same-host peers use, and the interfaces that `UCX_NET_DEVICES` selects.
 fn interfaces(settings: &Settings) -> Result<Vec<host::Interface>> {
     let (mut interfaces, mut names) = (host::interfaces()?, settings.net_devices.clone());
@@ -66,6 +59,20 @@ fn interfaces(settings: &Settings) -> Result<Vec<host::Interface>> {
     });
     interfaces.dedup_by(|a, b| a.address.is_loopback() && b.address.is_loopback());
     Ok(interfaces)
+}
+
+impl Shared {
+    /// Fails in a forked child.
+    #[inline]
+    pub fn check_fork(&self) -> Result<()> {
+        match self.forks == os::fork_generation() {
+            true => Ok(()),
+            false => Err(error!(
+                InvalidInput,
+                "this handle was inherited through fork; a child must make a context of its own"
+            )),
+        }
+    }
 }
 
 impl Context {
@@ -100,7 +107,7 @@ impl Context {
             device: transports.iter().find_map(|transport| transport.device()),
             interfaces: if on_network { interfaces(&settings)? } else { Vec::new() },
             kernel: host::kernel_id()?,
-            process: process_id()?,
+            process: os::process_id()?,
             paths: Mutex::default(),
             regions: Regions::default(),
             forks: os::fork_generation(),
@@ -167,6 +174,6 @@ impl Context {
 
     /// Whether this is a forked child's copy, whose connections and memory are still the parent's.
     pub(crate) fn is_inherited(&self) -> bool {
-        self.shared.forks != os::fork_generation()
+        self.shared.check_fork().is_err()
     }
 }

@@ -125,7 +125,7 @@ impl Ward {
             State::Asleep if !has_news => return,
             state => {
                 let until = if let State::Busy { until } = state { until } else { now };
-                match core.visit(now >= until) {
+                match os::between_forks(|| core.visit(now >= until)) {
                     Visit::Refused => State::watched(core, now, 0),
                     Visit::Worked => State::Busy { until: now + LINGER },
                     Visit::Idle => State::Busy { until },

@@ -10,10 +10,13 @@ use ucs::slab::Key;
 use ucs::{Error, ErrorKind, Result, error, log};
 use uct::Channel;
 
-use super::peer::Link;
+use super::credit::OVERHEAD;
+use super::inbox::{Body, Inflow, Labelled, Message};
+use super::peer::{Link, Peer};
 use super::request::{Flags, Request, State};
 use super::{Engine, PeerId, Timer};
-use crate::wire::{Kind, Parts, header};
+use crate::proto::rendezvous::{Offer, Offered};
+use crate::wire::{Class, Kind, Parts, header};
 
 /// A plain acknowledgement is no news on a descriptor, so a draining channel is asked this often.
 const DRAIN_POLL: Duration = Duration::from_millis(1);
@@ -133,15 +136,30 @@ impl Engine {
     }
 
     fn take_link(&mut self, id: PeerId) -> Option<Link> {
-        let link = self.peers[id.0].link.take()?;
+        let mut link = self.peers[id.0].link.take()?;
         link.channel.descriptor().into_iter().for_each(|descriptor| self.poller.forget(descriptor));
         self.active.retain(|&peer| peer != id);
         self.kernel_links -= usize::from(link.kernel);
         self.pool.reclaim(&link.window);
         self.counters.absorb(&link.tally);
+        if let Some(Inflow::Kept(cut_off)) = &mut link.inflow {
+            self.keep_cut_off(cut_off);
+        }
         // Taking a peer out of `active` may have made the current round skip another.
         self.pace.look = true;
         Some(*link)
+    }
+
+    /// Leaves the envelope of a message that arrived only in part, to fail the receive that it matches.
+    fn keep_cut_off(&mut self, Labelled { class, word, prefix, message }: &mut Labelled) {
+        let cost = std::mem::take(&mut message.cost) as usize;
+        self.pool.release(cost);
+        if *class == Class::Tag {
+            let (len, memory) = (cost - OVERHEAD - prefix.len(), Default::default());
+            let body = Body::Offered(Box::new(Offer { id: 0, len, memory, data: Offered::Later }));
+            self.arrivals += 1;
+            self.tag_arrived(*word, Message { body, ..*message });
+        }
     }
 
     /// Takes down a link on which nothing is under way.
@@ -240,7 +258,8 @@ impl Engine {
         for key in open {
             let Some(request) = self.requests.get_mut(key) else { continue };
             match request.state {
-                State::Draining | State::Finished => continue,
+                // A group ends with its parts, which may have to wait for a device.
+                State::Draining | State::Finished | State::Group(_) => continue,
                 State::Posted(ticket) => _ = self.posted.cancel(ticket),
                 _ => {}
             }
@@ -266,21 +285,22 @@ impl Engine {
     /// Ends every connection for good, once what was queued has left or the deadline has passed.
     pub fn shut_down(&mut self) {
         let deadline = Instant::now() + self.settings().close_timeout;
-        let unsent = |peer: &super::peer::Peer| {
-            !peer.queue.is_empty() || peer.link.as_ref().is_some_and(|link| !link.is_drained())
-        };
-        self.run_until(Some(deadline), |engine| !engine.peers.iter().any(|(_, peer)| unsent(peer)));
+        self.run_until(Some(deadline), |engine| {
+            !engine.peers.iter().any(|(_, it)| it.has_unsent())
+        });
         self.wiring.stop();
-        let closed = error!(Cancelled, "the worker was closed");
-        for key in self.peers.keys_where(|_| true) {
-            let id = PeerId(key);
-            if unsent(&self.peers[key]) {
-                log!(Error, "{}: {}", self.peers[key].label(), self.overdue());
+        let mut open = self.peers.keys_where(|_| true);
+        loop {
+            let is_late = Instant::now() >= deadline;
+            open.retain(|&key| {
+                self.peers.get(key).is_some() && !self.leave_peer(PeerId(key), is_late)
+            });
+            if open.is_empty() {
+                break;
             }
-            let mut link = self.take_link(id);
-            link.iter_mut().for_each(|link| _ = link.say_gone());
-            if let Some(channel) = self.abandon(id, link, &closed) {
-                self.drain_channel(id, channel);
+            self.pace.look = true;
+            if !self.progress() {
+                std::thread::sleep(DRAIN_POLL);
             }
         }
         for request in self.requests.keys_where(|request| matches!(request.state, State::Posted(_)))
@@ -290,6 +310,21 @@ impl Engine {
         self.run_until(None, |engine| {
             engine.draining.is_empty() && engine.waiting.is_empty() && engine.in_review.is_empty()
         });
+    }
+
+    /// Ends a connection for good, unless `Gone` has yet to find room and there is still time.
+    fn leave_peer(&mut self, id: PeerId, is_late: bool) -> bool {
+        if self.link(id).is_some_and(|link| !link.say_gone()) && !is_late {
+            return false;
+        }
+        if is_late && self.peers[id.0].has_unsent() {
+            log!(Error, "{}: {}", self.peers[id.0].label(), self.overdue());
+        }
+        let link = self.take_link(id);
+        if let Some(channel) = self.abandon(id, link, &error!(Cancelled, "the worker was closed")) {
+            self.drain_channel(id, channel);
+        }
+        true
     }
 
     /// Progresses, sleeping when it can, and leaves what is due to the application for later.
@@ -302,11 +337,18 @@ impl Engine {
     }
 }
 
+impl Peer {
+    fn has_unsent(&self) -> bool {
+        !self.queue.is_empty() || self.link.as_ref().is_some_and(|link| !link.is_drained())
+    }
+}
+
 impl Link {
     /// Whether `Gone` has left. It tells the peer how many of its writes were done.
     fn say_gone(&mut self) -> bool {
-        let sent = self.send_copy(header(Kind::Gone, 0, 0, self.remote_memory.applied), &[]);
+        let gone = header(Kind::Gone, 0, 0, self.remote_memory.applied);
+        self.gone = self.gone || self.send_copy(gone, &[]);
         self.left = self.left.max(self.channel.flush());
-        sent && self.left >= self.held
+        self.gone && self.left >= self.held
     }
 }

@@ -1,4 +1,4 @@
-//! Flow control for eager messages, which bounds what a receiver may have to keep. It does no I/O.
+//! Flow control for eager messages, which bounds what a receiver may have to keep.
 //!
 //! Each connection starts with [`GUARANTEED`] bytes of credit. A sender that runs out asks once, and
 //! the receiver widens the window from the worker's [`Pool`] while that lasts. A sender that is
@@ -26,6 +26,14 @@ impl Pool {
     /// Takes back a closed connection's window, less what its messages still hold.
     pub fn reclaim(&mut self, window: &Window) {
         self.free += (window.size - GUARANTEED) as isize - window.held as isize;
+    }
+
+    /// How much of `wanted` can be granted. Running out of memory for a message would end the process,
+    /// so nothing is unless the system would provide all that is granted, twice over.
+    fn can_grant(&self, wanted: usize) -> isize {
+        let growth = self.free.clamp(0, wanted as isize);
+        let granted = (self.size - self.free + growth) as usize;
+        if growth > 0 && ucs::os::Mapping::private(2 * granted).is_ok() { growth } else { 0 }
     }
 
     /// A message of a closed connection has been received.
@@ -148,7 +156,7 @@ impl Window {
         let cramped = self.size - self.held < cost.max(self.size / 4);
         let to_spare = self.size < COMFORTABLE && pool.free > pool.size / 2;
         let wanted = if cramped || to_spare { self.size.max(cost).min(COMFORTABLE) } else { 0 };
-        let growth = pool.free.clamp(0, wanted as isize);
+        let growth = pool.can_grant(wanted);
         self.resize(growth, pool);
         (
             owed + growth as usize,

@@ -69,6 +69,8 @@ pub struct Link {
     /// Whether it has said `Bye`, and whether it should once it is idle.
     pub parting: bool,
     pub wants_to_part: bool,
+    /// Whether it has said `Gone`.
+    pub gone: bool,
     /// Whether the last pump ended for want of room, or to wait for a device.
     pub full: bool,
     pub stalled: bool,
@@ -117,6 +119,7 @@ impl Peer {
 impl Engine {
     /// A handle on the peer at `address`. Nothing is opened until it is used.
     pub fn endpoint(&mut self, address: &Address) -> Result<PeerId> {
+        self.context.check_fork()?;
         self.check_routes(address)?;
         let known = self.by_name.get(&address.id).copied();
         // A peer whose failure the application could see gets a fresh try.
@@ -190,6 +193,7 @@ impl Engine {
             parting: false,
             // An endpoint may have been closed while its sends waited for the connection.
             wants_to_part: peer.handles == 0 && (peer.paired || peer.address.is_some()),
+            gone: false,
             full: false,
             stalled: false,
             kernel,

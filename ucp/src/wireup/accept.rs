@@ -5,14 +5,15 @@ use std::io::ErrorKind::{ConnectionAborted, Interrupted, WouldBlock};
 use std::time::{Duration, Instant};
 
 use ucs::slab::Key;
-use ucs::{OsContext, Result, error, log, os};
+use ucs::{Error, OsContext, Result, error, log, os};
 use uct::Control;
 use zerocopy::IntoBytes;
 
-use super::Stage;
-use super::handshake::{Challenge, Hello, Proof, Verdict, secret_for};
-use crate::engine::{Engine, PeerId, Timer};
+use super::handshake::{Challenge, Hello, Proof, REFUSAL, Verdict, secret_for};
+use super::{Stage, check_room};
+use crate::engine::{Engine, Event, PeerId, Timer};
 
+/// The most callers in mid-handshake, and the most clients that wait for a listener's owner to return.
 const STRANGERS: usize = 128;
 /// How long a stranger has; and how long when others wait for its place.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -21,51 +22,65 @@ const PATIENCE_IN_A_CROWD: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_millis(10);
 
 impl Engine {
+    /// Accepts callers. Those that there is no place for yet wait in the kernel's queue.
     pub fn on_listener(&mut self, listener: Key) {
         let now = Instant::now();
-        let retry = (now + RETRY, Timer::Accept(listener.to_bits()));
-        while self.wiring.listeners.get(listener).is_some() {
-            if !self.make_room(now) {
-                self.timers.insert(retry);
-                return;
-            }
-            let listening = &self.wiring.listeners[listener];
-            let (socket, from) = match listening.socket.accept() {
-                Ok(accepted) => accepted,
-                Err(error) if error.kind() == WouldBlock => return,
-                Err(error) if matches!(error.kind(), Interrupted | ConnectionAborted) => continue,
-                Err(error) => {
-                    if let (Err(error), false) =
-                        (Err::<(), _>(error).os("accept a connection"), self.wiring.starved)
-                    {
-                        log!(Warn, "{error}");
-                    }
-                    self.wiring.starved = true;
-                    self.timers.insert(retry);
-                    return;
+        let is_knock = |event: &&Event| matches!(event, Event::Knock(it, _) if *it == listener);
+        let knocks = self.due.iter().filter(is_knock).count();
+        for _ in knocks..STRANGERS {
+            let shortage = check_room().err();
+            let places = if shortage.is_some() { 1 } else { STRANGERS };
+            if self.wiring.strangers.len() >= places {
+                self.drop_strangers(now, PATIENCE_IN_A_CROWD);
+                if self.wiring.strangers.len() >= places {
+                    break;
                 }
-            };
-            let stage = if listening.handler.is_some() {
-                Stage::Knock { listener, from: from.as_socket() }
-            } else {
-                Stage::Hello
-            };
-            // If it cannot be watched it is dropped, and its caller tries again.
-            if let Ok(key) = self.begin_handshake(socket, stage, Vec::new(), None) {
-                if self.wiring.strangers.is_empty() {
-                    self.timers.insert((now + PATIENCE, Timer::Strangers));
-                }
-                self.wiring.strangers.push_back((key, now));
-                self.on_handshake(key);
+                continue;
             }
+            match self.take_caller(listener, shortage, now) {
+                Err(WouldBlock) => return,
+                Ok(()) | Err(Interrupted | ConnectionAborted) => {}
+                Err(_) => break,
+            }
+        }
+        if let Some(listening) = self.wiring.listeners.get_mut(listener) {
+            let retry = listening.retry.filter(|&time| time > now).unwrap_or(now + RETRY);
+            self.timers.insert((*listening.retry.insert(retry), Timer::Accept(listener.to_bits())));
         }
     }
 
-    fn make_room(&mut self, now: Instant) -> bool {
-        if self.wiring.strangers.len() >= STRANGERS {
-            self.drop_strangers(now, PATIENCE_IN_A_CROWD);
+    /// Begins the handshake with the next caller, or refuses it for a `shortage`.
+    fn take_caller(
+        &mut self,
+        listener: Key,
+        shortage: Option<Error>,
+        now: Instant,
+    ) -> Result<(), std::io::ErrorKind> {
+        let wiring = &mut self.wiring;
+        let listening = wiring.listeners.get(listener).ok_or(WouldBlock)?;
+        if let Some(shortage) = shortage {
+            wiring.spare = None;
+            let refused = listening.socket.accept().map(|(socket, _)| socket.write(&REFUSAL, None));
+            wiring.spare = os::Event::new().ok();
+            if refused.is_ok() && !std::mem::replace(&mut wiring.starved, true) {
+                log!(Warn, "callers are being refused: {shortage}");
+            }
+            return refused.map(drop).map_err(|error| error.kind());
         }
-        self.wiring.strangers.len() < STRANGERS
+        let (socket, from) = listening.socket.accept().map_err(|error| error.kind())?;
+        let stage = match listening.handler {
+            Some(_) => Stage::Knock { listener, from: from.as_socket() },
+            None => Stage::Hello,
+        };
+        // If it cannot be watched it is dropped, and its caller tries again.
+        if let Ok(key) = self.begin_handshake(socket, stage, Vec::new(), None) {
+            if self.wiring.strangers.is_empty() {
+                self.timers.insert((now + PATIENCE, Timer::Strangers));
+            }
+            self.wiring.strangers.push_back((key, now));
+            self.on_handshake(key);
+        }
+        Ok(())
     }
 
     fn drop_strangers(&mut self, now: Instant, patience: Duration) {

@@ -2,19 +2,23 @@
 //!
 //! A Unix socket is tried alone, since it is the best and fails at once if it fails. Network
 //! addresses are tried in order, overlapping, so that a dead one costs little.
+//!
+//! A host that is silent is given up by the kernel, after the network's time limit. One that takes the
+//! call may hold a peer that is only stopped, and gets the much longer limit for connecting.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use socket2::SockAddr;
+use socket2::{SockAddr, TcpKeepalive};
 use ucs::os::{self, Socket};
 use ucs::slab::Key;
-use ucs::{Error, ErrorKind, OsContext, Result, error};
+use ucs::{Error, ErrorKind, OsContext, Result, error, log};
 use uct::{Control, Reach};
 use zerocopy::IntoBytes;
 
 use super::handshake::{Admission, Challenge, GREETING, Hello, Profile, Verdict};
-use super::{Stage, local_socket};
+use super::{Stage, check_room, local_socket};
 use crate::address::Address;
 use crate::engine::{Engine, PeerId, Timer};
 
@@ -29,6 +33,10 @@ const HANG_UPS: u32 = 8;
 /// A connection that is being made, by us or, with no routes, by an admitted client.
 pub struct Dial {
     deadline: Instant,
+    /// The time that it was given, and the setting that says so.
+    limit: (Duration, &'static str),
+    /// When the user is told that it is still waiting.
+    warn_at: Option<Instant>,
     routes: Vec<SockAddr>,
     next: usize,
     next_at: Instant,
@@ -38,15 +46,30 @@ pub struct Dial {
     again: bool,
     /// The handshakes under way, each with the name of its route.
     pub(super) attempts: Vec<(Key, String)>,
-    reasons: Vec<String>,
+    /// Why each route last failed.
+    reasons: BTreeMap<String, Error>,
     /// What to say to a listener; and, once admitted, our ticket and the socket that it came on.
     knock: Option<Vec<u8>>,
     ticket: u64,
     spare: Option<Socket>,
 }
 
+const UNIX: &str = "its Unix socket";
+
 fn describe(route: &SockAddr) -> String {
-    route.as_socket().map_or("its Unix socket".into(), |address| address.to_string())
+    route.as_socket().map_or(UNIX.into(), |address| address.to_string())
+}
+
+/// Starts to connect, and has the kernel give up on a host that is `silent` for so long.
+fn call(route: &SockAddr, silent: Duration) -> std::io::Result<Socket> {
+    const SECOND: Duration = Duration::from_secs(1);
+    let (socket, silent) = (Socket::dial(route)?, silent.clamp(SECOND, 3600 * SECOND));
+    if !route.is_unix() {
+        let pause = (silent / 4).max(SECOND);
+        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause))?;
+        socket.set_tcp_user_timeout(Some(silent))?;
+    }
+    Ok(socket)
 }
 
 impl Engine {
@@ -65,9 +88,10 @@ impl Engine {
         let reachable =
             |socket: &&SocketAddr| socket.ip().is_loopback() == (same_network && has_loopback);
         if self.context.has_channel(Reach::Network) {
-            routes.extend(
-                address.sockets.iter().filter(reachable).map(|&socket| SockAddr::from(socket)),
-            );
+            // An address that both hosts have, as a container bridge's often is, leads back here.
+            let mut sockets: Vec<_> = address.sockets.iter().filter(reachable).collect();
+            sockets.sort_by_key(|it| me.sockets.iter().any(|mine| mine.ip() == it.ip()));
+            routes.extend(sockets.into_iter().map(|&socket| SockAddr::from(socket)));
         }
         routes
     }
@@ -115,13 +139,18 @@ impl Engine {
     }
 
     pub(super) fn begin_dial(&mut self, id: PeerId, routes: Vec<SockAddr>, knock: Option<Vec<u8>>) {
-        let now = Instant::now();
-        let deadline = now + self.settings().connect_timeout;
-        self.timers.insert((deadline, Timer::Dial(id.0.to_bits())));
+        let (now, has_routes, settings) = (Instant::now(), !routes.is_empty(), self.settings());
+        let limit = match has_routes {
+            true => (settings.connect_timeout, "UCR_CONNECT_TIMEOUT"),
+            false => (settings.network_timeout, "UCR_NETWORK_TIMEOUT"),
+        };
+        let (deadline, warn_at) = (now + limit.0, now + 2 * settings.network_timeout);
+        self.timers.extend([deadline, warn_at].map(|time| (time, Timer::Dial(id.0.to_bits()))));
         let (attempts, reasons) = Default::default();
-        let has_routes = !routes.is_empty();
         let dial = Dial {
             deadline,
+            limit,
+            warn_at: Some(warn_at),
             routes,
             next: 0,
             next_at: now,
@@ -142,29 +171,35 @@ impl Engine {
 
     /// Starts the next attempt if one is due, or gives up.
     pub fn dial(&mut self, id: PeerId, now: Instant) {
-        let (limit, timer) = (self.settings().connect_timeout, Timer::Dial(id.0.to_bits()));
-        let Some(dial) = self.peers.get_mut(id.0).and_then(|peer| peer.dial.as_deref_mut()) else {
-            return;
-        };
+        let (silent, timer) = (self.settings().network_timeout, Timer::Dial(id.0.to_bits()));
+        let Some(peer) = self.peers.get_mut(id.0) else { return };
+        let label = peer.label();
+        let Some(dial) = peer.dial.as_deref_mut() else { return };
+        let is_open = |route| dial.attempts.iter().any(|(_, name)| *name == describe(route));
+        while dial.routes.get(dial.next).is_some_and(is_open) {
+            dial.next += 1;
+        }
         let exhausted = dial.next == dial.routes.len() && dial.spare.is_none();
+        let (limit, setting) = dial.limit;
         if now >= dial.deadline || (exhausted && dial.attempts.is_empty() && !dial.again) {
+            let failed = dial.reasons.iter().map(|(route, error)| format!("{route}: {error}"));
             let silent = dial.attempts.iter().map(|(_, route)| format!("{route}: no answer"));
-            let mut reasons: Vec<_> = dial.reasons.iter().cloned().chain(silent).collect();
-            reasons.extend(
-                (now >= dial.deadline)
-                    .then(|| format!("gave up after {limit:?} (UCR_CONNECT_TIMEOUT)")),
-            );
+            let late =
+                (now >= dial.deadline).then(|| format!("gave up after {limit:?} ({setting})"));
+            let reasons: Vec<_> = failed.chain(silent).chain(late).collect();
             return self.fail_peer(id, &error!(Unreachable, "unreachable: {}", reasons.join("; ")));
         }
-        if exhausted && dial.attempts.is_empty() {
+        if dial.warn_at.take_if(|time| now >= *time).is_some() {
+            log!(Warn, "{label} does not answer, and may be stopped; it has {limit:?} ({setting})");
+        }
+        if exhausted && dial.again {
             (dial.next, dial.next_at, dial.again) = (0, now + dial.pause, false);
             dial.pause = (dial.pause * 2).min(LONGEST_PAUSE);
             self.timers.insert((dial.next_at, timer));
         } else if !exhausted && now >= dial.next_at {
-            dial.reasons.truncate(dial.next);
             let route = dial.routes.get(dial.next).cloned();
             let socket = match &route {
-                Some(route) => Socket::dial(route),
+                Some(route) => call(route, silent),
                 None => dial.spare.take().ok_or(std::io::ErrorKind::NotConnected.into()),
             };
             dial.next = dial.routes.len().min(dial.next + 1);
@@ -183,7 +218,7 @@ impl Engine {
                     .dial
                     .iter_mut()
                     .for_each(|dial| dial.attempts.push((key, name.clone()))),
-                Err(error) => self.route_failed(id, &name, &error, crowded),
+                Err(error) => self.route_failed(id, name, error, crowded),
             }
         }
     }
@@ -208,31 +243,36 @@ impl Engine {
         dial.hang_ups += u32::from(error.kind() == ErrorKind::PeerLost);
         let again = error.kind() == ErrorKind::InUse
             || (error.kind() == ErrorKind::PeerLost && dial.hang_ups < HANG_UPS);
-        match error.kind() {
-            ErrorKind::Rejected | ErrorKind::InvalidAddress => {
-                self.fail_peer(id, &error.context(route))
-            }
-            _ => self.route_failed(id, &route, error, again),
-        }
+        let error = match error.kind() {
+            ErrorKind::TimedOut => error!(TimedOut, "its host is silent (UCR_NETWORK_TIMEOUT)"),
+            _ => error.clone(),
+        };
+        self.route_failed(id, route, error, again);
     }
 
-    /// Goes on to the next route, or, if this one may work `again`, comes back to it first.
-    fn route_failed(&mut self, id: PeerId, route: &str, error: &Error, again: bool) {
+    /// Goes on to the next route, and if this one may work `again`, comes back to it. A Unix socket
+    /// that may is not given up for the network.
+    fn route_failed(&mut self, id: PeerId, route: String, error: Error, again: bool) {
+        use ErrorKind::{InvalidAddress, OutOfResources, Rejected};
+        if matches!(error.kind(), Rejected | InvalidAddress | OutOfResources) {
+            return self.fail_peer(id, &error.context(route));
+        }
         let (Some(dial), now) = (self.peers[id.0].dial.as_deref_mut(), Instant::now()) else {
             return;
         };
-        dial.reasons.push(format!("{route}: {error}"));
-        dial.next_at = now;
-        if again && !dial.routes.is_empty() {
-            (dial.again, dial.next) = (true, dial.routes.len());
+        if again && route == UNIX {
+            dial.next = dial.routes.len();
         }
+        dial.again |= again && !dial.routes.is_empty();
+        dial.next_at = now;
+        dial.reasons.insert(route, error);
         self.dial(id, now);
     }
 
     /// Drops the attempts to reach a peer.
     pub fn abandon_dial(&mut self, id: PeerId) {
         let Some(dial) = self.peers[id.0].dial.take() else { return };
-        for time in [dial.deadline, dial.next_at] {
+        for time in [dial.deadline, dial.next_at].into_iter().chain(dial.warn_at) {
             self.timers.remove(&(time, Timer::Dial(id.0.to_bits())));
         }
         dial.attempts.into_iter().for_each(|(key, _)| _ = self.end_handshake(key));
@@ -272,7 +312,7 @@ impl Engine {
         let handshake = &mut self.wiring.handshakes[key];
         handshake.output = challenge.answer(address, hello)?.to_vec();
         handshake.stage = Stage::Verdict(challenge.profile);
-        Ok(())
+        check_room()
     }
 
     pub(super) fn on_verdict(

@@ -28,10 +28,16 @@ pub type Proof = [u8; 32];
 
 /// Every message but a proof and a verdict starts with this.
 pub const GREETING: Greeting = [b'U', b'C', b'H', VERSION];
+/// What an acceptor says instead, as it hangs up, when it has no room for another connection.
+pub const REFUSAL: Greeting = *b"UCF!";
 
 pub fn check_greeting(greeting: &Greeting) -> Result<()> {
     match *greeting {
         GREETING => Ok(()),
+        REFUSAL => Err(error!(
+            OutOfResources,
+            "it is out of descriptors or memory; raise `ulimit -n` or `ulimit -v` there"
+        )),
         [b'U', b'C', b'H', version] => Err(error!(
             InvalidAddress,
             "it speaks version {version} of UCR, and this process {VERSION}"

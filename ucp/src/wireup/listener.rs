@@ -61,6 +61,7 @@ impl Engine {
 
     /// A handle on the worker that will accept us through the listener at `address`.
     pub fn knock(&mut self, address: SocketAddr, data: &[u8]) -> Result<PeerId> {
+        self.context.check_fork()?;
         let mut knock = Knock { greeting: GREETING, len: data.len() as u16, ..Knock::new_zeroed() };
         let too_long = || {
             error!(
@@ -92,6 +93,7 @@ impl Engine {
 
     /// Admits a client, and returns a handle on it.
     pub fn admit(&mut self, mut request: ConnectionRequest) -> Result<PeerId> {
+        self.context.check_fork()?;
         let id = self.add_paired_peer(os::random_id()?);
         let (ticket, me) = (self.peers[id.0].name, &self.wiring.address);
         let address = Address { secret: secret_for(&me.secret, ticket), ..me.clone() }.to_bytes();

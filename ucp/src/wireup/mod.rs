@@ -8,13 +8,13 @@ pub mod handshake;
 mod listener;
 
 use std::collections::VecDeque;
-use std::io::ErrorKind::{Interrupted, WouldBlock};
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset, Interrupted, WouldBlock};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use socket2::SockAddr;
-use ucs::os::{self, Poller, Socket, host};
+use ucs::os::{self, Event, Mapping, Poller, Socket, host};
 use ucs::slab::{Key, Slab};
 use ucs::{Error, OsContext, Result, error, log};
 use uct::{Control, Reach};
@@ -34,7 +34,9 @@ pub struct Wiring {
     handshakes: Slab<Handshake>,
     /// The handshakes that others began, oldest first. Some may be over.
     strangers: VecDeque<(Key, Instant)>,
-    /// Whether a failure to accept has been logged.
+    /// Given up for a moment, to tell a caller that there is no descriptor for it.
+    spare: Option<Event>,
+    /// Whether that has been logged.
     starved: bool,
     socket_file: Option<PathBuf>,
 }
@@ -43,6 +45,8 @@ pub struct Listening {
     pub socket: Socket,
     /// The application's, if this is its listener and not the worker's own.
     pub handler: Option<ConnectionHandler>,
+    /// When accepting is next tried, if callers had to be left waiting.
+    retry: Option<Instant>,
 }
 
 struct Handshake {
@@ -95,13 +99,17 @@ impl Handshake {
             } else if missing.is_empty() {
                 return Ok(Some(std::mem::take(&mut self.input)));
             } else {
-                match self.socket.read(&mut missing, &mut Vec::new()) {
+                match self.socket.read_bytes(&mut missing) {
                     Ok(0) => return Err(error!(PeerLost, "it hung up during the handshake")),
                     read => read.map(|len| self.input.extend(&missing[..len])),
                 }
             };
             match step {
                 Err(error) if error.kind() == WouldBlock => return Ok(None),
+                // The other end may have said why it hung up.
+                Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
+                    self.output.clear()
+                }
                 Err(error) if error.kind() != Interrupted => return Err(error).os("connect"),
                 _ => {}
             }
@@ -121,21 +129,21 @@ fn local_socket(id: u64, directory: Option<&Path>) -> Result<SockAddr> {
     SockAddr::unix(&path).os(format_args!("use {} as a socket (UCR_SOCKET_DIR)", path.display()))
 }
 
+/// Fails unless there are descriptors and memory for one more connection. It is asked before the
+/// handshake ends, since from then on the other side may report sends as complete.
+fn check_room() -> Result<()> {
+    const DESCRIPTORS: usize = 4;
+    let taken: Result<Vec<_>> = (0..DESCRIPTORS).map(|_| Event::new()).collect();
+    taken.and(Mapping::private(4 << 20)).map(drop).map_err(|it| it.context("no room to connect"))
+}
+
 impl Wiring {
     pub fn new(context: &Shared, poller: &Poller) -> Result<Self> {
         let (id, secret) = (os::random_id()?, os::random()?);
         let (kernel, network, local) =
             (context.kernel, host::network_id()?, context.has_channel(Reach::Host));
         let address = Address { id, secret, kernel, network, local, sockets: Vec::new() };
-        let (listeners, handshakes) = Default::default();
-        let mut wiring = Self {
-            address,
-            listeners,
-            handshakes,
-            strangers: VecDeque::new(),
-            starved: false,
-            socket_file: None,
-        };
+        let mut wiring = Self { spare: Some(Event::new()?), ..Self::closed(address) };
         if local {
             wiring.listen(&local_socket(id, None)?, None, poller)?;
         }
@@ -159,6 +167,13 @@ impl Wiring {
         Ok(wiring)
     }
 
+    /// One that listens nowhere.
+    pub fn closed(address: Address) -> Self {
+        let (listeners, handshakes, strangers) = Default::default();
+        let (spare, starved, socket_file) = Default::default();
+        Self { address, listeners, handshakes, strangers, spare, starved, socket_file }
+    }
+
     pub fn listen(
         &mut self,
         address: &SockAddr,
@@ -176,14 +191,14 @@ impl Wiring {
             }
             listening => listening.os(format_args!("listen on {place}"))?,
         }
-        let key = self.listeners.insert(Listening { socket, handler });
+        let key = self.listeners.insert(Listening { socket, handler, retry: None });
         let watched = poller.watch(&self.listeners[key].socket, Source::Listener.token(key), false);
         watched.map(|()| key).inspect_err(|_| _ = self.listeners.remove(key))
     }
 
     /// Stops listening, and drops every handshake.
     pub fn stop(&mut self) {
-        (self.listeners, self.handshakes) = Default::default();
+        (self.listeners, self.handshakes, self.strangers) = Default::default();
         if let Some(file) = self.socket_file.take() {
             // Someone else may have cleaned the directory.
             let _ = std::fs::remove_file(file);
@@ -275,6 +290,10 @@ impl Engine {
     /// Opens the link to `peer` over a control link whose other end is `theirs`.
     fn establish(&mut self, peer: PeerId, control: Control, theirs: &Profile) {
         self.abandon_dial(peer);
+        if let Control::Socket(socket) = &control {
+            // It would end the connection to a peer that is only stopped. A Unix socket has none.
+            let _ = socket.set_tcp_user_timeout(None);
+        }
         let opened = self.context.open(self.wiring.address.id, control, theirs);
         if let Err(error) =
             opened.and_then(|(channel, paths, movers)| self.open_link(peer, channel, paths, movers))

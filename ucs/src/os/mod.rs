@@ -1,14 +1,16 @@
 //! Thin, owning wrappers over Linux. Every descriptor they make is close-on-exec.
 
+mod fork;
 pub mod host;
 mod poller;
 mod shared_memory;
 mod socket;
 pub mod thread;
 
+pub use fork::{Heir, add_heir, between_forks, fork_generation, process_id};
 pub use poller::{Alarm, Event, Poller, sleep_on};
 pub use shared_memory::{Mapping, create_shared, page_size};
-pub use socket::{Socket, fork_generation};
+pub use socket::Socket;
 
 use crate::{OsContext, Result};
 

@@ -10,15 +10,30 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
+use super::fork::Unshared;
 use crate::{OsContext, Result};
 
 /// A set of descriptors, itself readable while one of them has news.
-pub struct Poller(Epoll);
+pub struct Poller(Unshared<Set>);
+
+struct Set(Epoll);
+
+impl AsFd for Set {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.0.as_fd()
+    }
+}
 
 impl Poller {
     /// An empty set.
     pub fn new() -> Result<Self> {
-        Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(Self).os("create an epoll set")
+        let open = || Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).map(Set);
+        Unshared::new(open).map(Self).os("create an epoll set")
+    }
+
+    fn epoll(&self) -> &Epoll {
+        let Set(epoll) = &*self.0;
+        epoll
     }
 
     /// Reports `token` once for each new input or hang-up on `source`, and with `output` also when
@@ -26,30 +41,30 @@ impl Poller {
     pub fn watch(&self, source: impl AsFd, token: u64, output: bool) -> Result<()> {
         let mut flags = EpollFlags::EPOLLIN | EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLET;
         flags.set(EpollFlags::EPOLLOUT, output);
-        self.0.add(source, EpollEvent::new(flags, token)).os("watch a descriptor")
+        self.epoll().add(source, EpollEvent::new(flags, token)).os("watch a descriptor")
     }
 
     /// Makes this set readable for as long as `source` is.
     pub fn follow(&self, source: impl AsFd) -> Result<()> {
-        self.0.add(source, EpollEvent::new(EpollFlags::EPOLLIN, 0)).os("watch a descriptor")
+        self.epoll().add(source, EpollEvent::new(EpollFlags::EPOLLIN, 0)).os("watch a descriptor")
     }
 
     /// Stops watching `source`, if it is watched.
     pub fn forget(&self, source: impl AsFd) {
-        let _ = self.0.delete(source);
+        let _ = self.epoll().delete(source);
     }
 
     /// The tokens of some descriptors with news. It does not block.
     pub fn ready(&self) -> impl Iterator<Item = u64> + use<> {
         let mut events = [EpollEvent::empty(); 32];
-        let count = self.0.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
+        let count = self.epoll().wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
         events.into_iter().take(count).map(|event| event.data())
     }
 }
 
 impl AsFd for Poller {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.0.as_fd()
+        self.0.as_fd()
     }
 }
 
@@ -65,13 +80,13 @@ pub fn sleep_on(sources: &[BorrowedFd<'_>], deadline: Option<Instant>) -> Vec<bo
 }
 
 /// A descriptor that any thread can make readable.
-pub struct Event(EventFd);
+pub struct Event(Unshared<EventFd>);
 
 impl Event {
     /// An event that is not set.
     pub fn new() -> Result<Self> {
         let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
-        EventFd::from_flags(flags).map(Self).os("create an eventfd")
+        Unshared::new(|| EventFd::from_flags(flags)).map(Self).os("create an eventfd")
     }
 
     /// Makes it readable.
@@ -99,21 +114,22 @@ impl Wake for Event {
 }
 
 /// A descriptor that becomes readable at a set time.
-pub struct Alarm(TimerFd);
+pub struct Alarm(Unshared<TimerFd>);
 
 impl Alarm {
     /// An alarm that is not set.
     pub fn new() -> Result<Self> {
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
-        TimerFd::new(ClockId::CLOCK_MONOTONIC, flags).map(Self).os("create a timerfd")
+        let timer = Unshared::new(|| TimerFd::new(ClockId::CLOCK_MONOTONIC, flags));
+        timer.map(Self).os("create a timerfd")
     }
 
     /// Replaces the alarm's time.
     pub fn set(&self, time: Instant) {
         // A delay of zero would switch the timer off.
         let delay = time.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
-        let set = self.0.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty());
-        set.expect("a timerfd accepts any positive delay");
+        // A timerfd accepts any positive delay, so this fails only in a forked child.
+        let _ = self.0.set(Expiration::OneShot(delay.into()), TimerSetTimeFlags::empty());
     }
 }
 

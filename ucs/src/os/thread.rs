@@ -39,8 +39,9 @@ pub fn has_barrier_everywhere() -> bool {
 
 /// Runs a full memory barrier on every thread of the process.
 pub fn barrier_everywhere() {
-    // Once registered, the call fails only while the kernel is short of memory.
+    // It fails while the kernel is short of memory, or in a child that did not inherit the registration.
     while !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
+        membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
         std::thread::yield_now();
     }
 }

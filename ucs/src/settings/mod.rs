@@ -89,8 +89,9 @@ settings! {
     /// Memory that one worker may grant to its peers for messages that arrive before their
     /// receive, on top of 64 KiB for each connection.
     unexpected_memory: Size = "UCR_UNEXPECTED_MEMORY", "64M";
-    /// How long connecting to a peer may take.
-    connect_timeout: Duration = "UCR_CONNECT_TIMEOUT", "30s";
+    /// How long a peer whose host has taken the call may leave it unanswered, as it does while it is
+    /// stopped. A host that does not answer at all is given up after `UCR_NETWORK_TIMEOUT`.
+    connect_timeout: Duration = "UCR_CONNECT_TIMEOUT", "10m";
     /// How long closing may wait for a peer to take the data that was sent to it.
     close_timeout: Duration = "UCR_CLOSE_TIMEOUT", "10s";
     /// How long a network may stay silent before its peers count as lost.
