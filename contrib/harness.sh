@@ -13,6 +13,8 @@
 #   selected NAME             false if --only leaves NAME out, to avoid a costly set-up
 #   require PART...           runs configure-env and takes on its variables. If a part cannot be
 #                             had, sets $reason and is false: `require mpich || skip NAME "$reason"`
+#   use_workspace             sets $features, with `ib` where it can be built, and the array $workspace:
+#                             `cargo test "${workspace[@]}" --test NAME` reuses the one shared build
 #   install_ucr               installs the `checked` build and sets $prefix, as in $prefix/bin/ucr
 #
 #   $root  the repository     $target  cargo's target folder     $cache  kept between runs
@@ -147,7 +149,14 @@ require() {
     done
 }
 
+use_workspace() {
+    features=ucr-ucp/tokio
+    if require verbs; then features+=,ucr-ucp/ib; fi
+    workspace=(--profile checked --workspace --features "$features")
+}
+
 install_ucr() {
+    [[ -n $given_prefix ]] || require verbs || true
     prefix=${given_prefix:-$target/test-prefix}
     [[ -n $given_prefix ]] || prepare install "$root/contrib/install" --profile checked "$prefix"
 }

@@ -10,19 +10,20 @@ sources() {
         \( -perm -u+x -o -path './.ci/*' \) -exec sed -n "1{/^#!.*$2/Q0};Q1" {} \; \) -print
 }
 
+use_workspace
 if cargo fmt --version >/dev/null 2>&1; then
     check rustfmt cargo fmt --all --check
 else
     skip rustfmt "install it with: rustup component add rustfmt"
 fi
 if cargo clippy --version >/dev/null 2>&1; then
-    check clippy cargo clippy --workspace --all-targets --features ucr-ucp/tokio -- -D warnings
+    check clippy cargo clippy --workspace --all-targets --features "$features" -- -D warnings
 else
     skip clippy "install it with: rustup component add clippy"
 fi
 # The C library and the Rust one are both called ucp, so their pages would collide.
 check rustdoc env RUSTDOCFLAGS='-D warnings' \
-    cargo doc --workspace --exclude ucr-ucx --no-deps --features ucr-ucp/tokio
+    cargo doc --workspace --exclude ucr-ucx --no-deps --features "$features"
 
 if require shell-lint; then
     mapfile -t scripts < <(sources sh 'sh\b')

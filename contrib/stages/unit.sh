@@ -2,7 +2,7 @@
 # Every Rust test and example, optimised with assertions on, and the loom models.
 time_limit 1200 2400
 
-workspace=(--profile checked --workspace --features ucr-ucp/tokio)
+use_workspace
 
 check_cargo tests cargo test "${workspace[@]}" --no-fail-fast -- --skip abi::headers
 

@@ -38,9 +38,11 @@ pub enum Kind {
     Atomic,
     /// Asks for an `End` once all earlier writes are done. Word: the request.
     Flush,
-    /// Asks for the descriptor behind a key. Word: the request.
+    /// Asks for the descriptor behind a key, or with a detail of one more than a mover's place, for
+    /// the memory to be exposed to that mover. Word: the request.
     Map,
-    /// Answers `Map`, with a descriptor. Word: the request.
+    /// Answers `Map`. Word: the request. Detail: 0 with a descriptor; else the body is the mover's key,
+    /// and 2 says that it takes atomics.
     Mapped,
     /// From one end of a mover to the other. Word: the mover. Detail: whether it has a descriptor.
     Notice,

@@ -42,11 +42,13 @@ fn gpu_subjects() -> ucs::Result<Vec<Subject>> {
     Ok(vec![ipc.with_device_of(&copy), Subject::new("gpu_copy", copy)])
 }
 
-/// Those that need an RDMA device, or the reason why there is none.
+/// Those that need the Soft-RoCE devices of contrib/with-softroce, or the reason why there are none.
 fn rdma_subjects() -> ucs::Result<Vec<Subject>> {
     let open = |name, changes: &[(&str, &str)]| {
         let mut settings = Settings::default();
-        let changes = [&[("UCX_TLS", "rc"), ("UCX_MAX_RNDV_RAILS", "1")], changes].concat();
+        let changes =
+            [&[("UCX_NET_DEVICES", "rxe0:1,rxe1:1"), ("UCX_MAX_RNDV_RAILS", "1")], changes]
+                .concat();
         changes.into_iter().try_for_each(|(name, value)| settings.set(name, value))?;
         ucr_ib::open(&settings, || None).map(|transport| Subject::shared(name, transport))
     };

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use ucp::MemoryKind::{self, Cuda, CudaManaged, Host};
 use ucp::Worker;
@@ -46,8 +47,11 @@ impl Transport {
     /// Why this machine does not have it, if it does not.
     fn absence(self) -> Option<String> {
         static NO_RDMA: OnceLock<Option<String>> = OnceLock::new();
-        let no_rdma =
-            || ucr_ib::open(&ucs::Settings::default(), || None).err().map(|it| it.to_string());
+        let no_rdma = || {
+            let mut settings = ucs::Settings::default();
+            settings.set("UCX_NET_DEVICES", RDMA_PORTS[0]).unwrap();
+            ucr_ib::open(&settings, || None).err().map(|it| it.to_string())
+        };
         (self == Self::Rdma).then(|| NO_RDMA.get_or_init(no_rdma).clone())?
     }
 
@@ -63,6 +67,10 @@ impl Transport {
         }
     }
 }
+
+/// Soft-RoCE devices of contrib/with-softroce. Workers take them in turn, so a pair has a cable
+/// between its ends.
+const RDMA_PORTS: [&str; 2] = ["lo,rxe0:1", "lo,rxe1:1"];
 
 /// A name, and the setting that forces a protocol.
 type Forcing = (&'static str, (&'static str, &'static str));
@@ -154,6 +162,10 @@ impl Setup {
     /// A worker with these settings, and then `more`.
     pub fn worker(&self, more: &[(&str, &str)]) -> Worker {
         let mut settings = vec![("UCX_TLS", self.transport.names().1)];
+        if self.transport == Transport::Rdma {
+            static TURN: AtomicUsize = AtomicUsize::new(0);
+            settings.push(("UCX_NET_DEVICES", RDMA_PORTS[TURN.fetch_add(1, Relaxed) % 2]));
+        }
         settings.extend(self.forcing.map(|(_, setting)| setting));
         // A wire has nothing to sleep on, and without a second thread its runs repeat exactly.
         settings.extend((self.transport == Transport::Wire).then_some(("UCR_SERVICE_THREAD", "n")));

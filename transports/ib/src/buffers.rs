@@ -28,10 +28,8 @@ impl Block {
             libc::madvise(pages.span().address.cast(), pages.span().len, libc::MADV_WIPEONFORK)
         };
         // SAFETY: no remote access is given.
-        Ok(Self {
-            region: unsafe { device.register(pages.span(), None, Access::LOCAL_WRITE) }?,
-            pages,
-        })
+        let region = unsafe { device.register(pages.span(), None, Access::LOCAL_WRITE) }?;
+        Ok(Self { region, pages })
     }
 
     #[inline]

@@ -339,7 +339,11 @@ impl Engine {
 
 impl Peer {
     fn has_unsent(&self) -> bool {
-        !self.queue.is_empty() || self.link.as_ref().is_some_and(|link| !link.is_drained())
+        !self.queue.is_empty()
+            || self
+                .link
+                .as_ref()
+                .is_some_and(|link| !link.is_drained() || link.remote_memory.needs_mover())
     }
 }
 

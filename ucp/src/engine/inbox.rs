@@ -74,7 +74,7 @@ impl Engine {
             Kind::Atomic => self.on_atomic(peer, parts),
             Kind::Flush => self.on_flush(peer, parts.word),
             Kind::Map => self.on_map(peer, parts),
-            Kind::Mapped => self.on_mapped(peer, parts.word),
+            Kind::Mapped => self.on_mapped(peer, parts),
             Kind::Notice => self.on_notice(peer, parts),
             Kind::Credit | Kind::Want => self.on_credit(peer, parts),
             Kind::Bye | Kind::Stay | Kind::Gone => self.on_parting(peer, parts),

@@ -198,17 +198,22 @@ impl Engine {
         worked
     }
 
-    fn take_reports(&mut self, peer: PeerId, mover: u8) {
+    pub fn take_reports(&mut self, peer: PeerId, mover: u8) {
         self.stir_movers(peer);
         let mut reports = std::mem::take(&mut self.reports);
         for report in reports.drain(..) {
             match report {
-                Report::Fetched(id, result) => self.finish_with(Key::from_bits(id), result),
+                Report::Fetched(id, result) => {
+                    self.hardware_reported(peer, Key::from_bits(id), false);
+                    self.finish_with(Key::from_bits(id), result);
+                }
                 Report::Declined(id, reason) => {
                     self.link(peer)
                         .into_iter()
                         .for_each(|link| link.fall_back(mover, reason.clone()));
-                    self.pull(peer, Key::from_bits(id), false);
+                    if !self.hardware_reported(peer, Key::from_bits(id), true) {
+                        self.pull(peer, Key::from_bits(id), false);
+                    }
                 }
                 Report::Notice(bytes, descriptor) => {
                     let Some(link) = self.link(peer) else { continue };

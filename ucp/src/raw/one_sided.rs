@@ -12,6 +12,7 @@ use uct::Sent;
 use super::{Atomic, Completion, Data, Entered, PeerId, Remote, RemoteKey, Rights, Started};
 use crate::engine::Engine;
 use crate::engine::request::State;
+use crate::proto::eager::INLINE;
 use crate::rma::{Access, Action};
 
 impl Engine {
@@ -25,7 +26,7 @@ impl Engine {
         data: Data,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        let access = Access { key: key.clone(), remote, action };
+        let access = Access { key: key.clone(), remote, action, by_message: false };
         // SAFETY: the callers pass on the module's contract.
         self.start_on(peer, data, completion, |engine, id| unsafe {
             engine.access(peer, id, access)
@@ -154,11 +155,13 @@ impl Entered<'_> {
         // SAFETY: passed on to the caller.
         self.engine().start_on(peer, Data::empty(), completion, |engine, group| unsafe {
             engine.requests[group].state = State::Group(1);
+            // As a message, short data is in order with its signal without a round trip.
+            let by_message = data.len() <= INLINE;
             engine.access_in_group(
                 peer,
                 group,
                 data,
-                Access { key: key.clone(), remote, action: Action::Put },
+                Access { key: key.clone(), remote, action: Action::Put, by_message },
             );
             if engine.requests[group].error.is_none() {
                 engine.fence(peer);
@@ -166,6 +169,7 @@ impl Entered<'_> {
                     key: signal_key.clone(),
                     remote: Remote::At(address),
                     action: Action::Signal(signal),
+                    by_message: false,
                 };
                 engine.access_in_group(peer, group, Data::empty(), access);
             }

@@ -1,4 +1,5 @@
-//! Starting puts, gets and atomics: by load and store where the memory is mapped, else as messages.
+//! Starting puts, gets and atomics: by load and store where the memory is mapped, else on an adapter
+//! or as messages.
 
 use std::sync::atomic::{Ordering::Release, fence};
 use std::task::Poll;
@@ -8,6 +9,7 @@ use ucs::{MemoryKind, Result, Span, error};
 use uct::{Capabilities, Sent};
 use zerocopy::IntoBytes;
 
+use super::key::Exposed;
 use super::{Atomic, Remote, RemoteKey, Rights};
 use crate::data::Data;
 use crate::engine::outbox::{Heading, Job, Step};
@@ -15,7 +17,7 @@ use crate::engine::peer::Link;
 use crate::engine::request::{Flags, State, Then};
 use crate::engine::{Engine, PeerId};
 use crate::proto::eager::INLINE;
-use crate::wire::{Class, Kind, header, malformed};
+use crate::wire::{Class, Kind, Parts, header, malformed};
 
 /// The most segments in one frame. A longer list becomes a group of requests.
 const SEGMENTS: usize = 448;
@@ -32,10 +34,13 @@ pub enum Action {
     Map,
 }
 
+#[derive(Clone)]
 pub struct Access {
     pub key: RemoteKey,
     pub remote: Remote,
     pub action: Action,
+    /// Whether it keeps off the adapter.
+    pub by_message: bool,
 }
 
 impl Action {
@@ -133,6 +138,7 @@ impl Engine {
         if !key.is_settled()
             || key.mapping().is_some()
             || !fits
+            || !self.is_emulated(peer, key)
             || key.grant().check(address, data.len, Rights::WRITE).is_err()
         {
             return Sent::Full;
@@ -158,7 +164,7 @@ impl Engine {
     /// # Safety
     /// The request's buffer is valid until it completes.
     pub unsafe fn access(&mut self, peer: PeerId, id: Key, access: Access) {
-        let (request, Access { key, remote, action }) = (&mut self.requests[id], &access);
+        let (request, Access { key, remote, action, .. }) = (&mut self.requests[id], &access);
         let check = |address, len| {
             key.grant()
                 .check(address, len, action.rights())
@@ -196,11 +202,8 @@ impl Engine {
                 for segments in list.chunks(SEGMENTS) {
                     let len = segments.iter().map(|(_, len)| len).sum();
                     let data = self.requests[id].data.slice(offset, len);
-                    let access = Access {
-                        key: key.clone(),
-                        remote: Remote::List(segments.to_vec()),
-                        action: *action,
-                    };
+                    let (key, remote) = (key.clone(), Remote::List(segments.to_vec()));
+                    let access = Access { key, remote, ..access };
                     // SAFETY: the group stays open until its parts are over.
                     unsafe { self.access_in_group(peer, id, data, access) };
                     offset += len;
@@ -258,7 +261,8 @@ impl Engine {
         if matches!(access.action, Action::Map) {
             self.finish(id);
         } else if access.key.mapping().is_none() || !by_processor {
-            return self.emulate(peer, id, access);
+            let step = self.run_in_hardware(peer, id, access);
+            return step.unwrap_or_else(|| self.emulate(peer, id, access));
         } else if self.await_fenced_writes(peer) == Step::Wait {
             return Step::Wait;
         } else {
@@ -268,7 +272,11 @@ impl Engine {
         Step::Done
     }
 
-    fn load_or_store(&mut self, id: Key, Access { key, remote, action }: &Access) -> Result<()> {
+    fn load_or_store(
+        &mut self,
+        id: Key,
+        Access { key, remote, action, .. }: &Access,
+    ) -> Result<()> {
         let local = &mut self.requests[id].data;
         let locate =
             |address, len| key.mapped(address, len, action.rights()).ok_or_else(malformed)?;
@@ -294,7 +302,12 @@ impl Engine {
         Ok(())
     }
 
-    fn emulate(&mut self, peer: PeerId, id: Key, Access { key, remote, action }: &Access) -> Step {
+    fn emulate(
+        &mut self,
+        peer: PeerId,
+        id: Key,
+        Access { key, remote, action, .. }: &Access,
+    ) -> Step {
         let request = &mut self.requests[id];
         let Some(link) = self.peers[peer.0].link.as_deref_mut() else { return Step::Wait };
         let (len, pass) = (request.len, key.grant().pass);
@@ -355,20 +368,32 @@ impl Engine {
             key.settle(own.as_ref().filter(|_| link.myself).and_then(|region| region.descriptor()));
             return Step::Done;
         }
-        if !std::mem::replace(&mut link.remote_memory.mapping, true) {
-            let id = self.request_for(peer, Data::empty());
-            let request = &mut self.requests[id];
-            (request.state, request.rare().then) = (State::Asked, Then::Map(key.clone()));
-            self.control(peer, header(Kind::Map, 0, 0, id.to_bits()), key.grant().pass.as_bytes());
-        }
+        self.ask_about(peer, key, 0);
         Step::Wait
     }
 
-    pub fn on_mapped(&mut self, peer: PeerId, id: u64) -> Result<()> {
-        let file = self.link(peer).ok_or_else(malformed)?.channel.take_descriptor()?;
-        let (id, request) = self.named_by(peer, id).ok_or_else(malformed)?;
+    /// Sends a `Map` with this `detail`, unless one is out.
+    pub(super) fn ask_about(&mut self, peer: PeerId, key: &RemoteKey, detail: u8) {
+        if self
+            .link(peer)
+            .is_some_and(|link| !std::mem::replace(&mut link.remote_memory.mapping, true))
+        {
+            let id = self.request_for(peer, Data::empty());
+            let request = &mut self.requests[id];
+            (request.state, request.rare().then) = (State::Asked, Then::Map(key.clone()));
+            self.control(peer, header(Kind::Map, detail, 0, id.to_bits()), key.grant().as_bytes());
+        }
+    }
+
+    pub fn on_mapped(&mut self, peer: PeerId, parts: Parts) -> Result<()> {
+        let (name, link) = (self.peers[peer.0].name, self.link(peer).ok_or_else(malformed)?);
+        let file = (parts.detail == 0).then(|| link.channel.take_descriptor()).transpose()?;
+        let (id, request) = self.named_by(peer, parts.word).ok_or_else(malformed)?;
         let Then::Map(key) = &request.rare().then else { return Err(malformed()) };
-        key.settle(Some(file));
+        match file {
+            Some(file) => key.settle(Some(file)),
+            None => key.settle_exposure(name, Some(Exposed::read(parts))),
+        }
         self.finish(id);
         Ok(())
     }
@@ -377,6 +402,7 @@ impl Engine {
         if let Some(link) = self.link(peer) {
             link.remote_memory.mapping = false;
             key.settle(None::<std::os::fd::OwnedFd>);
+            key.settle_exposure(self.peers[peer.0].name, None);
             self.touch(peer);
         }
     }

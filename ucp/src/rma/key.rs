@@ -3,7 +3,7 @@
 use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use ucs::os::{Mapping, page_size};
 use ucs::{MemoryKind, Result, Span, error};
@@ -90,6 +90,16 @@ struct Unpacked {
     mapping: OnceLock<Option<[Mapping; 2]>>,
     /// What the owner of device memory passed, until it is taken.
     descriptor: Mutex<Option<OwnedFd>>,
+    exposures: Mutex<Exposures>,
+}
+
+/// The answer of each peer, by name, that was asked to expose the memory.
+type Exposures = Vec<(u64, Option<Arc<Exposed>>)>;
+
+/// How a mover reaches the memory.
+pub(super) struct Exposed {
+    pub has_atomics: bool,
+    pub key: Vec<u8>,
 }
 
 impl RemoteKey {
@@ -117,7 +127,8 @@ impl RemoteKey {
         Self::length(prefix)?;
         let (grant, _) = Grant::read_from_prefix(rest).map_err(|_| short())?;
         let mapping = if grant.mappable == 0 { OnceLock::from(None) } else { OnceLock::new() };
-        Ok(Self(Arc::new(Unpacked { grant, mapping, descriptor: Mutex::default() })))
+        let (descriptor, exposures) = Default::default();
+        Ok(Self(Arc::new(Unpacked { grant, mapping, descriptor, exposures })))
     }
 
     /// The key as bytes. Two keys to one registration have the same bytes.
@@ -166,6 +177,22 @@ impl RemoteKey {
     #[inline(always)]
     pub(crate) fn is_settled(&self) -> bool {
         self.0.mapping.get().is_some()
+    }
+
+    fn exposures(&self) -> MutexGuard<'_, Exposures> {
+        self.0.exposures.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The answer of the peer with this `name`, if it has been asked to expose the memory.
+    pub(super) fn exposure(&self, name: u64) -> Option<Option<Arc<Exposed>>> {
+        self.exposures().iter().find(|(of, _)| *of == name).map(|(_, answer)| answer.clone())
+    }
+
+    /// Keeps that answer, unless there is one.
+    pub(super) fn settle_exposure(&self, name: u64, answer: Option<Exposed>) {
+        if self.exposure(name).is_none() {
+            self.exposures().push((name, answer.map(Arc::new)));
+        }
     }
 
     /// Maps the owner's memfd. If that fails, or there is none, operations are emulated.

@@ -1,11 +1,13 @@
 //! One-sided operations on memory that a peer has registered.
 //!
-//! Memory that UCR allocated on the same host is mapped, and reached by load and store. Everything
-//! else is emulated: the operation travels as a message, and the target's worker, or its service
-//! thread, carries it out. Both ways use the processor's atomics, so they can share a word.
+//! Memory that UCR allocated on the same host is mapped, and reached by load and store. Over
+//! RDMA an adapter does what it can. Everything else is emulated: the operation travels as a message,
+//! and the target's worker, or its service thread, carries it out. All three ways can share a word,
+//! as an adapter does atomics only if they are atomic with the processor's.
 
 mod atomic;
 mod flush;
+mod hardware;
 mod initiator;
 mod key;
 mod region;
@@ -27,7 +29,9 @@ pub struct Ledger {
     confirmed: u64,
     /// How many had been sent at the last fence. A mapped write must not overtake them.
     fenced: u64,
-    /// Whether a request for a mapping is out.
+    /// The operations that a mover is doing, in case it declines them.
+    in_hardware: rustc_hash::FxHashMap<ucs::slab::Key, Access>,
+    /// Whether a request for a mapping or an exposure is out.
     mapping: bool,
     /// How many of the peer's have been handled, and whether one was refused since its last flush.
     pub applied: u64,
@@ -37,6 +41,11 @@ pub struct Ledger {
 impl Ledger {
     pub fn confirm(&mut self, count: u64) {
         self.confirmed = self.confirmed.max(count);
+    }
+
+    /// Whether a write that has completed may still be with a mover.
+    pub fn needs_mover(&self) -> bool {
+        !self.in_hardware.is_empty()
     }
 
     pub fn is_confirmed(&self) -> bool {

@@ -5,7 +5,7 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Release};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Instant;
 
 use ucs::os::{self, Mapping, page_size};
@@ -30,6 +30,8 @@ bitflags::bitflags! {
 
 pub struct Region {
     pub grant: Grant,
+    /// What the transport with this name made of it. It is declared first, so it ends first.
+    pub exposure: OnceLock<(&'static str, Result<Box<dyn uct::Exposure>>)>,
     pub backing: Backing,
 }
 
@@ -211,7 +213,7 @@ impl Context {
                 memory: kind as u8,
                 mappable: mappable.into(),
             };
-            Arc::new(Region { grant, backing })
+            Arc::new(Region { grant, exposure: OnceLock::new(), backing })
         });
         table[key].publish(token);
         Ok(Registration { region: table[key].clone(), context: self.clone() })

@@ -158,6 +158,9 @@ impl Engine {
     }
 
     pub fn on_map(&mut self, peer: PeerId, mut parts: Parts) -> Result<()> {
+        if parts.detail != 0 {
+            return self.expose(peer, parts);
+        }
         let region = self.context.regions.find(parts.body.read()?);
         let link = self.link(peer).ok_or_else(malformed)?;
         let passed = region.and_then(|region| match region.descriptor() {

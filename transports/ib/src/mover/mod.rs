@@ -106,8 +106,8 @@ impl RdmaMover {
         let cache = &self.fabric.cache;
         let is_copied = local.span.len <= COPIED && local.kind == MemoryKind::Host;
         let registered = (!is_copied).then(|| match cache.get(local) {
-            // SAFETY: no remote access is given. The source of a put may be read-only.
             Err(_) if action == Action::Put => {
+                // SAFETY: no remote access is given. The source of a put may be read-only.
                 unsafe { cache.register(local, Access::NONE) }.map(Arc::new)
             }
             registered => registered,

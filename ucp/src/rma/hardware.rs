@@ -1,0 +1,173 @@
+//! Puts, gets and atomics that a network adapter does with no work by the target's processor.
+//!
+//! The first operation with a key asks its owner to expose the memory, so only memory that is reached
+//! this way is pinned. An operation that the mover declines goes again as a message, and the target
+//! then does it or says why it must not.
+
+use ucs::slab::Key;
+use ucs::{MemoryKind, Result, Span, error, log};
+use uct::{Capabilities, OneSided};
+
+use super::key::{Exposed, Grant, stale};
+use super::{Access, Action, Atomic, AtomicOp, Remote, RemoteKey, Rights, Width};
+use crate::data::Data;
+use crate::engine::outbox::{Job, Step};
+use crate::engine::peer::Link;
+use crate::engine::request::{Flags, State};
+use crate::engine::{Engine, PeerId};
+use crate::proto::eager::INLINE;
+use crate::wire::{Kind, Parts, header, malformed};
+
+/// The most that are under way to one peer, which bounds the copies of short puts.
+const UNDER_WAY: usize = 512;
+
+impl Link {
+    /// The place of the mover that would reach the key's memory, if it were exposed.
+    #[inline]
+    fn one_sided_mover(&self, key: &RemoteKey) -> Option<u8> {
+        let index = self.paths.mover_for(key.kind())?;
+        let (mover, _) = &self.paths.movers[usize::from(index)];
+        mover.capabilities.contains(Capabilities::ONE_SIDED).then_some(index)
+    }
+}
+
+impl Action {
+    /// The mover's name for it, if hardware has one.
+    fn in_hardware(self) -> Option<uct::Action> {
+        let (Self::Atomic(atomic) | Self::Signal(atomic)) = self else {
+            return Some(if let Self::Put = self { uct::Action::Put } else { uct::Action::Get });
+        };
+        match atomic {
+            Atomic { width: Width::U32, .. } => None,
+            Atomic { op: AtomicOp::Add, operand, .. } => Some(uct::Action::Add(operand)),
+            Atomic { op: AtomicOp::CompareSwap, operand: new, compare: expected, .. } => {
+                Some(uct::Action::CompareSwap { expected, new })
+            }
+            _ => None,
+        }
+    }
+}
+
+impl Engine {
+    /// Whether operations with `key` are known to travel as messages.
+    #[inline]
+    pub(super) fn is_emulated(&self, peer: PeerId, key: &RemoteKey) -> bool {
+        let Some(peer) = self.peers.get(peer.0) else { return true };
+        peer.link.as_ref().and_then(|link| link.one_sided_mover(key)).is_none()
+            || matches!(key.exposure(peer.name), Some(None))
+    }
+
+    /// Starts the operation at the head of the queue on a mover. `None` if none can do it.
+    pub(super) fn run_in_hardware(
+        &mut self,
+        peer: PeerId,
+        id: Key,
+        access @ Access { key, remote, .. }: &Access,
+    ) -> Option<Step> {
+        let (name, data) = (self.peers[peer.0].name, &mut self.requests[id].data);
+        let link = self.peers[peer.0].link.as_deref_mut().filter(|_| !access.by_message)?;
+        let (index, action) = (link.one_sided_mover(key)?, access.action.in_hardware()?);
+        let local = data.whole().filter(|_| data.ready().is_ready())?;
+        let (&Remote::At(address), Some(_)) = (remote, link.usable_mover(index, local.kind)) else {
+            return None;
+        };
+        let Some(exposed) = key.exposure(name) else {
+            self.ask_about(peer, key, index + 1);
+            return Some(Step::Wait);
+        };
+        let is_atomic = !matches!(action, uct::Action::Put | uct::Action::Get);
+        let exposed = exposed.filter(|exposed| exposed.has_atomics || !is_atomic)?;
+        if self.peers[peer.0].one_sided >= UNDER_WAY || self.await_fenced_writes(peer) == Step::Wait
+        {
+            return Some(Step::Wait);
+        }
+        let is_short_put = action == uct::Action::Put
+            && local.span.len <= INLINE
+            && local.kind == MemoryKind::Host;
+        let id = match (is_short_put, is_atomic && local.span.len == 0) {
+            (true, _) => self.detach(peer, id, local.span),
+            (_, true) => self.detach(peer, id, [0; 8][..].into()),
+            _ => id,
+        };
+        self.count_one_sided(peer, id);
+        let request = &mut self.requests[id];
+        request.state = State::Fetching;
+        let (local, link) = (request.data.whole()?, self.peers[peer.0].link.as_deref_mut()?);
+        link.remote_memory.in_hardware.insert(id, access.clone());
+        link.tally.mover(index).add(local.span.len);
+        let offset = (address - key.address()) as usize;
+        let one_sided = OneSided { id: id.to_bits(), key: &exposed.key, offset, action, local };
+        // SAFETY: the request stays open until the mover has reported or closed.
+        unsafe { link.movers[usize::from(index)].as_mut()?.access(one_sided, &mut self.reports) };
+        self.take_reports(peer, index);
+        Some(Step::Done)
+    }
+
+    /// Completes the write `id` now, and returns a request that does its work on a copy of `bytes`.
+    fn detach(&mut self, peer: PeerId, id: Key, bytes: Span) -> Key {
+        let mut copy = Data::heap(bytes.len);
+        // SAFETY: the caller holds the bytes, and the heap has room for them.
+        unsafe { copy.write(0, bytes, true) };
+        let detached = self.request_for(peer, copy);
+        self.requests[detached].flags |= Flags::WRITES;
+        self.finish(id);
+        detached
+    }
+
+    /// A mover has reported on the request `id`. If that is one of these operations and was `declined`,
+    /// it goes back to the head of the queue, and the answer is `true`.
+    pub fn hardware_reported(&mut self, peer: PeerId, id: Key, declined: bool) -> bool {
+        let access = self.link(peer).and_then(|link| link.remote_memory.in_hardware.remove(&id));
+        let Some(access) = access.filter(|_| declined) else { return false };
+        let (request, peer) = (&mut self.requests[id], &mut self.peers[peer.0]);
+        request.state = State::Queued;
+        request.flags.remove(Flags::ONE_SIDED);
+        peer.one_sided -= 1;
+        peer.queue.push_front(Job::Access(id, Box::new(Access { by_message: true, ..access })));
+        true
+    }
+
+    /// Answers a peer's request to have memory exposed to the mover that the frame's detail names.
+    pub(super) fn expose(&mut self, peer: PeerId, mut parts: Parts) -> Result<()> {
+        let (grant, link) = (parts.body.read::<Grant>()?, self.link(peer).ok_or_else(malformed)?);
+        let mover = link.paths.movers.get(usize::from(parts.detail - 1)).ok_or_else(malformed)?.0;
+        let mut transports = self.context.transports.iter();
+        let transport = transports.find(|it| it.attributes().name == mover.name);
+        let answer = self.context.regions.find(grant.pass).and_then(|region| {
+            let transport = transport.filter(|_| region.grant == grant && grant.len > 0);
+            let (transport, rights) =
+                (transport.ok_or_else(stale)?, Rights::from_bits_retain(grant.rights));
+            let (name, exposure) = region.exposure.get_or_init(|| {
+                let span = Span::new(grant.address as *const u8, grant.len as usize);
+                let [read, write] = [Rights::READ, Rights::WRITE].map(|it| rights.contains(it));
+                // SAFETY: the region ends the exposure before its owner gets the memory back.
+                let exposure = unsafe {
+                    transport.expose(uct::Buffer { span, kind: grant.kind() }, read, write)
+                };
+                let log =
+                    |cause: &_| log!(Info, "one-sided operations travel as messages: {cause}");
+                (mover.name, exposure.inspect_err(log))
+            });
+            match exposure {
+                Ok(it) if *name == mover.name => Ok((it.has_atomics(), it.key().to_vec())),
+                Ok(_) => Err(error!(InUse, "the memory is exposed to {name}")),
+                Err(cause) => Err(cause.clone()),
+            }
+        });
+        match answer {
+            Ok((has_atomics, key)) => self.control(
+                peer,
+                header(Kind::Mapped, 1 + u8::from(has_atomics), 0, parts.word),
+                &key,
+            ),
+            Err(cause) => self.send_end(peer, parts.word, Some(&cause)),
+        }
+        Ok(())
+    }
+}
+
+impl Exposed {
+    pub(super) fn read(parts: Parts) -> Self {
+        Self { has_atomics: parts.detail > 1, key: parts.body.to_vec() }
+    }
+}
