@@ -1,0 +1,156 @@
+//! Cables that lose packets, and cables that are pulled.
+
+use std::time::{Duration, Instant};
+
+use ucp::raw::Remote;
+use ucr_test::{Operation, assert_same};
+
+use crate::lab::{
+    Changes, Lab, ONE_RAIL, WRITES, count, counter, device_counter, holding, pattern, room, run,
+};
+use crate::one_sided::{ADAPTER_ATOMICS, ADD};
+
+crate::cases! {
+    data_is_right_when_one_packet_in_a_hundred_is_lost,
+    a_read_ends_on_the_other_rail,
+    a_write_ends_on_the_other_rail,
+    a_put_ends_on_the_other_rail,
+    a_transfer_ends_over_tcp,
+    with_no_path_left_requests_fail_within_ten_seconds,
+    an_atomic_whose_fate_is_unknown_fails,
+}
+
+/// A fault in the cable of one device, which is mended on drop.
+struct Fault(String, usize);
+
+impl Fault {
+    fn pull(device: usize) -> Self {
+        run(&format!("ip link set port{device} down"));
+        Self(format!("ip link set port{device} up"), device)
+    }
+
+    /// Drops this share of the packets that are bound for the device.
+    fn lose(device: usize, share: &str) -> Self {
+        run(&format!("tc qdisc add dev port{device} root netem loss {share} limit 100000"));
+        Self(format!("tc qdisc del dev port{device} root"), device)
+    }
+}
+
+impl Drop for Fault {
+    fn drop(&mut self) {
+        run(&self.0);
+        let state = format!("/sys/class/infiniband/rxe{}/ports/1/state", self.1);
+        let is_active = || std::fs::read_to_string(&state).unwrap().contains("ACTIVE");
+        let is_forwarding =
+            || run(&format!("bridge link show dev port{}", self.1)).contains("forwarding");
+        while !(is_active() && is_forwarding()) {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        run("ip neighbour flush all");
+    }
+}
+
+fn data_is_right_when_one_packet_in_a_hundred_is_lost() {
+    for changes in [&[][..], &[WRITES]] {
+        let lab = Lab::new(&[changes, &[("UCX_RC_TIMEOUT", "130ms")]].concat());
+        let gaps = || (0..4).map(|it| device_counter(it, "out_of_seq_request")).sum::<u64>();
+        let (before, _faults) = (gaps(), [0, 1, 2, 3].map(|device| Fault::lose(device, "1%")));
+        let sizes = [8, 8000, 3000, 8000, 16_000, 8000, 150_000].into_iter().cycle();
+        let messages: Vec<_> =
+            (0..).zip(sizes.take(count(140, 700))).map(|(seed, len)| pattern(seed, len)).collect();
+        for (operations, bytes) in Vec::from_iter(messages.iter().map(|it| (lab.start(it), it))) {
+            lab.finish(&operations, bytes);
+        }
+        // It goes on until the devices have seen a loss, which the first burst nearly always has.
+        lab.until("a packet is lost", || gaps() > before || (lab.pass(16_000), false).1);
+    }
+}
+
+/// Pulls the first rail's cable while the transfer that `start` begins is crossing it, and while short
+/// messages are. Returns once those have all come, once and in order.
+fn pull_in_the_middle<T>(lab: &Lab, start: impl FnOnce(&[u8]) -> T) -> (T, Vec<u8>, Fault) {
+    let bytes = pattern(1, count(8 << 20, 64 << 20));
+    lab.pass(200_000);
+    let crossed = || device_counter(1, "rcvd_pkts") as usize * 4096;
+    // A narrow cable keeps the transfer from ending before the pull.
+    run("tc qdisc add dev port1 root netem rate 32mbit limit 100000");
+    let narrow = Fault("tc qdisc del dev port1 root".into(), 1);
+    let (before, started) = (crossed(), start(&bytes));
+    lab.until("the transfer is under way", || crossed() - before > bytes.len() / 16);
+    let short = |seeds: std::ops::Range<u64>| -> Vec<_> {
+        seeds.map(|seed| pattern(seed, 2000)).map(|bytes| (lab.start(&bytes), bytes)).collect()
+    };
+    let (early, fault) = (short(0..20), Fault::pull(1));
+    assert!(crossed() - before < bytes.len() / 2, "the cable was pulled too late");
+    run(&std::mem::ManuallyDrop::new(narrow).0);
+    for (operations, bytes) in early.into_iter().chain(short(20..40)) {
+        lab.finish(&operations, &bytes);
+    }
+    (started, bytes, fault)
+}
+
+fn a_message_survives(changes: Changes<'_>) -> Lab {
+    let lab = Lab::new(changes);
+    let (operations, bytes, _fault) = pull_in_the_middle(&lab, |bytes| lab.start(bytes));
+    lab.finish(&operations, &bytes);
+    lab.pass(200_000);
+    assert!(lab.far.enter().probe(crate::lab::ANY).is_none(), "a message came twice");
+    assert!(counter(&lab.near, "failed_paths") > 0);
+    lab
+}
+
+fn a_read_ends_on_the_other_rail() {
+    let lab = a_message_survives(&[]);
+    let [pulled, other] = [1, 3].map(|it| counter(&lab.far, &format!("bytes/rxe{it}:1/0")));
+    assert_eq!(pulled + other, (count(8 << 20, 64 << 20) + 400_000) as u64);
+    assert!(other > 2 * pulled);
+}
+
+fn a_write_ends_on_the_other_rail() {
+    a_message_survives(&[WRITES, ("UCR_IB_QUEUE_PAIRS", "2"), ("UCR_IB_SPLIT", "y")]);
+}
+
+fn a_transfer_ends_over_tcp() {
+    let lab = a_message_survives(&[ONE_RAIL, ("UCX_TLS", "rc,tcp")]);
+    assert!(counter(&lab.near, "socket_sends") as usize > count(8 << 20, 64 << 20) / (16 << 10));
+}
+
+fn a_put_ends_on_the_other_rail() {
+    let lab @ Lab { near, .. } = &Lab::new(&[]);
+    let region = lab.region(count(8 << 20, 64 << 20));
+    let put =
+        |bytes: &[u8]| near.put(&region.key(), Remote::At(region.address(0)), holding(near, bytes));
+    let (put, bytes, _fault) = pull_in_the_middle(lab, put);
+    lab.succeed(&put);
+    assert_same(&region.read(), &bytes, "the region");
+}
+
+fn with_no_path_left_requests_fail_within_ten_seconds() {
+    let lab = Lab::new(&[]);
+    lab.pass(200_000);
+    let (_faults, start) = ([1, 3].map(Fault::pull), Instant::now());
+    let send = lab.near.send(0, room(&lab.near, 200_000));
+    let wanted = ucp::raw::Match { peer: Some(lab.far.peer), ..crate::lab::ANY };
+    for operation in [send, lab.far.receive(wanted, room(&lab.far, 200_000))] {
+        lab.until("a request fails", || operation.is_over());
+        let error = operation.outcome().result.as_ref().unwrap_err().to_string();
+        assert!(error.contains("no RDMA path is left") && error.contains("rxe"), "{error}");
+    }
+    eprintln!("with no path left, both ends failed after {:.1?}", start.elapsed());
+    assert!(start.elapsed() < Duration::from_secs(10));
+}
+
+/// The atomic reaches its target, and the answer is lost.
+fn an_atomic_whose_fate_is_unknown_fails() {
+    let lab @ Lab { near, .. } = &Lab::new(&[ADAPTER_ATOMICS]);
+    let region = lab.region(16);
+    let (key, word) = (region.key(), region.first_word());
+    let add = || -> Operation { near.atomic(&key, region.address(word), ADD, Some(room(near, 8))) };
+    lab.succeed(&add());
+    let (_fault, unanswered) = (Fault::lose(0, "100%"), add());
+    lab.until("the atomic ends", || unanswered.is_over());
+    let error = unanswered.outcome().result.as_ref().unwrap_err().to_string();
+    assert!(error.contains("may or may not have been done"), "{error}");
+    lab.pass(200_000);
+    assert_eq!(region.word(word), 10);
+}

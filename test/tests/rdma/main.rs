@@ -1,0 +1,39 @@
+//! The verbs transport on Soft-RoCE: what only a device shows, and what only a cable can do to it.
+//!
+//! The cases pull cables, so they run one at a time, and only in the guest of contrib/with-softroce.
+
+mod cables;
+mod lab;
+mod memory;
+mod one_sided;
+mod resources;
+mod shapes;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+
+/// Lists a module's cases.
+macro_rules! cases {
+    ($($case:ident,)+) => {
+        pub const CASES: &[(&str, fn())] =
+            &[$((concat!(module_path!(), "::", stringify!($case)), $case)),+];
+    };
+}
+use cases;
+
+fn main() -> ExitCode {
+    let modules = [shapes::CASES, memory::CASES, one_sided::CASES, resources::CASES, cables::CASES];
+    let is_guest = std::env::var("SOFTROCE_GUEST_DEVICES").is_ok_and(|count| count.as_str() >= "4");
+    let trials = modules.into_iter().flatten().map(|&(name, case)| {
+        Trial::ignorable_test(name.trim_start_matches("rdma::"), move || {
+            if !is_guest {
+                return Ok(Completion::ignored_with("it needs the guest of the ib stage"));
+            }
+            case();
+            Ok(Completion::Completed)
+        })
+    });
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+}
