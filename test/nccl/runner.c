@@ -1,0 +1,203 @@
+/* Runs scenarios in one MPI job, which only passes handles and keeps the ranks in step.
+ *
+ *   suite --list                  each scenario's group, name and ranks
+ *   suite [--quick] SCENARIO...   prints "start NAME", then "ok NAME SECONDS" or "skip NAME 0 REASON"
+ *
+ * The first failure ends the job. Each scenario has the plugin to itself, from init to finalize, and
+ * must leave the process as it found it. */
+#include "suite.h"
+#undef MIB
+#include "../gpu/driver_calls.h"
+#include <mpi.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <time.h>
+#include <unistd.h>
+
+/* The seconds that one scenario may take. The slowest needs a tenth of that in an emulated guest. */
+#define TIME_LIMIT (quick ? 120 : 900)
+
+static const struct {
+    const char *name;
+    const Scenario *scenarios;
+} GROUPS[] = {
+    {"stress", message_scenarios},    {"stress", resource_scenarios},
+    {"stress", verbs_scenarios},      {"stress", traffic_scenarios},
+    {"contract", contract_scenarios}, {"contract", failure_scenarios},
+    {"speed", measurements},
+};
+
+int rank, ranks;
+static bool quick;
+/* The ranks of the current scenario. */
+static MPI_Comm players;
+
+void fail(const char *format, ...)
+{
+    char text[512];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "rank %d failed: %s\n", rank, text);
+    if (logged[LOG_WARN]) fprintf(stderr, "rank %d was warned: %s\n", rank, warning);
+    _exit(1);
+}
+
+static void time_out(int signal)
+{
+    static const char text[] = "failed: the scenario is over its time limit\n";
+    _exit(write(STDERR_FILENO, text, sizeof text - 1) > 0 ? 1 : signal);
+}
+
+int scaled(int full) { return quick ? (full + 19) / 20 : full; }
+
+double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+void nap(double seconds) { usleep(seconds * 1e6); }
+
+/* There are more ranks than cores, so one that waits for long sleeps. */
+static void await(MPI_Request *request)
+{
+    double start = now();
+    for (int done; MPI_Test(request, &done, MPI_STATUS_IGNORE), !done;)
+        if (now() < start + 0.002) sched_yield();
+        else nap(now() < start + 0.2 ? 0.001 : 0.02);
+}
+
+static bool all_of(MPI_Comm group, bool condition)
+{
+    MPI_Request request;
+    MPI_Iallreduce(MPI_IN_PLACE, &condition, 1, MPI_C_BOOL, MPI_LAND, group, &request);
+    await(&request);
+    return condition;
+}
+
+bool everywhere(bool condition) { return all_of(players, condition); }
+
+void barrier(void) { everywhere(true); }
+
+void pass(int from, int to, void *bytes, int size)
+{
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (rank == from) MPI_Isend(bytes, size, MPI_BYTE, to, 0, players, &request);
+    if (rank == to) MPI_Irecv(bytes, size, MPI_BYTE, from, 0, players, &request);
+    await(&request);
+}
+
+/* Sets a scenario's variables, or unsets them. */
+static void configure(const char *settings, bool set)
+{
+    char name[64], value[64];
+    for (int used; settings && sscanf(settings, " %63[^=]=%63s%n", name, value, &used) == 2;
+         settings += used)
+        CHECK((set ? setenv(name, value, 1) : unsetenv(name)) == 0);
+}
+
+static bool start_gpu(void)
+{
+    static Context primary;
+    Properties properties;
+    OK(net->getProperties(0, &properties));
+    if (!(properties.ptrSupport & CUDA_POINTER) || !load_driver() || cuInit(0) != 0) return false;
+    if (!primary) MUST(cuDevicePrimaryCtxRetain(&primary, 0));
+    MUST(cuCtxSetCurrent(primary));
+    char model[64];
+    MUST(cuDeviceGetName(model, sizeof model, 0));
+    if (rank == 0) printf("the GPU is: %s\n", model);
+    return true;
+}
+
+/* One connection between each pair, with a short message and a long one. */
+static void warm_up(void)
+{
+    Link links[MAX_RANKS * MAX_RANKS];
+    int count = all_pairs(links);
+    open_links(links, count);
+    exchange(links, count, 1, 64, 1);
+    exchange(links, count, 1, 128 * KIB, 1);
+    close_links(links, count);
+}
+
+/* Returns the reason if the transports in use cannot run it. */
+static const char *play(const Scenario *scenario)
+{
+    /* The first use loads libraries, and has MPI connect its ranks. */
+    static int warm_ranks;
+    static bool verbs;
+    static Census idle;
+    if (!everywhere(warm_ranks >= ranks)) {
+        context = start_plugin();
+        warm_up();
+        verbs = has_verbs(), warm_ranks = ranks > warm_ranks ? ranks : warm_ranks;
+        OK(net->finalize(context));
+        context = NULL;
+        idle = take_census();
+    }
+    if (scenario->needs == VERBS && !verbs) return "the transport is not verbs";
+    configure(scenario->settings, true);
+    context = start_plugin();
+    bool can_run = scenario->needs != GPU || everywhere(start_gpu());
+    if (can_run) scenario->run();
+    barrier();
+    CHECK(counter("connections") == 0 && counter("registrations") == 0);
+    CHECK(counter("rc_verbs/socket_sends") == 0 && counter("fallbacks/*") == 0);
+    OK(net->finalize(context));
+    context = NULL;
+    CHECK(logged[LOG_WARN] == 0);
+    configure(scenario->settings, false);
+    /* The CUDA driver stays for good once it is started, as do UCR's few pages in its context. */
+    if (scenario->needs == GPU) idle = take_census();
+    else check_no_leaks(&idle);
+    return can_run ? NULL : "there is no GPU, or UCX_TLS leaves it out";
+}
+
+static void run(const Scenario *scenario)
+{
+    int world;
+    MPI_Comm_size(MPI_COMM_WORLD, &world);
+    if (world < scenario->ranks) fail("%s needs %d ranks", scenario->name, scenario->ranks);
+    if (rank == 0) printf("start %s\n", scenario->name);
+    double start = now();
+    const char *reason = NULL;
+    alarm(TIME_LIMIT);
+    ranks = scenario->ranks;
+    MPI_Comm_split(MPI_COMM_WORLD, rank < ranks, rank, &players);
+    if (rank < ranks) reason = play(scenario);
+    all_of(MPI_COMM_WORLD, true);
+    MPI_Comm_free(&players);
+    if (rank == 0 && reason) printf("skip %s 0 %s\n", scenario->name, reason);
+    else if (rank == 0) printf("ok %s %.1f\n", scenario->name, now() - start);
+}
+
+/* With no name, it lists them all. */
+static const Scenario *find(const char *name)
+{
+    for (int group = 0; group < LENGTH(GROUPS); group++)
+        for (const Scenario *it = GROUPS[group].scenarios; it->name; it++)
+            if (!name) printf("%s %s %d\n", GROUPS[group].name, it->name, it->ranks);
+            else if (strcmp(name, it->name) == 0) return it;
+    if (name) fail("there is no scenario called %s", name);
+    return NULL;
+}
+
+int main(int count, char **arguments)
+{
+    if (count < 2 || strcmp(arguments[1], "--list") == 0) return find(NULL), 0;
+    load_plugin("libnccl-net-ucr.so");
+    if (strcmp(arguments[1], "--victim") == 0) be_victim();
+    quick = strcmp(arguments[1], "--quick") == 0;
+    setlinebuf(stdout);
+    MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &(int){0});
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    signal(SIGALRM, time_out);
+    for (char **name = arguments + 1 + quick; *name; name++)
+        run(find(*name));
+    return MPI_Finalize();
+}
