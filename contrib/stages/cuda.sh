@@ -8,7 +8,7 @@ UCR_TEST_STAND_IN=$(<"$work/stand-in")
 export UCR_TEST_STAND_IN UCR_TEST_PROGRAMS=$work/programs
 
 check_cargo rust env LD_LIBRARY_PATH="$UCR_TEST_STAND_IN${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
-    cargo test --profile checked --no-fail-fast -p ucr-cuda -p ucr-test gpu
+    cargo test --profile checked --no-fail-fast -p ucr-cuda -p ucr-ucp -p ucr-test gpu
 
 if [[ $library == ucx ]]; then
     skip mpi "test/gpu holds UCR to promises that UCX does not make"

@@ -294,6 +294,15 @@ static void stream_order(void) {
     EXPECT(cuStreamQuery(NULL), NOT_READY);
     *(volatile uint32_t *)gate = 2;
 
+    /* Memory is forgotten when its release is queued, not when that runs. */
+    Address pool;
+    MUST(cuMemAllocAsync(&pool, MIB, blocking));
+    MUST(cuStreamWaitValue32(blocking, gate, 3, 0));
+    MUST(cuMemFreeAsync(pool, blocking));
+    EXPECT(attribute(TYPE, pool), 0);
+    EXPECT(cuMemcpyDtoDAsync(device, pool, 8, apart), INVALID_VALUE);
+    *(volatile uint32_t *)gate = 3;
+
     /* A copy from pageable memory waits for the stream's earlier work, though not for its own. */
     occupy(NULL, 20);
     MUST(cuEventRecord(event, NULL));

@@ -66,6 +66,7 @@ enum { NOT_EXPORTABLE = 0, AS_DESCRIPTOR = 1 };
     X(cuIpcCloseMemHandle, , Address) \
     X(cuMemcpy, , Address, Address, size_t) \
     X(cuMemcpyAsync, , Address, Address, size_t, Stream) \
+    X(cuMemcpyDtoDAsync, _v2, Address, Address, size_t, Stream) \
     X(cuMemcpyBatchAsync, , Address *, Address *, size_t *, size_t, CopyAttributes *, size_t *, \
       size_t, size_t *, Stream) \
     X(cuMemsetD8, _v2, Address, unsigned char, size_t) \

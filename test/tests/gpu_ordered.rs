@@ -28,6 +28,7 @@ macro_rules! cases {
 
 const CASES: &[Case] = cases![
     opposing_exchanges_finish_while_the_caller_synchronises,
+    buffers_may_be_freed_on_the_stream_straight_after_the_call,
     messages_match_in_the_order_of_the_calls,
     an_ordinary_transfer_follows_the_stream_of_its_slice,
     failure_and_cancellation_let_the_stream_go_on,
@@ -119,6 +120,30 @@ fn opposing_exchanges_finish_while_the_caller_synchronises(rank: Rank) {
             assert!(rank.read(kept) == vec![value(round, 1 - rank.number); len], "round {round}");
         }
         requests.into_iter().for_each(|request| assert_eq!(failure(request), None));
+    }
+    rank.barrier();
+}
+
+fn buffers_may_be_freed_on_the_stream_straight_after_the_call(rank: Rank) {
+    // Each round is likely to get the addresses of the last, for a shorter allocation.
+    let lengths = [LARGE, LARGE / 3, 8];
+    let (mut kept, mut requests) = (lengths.map(|len| rank.zeros(len)), Vec::new());
+    // Nothing moves until the peer has queued all of its rounds too.
+    let mut go = rank.zeros(1);
+    requests.push(rank.queue_receive(2, &mut go));
+    for (value, kept) in (1..).zip(&mut kept) {
+        let (mut from, mut to) = (rank.zeros(kept.len()), rank.zeros(kept.len()));
+        rank.fill(&mut from, 10 * value + rank.number);
+        let group = StreamGroup::new(&rank.stream).send(&rank.peer, 1, &from);
+        requests.extend(group.receive(&rank.peer, 1, &mut to).start().unwrap());
+        rank.stream.memcpy_dtod(&to, kept).unwrap();
+    }
+    rank.barrier();
+    rank.peer.send(2, &[1u8][..]).wait().unwrap();
+    rank.stream.synchronize().unwrap();
+    requests.into_iter().for_each(|request| assert_eq!(failure(request), None));
+    for (value, kept) in (1..).zip(&kept) {
+        assert!(rank.read(kept) == vec![10 * value + 1 - rank.number; kept.len()], "round {value}");
     }
     rank.barrier();
 }

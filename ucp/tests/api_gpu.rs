@@ -2,7 +2,7 @@
 
 use std::error::Error;
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::thread;
 use std::time::Duration;
 
@@ -138,8 +138,12 @@ fn registered_gpu_memory_is_copied_in_and_out(bench: &Bench) -> Result {
 }
 
 fn run(case: fn(&Bench) -> Result) -> Result<Completion> {
-    // SAFETY: it only tries to load the driver.
-    if !unsafe { sys::is_culib_present() } || CudaContext::new(0).is_err() {
+    // A context is slow to start, so one is kept for all the cases.
+    static GPU: LazyLock<Option<Arc<CudaContext>>> = LazyLock::new(|| {
+        // SAFETY: it only tries to load the driver.
+        unsafe { sys::is_culib_present() }.then(|| CudaContext::new(0).ok())?
+    });
+    if GPU.is_none() {
         return Ok(Completion::ignored_with("there is no CUDA driver with a GPU"));
     }
     ["shm,cuda", "tcp,cuda_copy"].into_iter().try_for_each(|it| case(&Bench::new(it)?))?;

@@ -57,6 +57,10 @@ pub trait Device: Send + Sync {
     /// `stream` is a live stream of this kind of device.
     unsafe fn gate(&self, stream: Stream) -> Result<Box<dyn Pending>>;
 
+    /// Keeps the device memory `span` usable for as long as the result lives, even if the application
+    /// meanwhile queues its release. The caller has a shut gate that such a release waits behind.
+    fn retain(&self, span: Span) -> Result<Box<dyn Send>>;
+
     /// Starts to copy `pieces`, each with device memory on one side at least. When the result is ready
     /// the bytes are visible to every thread and stream. On an error no copy is left running.
     ///

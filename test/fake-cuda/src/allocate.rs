@@ -1,10 +1,11 @@
 //! Device, managed, pinned, registered and pool memory.
 
 use crate::address_space::Kind;
+use crate::device;
 use crate::driver::{Guard, Handle, driver};
+use crate::engine::{self, DELAY, Work};
 use crate::status::{Error, In, Out, Outcome, require};
 use crate::storage::Storage;
-use crate::{device, engine};
 
 const FIRST_POOL: Handle = 0xb000_0000;
 
@@ -31,6 +32,13 @@ fn allocate_from_pool(
     let physical = driver.physical(ordinal)?;
     let storage = driver.ledger.allocate(size, physical)?;
     result.set(driver.place(storage, Kind::Pool, (0, ordinal))?)
+}
+
+fn depart(start: usize) {
+    let mut driver = driver().unwrap();
+    let region = driver.departing.regions.remove(&start).unwrap();
+    driver.space.regions.insert(start, region);
+    driver.release_region(start);
 }
 
 pub fn pool_of(ordinal: i32) -> Handle {
@@ -118,9 +126,10 @@ export! {
         driver.stream(stream)?;
         let kind = driver.space.regions.get(&start).map(|region| region.kind);
         require(matches!(kind, Some(Kind::Pool | Kind::Device)), Error::InvalidValue)?;
-        // Work already queued keeps the bytes alive.
-        driver.release_region(start);
-        Ok(())
+        // The driver forgets the address at once. Kernels reach it until the stream gets here.
+        let region = driver.space.regions.remove(&start).unwrap();
+        driver.departing.regions.insert(start, region);
+        driver.enqueue(stream, *DELAY, Work::Device(Box::new(move || depart(start)))).map(drop)
     }
     fn cuMemPoolGetAccess(flags: Out<u32>, pool: Handle, location: In<i32>) {
         drop(driver()?);

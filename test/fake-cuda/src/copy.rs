@@ -102,7 +102,7 @@ fn directed(to: usize, from: usize, size: usize, order: Order, on_device: &[usiz
     for &address in on_device {
         let driver = driver()?;
         driver.stream(order.unwrap_or(0))?;
-        require(size == 0 || !driver.space.is_pageable(address), Error::InvalidValue)?;
+        require(size == 0 || driver.space.find(address).is_some(), Error::InvalidValue)?;
     }
     copy(to, from, size, order)
 }

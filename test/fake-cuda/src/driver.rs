@@ -25,6 +25,8 @@ pub struct Driver {
     pub events: BTreeMap<Handle, Event>,
     pub chunks: BTreeMap<Handle, virtual_memory::Chunk>,
     pub space: AddressSpace,
+    /// What has been freed on a stream that has not got there yet.
+    pub departing: AddressSpace,
     pub ledger: Ledger,
     pub queue: Queue,
     last_id: usize,

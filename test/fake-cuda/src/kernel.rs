@@ -28,12 +28,14 @@ fn make(context: Handle, [from, to, size]: Move) {
     let driver = driver().unwrap();
     let ordinal = driver.contexts[&context].ordinal;
     let [from, to] = [from, to].map(|address| {
-        let reached = driver.space.find(address).is_some_and(|region| match region.kind {
+        let departing = driver.departing.find(address).is_some();
+        let space = if departing { &driver.departing } else { &driver.space };
+        let reached = space.find(address).is_some_and(|region| match region.kind {
             Kind::Pinned | Kind::Registered | Kind::Managed | Kind::Mapped { .. } => true,
             Kind::Pool => region.ordinal == ordinal,
             Kind::Device | Kind::Imported(_) => region.context == context,
         });
-        let spans = driver.space.resolve(address, size).ok().filter(|_| reached);
+        let spans = space.resolve(address, size).ok().filter(|_| reached);
         spans.unwrap_or_else(|| undefined("a kernel touched memory that it cannot reach"))
     });
     drop(driver);

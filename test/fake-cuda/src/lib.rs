@@ -13,7 +13,7 @@
 //! | `FAKE_CUDA_MEMORY_MIB` | what each process may allocate on each device | 2048 |
 //! | `FAKE_CUDA_DELAY_US` | how late asynchronous work runs; 50 times that for the synchronous calls that return early | 100 |
 //!
-//! It runs no kernels but UCR's own, records no graphs, and treats the per-thread stream as the legacy one.
+//! It runs no kernels but UCR's own, records no graphs, makes no dma-bufs, and treats the per-thread stream as the legacy one.
 //! A call that frees memory waits for queued work, but unlike the driver's it holds up no other thread.
 
 /// Exports driver calls. Each body returns a [`status::Outcome`]; `| other` adds a second name.

@@ -85,6 +85,13 @@ export! {
         region.sync_memops = value.items(1)?[0] != 0;
         Ok(())
     }
+    fn cuMemGetHandleForAddressRange(_result: usize, _at: usize, _size: usize, _kind: u32, _flags: u64) {
+        driver()?.current()?;
+        Err(Error::NotSupported)
+    }
+    fn cuFlushGPUDirectRDMAWrites(_target: u32, _scope: u32) {
+        driver()?.current().map(drop)
+    }
     fn cuMemGetAddressRange_v2(start: Out<usize>, size: Out<usize>, address: usize) {
         let driver = driver()?;
         driver.current()?;

@@ -1,6 +1,7 @@
 //! The `cuda_copy` transport: CUDA as a [`Device`].
 
 use std::ffi::CStr;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
@@ -11,6 +12,7 @@ use uct::{
     Allocation, Attributes, Capabilities, Cost, Device, Pending, Piece, Reach, Stream, Transport,
 };
 
+use crate::adapter;
 use crate::context::{self, Context};
 use crate::driver::{self, call, get};
 use crate::gate::Gate;
@@ -18,6 +20,7 @@ use crate::kernel::Order;
 use crate::memory::Allocated;
 use crate::pointer::{self, Allocator, Place};
 use crate::queue::{self, Lane, Move, Ticket};
+use crate::retained::Retained;
 use crate::staging::{self, Staging};
 
 const ATTRIBUTES: Attributes = Attributes {
@@ -92,6 +95,10 @@ impl Device for Cuda {
         Ok(Box::new(unsafe { Gate::new(stream) }?))
     }
 
+    fn retain(&self, span: Span) -> Result<Box<dyn Send>> {
+        Ok(Box::new(Retained::new(span)?))
+    }
+
     unsafe fn copy(&self, pieces: &[Piece]) -> Result<Box<dyn Pending>> {
         let mut batches = SmallVec::<[(Arc<Context>, Lane, Vec<Move>); 1]>::new();
         for piece in pieces.iter().filter(|piece| piece.from.len > 0) {
@@ -117,6 +124,19 @@ impl Device for Cuda {
 
     fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Box<dyn Allocation>> {
         Ok(Box::new(Allocated::new(kind, len)?))
+    }
+
+    fn identify(&self, span: Span) -> Option<u64> {
+        let place = Place::at(span.address as u64)?;
+        (place.allocator != Allocator::Pinned && place.holds(span)).then_some(place.id)
+    }
+
+    fn export(&self, pages: Span) -> Result<OwnedFd> {
+        adapter::dma_buf(pages)
+    }
+
+    fn flush_adapter_writes(&self, span: Span) -> Result<()> {
+        adapter::flush_writes(span)
     }
 
     fn serve_kernels(&self, span: Span) -> Result<Box<dyn Send + Sync>> {
@@ -162,13 +182,12 @@ enum End {
 
 impl End {
     fn of(span: Span) -> Result<Self> {
-        match Place::at(span.address as u64) {
+        match Place::of(span) {
+            Ok(place) if place.allocator == Allocator::Pinned => Ok(Self::Pinned),
+            Ok(place) => Ok(Self::Device(place)),
             // The driver would take freed GPU memory for the host's, and fault on it.
-            None => pointer::locate(span).map(|_| Self::Pageable),
-            Some(place) if place.allocator == Allocator::Pinned => {
-                Ok(place.check_covers(span).map_or(Self::Pageable, |()| Self::Pinned))
-            }
-            Some(place) => place.check_covers(span).map(|()| Self::Device(place)),
+            Err(_) if pointer::locate(span) == Ok(MemoryKind::Host) => Ok(Self::Pageable),
+            Err(error) => Err(error),
         }
     }
 }

@@ -8,6 +8,7 @@
 //! The buffer decides, not the thread: every call finds its context from the pointer, and leaves the
 //! caller's current context as it was.
 
+mod adapter;
 mod context;
 mod device;
 mod driver;
@@ -17,6 +18,7 @@ mod kernel;
 mod memory;
 mod pointer;
 mod queue;
+mod retained;
 mod servant;
 mod settle;
 mod signal;

@@ -12,6 +12,8 @@ use cudarc::driver::sys::CUpointer_attribute::{self, *};
 use cudarc::driver::sys::{self, CUresult};
 use ucs::{MemoryKind, Result, Span, error};
 
+use crate::retained;
+
 /// Where memory that the driver knows came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Allocator {
@@ -39,6 +41,9 @@ pub struct Place {
     pub base: u64,
     pub size: u64,
 }
+
+// SAFETY: the driver lets any thread use a context's handle, which is never followed here.
+unsafe impl Send for Place {}
 
 /// Reads attributes of `address`. Those of an unknown address are zero.
 #[inline]
@@ -95,8 +100,15 @@ impl Place {
     pub fn of(span: Span) -> Result<Self> {
         let place = Self::at(span.address as u64).ok_or_else(|| {
             error!(InvalidInput, "{:p} is not GPU memory; has it been freed?", span.address)
-        })?;
-        place.check_covers(span).map(|()| place)
+        });
+        let place = place.and_then(|place| place.check_covers(span).map(|()| place));
+        place.or_else(|error| retained::find(span).ok_or(error))
+    }
+
+    /// Whether all of `span` lies in this one allocation.
+    pub fn holds(&self, span: Span) -> bool {
+        let start = span.address as u64;
+        (self.base..self.end()).contains(&start) && span.len as u64 <= self.end() - start
     }
 
     /// This allocation, and the chunks that follow it without a hole as far as `end`.

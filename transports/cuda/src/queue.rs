@@ -22,12 +22,14 @@ const LONGEST_GATHERED: u64 = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     Device,
+    /// For a copy within the GPU that follows another: on one stream, the GPU would idle between them.
+    Beside,
     Upload,
     Download,
 }
 
 /// A context's streams, each made on first use, with the number of its latest batch.
-pub type Lanes = [Mutex<Option<Queue>>; 3];
+pub type Lanes = [Mutex<Option<Queue>>; 4];
 type Queue = (Handle<sys::CUstream_st>, u32);
 
 /// One copy, of more than no bytes.
@@ -118,7 +120,7 @@ unsafe fn issue_on_lane<'a>(
     let counter = context.counters.on_device + (lane as usize * size_of::<u32>()) as u64;
     // SAFETY: the caller vouches for the memory, and the stream lasts as long as the context.
     unsafe {
-        let copied = enqueue(context, &bound, *stream, moves);
+        let copied = enqueue(context, &bound, (lane, *stream), moves);
         if let Err(error) = call!(cuStreamWriteValue32_v2(*stream, counter, *number, 0)) {
             let _ = sys::cuStreamSynchronize(*stream);
             return Err(error);
@@ -131,7 +133,7 @@ unsafe fn issue_on_lane<'a>(
 unsafe fn enqueue<'a>(
     context: &Context,
     bound: &Bound,
-    stream: sys::CUstream,
+    (lane, stream): (Lane, sys::CUstream),
     moves: impl Iterator<Item = &'a Move> + Clone,
 ) -> Result<()> {
     let is_short = |copy: &&Move| copy.direct && copy.order.len <= LONGEST_GATHERED;
@@ -144,8 +146,16 @@ unsafe fn enqueue<'a>(
         short.chunks(LIST).try_for_each(|list| unsafe { kernels.copy_list(stream, list) })?;
     }
     for Move { order, .. } in moves.filter(|copy| kernels.is_none() || !is_short(copy)) {
-        // SAFETY: the caller vouches for the memory.
-        unsafe { call!(cuMemcpyAsync(order.to, order.from, order.len as usize, stream)) }?;
+        let (from, to, len) = (order.from, order.to, order.len as usize);
+        // SAFETY: the caller vouches for the memory. `cuMemcpyAsync` would take GPU memory that has
+        // just been freed for the host's and fault, where these calls refuse it.
+        unsafe {
+            match lane {
+                Lane::Upload => call!(cuMemcpyHtoDAsync_v2(to, from as _, len, stream)),
+                Lane::Download => call!(cuMemcpyDtoHAsync_v2(to as _, from, len, stream)),
+                Lane::Device | Lane::Beside => call!(cuMemcpyDtoDAsync_v2(to, from, len, stream)),
+            }
+        }?;
     }
     Ok(())
 }

@@ -38,6 +38,8 @@ struct Extra {
     /// The first failure. From then on writes are dropped.
     fault: Option<Error>,
     settling: Vec<Box<dyn Pending>>,
+    /// It comes before the gate, so that it is dropped while that is still shut.
+    retained: Vec<Box<dyn Send>>,
     gate: Option<Gate>,
     stage: Option<Stage>,
     /// Bytes that have arrived, to be written at `written`.
@@ -202,10 +204,13 @@ impl Data {
                     "one buffer mixes kinds of memory; send them apart"
                 ));
             }
-            // A gate orders the buffer by itself, and waiting for another stream could deadlock.
-            if kind != MemoryKind::Host && self.extra().gate.is_none() {
-                let settling = device.settle(extent)?;
-                self.extra().settling.extend(settling);
+            if kind != MemoryKind::Host {
+                let extra = self.extra();
+                // A gate orders the buffer by itself, and waiting for another stream could deadlock.
+                match extra.gate {
+                    Some(_) => extra.retained.push(device.retain(extent)?),
+                    None => extra.settling.extend(device.settle(extent)?),
+                }
             }
         }
         if self.kind() != MemoryKind::Host {
@@ -388,6 +393,7 @@ impl Data {
     #[inline]
     pub(crate) fn release(&mut self) {
         if let Some(extra) = &mut self.extra {
+            extra.retained.clear();
             (extra.gate, extra.stage, extra.anchor) = (None, None, None);
             extra.settling.clear();
         }

@@ -22,6 +22,7 @@ const LINGER: Duration = Duration::from_micros(30);
 struct Gathered<T> {
     context: Arc<Context>,
     moves: Vec<Move>,
+    len: u64,
     tags: Vec<T>,
 }
 
@@ -30,25 +31,37 @@ struct Gathered<T> {
 pub struct Batches<T> {
     gathered: Vec<Gathered<T>>,
     issued: Vec<(Ticket, Vec<T>)>,
+    /// That of the latest batch. Batches that overlap take the two in turn.
+    lane: Lane,
     last_event: Instant,
 }
 
 impl<T> Batches<T> {
     pub fn new() -> Self {
-        Self { gathered: Vec::new(), issued: Vec::new(), last_event: Instant::now() }
+        Self {
+            gathered: Vec::new(),
+            issued: Vec::new(),
+            lane: Lane::Device,
+            last_event: Instant::now(),
+        }
     }
 
     /// # Safety
     /// The memory and the context stay valid until `tag` is handed back.
     pub unsafe fn add(&mut self, context: &Arc<Context>, moves: &[Move], tag: T) {
-        match self.gathered.iter_mut().find(|batch| Arc::ptr_eq(&batch.context, context)) {
+        let len = moves.iter().map(|copy| copy.order.len).sum();
+        let has_room =
+            |batch: &&mut Gathered<T>| Arc::ptr_eq(&batch.context, context) && batch.len < FULL;
+        match self.gathered.iter_mut().rfind(has_room) {
             Some(batch) => {
+                batch.len += len;
                 batch.moves.extend(moves);
                 batch.tags.push(tag);
             }
             None => self.gathered.push(Gathered {
                 context: context.clone(),
                 moves: moves.to_vec(),
+                len,
                 tags: vec![tag],
             }),
         }
@@ -56,8 +69,7 @@ impl<T> Batches<T> {
 
     /// Whether copies of these lengths, and those gathered, had better wait for the next batch.
     pub fn should_linger(&self, now: Instant, more: impl Iterator<Item = u64>) -> bool {
-        let gathered =
-            self.gathered.iter().flat_map(|batch| &batch.moves).map(|copy| copy.order.len);
+        let gathered = self.gathered.iter().map(|batch| batch.len);
         !self.issued.is_empty()
             && now < self.last_event + LINGER
             && gathered.chain(more).sum::<u64>() < FULL
@@ -66,9 +78,11 @@ impl<T> Batches<T> {
     /// Issues what has been gathered, and returns the new tickets.
     pub fn issue(&mut self) -> impl Iterator<Item = &Ticket> {
         let before = self.issued.len();
-        for Gathered { context, moves, tags } in self.gathered.drain(..) {
+        for Gathered { context, moves, tags, .. } in self.gathered.drain(..) {
+            let is_taken = self.lane == Lane::Device && !self.issued.is_empty();
+            self.lane = if is_taken { Lane::Beside } else { Lane::Device };
             // SAFETY: the callers of `add` vouched for the moves.
-            self.issued.push((unsafe { queue::issue(context, Lane::Device, &moves) }, tags));
+            self.issued.push((unsafe { queue::issue(context, self.lane, &moves) }, tags));
             self.last_event = Instant::now();
         }
         self.issued[before..].iter().map(|(ticket, _)| ticket)
@@ -81,7 +95,7 @@ impl<T> Batches<T> {
 
     /// The tags of a batch that has ended, and how.
     pub fn next_ended(&mut self) -> Option<(Vec<T>, Result<()>)> {
-        // Batches of one context end in order, so one behind another is not worth asking about.
+        // Batches of one context end about in order, so one behind another is not worth asking about.
         let mut blocked = None;
         for (index, (ticket, _)) in self.issued.iter_mut().enumerate() {
             if blocked == Some(Arc::as_ptr(&ticket.context)) {

@@ -19,6 +19,7 @@ crate::cases! {
     a_graph_capture_survives_transfers_beside_it,
     staging_and_copies_survive_a_reset,
     running_out_of_memory_says_so,
+    an_adapter_can_tell_allocations_apart_and_flush_its_writes,
 }
 
 fn host_memory_is_located_without_starting_the_driver() {
@@ -153,4 +154,21 @@ fn running_out_of_memory_says_so() {
     let error = device().allocate(MemoryKind::Cuda, 1 << 42).err().unwrap();
     assert_eq!(error.kind(), ErrorKind::OutOfResources, "{error}");
     assert!(current().is_null());
+}
+
+fn an_adapter_can_tell_allocations_apart_and_flush_its_writes() {
+    let device = start();
+    let (first, chunks) =
+        (Memory::new(Allocator::Plain, CHUNK), Memory::new(Allocator::Private, 2 * CHUNK));
+    let (span, id) = (first.span(), device.identify(first.span()).unwrap());
+    assert_eq!(device.identify(span.skip(9)), Some(id));
+    assert_eq!(device.identify(chunks.span()), None);
+    assert_eq!(device.flush_adapter_writes(span), Ok(()));
+    // Whether there are dma-bufs depends on the GPU and on the kernel's module.
+    if let Err(error) = device.export(span) {
+        assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
+    }
+    drop(first);
+    assert_eq!(device.identify(span), None);
+    assert_ne!(device.identify(Memory::new(Allocator::Plain, CHUNK).span()), Some(id));
 }

@@ -1,0 +1,43 @@
+//! What a network adapter needs to reach GPU memory itself: GPUDirect RDMA.
+
+use std::os::fd::{FromRawFd, OwnedFd};
+
+use cudarc::driver::sys;
+use ucs::{Result, Span, error};
+
+use crate::context::Context;
+use crate::driver::{call, get};
+use crate::pointer::Place;
+
+/// A dma-buf of `pages`, which may reach beyond both ends of a short allocation.
+pub fn dma_buf(pages: Span) -> Result<OwnedFd> {
+    let place = Place::at(pages.address as u64).ok_or_else(|| {
+        error!(Unsupported, "no GPU allocation starts the page {:p}", pages.address)
+    })?;
+    let _bound = Context::of(&place)?.bind()?;
+    let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
+    let (address, mut descriptor) = (pages.address as u64, -1);
+    // SAFETY: a context is current, and the driver returns a new descriptor for this kind.
+    unsafe {
+        let result = (&raw mut descriptor).cast();
+        call!(cuMemGetHandleForAddressRange(result, address, pages.len, kind, 0))?;
+        libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
+        Ok(OwnedFd::from_raw_fd(descriptor))
+    }
+}
+
+/// Makes an adapter's finished writes to `span` visible, unless its GPU orders them by itself.
+pub fn flush_writes(span: Span) -> Result<()> {
+    use sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING as ORDERING;
+    use sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER as OWNER;
+    use sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX as CURRENT;
+
+    let place = Place::of(span)?;
+    // SAFETY: the call needs no context. Orderings and scopes are numbered alike.
+    if unsafe { get!(cuDeviceGetAttribute(ORDERING, place.ordinal)) }? >= OWNER as i32 {
+        return Ok(());
+    }
+    let _bound = Context::of(&place)?.bind()?;
+    // SAFETY: a context is current.
+    unsafe { call!(cuFlushGPUDirectRDMAWrites(CURRENT, OWNER)) }
+}
