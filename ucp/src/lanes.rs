@@ -26,8 +26,10 @@ fn code(attributes: &Attributes) -> u32 {
 
 fn is_selected(attributes: &Attributes, names: &Names) -> bool {
     // A list need not name these two: without them it would only break sends that have no other way.
-    let implied = attributes.reach == Reach::Worker
-        || (attributes.capabilities == Capabilities::DEVICE && !names.excluded);
+    let implied = match attributes.capabilities {
+        Capabilities::DEVICE => !names.excluded,
+        _ => attributes.reach == Reach::Worker,
+    };
     implied || names.allows(&[&[attributes.name], attributes.aliases].concat())
 }
 
