@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Acquire};
 
 use ucp::raw::{Registration, RemoteKey, Rights};
 use ucp::{Context, MemoryKind, Result};
+use ucs::os::Place;
 
 use crate::buffer::Memory;
 use crate::{Buffer, Layout};
@@ -45,10 +46,10 @@ impl Region {
         context: &Context,
         kind: MemoryKind,
         len: usize,
-        address: Option<usize>,
+        place: Option<Place>,
         rights: Rights,
     ) -> Result<Self> {
-        Ok(Self::new(context, context.allocate_span(len, kind, address, rights)?, None))
+        Ok(Self::new(context, context.allocate_span(len, kind, place, rights)?, None))
     }
 
     /// Its key, unpacked afresh.

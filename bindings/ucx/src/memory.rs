@@ -4,6 +4,7 @@ use std::ffi::c_int;
 use std::{ptr, slice};
 
 use ucp::raw::{PeerId, Registration, RemoteKey, Rights};
+use ucs::os::Place;
 use ucs::{MemoryKind, Result, Span, error};
 
 use crate::abi::*;
@@ -76,7 +77,9 @@ unsafe extern "C" fn ucp_mem_map(
                 (false, _) => context.register_span(span, rights),
                 // Open MPI adds this address to every displacement in a dynamic window.
                 _ if len == 0 => context.register_span(Span::new::<u8>(ptr::null(), 0), rights),
-                (true, true) => context.allocate_span(len, kind, Some(address.addr()), rights),
+                (true, true) => {
+                    context.allocate_span(len, kind, Some(Place::new(address.addr())?), rights)
+                }
                 (true, false) => context.allocate_span(len, kind, None, rights),
             }
         }?;

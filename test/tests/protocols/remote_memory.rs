@@ -1,8 +1,11 @@
 //! Put and get, on memory that was registered and on memory that was allocated.
 
+use std::mem::ManuallyDrop;
+
 use ucp::MemoryKind::Host;
 use ucp::raw::{Remote, Rights};
 use ucr_test::{Layout, POISON, Random, Region, assert_same};
+use ucs::os::{Mapping, Place};
 
 use crate::pair::{LONG, Pair, pattern};
 use crate::setup::{Setup, Transport};
@@ -165,15 +168,13 @@ fn allocated_memory_is_mapped_where_it_can_be(setup: &Setup) {
 
 fn memory_is_allocated_at_a_fixed_address(setup: &Setup) {
     let pair @ Pair { far, .. } = &Pair::new(setup);
-    // Far from all that the kernel hands out, and apart from the trials that run beside this one.
-    let address = 0x20_0000_0000 + ((setup.transport as usize) << 30);
-    let allocate = || Region::allocate(far.context(), Host, 10_000, Some(address), Rights::all());
-    for _twice in 0..2 {
-        let region = allocate().unwrap();
-        assert_eq!(region.key().address(), address as u64);
-        put_and_get(pair, &region, Layout::Contiguous, Remote::At(address as u64), &[(0, 10_000)]);
-        let image = region.read();
-        assert!(allocate().is_err(), "the address is taken");
-        assert_same(&region.read(), &image, "the memory that was there");
-    }
+    // OpenSHMEM reserves the pages first. They are the region's to unmap.
+    let reserved = ManuallyDrop::new(Mapping::private(10_000).unwrap());
+    let address = reserved.span().address.addr();
+    // SAFETY: the reserved pages are not used again.
+    let [place, askew] = [address, address + 8].map(|address| unsafe { Place::new(address) });
+    assert!(askew.unwrap_err().to_string().contains("page-aligned"));
+    let region = Region::allocate(far.context(), Host, 10_000, place.ok(), Rights::all()).unwrap();
+    assert_eq!(region.key().address(), address as u64);
+    put_and_get(pair, &region, Layout::Contiguous, Remote::At(address as u64), &[(0, 10_000)]);
 }

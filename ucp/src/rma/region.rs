@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Release};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Instant;
 
-use ucs::os::{self, Mapping, page_size};
+use ucs::os::{self, Mapping, Place, page_size};
 use ucs::slab::{Key, Slab};
 use ucs::{MemoryKind, Result, Span, error};
 
@@ -155,17 +155,17 @@ impl Context {
         Ok(kind)
     }
 
-    /// Allocates and registers memory. Host memory is zeroed, lies at the page-aligned `address` if one
-    /// is given, and with both rights can be mapped by peers on this host.
+    /// Allocates and registers memory. Host memory is zeroed, lies at `place` if one is given,
+    /// and with both rights can be mapped by peers on this host.
     pub fn allocate_span(
         &self,
         len: usize,
         kind: MemoryKind,
-        address: Option<usize>,
+        place: Option<Place>,
         rights: Rights,
     ) -> Result<Registration> {
         if kind != MemoryKind::Host {
-            if address.is_some() {
+            if place.is_some() {
                 return Err(error!(
                     Unsupported,
                     "{kind} memory cannot be allocated at a fixed address"
@@ -181,7 +181,7 @@ impl Context {
         }
         let file = os::create_shared("ucr-region", len.max(1).saturating_add(page_size()))?;
         let token = Mapping::shared(&file, 0, page_size(), None)?;
-        let memory = Mapping::shared(&file, page_size(), len, address)?;
+        let memory = Mapping::shared(&file, page_size(), len, place)?;
         self.add_region(
             memory.span(),
             kind,

@@ -9,7 +9,7 @@ pub mod thread;
 
 pub use fork::{Heir, add_heir, between_forks, fork_generation, process_id};
 pub use poller::{Alarm, Event, Poller, sleep_on};
-pub use shared_memory::{Mapping, create_shared, page_size};
+pub use shared_memory::{Mapping, Place, create_shared, page_size};
 pub use socket::Socket;
 
 use crate::{OsContext, Result};

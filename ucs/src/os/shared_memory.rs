@@ -30,18 +30,36 @@ pub fn create_shared(name: &str, len: usize) -> Result<OwnedFd> {
     Ok(file)
 }
 
+/// An address at which a mapping may replace whatever is there. Replacing, unlike unmapping first,
+/// leaves no moment in which another thread could be given the pages.
+#[derive(Debug)]
+pub struct Place(NonZeroUsize);
+
+impl Place {
+    /// Refuses an address that is null or not at the start of a page.
+    ///
+    /// # Safety
+    /// The pages that the mapping will cover are the caller's to give up, and nothing refers to them.
+    pub unsafe fn new(address: usize) -> Result<Self> {
+        let start = NonZeroUsize::new(address).filter(|_| address.is_multiple_of(page_size()));
+        start.map(Self).ok_or_else(|| {
+            error!(InvalidInput, "the fixed address {address:#x} is null or not page-aligned")
+        })
+    }
+}
+
 /// Readable and writable pages, unmapped on drop.
 #[derive(Debug)]
 pub struct Mapping(Span);
 
 impl Mapping {
-    /// Maps `len` bytes of a memfd from the page-aligned `offset`, at `address` if one is given and
-    /// free. The memfd may come from a peer: it is refused if it is too short or could shrink.
+    /// Maps `len` bytes of a memfd from the page-aligned `offset`, at `place` if one is given.
+    /// The memfd may come from a peer: it is refused if it is too short or could shrink.
     pub fn shared(
         file: impl AsFd,
         offset: usize,
         len: usize,
-        address: Option<usize>,
+        place: Option<Place>,
     ) -> Result<Self> {
         let seals = fcntl(&file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_retain);
         let size = nix::sys::stat::fstat(&file).os("measure shared memory")?.st_size as usize;
@@ -50,9 +68,9 @@ impl Mapping {
             return Err(error!(Protocol, "shared memory is unsealed or shorter than {len} bytes"));
         }
         let mut flags = MapFlags::MAP_SHARED;
-        flags.set(MapFlags::MAP_FIXED_NOREPLACE, address.is_some());
-        let address = address.and_then(NonZeroUsize::new);
-        // SAFETY: the kernel picks free pages, or refuses an address that is in use.
+        flags.set(MapFlags::MAP_FIXED, place.is_some());
+        let address = place.map(|place| place.0);
+        // SAFETY: the kernel picks free pages, or the place's owner has given them up.
         let pages =
             unsafe { mmap(address, at_least_one(len), READ_WRITE, flags, file, offset as i64) };
         Self::new(pages, len)
