@@ -246,10 +246,14 @@ extern "C" fn ucp_request_release(request: Handle) {
     request.release(true);
 }
 
+/// To cancel a send to its own rank, MPICH 5.0 passes a pointer to an unrelated block of its heap.
 #[unsafe(no_mangle)]
-extern "C" fn ucp_request_cancel(_worker: &Worker, request: Handle) {
+extern "C" fn ucp_request_cancel(worker: &Worker, request: Handle) {
     boundary(|| {
-        request.while_pending(|entered, id| entered.cancel(id));
+        // SAFETY: the bytes are readable, and any bits are a pointer.
+        if ptr::eq(unsafe { (&raw const (*request.request()).worker).read_unaligned() }, worker) {
+            request.while_pending(|entered, id| entered.cancel(id));
+        }
         Ok(())
     })
 }

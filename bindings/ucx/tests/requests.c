@@ -186,6 +186,16 @@ CASE(cancel_calls_back_inside_the_call)
     CHECK(seen.calls == 1 && attr.status == UCS_ERR_CANCELED);
 }
 
+CASE(cancel_ignores_what_is_no_request)
+{
+    char junk[512];
+    open_pair();
+    for (int byte = 0; byte < 2; byte++) {
+        memset(junk, byte, sizeof junk);
+        ucp_request_cancel(a.worker, junk + sizeof junk);
+    }
+}
+
 CASE(a_cancelled_send_never_matches)
 {
     ucp_tag_recv_info_t info;
