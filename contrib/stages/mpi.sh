@@ -75,6 +75,12 @@ no_fallback() {
         saying 2 ucr stderr_only "${run[@]}" env UCX_LOG_LEVEL=info "${program[@]}"
 }
 
+# Open MPI 4.1 has shared windows only in `sm`, which `ucr run` leaves on for that reason.
+shared_windows() {
+    if [[ $mpi == system-openmpi ]]; then local -x OMPI_MCA_osc=ucx,sm; fi
+    launch "$1" windows/shared 4 "$programs/windows" shared
+}
+
 own_programs() {
     local transport name
     local names=(messages threads datatypes windows staggered_finalize absent_target routes)
@@ -86,9 +92,10 @@ own_programs() {
             launch $transport $name 4 "$programs/$name"
         done
         launch $transport threads 2 "$programs/threads"
-        for name in create allocate dynamic shared; do
+        for name in create allocate dynamic; do
             launch $transport windows/$name 4 "$programs/windows" $name
         done
+        shared_windows $transport
         # MPICH carries locks in its own messages, and has no OpenSHMEM.
         [[ $mpi != mpich ]] || continue
         launch $transport absent_target 3 "$programs/absent_target"
@@ -111,6 +118,13 @@ two_hosts() {
         job "$mpi/two-hosts/${name% *}" $tests/two-hosts $tests/on-library "$on" any \
             "${spread[@]}" 192.0.2.1:2,192.0.2.2:2 -n 4 "$programs"/$name
     done
+    if [[ $mpi == mpich ]]; then
+        MPIR_CVAR_NOLOCAL=0 job "$mpi/two-hosts/own-shared-memory" $tests/two-hosts \
+            $tests/on-library "$on" any "${spread[@]}" 192.0.2.1:2,192.0.2.2:2 -n 4 "$programs/routes"
+    elif [[ $library == ucr ]]; then
+        job "$mpi/two-hosts/forwarding" \
+            $tests/two-hosts tools/ucr/tests/forwarding "$prefix" "${launcher[0]}"
+    fi
 }
 
 # mpi4py TRANSPORT GROUP RANKS OPTION...: the modules that main.py's options choose.
