@@ -16,3 +16,6 @@ $(OUT)/ucp: patterns.c link_ucp.c pair.c $(BASE)
 
 $(OUT)/%: patterns.c link_%.c floor.c pair.c $(BASE)
 	$(CC) $(CFLAGS) -o $@ $(SOURCES) -ldl
+
+$(OUT)/short_path: short_path.c bench.h
+	$(CC) $(CFLAGS) -isystem $(UCX)/include -o $@ $(SOURCES) -L$(UCX)/lib -lucp -lucs

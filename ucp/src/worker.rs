@@ -82,15 +82,30 @@ impl Worker {
         self.core.enter()
     }
 
+    /// As [`Worker::enter`], if this thread has had the worker to itself. A caller that has a short
+    /// path for that case is spared every trace of the lock's other states.
+    #[inline(always)]
+    pub fn enter_biased(&self) -> Option<Entered<'_>> {
+        self.core.enter_biased()
+    }
+
     /// Moves every operation along, and runs the completions and handlers that are due. Returns whether
     /// anything happened. A caller that spins on it in vain lets others have the processor now and then.
     #[inline]
     pub fn progress(&self) -> bool {
-        let (worked, should_yield) = self.enter().round();
+        let (worked, should_yield) = match self.enter_biased() {
+            Some(entered) => entered.round(),
+            None => self.round_slowly(),
+        };
         if should_yield {
             std::thread::yield_now();
         }
         worked
+    }
+
+    #[inline(never)]
+    fn round_slowly(&self) -> (bool, bool) {
+        self.enter().round()
     }
 
     /// Sleeps, after [`Entered::arm`] and outside the lock, until there may be progress to make, the

@@ -6,6 +6,7 @@ pub mod lock;
 pub mod log;
 mod memory;
 pub mod os;
+mod relay;
 pub mod settings;
 pub mod slab;
 

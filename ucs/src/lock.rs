@@ -86,22 +86,25 @@ impl BiasedLock {
     /// Takes the lock. If it was [visited](Self::visit) since the last time, `returned` runs first.
     #[inline(always)]
     pub fn lock(&self, returned: impl FnOnce()) -> Guard<'_> {
+        self.lock_biased().unwrap_or_else(|| {
+            let (guard, visited) = self.lock_slowly();
+            if visited {
+                returned();
+            }
+            guard
+        })
+    }
+
+    /// Takes the lock if this thread has the bias.
+    #[inline(always)]
+    pub fn lock_biased(&self) -> Option<Guard<'_>> {
         let bias = self.bias.load(Acquire);
         // SAFETY: a seat lives as long as the lock.
-        if let Some(seat) = unsafe { bias.as_ref() }.filter(|seat| seat.thread == thread_token()) {
-            let depth = seat.depth.load(Relaxed);
-            seat.depth.store(depth + 1, Release);
-            barrier_here();
-            if self.bias.load(Acquire) == bias {
-                return Guard::new(Held::Seat(seat));
-            }
-            seat.depth.store(depth, Release);
-        }
-        let (guard, visited) = self.lock_slowly();
-        if visited {
-            returned();
-        }
-        guard
+        let seat = unsafe { bias.as_ref() }.filter(|seat| seat.thread == thread_token())?;
+        seat.depth.store(seat.depth.load(Relaxed) + 1, Release);
+        let guard = Guard::new(Held::Seat(seat));
+        barrier_here();
+        (self.bias.load(Acquire) == bias).then_some(guard)
     }
 
     #[inline(never)]

@@ -71,6 +71,18 @@ impl<T> Slab<T> {
     /// Takes the value out, and makes its key stale.
     #[inline(always)]
     pub fn remove(&mut self, key: Key) -> Option<T> {
+        self.vacate(key)?.take()
+    }
+
+    /// As [`Slab::remove`], for a value that is known to own nothing. It is neither moved nor dropped.
+    #[inline(always)]
+    pub fn forget(&mut self, key: Key) {
+        std::mem::forget(self.vacate(key).and_then(Option::take));
+    }
+
+    /// Makes the key stale, and returns the place for the caller to empty.
+    #[inline(always)]
+    fn vacate(&mut self, key: Key) -> Option<&mut Option<T>> {
         let slot = self.slots.get_mut(key.slot())?;
         if slot.key != key || slot.value.is_none() {
             return None;
@@ -78,7 +90,7 @@ impl<T> Slab<T> {
         let generation = ((key.to_bits() >> 32) as u32).checked_add(1).unwrap_or(1);
         slot.key = Key::from_bits(u64::from(generation) << 32 | key.slot() as u64);
         self.free.push(key.slot() as u32);
-        slot.value.take()
+        Some(&mut slot.value)
     }
 
     /// The value, unless the key is stale.

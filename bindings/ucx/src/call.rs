@@ -9,11 +9,11 @@ use std::marker::PhantomData;
 use std::mem::{MaybeUninit, transmute};
 use std::ptr;
 
-use ucp::raw::{Completion, Data, Entered, Outcome, Started};
-use ucs::{MemoryKind, Result, error};
+use ucp::raw::{Completion, Data, Entered, Outcome, RequestId, Started};
+use ucs::{MemoryKind, Result, Span, error};
 
 use crate::abi::*;
-use crate::datatype::{BYTES, Direction, describe};
+use crate::datatype::{BYTES, Direction, describe, element_size};
 use crate::request::{Handle, Request, ucp_request_check_status};
 use crate::status::{Returned, StatusPtr, boundary, report};
 use crate::worker::Worker;
@@ -66,6 +66,26 @@ impl Params<'_> {
     #[inline(always)]
     pub fn calls_back_at_once(self) -> bool {
         self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && self.cb().is_some()
+    }
+
+    /// The worker's lock and the buffer, in the common case: contiguous host memory, none of the
+    /// `unusual` flags, and a worker that this thread has to itself.
+    #[inline(always)]
+    pub fn common<'w>(
+        self,
+        worker: &'w Worker,
+        (buffer, count): (Pointer, usize),
+        unusual: u32,
+    ) -> Option<(Entered<'w>, Span)> {
+        let len = element_size(self.datatype().unwrap_or(BYTES))?.checked_mul(count)?;
+        if self.has(unusual | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
+            return None;
+        }
+        let (entered, span) = (worker.inner.enter_biased()?, Span::new(buffer, len));
+        let is_host = !worker.has_device
+            || self.memory_type() == Some(UCS_MEMORY_TYPE_HOST)
+            || entered.is_host(span);
+        if is_host { Some((entered, span)) } else { None }
     }
 
     /// The operation's data.
@@ -207,7 +227,20 @@ pub struct Call<'a, R> {
     report: PhantomData<R>,
 }
 
-impl<R: Report> Call<'_, R> {
+impl<'a, R: Report> Call<'a, R> {
+    #[inline(always)]
+    pub fn new(worker: &'a Worker, params: Params<'a>) -> Self {
+        Self { worker, params, request: Cell::default(), report: PhantomData }
+    }
+
+    /// The answer for an operation that has made its request, which has not completed.
+    #[inline(always)]
+    pub fn pending(&self, id: RequestId) -> StatusPtr {
+        // SAFETY: the request is live.
+        unsafe { (*self.request.get()).id.set(Some(id)) };
+        self.handle()
+    }
+
     /// Makes the request, and what completes it.
     #[inline(always)]
     pub fn completion(&self) -> Completion {
@@ -298,13 +331,9 @@ pub fn start<R: Report>(
         #[inline(always)]
         || {
             let entered = worker.enter();
-            let call = Call { worker, params, request: Cell::default(), report: PhantomData };
+            let call = Call::new(worker, params);
             Ok(match operation(&entered, &call) {
-                Ok(Started::Pending(id)) => {
-                    // SAFETY: a pending operation has made its request, which has not completed.
-                    unsafe { (*call.request.get()).id.set(Some(id)) };
-                    call.handle()
-                }
+                Ok(Started::Pending(id)) => call.pending(id),
                 Ok(Started::Done(outcome)) if params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
                     // SAFETY: the request was just made, and the lock is held.
                     unsafe { call.completion().run(outcome) };

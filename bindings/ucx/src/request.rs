@@ -121,17 +121,27 @@ impl Handle {
 
     #[inline(always)]
     fn release(self, keep_callback: bool) {
-        boundary(|| {
-            let (request, worker) = (self.get(), self.worker());
-            let _entered = worker.enter();
-            if !keep_callback {
-                request.callback.set(ptr::null_mut());
-            }
-            if !request.released.replace(true) && !request.in_use.get() {
-                worker.pool.put(self.request());
-            }
-            Ok(())
-        })
+        match self.worker().inner.enter_biased() {
+            Some(_entered) => self.give_up(keep_callback),
+            None => self.release_shared(keep_callback),
+        }
+    }
+
+    #[inline(never)]
+    fn release_shared(self, keep_callback: bool) {
+        let _entered = self.worker().enter();
+        self.give_up(keep_callback);
+    }
+
+    #[inline(always)]
+    fn give_up(self, keep_callback: bool) {
+        let request = self.get();
+        if !keep_callback {
+            request.callback.set(ptr::null_mut());
+        }
+        if !request.released.replace(true) && !request.in_use.get() {
+            self.worker().pool.put(self.request());
+        }
     }
 }
 

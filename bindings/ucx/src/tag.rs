@@ -1,11 +1,14 @@
 //! Tagged messages.
+//!
+//! The common send and receive run outside a [`boundary`], which would cost a fifth of their time.
+//! They only move numbers between the worker's own tables, and have no failure to report.
 
 use std::ffi::c_int;
 
-use ucp::raw::{Match, Message, Probed, Started};
+use ucp::raw::{Match, Message, Probed, Sent, Started};
 
 use crate::abi::*;
-use crate::call::{Older, Params, Plain, Tagged, start};
+use crate::call::{Call, Older, Params, Plain, Tagged, start};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary};
@@ -16,13 +19,14 @@ type Claimed = (Probed, Message);
 
 /// # Safety
 /// The buffer stays valid and unchanged until the send completes.
-#[inline(always)]
-unsafe fn send(
+#[inline(never)]
+unsafe extern "C" fn send(
     endpoint: &Endpoint,
-    (buffer, count): (Pointer, usize),
+    buffer: Pointer,
+    count: usize,
     tag: u64,
-    synchronous: bool,
     params: Params<'_>,
+    synchronous: bool,
 ) -> StatusPtr {
     start::<Plain>(
         endpoint.worker(),
@@ -46,8 +50,27 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     tag: u64,
     params: Params<'_>,
 ) -> StatusPtr {
+    let worker = endpoint.worker();
     // SAFETY: the caller lends the buffer.
-    unsafe { send(endpoint, (buffer, count), tag, false, params) }
+    unsafe {
+        if let Some((entered, span)) =
+            params.common(worker, (buffer, count), UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+        {
+            match entered.try_send(endpoint.peer, tag, span) {
+                Sent::Left => return StatusPtr::DONE,
+                Sent::Held(_) => return when_left(endpoint, params),
+                Sent::Full => {}
+            }
+        }
+        send(endpoint, buffer, count, tag, params, false)
+    }
+}
+
+#[inline(never)]
+fn when_left(endpoint: &Endpoint, params: Params<'_>) -> StatusPtr {
+    start::<Plain>(endpoint.worker(), params, |entered, call| {
+        Ok(entered.when_left(endpoint.peer, call.if_pending()))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -59,7 +82,7 @@ unsafe extern "C" fn ucp_tag_send_sync_nbx(
     params: Params<'_>,
 ) -> StatusPtr {
     // SAFETY: the caller lends the buffer.
-    unsafe { send(endpoint, (buffer, count), tag, true, params) }
+    unsafe { send(endpoint, buffer, count, tag, params, true) }
 }
 
 #[unsafe(no_mangle)]
@@ -74,7 +97,13 @@ unsafe extern "C" fn ucp_tag_send_nb(
     let mut older = Older::new();
     // SAFETY: the caller lends the buffer.
     unsafe {
-        send(endpoint, (buffer, count), tag, false, older.datatype(datatype).cb(callback).params())
+        ucp_tag_send_nbx(
+            endpoint,
+            buffer,
+            count,
+            tag,
+            older.datatype(datatype).cb(callback).params(),
+        )
     }
 }
 
@@ -119,11 +148,13 @@ unsafe extern "C" fn ucp_tag_send_nbr(
 
 /// # Safety
 /// The buffer stays valid and untouched until the receive completes.
-#[inline(always)]
-unsafe fn receive(
+#[inline(never)]
+unsafe extern "C" fn receive(
     worker: &Worker,
-    (buffer, count): (Pointer, usize),
-    (tag, mask): (u64, u64),
+    buffer: Pointer,
+    count: usize,
+    tag: u64,
+    mask: u64,
     params: Params<'_>,
 ) -> StatusPtr {
     start::<Tagged>(
@@ -159,7 +190,15 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     params: Params<'_>,
 ) -> StatusPtr {
     // SAFETY: the caller lends the buffer.
-    unsafe { receive(worker, (buffer, count), (tag, mask), params) }
+    unsafe {
+        if let Some((entered, span)) = params.common(worker, (buffer, count), 0) {
+            let call = Call::<Tagged>::new(worker, params);
+            if let Some(id) = entered.try_post((tag, mask), span, call.if_pending()) {
+                return call.pending(id);
+            }
+        }
+        receive(worker, buffer, count, tag, mask, params)
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -175,7 +214,7 @@ unsafe extern "C" fn ucp_tag_recv_nb(
     let mut older = Older::new();
     let params = older.datatype(datatype).cb(callback).set(UCP_OP_ATTR_FLAG_NO_IMM_CMPL).params();
     // SAFETY: the caller lends the buffer.
-    unsafe { receive(worker, (buffer, count), (tag, mask), params) }
+    unsafe { ucp_tag_recv_nbx(worker, buffer, count, tag, mask, params) }
 }
 
 #[unsafe(no_mangle)]

@@ -64,7 +64,7 @@ fn a_read_takes_whole_units(setup: &Setup) {
     let (bytes, mut read) = (pattern(1, 48), Vec::new());
     // Each batch of writes ends within a unit, but for the last.
     for (writes, units) in
-        [(&[0..13][..], 1), (&[13..14, 14..27, 27..29], 3), (&[29..47, 47..48], 6)]
+        [(&[0..12, 12..13][..], 1), (&[13..14, 14..27, 27..29], 3), (&[29..47, 47..48], 6)]
     {
         for range in writes {
             pair.succeed(

@@ -8,6 +8,7 @@ mod copy;
 mod cross_memory;
 mod doorbell;
 mod ring;
+mod stores;
 
 pub use channel::SharedMemory;
 pub use cross_memory::CrossMemory;

@@ -23,6 +23,8 @@ use uct::{Device, Pending};
 const LONG_RUN: usize = 8 * 1024;
 /// The longest data that is [flattened](Data::flatten).
 const FLATTEN: usize = 16 * 1024;
+/// What a message has beyond this many bytes would only push the rest of it out of a core's caches.
+const CACHEABLE: usize = 4 << 20;
 
 /// Describes the memory that an operation reads or writes. It owns none of it.
 pub struct Data {
@@ -369,7 +371,7 @@ impl Data {
         // SAFETY: passed on to the caller.
         unsafe {
             match &mut self.extra {
-                None => place(from, self.span.skip(offset)),
+                None => place(from, self.span, offset),
                 Some(extra) => extra.write(self.span, from, owner),
             }
         }
@@ -400,12 +402,13 @@ impl Data {
     }
 }
 
-/// Copies `from` to `to`, unless a channel has landed it there.
+/// Copies `from` into `buffer` at `offset`, unless a channel has landed it there.
 #[inline(always)]
-unsafe fn place(from: Span, to: Span) {
+unsafe fn place(from: Span, buffer: Span, offset: usize) {
+    let to = buffer.skip(offset);
     if from.address != to.address {
         // SAFETY: the callers pass readable and writable host memory.
-        unsafe { from.copy_to(to) };
+        unsafe { if offset < CACHEABLE { from.relay_to(to) } else { from.stream_to(to) } };
     }
 }
 

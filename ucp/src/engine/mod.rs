@@ -28,13 +28,20 @@ pub use self::request::RequestId;
 use crate::active::{Arrival, Handlers};
 use crate::context::Shared;
 use crate::proto::counters::Counters;
-use crate::raw::{ConnectionRequest, Message};
+use crate::raw::{Completion, ConnectionRequest, Message};
 use crate::tag::matcher::{Posted, Unexpected};
 use crate::wireup::Wiring;
 
 /// Something for the owner to pass on to the application.
 pub enum Event {
     Completed(Key),
+    /// A tagged receive that went well, and whose request is gone already.
+    Received {
+        completion: Completion,
+        tag: u64,
+        len: usize,
+        source: u64,
+    },
     Active(Box<Arrival>),
     Knock(Key, Box<ConnectionRequest>),
 }

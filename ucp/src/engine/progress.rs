@@ -4,13 +4,16 @@
 //! also looks at the poller and the clock: for new connections, for quiet peers that have rung, and
 //! for timers.
 
+use std::mem::ManuallyDrop;
 use std::time::{Duration, Instant};
 
 use ucs::slab::Key;
-use ucs::{Error, ErrorKind};
+use ucs::{Error, ErrorKind, Result};
+use uct::Frame;
 
 use super::request::State;
 use super::{Engine, PeerId, Source, Timer};
+use crate::tag::Next;
 
 /// Frames taken from one peer before the next has its turn.
 const BATCH: usize = 64;
@@ -38,13 +41,20 @@ pub struct Pace {
     sweeping: bool,
     trimming_device: bool,
     alarm: Option<Instant>,
-    /// Set by a round after which the caller should yield, once it has let go of the lock.
-    pub should_yield: bool,
+    should_yield: bool,
+}
+
+impl Pace {
+    /// Whether the caller of an idle round should yield, once it has let go of the lock.
+    #[inline(always)]
+    pub fn take_yield(&mut self) -> bool {
+        self.should_yield && std::mem::take(&mut self.should_yield)
+    }
 }
 
 impl Engine {
     /// Does what can be done now, and returns whether that was anything.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> bool {
         self.pace.rounds = self.pace.rounds.wrapping_add(1);
         let crowded = self.kernel_links > FEW_KERNEL_LINKS;
@@ -63,7 +73,7 @@ impl Engine {
             worked |= self.tend();
         }
         if worked {
-            (self.pace.idle, self.pace.next_look) = (0, 0);
+            (self.pace.idle, self.pace.next_look, self.pace.should_yield) = (0, 0, false);
         } else {
             let polls =
                 1 + if self.kernel_links > 0 { KERNEL_POLL } else { self.active.len() as u32 / 4 };
@@ -73,40 +83,53 @@ impl Engine {
     }
 
     /// Takes in one peer's frames and sends what waits for it.
-    #[inline]
+    #[inline(always)]
     pub fn serve(&mut self, id: PeerId) -> bool {
-        let mut frames = 0;
-        let link = loop {
-            let Some(link) = self.link(id) else { return frames > 0 };
-            if frames == BATCH {
-                break link;
-            }
-            let handled = match link.channel.receive() {
-                Ok(None) => break link,
-                Ok(Some(frame)) if Self::is_short_tagged(frame) && link.inflow.is_none() => {
-                    self.on_short_tagged(id, frame)
+        let Some(link) = self.link(id) else { return false };
+        // Whoever is handed an error takes it out, so that an idle poll has nothing to drop.
+        let mut received = ManuallyDrop::new(link.channel.receive());
+        if let Ok(None) = *received {
+            return (link.moving || link.dirty) && self.move_and_pump(id);
+        }
+        (link.heard, link.silent_since) = (true, None);
+        self.take_frames(id, &mut received);
+        true
+    }
+
+    #[inline(never)]
+    fn take_frames(&mut self, id: PeerId, received: &mut Result<Option<Frame>>) {
+        let mut budget = BATCH;
+        let ended = loop {
+            match self.take_short_tagged(id, received, &mut budget) {
+                Ok(Next::Stop) => break None,
+                Ok(Next::Read) => {}
+                Ok(Next::Handle) => {
+                    let taken = std::mem::replace(received, Ok(None));
+                    let handled = taken.and_then(|it| it.map_or(Ok(()), |it| self.handle(id, it)));
+                    if let Err(error) = handled {
+                        break Some(error);
+                    }
+                    budget -= 1;
                 }
-                Ok(Some(frame)) => self.handle(id, frame),
-                Err(error) => Err(error),
-            };
-            if let Err(error) = handled {
-                self.link_ended(id, &error);
-                return true;
+                Err(error) => break Some(error),
             }
-            frames += 1;
+            let Some(link) = self.link(id).filter(|_| budget > 0) else { break None };
+            *received = link.channel.receive();
+            if let Ok(None) = received {
+                break None;
+            }
         };
-        let mut worked = frames > 0;
-        if worked {
-            (link.heard, link.silent_since) = (true, None);
+        if let Some(error) = ended {
+            self.link_ended(id, &error);
+        } else if self.link(id).is_some_and(|link| link.moving || link.dirty) {
+            self.move_and_pump(id);
         }
-        let (moving, dirty) = (link.moving, link.dirty);
-        if moving {
-            worked |= self.run_movers(id);
-        }
-        if moving || dirty {
-            worked |= self.pump(id);
-        }
-        worked
+    }
+
+    #[inline(never)]
+    fn move_and_pump(&mut self, id: PeerId) -> bool {
+        let moved = self.link(id).is_some_and(|link| link.moving) && self.run_movers(id);
+        moved | self.pump(id)
     }
 
     #[cold]
@@ -297,7 +320,7 @@ impl Engine {
                 continue;
             };
             // What is left of a dirty link waits for room, or for the owner to pack it.
-            let busy = link.moving || link.stalled || !link.pulls.is_empty();
+            let busy = link.moving || (link.stalled && !link.full) || !link.pulls.is_empty();
             if busy
                 || (link.dirty && !link.full && link.pushes.is_empty())
                 || !link.channel.arm(link.full)

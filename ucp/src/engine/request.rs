@@ -7,7 +7,7 @@ use std::task::Poll;
 use std::time::Instant;
 
 use ucs::slab::Key;
-use ucs::{Error, ErrorKind, error};
+use ucs::{Error, ErrorKind, Span, error};
 
 use super::{Engine, Event, PeerId, Timer};
 use crate::data::Data;
@@ -161,6 +161,14 @@ impl Request {
         }
     }
 
+    /// The buffer and the completion of a posted receive that holds nothing else, if `len` bytes fit.
+    #[inline(always)]
+    pub fn as_plain_receive(&self, len: usize) -> Option<(Span, Completion)> {
+        let buffer = self.data.plain()?;
+        let is_plain = self.peer.is_none() && self.rare.is_none() && len <= buffer.len;
+        Some((buffer, self.completion.filter(|_| is_plain)?))
+    }
+
     /// The error, unless it is only a truncation, which still delivers data.
     pub fn failure(&self) -> Option<&Error> {
         self.error.as_ref().filter(|error| error.kind() != ErrorKind::Truncated)
@@ -174,12 +182,12 @@ impl Request {
 
     /// The result of a finished request. Only the owner calls this, as it may unpack.
     #[inline(always)]
-    pub fn into_outcome(mut self) -> Outcome {
+    pub fn take_outcome(&mut self) -> Outcome {
         if self.data.plain().is_none() {
             self.unpack();
         }
         Outcome {
-            result: self.error.map_or(Ok(()), Err),
+            result: self.error.take().map_or(Ok(()), Err),
             tag: self.tag,
             len: self.len,
             source: self.source,

@@ -31,6 +31,7 @@ impl Counter {
 pub struct Tally {
     channel: [Counter; Protocol::ALL.len()],
     movers: Vec<Counter>,
+    inline_below: usize,
 }
 
 impl Tally {
@@ -49,12 +50,20 @@ impl Tally {
                 .iter()
                 .map(|(mover, _)| zero(mover.name, Protocol::Rendezvous))
                 .collect(),
+            inline_below: paths.inline_below,
         }
     }
 
     #[inline(always)]
     pub fn channel(&mut self, protocol: Protocol) -> &mut Counter {
         &mut self.channel[protocol as usize]
+    }
+
+    /// Counts a message whose data went with its envelope.
+    #[inline(always)]
+    pub fn eager(&mut self, len: usize) {
+        self.channel(if len < self.inline_below { Protocol::Inline } else { Protocol::Eager })
+            .add(len);
     }
 
     pub fn mover(&mut self, index: u8) -> &mut Counter {

@@ -59,9 +59,7 @@ impl Link {
         };
         if sent != Sent::Full {
             self.allowance.spend(cost(class, prefix.len() + data.len));
-            self.tally
-                .channel(if data.len <= INLINE { Protocol::Inline } else { Protocol::Eager })
-                .add(data.len);
+            self.tally.eager(data.len);
             self.remote_memory.written += u64::from(class == Class::Put);
         }
         sent
@@ -91,7 +89,9 @@ impl Engine {
         let Some(peer) = self.peers.get_mut(id.0).filter(|peer| peer.queue.is_empty()) else {
             return Sent::Full;
         };
-        let Some(link) = peer.link.as_deref_mut().filter(|link| !link.parting) else {
+        // An envelope may wait among the control frames, and must not be overtaken.
+        let is_open = |link: &&mut Link| !link.parting && link.control.is_empty();
+        let Some(link) = peer.link.as_deref_mut().filter(is_open) else {
             return Sent::Full;
         };
         if !link.is_eager(prefix, data)
@@ -101,7 +101,9 @@ impl Engine {
         }
         // SAFETY: passed on to the caller.
         let sent = unsafe { link.send_eager(class, word, prefix, data) };
-        if !link.dirty || link.myself {
+        if link.active && !link.myself {
+            (link.dirty, link.heard) = (true, true);
+        } else {
             self.after_sending(id);
         }
         sent
@@ -235,8 +237,11 @@ impl Engine {
                 // SAFETY: the piece is readable, or has landed in the vector's room, which was made
                 // for the whole frame. The link drops its channel before its inflow.
                 unsafe {
-                    let len =
-                        if piece.address == room.address { piece.len } else { piece.copy_to(room) };
+                    let len = if piece.address == room.address {
+                        piece.len
+                    } else {
+                        piece.relay_to(room)
+                    };
                     bytes.set_len(bytes.len() + len);
                     if more > 0 {
                         link.channel.land(room.skip(len).take(more));

@@ -138,9 +138,17 @@ impl Table {
     /// Builds the table.
     pub fn new(lanes: &Lanes<'_>, case: Case, settings: &Settings) -> Self {
         let (mut lines, mut rejected) = (Vec::new(), Vec::new());
+        // The sender chooses to be eager without knowing the receiver's memory or load.
+        let usual = Case::new(MemoryKind::Host, MemoryKind::Host);
+        let eager_below = (case != usual && case.from == MemoryKind::Host && !case.offered)
+            .then(|| Self::new(lanes, usual, settings).beyond(Protocol::Eager));
         for protocol in Protocol::ALL {
             let line = match protocol {
-                Protocol::Inline | Protocol::Eager => eager::line(protocol, lanes, case, settings),
+                Protocol::Inline | Protocol::Eager => eager::line(protocol, lanes, case, settings)
+                    .map(|line| match eager_below {
+                        Some(below) => Line { below: below.min(line.below), by_rule: true, ..line },
+                        None => line,
+                    }),
                 Protocol::Rendezvous => direct::line(lanes, case),
                 Protocol::Pipelined | Protocol::Staged => pipelined::line(protocol, lanes, case),
             };
@@ -164,6 +172,12 @@ impl Table {
             unused.map(|&(protocol, _)| (protocol, "another is faster at every size".into())),
         );
         Self { ranges, rejected }
+    }
+
+    /// The smallest size that takes a protocol listed after `last`.
+    fn beyond(&self, last: Protocol) -> usize {
+        let later = self.ranges.iter().find(|range| range.protocol > last);
+        later.map_or(0, |range| range.start)
     }
 
     /// The range that holds `size`.
@@ -213,6 +227,7 @@ pub struct Paths {
     pub channel: Attributes,
     /// The movers that both ends have, each with the reason if it cannot be used.
     pub movers: Vec<(Attributes, Option<String>)>,
+    pub(crate) inline_below: usize,
     pub(crate) eager_below: usize,
     /// For each kind of memory, the mover that its sends offer.
     mover_for: [Option<u8>; MemoryKind::ALL.len()],
@@ -259,12 +274,9 @@ impl Paths {
             }
         }
         let host = &tables[Case::new(MemoryKind::Host, MemoryKind::Host).index()];
-        let eager_below = host
-            .ranges
-            .iter()
-            .find(|range| range.protocol > Protocol::Eager)
-            .map_or(0, |range| range.start);
-        Self { channel, movers, eager_below, mover_for, tables }
+        let [inline_below, eager_below] =
+            [Protocol::Inline, Protocol::Eager].map(|it| host.beyond(it));
+        Self { channel, movers, inline_below, eager_below, mover_for, tables }
     }
 
     /// The table for `case`.

@@ -72,6 +72,17 @@ impl Core {
         Entered { core: self, guard: self.lock.lock(|| self.note_return()) }
     }
 
+    #[inline(always)]
+    pub fn enter_biased(&self) -> Option<Entered<'_>> {
+        Some(Entered { core: self, guard: self.lock.lock_biased()? })
+    }
+
+    #[cold]
+    fn rouse(&self) {
+        self.sleeper.set(0);
+        self.signal.set();
+    }
+
     #[cold]
     fn note_return(&self) {
         self.returned.store(true, SeqCst);
@@ -114,20 +125,15 @@ impl Entered<'_> {
     #[inline(always)]
     pub(crate) fn engine(&self) -> RefMut<'_, Engine> {
         if self.core.sleeper.get() != 0 {
-            self.rouse();
+            self.core.rouse();
         }
         self.core.engine.borrow_mut()
     }
 
     /// The engine, for a call that only looks.
+    #[inline(always)]
     pub(crate) fn inspect(&self) -> RefMut<'_, Engine> {
         self.core.engine.borrow_mut()
-    }
-
-    #[cold]
-    fn rouse(&self) {
-        self.core.sleeper.set(0);
-        self.core.signal.set();
     }
 
     /// Moves every operation along, and runs the completions and handlers that are due. Returns whether
@@ -138,12 +144,12 @@ impl Entered<'_> {
     }
 
     /// Whether anything happened, and whether the processor should be offered to others.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn round(&self) -> (bool, bool) {
         let core = self.core;
         core.polls.store(core.polls.load(Relaxed).wrapping_add(1), Relaxed);
         if core.sleeper.get() != 0 && core.sleeper.replace(0) != thread_token() {
-            self.rouse();
+            core.rouse();
         }
         let mut engine = core.engine.borrow_mut();
         if core.tick.load(Relaxed) {
@@ -151,49 +157,67 @@ impl Entered<'_> {
             engine.pace.look = true;
         }
         let worked = engine.progress();
-        let (due, should_yield) = (engine.due.len(), std::mem::take(&mut engine.pace.should_yield));
-        drop(engine);
-        if due > 0 {
-            self.dispatch(due);
+        let due = engine.due.len();
+        if due == 0 {
+            return (worked, !worked && engine.pace.take_yield());
         }
-        (worked || due > 0, should_yield && !worked && due == 0)
+        drop(engine);
+        Self::dispatch(core, due);
+        (true, false)
     }
 
     /// Passes on at most `count` events, so that handlers which cause more cannot keep it here.
-    fn dispatch(&self, count: usize) {
+    #[inline(never)]
+    fn dispatch(core: &Core, count: usize) {
         for _ in 0..count {
-            let mut engine = self.core.engine.borrow_mut();
-            match engine.due.pop_front() {
-                None => return,
-                Some(Event::Completed(id)) => Self::notify(engine, id),
-                Some(Event::Active(arrival)) => {
-                    let Some((handler, message)) = engine.deliver(*arrival) else { continue };
-                    drop(engine);
-                    let peer = message.peer;
-                    handler(message);
-                    self.engine().unuse(peer);
+            let mut engine = core.engine.borrow_mut();
+            let Some(&Event::Received { completion, tag, len, source }) = engine.due.front() else {
+                if engine.due.is_empty() {
+                    return;
                 }
-                Some(Event::Knock(listener, request)) => {
-                    let handler = engine
-                        .wiring
-                        .listeners
-                        .get(listener)
-                        .and_then(|listening| listening.handler.clone());
-                    drop(engine);
-                    handler
-                        .into_iter()
-                        .zip([*request])
-                        .for_each(|(handler, request)| handler(request));
+                drop(engine);
+                core.enter().dispatch_other();
+                continue;
+            };
+            // It owns nothing, so there is no need to look at it again.
+            std::mem::forget(engine.due.pop_front());
+            drop(engine);
+            // SAFETY: the caller that posted the receive asked for this call, and it is made once.
+            unsafe {
+                (completion.notify)(completion.data, Outcome { result: Ok(()), tag, len, source })
+            };
+        }
+    }
+
+    #[inline(never)]
+    fn dispatch_other(&self) {
+        let mut engine = self.core.engine.borrow_mut();
+        match engine.due.pop_front() {
+            None | Some(Event::Received { .. }) => unreachable!("the caller has looked"),
+            Some(Event::Completed(id)) => Self::notify(engine, id),
+            Some(Event::Active(arrival)) => {
+                let Some((handler, message)) = engine.deliver(*arrival) else { return };
+                drop(engine);
+                let peer = message.peer;
+                handler(message);
+                self.engine().unuse(peer);
+            }
+            Some(Event::Knock(listener, request)) => {
+                let listening = engine.wiring.listeners.get(listener);
+                let handler = listening.and_then(|listening| listening.handler.clone());
+                drop(engine);
+                if let Some(handler) = handler {
+                    handler(*request);
                 }
             }
         }
     }
 
-    #[inline(always)]
     fn notify(mut engine: RefMut<'_, Engine>, id: Key) {
-        let Some(request) = engine.requests.remove(id) else { return };
+        let Some(mut request) = engine.requests.remove(id) else { return };
         drop(engine);
-        let (completion, outcome) = (request.completion, request.into_outcome());
+        let (completion, outcome) = (request.completion, request.take_outcome());
+        drop(request);
         if let Some(Completion { notify, data }) = completion {
             // SAFETY: the caller that started the request asked for this call, and it is made once.
             unsafe { notify(data, outcome) };
@@ -284,10 +308,10 @@ impl Entered<'_> {
         let handlers = std::mem::take(&mut engine.handlers.by_id);
         let listeners = std::mem::take(&mut engine.wiring.listeners);
         engine.shut_down();
-        engine.due.retain(|event| matches!(event, Event::Completed(_)));
+        engine.due.retain(|event| matches!(event, Event::Completed(_) | Event::Received { .. }));
         drop(engine);
         drop((handlers, listeners));
-        self.dispatch(usize::MAX);
+        Self::dispatch(self.core, usize::MAX);
     }
 }
 
@@ -309,7 +333,9 @@ impl Engine {
             request.completion = completion();
             return Started::Pending(RequestId(id));
         }
-        Started::Done(self.requests.remove(id).map_or(Ok(()).into(), Request::into_outcome))
+        let outcome = request.take_outcome();
+        self.requests.remove(id);
+        Started::Done(outcome)
     }
 
     /// As [`Engine::start`], for a request that needs `peer` to be alive.

@@ -11,7 +11,7 @@ use super::{
 use crate::engine::Engine;
 use crate::engine::inbox::Body;
 use crate::engine::outbox::Heading;
-use crate::engine::request::Request;
+
 use crate::tag::matcher::{Envelope, Selector};
 use crate::wire::Class;
 
@@ -59,7 +59,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn start_held(
+    pub(super) fn start_held(
         &mut self,
         peer: PeerId,
         completion: impl FnOnce() -> Option<Completion>,
@@ -92,18 +92,18 @@ impl Engine {
         data.resolve(self.device.as_ref());
         // SAFETY: the callers pass on the module's contract.
         unsafe {
-            match data
-                .plain()
-                .filter(|_| eager)
-                .map(|span| self.send_inline(peer, class, word, prefix, span))
-            {
-                None | Some(Sent::Full) => self.start_send(
+            let sent = match data.plain() {
+                Some(span) if eager => self.send_inline(peer, class, word, prefix, span),
+                _ => Sent::Full,
+            };
+            match sent {
+                Sent::Full => self.start_send(
                     peer,
                     Heading { class, word, prefix: prefix.to_vec(), eager },
                     data,
                     completion,
                 ),
-                Some(sent) => self.after_inline(peer, sent, completion),
+                sent => self.after_inline(peer, sent, completion),
             }
         }
     }
@@ -181,9 +181,7 @@ impl Entered<'_> {
                 }
             },
             (None, Some(peer)) => engine.post_for(peer, selector, data, completion),
-            (None, None) => Started::Pending(RequestId(
-                engine.post(selector, Request { completion: completion(), ..Request::new(data) }),
-            )),
+            (None, None) => Started::Pending(RequestId(engine.post(selector, data, completion()))),
         }
     }
 

@@ -17,8 +17,10 @@ mod connections;
 mod core;
 mod messages;
 mod one_sided;
+mod short;
 
 use ucs::Result;
+pub use uct::Sent;
 
 pub use self::connections::{ListenerId, Path};
 pub use self::core::Entered;

@@ -150,7 +150,13 @@ impl<T: Copy> Posted<T> {
         if self.classes.is_empty() && self.fresh.front()?.0.accepts(envelope) {
             return self.fresh.pop_front().map(|(_, value)| value);
         }
-        self.search(envelope)
+        self.search(envelope.tag, envelope.source)
+    }
+
+    /// Whether no receive waits.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.fresh.is_empty() && self.classes.is_empty()
     }
 
     /// Takes out a receive, unless it has been matched or cancelled.
@@ -170,7 +176,8 @@ impl<T: Copy> Posted<T> {
     }
 
     #[inline(never)]
-    fn search(&mut self, envelope: Envelope) -> Option<T> {
+    fn search(&mut self, tag: u64, source: NonZeroU64) -> Option<T> {
+        let envelope = Envelope { tag, source };
         let matches = self.classes.iter().filter_map(|(of, _)| self.filed.first(of.key(envelope)));
         if let Some(oldest) = matches.min_by_key(|&slot| self.pool[slot].sequence) {
             return self.take_filed(oldest);
@@ -251,6 +258,12 @@ impl<T> Unexpected<T> {
     #[inline]
     pub fn push(&mut self, envelope: Envelope, value: T) {
         self.fresh.push_back((envelope, value));
+    }
+
+    /// Whether no message waits.
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.fresh.is_empty() && self.arrived.first == NONE
     }
 
     /// The oldest message that `selector` accepts.

@@ -6,8 +6,8 @@ pub mod matcher;
 
 use std::num::NonZeroU64;
 
-use ucs::Result;
 use ucs::slab::Key;
+use ucs::{Result, Span};
 use uct::Frame;
 
 use self::matcher::{Envelope, Selector};
@@ -15,9 +15,9 @@ use crate::data::Data;
 use crate::engine::credit::OVERHEAD;
 use crate::engine::inbox::{Body, Inflow, Message};
 use crate::engine::request::{Flags, Request, State};
-use crate::engine::{Engine, PeerId};
+use crate::engine::{Engine, Event, PeerId};
 use crate::proto::eager::overdrawn;
-use crate::raw::Outcome;
+use crate::raw::{Completion, Outcome};
 use crate::wire::{Class, Kind, header, malformed};
 
 const EAGER: u32 = header(Kind::Eager, Class::Tag as u8, 0, 0).code;
@@ -25,6 +25,14 @@ const EAGER: u32 = header(Kind::Eager, Class::Tag as u8, 0, 0).code;
 #[inline(always)]
 fn envelope(tag: u64, name: u64) -> Envelope {
     Envelope { tag, source: NonZeroU64::new(name).unwrap_or(NonZeroU64::MAX) }
+}
+
+/// What to do after a run of short messages.
+pub enum Next {
+    /// Handle what was read last.
+    Handle,
+    Read,
+    Stop,
 }
 
 impl Engine {
@@ -36,49 +44,77 @@ impl Engine {
     }
 
     #[inline(always)]
-    pub fn is_short_tagged(frame: Frame) -> bool {
+    pub fn is_short_tagged(frame: &Frame) -> bool {
         frame.header.code == EAGER && frame.more == 0
     }
 
-    /// The short way for an eager message that has arrived whole.
+    /// The short way for eager messages that arrive whole: takes the one in `received` and those that
+    /// follow it, up to `budget`. It leaves in `received` the next thing to handle, if it has read one.
+    ///
+    /// It stops at a message that takes the last posted receive. The application is waiting for that,
+    /// and will post for the next ones before they have to be copied aside.
     #[inline(always)]
-    pub fn on_short_tagged(&mut self, id: PeerId, frame: Frame) -> Result<()> {
-        let (tag, data, cost) = (frame.header.word, frame.payload, frame.payload.len + OVERHEAD);
+    pub fn take_short_tagged(
+        &mut self,
+        id: PeerId,
+        received: &mut Result<Option<Frame>>,
+        budget: &mut usize,
+    ) -> Result<Next> {
         let peer = &mut self.peers[id.0];
-        let link = peer.link.as_deref_mut().ok_or_else(malformed)?;
-        if !link.window.admit(cost) {
-            return Err(overdrawn());
+        let (source, link) = (peer.name, peer.link.as_deref_mut().ok_or_else(malformed)?);
+        if link.inflow.is_some() {
+            return Ok(Next::Handle);
         }
-        let Some(key) = self.posted.take_match(envelope(tag, peer.name)) else {
-            link.window.hold(cost);
-            // SAFETY: a frame's payload is readable while it is handled.
-            let body = Body::Here(unsafe { data.to_vec() });
-            self.unexpected.push(
-                envelope(tag, peer.name),
-                Message { peer: id, epoch: link.epoch, cost: cost as u32, body },
-            );
-            self.arrivals += 1;
-            return Ok(());
-        };
-        let (request, repay) = (&mut self.requests[key], link.window.is_due());
-        (request.tag, request.source) = (tag, peer.name);
-        match request.data.plain().filter(|_| request.peer.is_none() && request.rare.is_none()) {
-            Some(buffer) => {
-                request.fit(data.len);
+        let next = loop {
+            let (tag, data) = match received {
+                Ok(Some(frame)) if Self::is_short_tagged(frame) => {
+                    (frame.header.word, frame.payload)
+                }
+                Ok(None) => break Next::Stop,
+                _ => break Next::Handle,
+            };
+            let cost = data.len + OVERHEAD;
+            if !link.window.admit(cost) {
+                return Err(overdrawn());
+            }
+            *budget -= 1;
+            if let Some(key) = self.posted.take_match(envelope(tag, source)) {
+                let request = &self.requests[key];
+                let Some((buffer, completion)) = request.as_plain_receive(data.len) else {
+                    self.receive_with_care(id, key, tag, data)?;
+                    break Next::Read;
+                };
                 // SAFETY: the payload is readable, and the buffer is the request's.
-                unsafe { data.copy_to(buffer) };
-                request.state = State::Finished;
-                self.hand_over(key);
+                unsafe { data.relay_to(buffer) };
+                self.requests.forget(key);
+                self.due.push_back(Event::Received { completion, tag, len: data.len, source });
+                if self.posted.is_empty() {
+                    break Next::Stop;
+                }
+            } else {
+                link.window.hold(cost);
+                // SAFETY: a frame's payload is readable while it is handled.
+                let body = Body::Here(unsafe { data.to_vec() });
+                let message = Message { peer: id, epoch: link.epoch, cost: cost as u32, body };
+                self.unexpected.push(envelope(tag, source), message);
+                self.arrivals += 1;
             }
-            None => {
-                self.expect(id, key, data.len);
-                self.on_piece(id, Inflow::Into(key), data, 0)?;
+            if *budget == 0 {
+                break Next::Stop;
             }
-        }
-        if repay {
-            self.repay_now(id);
-        }
-        Ok(())
+            // The old value is a frame, which owns nothing.
+            std::mem::forget(std::mem::replace(received, link.channel.receive()));
+        };
+        self.repay(id);
+        Ok(next)
+    }
+
+    #[inline(never)]
+    fn receive_with_care(&mut self, peer: PeerId, id: Key, tag: u64, data: Span) -> Result<()> {
+        let request = &mut self.requests[id];
+        (request.tag, request.source) = (tag, self.peers[peer.0].name);
+        self.expect(peer, id, data.len);
+        self.on_piece(peer, Inflow::Into(id), data, 0)
     }
 
     /// Takes the oldest posted receive that a message from `peer` fits.
@@ -123,11 +159,15 @@ impl Engine {
 
     /// Leaves a receive in the matcher.
     #[inline(always)]
-    pub fn post(&mut self, selector: Selector, request: Request) -> Key {
-        self.requests.insert_with(|id| Request {
-            state: State::Posted(self.posted.push(selector, id)),
-            ..request
-        })
+    pub fn post(&mut self, selector: Selector, data: Data, completion: Option<Completion>) -> Key {
+        let posted = &mut self.posted;
+        self.requests.insert_with(
+            #[inline(always)]
+            move |id| {
+                let state = State::Posted(posted.push(selector, id));
+                Request { state, completion, ..Request::new(data) }
+            },
+        )
     }
 
     /// Leaves the receive `id` in the matcher, and connects, so that a failure of `peer` is noticed.

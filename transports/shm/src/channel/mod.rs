@@ -14,6 +14,7 @@ use uct::{
 
 use crate::doorbell::Doorbell;
 use crate::ring::{self, Memory, Reader, Writer};
+use crate::stores::Stores;
 
 /// How long a ring lies unused before its pages are given back.
 const IDLE: Duration = Duration::from_secs(1);
@@ -56,6 +57,7 @@ impl Transport for SharedMemory {
 
 struct Rings {
     writer: Writer,
+    stores: Stores,
     /// Absent until the peer's ring has come, and again once the failure has been reported.
     reader: Option<Reader>,
     /// Why the channel is broken.
@@ -81,6 +83,7 @@ impl Rings {
         Ok(Self {
             // SAFETY: the pages are zeroed, and are unmapped only when the writer is dropped.
             writer: Writer::new(unsafe { Memory::new(outgoing.span()) }),
+            stores: Stores::default(),
             reader: None,
             failure: None,
             doorbell,
@@ -118,7 +121,10 @@ impl Rings {
         // SAFETY: the room holds both parts, and the caller vouches for the payload.
         unsafe {
             Span::from(prefix).copy_to(room);
-            payload.copy_to(room.skip(prefix.len()));
+            match payload.len {
+                ..ring::LONG_FRAME => _ = payload.relay_to(room.skip(prefix.len())),
+                _ => self.stores.copy(payload, room.skip(prefix.len())),
+            }
             self.commit(header, room.len)
         }
     }
@@ -173,7 +179,7 @@ impl Channel for Rings {
     fn flush(&mut self) -> u64 {
         self.writer.flush(&self.doorbell, || {
             let received = self.reader.as_ref().map_or(0, Reader::received);
-            std::mem::replace(&mut self.answered, received) != received
+            std::mem::replace(&mut self.answered, received) != received && self.stores.are_cached()
         });
         0
     }
@@ -231,6 +237,7 @@ impl Channel for Rings {
                 // SAFETY: the reader has finished with these pages, and zeroed slots are empty. The
                 // positions and flags are in the first page.
                 unsafe { self.outgoing.discard_from(kept) };
+                self.writer.narrow();
             }
             self.trim_at = (!bulk_drained && self.failure.is_none()).then(|| now + IDLE);
         }

@@ -16,6 +16,7 @@ mod models;
 mod reader;
 #[cfg(all(test, not(loom)))]
 mod tests;
+mod width;
 mod writer;
 
 use std::cell::UnsafeCell;
@@ -30,7 +31,11 @@ pub(crate) use writer::Writer;
 
 /// The longest payload.
 pub(crate) const MAX_FRAME: usize = if cfg!(loom) { 128 } else { 64 * 1024 };
-const BULK_BYTES: u32 = if cfg!(loom) { 256 } else { 256 * 1024 };
+/// From this length on, what a frame costs is the time to move its cache lines between the cores.
+pub(crate) const LONG_FRAME: usize = 4 * 1024;
+/// The bulk bytes, and the part of them that is used unless the ring is [wide](width).
+const BULK_BYTES: u32 = if cfg!(loom) { 256 } else { 2 * 1024 * 1024 };
+const NARROW_BYTES: u32 = if cfg!(loom) { 256 } else { 256 * 1024 };
 const SLOTS: u32 = if cfg!(loom) { 4 } else { 128 };
 /// The reader hands slots back this many at a time.
 const BATCH: u32 = if cfg!(loom) { 2 } else { 32 };
@@ -55,7 +60,7 @@ const _: () = {
     assert!(MAX_FRAME < IN_BULK as usize && stamp(0) != stamp(SLOTS));
     assert!(size_of::<Shared>() <= BULK_OFFSET);
     // One frame still on loan to the reader, and the gaps that follow it, leave room for any other.
-    assert!(cfg!(loom) || 3 * MAX_FRAME as u32 + PREFETCH_REACH <= BULK_BYTES);
+    assert!(cfg!(loom) || 3 * MAX_FRAME as u32 + PREFETCH_REACH <= NARROW_BYTES);
     assert!(cfg!(loom) || size_of::<Slot>() == 128);
 };
 

@@ -8,7 +8,7 @@ use ucs::os::Mapping;
 use ucs::{ErrorKind, Span};
 use uct::Header;
 
-use super::{BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, SIZE, SLOTS};
+use super::{BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, NARROW_BYTES, SIZE, SLOTS};
 use super::{Memory, Reader, Wake, Writer, stamp};
 
 impl Wake for () {
@@ -118,15 +118,18 @@ fn a_reader_that_claims_more_than_was_sent_is_an_error() {
 fn a_full_ring_stays_full_as_the_byte_position_wraps() {
     let (_mapping, mut writer, mut reader) = ring();
     let len = MAX_FRAME - 100;
-    for _ in 0..u32::MAX / BULK_BYTES + 10 {
+    let mut most = 0;
+    for _ in 0..u32::MAX / BULK_BYTES + 100 {
         let mut sent = Vec::new();
         while let Some(room) = writer.reserve(len).unwrap() {
             writer.commit(Header::default(), len, &());
             assert!(!sent.contains(&room));
             sent.push(room);
         }
-        assert!(sent.len() >= BULK_BYTES as usize / MAX_FRAME - 1);
+        assert!(sent.len() >= NARROW_BYTES as usize / MAX_FRAME - 1);
+        most = most.max(sent.len());
         let received = std::iter::from_fn(|| reader.receive(&()).unwrap());
         assert!(received.map(|frame| frame.payload).eq(sent));
     }
+    assert!(most >= BULK_BYTES as usize / MAX_FRAME - 1, "the ring never widened");
 }

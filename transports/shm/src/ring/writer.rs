@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use ucs::{Result, Span, error};
 use uct::Header;
 
+use super::width::Width;
 use super::{BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, PREFETCH_REACH, SLOTS};
 use super::{Memory, Position, Wake, after, fence, stamp};
 use crate::copy;
@@ -13,6 +14,8 @@ use crate::copy;
 const MIN_CLAIM: usize = 512;
 /// The most bulk bytes that are claimed ahead of their use.
 const MAX_CLAIM: usize = MAX_FRAME / 2;
+/// How many slots ahead of its use a slot is claimed.
+const AHEAD: u32 = 8;
 
 pub(crate) struct Writer {
     memory: Memory,
@@ -27,13 +30,23 @@ pub(crate) struct Writer {
     claimed: bool,
     /// The length of the last payload that found no room.
     refused: usize,
+    width: Width,
 }
 
 impl Writer {
     pub(crate) fn new(memory: Memory) -> Self {
         let limit = Position { slot: SLOTS, byte: BULK_BYTES };
         let next = Position::default();
-        Self { memory, next, limit, flushed: next, reserved: None, claimed: false, refused: 0 }
+        Self {
+            memory,
+            next,
+            limit,
+            flushed: next,
+            reserved: None,
+            claimed: false,
+            refused: 0,
+            width: Width::default(),
+        }
     }
 
     /// How many frames have been sent, modulo 2³².
@@ -95,6 +108,7 @@ impl Writer {
         unsafe { self.memory.slot(self.next.slot).body().cast::<u32>().write(start) };
         self.next.byte = after(start, len);
         self.claimed = false;
+        self.width.note(len);
         self.publish(header, IN_BULK | len as u32, peer);
     }
 
@@ -106,6 +120,10 @@ impl Writer {
         slot.word.store(header.word, Relaxed);
         slot.mark.store(stamp(number) | contents, Release);
         self.next.slot = number.wrapping_add(1);
+        // In a burst, each slot's line would otherwise be fetched only once the last store has ended.
+        if number != self.flushed.slot && self.limit.slot.wrapping_sub(number) > AHEAD {
+            copy::claim(Span::new(memory.slot(number.wrapping_add(AHEAD)), 1));
+        }
         wake_reader(memory, peer);
     }
 
@@ -160,7 +178,12 @@ impl Writer {
         (freed.slot == self.next.slot, freed.byte == self.next.byte)
     }
 
-    /// Where a bulk payload would start. None straddles the end.
+    /// Notes that the bulk bytes' pages have been given back.
+    pub(crate) fn narrow(&mut self) {
+        self.width = Width::default();
+    }
+
+    /// Where a bulk payload would start. None straddles the end of the part that is in use.
     #[inline]
     fn place(&self, len: usize) -> u32 {
         let mut start = self.next.byte;
@@ -168,8 +191,9 @@ impl Writer {
             // Otherwise reading the last payload would take back the lines claimed for this one.
             start = start.wrapping_add(start.wrapping_neg() % PREFETCH_REACH);
         }
-        let left = BULK_BYTES - start % BULK_BYTES;
-        start.wrapping_add(if len <= left as usize { 0 } else { left })
+        let offset = start % BULK_BYTES;
+        let fits = offset as usize + len <= self.width.bytes() as usize;
+        start.wrapping_add(if fits { 0 } else { BULK_BYTES - offset })
     }
 
     #[inline]
