@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Runs PyTorch on an installed NCCL plugin, and beside NCCL's own sockets. It needs a real GPU.
 
-The two ranks pass for two hosts, so that NCCL uses its network between them. They have a GPU each if
-there are two. A check is named NETWORK/CASE, and gets a line as from test/nccl/run.
+The two ranks pass for two hosts, so that NCCL uses its network between them. They have a GPU each
+if there are two. A check is named NETWORK/CASE, and gets a line as from test/nccl/run.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
+RANK = Path(__file__).with_name("pytorch_rank.py")
 UCR = {"NCCL_NET_PLUGIN": "ucr", "NCCL_NET": "UCR", "UCX_NET_DEVICES": "lo"}
 GPU_POINTERS = {"NCCL_NET_GDR_LEVEL": "SYS"}
 # Each network's environment, and the transport and protocol that must carry most of its bytes.
@@ -53,7 +54,7 @@ class Job(ExitStack):
         for rank in "01":
             log = self.enter_context(open(self.folder / f"log-{rank}", "a"))
             process = subprocess.Popen(
-                [sys.executable, Path(__file__).with_name("pytorch_rank.py"), case, rank, self.folder],
+                [sys.executable, RANK, case, rank, self.folder],
                 env=shared | {"NCCL_HOSTID": rank, "NCCL_DEBUG_FILE": f"{self.folder}/nccl-{rank}"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -88,7 +89,8 @@ class Job(ExitStack):
         path = NETWORKS[self.network][1]
         on_path = sum(int(count) for name, count in counts if re.match(path, name))
         assert on_path > 0.8 * sum(int(count) for _, count in counts), f"not on {path}: {counts}"
-        assert not re.search("NCCL WARN|NET/UCR : fallbacks", self.log()), self.ending()
+        complaints = re.findall(".*(?:NCCL WARN|NET/UCR : fallbacks).*", self.log())
+        assert not complaints, complaints
 
 
 @cache

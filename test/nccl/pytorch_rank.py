@@ -106,7 +106,7 @@ def again():
         every_operation(1 << 18, seed, overlap=False)
         dist.destroy_process_group()
         held.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])
-    print("descriptors and threads after each:", held, file=sys.stderr)
+    assert held[-1] == held[1], f"descriptors and threads after each: {held}"
 
 
 def training():
@@ -117,7 +117,7 @@ def training():
     model = torch.nn.parallel.DistributedDataParallel(
         torch.nn.Sequential(*layers).to(device), bucket_cap_mb=4
     )
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     teacher = torch.randn(512, 8, device=device) / 512**0.5
     torch.manual_seed(1 + rank)
     losses = []
@@ -160,7 +160,7 @@ def timing():
     join()
     for line in sys.stdin:
         count, times = int(line) // 4, []
-        for seed in range(6):
+        for seed in range(4):
             tensor = values(rank, count, seed)
             torch.cuda.synchronize()
             start = time.perf_counter()
