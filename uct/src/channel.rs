@@ -52,7 +52,8 @@ pub enum Sent {
 /// One end of a channel. After it is dropped it touches no span that it was given.
 pub trait Channel: Send {
     /// Sends `prefix`, which is copied, followed by `payload`. Together they are at most the
-    /// transport's `max_frame`. A channel whose peer has received everything has room for any frame.
+    /// transport's `max_frame`. A channel whose peer has received everything has room for any frame,
+    /// over a network once word of that is back.
     ///
     /// # Safety
     /// `payload` is readable host memory until the frame has left.
@@ -67,6 +68,12 @@ pub trait Channel: Send {
     /// # Safety
     /// The previous call reserved at least `len` bytes, and they have been written.
     unsafe fn commit(&mut self, header: Header, len: usize) -> Sent;
+
+    /// Takes a frame with no payload that need not arrive until just before the next frame does, if the
+    /// channel can carry it for nothing. On `false` nothing happened.
+    fn defer(&mut self, _header: Header) -> bool {
+        false
+    }
 
     /// Ends a burst of sends: pushes out held frames and makes sure that a sleeping peer is woken.
     /// Returns the highest [`Sent::Held`] number that has left. Every burst is followed by a call.

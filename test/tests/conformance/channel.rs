@@ -19,6 +19,7 @@ crate::cases! {
     a_prefix_comes_before_the_payload: Channel;
     a_payload_can_be_written_in_place: Channel;
     room_that_is_given_up_sends_nothing: Channel;
+    a_deferred_frame_arrives_before_the_next: Channel;
     a_full_channel_refuses_and_loses_nothing: Channel;
     a_frame_that_has_left_needs_no_further_call: Channel, TwoEnds;
     an_end_can_send_before_the_other_is_opened: Transport, Channel, TwoEnds;
@@ -81,6 +82,18 @@ fn room_that_is_given_up_sends_nothing(subject: &Subject) {
         link.pass(Message::new(len, 5), Way::Prefix(0));
         link.expect_nothing();
     }
+}
+
+fn a_deferred_frame_arrives_before_the_next(subject: &Subject) {
+    let (mut link, most) = (Link::new(subject), subject.attributes.fragment);
+    for (len, way) in [(0, Way::Prefix(0)), (190, Way::InPlace(3)), (most, Way::InPlace(0))] {
+        let mut expected = vec![Message::new(len + 1, 0), Message::new(len + 2, 0)];
+        expected.retain(|message| link.near().channel.defer(message.header));
+        expected.push(Message::new(len, len));
+        assert_ne!(link.near().offer(&expected[expected.len() - 1], way), Sent::Full);
+        link.expect(&expected);
+    }
+    link.expect_nothing();
 }
 
 fn a_full_channel_refuses_and_loses_nothing(subject: &Subject) {

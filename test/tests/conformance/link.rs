@@ -10,7 +10,7 @@ use std::time::Instant;
 use ucr_test::Random;
 use ucs::os::{Poller, sleep_on};
 use ucs::{Error, Result, Span};
-use uct::{Capabilities, Channel, Header, Sent, WHOLE_FRAME};
+use uct::{Capabilities, Channel, Header, Reach, Sent, WHOLE_FRAME};
 
 use crate::subject::Subject;
 use crate::{PATIENCE, eventually};
@@ -247,11 +247,12 @@ fn spoil(bytes: &mut [u8]) {
 }
 
 /// A channel from a near end to a far one, which for a worker's channel to itself are the same.
-pub struct Link(Vec<End>);
+pub struct Link(Vec<End>, Reach);
 
 impl Link {
     pub fn new(subject: &Subject) -> Self {
-        Self(subject.channels().into_iter().map(|channel| End::new(subject, channel)).collect())
+        let ends = subject.channels().into_iter().map(|channel| End::new(subject, channel));
+        Self(ends.collect(), subject.attributes.reach)
     }
 
     pub fn near(&mut self) -> &mut End {
@@ -281,7 +282,11 @@ impl Link {
 
     /// Sends one message through an empty channel, and checks that it arrives.
     pub fn pass(&mut self, message: Message, way: Way) {
-        assert_ne!(self.near().offer(&message, way), Sent::Full, "no room for {message:?}");
+        eventually("word of the room is back", || {
+            let has_room = self.near().offer(&message, way) != Sent::Full;
+            assert!(has_room || self.1 == Reach::Network, "no room for {message:?}");
+            has_room.then_some(())
+        });
         self.expect(&[message]);
     }
 

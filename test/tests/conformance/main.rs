@@ -8,6 +8,7 @@ mod ending;
 mod link;
 mod mover;
 mod movers;
+mod pinnable;
 mod sleeping;
 mod subject;
 
@@ -20,6 +21,7 @@ use ucr_test::memory::Options;
 use ucs::Settings;
 use uct::Transport;
 
+use crate::pinnable::Pinnable;
 use crate::subject::{Need, Subject};
 
 fn subjects() -> Vec<Subject> {
@@ -50,7 +52,10 @@ fn rdma_subjects() -> ucs::Result<Vec<Subject>> {
             [&[("UCX_NET_DEVICES", "rxe0:1,rxe1:1"), ("UCX_MAX_RNDV_RAILS", "1")], changes]
                 .concat();
         changes.into_iter().try_for_each(|(name, value)| settings.set(name, value))?;
-        ucr_ib::open(&settings, || None).map(|transport| Subject::shared(name, transport))
+        let gpu: Arc<dyn uct::Device> = Arc::new(Pinnable);
+        let mut subject = Subject::shared(name, ucr_ib::open(&settings, || Some(gpu.clone()))?);
+        subject.device = Some(gpu);
+        Ok::<_, ucs::Error>(subject)
     };
     let other = [
         ("UCX_MAX_RNDV_RAILS", "2"),
@@ -60,7 +65,14 @@ fn rdma_subjects() -> ucs::Result<Vec<Subject>> {
         ("UCR_IB_QUEUE_PAIRS", "2"),
         ("UCR_IB_SPLIT", "y"),
     ];
-    Ok(vec![open("rdma", &[])?.warmed_until("proven_paths", 2), open("rdma_other", &other)?])
+    let direct = ("UCX_IB_GPU_DIRECT_RDMA", "y");
+    let mut subjects =
+        vec![open("rdma", &[])?.warmed_until("proven_paths", 2), open("rdma_other", &other)?];
+    subjects.push(open("rdma_direct", &[direct])?);
+    if ucr_test::is_full() {
+        subjects.push(open("rdma_direct_other", &[&other[..], &[direct]].concat())?);
+    }
+    Ok(subjects)
 }
 
 /// One behaviour, and what a transport needs to have it.

@@ -132,7 +132,11 @@ impl Engine {
     pub fn repay_now(&mut self, peer: PeerId) {
         let Some(link) = self.peers[peer.0].link.as_mut() else { return };
         let credit = link.window.repay(&mut self.pool);
-        self.control(peer, header(Kind::Credit, Grant::Repaid as u8, 0, credit as u64), &[]);
+        let frame = header(Kind::Credit, Grant::Repaid as u8, 0, credit as u64);
+        // A sender that runs out asks, and the answer then brings this along.
+        if !(link.control.is_empty() && link.channel.defer(frame)) {
+            self.control(peer, frame, &[]);
+        }
     }
 
     /// Hands a whole message that nobody was waiting for to its class.

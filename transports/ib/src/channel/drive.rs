@@ -7,7 +7,7 @@ use uct::Header;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::RcChannel;
-use super::packet::{Arrival, FRAME, HEAD, HELLO, Head, Home, STATE, widen};
+use super::packet::{Arrival, HEAD, HELLO, Head, Home, RIDDEN, Rider, STATE, widen};
 use super::path::{Path, State};
 use crate::verbs::{Completion, Endpoint};
 
@@ -101,11 +101,17 @@ impl RcChannel {
         let spent = match unsafe { packet.split::<Head>() } {
             _ if self.finished => Ok(Some(home)),
             Some((head, payload)) => self.take_state(head, payload).and_then(|()| {
-                if head.kind != FRAME {
+                if head.kind >= STATE {
                     return Ok(Some(home));
                 }
-                let frame =
-                    Arrival { header: Header { code: head.code, word: head.word }, payload, home };
+                let header = Header { code: head.code, word: head.word };
+                let mut frame = Arrival { header, payload, rider: None, home };
+                if head.kind == RIDDEN {
+                    let len = payload.len.saturating_sub(size_of::<Rider>());
+                    // SAFETY: the home keeps the packet readable.
+                    let (rider, _) = unsafe { payload.skip(len).split() }.ok_or_else(malformed)?;
+                    (frame.payload, frame.rider) = (payload.take(len), Some(rider));
+                }
                 Ok(self.inbox.accept(head.sequence, self.window, frame)?.map(|frame| frame.home))
             }),
             None => Err(malformed()),
@@ -174,7 +180,7 @@ impl RcChannel {
             log!(Warn, "a connection has lost its path over {cause}");
             self.fabric.counters.failed_paths.add(1);
         }
-        let is_frame = |packet: &Vec<u8>| packet[mem::offset_of!(Head, kind)] == FRAME;
+        let is_frame = |packet: &Vec<u8>| packet[mem::offset_of!(Head, kind)] < STATE;
         self.backlog.extend(path.stop().into_iter().filter(is_frame));
         if !self.connected {
             self.paths[rail] = None;

@@ -20,7 +20,9 @@ use ucs::{Error, Result, Span};
 use uct::{Channel, Frame, Header, Sent};
 use zerocopy::IntoBytes;
 
-use self::packet::{FIRST_WINDOW, FRAME, HEAD, HELLO, Head, Home, Inbox, MAX_WINDOW};
+use self::packet::{
+    FIRST_WINDOW, FRAME, HEAD, HELLO, Head, Home, Inbox, MAX_WINDOW, RIDDEN, Rider,
+};
 use self::path::{Path, State};
 use self::socket::SocketPath;
 use crate::fabric::Fabric;
@@ -59,6 +61,7 @@ pub struct RcChannel {
     /// The room that was reserved, and its path; without one it lies in `draft`.
     reserved: (Span, Option<usize>),
     draft: Vec<u8>,
+    rider: Option<Rider>,
 
     inbox: Inbox,
     window: u8,
@@ -108,6 +111,7 @@ impl RcChannel {
             backlog: VecDeque::new(),
             reserved: (Span::EMPTY, None),
             draft: Vec::new(),
+            rider: None,
             inbox: Inbox::default(),
             window,
             announced: 0,
@@ -184,21 +188,26 @@ impl Channel for RcChannel {
             }
         }
         let path = self.active.and_then(|rail| self.paths[rail].as_mut());
-        self.reserved = match path.map(|path| path.reserve(HEAD + len)) {
+        let size = HEAD + len + self.rider.map_or(0, |_| size_of::<Rider>());
+        self.reserved = match path.map(|path| path.reserve(size)) {
             Some(Ok(room)) => (room, self.active),
             _ => {
-                self.draft = vec![0; HEAD + len];
+                self.draft = vec![0; size];
                 (self.draft.as_mut_slice().into(), None)
             }
         };
-        Some(self.reserved.0.skip(HEAD))
+        Some(self.reserved.0.skip(HEAD).take(len))
     }
 
     #[inline]
     unsafe fn commit(&mut self, header: Header, len: usize) -> Sent {
-        let (head, (room, rail)) = (self.head(FRAME, header), self.reserved);
-        // SAFETY: the room was reserved with space for the head.
-        unsafe { Span::from(head.as_bytes()).copy_to(room) };
+        let (rider, (room, rail)) = (self.rider.take(), self.reserved);
+        let head = self.head(if rider.is_some() { RIDDEN } else { FRAME }, header);
+        // SAFETY: the room was reserved with space for the head and the rider.
+        let len = unsafe {
+            Span::from(head.as_bytes()).copy_to(room);
+            len + rider.map_or(0, |it| Span::from(it.as_bytes()).copy_to(room.skip(HEAD + len)))
+        };
         (self.sent, self.burst) = (self.sent + 1, self.burst + 1);
         if let Some(rail) = rail
             && let Some(path) = &mut self.paths[rail]
@@ -219,6 +228,10 @@ impl Channel for RcChannel {
         Sent::Held(self.held)
     }
 
+    fn defer(&mut self, Header { code, word }: Header) -> bool {
+        self.rider.is_none() && self.rider.replace(Rider { word, code }).is_none()
+    }
+
     fn flush(&mut self) -> u64 {
         self.burst = 0;
         if self.left < self.sent || !self.settled {
@@ -232,6 +245,13 @@ impl Channel for RcChannel {
         self.end_loan();
         if !self.inbox.is_ready() && !self.finished {
             self.drive();
+        }
+        if let Some(Rider { word, code }) = self.inbox.next_rider() {
+            return Ok(Some(Frame {
+                header: Header { code, word },
+                payload: Span::EMPTY,
+                more: 0,
+            }));
         }
         let Some(frame) = self.inbox.next() else {
             self.finished = self.failure.is_some();

@@ -14,10 +14,12 @@ pub const FIRST_WINDOW: u8 = 16;
 pub const MAX_WINDOW: u8 = 128;
 
 pub const FRAME: u8 = 0;
+/// A frame whose payload is followed by a [`Rider`].
+pub const RIDDEN: u8 = 1;
 /// Only the head counts.
-pub const STATE: u8 = 1;
+pub const STATE: u8 = 2;
 /// An endpoint for each rail follows. It is the first packet on the socket.
-pub const HELLO: u8 = 2;
+pub const HELLO: u8 = 3;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -38,6 +40,14 @@ pub struct Head {
 
 pub const HEAD: usize = size_of::<Head>();
 
+/// The header of a deferred frame, which is handed up before the frame that carried it.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Rider {
+    pub word: u64,
+    pub code: u32,
+}
+
 /// The number nearest to `near` that has these low bits.
 #[inline]
 pub fn widen(low: u32, near: u64) -> u64 {
@@ -53,6 +63,7 @@ pub enum Home {
 pub struct Arrival {
     pub header: Header,
     pub payload: Span,
+    pub rider: Option<Rider>,
     pub home: Home,
 }
 
@@ -85,6 +96,12 @@ impl Inbox {
         Ok(None)
     }
 
+    /// Takes the rider off the next frame.
+    #[inline]
+    pub fn next_rider(&mut self) -> Option<Rider> {
+        self.ready.front_mut()?.rider.take()
+    }
+
     #[inline]
     pub fn next(&mut self) -> Option<Arrival> {
         self.ready.pop_front().inspect(|_| self.consumed += 1)
@@ -112,7 +129,7 @@ mod tests {
 
     fn deliver(inbox: &mut Inbox, sequence: u64) -> Result<bool> {
         let (header, home) = (Header { code: 0, word: sequence }, Home::Heap { _bytes: vec![] });
-        let frame = Arrival { header, payload: Span::EMPTY, home };
+        let frame = Arrival { header, payload: Span::EMPTY, rider: None, home };
         inbox.accept(sequence as u32, FIRST_WINDOW, frame).map(|repeat| repeat.is_none())
     }
 

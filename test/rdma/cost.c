@@ -1,0 +1,106 @@
+/* Plays ping-pong between rxe0 and rxe1 through UCX's C interface, and prints what one message costs
+ * once the connection is warm: "SIZE PACKETS WORK_REQUESTS REGISTRATIONS MICROSECONDS". */
+#include "tally.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+#include <ucp/api/ucp.h>
+
+#define REQUIRE(condition) ((condition) || (fprintf(stderr, "failed: %s\n", #condition), exit(1), 0))
+
+static struct side {
+    ucp_context_h context;
+    ucp_worker_h worker;
+    ucp_address_t *address;
+    ucp_ep_h endpoint;
+    char *buffer;
+} sides[2];
+
+static const ucp_request_param_t plain;
+static struct tally *tally;
+
+static void open_side(struct side *side, const char *port)
+{
+    ucp_params_t features = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG};
+    ucp_worker_params_t defaults = {0};
+    size_t length;
+    setenv("UCX_NET_DEVICES", port, 1);
+    REQUIRE(ucp_init(&features, NULL, &side->context) == UCS_OK);
+    REQUIRE(ucp_worker_create(side->context, &defaults, &side->worker) == UCS_OK);
+    REQUIRE(ucp_worker_get_address(side->worker, &side->address, &length) == UCS_OK);
+    side->buffer = aligned_alloc(4096, 1 << 20);
+}
+
+static void finish(void *request)
+{
+    ucs_status_t status = UCS_PTR_STATUS(request);
+    if (UCS_PTR_IS_PTR(request)) {
+        while ((status = ucp_request_check_status(request)) == UCS_INPROGRESS)
+            ucp_worker_progress(sides[0].worker), ucp_worker_progress(sides[1].worker);
+        ucp_request_free(request);
+    }
+    REQUIRE(status == UCS_OK);
+}
+
+static void play(size_t size, int messages)
+{
+    for (int number = 0; number < messages; number++) {
+        struct side *from = &sides[number % 2], *to = &sides[1 - number % 2];
+        from->buffer[0] = from->buffer[size - 1] = ~to->buffer[0];
+        void *receive = ucp_tag_recv_nbx(to->worker, to->buffer, size, 0, 0, &plain);
+        finish(ucp_tag_send_nbx(from->endpoint, from->buffer, size, 0, &plain));
+        finish(receive);
+        REQUIRE(to->buffer[0] == from->buffer[0] && to->buffer[size - 1] == from->buffer[0]);
+    }
+}
+
+static long packets_sent(int device)
+{
+    char path[100];
+    long count;
+    sprintf(path, "/sys/class/infiniband/rxe%d/ports/1/hw_counters/sent_pkts", device);
+    FILE *file = fopen(path, "r");
+    REQUIRE(file && fscanf(file, "%ld", &count) == 1);
+    fclose(file);
+    return count;
+}
+
+static void measure(size_t size, int messages)
+{
+    /* The kernel refreshes its counters every 10 ms, and the last acknowledgement takes a moment. */
+    const struct timespec pause = {.tv_nsec = 20000000};
+    struct timespec start, end;
+    play(size, messages / 4);
+    nanosleep(&pause, NULL);
+    long packets = packets_sent(0) + packets_sent(1);
+    long work_requests = tally->work_requests, registrations = tally->registrations;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    play(size, messages);
+    clock_gettime(CLOCK_MONOTONIC, &end);
+    work_requests = tally->work_requests - work_requests;
+    registrations = tally->registrations - registrations;
+    nanosleep(&pause, NULL);
+    packets = packets_sent(0) + packets_sent(1) - packets;
+    double time = 1e6 * (end.tv_sec - start.tv_sec) + 1e-3 * (end.tv_nsec - start.tv_nsec);
+    printf("%zu %.3f %.3f %.3f %.0f\n", size, (double)packets / messages,
+           (double)work_requests / messages, (double)registrations / messages, time / messages);
+    REQUIRE(work_requests >= messages && tally->registrations > 0);
+}
+
+int main(void)
+{
+    tally = open_tally();
+    open_side(&sides[0], "rxe0:1");
+    open_side(&sides[1], "rxe1:1");
+    for (int side = 0; side < 2; side++) {
+        ucp_ep_params_t to_peer = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
+                                   .address = sides[1 - side].address};
+        REQUIRE(ucp_ep_create(sides[side].worker, &to_peer, &sides[side].endpoint) == UCS_OK);
+    }
+    measure(8, 2000);
+    measure(8 << 10, 1000);
+    measure(1 << 20, 24);
+    fflush(stdout);
+    _exit(0);
+}
