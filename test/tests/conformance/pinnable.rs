@@ -91,6 +91,10 @@ impl Device for Pinnable {
         unreachable!("a mover knows no kernels")
     }
 
+    fn retain(&self, _: Span) -> Result<Box<dyn Send>> {
+        unreachable!("a mover's buffers outlive it")
+    }
+
     fn staging(&self, _: Span) -> Result<Box<dyn Allocation>> {
         unreachable!("a mover does not stage")
     }
