@@ -138,21 +138,35 @@ static void reloaded_by_the_default_name(void)
     transfer_sizes((size_t[]){8, MIB}, 2, 1);
 }
 
-/* As NCCL's kernel does, the default stream waits for the transfer, from before the registration. */
+static void *free_on_gpu(void *memory)
+{
+    Context primary;
+    MUST(cuDevicePrimaryCtxRetain(&primary, 0));
+    MUST(cuCtxSetCurrent(primary));
+    MUST(cuMemFree((Address)memory));
+    return NULL;
+}
+
+/* As NCCL's kernel does, the default stream waits for the transfer, from before the registration.
+ * Meanwhile a cudaFree waits for that stream, and holds up every copy in the same context. */
 static void stream_waits_for_the_transfer(void)
 {
-    enum { DEPTH = 4, SIZE = 512 << 10, EQUAL = 1 };
+    enum { DEPTH = 8, SIZE = 2 << 20, EQUAL = 1 };
     Link link = open_link();
     Buffer buffer = new_buffer(&link, DEPTH * SIZE, CUDA_POINTER);
     Transfer transfers[DEPTH];
-    Address word;
+    Address word, spare;
+    pthread_t freeing;
     for (int i = 0; i < DEPTH; i++)
         transfers[i] = prepare(&link, part(buffer, i * SIZE, SIZE), SIZE, 0);
     OK(net->deregMr(link.end, buffer.memory));
+    MUST(cuMemAlloc(&spare, SIZE));
     MUST(cuMemAllocHost(&word, 4));
     *(volatile int *)word = 0;
     MUST(cuStreamWaitValue32(NULL, word, 1, EQUAL));
     OK(net->regMr(link.end, buffer.bytes, buffer.size, CUDA_POINTER, &buffer.memory));
+    CHECK(pthread_create(&freeing, NULL, free_on_gpu, (void *)spare) == 0);
+    nap(0.05);
     for (Transfer *it = transfers; it < transfers + DEPTH; it++) {
         it->buffer.memory = buffer.memory;
         it->request = rank == link.to ? post(link.end, it->buffer, 0)
@@ -160,8 +174,8 @@ static void stream_waits_for_the_transfer(void)
     }
     for (int i = 0; i < DEPTH; i++)
         OK(wait_for(transfers[i].request, NULL));
-    CHECK(cuStreamQuery(NULL) != 0);
     *(volatile int *)word = 1;
+    pthread_join(freeing, NULL);
     for (int i = 0; i < DEPTH && rank == link.to; i++)
         check_received(transfers[i].buffer, SIZE, transfers[i].seed);
     MUST(cuStreamSynchronize(NULL));

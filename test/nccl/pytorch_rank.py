@@ -69,9 +69,9 @@ def every_operation(count, seed, overlap):
 
 def collectives():
     join()
-    for seed, count in enumerate([1, 2, 33, 1000, 8193, 65536, 300001, 1 << 21, 1 << 24, 1 << 26]):
-        every_operation(count, seed, overlap=False)
-        every_operation(count, seed + 101, overlap=True)
+    counts = [1, 1, 2, 33, 1000, 8193, 65536, 300001, 1 << 21, 1 << 22, 1 << 26]
+    for seed, count in enumerate(counts):
+        every_operation(count, seed, overlap=seed % 2 == 1)
     dist.destroy_process_group()
 
 

@@ -31,6 +31,8 @@ pub struct Context {
     handle: Handle<sys::CUctx_st>,
     id: u64,
     is_primary: bool,
+    /// Whether UCR made it, to copy [apart](crate::apart) from the application.
+    pub is_own: bool,
     pub ordinal: i32,
     pub uuid: Uuid,
     /// Where the GPU counts finished copies. Its registration ends with the context.
@@ -111,6 +113,16 @@ impl Context {
         Ok(context)
     }
 
+    /// The state for a context that UCR has just made. Nothing here finds it again.
+    ///
+    /// # Safety
+    /// The context is live.
+    pub unsafe fn own(handle: sys::CUcontext) -> Result<Arc<Self>> {
+        // SAFETY: passed on to the caller.
+        let context = unsafe { Self::new(handle, 0) }?;
+        Ok(Arc::new(Self { is_own: true, ..context }))
+    }
+
     #[cold]
     unsafe fn new(handle: sys::CUcontext, id: u64) -> Result<Self> {
         // SAFETY: the caller vouches for the context.
@@ -121,6 +133,7 @@ impl Context {
             handle: Handle(handle),
             id,
             is_primary: active_primary(ordinal)? == Some(handle),
+            is_own: false,
             ordinal,
             uuid: uuid(ordinal)?,
             counters: Pinned::new(&bound, ucs::os::page_size())?,

@@ -13,6 +13,7 @@ use uct::{
 };
 
 use crate::adapter;
+use crate::apart::{Apart, context_for};
 use crate::context::{self, Context};
 use crate::driver::{self, call, get};
 use crate::gate::Gate;
@@ -119,7 +120,7 @@ impl Device for Cuda {
     }
 
     fn staging(&self, near: Span) -> Result<Box<dyn Allocation>> {
-        Ok(Box::new(Staging::new(Context::of(&Place::of(near)?)?)?))
+        Ok(Box::new(Staging::new(context_for(&Place::of(near)?)?)?))
     }
 
     fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Box<dyn Allocation>> {
@@ -140,7 +141,7 @@ impl Device for Cuda {
     }
 
     fn serve_kernels(&self, span: Span) -> Result<Box<dyn Send + Sync>> {
-        Ok(Box::new(crate::Gpu(Context::of(&Place::of(span)?)?).serve_kernels()?))
+        Ok(Box::new(Apart::new(span)?))
     }
 
     fn trim(&self, now: Instant) -> Option<Instant> {
@@ -160,7 +161,7 @@ pub fn plan(piece: &Piece) -> Result<(Arc<Context>, Lane, Move)> {
             return Err(error!(InvalidInput, "neither {from:p} nor {to:p} is GPU memory"));
         }
     };
-    let context = Context::of(place)?;
+    let context = context_for(place)?;
     if let End::Device(from) = &from {
         context.approach(from)?;
     }

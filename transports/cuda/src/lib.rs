@@ -9,6 +9,7 @@
 //! caller's current context as it was.
 
 mod adapter;
+mod apart;
 mod context;
 mod device;
 mod driver;

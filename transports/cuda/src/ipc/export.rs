@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use ucs::{Result, Span, error};
 
 use super::wire::{Block, Region, Share};
+use crate::apart::context_for;
 use crate::context::Context;
 use crate::driver::{call, get};
 use crate::memory::{DESCRIPTOR, FABRIC};
@@ -26,7 +27,7 @@ pub struct Local {
 impl Local {
     pub fn new(span: Span) -> Result<(Self, Place)> {
         let place = Place::of(span)?;
-        Ok((Self { span, context: Context::of(&place)? }, place))
+        Ok((Self { span, context: context_for(&place)? }, place))
     }
 }
 
@@ -51,7 +52,7 @@ impl Exports {
         let end = start + local.span.len as u64;
         let block = |place: Place| {
             *self.blocks.entry(place.id).or_insert_with(|| {
-                let share = share(&local.context, &place, self.descriptors)?;
+                let share = share(&place, self.descriptors)?;
                 Some(Block { id: place.id, base: place.base, end: place.base + place.size, share })
             })
         };
@@ -82,7 +83,7 @@ pub fn descriptor(place: &Place) -> Result<OwnedFd> {
     }
 }
 
-fn share(context: &Context, place: &Place, descriptors: bool) -> Option<Share> {
+fn share(place: &Place, descriptors: bool) -> Option<Share> {
     let [classic, kinds] = pointer::attributes(
         place.base,
         [
@@ -92,7 +93,8 @@ fn share(context: &Context, place: &Place, descriptors: bool) -> Option<Share> {
     );
     let allows = |kind: sys::CUmemAllocationHandleType| kinds as u32 & kind.0 != 0;
     let share = match place.allocator {
-        Allocator::Plain if classic != 0 => context.bind().and_then(|_bound| {
+        Allocator::Plain if classic != 0 => Context::of(place).and_then(|owner| {
+            let _bound = owner.bind()?;
             // SAFETY: the allocation's context is current.
             let handle = unsafe { get!(cuIpcGetMemHandle(place.base)) }?;
             Ok(Share::Classic(handle.reserved.map(|byte| byte as u8)))
