@@ -4,7 +4,7 @@ time_limit 1200 2400
 
 use_workspace
 
-check_cargo tests cargo test "${workspace[@]}" --no-fail-fast -- --skip abi::headers
+check_cargo tests cargo test "${workspace[@]}" --no-fail-fast -- --skip abi::headers --skip faults/
 
 # The one test that needs more than Rust. Built with the same options, so that nothing is rebuilt.
 if selected ucx-headers; then

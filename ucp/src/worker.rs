@@ -51,7 +51,7 @@ impl WeakWorker {
 impl Context {
     /// A new worker, which listens for peers at once.
     pub fn worker(&self) -> Result<Worker> {
-        let core = Arc::new(Core::new(self)?);
+        let core = Core::new(self)?;
         let address = core.enter().inspect().wiring.address.clone();
         self.service.add(core.clone());
         let owner = Owner {

@@ -4,12 +4,15 @@
 //! the bias still points there. Any other thread takes a mutex, removes the bias, has the kernel run
 //! a barrier on every thread of the process (`membarrier`), and waits for that seat to empty. A
 //! thread earns the bias by taking the mutex many times in a row, so threads that really share the
-//! lock just use the mutex. Where the kernel lacks `membarrier` nobody earns it.
+//! lock just use the mutex. Where the kernel lacks `membarrier`, or under ThreadSanitizer, nobody earns it.
 
+use std::cell::UnsafeCell;
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ptr;
-use std::sync::PoisonError;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{PoisonError, TryLockError};
 
 #[cfg(loom)]
 use loom::{
@@ -26,6 +29,8 @@ use {
     std::sync::{Mutex, MutexGuard},
     std::thread::yield_now,
 };
+
+use crate::os::sanitizer;
 
 /// Turns in a row that earn the bias: together they cost more than one `membarrier`.
 const STREAK: u32 = if cfg!(loom) { 1 } else { 256 };
@@ -53,21 +58,27 @@ pub struct BiasedLock {
     leaving: AtomicPtr<Seat>,
     /// The thread that holds the mutex, so that it can enter again.
     holder: AtomicUsize,
+    /// How many guards that thread has, and its hold on the mutex, which the last of them gives up.
+    depth: AtomicU32,
+    hold: UnsafeCell<Option<ManuallyDrop<MutexGuard<'static, History>>>>,
+    inherited: AtomicBool,
     /// How many threads wait for the mutex; a visitor gives way to them.
     waiting: AtomicU32,
     history: Mutex<History>,
 }
 
-/// Proof that this thread holds the lock. Guards are dropped in the reverse of their order.
-pub struct Guard<'a> {
-    held: Held<'a>,
-    _same_thread: PhantomData<*const ()>,
-}
+// SAFETY: only the thread that holds the mutex touches `hold`.
+unsafe impl Sync for BiasedLock {}
+// SAFETY: the lock can move only while it has no guard, or a forgotten one, whose hold is never used.
+unsafe impl Send for BiasedLock {}
 
-enum Held<'a> {
-    Seat(&'a Seat),
-    Mutex { lock: &'a BiasedLock, _history: MutexGuard<'a, History> },
-    Again,
+/// Proof that this thread holds the lock, which it does until its last guard is dropped.
+pub struct Guard<'a> {
+    /// Counts the thread's guards.
+    depth: &'a AtomicU32,
+    /// The lock, if it is held by its mutex and not by a seat.
+    by_mutex: Option<&'a BiasedLock>,
+    _same_thread: PhantomData<*const ()>,
 }
 
 impl Default for BiasedLock {
@@ -76,6 +87,9 @@ impl Default for BiasedLock {
             bias: AtomicPtr::new(ptr::null_mut()),
             leaving: AtomicPtr::new(ptr::null_mut()),
             holder: AtomicUsize::new(0),
+            depth: AtomicU32::new(0),
+            hold: UnsafeCell::new(None),
+            inherited: AtomicBool::new(false),
             waiting: AtomicU32::new(0),
             history: Mutex::default(),
         }
@@ -101,19 +115,21 @@ impl BiasedLock {
         let bias = self.bias.load(Acquire);
         // SAFETY: a seat lives as long as the lock.
         let seat = unsafe { bias.as_ref() }.filter(|seat| seat.thread == thread_token())?;
-        seat.depth.store(seat.depth.load(Relaxed) + 1, Release);
-        let guard = Guard::new(Held::Seat(seat));
+        let guard = Guard::enter(&seat.depth, None);
         barrier_here();
         (self.bias.load(Acquire) == bias).then_some(guard)
     }
 
     #[inline(never)]
     fn lock_slowly(&self) -> (Guard<'_>, bool) {
-        let me = thread_token();
-        if self.holder.load(Relaxed) == me || self.is_leaving_seat(me) {
-            return (Guard::new(Held::Again), false);
+        let (me, inherited) = (thread_token(), self.is_inherited());
+        if self.holder.load(Relaxed) == me {
+            return (Guard::enter(&self.depth, Some(self)), inherited);
         }
-        let mut history = self.history.try_lock().unwrap_or_else(|_| {
+        if let Some(seat) = self.leaving_seat(me) {
+            return (Guard::enter(&seat.depth, None), false);
+        }
+        let mut history = self.try_history().unwrap_or_else(|| {
             self.waiting.fetch_add(1, Relaxed);
             let history = self.history.lock().unwrap_or_else(PoisonError::into_inner);
             self.waiting.fetch_sub(1, Relaxed);
@@ -124,8 +140,12 @@ impl BiasedLock {
         }
         history.streak = if history.last == me { history.streak.saturating_add(1) } else { 1 };
         history.last = me;
-        let visited = std::mem::take(&mut history.visited);
-        if history.streak < STREAK || !has_barrier_everywhere() {
+        let visited = std::mem::take(&mut history.visited) || inherited;
+        if history.streak < STREAK
+            || inherited
+            || !has_barrier_everywhere()
+            || sanitizer::is_present()
+        {
             return (self.hold(history), visited);
         }
         let index = history.seats.iter().position(|seat| seat.thread == me).unwrap_or_else(|| {
@@ -135,9 +155,9 @@ impl BiasedLock {
         let seat = ptr::from_ref(&*history.seats[index]);
         // SAFETY: a seat is boxed, and lives as long as the lock.
         let seat = unsafe { &*seat };
-        seat.depth.store(1, Relaxed);
+        let guard = Guard::enter(&seat.depth, None);
         self.bias.store(ptr::from_ref(seat).cast_mut(), Release);
-        (Guard::new(Held::Seat(seat)), visited)
+        (guard, visited)
     }
 
     /// Takes the lock without disturbing who has earned the bias. It never waits: `None` means that
@@ -149,20 +169,25 @@ impl BiasedLock {
         if seated || self.waiting.load(Relaxed) > 0 {
             return None;
         }
-        let mut history = match self.history.try_lock() {
-            Ok(history) => history,
-            Err(std::sync::TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(std::sync::TryLockError::WouldBlock) => return None,
-        };
+        let mut history = self.try_history()?;
         history.visited = true;
         self.evict().then(|| self.hold(history))
     }
 
-    /// Whether thread `me` is inside on a seat from which another thread is evicting it.
-    fn is_leaving_seat(&self, me: usize) -> bool {
+    /// Takes the mutex if it is free. A panic under it has left the history whole.
+    fn try_history(&self) -> Option<MutexGuard<'_, History>> {
+        match self.history.try_lock() {
+            Ok(history) => Some(history),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// The seat on which thread `me` is inside, if another thread is evicting it.
+    fn leaving_seat(&self, me: usize) -> Option<&Seat> {
         // SAFETY: a seat lives as long as the lock.
         let seat = unsafe { self.leaving.load(Acquire).as_ref() };
-        seat.is_some_and(|seat| seat.thread == me && seat.depth.load(Relaxed) > 0)
+        seat.filter(|seat| seat.thread == me && seat.depth.load(Relaxed) > 0)
     }
 
     /// Takes the bias away, and returns whether its thread has left. The caller holds the mutex.
@@ -180,33 +205,71 @@ impl BiasedLock {
 
     fn hold<'a>(&'a self, history: MutexGuard<'a, History>) -> Guard<'a> {
         self.holder.store(thread_token(), Relaxed);
-        Guard::new(Held::Mutex { lock: self, _history: history })
+        sanitizer::acquired(self);
+        // SAFETY: this thread has the mutex, and only a guard that borrows the lock gives it up.
+        unsafe {
+            let history = std::mem::transmute::<MutexGuard<'a, _>, MutexGuard<'static, _>>(history);
+            *self.hold.get() = Some(ManuallyDrop::new(history));
+        }
+        Guard::enter(&self.depth, Some(self))
+    }
+
+    #[inline(never)]
+    fn release(&self) {
+        sanitizer::releasing(self);
+        self.holder.store(0, Relaxed);
+        // SAFETY: this thread has the mutex until the hold is dropped.
+        drop(unsafe { (*self.hold.get()).take() }.map(ManuallyDrop::into_inner));
+    }
+
+    /// Frees the lock in a forked child, and returns whether no other thread was inside. From then on
+    /// nobody earns the bias, and every entry counts as a return.
+    ///
+    /// # Safety
+    /// The process has no other thread.
+    pub unsafe fn inherit(&self) -> bool {
+        let (me, holder) = (thread_token(), self.holder.load(Relaxed));
+        let is_seated = [&self.bias, &self.leaving].map(|seat| {
+            // SAFETY: a seat lives as long as the lock.
+            let seat = unsafe { seat.swap(ptr::null_mut(), Relaxed).as_ref() };
+            seat.is_some_and(|seat| seat.thread != me && seat.depth.load(Relaxed) > 0)
+        });
+        self.inherited.store(true, Relaxed);
+        if holder != me {
+            self.holder.store(0, Relaxed);
+            self.depth.store(0, Relaxed);
+            // SAFETY: no thread of this process uses the old mutex. Its seats are leaked, not freed.
+            unsafe { ptr::from_ref(&self.history).cast_mut().write(Mutex::default()) };
+        }
+        [0, me].contains(&holder) && !is_seated.contains(&true)
+    }
+
+    /// Whether it was [inherited](Self::inherit).
+    pub fn is_inherited(&self) -> bool {
+        self.inherited.load(Relaxed)
     }
 }
 
 impl<'a> Guard<'a> {
     #[inline(always)]
-    fn new(held: Held<'a>) -> Self {
-        Self { held, _same_thread: PhantomData }
+    fn enter(depth: &'a AtomicU32, by_mutex: Option<&'a BiasedLock>) -> Self {
+        depth.store(depth.load(Relaxed) + 1, Release);
+        Self { depth, by_mutex, _same_thread: PhantomData }
     }
 
-    /// Whether this thread holds the lock through an earlier guard too.
+    /// Whether this thread holds the lock through another guard too.
     pub fn is_nested(&self) -> bool {
-        match self.held {
-            Held::Seat(seat) => seat.depth.load(Relaxed) > 1,
-            Held::Mutex { .. } => false,
-            Held::Again => true,
-        }
+        self.depth.load(Relaxed) > 1
     }
 }
 
 impl Drop for Guard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        match &self.held {
-            Held::Seat(seat) => seat.depth.store(seat.depth.load(Relaxed) - 1, Release),
-            Held::Mutex { lock, .. } => lock.holder.store(0, Relaxed),
-            Held::Again => {}
+        let depth = self.depth.load(Relaxed) - 1;
+        self.depth.store(depth, Release);
+        if let Some(lock) = self.by_mutex.filter(|_| depth == 0) {
+            lock.release();
         }
     }
 }
@@ -262,6 +325,15 @@ mod tests {
     fn loom_a_second_thread_never_overlaps_the_owner() {
         race_the_owner(|lock, work| {
             let _guard = lock.lock(|| {});
+            work();
+        });
+    }
+
+    #[test]
+    fn loom_the_last_guard_holds_the_lock_whichever_it_is() {
+        race_the_owner(|lock, work| {
+            let (outer, _inner) = (lock.visit(), lock.lock(|| {}));
+            drop(outer);
             work();
         });
     }

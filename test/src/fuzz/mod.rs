@@ -148,6 +148,11 @@ mod tests {
     use crate::Random;
 
     #[test]
+    fn a_signalled_put_drops_its_packer_before_it_completes() {
+        super::frames(&[0, 0, 0, 0, 43, 10, 126, 6, 6, 0, 0, 0, 0, 39, 166]);
+    }
+
+    #[test]
     fn each_target_takes_seeded_inputs() {
         for (_, target) in super::TARGETS {
             for seed in 0..if crate::is_full() { 20_000 } else { 200 } {

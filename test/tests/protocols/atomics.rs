@@ -1,11 +1,11 @@
 //! Atomics, and one-sided operations on a target that is busy elsewhere.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ucp::ErrorKind;
 use ucp::raw::AtomicOp::{self, Add, And, CompareSwap, Or, Swap, Xor};
 use ucp::raw::{Atomic, Remote, Width};
-use ucr_test::{POISON, Random, assert_same};
+use ucr_test::{POISON, Random, Region, assert_same};
 
 use crate::pair::{LONG, Pair, pattern};
 use crate::setup::{Setup, Transport};
@@ -15,6 +15,7 @@ crate::cases! {
     a_misaligned_word_is_refused:;
     one_word_stays_atomic_across_transports: Once, Memory;
     the_target_need_not_call_in: Others, Addressed, Memory;
+    a_sleeping_target_answers_within_ten_milliseconds: Others, Addressed, Full;
 }
 
 pub fn wide(op: AtomicOp, operand: u64) -> Atomic {
@@ -122,18 +123,9 @@ fn one_word_stays_atomic_across_transports(setup: &Setup) {
 /// The target leaves the library, first before it has ever polled and then straight after polling.
 fn the_target_need_not_call_in(setup: &Setup) {
     let pair @ Pair { near, far, .. } = &Pair::new(setup);
-    let mut times = Vec::new();
     for region in far.regions(&vec![0; LONG + 32]) {
-        let (key, start, offset) = (region.key(), Instant::now(), region.first_word());
-        let (lock, counter) = (region.address(offset), region.address(offset + 8));
-        for (address, atomic, old) in
-            [(lock, wide(CompareSwap, 1), 0), (counter, wide(Add, 5), 0), (lock, wide(Swap, 0), 1)]
-        {
-            let operation = near.atomic(&key, address, atomic, Some(near.room(8)));
-            near.complete(&operation);
-            assert_eq!(operation.fetched(), old);
-        }
-        times.push(start.elapsed());
+        let (key, offset) = (region.key(), region.first_word());
+        add_under_lock(pair, &region, 0);
         assert_eq!(region.word(offset + 8), 5);
         near.complete(&near.put(&key, Remote::At(region.address(32)), near.message(1, LONG)));
         near.complete(&near.flush());
@@ -142,9 +134,37 @@ fn the_target_need_not_call_in(setup: &Setup) {
         assert_same(&get.bytes(), &pattern(1, LONG), "what was put");
         pair.round_trip();
     }
-    eprintln!(
-        "{setup}: lock, fetch-and-add and unlock took {:.1?} on registered memory with connecting, \
-         and {:.1?} on allocated memory",
-        times[0], times[1]
-    );
+}
+
+/// Takes the lock in the region's first word, adds 5 to the second, which holds `count`, and unlocks.
+fn add_under_lock(Pair { near, .. }: &Pair, region: &Region, count: u64) {
+    let (key, lock) = (region.key(), region.address(region.first_word()));
+    for (address, atomic, old) in
+        [(lock, wide(CompareSwap, 1), 0), (lock + 8, wide(Add, 5), count), (lock, wide(Swap, 0), 1)]
+    {
+        let operation = near.atomic(&key, address, atomic, Some(near.room(8)));
+        near.complete(&operation);
+        assert_eq!(operation.fetched(), old);
+    }
+}
+
+/// The target has just polled, or has been away for a while. The median allows for a busy machine.
+fn a_sleeping_target_answers_within_ten_milliseconds(setup: &Setup) {
+    let pair = &Pair::new(setup);
+    for (region, away) in [0, 0, 100, 100].into_iter().enumerate().map(|(sort, away)| {
+        (pair.far.regions(&[0; 32]).into_iter().nth(sort % 2).unwrap(), Duration::from_millis(away))
+    }) {
+        let time = |round| {
+            pair.round_trip();
+            (0..1000).for_each(|_| _ = pair.far.progress());
+            std::thread::sleep(away);
+            let start = Instant::now();
+            add_under_lock(pair, &region, 5 * round);
+            start.elapsed()
+        };
+        let mut times = Vec::from_iter((0..11).map(time));
+        times.sort_unstable();
+        eprintln!("{setup}, {away:?} away: median {:.1?}, slowest {:.1?}", times[5], times[10]);
+        assert!(times[5] < Duration::from_millis(10));
+    }
 }

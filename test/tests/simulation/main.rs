@@ -1,7 +1,7 @@
 //! Three workers on awkward in-memory wires do random things, and a model checks what comes of them.
 //!
 //! A seed decides the settings, the wires, the operations and the order of progress calls.
-//! `UCR_TEST_SEED=N` replays one seed and prints its steps; `UCR_TEST_FULL=1` runs many more.
+//! `UCR_TEST_SEED=N` replays one seed and prints its steps, and `UCR_TEST_SEED=FIRST..END` runs a range.
 
 mod active;
 mod one_sided;
@@ -80,22 +80,35 @@ fn run(seeds: std::ops::Range<u64>, verbose: bool) -> Result<(), Failed> {
     }
 }
 
+fn batches(seeds: std::ops::Range<u64>) -> impl Iterator<Item = Trial> {
+    let (size, end) = (seeds.end.saturating_sub(seeds.start).div_ceil(BATCHES).max(1), seeds.end);
+    seeds.step_by(size as usize).map(move |first| {
+        Trial::test(format!("seeds_from_{first}"), move || run(first..end.min(first + size), false))
+    })
+}
+
 fn a_seed_decides_the_run() -> Result<(), Failed> {
-    let runs = [1, 1, 2, 2].map(|seed| simulate(seed, false));
-    assert!(runs[0] == runs[1] && runs[2] == runs[3] && runs[0] != runs[2]);
+    let [first, second] = [(); 2].map(|()| Vec::from_iter((0..12).map(|it| simulate(it, false))));
+    assert!(first == second && first[0] != first[1]);
+    for sign in ["cancel", "cut", "Cancelled", "PeerLost"] {
+        assert!(first.iter().flatten().any(|step| step.contains(sign)), "no run has a {sign}");
+    }
     Ok(())
 }
 
 fn main() -> ExitCode {
     let trials = if let Ok(seed) = std::env::var("UCR_TEST_SEED") {
-        let seed: u64 = seed.trim().parse().expect("UCR_TEST_SEED is a number");
-        vec![Trial::test(format!("seed_{seed}"), move || run(seed..seed + 1, true))]
+        let number = |text: &str| text.trim().parse().expect("UCR_TEST_SEED is N or FIRST..END");
+        match seed.split_once("..") {
+            Some((first, end)) => batches(number(first)..number(end)).collect(),
+            None => {
+                let seed = number(&seed);
+                vec![Trial::test(format!("seed_{seed}"), move || run(seed..seed + 1, true))]
+            }
+        }
     } else {
-        let size = if ucr_test::is_full() { 1000 } else { 30 };
-        let batches = (0..BATCHES).map(|batch| batch * size).map(|first| {
-            Trial::test(format!("seeds_from_{first}"), move || run(first..first + size, false))
-        });
-        batches.chain([Trial::test("a_seed_decides_the_run", a_seed_decides_the_run)]).collect()
+        let replay = Trial::test("a_seed_decides_the_run", a_seed_decides_the_run);
+        batches(0..300).chain([replay]).collect()
     };
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }

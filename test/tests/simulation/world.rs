@@ -193,11 +193,17 @@ impl World {
         self.endpoint(Route(worker, worker)).progress();
     }
 
+    /// Cuts one wire, or all those of a worker, which is how the others see its death.
     pub fn cut(&mut self) {
-        let (route, wire) = self.wires[self.random.up_to(self.wires.len() - 1)].clone();
-        self.note(format!("cut {route:?}"));
-        wire.cut();
-        self.cut.extend([route, route.back()]);
+        let (chosen, dies) = (self.random.up_to(self.wires.len() - 1), self.random.once_in(2));
+        for (index, (route, wire)) in self.wires.clone().into_iter().enumerate() {
+            let is_cut = if dies { [route.0, route.1].contains(&chosen) } else { index == chosen };
+            if is_cut {
+                self.note(format!("cut {route:?}"));
+                wire.cut();
+                self.cut.extend([route, route.back()]);
+            }
+        }
     }
 
     pub fn cutter(&self) -> Cutter {

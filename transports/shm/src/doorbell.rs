@@ -16,7 +16,7 @@ const MAX_DESCRIPTORS: usize = 512;
 
 pub(crate) struct Doorbell {
     socket: Socket,
-    descriptors: VecDeque<OwnedFd>,
+    descriptors: VecDeque<Option<OwnedFd>>,
 }
 
 impl Doorbell {
@@ -38,9 +38,10 @@ impl Doorbell {
         }
     }
 
-    /// The oldest descriptor that [`Doorbell::drain`] has found.
-    pub(crate) fn take(&mut self) -> Option<OwnedFd> {
-        self.descriptors.pop_front()
+    /// The oldest descriptor that [`Doorbell::drain`] has found, or why it was lost.
+    pub(crate) fn take(&mut self) -> Option<Result<OwnedFd>> {
+        let lost = || std::io::Error::from_raw_os_error(libc::EMFILE);
+        Some(self.descriptors.pop_front()?.ok_or_else(lost).os("take a peer's descriptor"))
     }
 
     /// Reads all that has arrived. A hang-up is `PeerLost`.

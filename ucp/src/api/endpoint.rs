@@ -131,10 +131,7 @@ impl Clone for Endpoint {
 
 impl Drop for Endpoint {
     fn drop(&mut self) {
-        // A forked child must not say goodbye on its parent's connection.
-        if !self.worker.context().is_inherited() {
-            self.worker.enter().release(self.peer, false);
-        }
+        self.worker.enter().release(self.peer, false);
     }
 }
 

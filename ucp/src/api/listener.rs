@@ -81,8 +81,6 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if !self.worker.context().is_inherited() {
-            self.worker.enter().stop_listening(self.id);
-        }
+        self.worker.enter().stop_listening(self.id);
     }
 }

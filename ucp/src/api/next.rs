@@ -53,6 +53,9 @@ impl<'a, T> Next<'a, T> {
 
     pub(crate) fn take(&mut self, entered: &Entered, waker: Option<&Waker>) -> Option<Result<T>> {
         let worker = self.watch.worker;
+        if let Err(error) = worker.context().shared().check_fork() {
+            return Some(Err(error));
+        }
         let (found, wanted) = match self.origin {
             Origin::Tagged(wanted, take) => (take(worker, entered, wanted), Some(wanted)),
             Origin::Queue(queue) => (queue.pop(), None),

@@ -133,9 +133,7 @@ impl ByteStream {
 
 impl Drop for ByteStream {
     fn drop(&mut self) {
-        if !self.endpoint.worker().context().is_inherited() {
-            self.end();
-        }
+        self.end();
     }
 }
 

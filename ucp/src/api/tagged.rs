@@ -116,7 +116,7 @@ impl Message {
 
 impl Drop for Message {
     fn drop(&mut self) {
-        if let Some(raw) = self.raw.take().filter(|_| !self.worker.context().is_inherited()) {
+        if let Some(raw) = self.raw.take() {
             self.worker.enter().discard(raw);
         }
     }

@@ -6,6 +6,7 @@
 
 mod close;
 pub mod credit;
+mod fork;
 pub mod inbox;
 pub mod outbox;
 pub mod peer;
@@ -136,7 +137,18 @@ impl Engine {
         let (wake_event, alarm) = (Arc::new(os::Event::new()?), Alarm::new()?);
         poller.watch(&*wake_event, Source::Waker.token(Key::from_bits(1)), false)?;
         poller.watch(&alarm, Source::Alarm.token(Key::from_bits(1)), false)?;
-        Ok(Self {
+        let wiring = Wiring::new(&context, &poller)?;
+        Ok(Self::assemble(context, poller, wake_event, alarm, wiring))
+    }
+
+    fn assemble(
+        context: Arc<Shared>,
+        poller: Arc<Poller>,
+        wake_event: Arc<os::Event>,
+        alarm: Alarm,
+        wiring: Wiring,
+    ) -> Self {
+        Self {
             requests: Slab::default(),
             peers: Slab::default(),
             posted: Posted::default(),
@@ -152,7 +164,7 @@ impl Engine {
             by_name: FxHashMap::default(),
             pool: credit::Pool::new(context.settings.unexpected_memory.0),
             handlers: Handlers::default(),
-            wiring: Wiring::new(&context, &poller)?,
+            wiring,
             counters: Counters::default(),
             arrivals: 0,
             offers: 0,
@@ -169,7 +181,7 @@ impl Engine {
             draining: Vec::new(),
             wake_event,
             alarm,
-        })
+        }
     }
 
     pub fn settings(&self) -> &Settings {

@@ -2,11 +2,12 @@
 //! [`Link`] while they are connected. All endpoints to one worker share both.
 
 use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
 use ucs::slab::Key;
-use ucs::{Error, Result, error, log};
+use ucs::{Error, ErrorKind, Result, error, log};
 use uct::{Capabilities, Channel, Header, Mover, Reach};
 
 use super::credit::{Allowance, Window};
@@ -116,6 +117,20 @@ impl Peer {
     }
 }
 
+impl Link {
+    /// The descriptor that a frame announced. Without a number left for it, another path must do.
+    pub fn take_descriptor(&mut self) -> Result<Option<OwnedFd>> {
+        match self.channel.take_descriptor() {
+            Err(error) if error.kind() == ErrorKind::OutOfResources => {
+                log!(Warn, "a slower path is taken: {error}");
+                self.fallback = Some(error);
+                Ok(None)
+            }
+            taken => taken.map(Some),
+        }
+    }
+}
+
 impl Engine {
     /// A handle on the peer at `address`. Nothing is opened until it is used.
     pub fn endpoint(&mut self, address: &Address) -> Result<PeerId> {
@@ -147,13 +162,16 @@ impl Engine {
 
     /// The peer, or why nothing can be started on it.
     pub fn live(&mut self, peer: PeerId) -> Result<&mut Peer> {
-        let peer =
-            self.peers.get_mut(peer.0).ok_or_else(|| error!(PeerLost, "the endpoint is closed"))?;
+        let closed = || {
+            self.context.check_fork().err().unwrap_or(error!(PeerLost, "the endpoint is closed"))
+        };
+        let peer = self.peers.get_mut(peer.0).ok_or_else(closed)?;
         peer.failure.clone().map_or(Ok(peer), Err)
     }
 
     pub fn unuse(&mut self, id: PeerId) {
-        let peer = &mut self.peers[id.0];
+        // A child that was forked in a handler may have lost its peers meanwhile.
+        let Some(peer) = self.peers.get_mut(id.0) else { return };
         peer.uses -= 1;
         if peer.uses == 0
             && peer.handles == 0

@@ -323,7 +323,14 @@ impl Engine {
             self.send_end(peer, remote, failure.as_ref());
         }
         match (then, peer) {
-            (Then::Group(group), _) => self.leave(group, failure),
+            (Then::Group(group), _) => {
+                // The group's completion must find a packer dropped, which only the owner may do.
+                if self.requests[id].data.is_packed() {
+                    let packed = std::mem::replace(&mut self.requests[id].data, Data::empty());
+                    self.requests[group].data = packed;
+                }
+                self.leave(group, failure);
+            }
             (Then::Stream { keep }, Some(peer)) => self.stream_fetched(peer, id, keep),
             (Then::Active, Some(peer)) => self.active_fetched(peer, id),
             (Then::Map(key), Some(peer)) => self.mapping_settled(peer, &key),

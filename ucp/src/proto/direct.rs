@@ -153,7 +153,7 @@ impl Engine {
 
     pub fn on_notice(&mut self, peer: PeerId, parts: Parts) -> Result<()> {
         let link = self.peers[peer.0].link.as_deref_mut().ok_or_else(malformed)?;
-        let descriptor = (parts.detail != 0).then(|| link.channel.take_descriptor()).transpose()?;
+        let descriptor = (parts.detail != 0).then(|| link.take_descriptor()).transpose()?.flatten();
         // A mover that did not open here leaves every offer to the channel.
         if let Some(mover) = link.movers.get_mut(parts.word as usize).ok_or_else(malformed)? {
             let taken = mover.notice(&parts.body.to_vec(), descriptor, &mut self.reports);

@@ -207,11 +207,11 @@ impl Engine {
 
     /// The sender wants an offer back, and gets it if no receive or probe has taken it.
     pub fn on_cancel(&mut self, peer: PeerId, remote: u64) -> Result<()> {
-        let is_it = |_, message: &Message| {
-            message.peer == peer
-                && matches!(&message.body, Body::Offered(offer) if offer.id == remote)
+        let name = |message: &Message| match &message.body {
+            Body::Offered(offer) => Some([message.peer.0.to_bits(), offer.id]),
+            Body::Here(_) => None,
         };
-        if self.unexpected.remove_where(is_it).is_some() {
+        if self.unexpected.remove_named([peer.0.to_bits(), remote], name).is_some() {
             self.send_end(peer, remote, Some(&error!(Cancelled, "the send was cancelled")));
         }
         Ok(())

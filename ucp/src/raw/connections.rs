@@ -148,6 +148,7 @@ impl Entered<'_> {
         handler: ConnectionHandler,
     ) -> Result<(ListenerId, SocketAddr)> {
         let engine = &mut *self.engine();
+        engine.context.check_fork()?;
         let key = engine.wiring.listen(&address.into(), Some(handler), &engine.poller)?;
         let bound =
             engine.wiring.listeners[key].socket.local_addr().os("find a listener's address")?;

@@ -28,6 +28,8 @@ pub struct Core {
     sleeper: Cell<usize>,
     /// Whether the service thread has set `signal` since the owner last took it.
     signalled: Cell<bool>,
+    /// Set in a forked child until its first call, to whether no other thread was inside at the fork.
+    inherited: Cell<Option<bool>>,
     /// Counts the owner's progress calls, for the service thread to watch.
     pub polls: AtomicU32,
     /// Set by the service thread, so that an owner that seldom calls still looks at the clock.
@@ -51,20 +53,24 @@ pub enum Visit {
 }
 
 impl Core {
-    pub fn new(context: &Context) -> Result<Self> {
+    pub fn new(context: &Context) -> Result<Arc<Self>> {
+        context.shared().check_fork()?;
         let poller = Arc::new(Poller::new()?);
-        Ok(Self {
+        let core = Arc::new(Self {
             lock: BiasedLock::default(),
             engine: RefCell::new(Engine::new(context.shared().clone(), poller.clone())?),
             sleeper: Cell::new(0),
             signalled: Cell::new(false),
+            inherited: Cell::new(None),
             polls: AtomicU32::new(0),
             tick: AtomicBool::new(false),
             returned: AtomicBool::new(false),
             poller,
             signal: os::Event::new()?,
             service: context.service.event(),
-        })
+        });
+        os::add_heir(Arc::<Self>::downgrade(&core));
+        Ok(core)
     }
 
     #[inline(always)]
@@ -85,6 +91,17 @@ impl Core {
 
     #[cold]
     fn note_return(&self) {
+        if let Some(is_whole) = self.inherited.take() {
+            // SAFETY: this is the child's first entry, so any borrow is that of a thread which it does
+            // not have. The old engine is overwritten, and so not dropped.
+            unsafe {
+                let engine = RefCell::new(Engine::inherit(self.engine.as_ptr(), is_whole));
+                std::ptr::from_ref(&self.engine).cast_mut().write(engine);
+            }
+        }
+        if self.lock.is_inherited() {
+            return self.engine.try_borrow_mut().into_iter().for_each(|mut it| it.fail_posted());
+        }
         self.returned.store(true, SeqCst);
         self.service.set();
     }
@@ -110,6 +127,14 @@ impl Core {
             self.signal.set();
         }
         visit
+    }
+}
+
+impl os::Heir for Core {
+    unsafe fn forked(&self) {
+        // SAFETY: passed on to the caller.
+        let is_whole = unsafe { self.lock.inherit() };
+        self.inherited.set(Some(is_whole && self.inherited.get() != Some(false)));
     }
 }
 

@@ -387,11 +387,11 @@ impl Engine {
 
     pub fn on_mapped(&mut self, peer: PeerId, parts: Parts) -> Result<()> {
         let (name, link) = (self.peers[peer.0].name, self.link(peer).ok_or_else(malformed)?);
-        let file = (parts.detail == 0).then(|| link.channel.take_descriptor()).transpose()?;
+        let file = (parts.detail == 0).then(|| link.take_descriptor()).transpose()?;
         let (id, request) = self.named_by(peer, parts.word).ok_or_else(malformed)?;
         let Then::Map(key) = &request.rare().then else { return Err(malformed()) };
         match file {
-            Some(file) => key.settle(Some(file)),
+            Some(file) => key.settle(file),
             None => key.settle_exposure(name, Some(Exposed::read(parts))),
         }
         self.finish(id);

@@ -126,6 +126,11 @@ impl RemoteKey {
         let (prefix, rest) = bytes.split_first_chunk().ok_or_else(short)?;
         Self::length(prefix)?;
         let (grant, _) = Grant::read_from_prefix(rest).map_err(|_| short())?;
+        // An atomic is checked by its address, and would be misaligned in the mapping.
+        let is_shifted = grant.mappable != 0 && !{ grant.address }.is_multiple_of(8);
+        if is_shifted || crate::wire::decode_memory(grant.memory).is_err() {
+            return Err(error!(InvalidAddress, "the remote key is garbled"));
+        }
         let mapping = if grant.mappable == 0 { OnceLock::from(None) } else { OnceLock::new() };
         let (descriptor, exposures) = Default::default();
         Ok(Self(Arc::new(Unpacked { grant, mapping, descriptor, exposures })))

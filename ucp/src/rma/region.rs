@@ -197,6 +197,7 @@ impl Context {
         rights: Rights,
         backing: Backing,
     ) -> Result<Registration> {
+        self.shared().check_fork()?;
         let token = os::random_id()?;
         // A mapping cannot hold its holder to fewer rights.
         let mappable =

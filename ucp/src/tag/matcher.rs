@@ -230,6 +230,9 @@ struct Index {
     last: u32,
 }
 
+/// Tells one waiting message from all others, to take it back.
+pub type Name = [u64; 2];
+
 /// Messages that wait for a receive.
 pub struct Unexpected<T> {
     /// The messages that came after the last search. They are younger than those in the pool.
@@ -244,12 +247,15 @@ pub struct Unexpected<T> {
     active: usize,
     /// Messages passed by searches for which no index was free.
     passed: usize,
+    /// The slot and number of each named message among the first `named`, and of some that have gone.
+    names: FxHashMap<Name, (u32, u64)>,
+    named: u64,
 }
 
 impl<T> Default for Unexpected<T> {
     fn default() -> Self {
-        let (fresh, pool, arrived) = Default::default();
-        Self { fresh, pool, arrived, count: 0, indexes: Vec::new(), active: 0, passed: 0 }
+        let (fresh, pool, arrived, indexes, names) = Default::default();
+        Self { fresh, pool, arrived, count: 0, indexes, active: 0, passed: 0, names, named: 0 }
     }
 }
 
@@ -288,11 +294,21 @@ impl<T> Unexpected<T> {
         self.take(slot)
     }
 
-    /// Takes out the oldest message that passes `test`. It looks at every older one.
-    pub fn remove_where(&mut self, mut test: impl FnMut(Envelope, &T) -> bool) -> Option<T> {
+    /// Takes out the message whose `name` is `wanted`. Each is asked for its name at most once.
+    pub fn remove_named(&mut self, wanted: Name, name: impl Fn(&T) -> Option<Name>) -> Option<T> {
         self.pool_fresh();
-        let slot = self.pool.find(self.arrived, |(envelope, value)| test(*envelope, value))?;
-        self.take(slot).map(|(_, value)| value)
+        if self.names.len() > 2 * self.pool.nodes.len() {
+            self.names.retain(|_, &mut (slot, sequence)| self.pool.holds(slot, sequence));
+        }
+        let (mut slot, named) = (self.arrived.last, std::mem::replace(&mut self.named, self.count));
+        while let Some((_, value)) =
+            self.pool.get(slot).filter(|_| self.pool[slot].sequence > named)
+        {
+            self.names.extend(name(value).map(|name| (name, (slot, self.pool[slot].sequence))));
+            slot = self.pool[slot].link.previous;
+        }
+        let (slot, sequence) = self.names.remove(&wanted)?;
+        self.pool.holds(slot, sequence).then(|| self.take(slot))?.map(|(_, value)| value)
     }
 
     /// Whether the oldest message is fresh and `selector` accepts it; `None` if none waits.
@@ -448,8 +464,9 @@ mod tests {
                     let seen = queue.peek(selector).map(|(envelope, id)| (envelope, *id));
                     prop_assert_eq!(seen, model.iter().copied().find(accepted));
                 } else {
-                    let expected = take_first(&mut model, |entry| entry.1 % 400 == pick);
-                    let removed = queue.remove_where(|_, id| id % 400 == pick);
+                    let wanted = id.saturating_sub(pick % 40);
+                    let expected = take_first(&mut model, |entry| entry.1 == wanted);
+                    let removed = queue.remove_named([0, wanted as u64], |&id| Some([0, id as u64]));
                     prop_assert_eq!(removed, expected.map(|entry| entry.1));
                 }
                 prop_assert_eq!(queue.peek(Selector { tag: 0, mask: 0, source: None }).is_none(), model.is_empty());

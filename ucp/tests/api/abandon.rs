@@ -1,4 +1,4 @@
-//! Every handle, let go of at each stage of its operation. The unit stage runs these under valgrind,
+//! Every handle, let go of at each stage of its operation. The faults stage runs these under valgrind,
 //! which sees a buffer that is freed too early or, if its handle was dropped, never.
 
 use std::any::Any;

@@ -69,8 +69,10 @@ fn a_packer_that_fails_or_panics_fails_only_its_operation() -> Result<()> {
         }
     }
     let pair = &pair("shm");
-    assert_eq!(kind(carry(pair, Packed::new(&b"short"[..], 8), vec![0u8; 8])), Io);
-    assert_eq!(kind(carry(pair, Packed::new(Panics, 8), vec![0u8; 8])), Io);
+    assert_eq!(kind(pair.to_bob.send(1, Packed::new(&b"short"[..], 8)).wait()), Io);
+    assert_eq!(kind(pair.to_bob.send(1, Packed::new(Panics, 8)).wait()), Io);
+    // Each has its place in the order of messages, and fails the receive that it meets.
+    (0..2).for_each(|_| assert_eq!(kind(pair.bob.receive(1, &mut [0u8; 8]).wait()), Io));
     assert_eq!(carry(pair, "fine", vec![0u8; 4])?, b"fine");
     Ok(())
 }

@@ -137,23 +137,25 @@ async fn the_last_handle_ends_the_driver_without_waiting_for_a_stuck_peer() -> R
     Ok(())
 }
 
-/// How often the threads whose names start with `name` have been run, and for how long.
-fn usage(name: &str) -> (u64, Duration) {
-    let mut total = (0, Duration::ZERO);
-    for thread in std::fs::read_dir("/proc/self/task").unwrap().flatten() {
-        let read = |file| std::fs::read_to_string(thread.path().join(file)).unwrap_or_default();
-        let numbers = Vec::from_iter(read("schedstat").split_whitespace().flat_map(str::parse));
-        if let (true, &[running, _, runs]) = (read("comm").starts_with(name), &numbers[..]) {
-            total = (total.0 + runs, total.1 + Duration::from_nanos(running));
-        }
-    }
-    total
+/// The processor time that all of this process's threads have had.
+fn usage() -> Duration {
+    let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+    let times = threads.flat_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")));
+    Duration::from_nanos(times.flat_map(|it| it.split(' ').next()?.parse::<u64>().ok()).sum())
 }
 
+/// It runs again in a process of its own, where every thread counts: the clients' and UCR's too.
 #[test]
 fn an_idle_server_with_clients_uses_under_a_hundredth_of_a_core() -> Result<()> {
-    let runtime =
-        Builder::new_multi_thread().thread_name("idle-server").enable_all().build().unwrap();
+    if std::env::var_os("UCR_TEST_CHILD").is_none() {
+        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+        alone.args(["an_idle_server_with_clients", "--nocapture"]).env("UCR_TEST_CHILD", "1");
+        let printed = String::from_utf8(alone.output().unwrap().stdout).unwrap();
+        println!("{printed}");
+        assert!(printed.contains("1 passed"));
+        return Ok(());
+    }
+    let runtime = Builder::new_multi_thread().enable_all().build().unwrap();
     let server = context("shm,tcp").worker()?;
     let listener = server.listen("127.0.0.1:0")?;
     let callers = [context("shm").worker()?, context("tcp").worker()?];
@@ -168,12 +170,11 @@ fn an_idle_server_with_clients_uses_under_a_hundredth_of_a_core() -> Result<()> 
     clients.iter().try_for_each(|client| client.send_synchronous(1, ()).wait())?;
     std::thread::sleep(Duration::from_millis(500));
 
-    let (before, start) = (usage("idle-server"), Instant::now());
+    let (before, start) = (usage(), Instant::now());
     std::thread::sleep(Duration::from_secs(2));
-    let (after, elapsed) = (usage("idle-server"), start.elapsed());
-    let (runs, busy) = (after.0 - before.0, after.1 - before.1);
-    println!("the idle server ran {runs} times, for {busy:?} of {elapsed:?}");
-    assert!(before.0 > 0 && busy < elapsed / 100);
+    let (busy, elapsed) = (usage() - before, start.elapsed());
+    println!("the idle server ran for {busy:?} of {elapsed:?}");
+    assert!(!before.is_zero() && busy < elapsed / 100);
     clients.iter().try_for_each(|client| client.send_synchronous(1, ()).wait())
 }
 

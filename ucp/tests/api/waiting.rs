@@ -94,3 +94,16 @@ fn a_panic_through_a_wait_takes_its_borrowed_buffer_out_of_use() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_worker_stays_locked_until_its_last_entry_ends_whichever_that_is() {
+    let (worker, inside) = (crate::context("shm").worker().unwrap(), AtomicU32::new(1));
+    let (outer, inner) = (worker.enter(), worker.enter());
+    drop(outer);
+    thread::scope(|scope| {
+        scope.spawn(|| assert_eq!((worker.enter(), inside.load(SeqCst)).1, 0));
+        thread::sleep(10 * NAP);
+        inside.store(0, SeqCst);
+        drop(inner);
+    });
+}

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError, RwLock, RwLockWriteGuard, Weak};
 use std::time::{Duration, Instant};
 
+use super::sanitizer::unseen;
 use crate::Result;
 
 /// Something that must hear of a fork before the child can use it.
@@ -69,8 +70,10 @@ pub fn process_id() -> Result<u64> {
 /// Has `heir` told of each fork for as long as it lives.
 pub fn add_heir(heir: Weak<dyn Heir>) {
     let heirs = &mut estate().heirs;
-    heirs.retain(|heir| heir.strong_count() > 0);
-    heirs.push(heir);
+    unseen(|| {
+        heirs.retain(|heir| heir.strong_count() > 0);
+        heirs.push(heir);
+    });
 }
 
 /// Does a short piece of a background thread's `work`, so that no child finds it half done.
@@ -123,7 +126,7 @@ impl<T: AsFd> Unshared<T> {
     pub fn new<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
         let mut estate = estate();
         let opened = open()?;
-        estate.descriptors.insert(opened.as_fd().as_raw_fd());
+        unseen(|| estate.descriptors.insert(opened.as_fd().as_raw_fd()));
         Ok(Self(ManuallyDrop::new(opened)))
     }
 }
@@ -140,7 +143,7 @@ impl<T: AsFd> Deref for Unshared<T> {
 impl<T: AsFd> Drop for Unshared<T> {
     fn drop(&mut self) {
         let mut estate = estate();
-        estate.descriptors.remove(&self.0.as_fd().as_raw_fd());
+        unseen(|| estate.descriptors.remove(&self.0.as_fd().as_raw_fd()));
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.0) };
     }

@@ -3,6 +3,7 @@
 mod fork;
 pub mod host;
 mod poller;
+pub(crate) mod sanitizer;
 mod shared_memory;
 mod socket;
 pub mod thread;

@@ -51,16 +51,23 @@ impl Socket {
         io::Read::read(&mut &*self.0, bytes)
     }
 
-    /// Reads what has arrived, and adds any attached descriptor to `attached`. Zero is the end.
-    pub fn read(&self, bytes: &mut [u8], attached: &mut impl Extend<OwnedFd>) -> io::Result<usize> {
-        let mut control = nix::cmsg_space!([RawFd; 1]);
+    /// Reads what has arrived, and adds any attached descriptor to `attached`, or `None` if this process
+    /// had no number left for it. Zero is the end.
+    pub fn read(
+        &self,
+        bytes: &mut [u8],
+        attached: &mut impl Extend<Option<OwnedFd>>,
+    ) -> io::Result<usize> {
+        // With room for the most that a message can carry, only a want of numbers cuts it short.
+        let mut control = nix::cmsg_space!([RawFd; 253]);
         let (mut bytes, flags) = ([IoSliceMut::new(bytes)], MsgFlags::MSG_CMSG_CLOEXEC);
         let message = recvmsg::<()>(self.0.as_raw_fd(), &mut bytes, Some(&mut control), flags)?;
-        // The kernel cuts the control data short when it has no number left for the descriptor.
-        for part in message.cmsgs().map_err(|_| nix::Error::EMFILE)? {
+        attached.extend(message.flags.contains(MsgFlags::MSG_CTRUNC).then_some(None));
+        for part in message.cmsgs().into_iter().flatten() {
             if let ControlMessageOwned::ScmRights(fds) = part {
                 // SAFETY: the kernel has just made these descriptors, and nothing else owns them.
-                attached.extend(fds.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+                attached
+                    .extend(fds.into_iter().map(|fd| Some(unsafe { OwnedFd::from_raw_fd(fd) })));
             }
         }
         Ok(message.bytes)

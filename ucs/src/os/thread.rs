@@ -6,6 +6,7 @@ use std::thread::JoinHandle;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
 
+use super::sanitizer::unseen;
 use crate::{OsContext, Result};
 
 /// A number, never zero, that no other live thread has.
@@ -55,7 +56,7 @@ pub fn barrier_here() {
 /// Starts a thread that never takes one of the application's signals.
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     let previous = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).os("block signals")?;
-    let thread = std::thread::Builder::new().name(name.into()).spawn(body);
+    let thread = std::thread::Builder::new().name(name.into()).spawn(|| unseen(body));
     previous.thread_set_mask().os("unblock signals")?;
     thread.os("start a thread")
 }

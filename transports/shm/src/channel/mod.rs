@@ -108,7 +108,7 @@ impl Rings {
         if self.incoming.is_none()
             && let Some(file) = self.doorbell.take()
         {
-            let mapping = self.incoming.insert(Mapping::shared(file, 0, ring::SIZE, None)?);
+            let mapping = self.incoming.insert(Mapping::shared(file?, 0, ring::SIZE, None)?);
             // SAFETY: any bytes are a ring, and these are unmapped only when the reader is dropped.
             self.reader = Some(Reader::new(unsafe { Memory::new(mapping.span()) }));
         }
@@ -254,7 +254,7 @@ impl Channel for Rings {
             self.doorbell.take()
         });
         let missing = || error!(Protocol, "the peer announced a descriptor and passed none");
-        descriptor.ok_or_else(|| self.failure.clone().unwrap_or_else(missing))
+        descriptor.ok_or_else(|| self.failure.clone().unwrap_or_else(missing))?
     }
 }
 

@@ -1,0 +1,80 @@
+//! Peers on one host that are walled off from each other.
+
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
+use ucp::MemoryKind::Host;
+use ucp::{Endpoint, Protocol};
+use ucr_test::assert_same;
+
+use crate::process::{Line, Process};
+use crate::rig::*;
+
+crate::cases! {
+    containers_that_share_a_directory_use_shared_memory: ALL;
+    long_messages_flow_where_reading_a_process_is_denied: ALL;
+}
+
+/// Both sides send at once, which is when reading the other's memory is the protocol of choice.
+fn exchange(peer: &Endpoint) {
+    for seed in 0..4 {
+        let send = peer.send(1, pattern(seed, LONG)).start();
+        let (got, _) = peer.receive(1, vec![0u8; LONG]).start().wait().unwrap();
+        assert_same(&got, &pattern(seed, LONG), "the message");
+        send.wait().unwrap();
+    }
+}
+
+/// Each has its own PID, IPC, network and mount namespaces, and one page of `/dev/shm`.
+fn containers_that_share_a_directory_use_shared_memory(transport: &'static str) {
+    isolate();
+    let directory = std::env::temp_dir().join(format!("ucr-containers-{}", std::process::id()));
+    std::fs::create_dir(&directory).unwrap();
+    let run = |line: &Line| {
+        assert_eq!(std::process::id(), 1);
+        let worker = worker_with(transport, &[("UCR_SOCKET_DIR", directory.to_str().unwrap())]);
+        line.say(&worker.address().to_bytes());
+        let peer = worker.endpoint(&line.hear_address()).unwrap();
+        exchange(&peer);
+        let path = peer.path(LONG, Host, Host).unwrap();
+        assert_eq!((path.transport, path.connected), ("shm", true));
+        let (_, why) = path.rejected.iter().find(|it| it.0 == Protocol::Rendezvous).unwrap();
+        assert!(why.contains("PID namespace"), "{why}");
+        line.meet();
+    };
+    let containers = [(); 2].map(|()| {
+        Process::fork(|line| {
+            use CloneFlags as New;
+            unshare(New::CLONE_NEWPID | New::CLONE_NEWIPC | New::CLONE_NEWNET | New::CLONE_NEWNS)
+                .unwrap();
+            mount(Some("shm"), "/dev/shm", Some("tmpfs"), MsFlags::empty(), Some("size=4k"))
+                .unwrap();
+            Process::fork(|_| run(line)).join();
+        })
+    });
+    let addresses = containers.each_ref().map(|it| it.line.hear());
+    containers.iter().zip(addresses.iter().rev()).for_each(|(it, other)| it.line.say(other));
+    containers.iter().for_each(|it| _ = it.line.hear());
+    containers.iter().for_each(|it| it.line.say(b""));
+    containers.into_iter().for_each(Process::join);
+    std::fs::remove_dir(&directory).unwrap();
+}
+
+/// The refusal is the one that a container's seccomp profile gives.
+fn long_messages_flow_where_reading_a_process_is_denied(transport: &'static str) {
+    filter_calls(libc::SYS_process_vm_readv, None, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32);
+    let me = worker(transport);
+    let (process, address) = peer_with(
+        &me,
+        || worker(transport),
+        |parent, line| {
+            exchange(parent);
+            line.hear();
+        },
+    );
+    let peer = me.endpoint(&address).unwrap();
+    exchange(&peer);
+    let why = peer.path(LONG, Host, Host).unwrap().fallback.unwrap().to_string();
+    assert!(why.contains("seccomp") && why.contains("ptrace_scope"), "{why}");
+    process.line.say(b"");
+    process.join();
+}

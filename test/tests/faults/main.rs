@@ -1,0 +1,66 @@
+//! Faults, floods, strangers and containers, on processes, sockets and namespaces that each case makes.
+//!
+//! Every trial runs in a process of its own. Settings are the defaults, but for the choice of transport
+//! and, in the quick form, a shorter time limit for the network. `UCR_TEST_FULL=1` runs the long forms.
+
+mod closing;
+mod containers;
+mod guest;
+mod load;
+mod networks;
+mod peers;
+mod process;
+mod rig;
+mod shortage;
+mod soak;
+mod strangers;
+
+use std::process::ExitCode;
+
+use libtest_mimic::{Arguments, Completion, Trial};
+
+use crate::process::Process;
+
+/// A name, the transports to try it on, and a body that takes the one to use.
+type Case = (&'static str, &'static [&'static str], fn(&'static str));
+
+const SHM: &[&str] = &["sm"];
+const TCP: &[&str] = &["tcp"];
+const BOTH: &[&str] = &["sm", "tcp"];
+const ALL: &[&str] = &["all"];
+
+/// Lists a module's cases, each with its transports.
+macro_rules! cases {
+    ($($case:ident: $transports:ident;)+) => {
+        pub const CASES: &[crate::Case] =
+            &[$((concat!(module_path!(), "::", stringify!($case)), crate::$transports, $case)),+];
+    };
+}
+use cases;
+
+fn main() -> ExitCode {
+    let modules = [
+        peers::CASES,
+        closing::CASES,
+        networks::CASES,
+        load::CASES,
+        shortage::CASES,
+        strangers::CASES,
+        guest::CASES,
+        containers::CASES,
+        soak::CASES,
+    ];
+    let mut trials = Vec::new();
+    for &(name, transports, run) in modules.into_iter().flatten() {
+        for &transport in transports {
+            let name = format!("{}/{transport}", name.replace("::", "/"));
+            trials.push(Trial::ignorable_test(name, move || {
+                let skipped = Process::fork(|_| run(transport)).verdict()?;
+                Ok(skipped.map_or(Completion::Completed, Completion::ignored_with))
+            }));
+        }
+    }
+    // Only a process with one thread can fork at will.
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

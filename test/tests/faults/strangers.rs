@@ -1,0 +1,208 @@
+//! Callers that are no peers, and a peer that writes nonsense.
+
+use std::io::{ErrorKind::WouldBlock, IoSlice, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::AsRawFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{self, UnixStream};
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use ucp::{Endpoint, ErrorKind, Tags};
+use ucr_test::Random;
+
+use crate::process::{Line, Usage, skip};
+use crate::rig::*;
+
+crate::cases! {
+    each_kind_of_stranger_loses_its_own_connection: TCP;
+    a_thousand_strangers_do_not_keep_a_peer_out: TCP;
+    clients_wait_in_the_kernel_while_the_server_is_away: TCP;
+    a_stranger_cannot_leave_descriptors_behind: SHM;
+    a_peer_that_scribbles_on_the_ring_is_cut_off: SHM;
+}
+
+const GREETING: &[u8] = b"UCH\x01";
+
+fn call(place: SocketAddr, words: &[u8]) -> TcpStream {
+    let mut socket = TcpStream::connect(place).unwrap();
+    socket.write_all(words).unwrap();
+    socket
+}
+
+#[track_caller]
+fn expect_hang_up(mut socket: TcpStream, within: u64, who: &str) {
+    socket.set_read_timeout(Some(Duration::from_secs(within))).unwrap();
+    let read = socket.read_to_end(&mut Vec::new());
+    assert!(!read.is_err_and(|error| error.kind() == WouldBlock), "{who} was kept for {within} s");
+}
+
+/// All that a real peer sends to connect to `server` and deliver a message with tag 1.
+fn eavesdrop(server: &ucp::Worker) -> Vec<u8> {
+    let (relay, client) = (TcpListener::bind("127.0.0.1:0").unwrap(), worker("tcp"));
+    let peer = client.endpoint(&moved_to(server.address(), relay.local_addr().unwrap())).unwrap();
+    let _send = peer.send(1, "once").start();
+    let mut ends = [relay.accept().unwrap().0, call(socket_of(server.address()), b"")];
+    let mut said = [Vec::new(), Vec::new()];
+    ends.iter().for_each(|end| end.set_nonblocking(true).unwrap());
+    until(&client, || {
+        for side in 0..2 {
+            let start = said[side].len();
+            let _ = ends[side].read_to_end(&mut said[side]);
+            ends[1 - side].write_all(&said[side][start..]).unwrap();
+        }
+        server.claim(1).now().unwrap().is_some()
+    });
+    assert!(said[0].starts_with(GREETING));
+    said[0].clone()
+}
+
+/// What each kind says. Only the silent one has to be waited for.
+fn strangers(server: &ucp::Worker) -> [(&'static str, Vec<u8>); 5] {
+    [
+        ("another protocol", b"GET / HTTP/1.1\r\n\r\n".to_vec()),
+        ("no secret", [GREETING, &pattern(1, 1100)].concat()),
+        ("a replay", eavesdrop(server)),
+        ("a huge length", [GREETING, &[0xff; 1100]].concat()),
+        ("silence", Vec::new()),
+    ]
+}
+
+fn each_kind_of_stranger_loses_its_own_connection(transport: &'static str) {
+    let me = worker(transport);
+    let (_process, peer) = bystander(&me, transport);
+    let listener = me.listen("127.0.0.1:0").unwrap();
+    let kinds = strangers(&me);
+    let calls = kinds.each_ref().map(|(_, words)| call(socket_of(me.address()), words));
+    let knocks = [0, 3, 4].map(|kind| (kind, call(listener.address(), &kinds[kind].1)));
+    for (kind, socket) in calls.into_iter().enumerate().chain(knocks) {
+        expect_hang_up(socket, if kinds[kind].1.is_empty() { 10 } else { 3 }, kinds[kind].0);
+    }
+    converse(&peer);
+    assert!(
+        me.claim(Tags::ANY).now().unwrap().is_none() && listener.next().now().unwrap().is_none()
+    );
+}
+
+fn allow_descriptors(count: u64) {
+    let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, count, hard)
+        .unwrap_or_else(|_| skip(format!("it needs `ulimit -n {count}`")));
+}
+
+fn a_thousand_strangers_do_not_keep_a_peer_out(transport: &'static str) {
+    allow_descriptors(2000);
+    let me = worker(transport);
+    let (server, address) = peer_with(
+        &me,
+        || worker(transport),
+        |parent, line| {
+            line.say(&strangers(parent.worker())[2].1);
+            parent.worker().receive(2, ()).wait().unwrap();
+            echo(parent);
+        },
+    );
+    let (replay, before) = (server.line.hear(), Usage::of(server.pid));
+    // Most say nothing, or stop half-way, as those hold their places longest.
+    let words = [&[][..], &[], GREETING, &replay[..replay.len() / 2], b"GET /\r\n", &replay];
+    let _crowd: Vec<_> = (0..1000).map(|it| call(socket_of(&address), words[it % 6])).collect();
+    let (peer, start, mut most) = (me.endpoint(&address).unwrap(), Instant::now(), before);
+    let mut send = peer.send_synchronous(2, ()).start();
+    until(&me, || {
+        let now = Usage::of(server.pid);
+        most.descriptors = most.descriptors.max(now.descriptors);
+        most.memory = most.memory.max(now.memory);
+        send.is_done()
+    });
+    eprintln!(
+        "the peer got in after {:.1?}; the server went from {before:?} to {most:?}",
+        start.elapsed()
+    );
+    send.wait().unwrap();
+    assert!(start.elapsed() < Duration::from_secs(10));
+    assert!(most.descriptors < before.descriptors + 140 && most.memory < before.memory + (2 << 20));
+    converse(&peer);
+}
+
+fn clients_wait_in_the_kernel_while_the_server_is_away(transport: &'static str) {
+    const CLIENTS: usize = 400;
+    let me = worker(transport);
+    let (server, _) = peer_with(
+        &me,
+        || worker(transport),
+        |parent, line| {
+            let listener = parent.worker().listen("127.0.0.1:0").unwrap();
+            line.say(listener.address().to_string().as_bytes());
+            line.hear();
+            let accept = |_| parent.worker().accept(listener.next().wait().unwrap()).unwrap();
+            let clients: Vec<_> = (0..CLIENTS).map(accept).collect();
+            clients.iter().for_each(|client| _ = client.receive(1, ()).wait().unwrap());
+        },
+    );
+    let (place, before) = (String::from_utf8(server.line.hear()).unwrap(), Usage::of(server.pid));
+    let clients: Vec<_> = (0..CLIENTS).map(|_| me.connect(&place, b"").unwrap()).collect();
+    let held = || Usage::of(server.pid).descriptors - before.descriptors;
+    until(&me, || held() >= 128);
+    me.claim(1).wait_for(Duration::from_millis(300)).unwrap_err();
+    assert!(held() <= 260, "the server holds {} clients", held());
+    server.line.say(b"");
+    clients.iter().for_each(|client| client.send(1, ()).wait().unwrap());
+    server.join();
+}
+
+fn a_stranger_cannot_leave_descriptors_behind(transport: &'static str) {
+    let me = worker(transport);
+    let (name, before) = (format!("ucr-{:016x}", me.address().id()), Usage::here().descriptors);
+    for count in [1, 2, 3, 50] {
+        let place = net::SocketAddr::from_abstract_name(&name).unwrap();
+        let (mut socket, gifts) = (UnixStream::connect_addr(&place).unwrap(), vec![2; count]);
+        let (words, gifts) = ([IoSlice::new(b"gifts")], [ControlMessage::ScmRights(&gifts)]);
+        sendmsg::<()>(socket.as_raw_fd(), &words, &gifts, MsgFlags::empty(), None).unwrap();
+        let _ = socket.read_to_end(&mut Vec::new());
+    }
+    until(&me, || Usage::here().descriptors == before);
+}
+
+/// Writes random words all over both rings of the process's one connection, for ever.
+fn scribble(seed: u64) -> ! {
+    let (maps, mut random) =
+        (std::fs::read_to_string("/proc/self/maps").unwrap(), Random::new(seed));
+    let range = |line: &str| {
+        let mut ends = line.split(['-', ' ']).map(|end| usize::from_str_radix(end, 16).unwrap());
+        (ends.next().unwrap(), ends.next().unwrap())
+    };
+    let rings: Vec<_> = maps.lines().filter(|line| line.contains("ucr-ring")).map(range).collect();
+    // The first rounds spare one ring each, so that both ends' checks are reached.
+    let rings = [&rings[..1], &rings[1..], &rings][seed as usize % 3];
+    loop {
+        for &(start, end) in rings {
+            let reach = (end - start).min(1 << (8 + random.up_to(14)));
+            let word = std::ptr::with_exposed_provenance_mut::<u32>(
+                start + 4 * random.up_to(reach / 4 - 1),
+            );
+            // SAFETY: the word lies in a mapping that nothing in this process uses any more.
+            unsafe { word.write_volatile(random.word() as u32) };
+        }
+    }
+}
+
+fn a_peer_that_scribbles_on_the_ring_is_cut_off(transport: &'static str) {
+    let me = worker_with(transport, &[("UCX_LOG_LEVEL", "error")]);
+    let (_process, other) = bystander(&me, transport);
+    for seed in 0..by_form(12, 300) {
+        let go_mad = |parent: &Endpoint, _: &Line| {
+            parent.send_synchronous(1, ()).wait().unwrap();
+            scribble(seed);
+        };
+        let (process, address) = peer_with(&me, || worker_with(transport, &[UNSERVED]), go_mad);
+        let peer = me.endpoint(&address).unwrap();
+        peer.receive(1, ()).wait().unwrap();
+        let sends: Vec<_> = (0..300).map(|tag| peer.send(tag, pattern(tag, 8)).start()).collect();
+        until(&me, || peer.failure().is_some());
+        assert_eq!(peer.failure().unwrap().kind(), ErrorKind::Protocol, "{:?}", peer.failure());
+        sends.into_iter().for_each(|send| drop(send.wait()));
+        process.kill();
+        converse(&other);
+    }
+}
