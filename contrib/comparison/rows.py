@@ -11,6 +11,7 @@ UNITS = {"": 1, "kb": 1000, "mb": 1000_000, "k": KIB, "kib": KIB, "m": MIB, "mib
 LARGEST = 1024 * MIB
 
 PATHS = {"shm": "shm", "tcp": "TCP", "gpu": "GPU to GPU", "gputcp": "GPU over TCP", "api": "API"}
+PATHS["apitcp"] = "API over TCP"
 PATTERNS = {
     "pingpong": "{} ping-pong",
     "stream": "{} stream",
@@ -23,7 +24,19 @@ PATTERNS = {
     "multi": "shm {} rate, thread-safe worker (`-M multi`)",
 }
 COLLECTIVES = ("allreduce", "alltoall")
-PERFTEST = ("single", "multi")
+# ucx_perftest's test for each pattern of the api paths.
+PERFTEST = {"single": "tag_bw", "multi": "tag_bw"}
+for pattern, test, title in [
+    ("putlat", "ucp_put_lat", "put latency"),
+    ("put", "ucp_put_bw", "puts"),
+    ("get", "ucp_get", "gets"),
+    ("add", "ucp_add", "atomic adds"),
+    ("fadd", "ucp_fadd", "fetch-and-add"),
+    ("amlat", "ucp_am_lat", "active message latency"),
+    ("am", "ucp_am_bw", "active messages"),
+]:
+    PERFTEST[pattern], PATTERNS[pattern] = test, f"{{}} {title} (`{test}`)"
+FLOWS = ("stream", "touch", "single", "multi", "put", "get", "add", "am")
 
 
 @dataclass(frozen=True)
@@ -51,13 +64,13 @@ class Row:
 
     @property
     def title(self) -> str:
-        pattern = "{} rate, window 64" if self.is_rate and self.path != "api" else None
+        pattern = "{} rate, window 64" if self.is_rate and self.pattern == "stream" else None
         case = (pattern or PATTERNS[self.pattern]).format(size_text(self.size))
         return f"{PATHS[self.path]}, {case}"
 
     @property
     def is_rate(self) -> bool:
-        return self.path == "api" or (self.pattern == "stream" and self.size < KIB)
+        return self.pattern in FLOWS and self.size < KIB
 
     @property
     def memory(self) -> str:
@@ -65,7 +78,7 @@ class Row:
 
     @property
     def program(self) -> str:
-        if self.path == "api":
+        if self.pattern in PERFTEST:
             return "ucx_perftest"
         if self.memory == "gpu":
             return "ucp"
@@ -94,7 +107,7 @@ class Row:
         """The time of one message, in the unit that is usual for this row."""
         if self.is_rate:
             return f"{digits(1e-6 / seconds)} M/s"
-        if self.pattern in ("stream", "touch"):
+        if self.pattern in FLOWS:
             return f"{digits(self.size / seconds / 1e9)} GB/s"
         return f"{digits(seconds * 1e6)} µs"
 
@@ -116,8 +129,8 @@ def parse(name: str) -> Row | None:
     if not match or match[1] not in PATHS or match[2] not in PATTERNS or match[4] not in UNITS:
         return None
     row = Row(match[1], match[2], int(match[3]) * UNITS[match[4]])
-    if (row.path == "api") != (row.pattern in PERFTEST):
-        raise ValueError(f"{name}: the api path has the patterns single and multi, and only those")
+    if row.path.startswith("api") != (row.pattern in PERFTEST):
+        raise ValueError(f"{name}: the api paths, and only they, have {', '.join(PERFTEST)}")
     if row.pattern in COLLECTIVES and (row.memory == "gpu" or row.size % 8):
         raise ValueError(f"{name}: collectives run on host memory, in multiples of 8 bytes")
     if row.size > (largest := 64 * KIB if row.pattern == "reverse" else LARGEST):
@@ -155,7 +168,13 @@ APPLICATION = {
     for pattern in ("touch", "halo", *COLLECTIVES)
     for size in (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB)
 }
-TARGETS.update(APPLICATION)
+OPERATIONS = {
+    Row(path, pattern, size): (None, 1.0)
+    for path in ("api", "apitcp")
+    for pattern, size in [(name, 8) for name in list(PERFTEST)[2:]]
+    + [(name, MIB) for name in ("put", "get", "am")]
+}
+TARGETS |= APPLICATION | OPERATIONS
 
 SWEEP_SIZES = [0, 1, 8, 33, 64, 100, 256, 777, 2 * KIB, 4 * KIB + 1, 8 * KIB, 8 * KIB + 1, 12_345]
 SWEEP_SIZES += [16 * KIB, 32 * KIB + 1, 64 * KIB, 100_000, 256 * KIB, 500_001, MIB, 4 * MIB - 1]
@@ -167,6 +186,7 @@ SWEEP = [
     for size in SWEEP_SIZES
 ]
 GROUPS = {"host": HOST, "gpu": GPU, "application": list(APPLICATION)}
+GROUPS["operations"] = list(OPERATIONS)
 
 
 def choose(words: list[str], sweep: bool) -> list[Row]:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .rows import Row
+from .rows import PERFTEST, Row
 
 # For each row, the samples of each library and floor, one a round.
 Samples = dict[Row, dict[str, list[float]]]
@@ -116,11 +116,15 @@ class Runner:
     def time_perftest(self, library: str, row: Row) -> float:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        count = max(100, int(self.seconds * 2e7 / (1 + row.size / 256)))
+        # About what a message takes, which only sets the length of the run.
+        short = 4e-6 if row.path.endswith("tcp") else 2e-7 if "lat" in row.pattern else 5e-8
+        count = max(100, int(self.seconds / (short + row.size / 5e9)))
+        threads = "multi" if row.pattern == "multi" else "single"
         base = [*self.on_library(library, row.path), str(self.ucx / "bin/ucx_perftest")]
         server = [*base, "-p", str(port), "-c", str(cores()[1])]
-        client = [*base, "127.0.0.1", "-p", str(port), "-c", str(cores()[0]), "-t", "tag_bw"]
-        client += ["-s", str(row.size), "-n", str(count), "-M", row.pattern, "-f", "-v"]
+        client = [*base, "127.0.0.1", "-p", str(port), "-c", str(cores()[0]), "-M", threads]
+        client += ["-t", PERFTEST[row.pattern], "-s", str(row.size), "-n", str(count)]
+        client += ["-w", str(count // 10), "-f", "-v"]
         with started(self.announce(server)) as serving:
             deadline = time.monotonic() + 30
             while f":{port:04X} 00000000:0000 0A" not in Path("/proc/net/tcp").read_text():
@@ -131,6 +135,7 @@ class Runner:
             with started(self.announce(client)) as sending:
                 table = output_of(sending, client, 120)
             output_of(serving, server, 30)
+        # The last column counts both directions of a latency test.
         return 1 / float(table.split(",")[-1])
 
     def time_rows(self, library: str, rows: list[Row]) -> list[float]:

@@ -15,13 +15,17 @@ if selected ucx-headers; then
     fi
 fi
 
+# The stand-in driver lets the examples that need a GPU run too.
+build_stand_in() { test/fake-cuda/build checked >"$work/stand-in"; }
 built=false
 for example in ucp/examples/*.rs; do
     example=$(basename "$example" .rs)
     selected "example/$example" || continue
     $built || prepare examples cargo build "${workspace[@]}" --examples
+    $built || prepare stand-in build_stand_in
     built=true
-    limit=60 check "example/$example" "$target/checked/examples/$example"
+    limit=60 check "example/$example" \
+        env LD_LIBRARY_PATH="$(<"$work/stand-in")" "$target/checked/examples/$example"
 done
 
 # A target folder of its own, or the flag would rebuild everything else on each run.

@@ -11,7 +11,7 @@ use ucs::log;
 use ucs::slab::Key;
 
 use crate::data::Data;
-use crate::engine::inbox::{Body, Labelled, Message};
+use crate::engine::inbox::{Body, Message};
 use crate::engine::request::Then;
 use crate::engine::{Engine, Event, PeerId};
 
@@ -75,12 +75,14 @@ pub fn word(id: u16, flags: ActiveFlags) -> u64 {
 }
 
 impl Engine {
-    pub fn active_arrived(&mut self, Labelled { word, prefix, message, .. }: Labelled) {
+    #[inline(always)]
+    pub fn active_arrived(&mut self, word: u64, header: Vec<u8>, message: Message) {
         self.peers[message.peer.0].uses += 1;
-        self.due.push_back(Event::Active(Box::new(Arrival { word, header: prefix, message })));
+        self.due.push_back(Event::Active(Arrival { word, header, message }));
     }
 
     /// Prepares a message for its handler, after which its peer must be [unused](Engine::unuse).
+    #[inline(always)]
     pub fn deliver(&mut self, mut arrival: Arrival) -> Option<(Handler, ActiveMessage)> {
         let (id, peer) = (arrival.word as u16, arrival.message.peer);
         let flags = ActiveFlags::from_bits_truncate((arrival.word >> 16) as u16);
@@ -137,9 +139,6 @@ impl Engine {
             (None, None) => {}
         }
         // They are older than any of this peer's that are due already.
-        arrivals
-            .into_iter()
-            .rev()
-            .for_each(|arrival| self.due.push_front(Event::Active(Box::new(arrival))));
+        arrivals.into_iter().rev().for_each(|arrival| self.due.push_front(Event::Active(arrival)));
     }
 }

@@ -69,3 +69,7 @@ pub use worker::Worker;
 #[cfg(all(doctest, feature = "tokio"))]
 #[doc = include_str!("../../docs/rust.md")]
 struct Guide;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../README.md")]
+struct Readme;

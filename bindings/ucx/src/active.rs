@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use rustc_hash::FxHashMap;
-use ucp::raw::{ActiveFlags, ActiveMessage, Entered, Handler, Message, Payload, Started};
+use ucp::raw::{ActiveFlags, ActiveMessage, Entered, Handler, Message, Payload, Sent, Started};
 use ucs::{Result, error};
 
 use crate::abi::*;
-use crate::call::{Counted, Older, Params, Plain, start};
+use crate::call::{Counted, Older, Params, Plain, apart, start, when_left};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary, report, required};
@@ -59,6 +59,7 @@ impl Loans {
 }
 
 /// Moves `bytes` to a multiple of `alignment` if they are not at one, and gives their offset.
+#[inline(always)]
 fn align(bytes: Vec<u8>, alignment: usize) -> (Vec<u8>, usize) {
     if bytes.as_ptr().addr() & (alignment - 1) == 0 {
         return (bytes, 0);
@@ -174,19 +175,30 @@ unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     params: Params<'_>,
 ) -> StatusPtr {
-    start::<Plain>(endpoint.worker(), params, |entered, call| {
-        let mut flags = ActiveFlags::empty();
-        flags.set(ActiveFlags::REPLY, params.has_flag(UCP_AM_SEND_FLAG_REPLY));
-        flags.set(ActiveFlags::WHOLE, params.has_flag(UCP_AM_SEND_FLAG_EAGER));
-        flags.set(ActiveFlags::RENDEZVOUS, params.has_flag(UCP_AM_SEND_FLAG_RNDV));
-        // SAFETY: the caller passes the header, and lends the buffer.
-        unsafe {
-            let header =
-                if header_len > 0 { slice::from_raw_parts(header, header_len) } else { &[] };
-            let (id, data) = (checked_id(id)?, params.data(buffer, count, Direction::Send)?);
-            Ok(entered.send_active(endpoint.peer, id, flags, header, data, call.if_pending()))
+    let (worker, mut flags) = (endpoint.worker(), ActiveFlags::empty());
+    flags.set(ActiveFlags::REPLY, params.has_flag(UCP_AM_SEND_FLAG_REPLY));
+    flags.set(ActiveFlags::WHOLE, params.has_flag(UCP_AM_SEND_FLAG_EAGER));
+    flags.set(ActiveFlags::RENDEZVOUS, params.has_flag(UCP_AM_SEND_FLAG_RNDV));
+    // SAFETY: the caller passes the header, and lends the buffer.
+    unsafe {
+        let header = if header_len > 0 { slice::from_raw_parts(header, header_len) } else { &[] };
+        if let Ok(id) = id.try_into()
+            && let Some((entered, span)) =
+                params.common(worker, (buffer, count), UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+        {
+            match entered.try_send_active(endpoint.peer, (id, flags), header, span) {
+                Sent::Left => return StatusPtr::DONE,
+                Sent::Held(_) => return when_left(endpoint, params),
+                Sent::Full => {}
+            }
         }
-    })
+        apart(move || {
+            start::<Plain>(worker, params, |entered, call| {
+                let (id, data) = (checked_id(id)?, params.data(buffer, count, Direction::Send)?);
+                Ok(entered.send_active(endpoint.peer, id, flags, header, data, call.if_pending()))
+            })
+        })
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -9,7 +9,7 @@ use ucp::raw::{Atomic, AtomicOp, Data, Started, Width};
 use ucs::{MemoryKind, Result, Span, error};
 
 use crate::abi::*;
-use crate::call::{Older, Params, Plain, block, start};
+use crate::call::{Older, Params, Plain, apart, block, start};
 use crate::datatype::element_size;
 use crate::endpoint::Endpoint;
 use crate::memory::{Key, usable};
@@ -79,12 +79,20 @@ unsafe fn read_operand(worker: &Worker, at: Pointer, width: Width) -> Result<u64
         return Err(error!(Unsupported, "an atomic's operands must not be in GPU memory"));
     }
     // SAFETY: passed on to the caller.
-    Ok(unsafe {
+    Ok(unsafe { read_word(at, width) })
+}
+
+/// # Safety
+/// `at` points to a word of that width in host memory.
+#[inline(always)]
+unsafe fn read_word(at: Pointer, width: Width) -> u64 {
+    // SAFETY: passed on to the caller.
+    unsafe {
         match width {
             Width::U32 => at.cast::<u32>().read_unaligned().into(),
             Width::U64 => at.cast::<u64>().read_unaligned(),
         }
-    })
+    }
 }
 
 /// Starts the atomic that `describe` gives. To compare and swap, its value is the one to compare
@@ -128,14 +136,53 @@ unsafe extern "C" fn ucp_atomic_op_nbx(
     key: Option<&Key>,
     params: Params<'_>,
 ) -> StatusPtr {
+    let target = (endpoint, address, key);
     // SAFETY: the caller passes the operand, and lends the reply buffer.
     unsafe {
-        apply((endpoint, address, key), params.reply_buffer(), params, || {
-            let size = params.datatype().and_then(element_size).filter(|_| count == 1);
-            let width = width_of(size.unwrap_or(0))?;
-            Ok((operation(code)?, width, read_operand(endpoint.worker(), buffer, width)?))
+        if count == 1 && try_apply(target, code, buffer, params).is_some() {
+            return StatusPtr::DONE;
+        }
+        apart(move || {
+            apply(target, params.reply_buffer(), params, || {
+                let size = params.datatype().and_then(element_size).filter(|_| count == 1);
+                let width = width_of(size.unwrap_or(0))?;
+                Ok((operation(code)?, width, read_operand(endpoint.worker(), buffer, width)?))
+            })
         })
     }
+}
+
+/// Does an atomic with one operand, if the peer's memory is mapped and all else is as usual.
+///
+/// # Safety
+/// `operand`, and the reply buffer if there is one, hold one element of the datatype.
+#[inline(always)]
+unsafe fn try_apply(
+    (endpoint, address, key): (&Endpoint, u64, Option<&Key>),
+    code: c_uint,
+    operand: Pointer,
+    params: Params<'_>,
+) -> Option<()> {
+    let (worker, key) = (endpoint.worker(), key?.usable()?);
+    let (entered, word) = params.common(worker, (operand, 1), UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+    let (op, width) = (operation(code).ok()?, width_of(word.len).ok()?);
+    let reply = params.reply_buffer().map(|reply| Span::new(reply, word.len));
+    if op == AtomicOp::CompareSwap
+        || reply.is_some_and(|it| worker.has_device && !entered.is_host(it))
+    {
+        return None;
+    }
+    // SAFETY: passed on to the caller, and both are host memory.
+    unsafe {
+        let atomic = Atomic { op, width, operand: read_word(operand, width), compare: 0 };
+        let old = entered.try_atomic(endpoint.peer, key, address, atomic)?;
+        match (reply, width) {
+            (None, _) => {}
+            (Some(reply), Width::U32) => reply.address.cast::<u32>().write_unaligned(old as u32),
+            (Some(reply), Width::U64) => reply.address.cast::<u64>().write_unaligned(old),
+        }
+    }
+    Some(())
 }
 
 #[unsafe(no_mangle)]

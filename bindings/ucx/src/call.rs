@@ -3,6 +3,9 @@
 //! An operation that is over at once returns its status and takes no request. One that is not gets a
 //! request whose callback runs in later progress. With `NO_IMM_CMPL` the first kind gets a request
 //! too, and its callback runs inside the call.
+//!
+//! Each short operation first tries its [common case](Params::common). That runs outside a [`boundary`],
+//! which would cost a fifth of its time: it only moves numbers and bytes, and has no failure to report.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -14,6 +17,7 @@ use ucs::{MemoryKind, Result, Span, error};
 
 use crate::abi::*;
 use crate::datatype::{BYTES, Direction, describe, element_size};
+use crate::endpoint::Endpoint;
 use crate::request::{Handle, Request, ucp_request_check_status};
 use crate::status::{Returned, StatusPtr, boundary, report};
 use crate::worker::Worker;
@@ -344,6 +348,20 @@ pub fn start<R: Report>(
             })
         },
     )
+}
+
+/// Keeps the general case of an operation from weighing on the common one's registers and stack.
+#[inline(never)]
+pub fn apart(general: impl FnOnce() -> StatusPtr) -> StatusPtr {
+    general()
+}
+
+/// The answer for a message that its channel holds. The worker's lock has been held since it was sent.
+#[inline(never)]
+pub fn when_left(endpoint: &Endpoint, params: Params<'_>) -> StatusPtr {
+    start::<Plain>(endpoint.worker(), params, |entered, call| {
+        Ok(entered.when_left(endpoint.peer, call.if_pending()))
+    })
 }
 
 /// Runs an operation to its end, progressing the worker.

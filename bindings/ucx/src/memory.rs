@@ -27,9 +27,13 @@ pub struct Key {
 /// The key behind a caller's handle.
 #[inline(always)]
 pub fn usable(key: Option<&Key>) -> Result<&RemoteKey> {
-    match key {
-        Some(Key { inner: Ok(key), .. }) => Ok(key),
-        _ => Err(unusable(key)),
+    key.and_then(Key::usable).ok_or_else(|| unusable(key))
+}
+
+impl Key {
+    #[inline(always)]
+    pub fn usable(&self) -> Option<&RemoteKey> {
+        self.inner.as_ref().ok()
     }
 }
 

@@ -6,7 +6,7 @@ use ucp::raw::{Completion, Data, Entered, Remote, Started};
 use ucs::{Result, Span};
 
 use crate::abi::*;
-use crate::call::{Older, Params, Plain, block, implicit, start};
+use crate::call::{Older, Params, Plain, apart, block, implicit, start};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::memory::{Key, usable};
@@ -22,6 +22,30 @@ struct Target<'a> {
 }
 
 impl Target<'_> {
+    /// Puts or gets if the peer's memory is mapped and all else is as usual. Returns whether it did.
+    ///
+    /// # Safety
+    /// `buffer` holds `count` elements of the datatype.
+    #[inline(always)]
+    unsafe fn try_access(
+        self,
+        direction: Direction,
+        buffer: (Pointer, usize),
+        params: Params<'_>,
+    ) -> bool {
+        let Self { endpoint, address, key } = self;
+        let Some(key) = key.and_then(Key::usable) else { return false };
+        let common = params.common(endpoint.worker(), buffer, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+        let Some((entered, span)) = common else { return false };
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match direction {
+                Direction::Send => entered.try_put(endpoint.peer, key, address, span),
+                Direction::Receive => entered.try_get(endpoint.peer, key, address, span),
+            }
+        }
+    }
+
     /// Puts or gets. No bytes need no key: an MPI has none for an empty window.
     ///
     /// # Safety
@@ -62,16 +86,18 @@ macro_rules! forms {
             params: Params<'_>,
         ) -> StatusPtr {
             let target = Target { endpoint, address, key };
-            start::<Plain>(
-                endpoint.worker(),
-                params,
-                #[inline(always)]
-                // SAFETY: the buffer is lent until the request completes.
-                |entered, call| unsafe {
-                    let data = params.data(buffer, count, $direction)?;
-                    target.access(entered, $direction, data, call.if_pending())
-                },
-            )
+            // SAFETY: the buffer is lent until the request completes.
+            unsafe {
+                if target.try_access($direction, (buffer, count), params) {
+                    return StatusPtr::DONE;
+                }
+                apart(move || {
+                    start::<Plain>(endpoint.worker(), params, |entered, call| {
+                        let data = params.data(buffer, count, $direction)?;
+                        target.access(entered, $direction, data, call.if_pending())
+                    })
+                })
+            }
         }
 
         #[unsafe(no_mangle)]
@@ -96,11 +122,14 @@ macro_rules! forms {
             key: Option<&Key>,
         ) -> Status {
             let target = Target { endpoint, address, key };
-            let data = Data::contiguous(Span::new(buffer, len));
             // SAFETY: the buffer is lent until a flush.
-            implicit(|| unsafe {
-                target.access(&endpoint.worker().enter(), $direction, data, || None)
-            })
+            unsafe {
+                if target.try_access($direction, (buffer, len), Older::new().params()) {
+                    return UCS_OK;
+                }
+                let data = Data::contiguous(Span::new(buffer, len));
+                implicit(|| target.access(&endpoint.worker().enter(), $direction, data, || None))
+            }
         }
 
         #[unsafe(no_mangle)]

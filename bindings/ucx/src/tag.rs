@@ -1,14 +1,11 @@
 //! Tagged messages.
-//!
-//! The common send and receive run outside a [`boundary`], which would cost a fifth of their time.
-//! They only move numbers between the worker's own tables, and have no failure to report.
 
 use std::ffi::c_int;
 
 use ucp::raw::{Match, Message, Probed, Sent, Started};
 
 use crate::abi::*;
-use crate::call::{Call, Older, Params, Plain, Tagged, start};
+use crate::call::{Call, Older, Params, Plain, Tagged, start, when_left};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary};
@@ -64,13 +61,6 @@ unsafe extern "C" fn ucp_tag_send_nbx(
         }
         send(endpoint, buffer, count, tag, params, false)
     }
-}
-
-#[inline(never)]
-fn when_left(endpoint: &Endpoint, params: Params<'_>) -> StatusPtr {
-    start::<Plain>(endpoint.worker(), params, |entered, call| {
-        Ok(entered.when_left(endpoint.peer, call.if_pending()))
-    })
 }
 
 #[unsafe(no_mangle)]

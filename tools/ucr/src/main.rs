@@ -8,7 +8,7 @@ mod survey;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use ucs::{OsContext, Result};
 
 /// Unified Communication in Rust: messages and remote memory for host and GPU buffers
@@ -22,6 +22,10 @@ enum Command {
     Info(info::Options),
     Perf(perf::Options),
     Run(run::Options),
+    /// Print a script that completes this command's words in a shell
+    Completions {
+        shell: clap_complete::Shell,
+    },
     /// What `ucr perf` starts as its peer
     #[command(hide = true)]
     Peer {
@@ -37,6 +41,11 @@ fn main() -> ExitCode {
         Command::Info(options) => info::show(&options).map(|()| ExitCode::SUCCESS),
         Command::Perf(options) => perf::measure(&options).map(|()| ExitCode::SUCCESS),
         Command::Run(options) => run::job(&options),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "ucr", &mut script);
+            print(String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
+        }
         Command::Peer { processor } => perf::serve_parent(processor),
         Command::Rank(options) => run::rank(&options),
     };

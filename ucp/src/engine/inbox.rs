@@ -144,7 +144,7 @@ impl Engine {
         self.arrivals += 1;
         match labelled.class {
             Class::Tag => self.tag_arrived(labelled.word, labelled.message),
-            Class::Active => self.active_arrived(labelled),
+            Class::Active => self.active_arrived(labelled.word, labelled.prefix, labelled.message),
             Class::Stream => self.stream_arrived(labelled.word, labelled.message),
             Class::Put | Class::Reply => return Err(malformed()),
         }

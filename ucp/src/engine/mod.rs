@@ -2,7 +2,7 @@
 //!
 //! The [`Engine`] is only ever touched under the worker's lock, by its owner or by the service
 //! thread. It runs no application code but `Pack`, and that only for the owner: whatever else the
-//! application must hear of waits in `due`.
+//! application must hear of waits in `received` and `due`.
 
 mod close;
 pub mod credit;
@@ -36,15 +36,17 @@ use crate::wireup::Wiring;
 /// Something for the owner to pass on to the application.
 pub enum Event {
     Completed(Key),
-    /// A tagged receive that went well, and whose request is gone already.
-    Received {
-        completion: Completion,
-        tag: u64,
-        len: usize,
-        source: u64,
-    },
-    Active(Box<Arrival>),
+    Active(Arrival),
     Knock(Key, Box<ConnectionRequest>),
+}
+
+/// A tagged receive that went well, and whose request is gone already.
+#[derive(Clone, Copy)]
+pub struct Received {
+    pub completion: Completion,
+    pub tag: u64,
+    pub len: usize,
+    pub source: u64,
 }
 
 /// What to do at a set time. The numbers are slab keys.
@@ -93,6 +95,7 @@ pub struct Engine {
     pub posted: Posted<Key>,
     pub unexpected: Unexpected<Message>,
     pub due: VecDeque<Event>,
+    pub received: VecDeque<Received>,
     /// The request whose starting call has not returned yet.
     pub starting: Option<Key>,
     /// Whether the lock is the owner's, and not the service thread's.
@@ -154,6 +157,7 @@ impl Engine {
             posted: Posted::default(),
             unexpected: Unexpected::default(),
             due: VecDeque::new(),
+            received: VecDeque::new(),
             starting: None,
             is_owner: true,
             device: context.device.clone(),
@@ -182,6 +186,12 @@ impl Engine {
             wake_event,
             alarm,
         }
+    }
+
+    /// How many things the owner has to pass on.
+    #[inline(always)]
+    pub fn news(&self) -> usize {
+        self.received.len() + self.due.len()
     }
 
     pub fn settings(&self) -> &Settings {

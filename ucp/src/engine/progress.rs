@@ -4,7 +4,6 @@
 //! also looks at the poller and the clock: for new connections, for quiet peers that have rung, and
 //! for timers.
 
-use std::mem::ManuallyDrop;
 use std::time::{Duration, Instant};
 
 use ucs::slab::Key;
@@ -86,9 +85,8 @@ impl Engine {
     #[inline(always)]
     pub fn serve(&mut self, id: PeerId) -> bool {
         let Some(link) = self.link(id) else { return false };
-        // Whoever is handed an error takes it out, so that an idle poll has nothing to drop.
-        let mut received = ManuallyDrop::new(link.channel.receive());
-        if let Ok(None) = *received {
+        let mut received = link.channel.receive();
+        if let Ok(None) = received {
             return (link.moving || link.dirty) && self.move_and_pump(id);
         }
         (link.heard, link.silent_since) = (true, None);

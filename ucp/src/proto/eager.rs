@@ -16,8 +16,9 @@ use crate::wire::{self, Class, Kind, Parts, header, malformed};
 
 /// MPI programs count on sends of up to this size completing before their receive is posted.
 pub const INLINE: usize = 8 * 1024;
-/// Bytes per nanosecond of the extra copy that a message costs if it beats its receive.
-const KEEP_BANDWIDTH: f64 = 10.0;
+/// Nanoseconds for each byte of the extra copy that a message costs if it beats its receive, taking
+/// that to be one message in ten.
+const KEEPING: f64 = 0.01;
 
 pub(super) fn line(
     protocol: Protocol,
@@ -33,7 +34,7 @@ pub(super) fn line(
     let below = threshold.unwrap_or(usize::MAX).min(longest + 1);
     // Where the choice is a rule and not an estimate, keeping the message is not held against it.
     let by_rule = protocol == Protocol::Inline || threshold.is_some();
-    let per_byte = 1.0 / channel.cost.bandwidth + if by_rule { 0.0 } else { 1.0 / KEEP_BANDWIDTH };
+    let per_byte = 1.0 / channel.cost.bandwidth + if by_rule { 0.0 } else { KEEPING };
     Ok(Line {
         transport: channel.name,
         fixed: channel.cost.latency + channel.cost.overhead,
@@ -189,6 +190,18 @@ impl Engine {
             Class::Tag if let Some(id) = self.match_posted(peer, parts.word) => {
                 self.expect(peer, id, len);
                 Inflow::Into(id)
+            }
+            Class::Active if parts.more == 0 => {
+                self.link(peer).ok_or_else(malformed)?.window.hold(cost);
+                let message = Message {
+                    peer,
+                    epoch,
+                    cost: cost as u32,
+                    body: Body::Here(parts.body.to_vec()),
+                };
+                self.arrivals += 1;
+                self.active_arrived(parts.word, parts.prefix.to_vec(), message);
+                return Ok(());
             }
             _ => {
                 self.link(peer).ok_or_else(malformed)?.window.hold(cost);

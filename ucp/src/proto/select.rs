@@ -11,6 +11,9 @@ use uct::Attributes;
 
 use super::{direct, eager, pipelined};
 
+/// Nanoseconds that the two ends spend on an offer's requests, beside its frames.
+const BOOKKEEPING: f64 = 500.0;
+
 /// A way to move a message's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Protocol {
@@ -152,7 +155,8 @@ impl Table {
                 Protocol::Rendezvous => direct::line(lanes, case),
                 Protocol::Pipelined | Protocol::Staged => pipelined::line(protocol, lanes, case),
             };
-            match line {
+            let bookkeeping = if protocol > Protocol::Eager { BOOKKEEPING } else { 0.0 };
+            match line.map(|line| Line { fixed: line.fixed + bookkeeping, ..line }) {
                 Ok(line) if settings.protocols.allows(&[protocol.name()]) => {
                     lines.push((protocol, line))
                 }

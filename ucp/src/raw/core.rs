@@ -15,7 +15,7 @@ use ucs::slab::Key;
 use super::{Completion, Data, Outcome, PeerId, RequestId, Started};
 use crate::Context;
 use crate::engine::request::{Request, State};
-use crate::engine::{Engine, Event};
+use crate::engine::{Engine, Event, Received};
 
 /// Stands for a sleeper that is no thread.
 #[cfg(feature = "tokio")]
@@ -83,6 +83,15 @@ impl Core {
         Some(Entered { core: self, guard: self.lock.lock_biased()? })
     }
 
+    /// The engine, for a holder of the lock that may leave work behind.
+    #[inline(always)]
+    fn changing(&self) -> RefMut<'_, Engine> {
+        if self.sleeper.get() != 0 {
+            self.rouse();
+        }
+        self.engine.borrow_mut()
+    }
+
     #[cold]
     fn rouse(&self) {
         self.sleeper.set(0);
@@ -111,7 +120,7 @@ impl Core {
         let Some(_guard) = self.lock.visit() else { return Visit::Refused };
         let mut engine = self.engine.borrow_mut();
         engine.is_owner = false;
-        let before = (engine.due.len(), engine.arrivals);
+        let before = (engine.news(), engine.arrivals);
         let visit = match engine.progress() {
             true => Visit::Worked,
             false if may_sleep && engine.arm() => Visit::Armed,
@@ -120,7 +129,7 @@ impl Core {
         engine.is_owner = true;
         // The owner may be asleep, or about to be, on news that this visit has taken. If the worker is
         // left unarmed, later visits take the rest.
-        let has_news = before != (engine.due.len(), engine.arrivals)
+        let has_news = before != (engine.news(), engine.arrivals)
             || matches!(visit, Visit::Worked)
             || engine.needs_owner();
         if has_news && !self.signalled.replace(true) {
@@ -149,10 +158,7 @@ impl Entered<'_> {
     /// The engine, for a call that may leave work behind, which a sleeping thread must wake up for.
     #[inline(always)]
     pub(crate) fn engine(&self) -> RefMut<'_, Engine> {
-        if self.core.sleeper.get() != 0 {
-            self.core.rouse();
-        }
-        self.core.engine.borrow_mut()
+        self.core.changing()
     }
 
     /// The engine, for a call that only looks.
@@ -182,7 +188,7 @@ impl Entered<'_> {
             engine.pace.look = true;
         }
         let worked = engine.progress();
-        let due = engine.due.len();
+        let due = engine.news();
         if due == 0 {
             return (worked, !worked && engine.pace.take_yield());
         }
@@ -192,20 +198,15 @@ impl Entered<'_> {
     }
 
     /// Passes on at most `count` events, so that handlers which cause more cannot keep it here.
-    #[inline(never)]
+    #[inline(always)]
     fn dispatch(core: &Core, count: usize) {
-        for _ in 0..count {
+        for left in (1..=count).rev() {
             let mut engine = core.engine.borrow_mut();
-            let Some(&Event::Received { completion, tag, len, source }) = engine.due.front() else {
-                if engine.due.is_empty() {
-                    return;
-                }
+            let Some(Received { completion, tag, len, source }) = engine.received.pop_front()
+            else {
                 drop(engine);
-                core.enter().dispatch_other();
-                continue;
+                return Self::dispatch_due(core, left);
             };
-            // It owns nothing, so there is no need to look at it again.
-            std::mem::forget(engine.due.pop_front());
             drop(engine);
             // SAFETY: the caller that posted the receive asked for this call, and it is made once.
             unsafe {
@@ -215,24 +216,26 @@ impl Entered<'_> {
     }
 
     #[inline(never)]
-    fn dispatch_other(&self) {
-        let mut engine = self.core.engine.borrow_mut();
-        match engine.due.pop_front() {
-            None | Some(Event::Received { .. }) => unreachable!("the caller has looked"),
-            Some(Event::Completed(id)) => Self::notify(engine, id),
-            Some(Event::Active(arrival)) => {
-                let Some((handler, message)) = engine.deliver(*arrival) else { return };
-                drop(engine);
-                let peer = message.peer;
-                handler(message);
-                self.engine().unuse(peer);
-            }
-            Some(Event::Knock(listener, request)) => {
-                let listening = engine.wiring.listeners.get(listener);
-                let handler = listening.and_then(|listening| listening.handler.clone());
-                drop(engine);
-                if let Some(handler) = handler {
-                    handler(*request);
+    fn dispatch_due(core: &Core, count: usize) {
+        for _ in 0..count {
+            let mut engine = core.engine.borrow_mut();
+            match engine.due.pop_front() {
+                None => return,
+                Some(Event::Completed(id)) => Self::notify(engine, id),
+                Some(Event::Active(arrival)) => {
+                    let Some((handler, message)) = engine.deliver(arrival) else { continue };
+                    drop(engine);
+                    let peer = message.peer;
+                    handler(message);
+                    core.changing().unuse(peer);
+                }
+                Some(Event::Knock(listener, request)) => {
+                    let listening = engine.wiring.listeners.get(listener);
+                    let handler = listening.and_then(|listening| listening.handler.clone());
+                    drop(engine);
+                    if let Some(handler) = handler {
+                        handler(*request);
+                    }
                 }
             }
         }
@@ -296,7 +299,7 @@ impl Entered<'_> {
         let core = self.core;
         core.signalled.set(false);
         let mut engine = core.engine.borrow_mut();
-        let armed = !core.signal.take() && engine.arm() && engine.due.is_empty();
+        let armed = !core.signal.take() && engine.arm() && engine.news() == 0;
         core.sleeper.set(if armed { thread_token() } else { 0 });
         armed
     }
@@ -333,7 +336,7 @@ impl Entered<'_> {
         let handlers = std::mem::take(&mut engine.handlers.by_id);
         let listeners = std::mem::take(&mut engine.wiring.listeners);
         engine.shut_down();
-        engine.due.retain(|event| matches!(event, Event::Completed(_) | Event::Received { .. }));
+        engine.due.retain(|event| matches!(event, Event::Completed(_)));
         drop(engine);
         drop((handlers, listeners));
         Self::dispatch(self.core, usize::MAX);

@@ -1,12 +1,18 @@
-//! The common cases of a tagged send and receive, cut down to what they need.
+//! The common cases of the short operations, cut down to what they need. Where one declines, nothing has
+//! happened, and the full operation takes over.
 //!
 //! A store to a shared ring waits for its cache line, and later stores queue up behind it. So these
 //! calls pass only scalars, and build no value that would be moved through memory.
 
+use std::sync::atomic::{Ordering::Release, fence};
+
 use ucs::{MemoryKind, Span};
 use uct::Sent;
 
-use super::{Completion, Data, Entered, PeerId, RequestId, Started};
+use super::{
+    ActiveFlags, Atomic, Completion, Data, Entered, MAX_HEADER, PeerId, RemoteKey, RequestId,
+    Rights, Started,
+};
 use crate::tag::matcher::Selector;
 use crate::wire::Class;
 
@@ -18,8 +24,7 @@ impl Entered<'_> {
         device.as_ref().is_none_or(|device| matches!(device.locate(span), Ok(MemoryKind::Host)))
     }
 
-    /// Sends a tagged message if that takes no request. After `Held`, call [`Entered::when_left`]. After
-    /// `Full` nothing has happened, and the message needs [`Entered::send`].
+    /// Sends a tagged message if that takes no request. After `Held`, call [`Entered::when_left`].
     ///
     /// # Safety
     /// `span` is host memory. See the [module](super#safety).
@@ -27,6 +32,65 @@ impl Entered<'_> {
     pub unsafe fn try_send(&self, peer: PeerId, tag: u64, span: Span) -> Sent {
         // SAFETY: passed on to the caller.
         unsafe { self.engine().send_inline(peer, Class::Tag, tag, &[], span) }
+    }
+
+    /// As [`Entered::try_send`], for an active message.
+    ///
+    /// # Safety
+    /// `span` is host memory. See the [module](super#safety).
+    #[inline(always)]
+    pub unsafe fn try_send_active(
+        &self,
+        peer: PeerId,
+        (id, flags): (u16, ActiveFlags),
+        header: &[u8],
+        span: Span,
+    ) -> Sent {
+        if header.len() > MAX_HEADER || flags.contains(ActiveFlags::RENDEZVOUS) {
+            return Sent::Full;
+        }
+        let word = crate::active::word(id, flags);
+        // SAFETY: passed on to the caller.
+        unsafe { self.engine().send_inline(peer, Class::Active, word, header, span) }
+    }
+
+    /// Does a put if the peer's memory is mapped, and returns whether it did.
+    ///
+    /// # Safety
+    /// `from` is readable host memory.
+    #[inline(always)]
+    pub unsafe fn try_put(&self, peer: PeerId, key: &RemoteKey, address: u64, from: Span) -> bool {
+        let mapped = self.inspect().mapped_now(peer, key, address, from.len, Rights::WRITE);
+        let Some(Ok(to)) = mapped else { return false };
+        fence(Release);
+        // SAFETY: passed on to the caller; the key keeps its mapping.
+        unsafe { from.copy_to(to) };
+        true
+    }
+
+    /// Does a get if the peer's memory is mapped, and returns whether it did.
+    ///
+    /// # Safety
+    /// `to` is writable host memory.
+    #[inline(always)]
+    pub unsafe fn try_get(&self, peer: PeerId, key: &RemoteKey, address: u64, to: Span) -> bool {
+        let mapped = self.inspect().mapped_now(peer, key, address, to.len, Rights::READ);
+        let Some(Ok(from)) = mapped else { return false };
+        // SAFETY: passed on to the caller; the key keeps its mapping.
+        unsafe { from.copy_to(to) };
+        true
+    }
+
+    /// Does an atomic if the peer's memory is mapped, and returns the word's old value.
+    #[inline(always)]
+    pub fn try_atomic(
+        &self,
+        peer: PeerId,
+        key: &RemoteKey,
+        address: u64,
+        atomic: Atomic,
+    ) -> Option<u64> {
+        self.inspect().atomic_now(peer, key, address, &atomic)?.ok()
     }
 
     /// Completes once the messages that `peer`'s channel holds have left.

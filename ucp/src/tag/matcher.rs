@@ -6,12 +6,12 @@
 //! *class* (the same mask, with or without a source) passes it again.
 
 use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
-use std::hash::{Hash, Hasher};
+
 use std::num::NonZeroU64;
 
 use rustc_hash::FxHashMap;
 
+use super::buckets::{Buckets, Key};
 use super::lists::{Link, List, NONE, Pool};
 
 /// Which messages a receive accepts.
@@ -62,50 +62,6 @@ impl Class {
     fn key(self, envelope: Envelope) -> Key {
         let source = self.has_source.then_some(envelope.source);
         Selector { tag: envelope.tag, mask: self.mask, source }.key()
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-struct Key {
-    tag: u64,
-    mask: u64,
-    source: Option<NonZeroU64>,
-}
-
-impl Hash for Key {
-    /// The hasher multiplies, which carries differences only upwards, and MPI's tags differ in
-    /// their top bits. Folding a full product brings them down.
-    fn hash<H: Hasher>(&self, hasher: &mut H) {
-        let fold = |word: u64| {
-            let product = u128::from(word) * 0x9e37_79b9_7f4a_7c15;
-            product as u64 ^ (product >> 64) as u64
-        };
-        hasher.write_u64(fold(fold(self.tag) ^ self.mask));
-        hasher.write_u64(self.source.map_or(0, NonZeroU64::get));
-    }
-}
-
-/// For each key a list, oldest first and never empty.
-#[derive(Default)]
-struct Buckets(FxHashMap<Key, List>);
-
-impl Buckets {
-    fn first(&self, key: Key) -> Option<u32> {
-        self.0.get(&key).map(|list| list.first)
-    }
-
-    fn list(&mut self, key: Key) -> &mut List {
-        self.0.entry(key).or_default()
-    }
-
-    /// Lets `shorten` take an element out of the list for `key`.
-    fn shorten<R>(&mut self, key: Key, shorten: impl FnOnce(&mut List) -> R) -> R {
-        let Entry::Occupied(mut list) = self.0.entry(key) else { unreachable!("it was filed") };
-        let result = shorten(list.get_mut());
-        if list.get().first == NONE {
-            list.remove();
-        }
-        result
     }
 }
 
@@ -192,6 +148,7 @@ impl<T: Copy> Posted<T> {
     }
 
     /// Files the receive that last left `fresh`.
+    #[inline(always)]
     fn file(&mut self, selector: Selector, value: T) {
         if self.slots.len() > 2 * self.pool.nodes.len() {
             self.slots.retain(|&(ticket, slot)| self.pool.holds(slot, ticket.0));
@@ -205,6 +162,7 @@ impl<T: Copy> Posted<T> {
         }
     }
 
+    #[inline(always)]
     fn take_filed(&mut self, slot: u32) -> Option<T> {
         let (selector, value) = *self.pool.get(slot)?;
         self.filed.shorten(selector.key(), |list| self.pool.remove(list, slot));

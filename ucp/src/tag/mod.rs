@@ -1,6 +1,7 @@
 //! Tagged messages, matched in MPI's order: a receive takes the oldest message that fits it, and a
 //! message goes to the oldest receive that it fits.
 
+mod buckets;
 mod lists;
 pub mod matcher;
 
@@ -15,7 +16,7 @@ use crate::data::Data;
 use crate::engine::credit::OVERHEAD;
 use crate::engine::inbox::{Body, Inflow, Message};
 use crate::engine::request::{Flags, Request, State};
-use crate::engine::{Engine, Event, PeerId};
+use crate::engine::{Engine, PeerId, Received};
 use crate::proto::eager::overdrawn;
 use crate::raw::{Completion, Outcome};
 use crate::wire::{Class, Kind, header, malformed};
@@ -25,6 +26,17 @@ const EAGER: u32 = header(Kind::Eager, Class::Tag as u8, 0, 0).code;
 #[inline(always)]
 fn envelope(tag: u64, name: u64) -> Envelope {
     Envelope { tag, source: NonZeroU64::new(name).unwrap_or(NonZeroU64::MAX) }
+}
+
+/// The tag and the data of an eager message that has arrived whole.
+#[inline(always)]
+fn short_tagged(received: &Result<Option<Frame>>) -> Option<(u64, Span)> {
+    match received {
+        Ok(Some(Frame { header, payload, more: 0 })) if header.code == EAGER => {
+            Some((header.word, *payload))
+        }
+        _ => None,
+    }
 }
 
 /// What to do after a run of short messages.
@@ -41,11 +53,6 @@ impl Engine {
     pub fn selector(&self, tag: u64, mask: u64, peer: Option<PeerId>) -> Selector {
         let name = |peer: PeerId| self.peers.get(peer.0).map_or(0, |peer| peer.name);
         Selector { tag, mask, source: peer.map(|peer| envelope(tag, name(peer)).source) }
-    }
-
-    #[inline(always)]
-    pub fn is_short_tagged(frame: &Frame) -> bool {
-        frame.header.code == EAGER && frame.more == 0
     }
 
     /// The short way for eager messages that arrive whole: takes the one in `received` and those that
@@ -65,14 +72,8 @@ impl Engine {
         if link.inflow.is_some() {
             return Ok(Next::Handle);
         }
+        let Some((mut tag, mut data)) = short_tagged(received) else { return Ok(Next::Handle) };
         let next = loop {
-            let (tag, data) = match received {
-                Ok(Some(frame)) if Self::is_short_tagged(frame) => {
-                    (frame.header.word, frame.payload)
-                }
-                Ok(None) => break Next::Stop,
-                _ => break Next::Handle,
-            };
             let cost = data.len + OVERHEAD;
             if !link.window.admit(cost) {
                 return Err(overdrawn());
@@ -80,14 +81,15 @@ impl Engine {
             *budget -= 1;
             if let Some(key) = self.posted.take_match(envelope(tag, source)) {
                 let request = &self.requests[key];
-                let Some((buffer, completion)) = request.as_plain_receive(data.len) else {
-                    self.receive_with_care(id, key, tag, data)?;
-                    break Next::Read;
+                // Its completion would overtake anything that is due.
+                let plain = request.as_plain_receive(data.len).filter(|_| self.due.is_empty());
+                let Some((buffer, completion)) = plain else {
+                    return self.receive_with_care(id, key, tag, data).map(|()| Next::Read);
                 };
                 // SAFETY: the payload is readable, and the buffer is the request's.
                 unsafe { data.relay_to(buffer) };
                 self.requests.forget(key);
-                self.due.push_back(Event::Received { completion, tag, len: data.len, source });
+                self.received.push_back(Received { completion, tag, len: data.len, source });
                 if self.posted.is_empty() {
                     break Next::Stop;
                 }
@@ -102,10 +104,19 @@ impl Engine {
             if *budget == 0 {
                 break Next::Stop;
             }
-            // The old value is a frame, which owns nothing.
-            std::mem::forget(std::mem::replace(received, link.channel.receive()));
+            let following = link.channel.receive();
+            match short_tagged(&following) {
+                Some(message) => (tag, data) = message,
+                None if matches!(following, Ok(None)) => break Next::Stop,
+                None => {
+                    *received = following;
+                    break Next::Handle;
+                }
+            }
         };
-        self.repay(id);
+        if link.window.is_due() {
+            self.repay_now(id);
+        }
         Ok(next)
     }
 
@@ -114,7 +125,9 @@ impl Engine {
         let request = &mut self.requests[id];
         (request.tag, request.source) = (tag, self.peers[peer.0].name);
         self.expect(peer, id, data.len);
-        self.on_piece(peer, Inflow::Into(id), data, 0)
+        self.on_piece(peer, Inflow::Into(id), data, 0)?;
+        self.repay(peer);
+        Ok(())
     }
 
     /// Takes the oldest posted receive that a message from `peer` fits.
