@@ -16,7 +16,7 @@ if require verbs softroce; then
     # The guest has no GPU of the host's, so it always gets the stand-in.
     prepare stand-in build_stand_in
     scenarios verbs 'stress|contract' env LD_LIBRARY_PATH="$(<"$work/stand-in")" \
-        SOFTROCE_TIMEOUT=3000 "$DEP_SOFTROCE" test/nccl/run "${quick[@]}"
+        SOFTROCE_DEVICES=4 SOFTROCE_TIMEOUT=3000 "$DEP_SOFTROCE" test/nccl/run "${quick[@]}"
 else
     skip verbs "$reason"
 fi

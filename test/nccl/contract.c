@@ -153,13 +153,13 @@ static void stream_waits_for_the_transfer(void)
 {
     enum { DEPTH = 8, SIZE = 2 << 20, EQUAL = 1 };
     Link link = open_link();
-    Buffer buffer = new_buffer(&link, DEPTH * SIZE, CUDA_POINTER);
+    Address chunks = map_chunks(0, AS_DESCRIPTOR, DEPTH, SIZE);
+    Buffer buffer = {.bytes = (void *)chunks, .size = DEPTH * SIZE, .type = CUDA_POINTER};
     Transfer transfers[DEPTH];
     Address word, spare;
     pthread_t freeing;
     for (int i = 0; i < DEPTH; i++)
         transfers[i] = prepare(&link, part(buffer, i * SIZE, SIZE), SIZE, 0);
-    OK(net->deregMr(link.end, buffer.memory));
     MUST(cuMemAlloc(&spare, SIZE));
     MUST(cuMemAllocHost(&word, 4));
     *(volatile int *)word = 0;
@@ -180,7 +180,8 @@ static void stream_waits_for_the_transfer(void)
         check_received(transfers[i].buffer, SIZE, transfers[i].seed);
     MUST(cuStreamSynchronize(NULL));
     MUST(cuMemFreeHost(word));
-    free_buffer(&link, buffer);
+    OK(net->deregMr(link.end, buffer.memory));
+    unmap_chunks(chunks, DEPTH, SIZE);
     close_links(&link, 1);
 }
 

@@ -101,9 +101,9 @@ def freeing():
 def again():
     """Destroying the last communicator makes NCCL unload the plugin."""
     held = []
-    for seed in range(4):
+    for seed in range(3):
         join()
-        every_operation(1 << 18, seed, overlap=False)
+        every_operation(1 << 22, seed, overlap=False)
         dist.destroy_process_group()
         held.append([len(os.listdir(f"/proc/self/{kind}")) for kind in ("fd", "task")])
     assert held[-1] == held[1], f"descriptors and threads after each: {held}"

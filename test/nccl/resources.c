@@ -42,26 +42,28 @@ static void many_registrations(void)
     close_links(&link, 1);
 }
 
-/* Opens `count` links, uses each and closes them. Every fourth batch sends long messages. */
-static void batch(int count, int number)
+/* Opens `count` links, uses each and closes them. A new RDMA connection sends its first short
+ * messages over TCP, so these are long ones. */
+static void batch(int count)
 {
     Link links[count];
     for (int i = 0; i < count; i++)
         links[i] = (Link){.from = 0, .to = 1};
     open_links(links, count);
-    exchange(links, count, 1, number % 4 ? 4 * KIB : 64 * KIB, 1);
+    exchange(links, count, 1, 64 * KIB, 1);
     close_links(links, count);
 }
 
 static void churn(int batches, int links, int censuses)
 {
-    batch(links, 0);
+    batch(links);
     Census before = take_census();
     for (int census = 0; census < censuses; census++) {
         for (int i = 0; i < scaled(batches / censuses); i++)
-            batch(links, i);
+            batch(links);
         check_no_leaks(&before);
     }
+    if (has_verbs() && rank == 1) CHECK(counter("rc_verbs/reads") >= (uint64_t)scaled(batches) * links);
 }
 
 static void connection_cycles(void) { churn(1000, 1, 2); }

@@ -147,7 +147,7 @@ static const char *play(const Scenario *scenario)
     if (can_run) scenario->run();
     barrier();
     CHECK(counter("connections") == 0 && counter("registrations") == 0);
-    CHECK(counter("rc_verbs/socket_sends") == 0 && counter("fallbacks/*") == 0);
+    CHECK(counter("rc_verbs/failed_paths") == 0 && counter("fallbacks/*") == 0);
     OK(net->finalize(context));
     context = NULL;
     CHECK(logged[LOG_WARN] == 0);

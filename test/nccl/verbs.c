@@ -34,7 +34,8 @@ static void inline_sends(void)
 {
     const size_t sizes[] = {1, 64, 128, 4096, MIB};
     Link link = open_link();
-    exchange(&link, 1, 1, 1, 1);
+    /* Messages go over TCP until the RDMA path is proven. */
+    while (!everywhere(rise(&link, "rc_verbs/socket_sends", 1, 1) == 0)) {}
     for (int i = 0; i < LENGTH(sizes); i++) {
         uint64_t inlined = counter("rc_verbs/inline_sends"), bytes = counter("bytes/rc_verbs/*");
         uint64_t buffered = rise(&link, "rc_verbs/buffered_sends", sizes[i], 10);
