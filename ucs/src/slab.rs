@@ -71,18 +71,6 @@ impl<T> Slab<T> {
     /// Takes the value out, and makes its key stale.
     #[inline(always)]
     pub fn remove(&mut self, key: Key) -> Option<T> {
-        self.vacate(key)?.take()
-    }
-
-    /// As [`Slab::remove`], for a value that is known to own nothing. It is neither moved nor dropped.
-    #[inline(always)]
-    pub fn forget(&mut self, key: Key) {
-        std::mem::forget(self.vacate(key).and_then(Option::take));
-    }
-
-    /// Makes the key stale, and returns the place for the caller to empty.
-    #[inline(always)]
-    fn vacate(&mut self, key: Key) -> Option<&mut Option<T>> {
         let slot = self.slots.get_mut(key.slot())?;
         if slot.key != key || slot.value.is_none() {
             return None;
@@ -90,19 +78,21 @@ impl<T> Slab<T> {
         let generation = ((key.to_bits() >> 32) as u32).checked_add(1).unwrap_or(1);
         slot.key = Key::from_bits(u64::from(generation) << 32 | key.slot() as u64);
         self.free.push(key.slot() as u32);
-        Some(&mut slot.value)
+        slot.value.take()
     }
 
     /// The value, unless the key is stale.
     #[inline]
     pub fn get(&self, key: Key) -> Option<&T> {
-        self.slots.get(key.slot()).filter(|slot| slot.key == key)?.value.as_ref()
+        let slot = self.slots.get(key.slot())?;
+        if slot.key == key { slot.value.as_ref() } else { None }
     }
 
     /// The value, unless the key is stale.
     #[inline]
     pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
-        self.slots.get_mut(key.slot()).filter(|slot| slot.key == key)?.value.as_mut()
+        let slot = self.slots.get_mut(key.slot())?;
+        if slot.key == key { slot.value.as_mut() } else { None }
     }
 
     /// How many values there are.

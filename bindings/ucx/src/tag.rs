@@ -183,7 +183,12 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     unsafe {
         if let Some((entered, span)) = params.common(worker, (buffer, count), 0) {
             let call = Call::<Tagged>::new(worker, params);
-            if let Some(id) = entered.try_post((tag, mask), span, call.if_pending()) {
+            if let Some(id) = entered.try_post(
+                (tag, mask),
+                span,
+                #[inline(always)]
+                || call.completion(),
+            ) {
                 return call.pending(id);
             }
         }

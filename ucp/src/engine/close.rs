@@ -303,8 +303,7 @@ impl Engine {
                 std::thread::sleep(DRAIN_POLL);
             }
         }
-        for request in self.requests.keys_where(|request| matches!(request.state, State::Posted(_)))
-        {
+        for request in self.posted_requests() {
             self.cancel(request);
         }
         self.run_until(None, |engine| {

@@ -127,6 +127,12 @@ impl Window {
         self.spent <= self.size
     }
 
+    /// Whether a message of `cost` would be admitted, and make no repayment due.
+    #[inline(always)]
+    pub fn is_far_from_due(&self, cost: usize) -> bool {
+        self.spent + cost < (self.held + self.batch).min(self.size)
+    }
+
     /// An admitted message has to be kept.
     pub fn hold(&mut self, cost: usize) {
         self.held += cost;

@@ -31,6 +31,8 @@ impl Engine {
         if is_whole {
             // SAFETY: no thread was changing it.
             let old = unsafe { &mut *old };
+            old.posted_requests();
+            new.received = take(&mut old.received);
             (new.peers, new.requests) = (take(&mut old.peers), take(&mut old.requests));
         }
         let failure = new.context.check_fork().err();
@@ -52,7 +54,7 @@ impl Engine {
 
     /// Fails the receives that a child has posted, since they name no peer that could fail them.
     pub fn fail_posted(&mut self) {
-        for id in self.requests.keys_where(|_| true) {
+        for id in self.posted_requests() {
             if let State::Posted(ticket) = self.requests[id].state {
                 self.posted.cancel(ticket);
                 self.finish_with(id, self.context.check_fork());

@@ -55,13 +55,14 @@ pub enum Inflow {
 }
 
 impl Engine {
-    pub fn handle(&mut self, peer: PeerId, frame: Frame) -> Result<()> {
+    #[inline(always)]
+    pub fn handle(&mut self, peer: PeerId, frame: &Frame) -> Result<()> {
         let Some(link) = self.link(peer) else { return Ok(()) };
         if let Some(inflow) = link.inflow.take() {
             return self.on_piece(peer, inflow, frame.payload, frame.more);
         }
         // SAFETY: the payload is readable until the channel is next asked, which no handler does.
-        let parts = unsafe { Parts::new(frame) }?;
+        let parts = unsafe { Parts::new(*frame) }?;
         match parts.kind {
             Kind::Eager => self.on_eager(peer, parts),
             Kind::Offer => self.on_offer(peer, parts),

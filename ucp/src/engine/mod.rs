@@ -11,6 +11,7 @@ pub mod inbox;
 pub mod outbox;
 pub mod peer;
 mod progress;
+mod received;
 pub mod request;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -25,11 +26,12 @@ use ucs::{Result, Settings};
 use uct::{Device, Report};
 
 pub use self::peer::PeerId;
+pub use self::received::Received;
 pub use self::request::RequestId;
 use crate::active::{Arrival, Handlers};
 use crate::context::Shared;
 use crate::proto::counters::Counters;
-use crate::raw::{Completion, ConnectionRequest, Message};
+use crate::raw::{ConnectionRequest, Message};
 use crate::tag::matcher::{Posted, Unexpected};
 use crate::wireup::Wiring;
 
@@ -38,15 +40,6 @@ pub enum Event {
     Completed(Key),
     Active(Arrival),
     Knock(Key, Box<ConnectionRequest>),
-}
-
-/// A tagged receive that went well, and whose request is gone already.
-#[derive(Clone, Copy)]
-pub struct Received {
-    pub completion: Completion,
-    pub tag: u64,
-    pub len: usize,
-    pub source: u64,
 }
 
 /// What to do at a set time. The numbers are slab keys.
@@ -92,10 +85,10 @@ impl Source {
 pub struct Engine {
     pub requests: Slab<request::Request>,
     pub peers: Slab<peer::Peer>,
-    pub posted: Posted<Key>,
+    pub posted: Posted<crate::tag::Receive>,
     pub unexpected: Unexpected<Message>,
     pub due: VecDeque<Event>,
-    pub received: VecDeque<Received>,
+    pub received: received::ReceivedQueue,
     /// The request whose starting call has not returned yet.
     pub starting: Option<Key>,
     /// Whether the lock is the owner's, and not the service thread's.
@@ -157,7 +150,7 @@ impl Engine {
             posted: Posted::default(),
             unexpected: Unexpected::default(),
             due: VecDeque::new(),
-            received: VecDeque::new(),
+            received: Default::default(),
             starting: None,
             is_owner: true,
             device: context.device.clone(),

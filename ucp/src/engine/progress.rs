@@ -7,15 +7,11 @@
 use std::time::{Duration, Instant};
 
 use ucs::slab::Key;
-use ucs::{Error, ErrorKind, Result};
-use uct::Frame;
+use ucs::{Error, ErrorKind};
 
 use super::request::State;
 use super::{Engine, PeerId, Source, Timer};
-use crate::tag::Next;
 
-/// Frames taken from one peer before the next has its turn.
-const BATCH: usize = 64;
 /// Rounds between looks at the poller while there is work, and idle polls between them without.
 const BUSY_LOOK: u32 = 1024;
 const IDLE_LOOK: u32 = 128;
@@ -81,57 +77,14 @@ impl Engine {
         worked
     }
 
-    /// Takes in one peer's frames and sends what waits for it.
-    #[inline(always)]
-    pub fn serve(&mut self, id: PeerId) -> bool {
-        let Some(link) = self.link(id) else { return false };
-        let mut received = link.channel.receive();
-        if let Ok(None) = received {
-            return (link.moving || link.dirty) && self.move_and_pump(id);
-        }
-        (link.heard, link.silent_since) = (true, None);
-        self.take_frames(id, &mut received);
-        true
-    }
-
     #[inline(never)]
-    fn take_frames(&mut self, id: PeerId, received: &mut Result<Option<Frame>>) {
-        let mut budget = BATCH;
-        let ended = loop {
-            match self.take_short_tagged(id, received, &mut budget) {
-                Ok(Next::Stop) => break None,
-                Ok(Next::Read) => {}
-                Ok(Next::Handle) => {
-                    let taken = std::mem::replace(received, Ok(None));
-                    let handled = taken.and_then(|it| it.map_or(Ok(()), |it| self.handle(id, it)));
-                    if let Err(error) = handled {
-                        break Some(error);
-                    }
-                    budget -= 1;
-                }
-                Err(error) => break Some(error),
-            }
-            let Some(link) = self.link(id).filter(|_| budget > 0) else { break None };
-            *received = link.channel.receive();
-            if let Ok(None) = received {
-                break None;
-            }
-        };
-        if let Some(error) = ended {
-            self.link_ended(id, &error);
-        } else if self.link(id).is_some_and(|link| link.moving || link.dirty) {
-            self.move_and_pump(id);
-        }
-    }
-
-    #[inline(never)]
-    fn move_and_pump(&mut self, id: PeerId) -> bool {
+    pub fn move_and_pump(&mut self, id: PeerId) -> bool {
         let moved = self.link(id).is_some_and(|link| link.moving) && self.run_movers(id);
         moved | self.pump(id)
     }
 
     #[cold]
-    fn link_ended(&mut self, id: PeerId, error: &Error) {
+    pub fn link_ended(&mut self, id: PeerId, error: &Error) {
         if error.kind() == ErrorKind::PeerLost && self.link(id).is_some_and(|link| link.parting) {
             self.parted(id);
         } else {

@@ -3,11 +3,12 @@
 //! [`Engine::finish`] takes a request through its last two waits, for the channel to let go of its
 //! buffer and for a device to stop copying, and only then completes it.
 
+use std::num::NonZeroU64;
 use std::task::Poll;
 use std::time::Instant;
 
 use ucs::slab::Key;
-use ucs::{Error, ErrorKind, Span, error};
+use ucs::{Error, ErrorKind, error};
 
 use super::{Engine, Event, PeerId, Timer};
 use crate::data::Data;
@@ -18,7 +19,24 @@ use crate::wire::{Class, Kind, header};
 
 /// Names a request on its worker. Once the request is over its id names nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct RequestId(pub(crate) Key);
+pub struct RequestId(NonZeroU64);
+
+/// Marks the ticket of a bare receive. In a key, turned so, it is a bit of the slot that no slab reaches.
+const TICKET: NonZeroU64 = NonZeroU64::new(1 << 63).unwrap();
+
+impl From<Key> for RequestId {
+    #[inline(always)]
+    fn from(key: Key) -> Self {
+        Self(NonZeroU64::new(key.to_bits().rotate_left(32)).unwrap_or(TICKET))
+    }
+}
+
+impl From<Ticket> for RequestId {
+    #[inline(always)]
+    fn from(Ticket(number): Ticket) -> Self {
+        Self(TICKET | number)
+    }
+}
 
 #[derive(Clone, Copy)]
 pub enum State {
@@ -161,14 +179,6 @@ impl Request {
         }
     }
 
-    /// The buffer and the completion of a posted receive that holds nothing else, if `len` bytes fit.
-    #[inline(always)]
-    pub fn as_plain_receive(&self, len: usize) -> Option<(Span, Completion)> {
-        let buffer = self.data.plain()?;
-        let is_plain = self.peer.is_none() && self.rare.is_none() && len <= buffer.len;
-        Some((buffer, self.completion.filter(|_| is_plain)?))
-    }
-
     /// The error, unless it is only a truncation, which still delivers data.
     pub fn failure(&self) -> Option<&Error> {
         self.error.as_ref().filter(|error| error.kind() != ErrorKind::Truncated)
@@ -209,6 +219,15 @@ pub fn truncated(len: usize, room: usize) -> Error {
 }
 
 impl Engine {
+    /// The request that the application names, unless it is over.
+    pub fn open_request(&mut self, RequestId(bits): RequestId) -> Option<Key> {
+        if bits >= TICKET {
+            return self.posted_request(Ticket(bits.get() - TICKET.get()));
+        }
+        let id = Key::from_bits(bits.get().rotate_right(32));
+        self.requests.get(id).is_some_and(|request| !request.is_over()).then_some(id)
+    }
+
     /// A new request that fails if `peer` does.
     pub fn request_for(&mut self, peer: PeerId, data: Data) -> Key {
         let id = self.requests.insert(Request::new(data));
@@ -391,9 +410,7 @@ impl Engine {
 
     /// Cancels the request at `deadline`, and if that wins ends it with `TimedOut`.
     pub fn set_deadline(&mut self, id: Key, deadline: Instant) {
-        let Some(request) = self.requests.get_mut(id).filter(|request| !request.is_over()) else {
-            return;
-        };
+        let request = &mut self.requests[id];
         let timer = Timer::Request(id.to_bits());
         if let Some(old) = request.rare().deadline.replace(deadline) {
             self.timers.remove(&(old, timer));

@@ -202,8 +202,7 @@ impl Entered<'_> {
     fn dispatch(core: &Core, count: usize) {
         for left in (1..=count).rev() {
             let mut engine = core.engine.borrow_mut();
-            let Some(Received { completion, tag, len, source }) = engine.received.pop_front()
-            else {
+            let Some(Received { completion, tag, len, source }) = engine.received.pop() else {
                 drop(engine);
                 return Self::dispatch_due(core, left);
             };
@@ -255,9 +254,9 @@ impl Entered<'_> {
     /// Cancels a request if nothing has come of it. An unmatched receive, or a send that is still
     /// queued, has its completion run inside this call. Once a tagged send's envelope has left, the
     /// receiver decides, and the answer comes later. The outcome tells whether the cancel won.
-    pub fn cancel(&self, RequestId(id): RequestId) {
+    pub fn cancel(&self, id: RequestId) {
         let mut engine = self.engine();
-        if engine.requests.get(id).is_some_and(|request| !request.is_over()) {
+        if let Some(id) = engine.open_request(id) {
             engine.starting = Some(id);
             engine.cancel(id);
             engine.starting = None;
@@ -268,8 +267,11 @@ impl Entered<'_> {
     }
 
     /// Cancels the request at `deadline`. If that wins, it ends with `TimedOut`.
-    pub fn set_deadline(&self, RequestId(id): RequestId, deadline: Instant) {
-        self.engine().set_deadline(id, deadline);
+    pub fn set_deadline(&self, id: RequestId, deadline: Instant) {
+        let mut engine = self.engine();
+        if let Some(id) = engine.open_request(id) {
+            engine.set_deadline(id, deadline);
+        }
     }
 
     /// Has `completion` run with `outcome` in a later progress call.
@@ -287,7 +289,7 @@ impl Entered<'_> {
             ..Request::new(Data::empty())
         });
         engine.hand_over(id);
-        RequestId(id)
+        id.into()
     }
 
     /// Prepares to sleep on the worker's [descriptor](crate::Worker::descriptor) or in
@@ -359,7 +361,7 @@ impl Engine {
         let request = &mut self.requests[id];
         if !matches!(request.state, State::Finished) {
             request.completion = completion();
-            return Started::Pending(RequestId(id));
+            return Started::Pending(id.into());
         }
         let outcome = request.take_outcome();
         self.requests.remove(id);

@@ -5,8 +5,7 @@ use ucs::slab::Key;
 use uct::Sent;
 
 use super::{
-    ActiveFlags, Completion, Data, Entered, Handler, MAX_HEADER, Message, PeerId, RequestId,
-    Started,
+    ActiveFlags, Completion, Data, Entered, Handler, MAX_HEADER, Message, PeerId, Started,
 };
 use crate::engine::Engine;
 use crate::engine::inbox::Body;
@@ -181,7 +180,7 @@ impl Entered<'_> {
                 }
             },
             (None, Some(peer)) => engine.post_for(peer, selector, data, completion),
-            (None, None) => Started::Pending(RequestId(engine.post(selector, data, completion()))),
+            (None, None) => Started::Pending(engine.post(selector, data, completion())),
         }
     }
 

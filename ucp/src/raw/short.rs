@@ -10,8 +10,8 @@ use ucs::{MemoryKind, Span};
 use uct::Sent;
 
 use super::{
-    ActiveFlags, Atomic, Completion, Data, Entered, MAX_HEADER, PeerId, RemoteKey, RequestId,
-    Rights, Started,
+    ActiveFlags, Atomic, Completion, Entered, MAX_HEADER, PeerId, RemoteKey, RequestId, Rights,
+    Started,
 };
 use crate::tag::matcher::Selector;
 use crate::wire::Class;
@@ -111,13 +111,13 @@ impl Entered<'_> {
         &self,
         (tag, mask): (u64, u64),
         span: Span,
-        completion: impl FnOnce() -> Option<Completion>,
+        completion: impl FnOnce() -> Completion,
     ) -> Option<RequestId> {
         let engine = &mut *self.engine();
         if !engine.unexpected.is_empty() {
             return None;
         }
         let selector = Selector { tag, mask, source: None };
-        Some(RequestId(engine.post(selector, Data::host(span), completion())))
+        Some(engine.post_bare(selector, span, completion()))
     }
 }

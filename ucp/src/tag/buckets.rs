@@ -19,7 +19,7 @@ impl Key {
     /// A product carries differences only upwards, and MPI's tags differ in their top bits. Folding
     /// a full product brings them down.
     #[inline(always)]
-    fn hash(self) -> usize {
+    pub fn hash(self) -> usize {
         let fold = |word: u64| {
             let product = u128::from(word) * 0x9e37_79b9_7f4a_7c15;
             product as u64 ^ (product >> 64) as u64

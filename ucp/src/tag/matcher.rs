@@ -68,7 +68,7 @@ impl Class {
 /// Names a posted receive by its place in the order of posting. Once the receive is matched or
 /// cancelled, it names nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct Ticket(pub u64);
 
 /// Receives that wait for a message.
 pub struct Posted<T: Copy> {
@@ -103,10 +103,44 @@ impl<T: Copy> Posted<T> {
     /// Takes out the oldest receive that accepts `envelope`.
     #[inline(always)]
     pub fn take_match(&mut self, envelope: Envelope) -> Option<T> {
-        if self.classes.is_empty() && self.fresh.front()?.0.accepts(envelope) {
-            return self.fresh.pop_front().map(|(_, value)| value);
+        if let Some(value) = self.take_first(envelope, |&value| Some(value)) {
+            return Some(value);
+        }
+        if self.is_empty() {
+            return None;
         }
         self.search(envelope.tag, envelope.source)
+    }
+
+    /// Takes out the oldest receive, if it accepts `envelope` and `convert` can make something of it.
+    #[inline(always)]
+    pub fn take_first<R>(
+        &mut self,
+        envelope: Envelope,
+        convert: impl FnOnce(&T) -> Option<R>,
+    ) -> Option<R> {
+        let (selector, value) = self.fresh.front()?;
+        if !self.classes.is_empty() || !selector.accepts(envelope) {
+            return None;
+        }
+        let converted = convert(value)?;
+        self.fresh.pop_front();
+        Some(converted)
+    }
+
+    /// A receive, unless it has been matched or cancelled.
+    pub fn get_mut(&mut self, ticket: Ticket) -> Option<&mut T> {
+        let entry = match ticket.0.checked_sub(self.last_taken().0 + 1) {
+            Some(place) => self.fresh.get_mut(place as usize),
+            None => self.slot_of(ticket).and_then(|slot| self.pool.get_mut(slot)),
+        };
+        entry.map(|(_, value)| value)
+    }
+
+    /// The tickets of all the receives, and of some that have gone, oldest first.
+    pub fn tickets(&self) -> Vec<Ticket> {
+        let fresh = (self.last_taken().0 + 1..=self.count).map(Ticket);
+        self.slots.iter().map(|&(ticket, _)| ticket).chain(fresh).collect()
     }
 
     /// Whether no receive waits.
@@ -121,9 +155,12 @@ impl<T: Copy> Posted<T> {
             let (selector, value) = self.fresh.pop_front()?;
             self.file(selector, value);
         }
+        self.take_filed(self.slot_of(ticket)?)
+    }
+
+    fn slot_of(&self, ticket: Ticket) -> Option<u32> {
         let place = self.slots.binary_search_by_key(&ticket, |&(ticket, _)| ticket).ok()?;
-        let slot = self.slots[place].1;
-        self.pool.holds(slot, ticket.0).then(|| self.take_filed(slot))?
+        Some(self.slots[place].1).filter(|&slot| self.pool.holds(slot, ticket.0))
     }
 
     /// The ticket of the receive that last left `fresh`.
@@ -358,7 +395,6 @@ impl<T> Unexpected<T> {
 
 #[cfg(test)]
 mod tests {
-    use std::hash::BuildHasher;
 
     use proptest::collection::vec;
     use proptest::prelude::*;
@@ -436,7 +472,7 @@ mod tests {
     fn tags_spread_over_the_table_whichever_bits_they_differ_in() {
         for shift in 0..=52 {
             let key = |tag: u64| Selector { tag: tag << shift, mask: !0, source: None }.key();
-            let hashes = (0..4096).map(|tag| rustc_hash::FxBuildHasher.hash_one(key(tag)));
+            let hashes = (0..4096).map(|tag| key(tag).hash() as u64);
             let places: rustc_hash::FxHashSet<_> = hashes.map(|hash| hash % 8192).collect();
             assert!(places.len() > 2048, "{} places at shift {shift}", places.len());
         }
