@@ -86,9 +86,15 @@ impl Engine {
             match stream.messages.front().filter(|_| end.is_none() && request.done < request.len) {
                 Some(Message { body: Body::Here(bytes), .. }) => {
                     let mut len = (bytes.len() - stream.offset).min(request.len - request.done);
-                    let is_last = stream.messages.len() == 1
-                        && request.done + len - (request.done + len) % unit >= least.max(1);
-                    len -= if is_last { ((request.done + len) % unit).min(len) } else { 0 };
+                    // A unit that cannot be finished now is left for the next receive, if this one can end.
+                    let odd = (request.done + len) % unit;
+                    let behind = stream.messages.iter().skip(1).take(unit);
+                    let here = behind.take_while(|it| matches!(it.body, Body::Here(_)));
+                    if odd + here.map(Message::len).sum::<usize>() < unit
+                        && request.done + len - odd >= least.max(1)
+                    {
+                        len -= odd.min(len);
+                    }
                     // SAFETY: the bytes are ours, and the buffer is the request's.
                     unsafe {
                         request.data.write(

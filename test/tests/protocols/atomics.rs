@@ -159,7 +159,7 @@ fn a_sleeping_target_answers_within_ten_milliseconds(setup: &Setup) {
             (0..1000).for_each(|_| _ = pair.far.progress());
             std::thread::sleep(away);
             let start = Instant::now();
-            add_under_lock(pair, &region, 5 * round);
+            add_under_lock(pair, &region, 5 * round as u64);
             start.elapsed()
         };
         let mut times = Vec::from_iter((0..11).map(time));

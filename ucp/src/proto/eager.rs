@@ -19,6 +19,8 @@ pub const INLINE: usize = 8 * 1024;
 /// Nanoseconds for each byte of the extra copy that a message costs if it beats its receive, taking
 /// that to be one message in ten.
 const KEEPING: f64 = 0.01;
+/// Unless a threshold is set, no longer message is eager: a few would use up a connection's credit.
+const LONGEST: usize = 256 * 1024;
 
 pub(super) fn line(
     protocol: Protocol,
@@ -31,7 +33,7 @@ pub(super) fn line(
     }
     let (channel, threshold) = (lanes.channel, settings.rendezvous_threshold.map(|size| size.0));
     let longest = if protocol == Protocol::Inline { INLINE } else { channel.max_frame };
-    let below = threshold.unwrap_or(usize::MAX).min(longest + 1);
+    let below = threshold.unwrap_or(LONGEST + 1).min(longest + 1);
     // Where the choice is a rule and not an estimate, keeping the message is not held against it.
     let by_rule = protocol == Protocol::Inline || threshold.is_some();
     let per_byte = 1.0 / channel.cost.bandwidth + if by_rule { 0.0 } else { KEEPING };

@@ -1,8 +1,11 @@
 //! A ring of frames with one writer and one reader, in memory that both can write.
 //!
-//! Every frame takes the next *slot*. A short payload sits in the slot, behind the mark that says it
-//! is ready. A longer one sits in the *bulk* bytes, which are taken and freed in order. Marks carry
-//! the frame's number, so nothing is ever cleared, and zeroed memory is an empty ring.
+//! Every frame starts at the next *slot*. A short payload sits behind the mark that says it is ready,
+//! and runs on over as many slots as it needs. They are small because a burst goes only as fast as cache
+//! lines move. A longer payload sits in the *bulk* bytes, which are taken and freed in order.
+//!
+//! Marks carry the slot's number, so zeroed memory is an empty ring. The only thing ever cleared is a
+//! leftover that would pass for the next mark.
 //!
 //! Positions count slots and bulk bytes from the start, and wrap at 2³². Neither end trusts what it
 //! loads: a faulty peer can garble frames, but cannot cause an access outside the ring.
@@ -36,11 +39,14 @@ pub(crate) const LONG_FRAME: usize = 4 * 1024;
 /// The bulk bytes, and the part of them that is used unless the ring is [wide](width).
 const BULK_BYTES: u32 = if cfg!(loom) { 256 } else { 2 * 1024 * 1024 };
 const NARROW_BYTES: u32 = if cfg!(loom) { 256 } else { 256 * 1024 };
-const SLOTS: u32 = if cfg!(loom) { 4 } else { 128 };
+const SLOTS: u32 = if cfg!(loom) { 4 } else { 512 };
 /// The reader hands slots back this many at a time.
-const BATCH: u32 = if cfg!(loom) { 2 } else { 32 };
-/// The longest payload that fits in a slot.
+const BATCH: u32 = if cfg!(loom) { 2 } else { 128 };
+/// The longest payload that follows its mark, and the part of it that fits in the mark's own slot.
 const INLINE: usize = 112;
+const BODY: usize = if cfg!(loom) { INLINE } else { 16 };
+/// The most slots that a frame takes, padding included.
+const LONGEST_STEP: u32 = if cfg!(loom) { 1 } else { 7 };
 pub(crate) const CACHE_LINE: u32 = 64;
 /// A processor reads ahead as far as the next multiple of this.
 const PREFETCH_REACH: u32 = 4096;
@@ -61,7 +67,7 @@ const _: () = {
     assert!(size_of::<Shared>() <= BULK_OFFSET);
     // One frame still on loan to the reader, and the gaps that follow it, leave room for any other.
     assert!(cfg!(loom) || 3 * MAX_FRAME as u32 + PREFETCH_REACH <= NARROW_BYTES);
-    assert!(cfg!(loom) || size_of::<Slot>() == 128);
+    assert!(cfg!(loom) || size_of::<Slot>() == 32);
 };
 
 /// Wakes the other end.
@@ -73,20 +79,13 @@ pub(crate) trait Wake {
 #[repr(C, align(128))]
 struct Apart<T>(T);
 
-#[repr(C, align(128))]
+#[repr(C, align(32))]
 struct Slot {
     mark: AtomicU32,
     code: AtomicU32,
     word: AtomicU64,
     /// The payload, or its position in the bulk bytes.
-    body: UnsafeCell<[u8; INLINE]>,
-}
-
-impl Slot {
-    #[inline(always)]
-    fn body(&self) -> *mut u8 {
-        self.body.get().cast()
-    }
+    body: UnsafeCell<[u8; BODY]>,
 }
 
 #[repr(C)]
@@ -98,6 +97,8 @@ struct Shared {
     /// Not zero while the writer wants waking when there is room.
     writer_blocked: Apart<AtomicU32>,
     slots: [Slot; SLOTS as usize],
+    /// The rest of a payload that starts in the last slots.
+    overhang: UnsafeCell<[u8; INLINE - BODY]>,
 }
 
 /// A place in the stream of frames.
@@ -121,6 +122,18 @@ impl Position {
 #[inline(always)]
 const fn stamp(number: u32) -> u32 {
     (number << 1 | 1).wrapping_mul(STAMPED)
+}
+
+/// The slot that follows a frame at `number` with `len` bytes behind its mark. The padding keeps frames of
+/// one size from straddling cache lines.
+#[inline(always)]
+fn following(number: u32, len: usize) -> u32 {
+    if len <= BODY {
+        return number.wrapping_add(1);
+    }
+    let slots = 1 + (len - BODY).div_ceil(size_of::<Slot>()) as u32;
+    let padding = slots.next_power_of_two() - 1;
+    number.wrapping_add(slots + padding) & !padding
 }
 
 /// The position of the bulk payload that follows one of `len` bytes at `start`.
@@ -151,6 +164,13 @@ impl Memory {
     #[inline(always)]
     fn slot(&self, number: u32) -> &Slot {
         &self.shared().slots[(number % SLOTS) as usize]
+    }
+
+    /// Room for [`INLINE`] bytes behind a slot's mark.
+    #[inline(always)]
+    fn body(&self, number: u32) -> *mut u8 {
+        // From the whole ring's pointer, as a payload runs past its slot.
+        self.0.with_addr(self.slot(number).body.get().addr())
     }
 
     /// The bulk bytes from `position` to their end.

@@ -55,6 +55,7 @@ impl Model {
                 reader_awake: Apart(zero()),
                 writer_blocked: Apart(zero()),
                 slots: std::array::from_fn(slot),
+                overhang: UnsafeCell::new([]),
             },
             rest: UnsafeCell::new([0; _]),
             lines: (0..SIZE / CACHE_LINE as usize).map(|_| Default::default()).collect(),

@@ -9,12 +9,12 @@ use ucs::{Result, Span, error};
 use uct::{Frame, Header};
 
 use super::{BATCH, IN_BULK, INLINE, MAX_FRAME, STAMPED};
-use super::{Memory, Position, Wake, after, fence, stamp};
+use super::{Memory, Position, Wake, after, fence, following, stamp};
 
 pub(crate) struct Reader {
     memory: Memory,
     next: Position,
-    /// The value of `next.slot` at which room is next handed back.
+    /// The value of `next.slot` from which room is next handed back.
     free_at: u32,
     /// Whether room has been handed back since the last fence.
     unfenced: bool,
@@ -25,7 +25,7 @@ impl Reader {
         Self { memory, next: Position::default(), free_at: BATCH, unfenced: false }
     }
 
-    /// How many frames have been received, modulo 2³².
+    /// A number that changes with each frame received.
     pub(crate) fn received(&self) -> u32 {
         self.next.slot
     }
@@ -33,7 +33,7 @@ impl Reader {
     /// What [`Reader::receive`] would return, if that takes only a look at the next slot.
     #[inline(always)]
     pub(crate) fn receive_short(&mut self) -> Option<Option<Frame>> {
-        if self.next.slot == self.free_at {
+        if self.should_free() {
             return None;
         }
         match self.contents() {
@@ -46,7 +46,7 @@ impl Reader {
     /// The next frame.
     #[inline]
     pub(crate) fn receive(&mut self, peer: &impl Wake) -> Result<Option<Frame>> {
-        if self.next.slot == self.free_at {
+        if self.should_free() {
             self.free();
             self.wake_writer(peer);
         }
@@ -77,6 +77,11 @@ impl Reader {
         }
     }
 
+    #[inline(always)]
+    fn should_free(&self) -> bool {
+        self.next.slot.wrapping_sub(self.free_at).cast_signed() >= 0
+    }
+
     /// The next slot's mark without its stamp, if it is ready.
     #[inline(always)]
     fn contents(&self) -> Option<u32> {
@@ -86,29 +91,29 @@ impl Reader {
 
     #[inline(always)]
     fn take_inline(&mut self, len: u32) -> Frame {
-        self.take(Span::new(self.memory.slot(self.next.slot).body(), len as usize))
+        self.take(Span::new(self.memory.body(self.next.slot), len as usize), len as usize)
     }
 
     #[inline]
     fn take_bulk(&mut self, len: usize) -> Result<Frame> {
-        let body = self.memory.slot(self.next.slot).body();
+        let body = self.memory.body(self.next.slot);
         // SAFETY: the body is aligned. The load is volatile, so the value checked is the one used.
         let start = unsafe { body.cast::<u32>().read_volatile() };
         let room = self.memory.bulk(start);
         if len > room.len.min(MAX_FRAME) {
             return Err(error!(Protocol, "a frame in shared memory is corrupt"));
         }
-        let frame = self.take(room.take(len));
+        let frame = self.take(room.take(len), 0);
         self.next.byte = after(start, len);
         self.free_at = self.next.slot;
         Ok(frame)
     }
 
     #[inline(always)]
-    fn take(&mut self, payload: Span) -> Frame {
+    fn take(&mut self, payload: Span, inline: usize) -> Frame {
         let slot = self.memory.slot(self.next.slot);
         let header = Header { code: slot.code.load(Relaxed), word: slot.word.load(Relaxed) };
-        self.next.slot = self.next.slot.wrapping_add(1);
+        self.next.slot = following(self.next.slot, inline);
         Frame { header, payload, more: 0 }
     }
 

@@ -8,8 +8,8 @@ use ucs::os::Mapping;
 use ucs::{ErrorKind, Span};
 use uct::Header;
 
-use super::{BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, NARROW_BYTES, SIZE, SLOTS};
-use super::{Memory, Reader, Wake, Writer, stamp};
+use super::{BODY, BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, NARROW_BYTES, SIZE, SLOTS};
+use super::{Memory, Reader, Slot, Wake, Writer, stamp};
 
 impl Wake for () {
     fn wake(&self) {}
@@ -88,7 +88,7 @@ prop_assert!(found == expected);
         // SAFETY: the mapping is a ring, and a slot's body is aligned.
         unsafe {
             let memory = Memory::new(mapping.span());
-            memory.slot(0).body().cast::<u32>().write(start);
+            memory.body(0).cast::<u32>().write(start);
             memory.slot(0).mark.as_ptr().write(stamp(0) | contents);
         }
         match reader.receive(&()) {
@@ -100,6 +100,22 @@ prop_assert!(found == expected);
             }
             Err(error) => prop_assert_eq!(error.kind(), ErrorKind::Protocol),
         }
+    }
+}
+
+#[test]
+fn old_bytes_never_pass_for_a_frame() {
+    let (_mapping, mut writer, mut reader) = ring();
+    for round in 0..40 * SLOTS {
+        // Where each later slot begins, the payload holds the mark that it will want in the next lap.
+        let mut bytes = [0; INLINE];
+        for (later, part) in (1..).zip(bytes[BODY..].chunks_mut(size_of::<Slot>())) {
+            part[..4].copy_from_slice(&stamp(writer.sent() + SLOTS + later).to_ne_bytes());
+        }
+        let len = [INLINE, 0, 40, 8, 70][(round * round / 7) as usize % 5];
+        assert!(send(&mut writer, round.into(), &bytes[..len]));
+        let frames = std::iter::from_fn(|| reader.receive(&()).unwrap());
+        assert!(frames.map(|it| (it.header.word, it.payload.len)).eq([(round.into(), len)]));
     }
 }
 

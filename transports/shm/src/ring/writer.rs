@@ -6,16 +6,14 @@ use ucs::{Result, Span, error};
 use uct::Header;
 
 use super::width::Width;
-use super::{BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, PREFETCH_REACH, SLOTS};
-use super::{Memory, Position, Wake, after, fence, stamp};
+use super::{BULK_BYTES, IN_BULK, INLINE, LONGEST_STEP, MAX_FRAME, PREFETCH_REACH, SLOTS, STAMPED};
+use super::{Memory, Position, Wake, after, fence, following, stamp};
 use crate::copy;
 
 /// The fewest bulk bytes that are worth claiming ahead of their use.
 const MIN_CLAIM: usize = 512;
 /// The most bulk bytes that are claimed ahead of their use.
 const MAX_CLAIM: usize = MAX_FRAME / 2;
-/// How many slots ahead of its use a slot is claimed.
-const AHEAD: u32 = 8;
 
 pub(crate) struct Writer {
     memory: Memory,
@@ -49,12 +47,12 @@ impl Writer {
         }
     }
 
-    /// How many frames have been sent, modulo 2³².
+    /// A number that changes with each frame sent.
     pub(crate) fn sent(&self) -> u32 {
         self.next.slot
     }
 
-    /// Sends a frame if it fits in a slot that is known to be free, and returns whether it did.
+    /// Sends a frame if it fits in slots that are known to be free, and returns whether it did.
     ///
     /// # Safety
     /// `payload` is readable.
@@ -67,10 +65,10 @@ impl Writer {
         peer: &impl Wake,
     ) -> bool {
         let len = prefix.len() + payload.len;
-        if len > INLINE || self.next.slot == self.limit.slot {
+        if len > INLINE || !self.has_slots() {
             return false;
         }
-        let body = self.memory.slot(self.next.slot).body();
+        let body = self.memory.body(self.next.slot);
         // SAFETY: the slot is free and has room for both parts.
         unsafe {
             copy::short(payload, body.add(prefix.len()));
@@ -96,7 +94,7 @@ impl Writer {
         self.reserved = (len > INLINE).then(|| self.place(len));
         Ok(Some(match self.reserved {
             Some(start) => self.memory.bulk(start).take(len),
-            None => Span::new(self.memory.slot(self.next.slot).body(), len),
+            None => Span::new(self.memory.body(self.next.slot), len),
         }))
     }
 
@@ -105,7 +103,7 @@ impl Writer {
     pub(crate) fn commit(&mut self, header: Header, len: usize, peer: &impl Wake) {
         let Some(start) = self.reserved else { return self.publish(header, len as u32, peer) };
         // SAFETY: the slot is free, and its body is aligned.
-        unsafe { self.memory.slot(self.next.slot).body().cast::<u32>().write(start) };
+        unsafe { self.memory.body(self.next.slot).cast::<u32>().write(start) };
         self.next.byte = after(start, len);
         self.claimed = false;
         self.width.note(len);
@@ -115,15 +113,16 @@ impl Writer {
     #[inline(always)]
     fn publish(&mut self, header: Header, contents: u32, peer: &impl Wake) {
         let (memory, number) = (self.memory, self.next.slot);
+        self.next.slot = following(number, if contents < IN_BULK { contents as usize } else { 0 });
+        // A slot that is not free starts a frame of the last lap, so only a free one can look ready.
+        let next = &memory.slot(self.next.slot).mark;
+        if next.load(Relaxed) ^ stamp(self.next.slot) < STAMPED {
+            next.store(0, Relaxed);
+        }
         let slot = memory.slot(number);
         slot.code.store(header.code, Relaxed);
         slot.word.store(header.word, Relaxed);
         slot.mark.store(stamp(number) | contents, Release);
-        self.next.slot = number.wrapping_add(1);
-        // In a burst, each slot's line would otherwise be fetched only once the last store has ended.
-        if number != self.flushed.slot && self.limit.slot.wrapping_sub(number) > AHEAD {
-            copy::claim(Span::new(memory.slot(number.wrapping_add(AHEAD)), 1));
-        }
         wake_reader(memory, peer);
     }
 
@@ -196,10 +195,15 @@ impl Writer {
         start.wrapping_add(if fits { 0 } else { BULK_BYTES - offset })
     }
 
+    #[inline(always)]
+    fn has_slots(&self) -> bool {
+        self.limit.slot.wrapping_sub(self.next.slot) >= LONGEST_STEP
+    }
+
     #[inline]
     fn has_room(&self, len: usize) -> bool {
         let taken = |byte: u32| byte.wrapping_sub(self.next.byte);
-        self.next.slot != self.limit.slot
+        self.has_slots()
             && (len <= INLINE || taken(after(self.place(len), len)) <= taken(self.limit.byte))
     }
 
