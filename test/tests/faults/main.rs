@@ -16,10 +16,15 @@ mod soak;
 mod strangers;
 
 use std::process::ExitCode;
+use std::sync::Mutex;
 
 use libtest_mimic::{Arguments, Completion, Trial};
 
 use crate::process::Process;
+use crate::rig::log_of;
+
+/// What the trials have logged and measured, which is printed after their results.
+static NOTES: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
 /// A name, the transports to try it on, and a body that takes the one to use.
 type Case = (&'static str, &'static [&'static str], fn(&'static str));
@@ -54,13 +59,19 @@ fn main() -> ExitCode {
     for &(name, transports, run) in modules.into_iter().flatten() {
         for &transport in transports {
             let name = format!("{}/{transport}", name.replace("::", "/"));
+            let label = name.clone();
             trials.push(Trial::ignorable_test(name, move || {
-                let skipped = Process::fork(|_| run(transport)).verdict()?;
+                let mut verdict = Ok(None);
+                let notes = log_of(|| verdict = Process::fork(|_| run(transport)).verdict());
+                NOTES.lock().unwrap().extend(notes.lines().map(|note| format!("{label}: {note}")));
+                let skipped = verdict?;
                 Ok(skipped.map_or(Completion::Completed, Completion::ignored_with))
             }));
         }
     }
     // Only a process with one thread can fork at will.
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
-    libtest_mimic::run(&arguments, trials).exit_code()
+    let conclusion = libtest_mimic::run(&arguments, trials);
+    NOTES.lock().unwrap().iter().for_each(|note| println!("{note}"));
+    conclusion.exit_code()
 }

@@ -80,7 +80,8 @@ impl Process {
         drop(line);
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).unwrap();
         std::panic::set_hook(Box::new(|panic| {
-            eprintln!("process {}: {panic}", std::process::id());
+            // The standard error may be on its way to a check of the log.
+            println!("\nprocess {}: {panic}", std::process::id());
             exit(1);
         }));
         let Err(reason) = catch_unwind(AssertUnwindSafe(|| body(&theirs))) else { exit(0) };

@@ -173,7 +173,7 @@ fn scribble(seed: u64) -> ! {
         (ends.next().unwrap(), ends.next().unwrap())
     };
     let rings: Vec<_> = maps.lines().filter(|line| line.contains("ucr-ring")).map(range).collect();
-    // The first rounds spare one ring each, so that both ends' checks are reached.
+    // Two rounds in three spare one ring, so that both ends' checks are reached.
     let rings = [&rings[..1], &rings[1..], &rings][seed as usize % 3];
     loop {
         for &(start, end) in rings {
@@ -198,8 +198,12 @@ fn a_peer_that_scribbles_on_the_ring_is_cut_off(transport: &'static str) {
         let (process, address) = peer_with(&me, || worker_with(transport, &[UNSERVED]), go_mad);
         let peer = me.endpoint(&address).unwrap();
         peer.receive(1, ()).wait().unwrap();
-        let sends: Vec<_> = (0..300).map(|tag| peer.send(tag, pattern(tag, 8)).start()).collect();
-        until(&me, || peer.failure().is_some());
+        // A ring that nobody uses is not looked at.
+        let mut sends = Vec::new();
+        until(&me, || {
+            sends.extend((0..16).map(|tag| peer.send(tag, ()).start()));
+            peer.failure().is_some()
+        });
         assert_eq!(peer.failure().unwrap().kind(), ErrorKind::Protocol, "{:?}", peer.failure());
         sends.into_iter().for_each(|send| drop(send.wait()));
         process.kill();
