@@ -88,6 +88,9 @@ pub struct Link {
     pub pushes: VecDeque<Key>,
     pub pulls: VecDeque<Key>,
     pub silent_since: Option<Instant>,
+    /// Whether the last fetch on trial was slow, and how many messages the mover still sits out.
+    pub was_slow: bool,
+    pub benched: u8,
     pub inflow: Option<Inflow>,
     pub remote_memory: crate::rma::Ledger,
     /// In the order of `paths.movers`, which is the peer's order too.
@@ -223,6 +226,8 @@ impl Engine {
             pushes: VecDeque::new(),
             pulls: VecDeque::new(),
             silent_since: None,
+            was_slow: false,
+            benched: 0,
             inflow: None,
             remote_memory: Default::default(),
             movers,

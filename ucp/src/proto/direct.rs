@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use ucs::slab::Key;
 use ucs::{Error, MemoryKind, Result, log};
-use uct::{Attributes, Buffer, Fetch, Report, Sleep};
+use uct::{Attributes, Buffer, Fetch, Reach, Report, Sleep};
 
 use super::rendezvous::Offered;
 use super::select::{Case, Lanes, Line};
@@ -18,15 +18,27 @@ use crate::wire::{Kind, Parts, header, malformed};
 const SILENCE: Duration = Duration::from_micros(30);
 /// How much of a message is taken over at a time, so that a sender that returns has some left.
 const TAKE_OVER: usize = 256 * 1024;
+/// Nanoseconds that a sender on this host loses in taking back the lines of its private cache that a
+/// mover has read, when it next writes its buffer. Ranks that exchange data soon do.
+const TAKING_BACK: f64 = 12_000.0;
+/// A mover on trial that takes this many times its estimate sits out so many messages.
+const TOO_SLOW: f64 = 1.5;
+const BENCH: u8 = 64;
 
 pub(super) fn line(lanes: &Lanes<'_>, case: Case) -> Result<Line, String> {
     let (mover, channel) = (lanes.mover.clone()?, lanes.channel.cost);
     if !mover.memory.contains(&case.to) {
         return Err(format!("{} does not write {} memory", mover.name, case.to));
     }
+    let shares_lines = case.loaded
+        && case.from == MemoryKind::Host
+        && lanes.channel.reach == Reach::Host
+        && mover.reach == Reach::Host;
+    let taking_back = if shares_lines { TAKING_BACK } else { 0.0 };
     Ok(Line {
         transport: mover.name,
-        fixed: 2.0 * (channel.latency + channel.overhead)
+        fixed: taking_back
+            + 2.0 * (channel.latency + channel.overhead)
             + mover.cost.latency
             + mover.cost.overhead,
         per_byte: 1.0 / mover.cost.bandwidth,
@@ -102,6 +114,25 @@ impl Engine {
         request.flags |= Flags::CONFIRM;
         if let Some(index) = self.start_fetch(peer, id, 0) {
             self.take_reports(peer, index);
+        }
+    }
+
+    /// As [`Engine::fetch`], where the mover was chosen only because this processor is busy. One copy beats
+    /// two unless the data is still in a distant cache, which only its time tells.
+    pub fn fetch_on_trial(&mut self, peer: PeerId, id: Key, estimate: f64) {
+        let Some(link) = self.link(peer) else { return };
+        if link.benched > 0 {
+            link.benched -= 1;
+            return self.pull(peer, id, true);
+        }
+        let start = Instant::now();
+        self.fetch(peer, id);
+        let was_slow = start.elapsed().as_nanos() as f64 > TOO_SLOW * estimate;
+        if let Some(link) = self.link(peer) {
+            // One slow copy may be the fault of an interrupt, or of pages that were never touched.
+            if std::mem::replace(&mut link.was_slow, was_slow) && was_slow {
+                (link.benched, link.was_slow) = (BENCH, false);
+            }
         }
     }
 

@@ -14,6 +14,7 @@ use std::task::Poll;
 
 use ucs::slab::Key;
 use ucs::{Error, MemoryKind, Result, error};
+use uct::Capabilities;
 use zerocopy::IntoBytes;
 
 use super::select::{Case, Protocol};
@@ -123,8 +124,12 @@ impl Engine {
         let request = &mut self.requests[id];
         (request.state, request.remote) = (State::Matched, offer.id);
         request.flags.remove(Flags::PASSIVE);
+        // A caller that posts its receive and then its send is about to be busy, which changes the choice.
+        let has_choice =
+            offer.memory == MemoryKind::Host && matches!(offer.data, Offered::Ready(Some(_)));
+        let too_soon = has_choice && self.offers == 0 && self.starting == Some(id);
         request.rare().offer = Some(offer);
-        if !self.fetch_when_ready(id) {
+        if too_soon || !self.fetch_when_ready(id) {
             self.waiting.push(id);
         }
     }
@@ -159,16 +164,16 @@ impl Engine {
             (Ok(()), Offered::Ready(key)) => {
                 let mover =
                     key.as_ref().and_then(|&(mover, _)| link.usable_mover(mover, whole?.kind));
-                match mover {
-                    Some(_) if link.paths.table(case).at(len).protocol == Protocol::Rendezvous => {
-                        self.fetch(peer, id)
-                    }
-                    _ => {
-                        let may_take_over = mover.is_some_and(|mover| {
-                            mover.capabilities.contains(uct::Capabilities::IMMEDIATE)
-                        });
-                        self.pull(peer, id, may_take_over);
-                    }
+                let is_immediate =
+                    mover.is_some_and(|it| it.capabilities.contains(Capabilities::IMMEDIATE));
+                let chosen = |loaded| link.paths.table(Case { loaded, ..case }).at(len);
+                if mover.is_none() || chosen(loaded).protocol != Protocol::Rendezvous {
+                    self.pull(peer, id, is_immediate);
+                } else if !is_immediate || chosen(false).protocol == Protocol::Rendezvous {
+                    self.fetch(peer, id);
+                } else {
+                    let estimate = chosen(loaded).estimate(len);
+                    self.fetch_on_trial(peer, id, estimate);
                 }
             }
         }

@@ -35,7 +35,7 @@ pub(crate) use writer::Writer;
 /// The longest payload.
 pub(crate) const MAX_FRAME: usize = if cfg!(loom) { 128 } else { 64 * 1024 };
 /// From this length on, what a frame costs is the time to move its cache lines between the cores.
-pub(crate) const LONG_FRAME: usize = 4 * 1024;
+pub(crate) const LONG_FRAME: usize = 2 * 1024;
 /// The bulk bytes, and the part of them that is used unless the ring is [wide](width).
 const BULK_BYTES: u32 = if cfg!(loom) { 256 } else { 2 * 1024 * 1024 };
 const NARROW_BYTES: u32 = if cfg!(loom) { 256 } else { 256 * 1024 };
