@@ -54,7 +54,7 @@ pub struct Options {
 
 /// Becomes the user's command.
 pub fn job(options: &Options) -> Result<ExitCode> {
-    ucp::Context::with_settings(quiet(Settings::from_environment()?)?)?;
+    check_settings()?;
     let tool = env::current_exe().os("find the ucr command")?;
     let mut command = Command::new(&options.command[0]);
     command.env("LD_PRELOAD", preload(&tool)?).env(INHERITED, "1");
@@ -153,7 +153,12 @@ fn become_command(mut command: Command, options: &Options) -> ExitCode {
     ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }
 
-/// The ranks will say what they run on, and their hosts may have other interfaces than this one.
-fn quiet(mut settings: Settings) -> Result<Settings> {
-    settings.set("UCX_LOG_LEVEL", "error").map(|()| settings)
+/// Refuses settings that are wrong on any host. The ranks' hosts may have devices that this one
+/// lacks, as on a login node, and the ranks will say what they run on.
+fn check_settings() -> Result<()> {
+    let mut settings = Settings::from_environment()?;
+    settings.set("UCX_LOG_LEVEL", "error")?;
+    let Err(error) = ucp::Context::with_settings(settings.clone()) else { return Ok(()) };
+    settings.transports.listed.push("tcp".into());
+    ucp::Context::with_settings(settings).map(drop).map_err(|_| error)
 }

@@ -82,6 +82,13 @@ fn a_rank_that_gets_only_open_mpi_s_variables_has_the_libraries_and_the_settings
 }
 
 #[test]
+fn a_transport_that_only_the_ranks_have_is_not_refused() {
+    let prefix = Prefix::new("login");
+    let seen = environment(prefix.run(&["env"]).env("UCX_TLS", "rc_mlx5"));
+    assert_eq!(seen["UCX_TLS"], "rc_mlx5");
+}
+
+#[test]
 fn arguments_the_exit_code_and_signals_pass() {
     let prefix = Prefix::new("passing");
     let printed = output(&mut prefix.run(&["printf", "%s|", "--help", "--", "a b", "$HOME", ""]));
