@@ -156,6 +156,7 @@ mpi4py_suite() {
                 mpi4py $transport $group 2 -i "${modules[$group]}"
             done
             mpi4py $transport other 2 "${others[@]}"
+            if full; then mpi4py $transport spawn 2 -i "${modules[spawn]}"; fi
         fi
         # Without NumPy the same tests run on fewer element types.
         for group in point-to-point collectives; do
@@ -166,8 +167,6 @@ mpi4py_suite() {
             fi
         done
     done
-    # Open MPI gives spawned ranks only the network part of an address.
-    if full && [[ $mpi != system-openmpi ]]; then mpi4py tcp spawn 2 -i "${modules[spawn]}"; fi
 }
 
 mpich_suite() {
@@ -194,8 +193,9 @@ mpich_suite() {
         for line in "${lines[@]}"; do
             read -r program ranks arguments <<<"$line"
             # shellcheck disable=SC2086 # several arguments
-            job "$mpi/$transport/suite/$program" saying 1 '^ No Errors' $tests/on-library "$on" \
-                $transport "${launcher[@]}" -n "$ranks" "$built/suite/$program" $arguments
+            limit=180 job "$mpi/$transport/suite/$program" saying 1 '^ No Errors' \
+                $tests/on-library "$on" $transport "${launcher[@]}" -n "$ranks" \
+                "$built/suite/$program" $arguments
         done
     done
 }
