@@ -1,5 +1,6 @@
 # shellcheck shell=bash disable=SC2154
-# GPU memory: the Rust tests on the stand-in driver, then test/gpu on a real GPU if there is one.
+# GPU memory: the Rust tests on the stand-in driver, then test/groups and test/gpu, on a real GPU if there
+# is one.
 time_limit 900 2400
 
 build_stand_in() { test/fake-cuda/build checked >"$work/stand-in"; }
@@ -8,19 +9,26 @@ UCR_TEST_STAND_IN=$(<"$work/stand-in")
 export UCR_TEST_STAND_IN UCR_TEST_PROGRAMS=$work/programs
 
 check_cargo rust env LD_LIBRARY_PATH="$UCR_TEST_STAND_IN${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
-    cargo test --profile checked --no-fail-fast -p ucr-cuda -p ucr-ucp -p ucr-test gpu
+    cargo test --profile checked --no-fail-fast -p ucr-cuda -p ucr-ucp -p ucr-ucg -p ucr-test gpu
 
 if [[ $library == ucx ]]; then
     skip mpi "test/gpu holds UCR to promises that UCX does not make"
     return
-elif require system-openmpi; then
+fi
+
+install_ucr
+if selected groups/nvrtc && require nvrtc; then export NVRTC=$DEP_NVRTC; fi
+for name in $(test/groups/run --list); do
+    check "groups/$name" test/groups/run "$prefix" "$name"
+done
+
+if require system-openmpi; then
     export MPICC=$DEP_SYSTEM_OPENMPI/bin/mpicc.openmpi MPIRUN=$DEP_SYSTEM_OPENMPI/bin/mpirun.openmpi
 else
     skip mpi "$reason"
     return
 fi
 
-install_ucr
 list_checks() { test/gpu/run --list "$prefix" >"$work/checks"; }
 prepare list list_checks
 mapfile -t names <"$work/checks"

@@ -9,6 +9,7 @@
 #define UCR_H
 
 #include <ucp/api/ucp.h>
+#include <ucr_group.h>
 
 #ifdef __cplusplus
 extern "C" {

@@ -15,6 +15,7 @@ mod context;
 mod datatype;
 mod endpoint;
 mod extensions;
+mod group;
 mod listener;
 mod load_only;
 mod memory;

@@ -54,6 +54,11 @@ impl Gpu {
         self.0.uuid
     }
 
+    /// Whether the application has yet to destroy or reset the context.
+    pub fn is_alive(&self) -> bool {
+        self.0.is_alive()
+    }
+
     /// Whether its kernels' atomics on the memory of the GPU `other` are atomic there too, as they
     /// are over NVLink and are not over PCIe.
     pub fn shares_atomics_with(&self, other: Uuid) -> bool {

@@ -53,6 +53,14 @@ impl Context {
         self.register_as(buffer, B::data, Rights::READ, false)
     }
 
+    /// Gives one of this context's [raw](crate::raw) registrations the safe interface.
+    ///
+    /// # Safety
+    /// Its memory is writable, and nobody makes a reference to its bytes.
+    pub unsafe fn adopt(&self, registration: Registration) -> Memory {
+        Memory { registration, buffer: (), context: self.clone(), is_writable: true }
+    }
+
     fn register_as<B>(
         &self,
         mut buffer: B,
@@ -89,6 +97,11 @@ impl<B> Memory<B> {
     /// Its kind.
     pub fn kind(&self) -> MemoryKind {
         self.registration.kind()
+    }
+
+    /// What the [raw](crate::raw) interface knows it by.
+    pub fn registration(&self) -> &Registration {
+        &self.registration
     }
 
     /// Ends the registration, and hands the buffer back.

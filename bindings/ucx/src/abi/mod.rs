@@ -98,8 +98,13 @@ pub struct Text(*const c_char);
 impl Text {
     /// A copy of the string.
     pub fn get(self) -> Option<String> {
+        self.bytes().map(|bytes| String::from_utf8_lossy(&bytes).into())
+    }
+
+    /// A copy of its bytes, which need not be text.
+    pub fn bytes(self) -> Option<Vec<u8>> {
         // SAFETY: a string from C ends in a zero.
-        (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_string_lossy().into())
+        (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_bytes().into())
     }
 }
 

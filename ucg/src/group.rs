@@ -1,0 +1,208 @@
+//! A group: ranks that know each other's addresses and take collective steps together.
+
+use std::fmt;
+use std::sync::{Arc, Mutex};
+
+use ucp::{Address, Context, Worker};
+use ucs::{Error, Result, error};
+
+use crate::collective::{Steps, decode, encode, pack, unpack, unpack_exactly};
+use crate::directory::Directory;
+use crate::rendezvous;
+
+/// The bytes that each rank gives to the caller's all-gather.
+const INTRODUCTION: usize = 512;
+const _: () = assert!(Address::MAX_LEN + 64 <= INTRODUCTION);
+
+/// One rank's membership of a group. Clones share it, and its windows and communicators keep it.
+///
+/// Its calls are collective, so one thread makes them at a time. A rank that does not come within
+/// `UCR_GROUP_TIMEOUT`, or is lost, fails that call and all later ones, with an error that names it.
+#[derive(Clone)]
+pub struct Group(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub steps: Steps,
+    pub directory: Directory,
+    pub context: Context,
+    /// Held throughout a call that takes several steps.
+    pub making: Mutex<()>,
+}
+
+impl Group {
+    /// The most ranks in a group.
+    pub const MAX_SIZE: usize = 4096;
+    /// The most bytes that a rank gives to [`Group::all_gather`].
+    pub const MAX_VALUE: usize = 4096;
+
+    /// All the ranks of a group in this process, in order, to hand to one thread each.
+    pub fn threads(context: &Context, size: usize) -> Result<Vec<Self>> {
+        check_place(0, size)?;
+        let workers = (0..size).map(|_| context.worker()).collect::<Result<Vec<_>>>()?;
+        let addresses: Vec<_> = workers.iter().map(|worker| worker.address().clone()).collect();
+        workers
+            .iter()
+            .enumerate()
+            .map(|(rank, worker)| Self::new(worker, rank, &addresses))
+            .collect()
+    }
+
+    /// Joins the group of the processes that torchrun, mpirun or srun started. See [`Group::meet`].
+    pub fn from_launcher(context: &Context, address: &str, secret: &[u8]) -> Result<Self> {
+        let (rank, size) = rendezvous::place(|name| std::env::var(name).ok())?;
+        Self::meet(context, rank, size, address, secret)
+    }
+
+    /// Joins a group whose rank 0 listens at `address`, a host and a port, until all have come. Only
+    /// those who know the job's `secret`, of at least 16 bytes, can join or learn where the ranks are.
+    pub fn meet(
+        context: &Context,
+        rank: usize,
+        size: usize,
+        address: &str,
+        secret: &[u8],
+    ) -> Result<Self> {
+        check_place(rank, size)?;
+        Self::introduce(context, rank, size, |own| {
+            rendezvous::gather(context, rank, size, address, secret, own)
+        })
+    }
+
+    /// Joins a group through the caller's all-gather, such as `MPI_Allgather`. That is called once, with
+    /// this rank's bytes and room for as many from each rank in order. They hold secrets.
+    pub fn from_all_gather(
+        context: &Context,
+        rank: usize,
+        size: usize,
+        all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
+    ) -> Result<Self> {
+        Self::introduce(context, rank, size, |own| gather_blocks(own, size, all_gather))
+    }
+
+    /// Takes the place of [`Group::from_all_gather`] on a rank that has no context, so that the others
+    /// fail with its `reason` instead of waiting.
+    pub fn decline(
+        reason: &Error,
+        size: usize,
+        all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        gather_blocks(&encode(Err(reason)), size, all_gather).map(drop)
+    }
+
+    /// Has `gather` exchange each rank's place and address, or its reason for having none.
+    fn introduce(
+        context: &Context,
+        rank: usize,
+        size: usize,
+        gather: impl FnOnce(&[u8]) -> Result<Vec<Vec<u8>>>,
+    ) -> Result<Self> {
+        let place = |rank, size| format!("rank {rank} of {size}");
+        let worker = context.worker();
+        let own = worker
+            .as_ref()
+            .map(|it| pack([place(rank, size).into_bytes(), it.address().to_bytes()]));
+        let own = encode(own.as_deref().map_err(|error| *error));
+        let all = gather(&own)?;
+        let place = |rank| place(rank, all.len());
+        let address = |(rank, introduction): (usize, &Vec<u8>)| {
+            let value =
+                decode(introduction).map_err(|it| it.context(format_args!("rank {rank}")))?;
+            match unpack_exactly(value)? {
+                [theirs, address] if theirs == place(rank).as_bytes() => {
+                    Address::from_bytes(address)
+                }
+                [theirs, _] => {
+                    let theirs = String::from_utf8_lossy(theirs);
+                    Err(error!(InvalidUsage, "{} says that it is {theirs}", place(rank)))
+                }
+            }
+        };
+        let addresses = all.iter().enumerate().map(address).collect::<Result<Vec<_>>>()?;
+        check_place(rank, size)?;
+        let group = Self::new(&worker?, rank, &addresses)?;
+        // The caller's means may work where UCR's transports do not.
+        group.0.steps.agree("the forming of the group", Ok(Vec::new())).map(|_| group)
+    }
+
+    fn new(worker: &Worker, rank: usize, addresses: &[Address]) -> Result<Self> {
+        let context = worker.context().clone();
+        let peers =
+            addresses.iter().map(|address| worker.endpoint(address)).collect::<Result<_>>()?;
+        let steps = Steps::new(rank, peers, context.settings().group_timeout);
+        let directory = Directory::default();
+        Ok(Self(Arc::new(Shared { steps, directory, context, making: Mutex::default() })))
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.steps.rank
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.0.steps.peers.len()
+    }
+
+    /// The context that holds its settings and its windows' registrations.
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// Waits until every rank has called it.
+    pub fn barrier(&self) -> Result<()> {
+        self.0.steps.agree("a barrier", Ok(Vec::new())).map(drop)
+    }
+
+    /// Every rank's `value`, in order. All have one length, of at most [`Group::MAX_VALUE`] bytes.
+    pub fn all_gather(&self, value: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let (len, most) = (value.len(), Self::MAX_VALUE);
+        let own = match len <= most {
+            true => Ok(value.to_vec()),
+            false => {
+                Err(error!(InvalidInput, "an all-gather takes at most {most} bytes, not {len}"))
+            }
+        };
+        self.0.steps.agree(&format!("an all-gather of {len} bytes"), own)
+    }
+
+    /// Fails unless `peer` is one of the ranks.
+    pub(crate) fn check_peer(&self, peer: usize) -> Result<()> {
+        check_place(peer, self.size())
+    }
+}
+
+/// Every rank's `own` bytes, through an all-gather of blocks of one size. Only an error can be cut short.
+fn gather_blocks(
+    own: &[u8],
+    size: usize,
+    all_gather: impl FnOnce(&[u8], &mut [u8]) -> Result<()>,
+) -> Result<Vec<Vec<u8>>> {
+    check_place(0, size)?;
+    let mut block = pack([&own[..own.len().min(INTRODUCTION - size_of::<u32>())]]);
+    block.resize(INTRODUCTION, 0);
+    let mut all = vec![0; size * INTRODUCTION];
+    all_gather(&block, &mut all)?;
+    all.chunks(INTRODUCTION).map(|block| Ok(unpack(block)?[0].to_vec())).collect()
+}
+
+/// A negative number from C has wrapped, and is shown as it was given.
+fn check_place(rank: usize, size: usize) -> Result<()> {
+    if !(1..=Group::MAX_SIZE).contains(&size) {
+        return Err(error!(
+            InvalidInput,
+            "a group has 1 to {} ranks, not {}",
+            Group::MAX_SIZE,
+            size as isize
+        ));
+    }
+    match rank < size {
+        true => Ok(()),
+        false => Err(error!(InvalidInput, "a group of {size} has no rank {}", rank as isize)),
+    }
+}
+
+impl fmt::Debug for Group {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Group(rank {} of {})", self.rank(), self.size())
+    }
+}
