@@ -8,8 +8,10 @@ prepare stand-in build_stand_in
 UCR_TEST_STAND_IN=$(<"$work/stand-in")
 export UCR_TEST_STAND_IN UCR_TEST_PROGRAMS=$work/programs
 
+use_workspace
 check_cargo rust env LD_LIBRARY_PATH="$UCR_TEST_STAND_IN${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
-    cargo test --profile checked --no-fail-fast -p ucr-cuda -p ucr-ucp -p ucr-ucg -p ucr-test gpu
+    cargo test "${workspace[@]}" --no-fail-fast \
+    --test gpu --test gpu_ordered --test api_gpu --test conformance --test protocols --test groups gpu
 
 if [[ $library == ucx ]]; then
     skip mpi "test/gpu holds UCR to promises that UCX does not make"

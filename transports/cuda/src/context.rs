@@ -17,7 +17,6 @@ use crate::kernel::Kernels;
 use crate::pointer::Place;
 use crate::queue::{self, Lanes};
 use crate::servant::Mailboxes;
-use crate::settle;
 use crate::staging::{Pinned, Pool};
 use crate::word::Words;
 
@@ -29,7 +28,7 @@ pub type Uuid = [u8; 16];
 /// One context, as UCR uses it.
 pub struct Context {
     handle: Handle<sys::CUctx_st>,
-    id: u64,
+    pub id: u64,
     is_primary: bool,
     /// Whether UCR made it, to copy [apart](crate::apart) from the application.
     pub is_own: bool,
@@ -44,7 +43,6 @@ pub struct Context {
     pub issuing: Mutex<()>,
     pub has_gated: AtomicBool,
     pub words: Mutex<Words>,
-    pub settled: Mutex<settle::Settled>,
     pub staging: Mutex<Pool>,
     /// The contexts to which peer access has been tried.
     peers: Mutex<Vec<u64>>,
@@ -143,7 +141,6 @@ impl Context {
             issuing: Mutex::default(),
             has_gated: false.into(),
             words: Mutex::default(),
-            settled: Mutex::default(),
             staging: Mutex::default(),
             peers: Mutex::default(),
         })

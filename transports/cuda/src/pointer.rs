@@ -59,6 +59,11 @@ pub fn attributes<const N: usize>(address: u64, mut names: [CUpointer_attribute;
     if status == CUresult::CUDA_SUCCESS { values } else { [0; N] }
 }
 
+/// The [id](Place::id) of the allocation that holds `address`, or zero.
+pub fn id_at(address: *const u8) -> u64 {
+    attributes(address as u64, [CU_POINTER_ATTRIBUTE_BUFFER_ID])[0]
+}
+
 impl Place {
     /// The allocation that holds `address`, if the driver knows one.
     pub fn at(address: u64) -> Option<Self> {

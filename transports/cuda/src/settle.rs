@@ -5,7 +5,7 @@
 //! such calls wait, and then waits for the default stream once. After that there is nothing to do.
 
 use std::ffi::c_uint;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::task::{Poll, Waker};
 
 use cudarc::driver::sys;
@@ -15,52 +15,50 @@ use uct::Pending;
 
 use crate::context::{self, Bound, Context};
 use crate::driver::{LEGACY_STREAM, call, get, is_capturing, is_idle, lock};
-use crate::pointer::{Allocator, Place};
+use crate::pointer::{self, Allocator, Place};
 use crate::signal::Signal;
 use crate::stall;
 use crate::word::Word;
 
-/// Stands for all virtual memory, which takes `SYNC_MEMOPS` only as a flag of the context.
-const VIRTUAL: u64 = u64::MAX;
 const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
 /// Freed allocations leave their ids behind, so the set starts afresh at this size.
 const MOST_SETTLED: usize = 1 << 16;
 
 /// The ids of the allocations that have `SYNC_MEMOPS`, and no work left from before they had it.
-pub type Settled = FxHashSet<u64>;
+/// Virtual memory takes it only as a flag of the context, so the complement of that id stands for it.
+static SETTLED: LazyLock<Mutex<FxHashSet<u64>>> = LazyLock::new(Mutex::default);
 
 struct Settling {
     signal: Signal,
-    context: Arc<Context>,
     /// The id that is settled for good once the wait is over.
     lasting: Option<u64>,
 }
 
 /// The wait that `span` needs, if any.
 pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
-    let place = Place::of(span)?;
-    let context = Context::of(&place)?;
-    let id = if place.allocator == Allocator::Virtual { VIRTUAL } else { place.id };
-    let settled = lock(&context.settled).contains(&id);
-    if settled && id != VIRTUAL {
+    let id = pointer::id_at(span.address);
+    if lock(&SETTLED).contains(&id) {
         return Ok(None);
     }
+    let place = Place::of(span)?;
+    let (context, is_virtual) = (Context::of(&place)?, place.allocator == Allocator::Virtual);
+    let id = if is_virtual { !context.id } else { place.id };
     // The work is on the default stream of the context under which it was asked for.
     let other = context::current().filter(|current| !context.is(*current));
     let bound = context.bind()?;
     // SAFETY: a context is current.
     let flags = unsafe { get!(cuCtxGetFlags()) }?;
     // `cudaSetDeviceFlags` can clear the flag again.
-    let settled = settled && flags & CONTEXT_SYNC_MEMOPS != 0;
+    let settled = flags & CONTEXT_SYNC_MEMOPS != 0 && lock(&SETTLED).contains(&id);
     if settled && other.is_none() {
         return Ok(None);
     }
     let (mut words, mut lasting) = (Vec::new(), None);
     if !settled {
-        lock(&context.settled).remove(&id);
-        let synchronous = match id {
-            VIRTUAL => set_context_flags(&bound, flags | CONTEXT_SYNC_MEMOPS),
-            _ => set_on_allocation(&bound, &place),
+        lock(&SETTLED).remove(&id);
+        let synchronous = match is_virtual {
+            true => set_context_flags(&bound, flags | CONTEXT_SYNC_MEMOPS),
+            false => set_on_allocation(&bound, &place),
         };
         lasting = (follow_default_stream(&context, &mut words)? && synchronous).then_some(id);
     }
@@ -68,7 +66,7 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
         // SAFETY: the context is live, and current on this thread beneath ours.
         follow_default_stream(&unsafe { Context::find(other) }?, &mut words)?;
     }
-    let mut settling = Settling { signal: Signal::new(words), context, lasting };
+    let mut settling = Settling { signal: Signal::new(words), lasting };
     match settling.poll() {
         Poll::Ready(outcome) => outcome.map(|()| None),
         Poll::Pending => Ok(Some(Box::new(settling))),
@@ -110,7 +108,7 @@ fn follow_default_stream(context: &Arc<Context>, words: &mut Vec<Arc<Word>>) -> 
 impl Pending for Settling {
     fn poll(&mut self) -> Poll<Result<()>> {
         std::task::ready!(self.signal.poll())?;
-        let mut settled = lock(&self.context.settled);
+        let mut settled = lock(&SETTLED);
         if settled.len() >= MOST_SETTLED {
             settled.clear();
         }

@@ -13,7 +13,8 @@ use ucs::{Result, Span};
 
 use crate::context::{Bound, Context};
 use crate::driver::{call, get, lock};
-use crate::{pointer, stall};
+use crate::pointer::id_at;
+use crate::stall;
 
 /// One step of a pipeline: long enough to hide the 6 µs that a copy takes to start.
 const STEP: usize = 512 << 10;
@@ -42,11 +43,11 @@ impl Pinned {
             call!(cuMemHostRegister_v2(address, len, flags))?;
             get!(cuMemHostGetDevicePointer_v2(address, 0))?
         };
-        Ok(Self { id: id_at(&pages), pages, on_device })
+        Ok(Self { id: id_at(address.cast()), pages, on_device })
     }
 
     pub fn is_registered(&self) -> bool {
-        id_at(&self.pages) == self.id
+        id_at(self.span().address) == self.id
     }
 
     /// Whether kernels see host memory at the processor's addresses, as on most systems.
@@ -71,11 +72,6 @@ impl Pinned {
         // SAFETY: the pages are aligned and live, and are shared only through these atomics.
         unsafe { std::slice::from_raw_parts(address.cast(), len / size_of::<AtomicU32>()) }
     }
-}
-
-fn id_at(pages: &Mapping) -> u64 {
-    let id = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID;
-    pointer::attributes(pages.span().address as u64, [id])[0]
 }
 
 /// A context's unused buffers, oldest first, each with the time it was returned.

@@ -187,36 +187,34 @@ impl Data {
     }
 
     fn locate(&mut self, device: &Arc<dyn Device>) -> Result<()> {
-        let Some(extra) = &self.extra else {
-            return match self.is_empty() || device.locate(self.span)? == MemoryKind::Host {
-                true => Ok(()),
-                false => self.locate_extents(device, &[self.span]),
-            };
-        };
-        let extents = extra.shape.extents(self.span);
-        self.locate_extents(device, &extents)
-    }
-
-    fn locate_extents(&mut self, device: &Arc<dyn Device>, extents: &[Span]) -> Result<()> {
-        for &extent in extents {
-            let kind = device.locate(extent)?;
-            if self.kind.replace(kind).is_some_and(|first| first != kind) {
-                return Err(error!(
-                    InvalidInput,
-                    "one buffer mixes kinds of memory; send them apart"
-                ));
-            }
-            if kind != MemoryKind::Host {
-                let extra = self.extra();
-                // A gate orders the buffer by itself, and waiting for another stream could deadlock.
-                match extra.gate {
-                    Some(_) => extra.retained.push(device.retain(extent)?),
-                    None => extra.settling.extend(device.settle(extent)?),
+        match &self.extra {
+            None if self.is_empty() => {}
+            None => match device.locate(self.span)? {
+                MemoryKind::Host => {}
+                kind => self.add_extent(device, self.span, kind)?,
+            },
+            Some(extra) => {
+                for extent in extra.shape.extents(self.span) {
+                    self.add_extent(device, extent, device.locate(extent)?)?;
                 }
             }
         }
-        if self.kind() != MemoryKind::Host {
-            self.extra().stage = Some(Stage::new(device.clone()));
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn add_extent(&mut self, device: &Arc<dyn Device>, span: Span, kind: MemoryKind) -> Result<()> {
+        if self.kind.replace(kind).is_some_and(|first| first != kind) {
+            return Err(error!(InvalidInput, "one buffer mixes kinds of memory; send them apart"));
+        }
+        if kind != MemoryKind::Host {
+            let extra = self.extra();
+            // A gate orders the buffer by itself, and waiting for another stream could deadlock.
+            match extra.gate {
+                Some(_) => extra.retained.push(device.retain(span)?),
+                None => extra.settling.extend(device.settle(span)?),
+            }
+            extra.stage.get_or_insert_with(|| Stage::new(device.clone()));
         }
         Ok(())
     }

@@ -209,8 +209,8 @@ impl Connection {
 
     fn take(&mut self, notice: Notice, descriptor: Option<OwnedFd>) -> Result<()> {
         match notice {
-            Notice::Board => self.receiver.take_board(descriptor.ok_or_else(malformed)?)?,
-            Notice::Process => self.receiver.take_process(descriptor.ok_or_else(malformed)?)?,
+            Notice::Board => self.receiver.take_board(descriptor)?,
+            Notice::Process => self.receiver.take_process(descriptor)?,
             Notice::Push { token, offer, offset, to } => self.push(token, offer, offset, to)?,
             Notice::Pushed { token, failure } => self.pushed(token, failure),
             Notice::Want(_) if !self.peer.descriptors => return Err(malformed()),
@@ -254,6 +254,7 @@ impl Mover for Connection {
             ));
         }
         region.write(key);
+        self.receiver.note_offer();
         self.offers.insert(id, local);
         Ok(())
     }

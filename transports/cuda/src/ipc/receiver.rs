@@ -6,9 +6,9 @@
 //! | not mappable | mappable | the sender pushes |
 //! | not mappable | not mappable | the sender pushes into a bounce buffer, which the receiver drains |
 //!
-//! A GPU takes some 150 µs to switch between processes. So when both buffers are on one GPU, the worker
-//! with the lower id copies in both directions: the other invites it to push, and pulls only if the
-//! invitation has not been claimed after a grace period.
+//! A GPU takes some 150 µs to switch between processes. So when both buffers are on one GPU and messages
+//! go both ways, the worker with the lower id makes all the copies: the other invites it to push, and
+//! pulls only if the invitation has not been claimed after a grace period.
 
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
@@ -29,6 +29,9 @@ use crate::queue::Move;
 
 /// About what it costs to copy here instead: a switch of the GPU to this process, and one back.
 const GRACE: Duration = Duration::from_micros(300);
+/// After this many fetches with no offer, traffic is taken to be one-way, which needs no invitations.
+/// They have then cost about as much as a wrong guess does.
+const ONE_WAY: u32 = 256;
 
 /// A push that is wanted: of a whole fetch, or of what is left of one.
 struct Wish {
@@ -63,6 +66,8 @@ pub struct Receiver {
     board: Option<Board>,
     /// The sender's process, if it pushes.
     process: Option<Process>,
+    /// For how many more fetches traffic counts as two-way.
+    two_way: u32,
     tokens: Tokens,
     wishes: VecDeque<Wish>,
     invitations: FxHashMap<u64, Invitation>,
@@ -74,20 +79,26 @@ pub struct Receiver {
 }
 
 impl Receiver {
-    pub fn take_board(&mut self, file: OwnedFd) -> Result<()> {
+    /// This and the next get no descriptor in a process that has run out of them.
+    pub fn take_board(&mut self, file: Option<OwnedFd>) -> Result<()> {
         if self.board.is_some() {
             return Err(malformed());
         }
-        self.board = Some(Board::open(file)?);
+        self.board = file.map(Board::open).transpose()?;
         Ok(())
     }
 
-    pub fn take_process(&mut self, descriptor: OwnedFd) -> Result<()> {
-        if self.board.is_none() || self.process.is_some() {
+    pub fn take_process(&mut self, descriptor: Option<OwnedFd>) -> Result<()> {
+        if self.process.is_some() {
             return Err(malformed());
         }
-        self.process = Some(Process(descriptor));
+        self.process = descriptor.filter(|_| self.board.is_some()).map(Process);
         Ok(())
+    }
+
+    /// This side has made an offer, so the peer is about to copy.
+    pub fn note_offer(&mut self) {
+        self.two_way = ONE_WAY;
     }
 
     /// Ends an invitation that the sender cannot claim, or has finished with.
@@ -111,12 +122,19 @@ impl Connection {
         let source = Region::read(&mut key)?.part(offset as u64, to.span.len as u64)?;
         let (to, place) = Local::new(to.span)?;
         let pushes = self.receiver.process.is_some();
-        let follows = pushes && source.uuid == to.context.uuid && self.peer.id < self.peer.local_id;
+        let take_turns = self.receiver.two_way > 0 && source.uuid == to.context.uuid;
+        let follows = pushes && take_turns && self.peer.id < self.peer.local_id;
+        self.receiver.two_way = self.receiver.two_way.saturating_sub(1);
         let source = Some(source).filter(Region::is_mappable);
         let target = (follows || source.is_none()).then(|| self.exports.describe(&to, place));
         match (source, target.filter(Region::is_mappable)) {
             (Some(source), None) => self.start(Purpose::Pull(id), to, source),
-            (None, _) if !pushes => return Err(malformed()),
+            (None, _) if !self.peer.descriptors => return Err(malformed()),
+            (None, _) if !pushes => {
+                let reason =
+                    error!(OutOfResources, "no descriptor was free for the sender's board");
+                self.outbox.report(Report::Declined(id, reason));
+            }
             (source, target) => {
                 if target.is_none() {
                     self.receiver.steps.insert(id, Steps { open: 1, failure: None });

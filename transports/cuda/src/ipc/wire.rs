@@ -88,8 +88,12 @@ impl Region {
 
     /// Whether a key or a notice has room for it.
     pub fn fits(&self) -> bool {
+        self.size_on_wire() <= LONGEST_REGION
+    }
+
+    fn size_on_wire(&self) -> usize {
         let size = |block: &Block| if block.share == Share::Descriptor { 25 } else { 25 + 64 };
-        33 + self.blocks.iter().map(size).sum::<usize>() <= LONGEST_REGION
+        33 + self.blocks.iter().map(size).sum::<usize>()
     }
 
     /// The `len` bytes from `offset` on.
@@ -103,6 +107,7 @@ impl Region {
     }
 
     pub fn write(&self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.size_on_wire());
         put(bytes, self.uuid);
         put(bytes, [self.start, self.end]);
         bytes.push(self.blocks.len() as u8);

@@ -1,10 +1,11 @@
 //! The mover between processes: its ways, its claims and its cache.
 
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use ucr_cuda::cudarc::driver::sys;
 use ucs::{ErrorKind, Settings};
-use uct::Sleep;
+use uct::{Fetch, Report, Sleep};
 
 use crate::application::Allocator::{Managed, Pool, Private, Shareable};
 use crate::application::*;
@@ -15,11 +16,13 @@ crate::cases! {
     every_pair_of_allocators_stays_on_the_gpu_in_both_directions,
     a_message_longer_than_the_bounce_buffer_goes_in_steps,
     more_messages_than_claim_words_all_arrive,
+    one_way_traffic_is_copied_by_its_receiver,
     an_absent_leader_is_replaced_and_writes_nothing_later,
     a_leader_stopped_after_its_claim_is_waited_for,
     closing_withdraws_an_invitation,
     a_pull_from_a_closed_sender_fails,
     without_descriptors_unmappable_memory_is_refused_with_the_reason,
+    a_receiver_that_is_out_of_descriptors_declines,
     mappings_are_kept_until_idle_closed_or_over_the_limit,
 }
 
@@ -86,6 +89,20 @@ fn stays(memory: &Memory, value: u8, mut meanwhile: impl FnMut()) {
     });
 }
 
+fn one_way_traffic_is_copied_by_its_receiver() {
+    let (from, to, mut pair, id) = invited();
+    pair.finish(id);
+    (0..300).for_each(|_| pair.pass(LEADER, from.buffer(0, 8), to.buffer(0, 8)));
+    // An invitation would be claimed, and then wait for the leader, which never progresses.
+    let id = pair.start(LEADER, from.buffer(0, 8), to.buffer(0, 8)).unwrap();
+    let pulled = || {
+        pair.progress(FOLLOWER);
+        pair.deliver(FOLLOWER);
+        pair.outcomes.remove(&id)
+    };
+    eventually("the follower copies", pulled).unwrap();
+}
+
 fn an_absent_leader_is_replaced_and_writes_nothing_later() {
     let (_from, to, mut pair, id) = invited();
     let alone = || {
@@ -133,6 +150,21 @@ fn without_descriptors_unmappable_memory_is_refused_with_the_reason() {
     let buffer = Memory::new(Shareable, 8);
     let error = pair.start(LEADER, buffer.buffer(0, 4), buffer.buffer(4, 4)).unwrap_err();
     assert!(error.to_string().contains("shared-memory transport"), "{error}");
+}
+
+fn a_receiver_that_is_out_of_descriptors_declines() {
+    let (_device, mut pair) = (start(), Pair::new());
+    let (memory, mut key, mut reports) = (Memory::new(Pool, 8), Vec::new(), Vec::new());
+    let [sender, receiver] = &mut pair.ends;
+    unsafe { sender.offer(1, memory.buffer(0, 4), &mut key, &mut reports) }.unwrap();
+    for report in std::mem::take(&mut reports) {
+        let Report::Notice(bytes, _lost) = report else { panic!("{report:?}") };
+        receiver.notice(&bytes, None, &mut reports).unwrap();
+    }
+    let fetch = Fetch { id: 1, offer: 1, key: &key, offset: 0, to: memory.buffer(4, 4) };
+    unsafe { receiver.fetch(fetch, &mut reports) };
+    receiver.progress(Waker::noop(), &mut reports);
+    assert!(matches!(reports[..], [Report::Declined(1, _)]), "{reports:?}");
 }
 
 /// How many chunks this process has mapped. Free memory would count other processes' too.
