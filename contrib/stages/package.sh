@@ -19,7 +19,7 @@ as_a_stranger() {
 # works PREFIX
 works() {
     as_a_stranger "$1/bin/ucr" perf tag --size 8,1m --time 10ms --transport shm,tcp
-    as_a_stranger UCX_LOG_LEVEL=info "$1/bin/ucr" run "$DEP_SYSTEM_OPENMPI/bin/mpirun.openmpi" \
+    as_a_stranger env UCX_LOG_LEVEL=info "$1/bin/ucr" run "$DEP_SYSTEM_OPENMPI/bin/mpirun.openmpi" \
         --oversubscribe --mca oob_tcp_if_include lo -n 2 "$outside/halo" 2>&1 | tee "$work/job"
     grep -q 'UCR INFO connected to .* over shm' "$work/job"
     grep -q '^converged' "$work/job"
@@ -48,7 +48,7 @@ fi
 
 # The budget is 5% above the count, which depends on the compiler but not on the machine's load.
 instructions() {
-    local budget=1300 rounds=10000
+    local budget=1100 rounds=10000
     [[ $(uname -m) == x86_64 ]] || { echo "the budget is for x86-64" && exit 77; }
     make -sC test/bench OUT="$work" UCX="$DEP_OPENMPI" "$work/short_path"
     tar -C "$work" -xf "$packages"/ucr-*.tar.gz

@@ -2,6 +2,8 @@
 
 #![allow(unused, reason = "only a part of the matcher is measured, and its tests are not run")]
 
+#[path = "../src/tag/buckets.rs"]
+mod buckets;
 #[path = "../src/tag/lists.rs"]
 mod lists;
 #[path = "../src/tag/matcher.rs"]

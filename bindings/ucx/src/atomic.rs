@@ -140,7 +140,7 @@ unsafe extern "C" fn ucp_atomic_op_nbx(
     // SAFETY: the caller passes the operand, and lends the reply buffer.
     unsafe {
         if count == 1 && try_apply(target, code, buffer, params).is_some() {
-            return StatusPtr::DONE;
+            return params.done();
         }
         apart(move || {
             apply(target, params.reply_buffer(), params, || {

@@ -92,6 +92,18 @@ impl Params<'_> {
         if is_host { Some((entered, span)) } else { None }
     }
 
+    /// The answer for a common case that is over. A caller may look at its own request instead.
+    #[inline(always)]
+    pub fn done(self) -> StatusPtr {
+        if let Some(end) = self.request() {
+            // SAFETY: the room is the caller's, and of the size that its context stated.
+            unsafe {
+                Request::publish(Handle(end).request(), UCS_OK, Info { sender_tag: 0, length: 0 })
+            };
+        }
+        StatusPtr::DONE
+    }
+
     /// The operation's data.
     ///
     /// # Safety

@@ -89,7 +89,7 @@ macro_rules! forms {
             // SAFETY: the buffer is lent until the request completes.
             unsafe {
                 if target.try_access($direction, (buffer, count), params) {
-                    return StatusPtr::DONE;
+                    return params.done();
                 }
                 apart(move || {
                     start::<Plain>(endpoint.worker(), params, |entered, call| {

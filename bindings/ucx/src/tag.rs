@@ -54,7 +54,7 @@ unsafe extern "C" fn ucp_tag_send_nbx(
             params.common(worker, (buffer, count), UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
         {
             match entered.try_send(endpoint.peer, tag, span) {
-                Sent::Left => return StatusPtr::DONE,
+                Sent::Left => return params.done(),
                 Sent::Held(_) => return when_left(endpoint, params),
                 Sent::Full => {}
             }

@@ -89,32 +89,61 @@ impl Engine {
         prefix: &[u8],
         data: Span,
     ) -> Sent {
-        let Some(peer) = self.peers.get_mut(id.0).filter(|peer| peer.queue.is_empty()) else {
-            return Sent::Full;
-        };
-        // An envelope may wait among the control frames, and must not be overtaken.
-        let is_open = |link: &&mut Link| !link.parting && link.control.is_empty();
-        let Some(link) = peer.link.as_deref_mut().filter(is_open) else {
-            return Sent::Full;
-        };
-        if !link.is_eager(prefix, data)
-            || !link.allowance.covers(cost(class, prefix.len() + data.len))
-        {
-            return Sent::Full;
-        }
+        let Some(link) = self.open_for_inline(id, class, prefix, data) else { return Sent::Full };
         // SAFETY: passed on to the caller.
         let sent = unsafe { link.send_eager(class, word, prefix, data) };
-        if link.active && !link.myself {
-            (link.dirty, link.heard) = (true, true);
-        } else {
+        if !link.dirty || link.myself {
             self.after_sending(id);
         }
         sent
     }
 
+    /// As [`Engine::send_inline`], but only to another worker that is being polled, so that no more is
+    /// set going than the channel's send.
+    ///
+    /// # Safety
+    /// As for [`Engine::send_inline`].
+    #[inline(always)]
+    pub unsafe fn send_if_polled(
+        &mut self,
+        id: PeerId,
+        class: Class,
+        word: u64,
+        prefix: &[u8],
+        data: Span,
+    ) -> Sent {
+        match self.open_for_inline(id, class, prefix, data) {
+            Some(link) if link.active && !link.myself => {
+                (link.dirty, link.heard) = (true, true);
+                // SAFETY: passed on to the caller.
+                unsafe { link.send_eager(class, word, prefix, data) }
+            }
+            _ => Sent::Full,
+        }
+    }
+
+    #[inline(always)]
+    fn open_for_inline(
+        &mut self,
+        id: PeerId,
+        class: Class,
+        prefix: &[u8],
+        data: Span,
+    ) -> Option<&mut Link> {
+        let peer = self.peers.get_mut(id.0)?;
+        let link = peer.link.as_deref_mut()?;
+        // An envelope may wait among the control frames, and must not be overtaken.
+        let is_open = peer.queue.is_empty()
+            && link.control.is_empty()
+            && !link.parting
+            && link.is_eager(prefix, data)
+            && link.allowance.covers(cost(class, prefix.len() + data.len));
+        if is_open { Some(link) } else { None }
+    }
+
     /// A message to the worker itself is there for a probe that follows at once.
     #[inline(never)]
-    pub fn after_sending(&mut self, id: PeerId) {
+    fn after_sending(&mut self, id: PeerId) {
         self.touch(id);
         if self.link(id).is_some_and(|link| link.myself) {
             self.serve(id);

@@ -161,6 +161,12 @@ impl Entered<'_> {
         self.core.changing()
     }
 
+    /// As [`Entered::engine`], if nobody sleeps on it and this is not a packer's call from inside it.
+    #[inline(always)]
+    pub(super) fn engine_at_once(&self) -> Option<RefMut<'_, Engine>> {
+        if self.core.sleeper.get() != 0 { None } else { self.core.engine.try_borrow_mut().ok() }
+    }
+
     /// The engine, for a call that only looks.
     #[inline(always)]
     pub(crate) fn inspect(&self) -> RefMut<'_, Engine> {

@@ -1,5 +1,5 @@
 //! The common cases of the short operations, cut down to what they need. Where one declines, nothing has
-//! happened, and the full operation takes over.
+//! happened, and the full operation takes over. None of them runs a handler or a packer, or panics.
 //!
 //! A store to a shared ring waits for its cache line, and later stores queue up behind it. So these
 //! calls pass only scalars, and build no value that would be moved through memory.
@@ -17,11 +17,14 @@ use crate::tag::matcher::Selector;
 use crate::wire::Class;
 
 impl Entered<'_> {
-    /// Whether `span` is host memory.
+    /// Whether `span` is known to be host memory.
     #[inline(always)]
     pub fn is_host(&self, span: Span) -> bool {
-        let device = &self.inspect().device;
-        device.as_ref().is_none_or(|device| matches!(device.locate(span), Ok(MemoryKind::Host)))
+        let Some(engine) = self.engine_at_once() else { return false };
+        engine
+            .device
+            .as_ref()
+            .is_none_or(|device| matches!(device.locate(span), Ok(MemoryKind::Host)))
     }
 
     /// Sends a tagged message if that takes no request. After `Held`, call [`Entered::when_left`].
@@ -31,7 +34,7 @@ impl Entered<'_> {
     #[inline(always)]
     pub unsafe fn try_send(&self, peer: PeerId, tag: u64, span: Span) -> Sent {
         // SAFETY: passed on to the caller.
-        unsafe { self.engine().send_inline(peer, Class::Tag, tag, &[], span) }
+        unsafe { self.try_inline(peer, Class::Tag, tag, &[], span) }
     }
 
     /// As [`Entered::try_send`], for an active message.
@@ -51,7 +54,33 @@ impl Entered<'_> {
         }
         let word = crate::active::word(id, flags);
         // SAFETY: passed on to the caller.
-        unsafe { self.engine().send_inline(peer, Class::Active, word, header, span) }
+        unsafe { self.try_inline(peer, Class::Active, word, header, span) }
+    }
+
+    #[inline(always)]
+    unsafe fn try_inline(
+        &self,
+        peer: PeerId,
+        class: Class,
+        word: u64,
+        prefix: &[u8],
+        span: Span,
+    ) -> Sent {
+        let Some(mut engine) = self.engine_at_once() else { return Sent::Full };
+        // SAFETY: the callers pass on their contracts.
+        unsafe { engine.send_if_polled(peer, class, word, prefix, span) }
+    }
+
+    #[inline(always)]
+    fn mapped(
+        &self,
+        peer: PeerId,
+        key: &RemoteKey,
+        address: u64,
+        len: usize,
+        rights: Rights,
+    ) -> Option<Span> {
+        self.engine_at_once()?.mapped_now(peer, key, address, len, rights)?.ok()
     }
 
     /// Does a put if the peer's memory is mapped, and returns whether it did.
@@ -60,8 +89,9 @@ impl Entered<'_> {
     /// `from` is readable host memory.
     #[inline(always)]
     pub unsafe fn try_put(&self, peer: PeerId, key: &RemoteKey, address: u64, from: Span) -> bool {
-        let mapped = self.inspect().mapped_now(peer, key, address, from.len, Rights::WRITE);
-        let Some(Ok(to)) = mapped else { return false };
+        let Some(to) = self.mapped(peer, key, address, from.len, Rights::WRITE) else {
+            return false;
+        };
         fence(Release);
         // SAFETY: passed on to the caller; the key keeps its mapping.
         unsafe { from.copy_to(to) };
@@ -74,8 +104,9 @@ impl Entered<'_> {
     /// `to` is writable host memory.
     #[inline(always)]
     pub unsafe fn try_get(&self, peer: PeerId, key: &RemoteKey, address: u64, to: Span) -> bool {
-        let mapped = self.inspect().mapped_now(peer, key, address, to.len, Rights::READ);
-        let Some(Ok(from)) = mapped else { return false };
+        let Some(from) = self.mapped(peer, key, address, to.len, Rights::READ) else {
+            return false;
+        };
         // SAFETY: passed on to the caller; the key keeps its mapping.
         unsafe { from.copy_to(to) };
         true
@@ -90,7 +121,7 @@ impl Entered<'_> {
         address: u64,
         atomic: Atomic,
     ) -> Option<u64> {
-        self.inspect().atomic_now(peer, key, address, &atomic)?.ok()
+        self.engine_at_once()?.atomic_now(peer, key, address, &atomic)?.ok()
     }
 
     /// Completes once the messages that `peer`'s channel holds have left.
@@ -113,7 +144,7 @@ impl Entered<'_> {
         span: Span,
         completion: impl FnOnce() -> Completion,
     ) -> Option<RequestId> {
-        let engine = &mut *self.engine();
+        let engine = &mut *self.engine_at_once()?;
         if !engine.unexpected.is_empty() {
             return None;
         }
