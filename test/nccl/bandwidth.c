@@ -7,7 +7,8 @@ static void measure(int type)
     enum { DEPTH = 8, LAPS = 128, BATCHES = 5 };
     Link link = open_link();
     for (size_t size = 512 * KIB; size <= 4 * MIB; size *= 8) {
-        Buffer buffer = new_buffer(&link, DEPTH * size, type);
+        Buffer buffer = type == HOST_POINTER ? new_buffer(&link, DEPTH * size, type)
+                                             : new_mapped_buffer(&link, DEPTH * size);
         Transfer slots[DEPTH];
         double rates[BATCHES];
         for (int batch = -1; batch < BATCHES; batch++) {

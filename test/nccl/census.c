@@ -32,7 +32,8 @@ static long mappings(void)
 
 static void count_verbs_objects(Census *census)
 {
-    if (entries("/sys/class/infiniband") == 0) return;
+    /* They end with their device's descriptor, and that is counted. */
+    if (!context || entries("/sys/class/infiniband") == 0) return;
     char line[512], owner[32];
     snprintf(owner, sizeof owner, " pid %d ", getpid());
     FILE *listing = popen("printf 'resource show %s\\n' pd cq qp mr | rdma -b -", "re");

@@ -138,6 +138,8 @@ static void reloaded_by_the_default_name(void)
     transfer_sizes((size_t[]){8, MIB}, 2, 1);
 }
 
+enum { DEPTH = 8, SIZE = CHUNK_SIZE };
+
 static void *free_on_gpu(void *memory)
 {
     Context primary;
@@ -149,12 +151,11 @@ static void *free_on_gpu(void *memory)
 
 /* As NCCL's kernel does, the default stream waits for the transfer, from before the registration.
  * Meanwhile a cudaFree waits for that stream, and holds up every copy in the same context. */
-static void stream_waits_for_the_transfer(void)
+static void transfer_to_a_waiting_stream(Address memory)
 {
-    enum { DEPTH = 8, SIZE = 2 << 20, EQUAL = 1 };
+    enum { EQUAL = 1 };
     Link link = open_link();
-    Address chunks = map_chunks(0, AS_DESCRIPTOR, DEPTH, SIZE);
-    Buffer buffer = {.bytes = (void *)chunks, .size = DEPTH * SIZE, .type = CUDA_POINTER};
+    Buffer buffer = {.bytes = (void *)memory, .size = DEPTH * SIZE, .type = CUDA_POINTER};
     Transfer transfers[DEPTH];
     Address word, spare;
     pthread_t freeing;
@@ -181,8 +182,18 @@ static void stream_waits_for_the_transfer(void)
     MUST(cuStreamSynchronize(NULL));
     MUST(cuMemFreeHost(word));
     OK(net->deregMr(link.end, buffer.memory));
-    unmap_chunks(chunks, DEPTH, SIZE);
     close_links(&link, 1);
+}
+
+/* NCCL maps its buffers so, or with NCCL_CUMEM_ENABLE=0 takes them from cudaMalloc. */
+static void stream_waits_for_the_transfer(void)
+{
+    Address memory = map_chunks(0, AS_DESCRIPTOR, DEPTH, SIZE);
+    transfer_to_a_waiting_stream(memory);
+    unmap_chunks(memory, DEPTH, SIZE);
+    MUST(cuMemAlloc(&memory, DEPTH * SIZE));
+    transfer_to_a_waiting_stream(memory);
+    MUST(cuMemFree(memory));
 }
 
 static void *wait_for_hang_up(void *descriptor)

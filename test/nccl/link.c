@@ -72,16 +72,25 @@ Buffer new_buffer(Link *link, size_t size, int type)
     return buffer;
 }
 
+Buffer new_mapped_buffer(Link *link, size_t size)
+{
+    Buffer buffer = {(void *)map_chunks(0, AS_DESCRIPTOR, 1, size), size, CUDA_POINTER, NULL, true};
+    OK(net->regMr(link->end, buffer.bytes, size, CUDA_POINTER, &buffer.memory));
+    return buffer;
+}
+
 void free_buffer(Link *link, Buffer buffer)
 {
     OK(net->deregMr(link->end, buffer.memory));
-    if (buffer.type == CUDA_POINTER) MUST(cuMemFree((Address)buffer.bytes));
+    if (buffer.is_mapped) unmap_chunks((Address)buffer.bytes, 1, buffer.size);
+    else if (buffer.type == CUDA_POINTER) MUST(cuMemFree((Address)buffer.bytes));
     else CHECK(munmap(buffer.bytes, buffer.size) == 0);
 }
 
 Buffer part(Buffer buffer, size_t offset, size_t size)
 {
-    return (Buffer){buffer.bytes + offset, size, buffer.type, buffer.memory};
+    buffer.bytes += offset, buffer.size = size;
+    return buffer;
 }
 
 /* No two words of a message are alike, so bytes that land at the wrong offset show. */

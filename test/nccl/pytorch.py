@@ -28,6 +28,7 @@ NETWORKS = {
     "shm": (UCR, "(shm|cma)/"),
     "tcp-staged": (UCR | GPU_POINTERS | {"UCX_TLS": "tcp,cuda_copy"}, "tcp/staged"),
     "cuda-ipc": (UCR | GPU_POINTERS, "cuda_ipc/"),
+    "cuda-ipc-malloc": (UCR | GPU_POINTERS | {"NCCL_CUMEM_ENABLE": "0"}, "cuda_ipc/"),
 }
 CASES = ["collectives", "late-peer", "freeing", "again", "training", "killed-peer"]
 CHECKS = [f"{network}/{case}" for network in list(NETWORKS)[1:] for case in CASES]

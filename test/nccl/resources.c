@@ -95,7 +95,9 @@ static void gpu_buffers(void)
     Link link = open_link();
     for (int cycle = 0; cycle < 5; cycle++)
         for (int i = 0; i < LENGTH(sizes); i++) {
-            Buffer buffer = new_buffer(&link, sizes[i], CUDA_POINTER);
+            Buffer buffer = (cycle + rank) % 3 > 0 && sizes[i] >= 2 * MIB
+                                ? new_mapped_buffer(&link, sizes[i])
+                                : new_buffer(&link, sizes[i], CUDA_POINTER);
             transfer(&link, buffer, sizes[i], cycle);
             free_buffer(&link, buffer);
         }

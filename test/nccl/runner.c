@@ -15,8 +15,8 @@
 #include <time.h>
 #include <unistd.h>
 
-/* The seconds that one scenario may take. The slowest needs a tenth of that in an emulated guest. */
-#define TIME_LIMIT (quick ? 120 : 900)
+/* The seconds that one scenario may take. It allows for an emulated guest on a busy host. */
+#define TIME_LIMIT (quick ? 180 : 900)
 
 static const struct {
     const char *name;

@@ -78,6 +78,7 @@ typedef struct {
     size_t size;
     int type;
     void *memory;
+    bool is_mapped;
 } Buffer;
 
 /* A send or a receive of a patterned message. */
@@ -100,6 +101,8 @@ Link open_link(void);
 int all_pairs(Link *links);
 
 Buffer new_buffer(Link *link, size_t size, int type);
+/* GPU memory from cuMemMap, as NCCL has by default. `new_buffer` has it from cudaMalloc. */
+Buffer new_mapped_buffer(Link *link, size_t size);
 void free_buffer(Link *link, Buffer buffer);
 Buffer part(Buffer buffer, size_t offset, size_t size);
 void fill(Buffer buffer, size_t size, uint64_t seed);

@@ -32,8 +32,8 @@ fn make(context: Handle, [from, to, size]: Move) {
         let space = if departing { &driver.departing } else { &driver.space };
         let reached = space.find(address).is_some_and(|region| match region.kind {
             Kind::Pinned | Kind::Registered | Kind::Managed | Kind::Mapped { .. } => true,
-            Kind::Pool => region.ordinal == ordinal,
-            Kind::Device | Kind::Imported(_) => region.context == context,
+            Kind::Pool | Kind::Device => region.ordinal == ordinal,
+            Kind::Imported(_) => region.context == context,
         });
         let spans = space.resolve(address, size).ok().filter(|_| reached);
         spans.unwrap_or_else(|| undefined("a kernel touched memory that it cannot reach"))

@@ -2,7 +2,8 @@
 //!
 //! `cudaFree` and a kernel's first launch wait for the kernels that are running, and hold up every later
 //! copy in their context meanwhile. Frameworks do both at any time, so a kernel that waits for a copy in
-//! its own context would wait for ever. Copies in another context go on.
+//! its own context would wait for ever. Copies in another context go on, unless the driver makes them and
+//! the memory belongs to the first context, as `cudaMalloc`'s does. UCR's kernel copies that.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint};
@@ -32,6 +33,20 @@ impl Apart {
     pub fn new(span: Span) -> Result<Self> {
         let place = Place::of(span)?;
         let (context, _veto) = (own_context(place.ordinal)?, Veto::new());
+        // Getting to know the application's context could be held up later.
+        Context::of(&place)?;
+        if !place.context.is_null() {
+            let (bound, mut seen) = (context.bind()?, 0u64);
+            let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER;
+            // SAFETY: the value is an address: the one at which the current context's kernels reach it.
+            let _ = unsafe {
+                sys::cuPointerGetAttribute((&raw mut seen).cast(), attribute, place.base)
+            };
+            if seen != place.base {
+                return Err(error!(Unsupported, "UCR's CUDA context cannot reach the GPU memory"));
+            }
+            context.kernels.load(&bound).as_ref().map_err(Clone::clone)?;
+        }
         let chunks = place.chunks(span.address as u64 + span.len as u64);
         let ids: Vec<_> = chunks.map(|chunk| chunk.id).collect();
         let mut served = lock(&SERVED);
@@ -81,7 +96,7 @@ fn create(ordinal: i32) -> Result<Arc<Context>> {
         let create = sys::culib().get::<Create>("cuCtxCreate_v2");
         let create = create.map_err(|error| error!(Unsupported, "{error}"))?;
         check(create(&mut handle, 0, ordinal), "cuCtxCreate")?;
-        // Half of a context's memory is stacks for kernels, and this one runs only the driver's copies.
+        // Half of a context's memory is stacks for kernels, and this one runs only copies.
         if let Ok(set_limit) = sys::culib().get::<SetLimit>("cuCtxSetLimit") {
             let _ = set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 16);
         }

@@ -166,6 +166,7 @@ pub fn plan(piece: &Piece) -> Result<(Arc<Context>, Lane, Move)> {
         context.approach(from)?;
     }
     let direct = [from, to].iter().all(|end| match end {
+        End::Device(place) if context.is_own => place.ordinal == context.ordinal,
         End::Device(place) => context.reaches(place),
         End::Pinned => context.counters.has_one_address(),
         End::Pageable => false,

@@ -58,7 +58,8 @@ impl Kernels {
         self.0.get().is_some()
     }
 
-    fn load(&self, _bound: &Bound) -> &Result<Loaded> {
+    /// Loads them, after whatever work the context has queued.
+    pub fn load(&self, _bound: &Bound) -> &Result<Loaded> {
         // SAFETY: a context is current, and the strings end in NUL.
         let load = || unsafe {
             let module = get!(cuModuleLoadData(SOURCE.as_ptr().cast()))?;

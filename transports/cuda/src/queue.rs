@@ -136,9 +136,14 @@ unsafe fn enqueue<'a>(
     (lane, stream): (Lane, sys::CUstream),
     moves: impl Iterator<Item = &'a Move> + Clone,
 ) -> Result<()> {
-    let is_short = |copy: &&Move| copy.direct && copy.order.len <= LONGEST_GATHERED;
-    let several = moves.clone().filter(is_short).nth(1).is_some();
-    let kernels = several.then(|| context.kernels.if_at_hand(bound)).flatten();
+    // UCR's own context has the kernels only if the driver's copies could be held up there.
+    let longest = if context.is_own { u64::MAX } else { LONGEST_GATHERED };
+    let is_short = |copy: &&Move| copy.direct && copy.order.len <= longest;
+    let kernels = if context.is_own {
+        context.kernels.loaded()
+    } else {
+        moves.clone().filter(is_short).nth(1).and_then(|_| context.kernels.if_at_hand(bound))
+    };
     if let Some(kernels) = kernels {
         let short: SmallVec<[_; LIST]> =
             moves.clone().filter(is_short).map(|copy| copy.order).collect();

@@ -52,7 +52,7 @@ impl Exports {
         let end = start + local.span.len as u64;
         let block = |place: Place| {
             *self.blocks.entry(place.id).or_insert_with(|| {
-                let share = share(&place, self.descriptors)?;
+                let share = share(&local.context, &place, self.descriptors)?;
                 Some(Block { id: place.id, base: place.base, end: place.base + place.size, share })
             })
         };
@@ -83,7 +83,7 @@ pub fn descriptor(place: &Place) -> Result<OwnedFd> {
     }
 }
 
-fn share(place: &Place, descriptors: bool) -> Option<Share> {
+fn share(context: &Context, place: &Place, descriptors: bool) -> Option<Share> {
     let [classic, kinds] = pointer::attributes(
         place.base,
         [
@@ -93,8 +93,8 @@ fn share(place: &Place, descriptors: bool) -> Option<Share> {
     );
     let allows = |kind: sys::CUmemAllocationHandleType| kinds as u32 & kind.0 != 0;
     let share = match place.allocator {
-        Allocator::Plain if classic != 0 => Context::of(place).and_then(|owner| {
-            let _bound = owner.bind()?;
+        // The calls for classic handles are held up with the application's context.
+        Allocator::Plain if classic != 0 && !context.is_own => context.bind().and_then(|_bound| {
             // SAFETY: the allocation's context is current.
             let handle = unsafe { get!(cuIpcGetMemHandle(place.base)) }?;
             Ok(Share::Classic(handle.reserved.map(|byte| byte as u8)))

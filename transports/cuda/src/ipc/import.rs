@@ -44,7 +44,7 @@ impl Import {
         unsafe { Chunk::import(shared, kind, near.ordinal, size) }.map(Self::Chunk)
     }
 
-    fn open_classic(handle: &[u8; 64], size: usize, near: &Arc<Context>) -> Result<Self> {
+    fn open_classic(handle: &[u8; 64], size: usize, near: &Context) -> Result<Self> {
         let (context, mut address) = (importer(near)?, 0);
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
         let flags = sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32;
@@ -87,14 +87,14 @@ impl Drop for Import {
 
 /// The context that opens classic handles for the device of `near`. The driver refuses a second one,
 /// but lets the device's other contexts copy to and from its mappings.
-fn importer(near: &Arc<Context>) -> Result<Arc<Context>> {
+fn importer(near: &Context) -> Result<Arc<Context>> {
     static IMPORTERS: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
     let mut importers = lock(&IMPORTERS);
     importers.retain(|context| context.is_alive());
     if let Some(context) = importers.iter().find(|context| context.ordinal == near.ordinal) {
         return Ok(context.clone());
     }
-    let context = if near.is_own { near.clone() } else { Context::on_device(near.ordinal)? };
+    let context = Context::on_device(near.ordinal)?;
     importers.push(context.clone());
     Ok(context)
 }
