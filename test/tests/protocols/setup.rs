@@ -164,6 +164,8 @@ impl Setup {
         let mut settings = vec![("UCX_TLS", self.transport.names().1)];
         if self.transport == Transport::Rdma {
             static TURN: AtomicUsize = AtomicUsize::new(0);
+            // Pinning the usual number would take most of an emulated trial's time.
+            settings.push(("UCR_IB_RECEIVE_BUFFERS", "64"));
             settings.push(("UCX_NET_DEVICES", RDMA_PORTS[TURN.fetch_add(1, Relaxed) % 2]));
         }
         settings.extend(self.forcing.map(|(_, setting)| setting));
