@@ -203,19 +203,19 @@ mpich_suite() {
 # pair TRANSPORT WHAT ARGUMENT...: a server and its client, as test/mpi/client-server takes them.
 pair() { job "ucx-tools/$1/$2" $tests/on-library "$on" "$1" $tests/client-server "${@:3}"; }
 
-# The time that ucx_perftest reports for a run lies within the run. The run is lengthened until
-# start-up is a small part of it.
+# The time that ucx_perftest reports for a run lies within the run, and is most of it. The run is
+# lengthened until start-up is a small part of it, however busy the machine is.
 perftest_agrees_with_the_clock() {
-    local count=1000000 start wall=0 table
-    while ((wall < 2000000)); do
+    local count=1000000 start wall=0 reported=0 table
+    until ((wall > 1000000 && reported > wall * 8 / 10)); do
+        ((wall < 15000000)) || return 1
         count=$((count * 3)) start=${EPOCHREALTIME//[.,]/}
         table=$("$@" -l -t tag_bw -n $count -f -v)
         wall=$((${EPOCHREALTIME//[.,]/} - start))
+        reported=$(tail -n 1 <<<"$table" | awk -F, '{ printf "%d", 1e6 * $1 / $NF }')
+        echo "reported $reported us, wall clock $wall us"
+        ((reported <= wall)) || return 1
     done
-    tail -n 1 <<<"$table" | awk -F, -v wall=$wall '{
-        reported = 1e6 * $1 / $NF
-        print "reported " reported " us, wall clock " wall " us"
-        exit !(reported <= wall && reported > 0.6 * wall) }'
 }
 
 # Programs compiled against UCX's headers and linked against UCR alone.
@@ -235,7 +235,7 @@ ucx_tools() {
     prepare ucx-tools/build build OUT="$built" UCX="$DEP_OPENMPI" "$hello" "$sockets"
 
     job ucx-tools/info saying 1 version $tests/on-library "$on" shm "$DEP_OPENMPI/bin/ucx_info" -v
-    job ucx-tools/perftest-clock \
+    limit=120 job ucx-tools/perftest-clock \
         perftest_agrees_with_the_clock $tests/on-library "$on" shm "$perftest"
 
     for transport in shm tcp; do
