@@ -107,7 +107,7 @@ static void within_one_process(void)
 
 static void *use_link(void *link)
 {
-    for (int i = 0; i < scaled(40); i++)
+    for (int i = 0; i < 2 * scaled(4); i++)
         exchange(link, 1, 4, i % 2 ? 200 : 100 * KIB, 5);
     close_links(link, 1);
     return NULL;

@@ -104,6 +104,19 @@ static void bad_setting(void)
     context = start_plugin();
 }
 
+/* NCCL leaves its listeners open when it is aborted while connecting. */
+static void finalized_with_a_listener(void)
+{
+    void *listener, *receiver;
+    Census before = take_census();
+    void *other = start_plugin();
+    OK(net->listen(other, 0, &(Handle){0}, &listener));
+    OK(net->finalize(other));
+    check_no_leaks(&before);
+    REFUSED(net->accept(listener, &receiver, NULL), INVALID_ARGUMENT, "finalized");
+    OK(net->closeListen(listener));
+}
+
 /* What was sent before the close arrives, and the receive after it fails. */
 static void sender_closes_early(void)
 {
@@ -223,6 +236,7 @@ const Scenario failure_scenarios[] = {
     {"stale-handles", 2, .run = stale_handles},
     {"bad-arguments", 2, .run = bad_arguments},
     {"bad-setting", 2, .run = bad_setting},
+    {"listener-left-open", 2, .run = finalized_with_a_listener},
     {"sender-closes-early", 2, .run = sender_closes_early},
     {"abandoned-transfers", 2, .run = abandoned_transfers},
     {"killed-peer", 2, .run = killed_peer},

@@ -43,7 +43,7 @@ static void many_registrations(void)
 }
 
 /* Opens `count` links, uses each and closes them. A new RDMA connection sends its first short
- * messages over TCP, so these are long ones. */
+ * messages over TCP, so these are long ones. The workers' own connection must end with them. */
 static void batch(int count)
 {
     Link links[count];
@@ -52,6 +52,7 @@ static void batch(int count)
     open_links(links, count);
     exchange(links, count, 1, 64 * KIB, 1);
     close_links(links, count);
+    while (!everywhere(counter("peers") == 0)) {}
 }
 
 static void churn(int batches, int links, int censuses)
@@ -63,7 +64,9 @@ static void churn(int batches, int links, int censuses)
             batch(links);
         check_no_leaks(&before);
     }
-    if (has_verbs() && rank == 1) CHECK(counter("rc_verbs/reads") >= (uint64_t)scaled(batches) * links);
+    uint64_t made = 1 + censuses * scaled(batches / censuses);
+    CHECK(counter("peers_opened") == made);
+    if (has_verbs() && rank == 1) CHECK(counter("rc_verbs/reads") >= made * links);
 }
 
 static void connection_cycles(void) { churn(1000, 1, 2); }
@@ -89,11 +92,11 @@ static void endurance(void)
 }
 
 /* The driver gives a freed address out again, so a stale mapping would show. */
-static void gpu_buffers(void)
+static void gpu_cycles(int cycles)
 {
     const size_t sizes[] = {512 * KIB, MIB, 2 * MIB, 4 * MIB};
     Link link = open_link();
-    for (int cycle = 0; cycle < 5; cycle++)
+    for (int cycle = 0; cycle < cycles; cycle++)
         for (int i = 0; i < LENGTH(sizes); i++) {
             Buffer buffer = (cycle + rank) % 3 > 0 && sizes[i] >= 2 * MIB
                                 ? new_mapped_buffer(&link, sizes[i])
@@ -101,9 +104,18 @@ static void gpu_buffers(void)
             transfer(&link, buffer, sizes[i], cycle);
             free_buffer(&link, buffer);
         }
-    uint64_t on_gpu = counter("messages/cuda_ipc/*"), staged = counter("messages/*/staged");
-    if (rank == link.from) CHECK((strstr(getenv("UCX_TLS"), "cuda_ipc") ? on_gpu : staged) == 20);
     close_links(&link, 1);
+    while (!everywhere(counter("peers") == 0)) {}
+}
+
+static void gpu_buffers(void)
+{
+    gpu_cycles(3);
+    Census before = take_census();
+    gpu_cycles(5);
+    check_no_leaks(&before);
+    uint64_t on_gpu = counter("messages/cuda_ipc/*"), staged = counter("messages/*/staged");
+    if (rank == 0) CHECK((strstr(getenv("UCX_TLS"), "cuda_ipc") ? on_gpu : staged) == 8 * 4);
 }
 
 const Scenario resource_scenarios[] = {

@@ -145,6 +145,7 @@ static const char *play(const Scenario *scenario)
     context = start_plugin();
     bool can_run = scenario->needs != GPU || everywhere(start_gpu());
     if (can_run) scenario->run();
+    else if (getenv("UCR_TEST_NEEDS_GPU")) fail("there is no GPU, and no stand-in for one");
     barrier();
     CHECK(counter("connections") == 0 && counter("registrations") == 0);
     CHECK(counter("rc_verbs/failed_paths") == 0 && counter("fallbacks/*") == 0);

@@ -34,7 +34,7 @@ elif ! require system-openmpi; then
     return 1
 fi
 export MPICC=$DEP_SYSTEM_OPENMPI/bin/mpicc.openmpi MPIRUN=$DEP_SYSTEM_OPENMPI/bin/mpirun.openmpi
-export UCR_TEST_PROGRAMS=$target/mpi-tests
+export UCR_TEST_PROGRAMS=$target/mpi-tests UCR_TEST_NEEDS_GPU=1
 install_ucr
 prepare build list_scenarios
 if ! nvidia-smi -L >/dev/null 2>&1; then

@@ -40,8 +40,9 @@ impl Directory {
     }
 }
 
+/// It does not keep its communicator, as NCCL closes only the listeners that have accepted.
 pub struct Listener {
-    communicator: Arc<Communicator>,
+    communicator: Weak<Communicator>,
     number: u32,
 }
 
@@ -66,7 +67,7 @@ impl Communicator {
         let number = directory.next_number()?;
         directory.listeners.insert(number, VecDeque::new());
         let handle = Handle::new(self.worker.address(), number);
-        Ok((Listener { communicator: self.clone(), number }, handle))
+        Ok((Listener { communicator: Arc::downgrade(self), number }, handle))
     }
 
     /// The sending end, once the workers are connected. A peer that cannot be reached is an error
@@ -141,7 +142,10 @@ impl Communicator {
     pub fn counters(&self) -> Vec<(String, u64)> {
         self.worker.progress();
         let connections = lock(&self.directory).open.len();
+        let (peers, peers_opened) = self.worker.enter().connections();
         let mut counters = vec![
+            ("peers".into(), peers as u64),
+            ("peers_opened".into(), peers_opened.into()),
             ("connections".into(), connections as u64),
             ("registrations".into(), self.process.registrations() as u64),
         ];
@@ -170,15 +174,19 @@ impl Communicator {
 }
 
 impl Listener {
-    pub fn accept(&self) -> Option<Arc<Connection>> {
-        self.communicator.worker.progress();
-        lock(&self.communicator.directory).listeners.get_mut(&self.number)?.pop_front()
+    pub fn accept(&self) -> Result<Option<Arc<Connection>>> {
+        let finalized = || error!(InvalidInput, "its communicator has been finalized");
+        let communicator = self.communicator.upgrade().ok_or_else(finalized)?;
+        communicator.worker.progress();
+        let mut directory = lock(&communicator.directory);
+        Ok(directory.listeners.get_mut(&self.number).ok_or_else(finalized)?.pop_front())
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let waiting = lock(&self.communicator.directory).listeners.remove(&self.number);
+        let Some(communicator) = self.communicator.upgrade() else { return };
+        let waiting = lock(&communicator.directory).listeners.remove(&self.number);
         drop(waiting);
     }
 }

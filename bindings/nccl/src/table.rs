@@ -201,7 +201,7 @@ unsafe extern "C" fn connect(
 unsafe extern "C" fn accept(listener: Pointer, out: *mut Pointer, _offload: Pointer) -> Status {
     // SAFETY: see the module.
     unsafe {
-        giving("accept", out, || Ok(borrow::<Listener>(listener)?.accept().map(Arc::into_raw)))
+        giving("accept", out, || Ok(borrow::<Listener>(listener)?.accept()?.map(Arc::into_raw)))
     }
 }
 

@@ -194,6 +194,12 @@ impl Entered<'_> {
         })
     }
 
+    /// How many of this worker's connections are open, and how many it has opened in all.
+    pub fn connections(&self) -> (usize, u32) {
+        let engine = self.inspect();
+        (engine.peers.iter().filter(|(_, peer)| peer.link.is_some()).count(), engine.links_opened)
+    }
+
     /// What this worker has sent, for each transport and protocol that it has used.
     pub fn counters(&self) -> Vec<Counter> {
         let engine = self.inspect();
