@@ -76,7 +76,7 @@ impl Address {
     }
 
     /// The address with only as many of its network addresses, the preferred first, as fit in `len`
-    /// bytes. 73 hold loopback and one other.
+    /// bytes. 77 hold loopback and one other.
     #[must_use]
     pub fn shortened(&self, len: usize) -> Self {
         let mut short = self.clone();
@@ -156,8 +156,8 @@ mod tests {
 
     #[test]
     fn a_shortened_address_keeps_the_preferred_sockets() {
-        assert_eq!(sample().shortened(73), sample());
-        assert_eq!(sample().shortened(72).sockets, sample().sockets[..1]);
+        assert_eq!(sample().shortened(77), sample());
+        assert_eq!(sample().shortened(76).sockets, sample().sockets[..1]);
     }
 
     #[test]

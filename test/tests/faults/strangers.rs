@@ -164,15 +164,21 @@ fn a_stranger_cannot_leave_descriptors_behind(transport: &'static str) {
     until(&me, || Usage::here().descriptors == before);
 }
 
-/// Writes random words all over both rings of the process's one connection, for ever.
-fn scribble(seed: u64) -> ! {
-    let (maps, mut random) =
-        (std::fs::read_to_string("/proc/self/maps").unwrap(), Random::new(seed));
+/// Where this process has rings mapped.
+fn rings() -> Vec<(usize, usize)> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
     let range = |line: &str| {
         let mut ends = line.split(['-', ' ']).map(|end| usize::from_str_radix(end, 16).unwrap());
         (ends.next().unwrap(), ends.next().unwrap())
     };
-    let rings: Vec<_> = maps.lines().filter(|line| line.contains("ucr-ring")).map(range).collect();
+    maps.lines().filter(|line| line.contains("ucr-ring")).map(range).collect()
+}
+
+/// Writes random words all over the two rings that the process has not `inherited`, for ever.
+fn scribble(seed: u64, inherited: &[(usize, usize)]) -> ! {
+    let (mut rings, mut random) = (rings(), Random::new(seed));
+    rings.retain(|ring| !inherited.contains(ring));
+    assert_eq!(rings.len(), 2);
     // Two rounds in three spare one ring, so that both ends' checks are reached.
     let rings = [&rings[..1], &rings[1..], &rings][seed as usize % 3];
     loop {
@@ -181,8 +187,9 @@ fn scribble(seed: u64) -> ! {
             let word = std::ptr::with_exposed_provenance_mut::<u32>(
                 start + 4 * random.up_to(reach / 4 - 1),
             );
+            // Small numbers are the likeliest to pass for a new frame.
             // SAFETY: the word lies in a mapping that nothing in this process uses any more.
-            unsafe { word.write_volatile(random.word() as u32) };
+            unsafe { word.write_volatile(random.word() as u32 >> random.up_to(12)) };
         }
     }
 }
@@ -190,10 +197,12 @@ fn scribble(seed: u64) -> ! {
 fn a_peer_that_scribbles_on_the_ring_is_cut_off(transport: &'static str) {
     let me = worker_with(transport, &[("UCX_LOG_LEVEL", "error")]);
     let (_process, other) = bystander(&me, transport);
+    let mut kinds = Vec::new();
     for seed in 0..by_form(12, 300) {
+        let inherited = rings();
         let go_mad = |parent: &Endpoint, _: &Line| {
             parent.send_synchronous(1, ()).wait().unwrap();
-            scribble(seed);
+            scribble(seed, &inherited);
         };
         let (process, address) = peer_with(&me, || worker_with(transport, &[UNSERVED]), go_mad);
         let peer = me.endpoint(&address).unwrap();
@@ -204,9 +213,12 @@ fn a_peer_that_scribbles_on_the_ring_is_cut_off(transport: &'static str) {
             sends.extend((0..16).map(|tag| peer.send(tag, ()).start()));
             peer.failure().is_some()
         });
-        assert_eq!(peer.failure().unwrap().kind(), ErrorKind::Protocol, "{:?}", peer.failure());
+        kinds.extend(peer.failure().map(|error| error.kind()));
         sends.into_iter().for_each(|send| drop(send.wait()));
         process.kill();
         converse(&other);
     }
+    // Now and then the nonsense spells a farewell.
+    let caught = kinds.iter().filter(|&&kind| kind == ErrorKind::Protocol).count();
+    assert!(caught > kinds.len() * 3 / 4, "{kinds:?}");
 }

@@ -363,7 +363,7 @@ impl Engine {
         else {
             return Step::Done;
         };
-        let own = self.context.regions.find(key.grant().pass).ok();
+        let own = self.context.regions.find_exactly(*key.grant()).ok();
         if link.myself || !link.paths.channel.capabilities.contains(Capabilities::DESCRIPTORS) {
             key.settle(own.as_ref().filter(|_| link.myself).and_then(|region| region.descriptor()));
             return Step::Done;

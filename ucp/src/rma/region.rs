@@ -87,6 +87,11 @@ pub struct Regions {
 }
 
 impl Regions {
+    /// The region, for a key that will be trusted with a mapping, where nobody checks its range again.
+    pub(super) fn find_exactly(&self, grant: Grant) -> Result<Arc<Region>> {
+        self.find(grant.pass).ok().filter(|region| region.grant == grant).ok_or_else(stale)
+    }
+
     pub(super) fn find(&self, pass: Pass) -> Result<Arc<Region>> {
         let table = self.table.read().unwrap_or_else(PoisonError::into_inner);
         table

@@ -161,7 +161,7 @@ impl Engine {
         if parts.detail != 0 {
             return self.expose(peer, parts);
         }
-        let region = self.context.regions.find(parts.body.read()?);
+        let region = self.context.regions.find_exactly(parts.body.read()?);
         let link = self.link(peer).ok_or_else(malformed)?;
         let passed = region.and_then(|region| match region.descriptor() {
             Some(file) => link.channel.send_descriptor(file.as_fd()),
