@@ -2,8 +2,8 @@
 #pragma once
 #include <ucr_device.h>
 
-/* The ping-pong has a block for each size from 4 B to 4 MiB with thread 0 as its team, and then again
-   with the whole block. */
+/* The ping-pong has a block for each size from 4 B to 4 MiB with thread 0 as its team, and then
+   again with the whole block. */
 enum { SIZES = 6, LARGEST = 4 << 20 };
 #define SIZE_OF_BLOCK(block) (4u << 4 * ((block) % SIZES))
 

@@ -67,7 +67,8 @@ static void teardown(Rank *self) {
     const char *orders[] = {"gwc", "gcw", "wgc", "wcg", "cgw", "cwg"};
     for (int turn = 0; turn < 6; turn++) {
         ucr_group_h group;
-        SUCCEEDS(ucr_group_create_from_all_gather(NULL, self->rank, 2, gather_through, self->group, &group));
+        SUCCEEDS(ucr_group_create_from_all_gather(NULL, self->rank, 2, gather_through, self->group,
+                                                  &group));
         Parts parts = make_in(group, self, lanes(1, 0), 4096);
         ucr_window_destroy(parts.other);
         self->arguments.choice = 0;
@@ -120,7 +121,8 @@ static void ping_pong_finds_a_broken_order(Rank *self) {
     for (int block = 0; block < 2 * SIZES; block++) self->arguments.rounds[block] = 4;
     self->arguments.choice = 1;
     unsigned stale = play_ping_pong(self);
-    if (self->rank == 0) printf("with the signal first, %u of %d blocks saw stale data\n", stale, 4 * SIZES);
+    if (self->rank == 0)
+        printf("with the signal first, %u of %d blocks saw stale data\n", stale, 4 * SIZES);
     CHECK(stale > 0);
 }
 
@@ -153,22 +155,27 @@ static void endpoints(Rank *self) {
     ucr_requirements_t requirements = lanes(1, 0);
     ucr_endpoint_t found;
     Parts parts = make(self, requirements, 4096);
-    FAILS(ucr_endpoint_multicast(parts.communicator, parts.window, 0, &found), UCR_UNAVAILABLE, "off");
-    FAILS(ucr_endpoint_unicast(parts.communicator, parts.window, 0, 0, &found), UCR_UNAVAILABLE, "off");
+    FAILS(ucr_endpoint_multicast(parts.communicator, parts.window, 0, &found), UCR_UNAVAILABLE,
+          "off");
+    FAILS(ucr_endpoint_unicast(parts.communicator, parts.window, 0, 0, &found), UCR_UNAVAILABLE,
+          "off");
     launch(self, "no_endpoints", 1, 1);
     finish(parts);
 
     requirements.endpoints = UCR_ENDPOINTS_REQUIRED;
     if (!is_mapped) {
-        FAILS(ucr_device_communicator_create(self->group, &requirements, &parts.communicator), UCR_UNAVAILABLE,
-              "rank 0 cannot map rank 1");
+        FAILS(ucr_device_communicator_create(self->group, &requirements, &parts.communicator),
+              UCR_UNAVAILABLE, "rank 0 cannot map rank 1");
         requirements.endpoints = UCR_ENDPOINTS_FALL_BACK;
     }
     parts = make(self, requirements, 4096);
-    FAILS(ucr_endpoint_unicast(parts.communicator, parts.window, 0, -1, &found), UCR_INVALID_ARGUMENT, "rank -1");
-    FAILS(ucr_endpoint_unicast(parts.communicator, parts.window, 0, self->size, &found), UCR_INVALID_ARGUMENT, "no rank");
+    FAILS(ucr_endpoint_unicast(parts.communicator, parts.window, 0, -1, &found),
+          UCR_INVALID_ARGUMENT, "rank -1");
+    FAILS(ucr_endpoint_unicast(parts.communicator, parts.window, 0, self->size, &found),
+          UCR_INVALID_ARGUMENT, "no rank");
     int next = (self->rank + 1) % self->size;
-    SUCCEEDS(ucr_endpoint_unicast(parts.communicator, parts.window, 64, next, &self->arguments.endpoint));
+    SUCCEEDS(ucr_endpoint_unicast(parts.communicator, parts.window, 64, next,
+                                  &self->arguments.endpoint));
     launch(self, "endpoints", 1, 64);
     finish(parts);
 }
@@ -190,15 +197,18 @@ static void mistakes(Rank *self) {
         requirements.endpoints = UCR_ENDPOINTS_FALL_BACK;
         requirements.timeout_ms = choice < 2 || self->rank == 1 ? 20 : 0;
         Parts parts = make(self, requirements, 4096);
-        SUCCEEDS(ucr_endpoint_multicast(parts.communicator, parts.other, 0, &self->arguments.endpoint));
+        SUCCEEDS(
+            ucr_endpoint_multicast(parts.communicator, parts.other, 0, &self->arguments.endpoint));
         if (self->rank == 1 || choice != 7) ucr_window_destroy(parts.other), parts.other = NULL;
         for (int rank = 0; rank < 2; rank++) {
             SUCCEEDS(ucr_group_barrier(self->group));
             if (rank != self->rank) continue;
             self->arguments.choice = rank ? 0 : choice;
             launch(self, "mistake", 1, 64);
-            ucr_result_t expected = self->arguments.choice < 2 ? UCR_TIMED_OUT : UCR_INVALID_ARGUMENT;
-            FAILS(ucr_communicator_check(parts.communicator), expected, rank ? "from rank 0" : causes[choice]);
+            ucr_result_t expected =
+                self->arguments.choice < 2 ? UCR_TIMED_OUT : UCR_INVALID_ARGUMENT;
+            FAILS(ucr_communicator_check(parts.communicator), expected,
+                  rank ? "from rank 0" : causes[choice]);
         }
         destroy(parts);
     }
@@ -218,22 +228,29 @@ static void all_reduce(Rank *self) {
 static void switched_off(Rank *self) {
     ucr_requirements_t requirements = UCR_REQUIREMENTS_INIT;
     Parts parts;
-    FAILS(ucr_window_create(self->group, 4096, UCR_MEMORY_GPU, &parts.window), UCR_INVALID_USAGE, "=n");
-    FAILS(ucr_device_communicator_create(self->group, &requirements, &parts.communicator), UCR_INVALID_USAGE, "=n");
+    FAILS(ucr_window_create(self->group, 4096, UCR_MEMORY_GPU, &parts.window), UCR_INVALID_USAGE,
+          "=n");
+    FAILS(ucr_device_communicator_create(self->group, &requirements, &parts.communicator),
+          UCR_INVALID_USAGE, "=n");
     CHECK(!parts.window && !parts.communicator);
 }
 
 static void bad_arguments(Rank *self) {
     ucr_requirements_t zeroed = {0}, usual = UCR_REQUIREMENTS_INIT, odd = usual;
     Parts parts;
-    FAILS(ucr_device_communicator_create(self->group, &zeroed, &parts.communicator), UCR_INVALID_USAGE, "size 0");
-    FAILS(ucr_device_communicator_create(self->group, self->rank ? NULL : &usual, &parts.communicator),
+    FAILS(ucr_device_communicator_create(self->group, &zeroed, &parts.communicator),
+          UCR_INVALID_USAGE, "size 0");
+    FAILS(ucr_device_communicator_create(self->group, self->rank ? NULL : &usual,
+                                         &parts.communicator),
           UCR_INVALID_USAGE, "rank 1: ");
     odd.endpoints = 3;
-    FAILS(ucr_communicator_create(self->group, &odd, &parts.communicator), UCR_INVALID_ARGUMENT, "not a mode");
-    FAILS(ucr_window_create(self->group, 64, self->rank ? UCR_MEMORY_GPU : UCR_MEMORY_HOST, &parts.window),
+    FAILS(ucr_communicator_create(self->group, &odd, &parts.communicator), UCR_INVALID_ARGUMENT,
+          "not a mode");
+    FAILS(ucr_window_create(self->group, 64, self->rank ? UCR_MEMORY_GPU : UCR_MEMORY_HOST,
+                            &parts.window),
           UCR_INVALID_USAGE, "of cuda memory");
-    FAILS(ucr_window_create(self->group, 64, 9, &parts.window), UCR_INVALID_ARGUMENT, "host memory or");
+    FAILS(ucr_window_create(self->group, 64, 9, &parts.window), UCR_INVALID_ARGUMENT,
+          "host memory or");
     FAILS(ucr_group_barrier(NULL), UCR_INVALID_ARGUMENT, "NULL");
     ucr_window_destroy(NULL);
 }
@@ -273,7 +290,20 @@ static void on_the_host(Rank *self) {
 
 #define CASE(name) {#name, name}
 const Case CASES[] = {
-    CASE(read_peers), CASE(teardown), CASE(teardown_after_reset), CASE(ping_pong), CASE(ping_pong_alone),
-    CASE(ping_pong_finds_a_broken_order), CASE(latency), CASE(flood), CASE(ragged), CASE(endpoints),
-    CASE(mistakes), CASE(all_reduce), CASE(switched_off), CASE(bad_arguments), CASE(on_the_host), {0, 0},
+    CASE(read_peers),
+    CASE(teardown),
+    CASE(teardown_after_reset),
+    CASE(ping_pong),
+    CASE(ping_pong_alone),
+    CASE(ping_pong_finds_a_broken_order),
+    CASE(latency),
+    CASE(flood),
+    CASE(ragged),
+    CASE(endpoints),
+    CASE(mistakes),
+    CASE(all_reduce),
+    CASE(switched_off),
+    CASE(bad_arguments),
+    CASE(on_the_host),
+    {0, 0},
 };

@@ -1,7 +1,7 @@
 /*
  * Lets a C++ compiler build kernels that use ucr_device.h, so that threads can play them on the
- * stand-in driver. A block has one thread. This tests the header's logic and its talk with the proxy,
- * and says nothing of a GPU's memory ordering.
+ * stand-in driver. A block has one thread. This tests the header's logic and its talk with the
+ * proxy, and says nothing of a GPU's memory ordering.
  */
 #pragma once
 #include <sched.h>

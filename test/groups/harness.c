@@ -1,8 +1,9 @@
 /*
  * cases KERNELS mapped|proxy|mixed RANKS CASE...
  *
- * KERNELS is a cubin, or a library built with emulation.h. RANKS is a number of threads, or the address
- * at which the processes of a launcher meet. With "mixed", all ranks but rank 1 map each other.
+ * KERNELS is a cubin, or a library built with emulation.h. RANKS is a number of threads, or the
+ * address at which the processes of a launcher meet. With "mixed", all ranks but rank 1 map each
+ * other.
  */
 #include "harness.h"
 
@@ -29,7 +30,8 @@ static int (*cuLaunchKernel)(void *, unsigned, unsigned, unsigned, unsigned, uns
 
 void check(bool condition, const char *text, const char *file, int line) {
     if (condition) return;
-    fprintf(stderr, "%s:%d: not true: %s\nUCR's last error: %s\n", file, line, text, ucr_last_error());
+    fprintf(stderr, "%s:%d: not true: %s\nUCR's last error: %s\n", file, line, text,
+            ucr_last_error());
     _exit(1);
 }
 
@@ -60,7 +62,8 @@ void launch(Rank *self, const char *kernel, unsigned blocks, unsigned threads) {
     } else {
         void *function, *arguments[] = {&self->arguments};
         MUST(cuModuleGetFunction(&function, module, kernel));
-        MUST(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, self->stream, arguments, NULL));
+        MUST(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, self->stream, arguments,
+                            NULL));
         MUST(cuStreamSynchronize(self->stream));
     }
     check(!results->failed_line, kernel, "kernels.cu", results->failed_line);

@@ -5,37 +5,49 @@
 using ucr::u64;
 
 #define KERNEL(name) \
-    __device__ __forceinline__ void name##_body(const Arguments &, ucr::Communicator, ucr::Window, int, int); \
+    __device__ __forceinline__ void name##_body(const Arguments &, ucr::Communicator, ucr::Window, \
+                                                int, int); \
     extern "C" __global__ __launch_bounds__(512) void name(Arguments arguments) { \
         ucr::Communicator communicator = arguments.communicator; \
-        name##_body(arguments, communicator, arguments.window, communicator.rank(), communicator.size()); \
+        name##_body(arguments, communicator, arguments.window, communicator.rank(), \
+                    communicator.size()); \
     } \
-    __device__ __forceinline__ void name##_body(const Arguments &arguments, ucr::Communicator communicator, \
+    __device__ __forceinline__ void name##_body(const Arguments &arguments, \
+                                                ucr::Communicator communicator, \
                                                 ucr::Window window, int rank, int ranks)
 
 /* It goes on after a failure, as the other threads would wait for one that left. */
 #define CHECK(condition) \
     do { \
-        if (!(condition) && !arguments.results->failed_line) arguments.results->failed_line = __LINE__; \
+        if (!(condition) && !arguments.results->failed_line) \
+            arguments.results->failed_line = __LINE__; \
     } while (0)
 #define SUCCEEDS(call) CHECK((call) == UCR_OK)
 #define EACH(i, count) for (unsigned i = threadIdx.x; i < (count); i += blockDim.x)
 #define block ucr::Block()
 #define thread ucr::Thread()
 
-__device__ inline unsigned pattern(unsigned turn, unsigned index) { return (turn + 1) * 0x9e3779b1u + index; }
+__device__ inline unsigned pattern(unsigned turn, unsigned index) {
+    return (turn + 1) * 0x9e3779b1u + index;
+}
 
 /* Each block has 1024 words, and a barrier of its own. */
 KERNEL(read_peers) {
     const u64 offset = blockIdx.x * 4096;
-    CHECK(!window.pointer(-1) && !window.pointer(ranks) && !window.pointer(rank, window.size() + 1));
-    for (unsigned round = arguments.choice; round < arguments.choice + arguments.rounds[0]; round++) {
-        EACH(i, 1024) window.local<unsigned>(offset)[i] = pattern(round * ranks + rank, offset + i);
+    CHECK(!window.pointer(-1) && !window.pointer(ranks) &&
+          !window.pointer(rank, window.size() + 1));
+    for (unsigned round = arguments.choice; round < arguments.choice + arguments.rounds[0];
+         round++) {
+        EACH (i, 1024)
+            window.local<unsigned>(offset)[i] = pattern(round * ranks + rank, offset + i);
         SUCCEEDS(communicator.barrier(block, blockIdx.x));
         for (int peer = 0; peer < ranks; peer++) {
             const unsigned *theirs = window.pointer<unsigned>(peer, offset);
-            CHECK(!!theirs == (arguments.mapped >> peer & 1) && !!theirs == communicator.is_mapped(peer));
-            if (theirs) EACH(i, 1024) CHECK(theirs[1023 - i] == pattern(round * ranks + peer, offset + 1023 - i));
+            CHECK(!!theirs == (arguments.mapped >> peer & 1) &&
+                  !!theirs == communicator.is_mapped(peer));
+            if (theirs)
+                EACH (i, 1024)
+                    CHECK(theirs[1023 - i] == pattern(round * ranks + peer, offset + 1023 - i));
         }
         SUCCEEDS(communicator.barrier(block, blockIdx.x));
     }
@@ -53,15 +65,16 @@ KERNEL(ping_pong) {
             else if (is_first) SUCCEEDS(channel.wait(thread));
             if (!by_block) __syncthreads();
             // From the end, which is where a copy that is overtaken has yet to arrive.
-            EACH(i, size / 4) stale |= buffer[size / 4 - 1 - i] ^ pattern(turn, size / 4 - 1 - i);
+            EACH (i, size / 4) stale |= buffer[size / 4 - 1 - i] ^ pattern(turn, size / 4 - 1 - i);
             __syncthreads();
             continue;
         }
-        EACH(i, size / 4) buffer[i] = pattern(turn, i);
+        EACH (i, size / 4) buffer[i] = pattern(turn, i);
         __syncthreads();
         if (arguments.choice) {
             SUCCEEDS(channel.signal(block));
-            for (u64 start = ucr::detail::nanoseconds(); ucr::detail::nanoseconds() - start < 200000;)
+            for (u64 start = ucr::detail::nanoseconds();
+                 ucr::detail::nanoseconds() - start < 200000;)
                 ucr::detail::acquire(window.local<u64>(offset));
             SUCCEEDS(channel.put(block, window, offset, window, offset, size));
         } else if (by_block) {
@@ -75,7 +88,8 @@ KERNEL(ping_pong) {
     SUCCEEDS(channel.flush(block));
 }
 
-/* One thread. Eight bytes go to and fro, from each word to the next, so only an unbroken chain ends right. */
+/* One thread. Eight bytes go to and fro, from each word to the next, so only an unbroken chain ends
+ * right. */
 KERNEL(latency) {
     const ucr::Channel channel = communicator.channel(1 - rank);
     const unsigned warm_up = 200, turns = warm_up + 2 * arguments.rounds[0];
@@ -95,50 +109,57 @@ KERNEL(latency) {
 KERNEL(last_word) {
     const ucr::Channel channel = communicator.channel(1 - rank);
     if (rank == (int)arguments.choice) {
-        EACH(i, 1024) window.local<unsigned>()[i] = pattern(0, i);
+        EACH (i, 1024) window.local<unsigned>()[i] = pattern(0, i);
         SUCCEEDS(channel.put_with_signal(block, window, 0, window, 0, 4096));
     } else {
         SUCCEEDS(channel.wait(block));
-        EACH(i, 1024) CHECK(window.local<unsigned>()[i] == pattern(0, i));
+        EACH (i, 1024) CHECK(window.local<unsigned>()[i] == pattern(0, i));
     }
 }
 
 /* All threads put single bytes at once, more of them than the proxy's ring holds. */
 KERNEL(flood) {
-    const unsigned count = arguments.rounds[0], start = blockIdx.x * count, half = window.size() / 2;
+    const unsigned count = arguments.rounds[0], start = blockIdx.x * count,
+                   half = window.size() / 2;
     const ucr::Channel channel = communicator.channel(1 - rank, blockIdx.x);
-    EACH(i, count) {
+    EACH (i, count) {
         window.local<unsigned char>()[start + i] = i % 251 + 1 + rank;
         SUCCEEDS(channel.put(thread, window, half + start + i, window, start + i, 1));
     }
     SUCCEEDS(channel.signal(block));
     SUCCEEDS(channel.wait(block));
-    EACH(i, count) CHECK(window.local<unsigned char>(half)[start + i] == i % 251 + 2 - rank);
+    EACH (i, count) CHECK(window.local<unsigned char>(half)[start + i] == i % 251 + 2 - rank);
     SUCCEEDS(channel.flush(block));
 }
 
 /* Each alignment and ragged end, into a cell of its own, whose other bytes must stay zero. */
 KERNEL(ragged) {
-    const unsigned CELL = 1 << 17, shifts[] = {0, 8, 4, 1}, sizes[] = {0, 63, 65, 16 * 512 * 9 + 15};
+    const unsigned CELL = 1 << 17, shifts[] = {0, 8, 4, 1},
+                   sizes[] = {0, 63, 65, 16 * 512 * 9 + 15};
     const ucr::Window other = arguments.other;
     const ucr::Channel channel = communicator.channel(1 - rank);
-    EACH(i, CELL) other.local<unsigned char>()[i] = i % 251 + 1;
+    EACH (i, CELL) other.local<unsigned char>()[i] = i % 251 + 1;
     for (unsigned cell = 0; cell < 16; cell++) {
-        SUCCEEDS(channel.put_with_signal(block, window, cell * CELL + 16, other, shifts[cell / 4], sizes[cell % 4]));
+        SUCCEEDS(channel.put_with_signal(block, window, cell * CELL + 16, other, shifts[cell / 4],
+                                         sizes[cell % 4]));
         SUCCEEDS(channel.wait(block));
     }
-    for (unsigned cell = 0; cell < 16; cell++) EACH(i, CELL) {
-        unsigned expected = i - 16 < sizes[cell % 4] ? (i - 16 + shifts[cell / 4]) % 251 + 1 : 0;
-        CHECK(window.local<unsigned char>(cell * CELL)[i] == expected);
-    }
+    for (unsigned cell = 0; cell < 16; cell++)
+        EACH (i, CELL) {
+            unsigned expected =
+                i - 16 < sizes[cell % 4] ? (i - 16 + shifts[cell / 4]) % 251 + 1 : 0;
+            CHECK(window.local<unsigned char>(cell * CELL)[i] == expected);
+        }
     SUCCEEDS(channel.flush(block));
 }
 
 /* A barrier of all ranks, mapped or not. */
 __device__ inline void meet(const Arguments &arguments, ucr::Communicator communicator) {
     SUCCEEDS(communicator.flush(block));
-    for (int peer = 0; peer < communicator.size(); peer++) SUCCEEDS(communicator.channel(peer).signal(block));
-    for (int peer = 0; peer < communicator.size(); peer++) SUCCEEDS(communicator.channel(peer).wait(block));
+    for (int peer = 0; peer < communicator.size(); peer++)
+        SUCCEEDS(communicator.channel(peer).signal(block));
+    for (int peer = 0; peer < communicator.size(); peer++)
+        SUCCEEDS(communicator.channel(peer).wait(block));
 }
 
 /* `endpoint` is the host's answer for offset 64 at the next rank. */
@@ -149,7 +170,8 @@ KERNEL(endpoints) {
     CHECK(next.id == arguments.endpoint.id && next.offset == arguments.endpoint.offset);
     for (int peer = -1; peer <= ranks; peer++) {
         bool exists = peer >= 0 && peer < ranks;
-        CHECK(communicator.endpoint(window, 0, peer, &found) == (exists ? UCR_OK : UCR_INVALID_ARGUMENT));
+        CHECK(communicator.endpoint(window, 0, peer, &found) ==
+              (exists ? UCR_OK : UCR_INVALID_ARGUMENT));
         if (exists) CHECK(found.offset == all.offset && found.id != all.id);
         CHECK((found.id == next.id) == (peer == (rank + 1) % ranks));
     }
@@ -158,7 +180,7 @@ KERNEL(endpoints) {
     if (threadIdx.x == 0) words[32 + rank] = 100 + rank;
     SUCCEEDS(communicator.put(block, at(128 + 4 * rank), window, 128 + 4 * rank, 4));
     SUCCEEDS(communicator.put(block, next, window, 128 + 4 * rank, 4));
-    EACH(i, 4) {
+    EACH (i, 4) {
         SUCCEEDS(communicator.add(at(0), rank + 1u));
         SUCCEEDS(communicator.add(at(4), 0.5f));
         SUCCEEDS(communicator.add(at(8), 1ull << 40));
@@ -179,7 +201,8 @@ KERNEL(no_endpoints) {
     CHECK(communicator.endpoint(window, 0, rank, &found) == UCR_UNAVAILABLE);
 }
 
-/* Makes mistake `choice`, most of them as rank 0. `other` has been freed at rank 1, and `endpoint` is in a freed window. */
+/* Makes mistake `choice`, most of them as rank 0. `other` has been freed at rank 1, and `endpoint`
+ * is in a freed window. */
 KERNEL(mistake) {
     const ucr::Channel channel = communicator.channel(1 - rank);
     const ucr_result_t expected = arguments.choice < 2 ? UCR_TIMED_OUT : UCR_INVALID_ARGUMENT;
@@ -206,9 +229,11 @@ KERNEL(fill_and_sum) {
     const unsigned part = (count + shards - 1) / shards * ranks, start = blockIdx.x * part;
     float *numbers = window.local<float>() + start;
     for (unsigned round = 0; round < arguments.rounds[0]; round++) {
-        EACH(i, part) if (start + i < count) numbers[i] = (start + i) % 1000 + round + rank;
+        EACH (i, part)
+            if (start + i < count) numbers[i] = (start + i) % 1000 + round + rank;
         SUCCEEDS(all_reduce(communicator, window, arguments.other, count));
-        EACH(i, part) if (start + i < count)
-            CHECK(numbers[i] == ((start + i) % 1000 + round) * ranks + ranks * (ranks - 1) / 2);
+        EACH (i, part)
+            if (start + i < count)
+                CHECK(numbers[i] == ((start + i) % 1000 + round) * ranks + ranks * (ranks - 1) / 2);
     }
 }

@@ -26,5 +26,6 @@ int main(int argc, char **argv) {
     CALL(GetCUBINSize, program, &size);
     char *cubin = malloc(size);
     FILE *file = fopen(argv[3], "wb");
-    return CALL(GetCUBIN, program, cubin) || !file || fwrite(cubin, size, 1, file) != 1 || fclose(file);
+    return CALL(GetCUBIN, program, cubin) || !file || fwrite(cubin, size, 1, file) != 1 ||
+           fclose(file);
 }

@@ -30,7 +30,8 @@ static void must(ucr_result_t result) { require(result == UCR_OK, ucr_last_error
 static void must(cudaError_t result) { require(result == cudaSuccess, cudaGetErrorString(result)); }
 
 int main(int argc, char **argv) {
-    require(argc == 2 && getenv("JOB_SECRET"), "usage: JOB_SECRET=... all_reduce HOST_OF_RANK_0:PORT");
+    require(argc == 2 && getenv("JOB_SECRET"),
+            "usage: JOB_SECRET=... all_reduce HOST_OF_RANK_0:PORT");
     ucr_group_h group;
     must(ucr_group_create_from_launcher(NULL, argv[1], getenv("JOB_SECRET"), &group));
     int rank = ucr_group_rank(group), ranks = ucr_group_size(group), devices;
@@ -42,7 +43,8 @@ int main(int argc, char **argv) {
     ucr_requirements_t requirements = UCR_REQUIREMENTS_INIT;
     requirements.channels = BLOCKS;
     must(ucr_window_create(group, COUNT * sizeof(float), UCR_MEMORY_GPU, &data));
-    must(ucr_window_create(group, (COUNT + BLOCKS * ranks) * sizeof(float), UCR_MEMORY_GPU, &scratch));
+    must(ucr_window_create(group, (COUNT + BLOCKS * ranks) * sizeof(float), UCR_MEMORY_GPU,
+                           &scratch));
     must(ucr_device_communicator_create(group, &requirements, &communicator));
 
     void *own;

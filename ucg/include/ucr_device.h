@@ -54,7 +54,14 @@ typedef unsigned long long u64;
 /* What follows in `detail` mirrors ucg/src/layout.rs. */
 namespace detail {
 
-enum : u64 { WINDOW_BITS = 40, WINDOWS = 1024, RING = 1024, INLINE = 64, MULTICAST = 0xffffffff, NO_LANE = ~0ull };
+enum : u64 {
+    WINDOW_BITS = 40,
+    WINDOWS = 1024,
+    RING = 1024,
+    INLINE = 64,
+    MULTICAST = 0xffffffff,
+    NO_LANE = ~0ull
+};
 enum : unsigned { ENDPOINTS = 1, DIRECT_ADDS = 2, ONE_GPU = 4 };
 enum Kind { PUT = 1, GET, ADD_INTEGER, ADD_FLOAT, FLUSH, WAIT, BARRIER, PUT_INLINE };
 
@@ -85,7 +92,7 @@ struct alignas(16) Wide {
 };
 
 #ifndef UCR_DEVICE_EMULATION
-/* `near` narrows the scope to this GPU, which makes a release several times quicker. */
+/* `near` narrows the scope to this GPU, so that a release need not wait for the others. */
 UCR_INLINE u64 acquire(const u64 *word, bool near = false) {
     u64 value;
     if (near) asm volatile("ld.acquire.gpu.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
@@ -106,7 +113,8 @@ UCR_INLINE u64 nanoseconds() {
 #endif
 
 /* Copies whole `T`s, several loads at a time to hide their latency, and returns their bytes. */
-template <class T, int BATCH> UCR_INLINE u64 copy_as(char *to, const char *from, u64 size, u64 me, u64 all) {
+template <class T, int BATCH>
+UCR_INLINE u64 copy_as(char *to, const char *from, u64 size, u64 me, u64 all) {
     u64 count = size / sizeof(T), at = me;
 #pragma unroll 1
     for (; at + (BATCH - 1) * all < count; at += BATCH * all) {
@@ -129,7 +137,9 @@ template <int BATCH> UCR_INLINE void copy(char *to, const char *from, u64 size, 
     for (at += me; at < size; at += all) to[at] = from[at];
 }
 
-UCR_INLINE bool fits(u64 offset, u64 size, u64 room) { return offset <= room && size <= room - offset; }
+UCR_INLINE bool fits(u64 offset, u64 size, u64 room) {
+    return offset <= room && size <= room - offset;
+}
 
 } // namespace detail
 
@@ -160,9 +170,12 @@ struct Window : ucr_device_window_t {
     UCR_INLINE u64 size() const { return bytes; }
 
     /* This rank's memory, `offset` bytes in. */
-    template <class T = char> UCR_INLINE T *local(u64 offset = 0) const { return (T *)(base + offset); }
+    template <class T = char> UCR_INLINE T *local(u64 offset = 0) const {
+        return (T *)(base + offset);
+    }
 
-    /* The same place at `peer`. Null if that cannot be reached by load and store, or does not exist. */
+    /* The same place at `peer`. Null if that cannot be reached by load and store, or does not
+     * exist. */
     template <class T = char> UCR_INLINE T *pointer(int peer, u64 offset = 0) const {
         u64 address = peer >= 0 && peer < ranks && offset <= bytes ? row[2 + peer] : 0;
         return address ? (T *)(address + offset) : nullptr;
@@ -172,8 +185,8 @@ struct Window : ucr_device_window_t {
 struct Channel;
 
 /*
- * A failure of any operation, or of the proxy, is kept: it ends the communicator's waits and signals,
- * and the host reads its cause with ucr_communicator_check. Only the queries keep none.
+ * A failure of any operation, or of the proxy, is kept: it ends the communicator's waits and
+ * signals, and the host reads its cause with ucr_communicator_check. Only the queries keep none.
  */
 struct Communicator : ucr_device_communicator_t {
     Communicator() = default;
@@ -190,16 +203,19 @@ struct Communicator : ucr_device_communicator_t {
     UCR_INLINE Channel channel(int peer, unsigned index = 0) const;
 
     /*
-     * Waits until a team of each mapped peer has come to the barrier `index`. Then it sees what they
-     * stored before. Teams that run at the same time need an index each.
+     * Waits until a team of each mapped peer has come to the barrier `index`. Then it sees what
+     * they stored before. Teams that run at the same time need an index each.
      */
     template <class Team> UCR_INLINE ucr_result_t barrier(Team team, unsigned index = 0) const;
 
     /* Waits until this rank's earlier operations are complete, here and at every peer. */
-    template <class Team> UCR_INLINE ucr_result_t flush(Team team) const { return flush(team, -1, true); }
+    template <class Team> UCR_INLINE ucr_result_t flush(Team team) const {
+        return flush(team, -1, true);
+    }
 
     /* The logical endpoint of `offset` in `window` at `peer`. */
-    UCR_INLINE ucr_result_t endpoint(Window window, u64 offset, int peer, ucr_endpoint_t *found) const {
+    UCR_INLINE ucr_result_t endpoint(Window window, u64 offset, int peer,
+                                     ucr_endpoint_t *found) const {
         ucr_result_t result = multicast(window, offset, found);
         if (result) return result;
         found->id = is_rank(peer) ? peer + 1 : 0;
@@ -218,28 +234,40 @@ struct Communicator : ucr_device_communicator_t {
 
     /* Copies `size` bytes of this rank's window to an endpoint. They have arrived after a flush. */
     template <class Team>
-    UCR_INLINE ucr_result_t put(Team team, ucr_endpoint_t to, Window from, u64 offset, u64 size) const {
+    UCR_INLINE ucr_result_t put(Team team, ucr_endpoint_t to, Window from, u64 offset,
+                                u64 size) const {
         Window window;
         ucr_result_t result = resolve(detail::PUT, to, size, &window);
         for (int peer = first(to); !result && peer <= last(to); peer++)
-            result = transfer(team, detail::PUT, peer, window, to.offset - window.origin, from, offset, size);
+            result = transfer(team, detail::PUT, peer, window, to.offset - window.origin, from,
+                              offset, size);
         return result;
     }
 
     /* Copies `size` bytes from one rank's endpoint into this rank's window, and waits for them. */
     template <class Team>
-    UCR_INLINE ucr_result_t get(Team team, Window to, u64 offset, ucr_endpoint_t from, u64 size) const {
+    UCR_INLINE ucr_result_t get(Team team, Window to, u64 offset, ucr_endpoint_t from,
+                                u64 size) const {
         Window window;
         ucr_result_t result = resolve(detail::GET, from, size, &window);
         if (result) return result;
-        return transfer(team, detail::GET, first(from), window, from.offset - window.origin, to, offset, size);
+        return transfer(team, detail::GET, first(from), window, from.offset - window.origin, to,
+                        offset, size);
     }
 
     /* Adds to the aligned number at an endpoint, atomically. It is done after a flush. */
-    UCR_INLINE ucr_result_t add(ucr_endpoint_t to, unsigned value) const { return add(to, value, detail::ADD_INTEGER); }
-    UCR_INLINE ucr_result_t add(ucr_endpoint_t to, u64 value) const { return add(to, value, detail::ADD_INTEGER); }
-    UCR_INLINE ucr_result_t add(ucr_endpoint_t to, float value) const { return add(to, value, detail::ADD_FLOAT); }
-    UCR_INLINE ucr_result_t add(ucr_endpoint_t to, double value) const { return add(to, value, detail::ADD_FLOAT); }
+    UCR_INLINE ucr_result_t add(ucr_endpoint_t to, unsigned value) const {
+        return add(to, value, detail::ADD_INTEGER);
+    }
+    UCR_INLINE ucr_result_t add(ucr_endpoint_t to, u64 value) const {
+        return add(to, value, detail::ADD_INTEGER);
+    }
+    UCR_INLINE ucr_result_t add(ucr_endpoint_t to, float value) const {
+        return add(to, value, detail::ADD_FLOAT);
+    }
+    UCR_INLINE ucr_result_t add(ucr_endpoint_t to, double value) const {
+        return add(to, value, detail::ADD_FLOAT);
+    }
 
   private:
     friend struct Channel;
@@ -247,9 +275,15 @@ struct Communicator : ucr_device_communicator_t {
     UCR_INLINE detail::State *state() const { return (detail::State *)counters.base; }
     UCR_INLINE detail::Mailbox *box() const { return (detail::Mailbox *)mailbox; }
     UCR_INLINE bool is_rank(int peer) const { return peer >= 0 && peer < size(); }
-    UCR_INLINE int peer_of(ucr_endpoint_t at) const { return at.id == detail::MULTICAST ? -1 : (int)at.id - 1; }
-    UCR_INLINE int first(ucr_endpoint_t at) const { return at.id == detail::MULTICAST ? 0 : at.id - 1; }
-    UCR_INLINE int last(ucr_endpoint_t at) const { return at.id == detail::MULTICAST ? size() - 1 : at.id - 1; }
+    UCR_INLINE int peer_of(ucr_endpoint_t at) const {
+        return at.id == detail::MULTICAST ? -1 : (int)at.id - 1;
+    }
+    UCR_INLINE int first(ucr_endpoint_t at) const {
+        return at.id == detail::MULTICAST ? 0 : at.id - 1;
+    }
+    UCR_INLINE int last(ucr_endpoint_t at) const {
+        return at.id == detail::MULTICAST ? size() - 1 : at.id - 1;
+    }
 
     UCR_INLINE const u64 *row_of(u64 offset) const {
         return directory + (offset >> detail::WINDOW_BITS) % detail::WINDOWS * (2 + size());
@@ -275,7 +309,8 @@ struct Communicator : ucr_device_communicator_t {
     }
 
     /* Spins until `*word` is at least `value`. */
-    UCR_INLINE ucr_result_t reach(const u64 *word, u64 value, bool near, detail::Kind kind, int peer, u64 lane) const {
+    UCR_INLINE ucr_result_t reach(const u64 *word, u64 value, bool near, detail::Kind kind,
+                                  int peer, u64 lane) const {
         u64 start = 0;
         for (unsigned polls = 1; detail::acquire(word, near) < value; polls++) {
             if (polls % 256) continue;
@@ -288,19 +323,23 @@ struct Communicator : ucr_device_communicator_t {
         return UCR_OK;
     }
 
-    /* Hands a command to the proxy, with its `payload` if it has one. A get and a flush are waited for. */
-    UCR_INLINE ucr_result_t post(detail::Kind kind, int peer, u64 remote, u64 local, u64 size, u64 lane,
-                                 const char *payload = nullptr) const {
+    /* Hands a command to the proxy, with its `payload` if it has one. A get and a flush are waited
+     * for. */
+    UCR_INLINE ucr_result_t post(detail::Kind kind, int peer, u64 remote, u64 local, u64 size,
+                                 u64 lane, const char *payload = nullptr) const {
         u64 ticket = atomicAdd(&state()->issued, 1ull);
-        // `done` here is some earlier value of the proxy's, and spares most calls a read of host memory.
+        // `done` here is some earlier value of the proxy's, and spares most calls a read of host
+        // memory.
         if (ticket >= detail::acquire(&state()->done, true) + detail::RING) {
-            ucr_result_t result = reach(&box()->done, ticket + 1 - detail::RING, false, kind, peer, lane);
+            ucr_result_t result =
+                reach(&box()->done, ticket + 1 - detail::RING, false, kind, peer, lane);
             if (result) return result;
             detail::release(&state()->done, detail::acquire(&box()->done), true);
         }
         detail::Command *slot = &box()->ring[ticket % detail::RING];
         if (payload) detail::copy<1>(slot->payload, payload, size, 0, 1);
-        slot->kind = payload ? detail::PUT_INLINE : kind, slot->peer = (long long)peer, slot->remote = remote;
+        slot->kind = payload ? detail::PUT_INLINE : kind, slot->peer = (long long)peer,
+        slot->remote = remote;
         slot->local = local, slot->size = size, slot->lane = lane;
         detail::release(&slot->sequence, ticket + 1);
         if (kind != detail::GET && kind != detail::FLUSH) return UCR_OK;
@@ -320,46 +359,60 @@ struct Communicator : ucr_device_communicator_t {
 
     /* A put or a get. Through the proxy, a put can take a signal on `lane` along. */
     template <class Team>
-    UCR_INLINE ucr_result_t transfer(Team team, detail::Kind kind, int peer, const Window &remote, u64 there,
-                                     const Window &own, u64 here, u64 size, u64 lane = detail::NO_LANE) const {
+    UCR_INLINE ucr_result_t transfer(Team team, detail::Kind kind, int peer, const Window &remote,
+                                     u64 there, const Window &own, u64 here, u64 size,
+                                     u64 lane = detail::NO_LANE) const {
         if (!holds(remote, there, size) || !holds(own, here, size))
             return fail(UCR_INVALID_ARGUMENT, kind, peer, lane);
         char *mapped = remote.pointer(peer, there), *local = own.local(here);
         ucr_result_t result = UCR_OK;
         team.any(false);
         // No signal follows a failure, which may have been that of an earlier put.
-        if (team.rank() == 0 && lane != detail::NO_LANE) result = (ucr_result_t)(*(volatile u64 *)&state()->failure);
+        if (team.rank() == 0 && lane != detail::NO_LANE)
+            result = (ucr_result_t)(*(volatile u64 *)&state()->failure);
         if (!mapped) {
-            // Short data that a peer waits for goes in the command, which saves a copy and a round trip.
-            const char *payload = lane != detail::NO_LANE && size <= detail::INLINE ? local : nullptr;
+            // Short data that a peer waits for goes in the command, which saves a copy and a round
+            // trip.
+            const char *payload =
+                lane != detail::NO_LANE && size <= detail::INLINE ? local : nullptr;
             if (team.rank() == 0 && !result)
-                result = post(kind, peer, remote.origin + there, own.origin + here, size, lane, payload);
+                result =
+                    post(kind, peer, remote.origin + there, own.origin + here, size, lane, payload);
         } else if (mapped != local) {
-            char *to = kind == detail::GET ? local : mapped, *from = kind == detail::GET ? mapped : local;
+            char *to = kind == detail::GET ? local : mapped,
+                 *from = kind == detail::GET ? mapped : local;
             detail::copy<Team::BATCH>(to, from, size, team.rank(), team.size());
         }
         return join(team, result);
     }
 
     /* Finds the window that has `size` bytes at an endpoint. */
-    UCR_INLINE ucr_result_t resolve(detail::Kind kind, ucr_endpoint_t at, u64 size, Window *window) const {
+    UCR_INLINE ucr_result_t resolve(detail::Kind kind, ucr_endpoint_t at, u64 size,
+                                    Window *window) const {
         const u64 *row = row_of(at.offset);
-        window->row = row, window->origin = row[0], window->bytes = row[1], window->ranks = counters.ranks;
+        window->row = row, window->origin = row[0], window->bytes = row[1],
+        window->ranks = counters.ranks;
         bool exists = at.id == detail::MULTICAST ? kind != detail::GET : is_rank(first(at));
-        if (!(flags & detail::ENDPOINTS)) return fail(UCR_UNAVAILABLE, kind, peer_of(at), detail::NO_LANE);
-        if (exists && window->origin && detail::fits(at.offset - window->origin, size, window->bytes)) return UCR_OK;
+        if (!(flags & detail::ENDPOINTS))
+            return fail(UCR_UNAVAILABLE, kind, peer_of(at), detail::NO_LANE);
+        if (exists && window->origin &&
+            detail::fits(at.offset - window->origin, size, window->bytes))
+            return UCR_OK;
         return fail(UCR_INVALID_ARGUMENT, kind, peer_of(at), detail::NO_LANE);
     }
 
-    template <class T> UCR_INLINE ucr_result_t add(ucr_endpoint_t to, T value, detail::Kind kind) const {
-        if (to.offset % sizeof(T)) return fail(UCR_INVALID_ARGUMENT, kind, peer_of(to), detail::NO_LANE);
+    template <class T>
+    UCR_INLINE ucr_result_t add(ucr_endpoint_t to, T value, detail::Kind kind) const {
+        if (to.offset % sizeof(T))
+            return fail(UCR_INVALID_ARGUMENT, kind, peer_of(to), detail::NO_LANE);
         u64 bits = 0;
         memcpy(&bits, &value, sizeof value);
         Window window;
         ucr_result_t result = resolve(kind, to, sizeof(T), &window);
         // The proxy's adds are not atomic with a kernel's, so all of a group's adds go one way.
         for (int peer = first(to); !result && peer <= last(to); peer++) {
-            if (flags & detail::DIRECT_ADDS) atomicAdd_system(window.pointer<T>(peer, to.offset - window.origin), value);
+            if (flags & detail::DIRECT_ADDS)
+                atomicAdd_system(window.pointer<T>(peer, to.offset - window.origin), value);
             else result = post(kind, peer, to.offset, bits, sizeof(T), detail::NO_LANE);
         }
         return result;
@@ -367,16 +420,19 @@ struct Communicator : ucr_device_communicator_t {
 };
 
 /*
- * One end of an ordered path to a peer: by load and store if the peer is mapped, else through the proxy.
- * Its counts last from one kernel to the next. One team at a time may signal on it, and one wait.
+ * One end of an ordered path to a peer: by load and store if the peer is mapped, else through the
+ * proxy. Its counts last from one kernel to the next. One team at a time may signal on it, and one
+ * wait.
  */
 struct Channel {
-    /* Copies `size` bytes of this rank's `from` to the peer's `to`. The source is in use until a flush,
-       or until the peer has answered a later signal. */
+    /* Copies `size` bytes of this rank's `from` to the peer's `to`. The source is in use until a
+       flush, or until the peer has answered a later signal. */
     template <class Team>
-    UCR_INLINE ucr_result_t put(Team team, Window to, u64 to_offset, Window from, u64 from_offset, u64 size) const {
+    UCR_INLINE ucr_result_t put(Team team, Window to, u64 to_offset, Window from, u64 from_offset,
+                                u64 size) const {
         if (!own) return refuse(detail::PUT);
-        return communicator.transfer(team, detail::PUT, peer, to, to_offset, from, from_offset, size);
+        return communicator.transfer(team, detail::PUT, peer, to, to_offset, from, from_offset,
+                                     size);
     }
 
     /* Ends one wait of the peer's, which then sees all that was put or stored before. */
@@ -385,13 +441,16 @@ struct Channel {
     }
 
     template <class Team>
-    UCR_INLINE ucr_result_t put_with_signal(Team team, Window to, u64 to_offset, Window from, u64 from_offset,
-                                            u64 size) const {
+    UCR_INLINE ucr_result_t put_with_signal(Team team, Window to, u64 to_offset, Window from,
+                                            u64 from_offset, u64 size) const {
         if (!own) return refuse(detail::PUT);
+        // Another member may have just signalled by itself.
+        team.any(false);
         bool stores = theirs && team.rank() == 0;
         // Loaded first, so that its latency overlaps the copy's.
         u64 sent = stores ? own->sent : 0;
-        ucr_result_t result = communicator.transfer(team, detail::PUT, peer, to, to_offset, from, from_offset, size, lane);
+        ucr_result_t result = communicator.transfer(team, detail::PUT, peer, to, to_offset, from,
+                                                    from_offset, size, lane);
         if (stores && !result) send(sent);
         return result;
     }
@@ -399,6 +458,7 @@ struct Channel {
     /* Waits for the peer's next signal. */
     template <class Team> UCR_INLINE ucr_result_t wait(Team team) const {
         if (!own) return refuse(detail::WAIT);
+        team.any(false);
         return communicator.join(team, team.rank() == 0 ? receive(detail::WAIT) : UCR_OK);
     }
 
@@ -433,7 +493,8 @@ struct Channel {
     }
 
     UCR_INLINE ucr_result_t receive(detail::Kind kind) const {
-        const detail::Counter *counter = theirs ? own : (detail::Counter *)(communicator.box() + 1) + index(peer);
+        const detail::Counter *counter =
+            theirs ? own : (detail::Counter *)(communicator.box() + 1) + index(peer);
         return communicator.reach(&counter->arrived, ++own->awaited, is_near(), kind, peer, lane);
     }
 
@@ -448,7 +509,8 @@ UCR_INLINE Channel Communicator::channel(int peer, unsigned index) const {
     return Channel(*this, peer, index, index < channels);
 }
 
-template <class Team> UCR_INLINE ucr_result_t Communicator::barrier(Team team, unsigned index) const {
+template <class Team>
+UCR_INLINE ucr_result_t Communicator::barrier(Team team, unsigned index) const {
     u64 lane = (u64)channels + index;
     if (index >= barriers) return fail(UCR_INVALID_ARGUMENT, detail::BARRIER, rank(), lane);
     ucr_result_t result = UCR_OK;

@@ -1,9 +1,11 @@
 /*
- * Groups of ranks, symmetric windows and communicators. ucr.h includes this file, which can also be used
- * alone, without UCX's headers. Kernels include ucr_device.h. docs/device-api.md is the manual.
+ * Groups of ranks, symmetric windows and communicators. ucr.h includes this file, which can also be
+ * used alone, without UCX's headers. Kernels include ucr_device.h. docs/device-api.md is the
+ * manual.
  *
- * Every rank makes the calls marked "collective", in the same order and with the same arguments, and all
- * get the same result. Destroying is not collective, takes NULL, and may be done in any order.
+ * Every rank makes the calls marked "collective", in the same order and with the same arguments,
+ * and all get the same result. Destroying is not collective, takes NULL, and may be done in any
+ * order.
  */
 #ifndef UCR_GROUP_H
 #define UCR_GROUP_H
@@ -25,15 +27,15 @@ typedef struct ucr_communicator *ucr_communicator_h;
 const char *ucr_last_error(void);
 
 /*
- * Groups. `context` is a ucp_context_h, or NULL for a new one with the environment's settings. A rank
- * that is lost, or does not come within UCR_GROUP_TIMEOUT, fails that call and all later ones.
+ * Groups. `context` is a ucp_context_h, or NULL for a new one with the environment's settings. A
+ * rank that is lost, or does not come within UCR_GROUP_TIMEOUT, fails that call and all later ones.
  */
 
 /* All `size` ranks of a group in this process, to hand to one thread each. */
 ucr_result_t ucr_group_create_threads(struct ucp_context *context, int size, ucr_group_h *ranks);
 
-/* Collective. Rank 0 listens at `address`, "HOST:PORT", for those who know the job's `secret`, a string
-   of at least 16 bytes. */
+/* Collective. Rank 0 listens at `address`, "HOST:PORT", for those who know the job's `secret`, a
+   string of at least 16 bytes. */
 ucr_result_t ucr_group_create_at(struct ucp_context *context, int rank, int size,
                                  const char *address, const char *secret, ucr_group_h *group);
 
@@ -58,21 +60,23 @@ int ucr_group_size(ucr_group_h group);
 /* Collective. */
 ucr_result_t ucr_group_barrier(ucr_group_h group);
 
-/* Collective. `size` is at most 4096, and `all` has room for that from each rank. Both are host memory. */
+/* Collective. `size` is at most 4096, and `all` has room for that from each rank. Both are host
+ * memory. */
 ucr_result_t ucr_group_all_gather(ucr_group_h group, const void *own, size_t size, void *all);
 
 /* Windows. */
 
 typedef enum { UCR_MEMORY_HOST, UCR_MEMORY_GPU } ucr_memory_t;
 
-/* Collective. `size` zeroed bytes on each rank. GPU memory is on the calling thread's current GPU. */
+/* Collective. `size` zeroed bytes on each rank. GPU memory is on the calling thread's current GPU.
+ */
 ucr_result_t ucr_window_create(ucr_group_h group, size_t size, ucr_memory_t memory,
                                ucr_window_h *window);
 
 void ucr_window_destroy(ucr_window_h window);
 
-/* The start of the window at `peer`, which may be this rank. It is NULL, and no error, if that cannot be
-   reached by load and store. */
+/* The start of the window at `peer`, which may be this rank. It is NULL, and no error, if that
+   cannot be reached by load and store. */
 ucr_result_t ucr_window_pointer(ucr_window_h window, int peer, void **pointer);
 
 /* What a kernel takes as ucr::Window. */
@@ -144,12 +148,12 @@ ucr_result_t ucr_channel_flush(ucr_channel_t channel);
 
 typedef enum { UCR_UINT32, UCR_UINT64, UCR_FLOAT, UCR_DOUBLE } ucr_number_t;
 
-ucr_result_t ucr_endpoint_put(ucr_communicator_h communicator, ucr_endpoint_t to,
-                              ucr_window_h from, size_t offset, size_t size);
+ucr_result_t ucr_endpoint_put(ucr_communicator_h communicator, ucr_endpoint_t to, ucr_window_h from,
+                              size_t offset, size_t size);
 ucr_result_t ucr_endpoint_get(ucr_communicator_h communicator, ucr_window_h to, size_t offset,
                               ucr_endpoint_t from, size_t size);
-ucr_result_t ucr_endpoint_add(ucr_communicator_h communicator, ucr_endpoint_t to,
-                              ucr_number_t type, const void *value);
+ucr_result_t ucr_endpoint_add(ucr_communicator_h communicator, ucr_endpoint_t to, ucr_number_t type,
+                              const void *value);
 
 #ifdef __cplusplus
 }

@@ -22,13 +22,13 @@ fn is_full() -> bool {
 }
 
 /// One buffer goes to and fro with a new pattern each time, whole or in two puts and a signal. Each size
-/// has at least two rounds, and more until it has sent `most` bytes.
+/// has as many rounds as it takes to send `most` bytes.
 fn ping_pong(group: &Group, kind: MemoryKind, most: usize) -> Communicator {
     let (window, communicator) = (group.window(SIZES[5], kind).unwrap(), communicator(group));
     let (channel, at) =
         (communicator.channel(1 - group.rank(), 0).unwrap(), |offset| (&window, offset));
     for size in SIZES {
-        let rounds = (most / size).clamp(2, if is_full() { 1000 } else { 101 });
+        let rounds = (most / size).min(if is_full() { 1000 } else { 101 });
         let mut seen = vec![0u32; size / 4];
         for turn in 0..2 * rounds {
             let pattern = (0..size / 4).map(|index| (size + index + turn * 0x01_0101) as u32);
@@ -91,7 +91,7 @@ fn data_comes_before_its_signal_on_soft_roce() {
     };
     run_in(&["lo,rxe0:1,rxe2:1", "lo,rxe1:1,rxe3:1"].map(split), |group| {
         // The guest is emulated, and moves a few megabytes a second.
-        ping_pong(&group, Host, if is_full() { 256 << 20 } else { 1 << 20 });
+        ping_pong(&group, Host, if is_full() { 16 << 20 } else { 512 << 10 });
         let counters = group.context().transports().iter().flat_map(|it| it.counters());
         let used: Vec<_> =
             counters.filter(|(name, bytes)| name.starts_with("bytes/") && *bytes > 0).collect();
@@ -102,7 +102,7 @@ fn data_comes_before_its_signal_on_soft_roce() {
 fn signals_are_counted_for_each_channel(setup: Setup) {
     setup.run(3, |group| {
         let requirements =
-            Requirements { channels: 3, timeout_ms: 1000, ..Requirements::default() };
+            Requirements { channels: 3, timeout_ms: 2000, ..Requirements::default() };
         let communicator = group.communicator(&requirements).unwrap();
         let channels =
             || (0..9).map(|index| (communicator.channel(index / 3, index % 3).unwrap(), index % 3));

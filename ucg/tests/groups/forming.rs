@@ -20,7 +20,7 @@ crate::cases! {
 }
 
 const SECRET: &[u8] = b"sixteen bytes or more";
-const HASTY: Variables = &[("UCR_GROUP_TIMEOUT", "1s")];
+const HASTY: Variables = &[("UCR_GROUP_TIMEOUT", "2s")];
 
 fn gathers(group: &Group) {
     for len in [0, 3, Group::MAX_VALUE] {

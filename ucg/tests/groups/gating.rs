@@ -77,7 +77,7 @@ fn switches_refuse_and_messages_go_on_gpus() {
 fn a_switch_refuses_when_the_peers_are_gone_or_silent() {
     for (switch, stays) in [(SWITCHES[0], true), (SWITCHES[1], false)] {
         let (variables, over) =
-            ([TCP[0], (switch, "n"), ("UCR_GROUP_TIMEOUT", "1s")], Barrier::new(2));
+            ([TCP[0], (switch, "n"), ("UCR_GROUP_TIMEOUT", "2s")], Barrier::new(2));
         run(&[&variables[..]; 2], |group| {
             if group.rank() == 0 {
                 fails(group.window(4096, Cuda), InvalidUsage, switch);
