@@ -1,11 +1,10 @@
 /* Plays ping-pong between rxe0 and rxe1 through UCX's C interface, and prints what one message costs
  * once the connection is warm: "SIZE PACKETS WORK_REQUESTS REGISTRATIONS MICROSECONDS". */
-#include "tally.h"
-
 #include <stdio.h>
-#include <string.h>
+#include <stdlib.h>
 #include <time.h>
 #include <ucp/api/ucp.h>
+#include <unistd.h>
 
 #define REQUIRE(condition) ((condition) || (fprintf(stderr, "failed: %s\n", #condition), exit(1), 0))
 
@@ -18,7 +17,7 @@ static struct side {
 } sides[2];
 
 static const ucp_request_param_t plain;
-static struct tally *tally;
+extern _Atomic long work_requests, registrations;
 
 static void open_side(struct side *side, const char *port)
 {
@@ -74,23 +73,22 @@ static void measure(size_t size, int messages)
     play(size, messages / 4);
     nanosleep(&pause, NULL);
     long packets = packets_sent(0) + packets_sent(1);
-    long work_requests = tally->work_requests, registrations = tally->registrations;
+    long posted = work_requests, pinned = registrations;
     clock_gettime(CLOCK_MONOTONIC, &start);
     play(size, messages);
     clock_gettime(CLOCK_MONOTONIC, &end);
-    work_requests = tally->work_requests - work_requests;
-    registrations = tally->registrations - registrations;
+    posted = work_requests - posted;
+    pinned = registrations - pinned;
     nanosleep(&pause, NULL);
     packets = packets_sent(0) + packets_sent(1) - packets;
     double time = 1e6 * (end.tv_sec - start.tv_sec) + 1e-3 * (end.tv_nsec - start.tv_nsec);
     printf("%zu %.3f %.3f %.3f %.0f\n", size, (double)packets / messages,
-           (double)work_requests / messages, (double)registrations / messages, time / messages);
-    REQUIRE(work_requests >= messages && tally->registrations > 0);
+           (double)posted / messages, (double)pinned / messages, time / messages);
+    REQUIRE(posted >= messages && registrations > 0);
 }
 
 int main(void)
 {
-    tally = open_tally();
     open_side(&sides[0], "rxe0:1");
     open_side(&sides[1], "rxe1:1");
     for (int side = 0; side < 2; side++) {
@@ -98,9 +96,9 @@ int main(void)
                                    .address = sides[1 - side].address};
         REQUIRE(ucp_ep_create(sides[side].worker, &to_peer, &sides[side].endpoint) == UCS_OK);
     }
-    measure(8, 2000);
-    measure(8 << 10, 1000);
-    measure(1 << 20, 24);
+    measure(8, 1000);
+    measure(8 << 10, 400);
+    measure(1 << 20, 16);
     fflush(stdout);
     _exit(0);
 }

@@ -1,0 +1,105 @@
+# shellcheck shell=bash disable=SC2154
+# The verbs transport on Soft-RoCE. Everything is built here and runs in one boot of the guest, whose
+# results are then reported check by check.
+time_limit 1200 3600
+
+if [[ $library == ucx ]]; then
+    skip all "it tests UCR's own transport"
+    return
+elif ! require verbs softroce; then
+    skip all "$reason"
+    return
+fi
+use_workspace
+install_ucr
+crossing=test/rdma/crossing queued=()
+
+loads_verbs_at_run_time() {
+    local file
+    for file in "$prefix"/bin/ucr "$prefix"/lib/ucr/libucp.so.0 "$prefix"/lib/libnccl-net-ucr.so; do
+        grep -q libibverbs.so.1 "$file"
+        readelf -d "$file" | grep NEEDED | tee "$work/needed"
+        if grep -qE 'ibverbs|rdmacm' "$work/needed"; then false; fi
+    done
+}
+check no-link loads_verbs_at_run_time
+
+# queue check|check_cargo NAME SECONDS COMMAND...: a check that runs in the guest.
+queue() {
+    selected "$2" || return 0
+    local file=$work/${2//\//-}
+    queued+=("$1 $2 $file")
+    # shellcheck disable=SC2016 # for the guest's shell
+    printf 'start=$SECONDS; timeout -k 5 %s %s>%q 2>&1; echo $? $((SECONDS - start)) >%q\n' \
+        "$3" "$(printf '%q ' "${@:4}")" "$file.output" "$file.status" >>"$work/job"
+}
+
+build_suite() { cargo test "${workspace[@]}" --no-run --test "$1" 2>&1 | tee "$work/built"; }
+
+# queue_suite NAME SECONDS SUITE ARGUMENT...: a Rust suite, after the settings in $environment.
+queue_suite() {
+    selected "$1" || return 0
+    prepare "$1/build" build_suite "$3"
+    queue check_cargo "$1" "$2" $crossing 200 env "${environment[@]}" \
+        "$(realpath "$(grep -oE "[^(]*/deps/$3-[0-9a-f]+" "$work/built")")" --test-threads 1 "${@:4}"
+}
+
+environment=()
+queue_suite device 1200 rdma
+if full; then
+    queue_suite conformance 600 conformance rdma
+    # The counts of the long forms are for real processors.
+    environment=(-u UCR_TEST_FULL)
+    queue_suite protocols 1500 protocols ::rdma --skip gpu_
+else
+    queue_suite conformance 300 conformance rdma::
+    queue_suite protocols 300 protocols ::rdma --skip ::rdma:: --skip a_batch_has
+fi
+queue_suite groups 300 groups soft_roce
+if selected gpu-staged; then
+    build_stand_in() { test/fake-cuda/build checked >"$work/stand-in"; }
+    prepare gpu-staged/stand-in build_stand_in
+    environment+=(LD_LIBRARY_PATH="$(<"$work/stand-in")")
+    cases=messages_arrive
+    if full; then cases=''; fi
+    queue_suite gpu-staged 900 protocols "$cases::rdma::gpu_cuda_cuda"
+fi
+
+for name in info locked-memory no-library; do
+    queue check tool/$name 120 test/rdma/tool "$prefix/bin/ucr" $name
+done
+
+build_cost() {
+    "${CC:-cc}" -O2 -Wall -Wextra -Werror -rdynamic -o "$work/cost" test/rdma/{cost,tally}.c \
+        -isystem "$DEP_OPENMPI/include" -L"$DEP_OPENMPI/lib" -Wl,-rpath,"$DEP_OPENMPI/lib" -lucp
+}
+
+if require openmpi mpi4py-tests; then
+    prepare beside-ucx/build build_cost
+    queue check beside-ucx 300 test/rdma/beside-ucx "$prefix" "$work/cost"
+    # shellcheck disable=SC2016 # each rank's shell picks its device
+    queue check mpi4py 600 $crossing 1000 env UCX_TLS=rc,self test/mpi/on-library "$prefix" any \
+        "$DEP_OPENMPI/bin/mpiexec" -n 2 sh -c 'UCX_NET_DEVICES=rxe$OMPI_COMM_WORLD_RANK:1 "$@"' - \
+        "$DEP_OPENMPI/bin/python" -B "$DEP_MPI4PY_TESTS/main.py" -v --no-builddir --no-numpy \
+        -i '^test_p2p_buf\b' -x Self -x Dup
+else
+    skip beside-ucx "$reason"
+    skip mpi4py "$reason"
+fi
+
+replay() {
+    local outcome time
+    cat "$1.output"
+    read -r outcome time <"$1.status"
+    echo "it ended with status $outcome after $time s in the guest"
+    ((outcome == 0))
+}
+
+((${#queued[@]})) || return 0
+export SOFTROCE_DEVICES=4 SOFTROCE_TIMEOUT=$((deadline - SECONDS - 30)) SOFTROCE_SHARE=$work
+run_limited guest "$DEP_SOFTROCE" bash "$work/job"
+record_status guest
+for line in "${queued[@]}"; do
+    read -r how name file <<<"$line"
+    "$how" "$name" replay "$file"
+done
