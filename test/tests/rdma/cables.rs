@@ -16,6 +16,7 @@ crate::cases! {
     a_write_ends_on_the_other_rail,
     a_put_ends_on_the_other_rail,
     a_transfer_ends_over_tcp,
+    a_port_that_is_down_at_one_end_holds_up_neither,
     with_no_path_left_requests_fail_within_ten_seconds,
     an_atomic_whose_fate_is_unknown_fails,
 }
@@ -113,6 +114,15 @@ fn a_write_ends_on_the_other_rail() {
 fn a_transfer_ends_over_tcp() {
     let lab = a_message_survives(&[ONE_RAIL, ("UCX_TLS", "rc,tcp")]);
     assert!(counter(&lab.near, "socket_sends") as usize > count(8 << 20, 64 << 20) / (16 << 10));
+}
+
+/// The far end hears of it from its adapter, and gives the rail up before the near end has used it.
+fn a_port_that_is_down_at_one_end_holds_up_neither() {
+    let lab = Lab::new(&[]);
+    let _fault = Fault::pull(3);
+    std::thread::sleep(Duration::from_secs(2));
+    lab.pass(200_000);
+    Lab { near: lab.far.clone(), far: lab.near.clone() }.pass(200_000);
 }
 
 fn a_put_ends_on_the_other_rail() {

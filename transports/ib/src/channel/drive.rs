@@ -1,6 +1,7 @@
 //! Moving a channel along: taking in packets, wiring up and giving up paths, sending what waits.
 
 use std::mem;
+use std::sync::Once;
 
 use ucs::{Error, Result, Span, error, log};
 use uct::Header;
@@ -273,8 +274,16 @@ impl RcChannel {
         while let Some(packet) = self.backlog.pop_front() {
             let path = self.active.and_then(|rail| self.paths[rail].as_mut());
             let room = path.map(|it| (it.has_room().then(|| it.reserve(packet.len())), it));
+            if let Some((Some(Err(cause)), path)) = &room
+                && !path.has_loans()
+            {
+                static WARNED: Once = Once::new();
+                WARNED
+                    .call_once(|| log!(Warn, "messages go over TCP for lack of buffers: {cause}"));
+            }
             let is_taken = match room {
                 Some((None, _)) => false,
+                Some((Some(Err(_)), path)) if path.has_loans() => false,
                 Some((Some(Ok(room)), path)) => {
                     // SAFETY: the room was reserved for it.
                     path.commit(unsafe { Span::from(&packet[..]).copy_to(room) });

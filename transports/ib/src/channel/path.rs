@@ -99,6 +99,11 @@ impl Path {
         self.packets.len() < DEPTH && self.loans < LOANS
     }
 
+    /// Whether a completion will give back a send buffer.
+    pub fn has_loans(&self) -> bool {
+        self.loans > 0
+    }
+
     /// Whether the peer's adapter has every packet.
     pub fn is_idle(&self) -> bool {
         self.packets.is_empty()

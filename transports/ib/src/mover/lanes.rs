@@ -43,6 +43,13 @@ pub struct Lane {
 }
 
 impl Lane {
+    /// Notes that a piece of `len` bytes has crossed it. A switch may drop only full-sized packets.
+    pub fn has_carried(&mut self, len: usize) {
+        if self.pair.as_ref().is_some_and(|pair| len >= pair.port.mtu()) {
+            self.rest = FIRST_REST;
+        }
+    }
+
     /// Whether it is being made for the first time, so that transfers should wait for it.
     pub fn is_awaited(&self) -> bool {
         self.name.generation == 1 && !matches!(self.state, State::Proven | State::Dead(_))
@@ -113,6 +120,9 @@ impl RdmaMover {
                 Ok(()) => reports.push(Notice::Ready(name).report()),
                 Err(cause) => self.lose(index, cause, true, reports),
             }
+        } else if lane.pair.is_none() {
+            // The peer may have had no such lane when it first heard this.
+            reports.push(Notice::Closed(name).report());
         }
     }
 
@@ -157,7 +167,7 @@ impl RdmaMover {
                 }
                 _ if failure.is_some() => {}
                 Completion::Done(_) if lane.state == State::Probing => {
-                    (lane.state, lane.rest) = (State::Proven, FIRST_REST);
+                    lane.state = State::Proven;
                     self.fabric.counters.proven_paths.add(1);
                 }
                 Completion::Done(count) => self.retire(index, count, reports),
@@ -165,7 +175,7 @@ impl RdmaMover {
                     self.retire(index, done, reports);
                     // The peer would refuse it on any other lane too.
                     if let Some(piece) = self.lanes[index].pieces.front_mut() {
-                        piece.is_refused = refused;
+                        piece.is_refused |= refused;
                     }
                     failure = Some(cause);
                 }

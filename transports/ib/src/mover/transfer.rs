@@ -208,6 +208,7 @@ impl RdmaMover {
             let lane = &mut self.lanes[index];
             let piece = lane.pieces.pop_front().expect("it was posted");
             lane.posted -= 1;
+            lane.has_carried(piece.range.len());
             let (rail, transfer) =
                 (&self.fabric.rails[usize::from(lane.name.rail)], &self.transfers[piece.transfer]);
             rail.bytes[usize::from(lane.name.number)].add(piece.range.len());

@@ -176,6 +176,7 @@ impl fmt::Display for Port {
         let (gid, lid) = (Ipv6Addr::from(self.address.gid).to_canonical(), self.address.lid);
         write!(f, "{name}: {state}, {rate} Gb/s, ")?;
         match self.is_ethernet() {
+            true if gid.is_unspecified() => write!(f, "no GID")?,
             true => write!(f, "GID {gid_index} is {gid} ({gid_type})")?,
             false => write!(f, "InfiniBand LID {lid}, GID {gid_index} is {gid}")?,
         }
