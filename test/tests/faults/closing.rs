@@ -60,10 +60,12 @@ fn an_orderly_close_loses_no_completed_send(transport: &'static str) {
 
 fn a_close_on_a_full_ring_is_still_seen_as_orderly(transport: &'static str) {
     let me = worker_with(transport, &[UNSERVED]);
+    let memory = me.context().register(vec![0u8], ucp::Rights::all()).unwrap();
     let fill_and_close = |parent: &Endpoint, line: &Line| {
         parent.send_synchronous(0, ()).wait().unwrap();
         line.hear();
-        while parent.send(1, ()).timeout(Duration::from_millis(10)).wait().is_ok() {}
+        // Puts need no credit, which would run out first.
+        while parent.put(&memory.key(), 0, "x").timeout(Duration::from_millis(10)).wait().is_ok() {}
         line.say(b"");
     };
     let (process, address) = peer_with(&me, || worker(transport), fill_and_close);

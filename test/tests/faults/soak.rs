@@ -125,6 +125,13 @@ fn greet(me: &Worker, card: &[u8], slot: usize) -> Endpoint {
     peer
 }
 
+/// The bytes that are allocated. Unlike resident memory, it leaves out what the allocator only keeps.
+fn heap() -> usize {
+    // SAFETY: the call has no precondition.
+    let heap = unsafe { libc::mallinfo2() };
+    heap.uordblks + heap.hblkhd
+}
+
 fn rank(transport: &str, slot: usize, cards: &[Vec<u8>], line: &Line) {
     let me = worker(transport);
     let registered = me.context().register(vec![0u8; SLOTS * SLOT], Rights::all()).unwrap();
@@ -147,6 +154,7 @@ fn rank(transport: &str, slot: usize, cards: &[Vec<u8>], line: &Line) {
             }
         }
     });
+    let before = heap();
     line.say(&card);
     for theirs in cards {
         let address = Address::from_bytes(&theirs[1 + 2 * RemoteKey::LEN..]).unwrap();
@@ -157,6 +165,10 @@ fn rank(transport: &str, slot: usize, cards: &[Vec<u8>], line: &Line) {
     line.hear();
     STOP.store(true, SeqCst);
     until(&me, || TALKING.load(SeqCst) == 0);
+    // That is three connections' buffers, and nothing for all those that have been.
+    let grown = heap().saturating_sub(before);
+    eprintln!("the heap of the rank in slot {slot} has grown by {} KiB", grown >> 10);
+    assert!(grown < 2 << 20);
     line.say(&CHECKED.load(SeqCst).to_le_bytes());
     line.hear();
     crate::process::exit(0);

@@ -207,10 +207,10 @@ fn a_peer_that_scribbles_on_the_ring_is_cut_off(transport: &'static str) {
         let (process, address) = peer_with(&me, || worker_with(transport, &[UNSERVED]), go_mad);
         let peer = me.endpoint(&address).unwrap();
         peer.receive(1, ()).wait().unwrap();
-        // A ring that nobody uses is not looked at.
+        // A ring is looked at only when it is used, and envelopes fill it with no need for credit.
         let mut sends = Vec::new();
         until(&me, || {
-            sends.extend((0..16).map(|tag| peer.send(tag, ()).start()));
+            sends.extend((0..16).map(|tag| peer.send_synchronous(tag, ()).start()));
             peer.failure().is_some()
         });
         kinds.extend(peer.failure().map(|error| error.kind()));
