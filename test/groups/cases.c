@@ -81,6 +81,21 @@ static void teardown(Rank *self) {
     }
 }
 
+/* Rank 0 destroys its window while the proxy still has puts from before its kernel's failure. */
+static void teardown_after_mistake(Rank *self) {
+    self->arguments.rounds[0] = 1000;
+    for (int turn = 0; turn < 3; turn++) {
+        Parts parts = make(self, lanes(1, 0), 4096);
+        launch(self, "last_word_and_mistake", 1, 256);
+        if (self->rank == 0) {
+            ucr_window_destroy(parts.window), parts.window = NULL;
+            FAILS(ucr_communicator_check(parts.communicator), UCR_INVALID_ARGUMENT, "to rank 2");
+        }
+        SUCCEEDS(ucr_group_barrier(self->group));
+        destroy(parts);
+    }
+}
+
 /* It must be the last case of a run. */
 static void teardown_after_reset(Rank *self) {
     Parts parts = make(self, lanes(1, 0), 4096);
@@ -180,7 +195,8 @@ static void endpoints(Rank *self) {
     finish(parts);
 }
 
-/* After each of rank 0's mistakes it learns the cause, and its signal does not reach rank 1. */
+/* After each of rank 0's mistakes it learns the cause, and neither its signal nor its barrier
+ * reaches rank 1. */
 static void mistakes(Rank *self) {
     const char *causes[] = {"in vain for a signal from rank 1 on channel 0",
                             "in vain for rank 1 at barrier 1",
@@ -189,8 +205,11 @@ static void mistakes(Rank *self) {
                             "a signal from rank 1",
                             "does not exist",
                             "a put or a signal to all ranks",
-                            "stale"};
-    for (unsigned choice = 0; choice < 8; choice++) {
+                            "stale",
+                            "a put or a signal to rank 0",
+                            "a get from rank 0",
+                            "overlap"};
+    for (unsigned choice = 0; choice < sizeof causes / sizeof *causes; choice++) {
         // A barrier waits only for mapped peers, and a mapping outlives its owner's window.
         if (choice == (is_mapped ? 7 : 1)) continue;
         ucr_requirements_t requirements = lanes(1, 2);
@@ -203,12 +222,16 @@ static void mistakes(Rank *self) {
         for (int rank = 0; rank < 2; rank++) {
             SUCCEEDS(ucr_group_barrier(self->group));
             if (rank != self->rank) continue;
-            self->arguments.choice = rank ? 0 : choice;
+            // Rank 1 waits for a signal, or once at the barrier.
+            bool at_barrier = is_mapped && choice == 5;
+            self->arguments.choice = rank ? at_barrier : choice;
             launch(self, "mistake", 1, 64);
             ucr_result_t expected =
                 self->arguments.choice < 2 ? UCR_TIMED_OUT : UCR_INVALID_ARGUMENT;
             FAILS(ucr_communicator_check(parts.communicator), expected,
-                  rank ? "from rank 0" : causes[choice]);
+                  !rank        ? causes[choice]
+                  : at_barrier ? "rank 0 at barrier 1"
+                               : "from rank 0");
         }
         destroy(parts);
     }
@@ -251,6 +274,29 @@ static void bad_arguments(Rank *self) {
           UCR_INVALID_USAGE, "of cuda memory");
     FAILS(ucr_window_create(self->group, 64, 9, &parts.window), UCR_INVALID_ARGUMENT,
           "host memory or");
+
+    // What one rank lacks fails the call on both, and they stay in step.
+    const char *null = "rank 1: an argument is NULL";
+    int all[2];
+    ucr_group_h group;
+    FAILS(ucr_window_create(self->group, 64, UCR_MEMORY_HOST, self->rank ? NULL : &parts.window),
+          UCR_INVALID_ARGUMENT, null);
+    FAILS(ucr_communicator_create(self->group, &usual, self->rank ? NULL : &parts.communicator),
+          UCR_INVALID_ARGUMENT, null);
+    FAILS(ucr_device_communicator_create(self->group, &usual,
+                                         self->rank ? &parts.communicator : NULL),
+          UCR_INVALID_ARGUMENT, "rank 0: an argument is NULL");
+    FAILS(ucr_group_all_gather(self->group, self->rank ? NULL : &self->rank, sizeof(int), all),
+          UCR_INVALID_ARGUMENT, null);
+    FAILS(ucr_group_all_gather(self->group, &self->rank, sizeof(int), self->rank ? NULL : all),
+          UCR_INVALID_ARGUMENT, null);
+    FAILS(ucr_group_all_gather(self->group, &self->rank, self->rank ? SIZE_MAX : sizeof(int), all),
+          UCR_INVALID_ARGUMENT, "rank 1: an all-gather takes at most 4096");
+    FAILS(ucr_group_create_from_all_gather(NULL, self->rank, 2, gather_through, self->group,
+                                           self->rank ? NULL : &group),
+          UCR_INVALID_ARGUMENT, "an argument is NULL");
+    SUCCEEDS(ucr_group_all_gather(self->group, &self->rank, sizeof(int), all));
+    CHECK(all[0] == 0 && all[1] == 1);
     FAILS(ucr_group_barrier(NULL), UCR_INVALID_ARGUMENT, "NULL");
     ucr_window_destroy(NULL);
 }
@@ -292,6 +338,7 @@ static void on_the_host(Rank *self) {
 const Case CASES[] = {
     CASE(read_peers),
     CASE(teardown),
+    CASE(teardown_after_mistake),
     CASE(teardown_after_reset),
     CASE(ping_pong),
     CASE(ping_pong_alone),

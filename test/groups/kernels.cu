@@ -117,6 +117,23 @@ KERNEL(last_word) {
     }
 }
 
+/* Rank 0 fills the proxy's ring with puts and a signal, and then fails. They must still arrive. */
+KERNEL(last_word_and_mistake) {
+    const unsigned count = arguments.rounds[0];
+    const ucr::Channel channel = communicator.channel(1 - rank);
+    if (rank == 0) {
+        EACH (i, count) {
+            window.local<unsigned>()[i] = pattern(0, i);
+            SUCCEEDS(channel.put(thread, window, 4 * i, window, 4 * i, 4));
+        }
+        SUCCEEDS(channel.signal(block));
+        CHECK(communicator.channel(ranks).signal(block) == UCR_INVALID_ARGUMENT);
+    } else {
+        SUCCEEDS(channel.wait(block));
+        EACH (i, count) CHECK(window.local<unsigned>()[i] == pattern(0, i));
+    }
+}
+
 /* All threads put single bytes at once, more of them than the proxy's ring holds. */
 KERNEL(flood) {
     const unsigned count = arguments.rounds[0], start = blockIdx.x * count,
@@ -207,6 +224,12 @@ KERNEL(mistake) {
     const ucr::Channel channel = communicator.channel(1 - rank);
     const ucr_result_t expected = arguments.choice < 2 ? UCR_TIMED_OUT : UCR_INVALID_ARGUMENT;
     ucr_result_t result = UCR_OK;
+    ucr_endpoint_t own, all;
+    SUCCEEDS(communicator.endpoint(window, 0, rank, &own));
+    SUCCEEDS(communicator.multicast(window, 0, &all));
+    // Ranges that only touch, or are the same, are no mistake.
+    SUCCEEDS(communicator.put(block, own, window, 8, 8));
+    SUCCEEDS(communicator.put(block, own, window, 0, 8));
     switch (arguments.choice) {
     case 0: result = channel.wait(block); break;
     case 1: result = communicator.barrier(block, 1); break;
@@ -218,9 +241,15 @@ KERNEL(mistake) {
     case 7:
         channel.put_with_signal(block, arguments.other, 0, window, 0, 4);
         result = channel.flush(block);
+        break;
+    case 8: result = communicator.channel(rank).put(block, window, 7, window, 0, 8); break;
+    case 9: result = communicator.get(block, window, 1, own, 8); break;
+    case 10: result = communicator.put(block, all, window, 7, 8);
     }
     CHECK(result == expected);
     CHECK(channel.signal(block) == expected && channel.wait(block) == expected);
+    CHECK(communicator.barrier(block, 1) == expected);
+    CHECK(channel.flush(block) == expected && communicator.flush(block) == expected);
 }
 
 KERNEL(fill_and_sum) {

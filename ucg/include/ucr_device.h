@@ -185,8 +185,11 @@ struct Window : ucr_device_window_t {
 struct Channel;
 
 /*
- * A failure of any operation, or of the proxy, is kept: it ends the communicator's waits and
- * signals, and the host reads its cause with ucr_communicator_check. Only the queries keep none.
+ * The first failure of any operation but a query is kept: it ends the communicator's waits, fails
+ * its later signals, barriers and flushes, and the host reads its cause with
+ * ucr_communicator_check. A failure of the proxy stops the proxy's own signals at once, but is kept
+ * only once a wait or a flush has seen it. Until then signals return UCR_OK, and those to mapped
+ * peers arrive.
  */
 struct Communicator : ucr_device_communicator_t {
     Communicator() = default;
@@ -303,6 +306,11 @@ struct Communicator : ucr_device_communicator_t {
         return result;
     }
 
+    /* The failure that is kept, if any. The members of a team may see it at different times. */
+    UCR_INLINE ucr_result_t failure() const {
+        return (ucr_result_t)(*(volatile u64 *)&state()->failure);
+    }
+
     /* Brings the team together, with one result. */
     template <class Team> UCR_INLINE ucr_result_t join(Team team, ucr_result_t own) const {
         return team.any(own) ? (ucr_result_t)detail::acquire(&state()->failure) : UCR_OK;
@@ -351,7 +359,8 @@ struct Communicator : ucr_device_communicator_t {
         team.any(false);
         if (team.rank() == 0) {
             __threadfence_system();
-            if (by_proxy && detail::acquire(&state()->issued, true))
+            result = failure();
+            if (!result && by_proxy && detail::acquire(&state()->issued, true))
                 result = post(detail::FLUSH, peer, 0, 0, 0, detail::NO_LANE);
         }
         return join(team, result);
@@ -365,11 +374,13 @@ struct Communicator : ucr_device_communicator_t {
         if (!holds(remote, there, size) || !holds(own, here, size))
             return fail(UCR_INVALID_ARGUMENT, kind, peer, lane);
         char *mapped = remote.pointer(peer, there), *local = own.local(here);
+        u64 distance = mapped > local ? (u64)mapped - (u64)local : (u64)local - (u64)mapped;
+        if (peer == rank() && distance && distance < size)
+            return fail(UCR_INVALID_ARGUMENT, kind, peer, lane);
         ucr_result_t result = UCR_OK;
         team.any(false);
         // No signal follows a failure, which may have been that of an earlier put.
-        if (team.rank() == 0 && lane != detail::NO_LANE)
-            result = (ucr_result_t)(*(volatile u64 *)&state()->failure);
+        if (team.rank() == 0 && lane != detail::NO_LANE) result = failure();
         if (!mapped) {
             // Short data that a peer waits for goes in the command, which saves a copy and a round
             // trip.
@@ -513,9 +524,9 @@ template <class Team>
 UCR_INLINE ucr_result_t Communicator::barrier(Team team, unsigned index) const {
     u64 lane = (u64)channels + index;
     if (index >= barriers) return fail(UCR_INVALID_ARGUMENT, detail::BARRIER, rank(), lane);
-    ucr_result_t result = UCR_OK;
     team.any(false);
-    for (int peer = team.rank(); peer < size(); peer += team.size()) {
+    ucr_result_t result = failure();
+    for (int peer = team.rank(); !result && peer < size(); peer += team.size()) {
         Channel to(*this, peer, lane, peer != rank());
         if (to.theirs) to.send(to.own->sent);
     }

@@ -237,7 +237,8 @@ impl Communicator {
             }
             _ => error!(
                 InvalidInput,
-                "a kernel asked for {what}, with a rank, index, window or range that does not exist"
+                "a kernel asked for {what}, with a rank, index, window or range that does not exist, \
+                 or with a source and a destination that overlap"
             ),
         })
     }

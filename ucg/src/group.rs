@@ -155,14 +155,25 @@ impl Group {
 
     /// Every rank's `value`, in order. All have one length, of at most [`Group::MAX_VALUE`] bytes.
     pub fn all_gather(&self, value: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let (len, most) = (value.len(), Self::MAX_VALUE);
-        let own = match len <= most {
-            true => Ok(value.to_vec()),
+        let own = Self::check_value(value.len()).map(|()| value.to_vec());
+        self.0.steps.agree(&format!("an all-gather of {} bytes", value.len()), own)
+    }
+
+    /// Fails unless [`Group::all_gather`] takes a value of `len` bytes.
+    pub fn check_value(len: usize) -> Result<()> {
+        let most = Self::MAX_VALUE;
+        match len <= most {
+            true => Ok(()),
             false => {
                 Err(error!(InvalidInput, "an all-gather takes at most {most} bytes, not {len}"))
             }
-        };
-        self.0.steps.agree(&format!("an all-gather of {len} bytes"), own)
+        }
+    }
+
+    /// Takes the place of any collective call on a rank that cannot make it, so that the others fail
+    /// with its `reason` instead of waiting. It gives the error that all get, and the group goes on.
+    pub fn refuse(&self, reason: Error) -> Error {
+        self.0.steps.agree("a call that it refuses", Err(reason.clone())).err().unwrap_or(reason)
     }
 
     /// Fails unless `peer` is one of the ranks.

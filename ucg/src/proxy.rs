@@ -63,16 +63,17 @@ impl Queue {
         })
     }
 
-    /// Waits until the proxy has taken the commands that are in the ring now.
+    /// Waits until the proxy has taken the commands that are in the ring now, up to the first gap.
+    /// A kernel that failed while it waited for a slot leaves one, which the proxy never passes.
     pub fn drain(&self) {
         let first = self.taken.load(Acquire);
-        let Some(last) = (first..first + RING as u64).rfind(|&it| self.command(it).is_some())
-        else {
+        // A slot may have been taken and filled again since.
+        let is_published = |&it: &u64| self.command(it).is_some() || it < self.taken.load(Acquire);
+        let Some(last) = (first..first + RING as u64).take_while(is_published).last() else {
             return;
         };
         while self.taken.load(Acquire) <= last
             && self.mailbox().abort.load(Acquire) == 0
-            && self.mailbox().report.failure.load(Acquire) == 0
             && !self.has_stopped.load(Acquire)
         {
             std::thread::sleep(Duration::from_micros(10));

@@ -22,13 +22,13 @@ fn is_full() -> bool {
 }
 
 /// One buffer goes to and fro with a new pattern each time, whole or in two puts and a signal. Each size
-/// has as many rounds as it takes to send `most` bytes.
+/// has as many rounds as it takes to send `most` bytes, and at least one.
 fn ping_pong(group: &Group, kind: MemoryKind, most: usize) -> Communicator {
     let (window, communicator) = (group.window(SIZES[5], kind).unwrap(), communicator(group));
     let (channel, at) =
         (communicator.channel(1 - group.rank(), 0).unwrap(), |offset| (&window, offset));
     for size in SIZES {
-        let rounds = (most / size).min(if is_full() { 1000 } else { 101 });
+        let rounds = (most / size).clamp(1, if is_full() { 1000 } else { 101 });
         let mut seen = vec![0u32; size / 4];
         for turn in 0..2 * rounds {
             let pattern = (0..size / 4).map(|index| (size + index + turn * 0x01_0101) as u32);

@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_uint};
 use ucg::{Communicator, DeviceCommunicator, Endpoint, Group, Requirements, Window};
 use ucs::{Result, error};
 
-use super::{Code, answer, call, create, destroy, given};
+use super::{Code, answer, call, create_in, destroy, given};
 use crate::abi::{Out, Pointer};
 
 /// `ucr_channel_t`.
@@ -43,7 +43,8 @@ unsafe extern "C" fn ucr_communicator_create(
     communicator: Option<Out<Option<Box<Communicator>>>>,
 ) -> Code {
     // SAFETY: the caller passes requirements.
-    create(communicator, || given(group)?.communicator(&unsafe { read(requirements) }))
+    let requirements = unsafe { read(requirements) };
+    create_in(group, communicator, |group| group.communicator(&requirements))
 }
 
 #[unsafe(no_mangle)]
@@ -53,7 +54,8 @@ unsafe extern "C" fn ucr_device_communicator_create(
     communicator: Option<Out<Option<Box<Communicator>>>>,
 ) -> Code {
     // SAFETY: the caller passes requirements.
-    create(communicator, || given(group)?.device_communicator(&unsafe { read(requirements) }))
+    let requirements = unsafe { read(requirements) };
+    create_in(group, communicator, |group| group.device_communicator(&requirements))
 }
 
 #[unsafe(no_mangle)]

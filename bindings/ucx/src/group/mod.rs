@@ -52,6 +52,18 @@ fn create<T>(out: Option<Out<Option<Box<T>>>>, body: impl FnOnce() -> Result<T>)
     })
 }
 
+/// As [`create`], for a collective call, which fails on every rank if one has no place for the handle.
+fn create_in<T>(
+    group: Option<&Group>,
+    out: Option<Out<Option<Box<T>>>>,
+    body: impl FnOnce(&Group) -> Result<T>,
+) -> Code {
+    match (group, given(out)) {
+        (Some(group), Err(error)) => call(|| Err(group.refuse(error))),
+        (_, out) => create(out.ok(), || body(given(group)?)),
+    }
+}
+
 fn destroy<T>(object: Option<Box<T>>) {
     boundary(|| {
         drop(object);
@@ -126,7 +138,8 @@ unsafe extern "C" fn ucr_group_create_from_all_gather(
     argument: Pointer,
     group: Option<Out<Option<Box<Group>>>>,
 ) -> Code {
-    create(group, || {
+    call(|| {
+        let handle = given(group).map(|out| out.write(None));
         let all_gather = given(all_gather)?;
         // SAFETY: the caller's function keeps to the sizes that it is given.
         let gather = |own: &[u8], all: &mut [u8]| match unsafe {
@@ -135,8 +148,11 @@ unsafe extern "C" fn ucr_group_create_from_all_gather(
             0 => Ok(()),
             status => Err(error!(Io, "the caller's all-gather returned {status}")),
         };
-        match context_or_new(context) {
-            Ok(context) => Group::from_all_gather(&context, rank as usize, size as usize, gather),
+        match handle.and_then(|handle| Ok((handle, context_or_new(context)?))) {
+            Ok((handle, context)) => {
+                Group::from_all_gather(&context, rank as usize, size as usize, gather)
+                    .map(|made| *handle = Some(Box::new(made)))
+            }
             Err(error) => Group::decline(&error, size as usize, gather).and(Err(error)),
         }
     })
@@ -170,15 +186,16 @@ unsafe extern "C" fn ucr_group_all_gather(
     all: *mut u8,
 ) -> Code {
     call(|| {
+        let group = given(group)?;
         if size == 0 {
-            return given(group)?.all_gather(&[]).map(drop);
+            return group.all_gather(&[]).map(drop);
         }
-        let (own, all) =
-            (given(ptr::NonNull::new(own.cast_mut()))?, given(ptr::NonNull::new(all))?);
+        let (own, all) = Group::check_value(size)
+            .and_then(|()| given(ptr::NonNull::new(own.cast_mut()).zip(ptr::NonNull::new(all))))
+            .map_err(|error| group.refuse(error))?;
         // SAFETY: the caller passes `size` bytes, and room for as many from each rank. They may overlap.
         unsafe {
-            let values =
-                given(group)?.all_gather(slice::from_raw_parts(own.as_ptr(), size))?.concat();
+            let values = group.all_gather(slice::from_raw_parts(own.as_ptr(), size))?.concat();
             all.as_ptr().copy_from(values.as_ptr(), values.len());
         }
         Ok(())
@@ -194,7 +211,7 @@ extern "C" fn ucr_window_create(
 ) -> Code {
     // Any other number stands for a kind that is refused, on every rank.
     let kind = MemoryKind::ALL.get(memory as usize).unwrap_or(&MemoryKind::CudaManaged);
-    create(window, || given(group)?.window(size, *kind))
+    create_in(group, window, |group| group.window(size, *kind))
 }
 
 #[unsafe(no_mangle)]
