@@ -112,6 +112,8 @@ pub struct PullFields {
     pub len: u64,
     /// Whether the send must wait for an `End`.
     pub confirm: u8,
+    /// The kind of memory that the data goes to.
+    pub memory: u8,
 }
 
 /// Reads a one-byte enum that a peer sent.

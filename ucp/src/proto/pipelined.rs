@@ -11,7 +11,7 @@ use crate::data::Source;
 use crate::engine::peer::Link;
 use crate::engine::request::{Flags, Request, State};
 use crate::engine::{Engine, PeerId};
-use crate::wire::{Kind, Parts, PullFields, header, malformed};
+use crate::wire::{Kind, Parts, PullFields, decode_memory, header, malformed};
 
 /// Fragments pushed to one peer before the round moves on.
 const BURST: usize = 16;
@@ -114,8 +114,8 @@ impl Engine {
             request.flags |= Flags::CONFIRM;
         }
         let confirm = request.flags.contains(Flags::CONFIRM).into();
-        let (fields, remote) =
-            (PullFields { id: id.to_bits(), len: request.len as u64, confirm }, request.remote);
+        let (len, memory, remote) = (request.len as u64, request.data.kind() as u8, request.remote);
+        let fields = PullFields { id: id.to_bits(), len, confirm, memory };
         if let Some(link) = self.peers[peer.0].link.as_deref_mut().filter(|_| may_take_over) {
             link.forget_finished_pulls(&self.requests);
             link.pulls.push_back(id);
@@ -130,15 +130,23 @@ impl Engine {
         if !ready || fields.len > request.len as u64 {
             return Err(malformed());
         }
-        self.push(peer, id, fields.id, fields.len as usize, fields.confirm != 0);
+        let to = (fields.id, decode_memory(fields.memory)?);
+        self.push(peer, id, to, fields.len as usize, fields.confirm != 0);
         Ok(())
     }
 
-    /// Starts to push `len` bytes of the request `id` to the peer's request `remote`.
-    pub fn push(&mut self, peer: PeerId, id: Key, remote: u64, len: usize, confirmed: bool) {
+    /// Starts to push `len` bytes of the request `id` to the peer's request `remote`, which has memory `to`.
+    pub fn push(
+        &mut self,
+        peer: PeerId,
+        id: Key,
+        (remote, to): (u64, MemoryKind),
+        len: usize,
+        confirmed: bool,
+    ) {
         let request = &mut self.requests[id];
         (request.state, request.remote, request.end) = (State::Pushing { confirmed }, remote, len);
-        let protocol = if request.data.kind() == MemoryKind::Host {
+        let protocol = if [request.data.kind(), to] == [MemoryKind::Host; 2] {
             Protocol::Pipelined
         } else {
             Protocol::Staged

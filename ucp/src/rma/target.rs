@@ -95,7 +95,7 @@ impl Engine {
             Ok(data) => {
                 let id = self.request_for(peer, data);
                 match parts.detail {
-                    0 => self.push(peer, id, parts.word, len, false),
+                    0 => self.push(peer, id, (parts.word, ucs::MemoryKind::Host), len, false),
                     _ => self.reply_with_offer(id, parts.word),
                 }
             }
