@@ -51,8 +51,8 @@ instructions() {
     local budget=1100 rounds=10000
     [[ $(uname -m) == x86_64 ]] || { echo "the budget is for x86-64" && exit 77; }
     make -sC test/bench OUT="$work" UCX="$DEP_OPENMPI" "$work/short_path"
-    tar -C "$work" -xf "$packages"/ucr-*.tar.gz
-    UCR_SERVICE_THREAD=n UCX_TLS=shm "$work"/ucr-*/bin/ucr run "$DEP_VALGRIND" --tool=callgrind \
+    tar -C "$work" --strip-components=1 -xf "$packages"/ucr-*.tar.gz
+    UCR_SERVICE_THREAD=n UCX_TLS=shm "$work/bin/ucr" run "$DEP_VALGRIND" --tool=callgrind \
         --toggle-collect=rounds --callgrind-out-file="$work/counts" "$work/short_path" $rounds
     awk -v rounds=$rounds -v budget=$budget '$1 == "totals:" { each = $2 / rounds }
         END { print each " instructions a message; the budget is " budget

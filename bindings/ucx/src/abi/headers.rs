@@ -18,6 +18,7 @@ fn objections(prefix: &str, facts: &[(String, i128)]) -> String {
     let mut compiler = Command::new("cc")
         .args(["-fsyntax-only", "-xc", "-", "-isystem", &format!("{prefix}/include")])
         .arg(concat!("-I", env!("CARGO_MANIFEST_DIR"), "/include"))
+        .arg(concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../../ucg/include"))
         .stdin(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
