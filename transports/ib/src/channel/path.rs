@@ -64,8 +64,9 @@ impl Path {
     pub fn new(rail: &Arc<Rail>, settings: &Settings) -> Result<Self> {
         let (port, receives) = (rail.live_port()?, rail.receives(settings)?);
         let receiving = match &receives.queue {
-            // A window of new frames, one that is sent again, and the packets without a frame.
-            Some(queue) => Receiving::Shared(queue, 3 * DEPTH),
+            // A window of new frames, one that is sent again, and the packets without a frame; or
+            // every buffer, when it is drained.
+            Some(queue) => Receiving::Shared(queue, receives.count.max(3 * DEPTH)),
             None => Receiving::Own(receives.count),
         };
         let inline = settings.ib_inline.0.min(INLINE);
@@ -225,13 +226,13 @@ impl Path {
 impl Drop for Path {
     fn drop(&mut self) {
         self.stop();
-        let mut completions = Vec::new();
-        while self.pair.poll(&mut completions) {}
-        self.spent.extend(completions.into_iter().filter_map(|completion| match completion {
-            Completion::Received { buffer, .. } => Some(buffer),
-            Completion::Failed { buffer, .. } => buffer,
-            Completion::Done(_) => None,
-        }));
+        self.spent.extend(self.pair.drain().into_iter().filter_map(
+            |completion| match completion {
+                Completion::Received { buffer, .. } => Some(buffer),
+                Completion::Failed { buffer, .. } => buffer,
+                Completion::Done(_) => None,
+            },
+        ));
         // Only a failed adapter refuses, and then no other connection needs the buffers.
         let _ = self.repost();
         self.rail.leave(&self.receives);

@@ -178,6 +178,18 @@ impl QueuePair {
         let _ = self.enter(ibv_qp_state::IBV_QPS_ERR, zeroed!(ibv_qp_attr), ibv_qp_attr_mask(0));
     }
 
+    /// Takes the last completions of a pair that has stopped. After that it takes no receive buffer.
+    ///
+    /// An adapter may discard completions at the reset. Soft-RoCE instead goes on making them until then:
+    /// stopped in the middle of a packet, it delivers that packet into every buffer of a shared queue.
+    pub fn drain(&mut self) -> Vec<Completion> {
+        let mut completions = Vec::new();
+        while self.poll(&mut completions) {}
+        let _ = self.enter(ibv_qp_state::IBV_QPS_RESET, zeroed!(ibv_qp_attr), ibv_qp_attr_mask(0));
+        while self.poll(&mut completions) {}
+        completions
+    }
+
     /// How many more work requests it takes.
     #[inline]
     pub fn room(&self) -> usize {
