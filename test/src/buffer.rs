@@ -39,6 +39,8 @@ pub enum Layout {
     Packed,
     /// As `Packed`, with callbacks that fail when they reach this offset.
     Failing(usize),
+    /// As `Packed`, with callbacks that take only whole eight-byte words.
+    Words,
 }
 
 impl Layout {
@@ -127,7 +129,7 @@ struct Packing {
 impl Buffer {
     /// A buffer that holds `bytes`.
     pub fn new(context: &Context, kind: MemoryKind, layout: Layout, bytes: &[u8]) -> Self {
-        let is_packed = matches!(layout, Layout::Packed | Layout::Failing(_));
+        let is_packed = matches!(layout, Layout::Packed | Layout::Failing(_) | Layout::Words);
         let kind = if is_packed { MemoryKind::Host } else { kind };
         let (lengths, gap) = (layout.lengths(bytes.len()), 3);
         let size = bytes.len() + (lengths.len() - 1) * gap + 2 * MARGIN;
@@ -193,13 +195,15 @@ impl Buffer {
                 let stride = self.runs.get(1).map_or(0, |second| second.start - MARGIN);
                 Data::strided(first, stride, self.runs.len())
             }
-            Layout::Packed | Layout::Failing(_) => {
+            Layout::Packed | Layout::Failing(_) | Layout::Words => {
                 self.packing.alive.fetch_add(1, SeqCst);
                 let limit = if let Layout::Failing(at) = self.layout { at } else { usize::MAX };
+                let unit = if let Layout::Words = self.layout { 8 } else { 1 };
                 Data::packed(Box::new(Packer {
                     span: first,
                     next: 0,
                     limit,
+                    unit,
                     packing: self.packing.clone(),
                 }))
             }
@@ -218,6 +222,7 @@ struct Packer {
     span: Span,
     next: usize,
     limit: usize,
+    unit: usize,
     packing: Arc<Packing>,
 }
 
@@ -233,6 +238,7 @@ impl Packer {
         self.require(offset == self.next && offset + len <= self.span.len, || {
             format!("{len} bytes at {offset} follow {} of {}", self.next, self.span.len)
         });
+        self.require(len.is_multiple_of(self.unit), || format!("{len} bytes split a word"));
         self.next = offset + len;
         match self.next > self.limit {
             true => Err(ucs::error!(InvalidInput, "the datatype gave up")),

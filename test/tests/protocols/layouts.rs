@@ -11,6 +11,7 @@ use crate::setup::Setup;
 crate::cases! {
     any_layout_meets_any_other: Protocols, Memory;
     scattered_room_truncates: Protocols, Memory;
+    an_unpacker_gets_whole_words: Protocols;
     callbacks_wait_for_their_owner: Addressed;
     a_failing_packer_fails_both_ends: Protocols;
     a_failing_unpacker_fails_its_receive: Protocols;
@@ -33,6 +34,17 @@ fn any_layout_meets_any_other(setup: &Setup) {
                 let what = format_args!("{from:?} into {to:?}");
                 assert_same(&receive.received(), &pattern(1, size), what);
             }
+        }
+    }
+}
+
+fn an_unpacker_gets_whole_words(setup: &Setup) {
+    let pair @ Pair { near, far, .. } = &Pair::new(setup);
+    for from in [Layout::Contiguous, Layout::Words] {
+        for size in [8, 16_400, 200_000, 3_000_000] {
+            let receive = far.receive(ANY, far.room_as(Layout::Words, size));
+            pair.succeed(&near.send(1, near.holding(from, &pattern(1, size))));
+            pair.expect(&receive, 1, size);
         }
     }
 }

@@ -432,10 +432,13 @@ impl Extra {
         unsafe {
             match self.ready() {
                 Poll::Ready(Err(_)) => {}
+                Poll::Ready(Ok(())) if may_unpack && self.backlog.is_empty() => {
+                    self.store(span, from)
+                }
                 Poll::Ready(Ok(())) if may_unpack => {
-                    let backlog = std::mem::take(&mut self.backlog);
+                    let mut backlog = std::mem::take(&mut self.backlog);
+                    from.append_to(&mut backlog);
                     self.store(span, backlog[..].into());
-                    self.store(span, from);
                 }
                 _ => from.append_to(&mut self.backlog),
             }

@@ -19,7 +19,8 @@ pub trait Pack: Send {
     /// `to` is writable host memory, and may be uninitialised.
     unsafe fn pack(&mut self, offset: usize, to: Span) -> Result<usize>;
 
-    /// Takes the packed bytes from `offset` on.
+    /// Takes the packed bytes from `offset` on. They are cut only where the sender's packer or one of its
+    /// runs ended, or after a multiple of 4 KiB.
     ///
     /// # Safety
     /// `from` is readable host memory. A faulty peer may change it meanwhile.

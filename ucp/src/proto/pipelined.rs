@@ -215,10 +215,12 @@ impl Engine {
         // SAFETY: the piece is readable. The buffer is the request's, which stays open until it has
         // all that it expects or the channel is gone.
         unsafe {
+            // A stream is cut anywhere, and an unpacker takes only whole elements, as frames hold.
+            let may_unpack = self.is_owner && more == 0;
             request.data.write(
                 request.done,
                 piece.take(wanted.saturating_sub(request.done)),
-                self.is_owner,
+                may_unpack,
             );
             request.done += piece.len;
             if request.done >= request.end {
