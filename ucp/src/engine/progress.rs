@@ -40,6 +40,11 @@ pub struct Pace {
 }
 
 impl Pace {
+    #[inline(always)]
+    pub fn note_work(&mut self) {
+        (self.idle, self.next_look, self.should_yield) = (0, 0, false);
+    }
+
     /// Whether the caller of an idle round should yield, once it has let go of the lock.
     #[inline(always)]
     pub fn take_yield(&mut self) -> bool {
@@ -68,7 +73,7 @@ impl Engine {
             worked |= self.tend();
         }
         if worked {
-            (self.pace.idle, self.pace.next_look, self.pace.should_yield) = (0, 0, false);
+            self.pace.note_work();
         } else {
             let polls =
                 1 + if self.kernel_links > 0 { KERNEL_POLL } else { self.active.len() as u32 / 4 };

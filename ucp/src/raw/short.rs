@@ -80,7 +80,10 @@ impl Entered<'_> {
         len: usize,
         rights: Rights,
     ) -> Option<Span> {
-        self.engine_at_once()?.mapped_now(peer, key, address, len, rights)?.ok()
+        let mut engine = self.engine_at_once()?;
+        // A caller that polls memory between its accesses is not idle, though progress finds nothing.
+        engine.pace.note_work();
+        engine.mapped_now(peer, key, address, len, rights)?.ok()
     }
 
     /// Does a put if the peer's memory is mapped, and returns whether it did.
