@@ -81,6 +81,11 @@ impl Engine {
         self.due.push_back(Event::Active(Arrival { word, header, message }));
     }
 
+    /// Whether the next thing due is a message that has no handler.
+    pub fn next_lacks_handler(&self) -> bool {
+        matches!(self.due.front(), Some(Event::Active(next)) if !self.handlers.by_id.contains_key(&(next.word as u16)))
+    }
+
     /// Prepares a message for its handler, after which its peer must be [unused](Engine::unuse).
     #[inline(always)]
     pub fn deliver(&mut self, mut arrival: Arrival) -> Option<(Handler, ActiveMessage)> {

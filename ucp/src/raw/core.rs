@@ -210,7 +210,7 @@ impl Entered<'_> {
             let mut engine = core.engine.borrow_mut();
             let Some(Received { completion, tag, len, source }) = engine.received.pop() else {
                 drop(engine);
-                return Self::dispatch_due(core, left);
+                return Self::dispatch_due(core, left, left < count);
             };
             drop(engine);
             // SAFETY: the caller that posted the receive asked for this call, and it is made once.
@@ -221,9 +221,13 @@ impl Entered<'_> {
     }
 
     #[inline(never)]
-    fn dispatch_due(core: &Core, count: usize) {
-        for _ in 0..count {
+    fn dispatch_due(core: &Core, count: usize, has_told: bool) {
+        for index in 0..count {
             let mut engine = core.engine.borrow_mut();
+            // The application may set the handler once it has seen what came before the message.
+            if (has_told || index > 0) && engine.next_lacks_handler() {
+                return;
+            }
             match engine.due.pop_front() {
                 None => return,
                 Some(Event::Completed(id)) => Self::notify(engine, id),

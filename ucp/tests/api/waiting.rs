@@ -68,6 +68,20 @@ fn a_handler_may_block_while_other_threads_sleep_and_is_never_entered_twice() ->
 }
 
 #[test]
+fn a_handler_is_in_time_if_it_is_set_on_seeing_the_message_before() -> Result<()> {
+    for Pair { bob, to_bob, .. } in pairs() {
+        let go_ahead = bob.receive(1, ()).start();
+        to_bob.send(1, ()).wait()?;
+        to_bob.send_active(1, b"next", ()).wait()?;
+        // Both arrive while their worker's owner is away.
+        thread::sleep(20 * NAP);
+        go_ahead.wait()?;
+        assert_eq!(bob.inbox(1)?.next().wait_for(Duration::from_secs(10))?.header, b"next");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_handler_that_panics_loses_only_its_message() -> Result<()> {
     let Pair { bob, to_bob, .. } = pair("shm");
     let (sender, headers) = std::sync::mpsc::channel();
