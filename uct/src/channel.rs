@@ -57,7 +57,15 @@ pub trait Channel: Send {
     ///
     /// # Safety
     /// `payload` is readable host memory until the frame has left.
-    unsafe fn send(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent;
+    unsafe fn send(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
+        let Some(room) = self.reserve(prefix.len() + payload.len) else { return Sent::Full };
+        // SAFETY: the room holds both parts, and the caller vouches for the payload.
+        unsafe {
+            Span::from(prefix).copy_to(room);
+            payload.copy_to(room.skip(prefix.len()));
+            self.commit(header, room.len)
+        }
+    }
 
     /// Room for a payload to be written in place: `len` bytes, at most the transport's `fragment`,
     /// or `None` if the channel is full. Any call but [`Channel::commit`] gives the room up.

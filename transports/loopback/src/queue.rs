@@ -45,16 +45,6 @@ impl Queue {
 }
 
 impl Channel for Queue {
-    unsafe fn send(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
-        let Some(room) = self.reserve(prefix.len() + payload.len) else { return Sent::Full };
-        // SAFETY: the room holds both parts, and the caller vouches for the payload.
-        unsafe {
-            Span::from(prefix).copy_to(room);
-            payload.copy_to(room.skip(prefix.len()));
-            self.commit(header, room.len)
-        }
-    }
-
     fn reserve(&mut self, len: usize) -> Option<Span> {
         assert!(len <= MAX_FRAME, "a frame of {len} bytes is longer than the channel's limit");
         let straddles = self.head % CAPACITY + len > CAPACITY;

@@ -167,16 +167,6 @@ impl RcChannel {
 }
 
 impl Channel for RcChannel {
-    unsafe fn send(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
-        let Some(room) = self.reserve(prefix.len() + payload.len) else { return Sent::Full };
-        // SAFETY: the payload is readable, and the two fill the room.
-        unsafe {
-            Span::from(prefix).copy_to(room);
-            payload.copy_to(room.skip(prefix.len()));
-            self.commit(header, room.len)
-        }
-    }
-
     #[inline]
     fn reserve(&mut self, len: usize) -> Option<Span> {
         assert!(len <= uct::WHOLE_FRAME, "a frame of {len} bytes is too long");
