@@ -30,8 +30,8 @@ queue() {
     local file=$work/${2//\//-}
     queued+=("$1 $2 $file")
     # shellcheck disable=SC2016 # for the guest's shell
-    printf 'start=$SECONDS; timeout -k 5 %s %s>%q 2>&1; echo $? $((SECONDS - start)) >%q\n' \
-        "$3" "$(printf '%q ' "${@:4}")" "$file.output" "$file.status" >>"$work/job"
+    printf 'start=$SECONDS; timeout -k 5 %s %s>%q 2>%q; echo $? $((SECONDS - start)) >%q\n' \
+        "$3" "$(printf '%q ' "${@:4}")" "$file.output" "$file.errors" "$file.status" >>"$work/job"
 }
 
 build_suite() { cargo test "${workspace[@]}" --no-run --test "$1" 2>&1 | tee "$work/built"; }
@@ -89,7 +89,7 @@ fi
 
 replay() {
     local outcome time
-    cat "$1.output"
+    cat "$1.output" "$1.errors"
     read -r outcome time <"$1.status"
     echo "it ended with status $outcome after $time s in the guest"
     ((outcome == 0))

@@ -16,6 +16,6 @@ mod transport;
 pub use channel::{Channel, Frame, Header, Sent, WHOLE_FRAME};
 pub use device::{Allocation, Device, Pending, Piece, Stream};
 pub use mover::{
-    Action, Buffer, Exposure, Fetch, MAX_KEY, Mover, OneSided, Report, Sleep, TransferId,
+    Action, Buffer, Exposure, Fetch, MAX_KEY, Mover, OneSided, Report, Signal, Sleep, TransferId,
 };
 pub use transport::{Attributes, Capabilities, Control, Cost, Peer, Reach, Transport};

@@ -69,6 +69,9 @@ pub enum Action {
     },
 }
 
+/// What a put has its target do once the data is there. A mover only carries it.
+pub type Signal = [u8; 48];
+
 /// An operation on memory that the peer has exposed.
 #[derive(Clone, Copy, Debug)]
 pub struct OneSided<'a> {
@@ -82,6 +85,9 @@ pub struct OneSided<'a> {
     pub action: Action,
     /// This end's bytes: more than none.
     pub local: Buffer,
+    /// For a put, what the peer's mover [reports](Report::Signal) once it has all the bytes: before any
+    /// frame that follows the put's success, and never if it is declined. Only one such put is under way.
+    pub signal: Option<Signal>,
 }
 
 /// What a mover tells the layer above.
@@ -95,6 +101,8 @@ pub enum Report {
     Declined(TransferId, Error),
     /// Bytes for the peer's [`Mover::notice`], with a descriptor if the connection carries them.
     Notice(Vec<u8>, Option<OwnedFd>),
+    /// The peer's put with this [`OneSided::signal`] has landed. It comes from the peer.
+    Signal(Signal),
 }
 
 /// How soon a mover needs [`Mover::progress`] again, if no other call comes first.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ucs::os::Socket;
-use ucs::{MemoryKind, Result, error};
+use ucs::{MemoryKind, Result, Span, error};
 
 use crate::{Buffer, Channel, Device, Exposure, Mover};
 
@@ -143,6 +143,15 @@ pub trait Transport: Send + Sync {
         _write: bool,
     ) -> Result<Box<dyn Exposure>> {
         Err(error!(Unsupported, "{} has no one-sided operations", self.attributes().name))
+    }
+
+    /// Hears that the application has registered a non-empty `span` of host memory, so that what a
+    /// transfer prepares for those pages may be kept.
+    ///
+    /// # Safety
+    /// The same pages stay there until the result is dropped.
+    unsafe fn hold(&self, _span: Span) -> Option<Box<dyn Send + Sync>> {
+        None
     }
 
     /// Its device.

@@ -180,6 +180,7 @@ impl Movers {
                 let (id, outcome) = match report {
                     Report::Fetched(id, result) => (id, Ok(result)),
                     Report::Declined(id, reason) => (id, Err(reason)),
+                    Report::Signal(_) => panic!("a signal came, and no put was made"),
                     Report::Notice(bytes, descriptor) => {
                         assert!(bytes.len() <= MAX_KEY);
                         let peer = self.ends.iter_mut().nth_back(side).unwrap();

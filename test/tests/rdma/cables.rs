@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use nix::sys::resource::{UsageWho, getrusage};
 use ucp::raw::Remote;
 use ucr_test::{Operation, assert_same};
 
@@ -11,6 +12,7 @@ use crate::lab::{
 use crate::one_sided::{ADAPTER_ATOMICS, ADD};
 
 crate::cases! {
+    a_slow_transfer_is_slept_through,
     data_is_right_when_one_packet_in_a_hundred_is_lost,
     a_read_ends_on_the_other_rail,
     a_write_ends_on_the_other_rail,
@@ -22,7 +24,7 @@ crate::cases! {
 }
 
 /// A fault in the cable of one device, which is mended on drop.
-struct Fault(String, usize);
+pub struct Fault(String, usize);
 
 impl Fault {
     fn pull(device: usize) -> Self {
@@ -30,10 +32,17 @@ impl Fault {
         Self(format!("ip link set port{device} up"), device)
     }
 
-    /// Drops this share of the packets that are bound for the device.
-    fn lose(device: usize, share: &str) -> Self {
-        run(&format!("tc qdisc add dev port{device} root netem loss {share} limit 100000"));
+    /// Drops, delays or slows the packets that are bound for the device, in the words of `tc`.
+    pub fn netem(device: usize, effect: &str) -> Self {
+        run(&format!("tc qdisc add dev port{device} root netem {effect} limit 100000"));
         Self(format!("tc qdisc del dev port{device} root"), device)
+    }
+
+    /// How many packets it is holding back.
+    pub fn backlog(&self) -> usize {
+        let state = run(&format!("tc -s qdisc show dev port{}", self.1));
+        let packets = state.split_whitespace().skip_while(|word| *word != "backlog").nth(2);
+        packets.unwrap().trim_end_matches('p').parse().unwrap()
     }
 }
 
@@ -51,11 +60,30 @@ impl Drop for Fault {
     }
 }
 
+/// The service threads are left to it, and the answer takes a second and a half.
+fn a_slow_transfer_is_slept_through() {
+    let lab = Lab::new(&[ONE_RAIL, ("UCX_RC_TIMEOUT", "8s")]);
+    lab.pass(100_000);
+    let (_slow, bytes) = (Fault::netem(0, "delay 1500ms"), pattern(1, 100_000));
+    let operations = lab.start(&bytes);
+    lab.until("the read is posted", || counter(&lab.far, "reads") == 2);
+    let sleeps = || getrusage(UsageWho::RUSAGE_SELF).unwrap().voluntary_context_switches();
+    let (before, start) = (sleeps(), Instant::now());
+    while counter(&lab.far, "bytes/rxe1:1/0") < 200_000 {
+        assert!(start.elapsed() < Duration::from_secs(30), "the completion woke nobody");
+        std::thread::sleep(Duration::from_millis(250));
+    }
+    let sleeps = sleeps() - before;
+    assert!(sleeps < 200, "threads woke {sleeps} times in {:?}", start.elapsed());
+    lab.finish(&operations, &bytes);
+}
+
 fn data_is_right_when_one_packet_in_a_hundred_is_lost() {
     for changes in [&[][..], &[WRITES]] {
         let lab = Lab::new(&[changes, &[("UCX_RC_TIMEOUT", "130ms")]].concat());
         let gaps = || (0..4).map(|it| device_counter(it, "out_of_seq_request")).sum::<u64>();
-        let (before, _faults) = (gaps(), [0, 1, 2, 3].map(|device| Fault::lose(device, "1%")));
+        let (before, _faults) =
+            (gaps(), [0, 1, 2, 3].map(|device| Fault::netem(device, "loss 1%")));
         let sizes = [8, 8000, 3000, 8000, 16_000, 8000, 150_000].into_iter().cycle();
         let messages: Vec<_> =
             (0..).zip(sizes.take(count(140, 700))).map(|(seed, len)| pattern(seed, len)).collect();
@@ -74,8 +102,7 @@ fn pull_in_the_middle<T>(lab: &Lab, start: impl FnOnce(&[u8]) -> T) -> (T, Vec<u
     lab.pass(200_000);
     let crossed = || device_counter(1, "rcvd_pkts") as usize * 4096;
     // A narrow cable keeps the transfer from ending before the pull.
-    run("tc qdisc add dev port1 root netem rate 32mbit limit 100000");
-    let narrow = Fault("tc qdisc del dev port1 root".into(), 1);
+    let narrow = Fault::netem(1, "rate 32mbit");
     let (before, started) = (crossed(), start(&bytes));
     lab.until("the transfer is under way", || crossed() - before > bytes.len() / 16);
     let short = |seeds: std::ops::Range<u64>| -> Vec<_> {
@@ -157,7 +184,7 @@ fn an_atomic_whose_fate_is_unknown_fails() {
     let (key, word) = (region.key(), region.first_word());
     let add = || -> Operation { near.atomic(&key, region.address(word), ADD, Some(room(near, 8))) };
     lab.succeed(&add());
-    let (_fault, unanswered) = (Fault::lose(0, "100%"), add());
+    let (_fault, unanswered) = (Fault::netem(0, "loss 100%"), add());
     lab.until("the atomic ends", || unanswered.is_over());
     let error = unanswered.outcome().result.as_ref().unwrap_err().to_string();
     assert!(error.contains("may or may not have been done"), "{error}");

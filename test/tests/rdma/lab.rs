@@ -46,7 +46,12 @@ pub fn device_counter(number: usize, name: &str) -> u64 {
 
 /// One of the transport's counters.
 pub fn counter(side: &Endpoint, name: &str) -> u64 {
-    let transports = side.worker.context().transports().iter();
+    total(&side.worker, name)
+}
+
+/// As [`counter`], for a worker's context.
+pub fn total(worker: &Worker, name: &str) -> u64 {
+    let transports = worker.context().transports().iter();
     let mut counters = transports.flat_map(|transport| transport.counters());
     counters.find(|(known, _)| known == name).map_or(0, |(_, count)| count)
 }
@@ -63,6 +68,18 @@ pub fn holding(side: &Endpoint, bytes: &[u8]) -> Buffer {
 
 pub fn room(side: &Endpoint, len: usize) -> Buffer {
     holding(side, &vec![POISON; len])
+}
+
+#[track_caller]
+pub fn until(workers: &[&Worker], what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !holds() {
+        assert!(Instant::now() < deadline, "waited in vain until {what}");
+        // Soft-RoCE does its work on the same processors.
+        if workers.iter().filter(|worker| worker.progress()).count() == 0 {
+            std::thread::yield_now();
+        }
+    }
 }
 
 pub struct Lab {
@@ -92,15 +109,8 @@ impl Lab {
     }
 
     #[track_caller]
-    pub fn until(&self, what: &str, mut holds: impl FnMut() -> bool) {
-        let deadline = Instant::now() + PATIENCE;
-        while !holds() {
-            assert!(Instant::now() < deadline, "waited in vain until {what}");
-            // Soft-RoCE does its work on the same processors.
-            if !(self.near.progress() | self.far.progress()) {
-                std::thread::yield_now();
-            }
-        }
+    pub fn until(&self, what: &str, holds: impl FnMut() -> bool) {
+        until(&[&self.near.worker, &self.far.worker], what, holds);
     }
 
     #[track_caller]

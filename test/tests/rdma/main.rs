@@ -6,8 +6,13 @@ mod cables;
 mod lab;
 mod memory;
 mod one_sided;
+mod peers;
+#[path = "../faults/process.rs"]
+#[expect(dead_code, reason = "the faults suite uses the rest")]
+mod process;
 mod resources;
 mod shapes;
+mod signals;
 
 use std::process::ExitCode;
 
@@ -23,7 +28,15 @@ macro_rules! cases {
 use cases;
 
 fn main() -> ExitCode {
-    let modules = [shapes::CASES, memory::CASES, one_sided::CASES, resources::CASES, cables::CASES];
+    let modules = [
+        shapes::CASES,
+        memory::CASES,
+        one_sided::CASES,
+        signals::CASES,
+        resources::CASES,
+        peers::CASES,
+        cables::CASES,
+    ];
     let is_guest = std::env::var("SOFTROCE_GUEST_DEVICES").is_ok_and(|count| count.as_str() >= "4");
     let trials = modules.into_iter().flatten().map(|&(name, case)| {
         Trial::ignorable_test(name.trim_start_matches("rdma::"), move || {

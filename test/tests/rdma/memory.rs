@@ -2,9 +2,11 @@
 
 use std::ptr::null_mut;
 
-use ucr_test::assert_same;
+use ucp::raw::{Registration, Rights};
+use ucr_test::{Endpoint, assert_same};
 
 use crate::lab::{Lab, ONE_RAIL, WRITES, count, counter, pattern, rise};
+use crate::resources::objects;
 
 crate::cases! {
     a_buffer_is_registered_once,
@@ -14,6 +16,9 @@ crate::cases! {
     the_cache_keeps_to_its_cap,
     without_a_cache_each_transfer_registers,
     a_truncated_file_is_not_served_from_the_cache,
+    a_mapping_that_was_sent_in_part_can_still_be_moved,
+    registered_memory_of_any_sort_stays_pinned_until_it_is_deregistered,
+    registered_memory_that_is_replaced_all_the_same_is_noticed,
     read_only_memory_is_sent_in_place,
     a_fork_leaves_both_sides_their_memory,
     a_buffer_is_closed_to_the_peer_soon_after_its_send,
@@ -41,6 +46,13 @@ impl Pages {
     fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the mapping is ours, and that long.
         unsafe { std::slice::from_raw_parts_mut(self.0.cast(), LEN) }
+    }
+
+    /// The result must be dropped first.
+    fn register(&self, side: &Endpoint) -> Registration {
+        let span = ucp::Span::new(self.0.cast::<u8>(), LEN);
+        // SAFETY: peers get no rights, and the range stays mapped.
+        unsafe { side.worker.context().register_span(span, Rights::empty()) }.unwrap()
     }
 
     /// Puts other pages at the same address, in the way with this number.
@@ -154,6 +166,52 @@ fn a_truncated_file_is_not_served_from_the_cache() {
     for seed in 0..3 {
         file.set_len(0).and_then(|()| file.set_len(LEN as u64)).unwrap();
         pass(&lab, seed, &mut from, &mut to);
+    }
+}
+
+fn a_mapping_that_was_sent_in_part_can_still_be_moved() {
+    let (lab, mut from, mut to) = (Lab::new(&[ONE_RAIL]), Pages::new(), Pages::new());
+    let middle = 8192..LEN - 8192;
+    lab.near.transfer(&from.bytes()[middle.clone()], &lab.far, &mut to.bytes()[middle.clone()]);
+    assert_eq!(counter(&lab.far, "cached_bytes"), middle.len() as u64);
+    for pages in [&mut from, &mut to] {
+        // SAFETY: the mapping is ours, and ends up as long as it was.
+        unsafe {
+            pages.0 = libc::mremap(pages.0, LEN, 64 * LEN, libc::MREMAP_MAYMOVE);
+            assert_ne!(pages.0, libc::MAP_FAILED, "{}", std::io::Error::last_os_error());
+            assert_eq!(libc::mremap(pages.0, 64 * LEN, LEN, 0), pages.0);
+        }
+    }
+    pass(&lab, 1, &mut from, &mut to);
+}
+
+fn registered_memory_of_any_sort_stays_pinned_until_it_is_deregistered() {
+    let shared = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
+    for (flags, cache) in [(shared, "4g"), (PRIVATE, "0")] {
+        let lab = Lab::new(&[ONE_RAIL, ("UCR_IB_CACHE", cache)]);
+        let [mut from, mut to] = [(); 2].map(|()| Pages::map(null_mut(), flags, -1));
+        pass(&lab, 0, &mut from, &mut to);
+        let regions = || [0, 1].map(|device| objects(device, "mr"));
+        let (before, registrations) =
+            (regions(), [from.register(&lab.near), to.register(&lab.far)]);
+        assert_eq!(regions(), before, "it was pinned before any use");
+        lab.near.transfer(&from.bytes()[LEN / 2..], &lab.far, &mut to.bytes()[..LEN / 2]);
+        for side in [&lab.near, &lab.far] {
+            let again = || (1..=3).for_each(|seed| pass(&lab, seed, &mut from, &mut to));
+            assert_eq!(rise(side, ["registrations", "cache_hits"], again), [0, 3]);
+        }
+        drop(registrations);
+        lab.until("the memory is unpinned", || regions() == before);
+    }
+}
+
+fn registered_memory_that_is_replaced_all_the_same_is_noticed() {
+    let (lab, mut from, mut to) = (Lab::new(&[ONE_RAIL]), Pages::new(), Pages::new());
+    for way in 0..4 {
+        let _registrations = [from.register(&lab.near), to.register(&lab.far)];
+        pass(&lab, 2 * way, &mut from, &mut to);
+        [&mut from, &mut to].into_iter().for_each(|pages| pages.replace(way));
+        pass(&lab, 2 * way + 1, &mut from, &mut to);
     }
 }
 

@@ -3,6 +3,7 @@
 use ucp::Worker;
 
 use crate::lab::{Lab, ONE_RAIL, count, counter, run, worker};
+use crate::process::Usage;
 
 crate::cases! {
     connections_leave_nothing_behind,
@@ -10,18 +11,14 @@ crate::cases! {
     receive_memory_does_not_grow_with_the_peers,
 }
 
-fn census() -> String {
+pub fn census() -> String {
     run("rdma resource show")
 }
 
 /// How many objects of a `kind`, such as `qp`, the device `rxe{number}` has.
-fn objects(number: usize, kind: &str) -> usize {
+pub fn objects(number: usize, kind: &str) -> usize {
     let line = run(&format!("rdma resource show rxe{number}"));
     line.split(' ').skip_while(|word| *word != kind).nth(1).unwrap().parse().unwrap()
-}
-
-fn descriptors() -> usize {
-    std::fs::read_dir("/proc/self/fd").unwrap().count()
 }
 
 fn connections_leave_nothing_behind() {
@@ -39,7 +36,7 @@ fn connections_leave_nothing_behind() {
     // Beside the kernel's own queue pair, the sender keeps the one that binds its windows.
     let settled = |lab: Lab| {
         lab.until("the queue pairs are gone", || (objects(0, "qp"), objects(1, "qp")) == (2, 1));
-        (census(), descriptors())
+        (census(), Usage::here().descriptors)
     };
     let before = settled(cycle(&workers));
     // A rail replaces its shared queue after 16 connections, so this many end where the first did.

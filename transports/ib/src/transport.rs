@@ -1,4 +1,5 @@
-//! The transport, and its thread, which hears of ports that change and of memory that is unmapped.
+//! The transport, and its thread, which hears of ports that change, of memory that is unmapped and of
+//! long transfers that end.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -7,12 +8,13 @@ use std::time::{Duration, Instant};
 
 use ucr_tcp::Tcp;
 use ucs::os::{self, Event, Poller};
-use ucs::{MemoryKind, Result, Settings, error};
+use ucs::{MemoryKind, Result, Settings, Span, error};
 use uct::{
     Attributes, Buffer, Capabilities, Channel, Control, Cost, Device, Exposure, Mover, Peer, Reach,
     Transport, WHOLE_FRAME,
 };
 
+use crate::cache::HoldId;
 use crate::channel::RcChannel;
 use crate::fabric::Fabric;
 use crate::mover::{Grant, RdmaMover};
@@ -24,7 +26,8 @@ const SOCKET_SILENCE: Duration = Duration::from_secs(5);
 const GPU_LOOK: Duration = Duration::from_secs(1);
 
 const STOP: u64 = 0;
-const NEWS: u64 = 1;
+const COMPLETIONS: u64 = 1;
+const NEWS: u64 = 2;
 
 struct Verbs {
     attributes: Attributes,
@@ -35,6 +38,43 @@ struct Verbs {
     stop: Event,
     thread: Option<JoinHandle<()>>,
     forks: u32,
+}
+
+/// The transport's thread.
+fn watch(fabric: &Fabric, poller: &Poller) {
+    let mut next_look = Instant::now();
+    loop {
+        let mut has_news = Instant::now() >= next_look;
+        for token in poller.ready() {
+            match token {
+                STOP => return,
+                COMPLETIONS => fabric.rails.iter().for_each(|it| it.port.device.wake_sleepers()),
+                _ => has_news = true,
+            }
+        }
+        if has_news {
+            fabric.take_events();
+            fabric.cache.drop_stale();
+            next_look = Instant::now() + GPU_LOOK;
+        }
+        os::sleep_on(&[poller.as_fd()], fabric.cache.gpu.as_ref().map(|_| next_look));
+    }
+}
+
+/// Ends a hold when it is dropped.
+struct Holding {
+    id: HoldId,
+    fabric: Arc<Fabric>,
+    forks: u32,
+}
+
+impl Drop for Holding {
+    fn drop(&mut self) {
+        // In a child, the cache's lock may be held by a thread that it does not have.
+        if self.forks == os::fork_generation() {
+            self.fabric.cache.let_go(self.id);
+        }
+    }
 }
 
 pub fn open(
@@ -51,15 +91,9 @@ pub fn open(
     for source in devices.iter().map(|device| device.events()).chain(fabric.cache.changes()) {
         poller.watch(source, NEWS, false)?;
     }
+    devices.iter().try_for_each(|it| poller.watch(it.completions(), COMPLETIONS, false))?;
     let watched = fabric.clone();
-    let thread = os::thread::spawn("ucr-ib", move || {
-        while poller.ready().all(|token| token != STOP) {
-            watched.take_events();
-            watched.cache.drop_stale();
-            let next_look = watched.cache.gpu.as_ref().map(|_| Instant::now() + GPU_LOOK);
-            os::sleep_on(&[poller.as_fd()], next_look);
-        }
-    })?;
+    let thread = os::thread::spawn("ucr-ib", move || watch(&watched, &poller))?;
     let falls_back = settings.transports.allows(&["tcp"]);
     let mut for_socket = settings.clone();
     if !falls_back {
@@ -122,6 +156,12 @@ impl Transport for Verbs {
         }
         // SAFETY: passed on to the caller.
         Ok(Box::new(unsafe { Grant::lasting(&self.fabric, buffer, read, write) }?))
+    }
+
+    unsafe fn hold(&self, span: Span) -> Option<Box<dyn Send + Sync>> {
+        // SAFETY: passed on to the caller.
+        let id = unsafe { self.fabric.cache.hold(span) };
+        Some(Box::new(Holding { id, fabric: self.fabric.clone(), forks: self.forks }))
     }
 }
 

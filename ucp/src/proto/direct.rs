@@ -246,6 +246,7 @@ impl Engine {
                         self.pull(peer, Key::from_bits(id), false);
                     }
                 }
+                Report::Signal(signal) => self.on_signal(peer, &signal),
                 Report::Notice(bytes, descriptor) => {
                     let Some(link) = self.link(peer) else { continue };
                     let passed = descriptor

@@ -26,7 +26,7 @@ impl Engine {
         data: Data,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        let access = Access { key: key.clone(), remote, action, by_message: false };
+        let access = Access { key: key.clone(), remote, action, by_message: false, signal: None };
         // SAFETY: the callers pass on the module's contract.
         self.start_on(peer, data, completion, |engine, id| unsafe {
             engine.access(peer, id, access)
@@ -155,23 +155,27 @@ impl Entered<'_> {
         // SAFETY: passed on to the caller.
         self.engine().start_on(peer, Data::empty(), completion, |engine, group| unsafe {
             engine.requests[group].state = State::Group(1);
+            let signal = Access {
+                key: signal_key.clone(),
+                remote: Remote::At(address),
+                action: Action::Signal(signal),
+                by_message: false,
+                signal: None,
+            };
             // As a message, short data is in order with its signal without a round trip.
             let by_message = data.len() <= INLINE;
-            engine.access_in_group(
-                peer,
-                group,
-                data,
-                Access { key: key.clone(), remote, action: Action::Put, by_message },
-            );
+            let carried = (!by_message).then(|| Box::new(signal.clone()));
+            let put = Access {
+                key: key.clone(),
+                remote,
+                action: Action::Put,
+                by_message,
+                signal: carried,
+            };
+            engine.access_in_group(peer, group, data, put);
             if engine.requests[group].error.is_none() {
                 engine.fence(peer);
-                let access = Access {
-                    key: signal_key.clone(),
-                    remote: Remote::At(address),
-                    action: Action::Signal(signal),
-                    by_message: false,
-                };
-                engine.access_in_group(peer, group, Data::empty(), access);
+                engine.access_in_group(peer, group, Data::empty(), signal);
             }
             engine.leave(group, None);
         })

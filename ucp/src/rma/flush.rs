@@ -109,9 +109,10 @@ impl Engine {
         if self.peers[peer.0].one_sided > 0 {
             return Step::Wait;
         }
-        self.link(peer)
-            .into_iter()
-            .for_each(|link| link.remote_memory.fenced = link.remote_memory.written);
+        // The fence of a signal that has gone with its put has nothing left to hold back.
+        if let Some(link) = self.link(peer).filter(|link| !link.remote_memory.signal_carried) {
+            link.remote_memory.fenced = link.remote_memory.written;
+        }
         Step::Done
     }
 

@@ -3,11 +3,18 @@
 //! The first operation with a key asks its owner to expose the memory, so only memory that is reached
 //! this way is pinned. An operation that the mover declines goes again as a message, and the target
 //! then does it or says why it must not.
+//!
+//! A signal that the target's processor gives rides on its put, which saves the round trip of the fence
+//! between them, unless it must follow other operations that are still under way.
+
+use std::sync::Arc;
+use std::task::{Poll, ready};
 
 use ucs::slab::Key;
 use ucs::{MemoryKind, Result, Span, error, log};
-use uct::{Capabilities, OneSided};
+use uct::{Capabilities, Frame, OneSided, Signal};
 
+use super::initiator::{ATOMIC_PREFIX, encode_atomic};
 use super::key::{Exposed, Grant, stale};
 use super::{Access, Action, Atomic, AtomicOp, Remote, RemoteKey, Rights, Width};
 use crate::data::Data;
@@ -64,15 +71,14 @@ impl Engine {
         id: Key,
         access @ Access { key, remote, .. }: &Access,
     ) -> Option<Step> {
-        let (name, data) = (self.peers[peer.0].name, &mut self.requests[id].data);
+        let data = &mut self.requests[id].data;
         let link = self.peers[peer.0].link.as_deref_mut().filter(|_| !access.by_message)?;
         let (index, action) = (link.one_sided_mover(key)?, access.action.in_hardware()?);
         let local = data.whole().filter(|_| data.ready().is_ready())?;
         let (&Remote::At(address), Some(_)) = (remote, link.usable_mover(index, local.kind)) else {
             return None;
         };
-        let Some(exposed) = key.exposure(name) else {
-            self.ask_about(peer, key, index + 1);
+        let Poll::Ready(exposed) = self.exposure(peer, key, index) else {
             return Some(Step::Wait);
         };
         let is_atomic = !matches!(action, uct::Action::Put | uct::Action::Get);
@@ -81,6 +87,9 @@ impl Engine {
         {
             return Some(Step::Wait);
         }
+        let Poll::Ready(signal) = self.signal_to_carry(peer, access) else {
+            return Some(Step::Wait);
+        };
         let is_short_put = action == uct::Action::Put
             && local.span.len <= INLINE
             && local.kind == MemoryKind::Host;
@@ -93,14 +102,64 @@ impl Engine {
         let request = &mut self.requests[id];
         request.state = State::Fetching;
         let (local, link) = (request.data.whole()?, self.peers[peer.0].link.as_deref_mut()?);
-        link.remote_memory.in_hardware.insert(id, access.clone());
+        link.remote_memory
+            .in_hardware
+            .insert(id, Access { signal: signal.and(access.signal.clone()), ..access.clone() });
         link.tally.mover(index).add(local.span.len);
         let offset = (address - key.address()) as usize;
-        let one_sided = OneSided { id: id.to_bits(), key: &exposed.key, offset, action, local };
+        let one_sided =
+            OneSided { id: id.to_bits(), key: &exposed.key, offset, action, local, signal };
         // SAFETY: the request stays open until the mover has reported or closed.
         unsafe { link.movers[usize::from(index)].as_mut()?.access(one_sided, &mut self.reports) };
         self.take_reports(peer, index);
         Some(Step::Done)
+    }
+
+    /// The signal behind `put`, if it may go along. It is pending while its word's owner is asked.
+    fn signal_to_carry(&mut self, peer: PeerId, put: &Access) -> Poll<Option<Signal>> {
+        let Some(Access {
+            key,
+            remote: Remote::At(address),
+            action: action @ Action::Signal(atomic),
+            ..
+        }) = put.signal.as_deref()
+        else {
+            return Poll::Ready(None);
+        };
+        let is_valid = key.grant().check(*address, atomic.len(), Rights::all()).is_ok()
+            && atomic.check_alignment(*address).is_ok();
+        if !is_valid || self.peers[peer.0].one_sided > 0 || self.peers[peer.0].refusal.is_some() {
+            return Poll::Ready(None);
+        }
+        // A word that takes the adapter's atomics may not be atomic with the processor's.
+        let mover = self.link(peer).and_then(|link| link.one_sided_mover(key));
+        if let Some(index) = mover.filter(|_| action.in_hardware().is_some())
+            && ready!(self.exposure(peer, key, index)).is_some_and(|it| it.has_atomics)
+        {
+            return Poll::Ready(None);
+        }
+        let (mut signal, bytes) = ([0; _], encode_atomic(key, *address, atomic));
+        signal[..bytes.len()].copy_from_slice(&bytes);
+        Poll::Ready(Some(signal))
+    }
+
+    /// Gives the signal that came with a peer's put.
+    pub fn on_signal(&mut self, peer: PeerId, signal: &Signal) {
+        let header = header(Kind::Atomic, true.into(), ATOMIC_PREFIX, 0);
+        // SAFETY: the signal outlives the parts.
+        let parts = unsafe { Parts::new(Frame { header, payload: signal[..].into(), more: 0 }) };
+        if let Err(error) = parts.and_then(|parts| self.on_atomic(peer, parts)) {
+            self.link(peer).into_iter().for_each(|link| link.broken = Some(error.clone()));
+        }
+    }
+
+    /// How the mover at `index` reaches the key's memory, if it does. The first call asks the owner.
+    fn exposure(&mut self, peer: PeerId, key: &RemoteKey, index: u8) -> Poll<Option<Arc<Exposed>>> {
+        let known = key.exposure(self.peers[peer.0].name);
+        if known.is_none() {
+            self.ask_about(peer, key, index + 1);
+        }
+        known.map_or(Poll::Pending, Poll::Ready)
     }
 
     /// Completes the write `id` now, and returns a request that does its work on a copy of `bytes`.
@@ -117,8 +176,12 @@ impl Engine {
     /// A mover has reported on the request `id`. If that is one of these operations and was `declined`,
     /// it goes back to the head of the queue, and the answer is `true`.
     pub fn hardware_reported(&mut self, peer: PeerId, id: Key, declined: bool) -> bool {
-        let access = self.link(peer).and_then(|link| link.remote_memory.in_hardware.remove(&id));
-        let Some(access) = access.filter(|_| declined) else { return false };
+        let Some(Link { remote_memory: ledger, .. }) = self.link(peer) else { return false };
+        let Some(access) = ledger.in_hardware.remove(&id) else { return false };
+        if !declined {
+            ledger.signal_carried |= access.signal.is_some();
+            return false;
+        }
         let (request, peer) = (&mut self.requests[id], &mut self.peers[peer.0]);
         request.state = State::Queued;
         request.flags.remove(Flags::ONE_SIDED);

@@ -1,6 +1,7 @@
 //! Starting puts, gets and atomics: by load and store where the memory is mapped, else on an adapter
 //! or as messages.
 
+use std::mem::take;
 use std::sync::atomic::{Ordering::Release, fence};
 use std::task::Poll;
 
@@ -41,6 +42,8 @@ pub struct Access {
     pub action: Action,
     /// Whether it keeps off the adapter.
     pub by_message: bool,
+    /// For a put, the signal that is queued behind it, in case an adapter can carry that too.
+    pub signal: Option<Box<Access>>,
 }
 
 impl Action {
@@ -61,6 +64,20 @@ impl Action {
     }
 }
 
+/// The length of an atomic's prefix, and its frame's payload.
+pub(super) const ATOMIC_PREFIX: usize = size_of::<[u64; 3]>();
+pub(super) fn encode_atomic(
+    key: &RemoteKey,
+    address: u64,
+    atomic: &Atomic,
+) -> [u8; ATOMIC_PREFIX + size_of::<super::atomic::AtomicFields>()] {
+    let mut bytes = [0; _];
+    let (front, back) = bytes.split_at_mut(ATOMIC_PREFIX);
+    front.copy_from_slice(Remote::encode_at(key.grant().pass, address).as_bytes());
+    back.copy_from_slice(atomic.encode().as_bytes());
+    bytes
+}
+
 impl Link {
     fn send_atomic(
         &mut self,
@@ -70,19 +87,9 @@ impl Link {
         is_signal: bool,
         reply: u64,
     ) -> Sent {
-        let (prefix, fields) = (Remote::encode_at(key.grant().pass, address), atomic.encode());
-        let mut bytes = [0; size_of::<[u64; 3]>() + size_of::<super::atomic::AtomicFields>()];
-        let (front, back) = bytes.split_at_mut(size_of_val(&prefix));
-        front.copy_from_slice(prefix.as_bytes());
-        back.copy_from_slice(fields.as_bytes());
+        let frame = header(Kind::Atomic, is_signal.into(), ATOMIC_PREFIX, reply);
         // SAFETY: there is no payload to outlive the call.
-        let sent = unsafe {
-            self.send(
-                header(Kind::Atomic, is_signal.into(), size_of_val(&prefix), reply),
-                &bytes,
-                Span::EMPTY,
-            )
-        };
+        let sent = unsafe { self.send(frame, &encode_atomic(key, address, atomic), Span::EMPTY) };
         self.remote_memory.written += u64::from(sent != Sent::Full && reply == 0);
         sent
     }
@@ -203,7 +210,7 @@ impl Engine {
                     let len = segments.iter().map(|(_, len)| len).sum();
                     let data = self.requests[id].data.slice(offset, len);
                     let (key, remote) = (key.clone(), Remote::List(segments.to_vec()));
-                    let access = Access { key, remote, ..access };
+                    let access = Access { key, remote, signal: None, ..access };
                     // SAFETY: the group stays open until its parts are over.
                     unsafe { self.access_in_group(peer, id, data, access) };
                     offset += len;
@@ -250,6 +257,13 @@ impl Engine {
     pub fn run_access(&mut self, peer: PeerId, id: Key, access: &Access) -> Step {
         if self.find_mapping(peer, &access.key) == Step::Wait {
             return Step::Wait;
+        }
+        if let (Action::Signal(_), Some(link)) = (access.action, self.link(peer))
+            && take(&mut link.remote_memory.signal_carried)
+        {
+            link.remote_memory.written += 1;
+            self.finish(id);
+            return Step::Done;
         }
         if let (Action::Signal(_), Some(refusal)) = (access.action, &self.peers[peer.0].refusal) {
             self.fail(id, refusal.context("a signal was withheld, as a write before it failed"));

@@ -31,6 +31,8 @@ pub struct Ledger {
     fenced: u64,
     /// The operations that a mover is doing, in case it declines them.
     in_hardware: rustc_hash::FxHashMap<ucs::slab::Key, Access>,
+    /// Whether the next signal in the queue has gone with its put.
+    signal_carried: bool,
     /// Whether a request for a mapping or an exposure is out.
     mapping: bool,
     /// How many of the peer's have been handled, and whether one was refused since its last flush.

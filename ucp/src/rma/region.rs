@@ -32,6 +32,7 @@ pub struct Region {
     pub grant: Grant,
     /// What the transport with this name made of it. It is declared first, so it ends first.
     pub exposure: OnceLock<(&'static str, Result<Box<dyn uct::Exposure>>)>,
+    _holds: Vec<Box<dyn Send + Sync>>,
     pub backing: Backing,
 }
 
@@ -207,6 +208,10 @@ impl Context {
         // A mapping cannot hold its holder to fewer rights.
         let mappable =
             matches!(backing, Backing::Shared { .. } | Backing::Exported { .. }) && rights.is_all();
+        let transports =
+            self.transports().iter().filter(|_| kind == MemoryKind::Host && span.len > 0);
+        // SAFETY: the region ends its holds before its owner gets the memory back.
+        let _holds = transports.filter_map(|transport| unsafe { transport.hold(span) }).collect();
         let mut table = self.shared().regions.table.write().unwrap_or_else(PoisonError::into_inner);
         let key = table.insert_with(|key| {
             let (pass, address, len) =
@@ -219,7 +224,7 @@ impl Context {
                 memory: kind as u8,
                 mappable: mappable.into(),
             };
-            Arc::new(Region { grant, exposure: OnceLock::new(), backing })
+            Arc::new(Region { grant, exposure: OnceLock::new(), _holds, backing })
         });
         table[key].publish(token);
         Ok(Registration { region: table[key].clone(), context: self.clone() })

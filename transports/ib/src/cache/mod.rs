@@ -3,8 +3,10 @@
 //! An entry covers the pages of one buffer and is never merged with another, so it pins nothing
 //! that was not in use when it was made. It gives no remote access. The kernel reports changes to host
 //! memory, and GPU memory is known by its allocation's id. Memory for which neither works is
-//! registered for each transfer.
+//! registered for each transfer, unless the application holds it.
 
+mod holds;
+mod mappings;
 mod watcher;
 
 use std::collections::BTreeMap;
@@ -17,6 +19,8 @@ use ucs::settings::Size;
 use ucs::{ErrorKind, MemoryKind, Result, Span, error, log};
 use uct::Buffer;
 
+pub use self::holds::HoldId;
+use self::holds::Holds;
 use self::watcher::Watcher;
 use crate::counters::Counters;
 use crate::fabric::lock;
@@ -30,6 +34,7 @@ pub struct Registered {
     pub regions: Vec<Region>,
     /// Whether the cache knew these pages, so that it may hand out this registration again.
     pub is_cached: bool,
+    pub takes_windows: bool,
 }
 
 struct Entry {
@@ -45,6 +50,7 @@ struct Table {
     /// By first address. None lies within another, so the ends rise too.
     entries: BTreeMap<usize, Entry>,
     bytes: usize,
+    holds: Holds,
     clock: u64,
     changes_seen: usize,
 }
@@ -61,7 +67,7 @@ pub struct Cache {
 
 fn pages_of(span: Span) -> Range<usize> {
     let (start, page) = (span.address as usize, page_size());
-    start / page * page..(start + span.len).next_multiple_of(page)
+    start / page * page..start.saturating_add(span.len).saturating_add(page - 1) / page * page
 }
 
 fn span_of(pages: &Range<usize>) -> Span {
@@ -90,6 +96,7 @@ impl Table {
     fn drop_changed(&mut self, watcher: &Watcher) {
         while let Some(changed) = watcher.next_change(&mut self.changes_seen) {
             self.remove_overlapping(&changed, |_, _| true);
+            self.holds.drop_changed(&changed);
         }
     }
 
@@ -102,6 +109,11 @@ impl Table {
     fn evict(&mut self) -> bool {
         let oldest = self.entries.iter().min_by_key(|(_, entry)| entry.used);
         oldest.map(|(&start, _)| start).map(|start| self.remove(start)).is_some()
+    }
+
+    /// Unpins something for want of locked memory, if anything is pinned.
+    fn give_way(&mut self) -> bool {
+        self.evict() || self.holds.unpin_one()
     }
 }
 
@@ -163,8 +175,7 @@ impl Cache {
     /// While the result lives, peers may do to `buffer` what `access` allows.
     pub unsafe fn register(&self, buffer: Buffer, access: Access) -> Result<Registered> {
         // SAFETY: passed on to the caller.
-        unsafe { self.register_evicting(buffer, access, || lock(&self.table).evict()) }
-            .map(|regions| Registered { regions, is_cached: false })
+        unsafe { self.register_evicting(buffer, access, || lock(&self.table).give_way()) }
     }
 
     /// # Safety
@@ -174,7 +185,7 @@ impl Cache {
         buffer: Buffer,
         access: Access,
         mut evict: impl FnMut() -> bool,
-    ) -> Result<Vec<Region>> {
+    ) -> Result<Registered> {
         // Without a dma-buf, a peer-memory module may still know the address.
         let pages = span_of(&pages_of(buffer.span));
         let dma_buf = self.gpu_of(buffer).and_then(|gpu| gpu.export(pages).ok());
@@ -182,12 +193,53 @@ impl Cache {
         // SAFETY: passed on to the caller.
         let register =
             |device: &Arc<Device>| unsafe { device.register(buffer.span, dma_buf, access) };
-        loop {
+        let regions = loop {
             match self.devices.iter().map(register).collect::<Result<_>>() {
                 Err(error) if error.kind() == ErrorKind::OutOfResources && evict() => {}
-                result => return result,
+                result => break result?,
             }
+        };
+        Ok(Registered {
+            regions,
+            is_cached: false,
+            takes_windows: access.contains(Access::WINDOWS),
+        })
+    }
+
+    /// Has transfers within `span` of host memory share one registration, of whatever sort its pages are.
+    ///
+    /// # Safety
+    /// The same pages stay there until [`Cache::let_go`].
+    pub unsafe fn hold(&self, span: Span) -> HoldId {
+        lock(&self.table).holds.add(pages_of(span))
+    }
+
+    pub fn let_go(&self, id: HoldId) {
+        lock(&self.table).holds.remove(id);
+    }
+
+    /// The registration of a hold that covers `pages`. One that cannot be pinned whole is forgotten.
+    fn held(
+        &self,
+        table: &mut Table,
+        pages: &Range<usize>,
+        access: Access,
+    ) -> Option<Arc<Registered>> {
+        let (id, hold) = table.holds.covering(pages)?;
+        if hold.registered.is_some() {
+            self.counters.cache_hits.add(1);
+            return hold.registered.clone();
         }
+        // Programs do free memory that is still registered, so it is watched too where it can be.
+        self.watcher.iter().for_each(|watcher| _ = watcher.watch(&hold.pages));
+        let whole = Buffer { span: span_of(&hold.pages), kind: MemoryKind::Host };
+        // SAFETY: no remote access is given.
+        let registered = unsafe { self.register_evicting(whole, access, || table.evict()) }
+            .inspect_err(|cause| log!(Info, "registered memory is not kept pinned: {cause}"))
+            .inspect_err(|_| table.holds.remove(id));
+        let registered = Arc::new(Registered { is_cached: true, ..registered.ok()? });
+        table.holds.pin(id, &registered);
+        Some(registered)
     }
 
     /// A registration of the writable `buffer` for this process's own work requests and, if it is
@@ -199,12 +251,19 @@ impl Cache {
         // SAFETY: no remote access is given.
         let uncached = || unsafe { self.register(buffer, access) }.map(Arc::new);
         let id = gpu.and_then(|gpu| gpu.identify(buffer.span));
-        let watcher = self.watcher.as_ref().ok().filter(|it| gpu.is_none() && it.is_settled());
-        if pages.len() > self.cap || (id.is_none() && watcher.is_none()) {
+        let watcher = self.watcher.as_ref().ok().filter(|_| gpu.is_none());
+        if watcher.is_some_and(|watcher| !watcher.is_settled()) {
             return uncached();
         }
         let mut table = lock(&self.table);
         watcher.into_iter().for_each(|watcher| table.drop_changed(watcher));
+        if let Some(registered) = self.held(&mut table, &pages, access) {
+            return Ok(registered);
+        }
+        if pages.len() > self.cap || (id.is_none() && watcher.is_none()) {
+            drop(table);
+            return uncached();
+        }
         table.clock += 1;
         let (used, is_kin) = (table.clock, |entry: &Entry| entry.owner.map(|it| it.0) == id);
         if let Some(entry) = table.covering(&pages).filter(|entry| is_kin(entry)) {
@@ -218,9 +277,9 @@ impl Cache {
         }
         let whole = Buffer { span: span_of(&pages), ..buffer };
         // SAFETY: no remote access is given.
-        let regions = unsafe { self.register_evicting(whole, access, || table.evict()) }?;
+        let registered = unsafe { self.register_evicting(whole, access, || table.give_way()) }?;
         let is_cached = watcher.is_none_or(|watcher| watcher.is_private(&pages));
-        let registered = Arc::new(Registered { regions, is_cached });
+        let registered = Arc::new(Registered { is_cached, ..registered });
         if is_cached {
             table.remove_overlapping(&pages, |start, old| {
                 !is_kin(old) || (pages.start <= start && old.end <= pages.end)

@@ -75,7 +75,7 @@ impl Watcher {
             changed: Event::new()?,
         });
         let start = watcher.sentinel.span().address as usize;
-        watcher.watch(&(start..start + page_size()))?;
+        watcher.register(&(start..start + page_size()))?;
         let reader = watcher.clone();
         os::thread::spawn("ucr-unmaps", move || reader.read_events())?;
         Ok(watcher)
@@ -98,8 +98,13 @@ impl Watcher {
         }
     }
 
-    /// Has changes to whole `pages` reported from now on.
+    /// Has changes to the mappings that hold `pages` reported from now on. Watching part of a mapping
+    /// would split it, and the application's `mremap` of it would then fail.
     pub fn watch(&self, pages: &Range<usize>) -> Result<()> {
+        self.register(&super::mappings::around(pages)?)
+    }
+
+    fn register(&self, pages: &Range<usize>) -> Result<()> {
         let mut request = [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0];
         // SAFETY: the argument has the layout of `uffdio_register`.
         unsafe { register(self.descriptor.as_raw_fd(), &mut request) }.map(drop).os("watch memory")

@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use ucs::{MemoryKind, Result, Settings, Span, error, log};
+use ucs::{Result, Settings, Span, error, log};
 use uct::{Buffer, Exposure};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -105,7 +105,7 @@ impl Grant {
     /// While the grant lives, peers may do to `buffer` what `access` allows.
     pub unsafe fn new(
         fabric: &Arc<Fabric>,
-        buffer @ Buffer { span, kind }: Buffer,
+        buffer @ Buffer { span, .. }: Buffer,
         access: Access,
         registered: Option<Arc<Registered>>,
     ) -> Result<Self> {
@@ -117,9 +117,7 @@ impl Grant {
             let (windows, cached, fabric) = (Vec::new(), cached.clone(), fabric.clone());
             Self { key, buffer, windows, registered, cached, fabric }
         };
-        let has_windows = kind == MemoryKind::Host
-            && fabric.rails.iter().all(|rail| rail.port.device.has_windows());
-        if let Some(mut grant) = registered.filter(|_| has_windows).map(start) {
+        if let Some(mut grant) = registered.filter(|it| it.takes_windows).map(start) {
             // SAFETY: passed on to the caller.
             match unsafe { grant.open_windows(span, access) } {
                 Ok(()) => return Ok(grant),

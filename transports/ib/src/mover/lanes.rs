@@ -10,7 +10,7 @@ use ucs::{Error, Result, Span, error, log};
 use uct::Report;
 
 use super::RdmaMover;
-use super::notice::{LaneName, Notice, Opening};
+use super::notice::{Immediate, LaneName, Notice, Opening};
 use super::transfer::Piece;
 use crate::fabric::MAX_PAIRS;
 use crate::verbs::{Completion, Operation, QueuePair, Receiving, Remote, Shape, Work};
@@ -48,6 +48,11 @@ impl Lane {
         if self.pair.as_ref().is_some_and(|pair| len >= pair.port.mtu()) {
             self.rest = FIRST_REST;
         }
+    }
+
+    /// Whether a completion of its own work is to come.
+    pub fn is_busy(&self) -> bool {
+        self.posted > 0 || self.state == State::Probing
     }
 
     /// Whether it is being made for the first time, so that transfers should wait for it.
@@ -163,7 +168,9 @@ impl RdmaMover {
                 Completion::Received { immediate, .. } => {
                     failure =
                         failure.or(lane.pair.as_ref().and_then(|it| await_immediates(it, 1).err()));
-                    self.on_immediate(immediate, reports);
+                    if let Some(bits) = immediate {
+                        self.on_immediate(Immediate::from_bits(bits), reports);
+                    }
                 }
                 _ if failure.is_some() => {}
                 Completion::Done(_) if lane.state == State::Probing => {

@@ -7,6 +7,7 @@ mod grant;
 mod lanes;
 mod notice;
 mod offers;
+mod signal;
 mod transfer;
 
 use std::collections::HashMap;
@@ -18,14 +19,15 @@ use std::time::{Duration, Instant};
 
 use ucs::slab::{self, Slab};
 use ucs::{Error, MemoryKind, Result, error};
-use uct::{Action, Buffer, Fetch, Mover, OneSided, Report, Sleep, TransferId};
+use uct::{Action, Buffer, Fetch, Mover, OneSided, Report, Signal, Sleep, TransferId};
 use zerocopy::IntoBytes;
 
 use self::grant::Key;
 pub use self::grant::{Binder, Grant};
-use self::lanes::{Lane, State};
-use self::notice::{Notice, Order};
+use self::lanes::Lane;
+use self::notice::{Immediate, Notice, Order, TICKETS};
 use self::offers::Offers;
+use self::signal::Signals;
 use self::transfer::{Purpose, Transfer};
 use crate::cache::Registered;
 use crate::fabric::Fabric;
@@ -33,11 +35,8 @@ use crate::verbs::{Access, Completion};
 
 /// Up to this many bytes are quicker to copy than to find a registration for.
 const COPIED: usize = 8 << 10;
-/// Work that has made no completion for this long is looked at only now and then.
+/// Work that has made no completion for this long is left to the completion channel.
 const SPIN: Duration = Duration::from_millis(1);
-const NAP: Duration = Duration::from_micros(200);
-/// An immediate holds a ticket, and in its low byte the number of lanes that bring one.
-const TICKETS: u32 = 1 << 24;
 
 /// A fetch that the sender was asked to write.
 struct Awaited {
@@ -45,7 +44,7 @@ struct Awaited {
     grant: Grant,
     /// Where to read it from if the writes fail.
     from: Key,
-    immediates: u32,
+    immediates: u8,
 }
 
 pub struct RdmaMover {
@@ -57,18 +56,20 @@ pub struct RdmaMover {
     offers: Offers,
     awaited: HashMap<u32, Awaited>,
     ticket: u32,
+    signals: Signals,
     turn: usize,
     /// Why the last lane was lost.
     cause: Option<Error>,
     completions: Vec<Completion>,
-    stirred: Instant,
+    /// Since when work has been in flight with no completion.
+    quiet_since: Option<Instant>,
     fabric: Arc<Fabric>,
 }
 
 impl RdmaMover {
     pub fn new(fabric: Arc<Fabric>) -> Self {
         let (lanes, transfers, waiting, offers, awaited, completions) = Default::default();
-        let (ticket, turn, cause, stirred) = (0, 0, None, Instant::now());
+        let (ticket, signals, turn, cause, quiet_since) = Default::default();
         Self {
             lanes,
             transfers,
@@ -76,10 +77,11 @@ impl RdmaMover {
             offers,
             awaited,
             ticket,
+            signals,
             turn,
             cause,
             completions,
-            stirred,
+            quiet_since,
             fabric,
         }
     }
@@ -99,9 +101,10 @@ impl RdmaMover {
     fn start_own(
         &mut self,
         id: TransferId,
-        action: Action,
+        (action, signal): (Action, Option<Signal>),
         local: Buffer,
         remote: Key,
+        reports: &mut Vec<Report>,
     ) -> Result<()> {
         let cache = &self.fabric.cache;
         let is_copied = local.span.len <= COPIED && local.kind == MemoryKind::Host;
@@ -112,7 +115,11 @@ impl RdmaMover {
             }
             registered => registered,
         });
-        self.start(Purpose::Own(id, action), local, registered.transpose()?, remote);
+        let registered = registered.transpose()?;
+        let purpose = signal.map_or(Purpose::Own(id, action), |signal| {
+            Purpose::Signalled(id, self.signals.announce(signal, reports))
+        });
+        self.start(purpose, local, registered, remote);
         Ok(())
     }
 
@@ -163,18 +170,36 @@ impl RdmaMover {
         let (offset, len) = (offset as usize, to.len as usize);
         Key::part(grant.key.as_bytes(), offset, len)?;
         let local = Buffer { span: grant.buffer.span.skip(offset).take(len), ..grant.buffer };
-        self.start(Purpose::Ordered(ticket % TICKETS), local, Some(grant.registered.clone()), to);
+        self.start(Purpose::Ordered(ticket), local, Some(grant.registered.clone()), to);
         Ok(())
     }
 
-    fn on_immediate(&mut self, immediate: u32, reports: &mut Vec<Report>) {
-        let Some(awaited) = self.awaited.get_mut(&(immediate >> 8)) else { return };
-        awaited.immediates += 1;
-        if awaited.immediates == immediate & 0xff {
+    fn on_immediate(&mut self, immediate: Immediate, reports: &mut Vec<Report>) {
+        if immediate.is_signal {
+            return reports.extend(self.signals.on_immediate(immediate));
+        }
+        let Some(awaited) = self.awaited.get_mut(&immediate.ticket) else { return };
+        awaited.immediates = awaited.immediates.saturating_add(1);
+        if awaited.immediates == immediate.lanes {
             reports
                 .push(Report::Fetched(awaited.id, self.fabric.cache.flush(awaited.grant.buffer)));
-            self.awaited.remove(&(immediate >> 8));
+            self.awaited.remove(&immediate.ticket);
         }
+    }
+
+    fn awaits_immediates(&self) -> bool {
+        !self.awaited.is_empty() || self.signals.is_due()
+    }
+
+    /// Takes in completions and starts what waits, and returns whether there was either.
+    fn step(&mut self, reports: &mut Vec<Report>) -> bool {
+        let (mut worked, listens) = (false, self.awaits_immediates());
+        for index in 0..self.lanes.len() {
+            if listens || self.lanes[index].is_busy() {
+                worked |= self.poll(index, reports);
+            }
+        }
+        worked | self.dispatch(reports)
     }
 
     fn on_unwritten(&mut self, ticket: u32) {
@@ -207,16 +232,17 @@ impl Mover for RdmaMover {
             match self.fabric.settings.ib_rendezvous_writes {
                 // SAFETY: passed on to the caller.
                 true => unsafe { self.order(fetch, from, reports) },
-                false => self.start_own(fetch.id, Action::Get, fetch.to, from),
+                false => self.start_own(fetch.id, (Action::Get, None), fetch.to, from, reports),
             }
         });
         reports.extend(started.err().map(|reason| Report::Declined(fetch.id, reason)));
     }
 
     unsafe fn access(&mut self, access: OneSided<'_>, reports: &mut Vec<Report>) {
-        let OneSided { id, key, offset, action, local } = access;
+        let OneSided { id, key, offset, action, local, signal } = access;
         let remote = Key::part(key, offset, local.span.len);
-        match remote.and_then(|remote| self.start_own(id, action, local, remote)) {
+        match remote.and_then(|remote| self.start_own(id, (action, signal), local, remote, reports))
+        {
             // Its caller may not call again for a while.
             Ok(()) => _ = self.dispatch(reports),
             Err(reason) => reports.push(Report::Declined(id, reason)),
@@ -235,33 +261,36 @@ impl Mover for RdmaMover {
             Notice::Closed(name) => self.on_closed(name, reports),
             Notice::Write(order) => self.on_order(order)?,
             Notice::Unwritten(ticket) => self.on_unwritten(ticket),
+            Notice::Herald(herald) => reports.extend(self.signals.on_herald(herald)),
+            Notice::Landed(()) => reports.extend(self.signals.on_landed()),
+            Notice::Recall(()) => reports.push(self.signals.on_recall()),
+            Notice::Recalled(was_due) => reports.push(self.signals.on_recalled(was_due != 0)?),
         }
         Ok(())
     }
 
-    fn progress(&mut self, _waker: &Waker, reports: &mut Vec<Report>) -> Sleep {
-        let mut worked = false;
+    fn progress(&mut self, waker: &Waker, reports: &mut Vec<Report>) -> Sleep {
+        let (worked, now) = (self.step(reports), Instant::now());
+        let asleep = self.offers.expire(now).map_or(Sleep::Yes, Sleep::Until);
+        let is_idle =
+            !(self.can_deal() || self.awaits_immediates() || self.lanes.iter().any(Lane::is_busy));
+        self.quiet_since.take_if(|_| worked || is_idle);
+        if is_idle {
+            return asleep;
+        } else if now - *self.quiet_since.get_or_insert(now) < SPIN {
+            return Sleep::No;
+        }
         for index in 0..self.lanes.len() {
-            let lane = &self.lanes[index];
-            if lane.posted > 0 || lane.state == State::Probing || !self.awaited.is_empty() {
-                worked |= self.poll(index, reports);
+            if let Some(Err(cause)) = self.lanes[index].pair.as_ref().map(|pair| pair.wake(waker)) {
+                self.lose(index, cause, true, reports);
             }
         }
-        worked |= self.dispatch(reports);
-        let now = Instant::now();
-        if worked {
-            self.stirred = now;
+        // What came before the queues were armed wakes nobody.
+        if self.step(reports) || self.can_deal() {
+            self.quiet_since = None;
+            return Sleep::No;
         }
-        let next_end = self.offers.expire(now);
-        let in_flight = |lane: &Lane| lane.posted > 0 || lane.state == State::Probing;
-        if !(self.can_deal() || !self.awaited.is_empty() || self.lanes.iter().any(in_flight)) {
-            self.stirred = now;
-            next_end.map_or(Sleep::Yes, Sleep::Until)
-        } else if now - self.stirred < SPIN {
-            Sleep::No
-        } else {
-            Sleep::Until(now + NAP)
-        }
+        asleep
     }
 
     fn close(&mut self) -> Poll<()> {

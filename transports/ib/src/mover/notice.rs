@@ -1,7 +1,7 @@
 //! What the two ends of a mover tell each other through the connection's channel.
 
 use ucs::{Result, error};
-use uct::Report;
+use uct::{Report, Signal};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::grant::Key;
@@ -32,6 +32,37 @@ pub struct Order {
     /// What the writes' immediates name it by.
     pub ticket: u32,
     pub to: Key,
+}
+
+/// A signal that is to be given when the immediates with this ticket have come.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Herald {
+    pub ticket: u32,
+    pub signal: Signal,
+}
+
+/// Tickets are below this.
+pub const TICKETS: u32 = 1 << 23;
+
+/// What the last write of a transfer on each lane tells its target.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Immediate {
+    /// Whether the ticket is a [`Herald`]'s, and not an [`Order`]'s.
+    pub is_signal: bool,
+    pub ticket: u32,
+    /// How many lanes bring one.
+    pub lanes: u8,
+}
+
+impl Immediate {
+    pub fn to_bits(self) -> u32 {
+        u32::from(self.is_signal) << 31 | (self.ticket % TICKETS) << 8 | u32::from(self.lanes)
+    }
+
+    pub fn from_bits(bits: u32) -> Self {
+        Self { is_signal: bits >> 31 != 0, ticket: (bits >> 8) % TICKETS, lanes: bits as u8 }
+    }
 }
 
 macro_rules! notices {
@@ -69,4 +100,11 @@ notices! {
     Write(Order) = 4,
     /// The order with this ticket has failed, and none of its writes is in flight.
     Unwritten(u32) = 5,
+    Herald(Herald) = 6,
+    /// All the data of the heralded put is acknowledged.
+    Landed(()) = 7,
+    /// That put has failed, and none of its writes is in flight.
+    Recall(()) = 8,
+    /// The answer: whether its signal was still due.
+    Recalled(u8) = 9,
 }

@@ -1,7 +1,8 @@
 //! Cutting a transfer into pieces for the lanes, posting them, and what becomes of each.
 //!
 //! A read or a put can be repeated, so a lost lane's pieces go to the others. An atomic cannot, and
-//! fails. The writes of a rendezvous are given up, and their receiver then reads instead.
+//! fails. The writes of a rendezvous are given up, and their receiver then reads instead. Those with
+//! a signal are recalled.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use uct::{Action, Buffer, Report, TransferId};
 use super::RdmaMover;
 use super::grant::{FIRST_RAIL, Key};
 use super::lanes::State;
-use super::notice::Notice;
+use super::notice::{Immediate, Notice};
 use crate::buffers::Loan;
 use crate::cache::Registered;
 use crate::verbs::{CHAIN, Operation, Remote, Work};
@@ -30,6 +31,8 @@ pub enum Purpose {
     Own(TransferId, Action),
     /// The writes that the peer has ordered under this ticket.
     Ordered(u32),
+    /// A put whose signal was announced under this ticket.
+    Signalled(TransferId, u32),
 }
 
 pub struct Transfer {
@@ -56,8 +59,18 @@ impl Transfer {
     fn action(&self) -> Action {
         match self.purpose {
             Purpose::Own(_, action) => action,
-            Purpose::Ordered(_) => Action::Put,
+            Purpose::Ordered(_) | Purpose::Signalled(..) => Action::Put,
         }
+    }
+
+    /// What tells the peer of its end, if it is dealt to so many `lanes`.
+    fn immediate(&self, lanes: usize) -> Option<Immediate> {
+        let (is_signal, ticket) = match self.purpose {
+            Purpose::Own(..) => return None,
+            Purpose::Ordered(ticket) => (false, ticket),
+            Purpose::Signalled(_, ticket) => (true, ticket),
+        };
+        Some(Immediate { is_signal, ticket, lanes: lanes as u8 })
     }
 
     fn is_atomic(&self) -> bool {
@@ -133,7 +146,7 @@ impl RdmaMover {
                 self.fabric.rails[usize::from(lane.name.rail)].port.max_message.min(LONGEST);
             let starts = part.clone().step_by(longest);
             lane.pieces.extend(starts.map(|start| piece(start..part.end.min(start + longest))));
-            if let Purpose::Ordered(ticket) = transfer.purpose {
+            if let Some(immediate) = transfer.immediate(shares.len()) {
                 // A fabric that routes adaptively reorders only writes with no immediate.
                 if transfer.local.span.len > self.fabric.settings.ib_adaptive_threshold.0 {
                     lane.pieces.push_back(piece(0..0));
@@ -142,7 +155,7 @@ impl RdmaMover {
                     counters.joined_immediates.add(1);
                 }
                 let last = lane.pieces.back_mut().expect("the part is not empty");
-                last.immediate = Some(ticket << 8 | shares.len() as u32);
+                last.immediate = Some(immediate.to_bits());
             }
             transfer.open += lane.pieces.len() - before;
         }
@@ -234,7 +247,7 @@ impl RdmaMover {
     ) {
         self.give_back(&piece, rail);
         let transfer = &mut self.transfers[piece.transfer];
-        if piece.is_refused || matches!(transfer.purpose, Purpose::Ordered(_)) {
+        if piece.is_refused || !matches!(transfer.purpose, Purpose::Own(..)) {
             transfer.failure = Some((cause.clone(), false));
         } else if was_posted && transfer.is_atomic() {
             let unknown = error!(PeerLost, "an atomic may or may not have been done: {cause}");
@@ -255,7 +268,7 @@ impl RdmaMover {
             return;
         }
         let transfer = self.transfers.remove(key).expect("it was open");
-        reports.push(match (transfer.purpose, transfer.failure) {
+        let report = match (transfer.purpose, transfer.failure) {
             (Purpose::Own(id, Action::Put), None) => Report::Fetched(id, Ok(())),
             (Purpose::Own(id, _), None) => {
                 Report::Fetched(id, self.fabric.cache.flush(transfer.local))
@@ -264,7 +277,11 @@ impl RdmaMover {
             (Purpose::Own(id, _), Some((cause, false))) => Report::Declined(id, cause),
             (Purpose::Ordered(_), None) => return,
             (Purpose::Ordered(ticket), Some(_)) => Notice::Unwritten(ticket).report(),
-        });
+            (Purpose::Signalled(id, _), failure) => {
+                return self.signals.end(id, failure.map(|(cause, _)| cause), reports);
+            }
+        };
+        reports.push(report);
     }
 }
 

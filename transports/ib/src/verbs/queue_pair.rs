@@ -7,15 +7,17 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::task::Waker;
 
 use rdma_sys::*;
 use ucs::{Result, Settings, Span, error};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::device::set_nonblocking;
+use super::device::CompletionChannel;
 use super::library::{Owned, check, text, zeroed};
 use super::work::{RECEIVE, post_receives};
 use super::{Access, Address, CHAIN, Completion, Port, Region, SharedQueue, Window, Work};
+use crate::fabric::lock;
 
 /// Seven would be one more, but Soft-RoCE reads it as "for ever".
 const RETRIES: u8 = 6;
@@ -39,7 +41,7 @@ pub struct Shape<'a> {
     pub inline: usize,
     /// Whether the peer may read and write memory through it.
     pub one_sided: bool,
-    /// Whether it has a descriptor to sleep on.
+    /// Whether it has a descriptor of its own to sleep on.
     pub sleeps: bool,
 }
 
@@ -56,7 +58,7 @@ pub struct Endpoint {
 pub struct QueuePair {
     raw: Owned<ibv_qp>,
     completions: Owned<ibv_cq>,
-    events: Option<Owned<ibv_comp_channel>>,
+    events: Option<CompletionChannel>,
     pub port: Arc<Port>,
     pub endpoint: Endpoint,
     pub inline: usize,
@@ -80,14 +82,11 @@ impl QueuePair {
         }
         let (context, mut inline) = (device.context.raw(), shape.inline);
         let first_packet = ucs::os::random_id()? as u32 & 0xff_ffff;
+        let events = shape.sleeps.then(|| CompletionChannel::new(library, &device.context));
+        let events = events.transpose()?;
+        let channel = events.as_ref().unwrap_or(&device.channel).0.raw();
         // SAFETY: each call gets live objects, and its result is paired with its destructor.
         let pair = unsafe {
-            let events = shape.sleeps.then(|| {
-                let raw = (library.create_comp_channel)(context);
-                Owned::new(raw, library.destroy_comp_channel, "make a completion channel")
-            });
-            let events = events.transpose()?;
-            let channel = events.as_ref().map_or(null_mut(), Owned::raw);
             let entries = (shape.sends + receives) as i32;
             let completions = (library.create_cq)(context, entries, null_mut(), channel, 0);
             let completions =
@@ -107,7 +106,6 @@ impl QueuePair {
             let (port, depth, posted, completed) = (port.clone(), shape.sends, 0, 0);
             Self { raw, completions, events, port, endpoint, inline, depth, posted, completed }
         };
-        pair.descriptor().map(set_nonblocking).transpose()?;
         let mut state = zeroed!(ibv_qp_attr);
         state.port_num = port.number;
         state.qp_access_flags = Access::NONE
@@ -273,27 +271,31 @@ impl QueuePair {
         }
         for entry in &batch[..count.max(0) as usize] {
             // SAFETY: the device has filled `count` entries.
-            into.push(self.decode(unsafe { entry.assume_init_ref() }));
+            into.push(unsafe { self.decode(entry.as_ptr()) });
         }
         count == CHAIN as i32
     }
 
+    /// # Safety
+    /// The device has filled `entry`, which is to say the fields that have a meaning for it.
     #[inline]
-    fn decode(&mut self, entry: &ibv_wc) -> Completion {
+    unsafe fn decode(&mut self, entry: *const ibv_wc) -> Completion {
         use ibv_wc_status::*;
-        let buffer = (entry.wr_id & RECEIVE != 0).then_some(entry.wr_id as u32);
+        // SAFETY: every completion has these.
+        let (id, status) = unsafe { ((*entry).wr_id, (*entry).status) };
+        let buffer = (id & RECEIVE != 0).then_some(id as u32);
         let mut done = 0;
-        if buffer.is_none() && entry.wr_id > self.completed {
-            done = (entry.wr_id - std::mem::replace(&mut self.completed, entry.wr_id)) as usize;
+        if buffer.is_none() && id > self.completed {
+            done = (id - std::mem::replace(&mut self.completed, id)) as usize;
         }
-        match (entry.status, buffer) {
+        match (status, buffer) {
             (IBV_WC_SUCCESS, None) => Completion::Done(done),
-            (IBV_WC_SUCCESS, Some(buffer)) => {
-                // SAFETY: both fields of the union are plain numbers.
-                let immediate = unsafe { entry.imm_data_invalidated_rkey_union.imm_data };
-                let (len, immediate) = (entry.byte_len as usize, u32::from_be(immediate));
-                Completion::Received { buffer, len, immediate }
-            }
+            // SAFETY: a receive that succeeded has a length and flags, which tell of an immediate.
+            (IBV_WC_SUCCESS, Some(buffer)) => unsafe {
+                let immediate = ((*entry).wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0)
+                    .then(|| u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data));
+                Completion::Received { buffer, len: (*entry).byte_len as usize, immediate }
+            },
             (status, _) => {
                 // SAFETY: the library has a text for every number.
                 let why = unsafe { text((self.port.device.library.wc_status_str)(status)) };
@@ -306,8 +308,7 @@ impl QueuePair {
 
     /// What [`QueuePair::arm`] makes readable.
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        // SAFETY: the completion channel keeps it open.
-        self.events.as_ref().map(|events| unsafe { BorrowedFd::borrow_raw((*events.raw()).fd) })
+        self.events.as_ref().map(CompletionChannel::descriptor)
     }
 
     /// Has the next completion make the descriptor readable. Earlier ones must still be polled.
@@ -317,14 +318,20 @@ impl QueuePair {
         check(unsafe { notify(self.completions.raw(), 0) }, "arm a completion queue")
     }
 
+    /// As [`QueuePair::arm`], for a pair with no descriptor: the transport's thread uses `waker`.
+    pub fn wake(&self, waker: &Waker) -> Result<()> {
+        lock(&self.port.device.sleepers).insert(self.completions.raw().addr(), waker.clone());
+        self.arm()
+    }
+
     /// Empties the descriptor.
     pub fn take_events(&self) {
-        let (library, Some(events)) = (self.port.device.library, &self.events) else { return };
-        // SAFETY: the channel serves only this completion queue, and each event is acknowledged.
-        unsafe {
-            while (library.get_cq_event)(events.raw(), &mut null_mut(), &mut null_mut()) == 0 {
-                (library.ack_cq_events)(self.completions.raw(), 1);
-            }
-        }
+        while self.events.as_ref().and_then(CompletionChannel::next).is_some() {}
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        lock(&self.port.device.sleepers).remove(&self.completions.raw().addr());
     }
 }

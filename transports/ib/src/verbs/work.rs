@@ -50,7 +50,7 @@ pub enum Completion {
     Received {
         buffer: u32,
         len: usize,
-        immediate: u32,
+        immediate: Option<u32>,
     },
     /// The queue pair is broken. A receive gives its `buffer` back; for other work, `done` more
     /// requests succeeded before this one.

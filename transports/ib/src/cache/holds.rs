@@ -1,0 +1,66 @@
+//! Memory that the application has registered, and so vouches for itself.
+//!
+//! A hold pins nothing until a transfer uses part of it, and then all of it until it is dropped.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Registered;
+
+/// A hold's first address, and a number that no other has.
+pub type HoldId = (usize, u64);
+
+pub struct Hold {
+    pub pages: Range<usize>,
+    pub registered: Option<Arc<Registered>>,
+}
+
+#[derive(Default)]
+pub struct Holds {
+    all: BTreeMap<HoldId, Hold>,
+    made: u64,
+    /// No hold is longer, which bounds a search.
+    longest: usize,
+}
+
+impl Holds {
+    pub fn add(&mut self, pages: Range<usize>) -> HoldId {
+        (self.made, self.longest) = (self.made + 1, self.longest.max(pages.len()));
+        let id = (pages.start, self.made);
+        self.all.insert(id, Hold { pages, registered: None });
+        id
+    }
+
+    pub fn remove(&mut self, id: HoldId) {
+        self.all.remove(&id);
+    }
+
+    /// Those that start at or before `last`, and may reach `first`.
+    fn near(&mut self, first: usize, last: usize) -> impl Iterator<Item = (&HoldId, &mut Hold)> {
+        self.all.range_mut((first.saturating_sub(self.longest).min(last), 0)..=(last, u64::MAX))
+    }
+
+    pub fn covering(&mut self, pages: &Range<usize>) -> Option<(HoldId, &mut Hold)> {
+        let found = self.near(pages.end, pages.start).find(|(_, it)| it.pages.end >= pages.end);
+        found.map(|(&id, hold)| (id, hold))
+    }
+
+    pub fn pin(&mut self, id: HoldId, registered: &Arc<Registered>) {
+        self.all.entry(id).and_modify(|hold| hold.registered = Some(registered.clone()));
+    }
+
+    /// Stops trusting those whose pinned pages have `changed` after all.
+    pub fn drop_changed(&mut self, changed: &Range<usize>) {
+        let near = self.near(changed.start, changed.end.saturating_sub(1));
+        let stale = near.filter(|(_, it)| it.pages.end > changed.start && it.registered.is_some());
+        for id in stale.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.remove(id);
+        }
+    }
+
+    /// Unpins one until its next use, if any is pinned.
+    pub fn unpin_one(&mut self) -> bool {
+        self.all.values_mut().any(|hold| hold.registered.take().is_some())
+    }
+}
