@@ -2,26 +2,37 @@
 //!
 //! Each send is a message. Receives take bytes from the oldest, with no regard for where one ends.
 //! A long send stays with its sender until a receive wants it, and then moves straight into that
-//! buffer if it fits.
+//! buffer if it fits. One that does not fit is taken in parts, so a stream never keeps more than
+//! [`LONGEST_PART`] beyond its credit.
 
 use std::collections::VecDeque;
 
 use ucs::slab::Key;
-use ucs::{Error, Result};
+use ucs::{Error, Result, Span};
 
-use crate::data::Data;
+use crate::data::{Data, Pack};
 use crate::engine::inbox::{Body, Message};
 use crate::engine::request::{Flags, Request, State, Then};
 use crate::engine::{Engine, PeerId};
+use crate::proto::rendezvous::{Offer, Offered};
+
+/// A send's first part is short, as it may be a header whose reader then asks for all the rest. Each
+/// part costs a round trip, so later ones grow.
+const SHORTEST_PART: usize = 64 * 1024;
+const LONGEST_PART: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Stream {
     messages: VecDeque<Message>,
     /// How much of the oldest message has been read.
     offset: usize,
+    /// How much of the oldest send that is still the sender's has been taken in parts.
+    taken: usize,
     readers: VecDeque<Key>,
-    /// Whether a message's data is on its way, which everything else waits for.
-    fetching: bool,
+    /// The request whose data is on its way, which everything else waits for, and what it leaves of
+    /// its send.
+    fetching: Option<Key>,
+    rest: Option<Message>,
     /// Once bytes are missing, nothing after them may be read.
     gap: Option<Error>,
     /// Whether the peer has said that nothing follows these messages.
@@ -32,6 +43,63 @@ impl Stream {
     /// Whether it holds bytes for an endpoint that the application has yet to make.
     pub fn is_unclaimed(&self) -> bool {
         !self.messages.is_empty() || self.ended
+    }
+
+    fn next_part(&self) -> usize {
+        self.taken.clamp(SHORTEST_PART, LONGEST_PART)
+    }
+}
+
+impl Message {
+    /// Cuts an offer down to `len` bytes, and returns what it had beyond them.
+    fn split_off(&mut self, len: usize) -> Option<Self> {
+        let Body::Offered(offer) = &mut self.body else { return None };
+        let rest = offer.len.checked_sub(len).filter(|&rest| rest > 0)?;
+        offer.len = len;
+        // A mover's key is good for one fetch, so the parts and the rest come through the channel.
+        let rest = Offer { len: rest, data: Offered::Ready(None), ..**offer };
+        Some(Self { body: Body::Offered(Box::new(rest)), ..*self })
+    }
+}
+
+/// Packed data that may be cut anywhere. Its packer makes whole elements, and makes each only once.
+struct Divisible {
+    data: Data,
+    /// The bytes that were last packed, and their place in the data.
+    piece: Vec<u8>,
+    start: usize,
+}
+
+impl Pack for Divisible {
+    fn size(&self) -> usize {
+        self.data.len()
+    }
+
+    unsafe fn pack(&mut self, offset: usize, to: Span) -> Result<usize> {
+        if offset == self.start + self.piece.len() {
+            self.piece.resize(SHORTEST_PART.min(self.size() - offset), 0);
+            // SAFETY: packed data has no memory of its own, and the piece is ours.
+            let len = unsafe { self.data.gather(offset, self.piece.as_mut_slice().into()) }?;
+            self.piece.truncate(len);
+            self.start = offset;
+        }
+        // SAFETY: the caller vouches for `to`.
+        Ok(unsafe { Span::from(&self.piece[offset - self.start..]).copy_to(to) })
+    }
+
+    unsafe fn unpack(&mut self, _: usize, _: Span) -> Result<()> {
+        unreachable!("only a send is divided")
+    }
+}
+
+impl Request {
+    /// Readies a send for a receiver that takes a part of it, and leaves the rest on offer.
+    pub fn divide(&mut self) {
+        if self.done == 0 && self.data.is_packed() {
+            let data = std::mem::replace(&mut self.data, Data::empty());
+            self.data = Data::packed(Box::new(Divisible { data, piece: Vec::new(), start: 0 }));
+        }
+        self.flags |= Flags::PART;
     }
 }
 
@@ -70,7 +138,8 @@ impl Engine {
         let is_owner = self.is_owner;
         loop {
             let owner = &mut self.peers[peer.0];
-            let Some(stream) = owner.stream.as_deref_mut().filter(|stream| !stream.fetching) else {
+            let Some(stream) = owner.stream.as_deref_mut().filter(|it| it.fetching.is_none())
+            else {
                 return;
             };
             let Some(&id) = stream.readers.front() else { return };
@@ -116,11 +185,11 @@ impl Engine {
                     }
                 }
                 Some(offered) if !satisfied => {
-                    let len = offered.len();
+                    let len = offered.len().min(request.len - request.len % unit);
                     let fits = request.done == 0
-                        && (least..=request.len).contains(&len)
+                        && len >= least.max(offered.len().min(stream.next_part()))
                         && len % unit == 0;
-                    self.fetch_for_stream(peer, fits.then_some(id));
+                    self.fetch_for_stream(peer, fits.then_some((id, len)));
                 }
                 _ if satisfied || request.done == request.len || end.is_some() => {
                     stream.readers.pop_front();
@@ -133,23 +202,41 @@ impl Engine {
         }
     }
 
-    /// Fetches the oldest message into the oldest receive, or else onto the heap.
-    fn fetch_for_stream(&mut self, peer: PeerId, reader: Option<Key>) {
+    /// Fetches so many bytes of the oldest message into the oldest receive, or else a part onto the heap.
+    fn fetch_for_stream(&mut self, peer: PeerId, reader: Option<(Key, usize)>) {
         let stream = self.stream(peer);
-        let Some(message) = stream.messages.pop_front() else { return };
-        stream.fetching = true;
-        if reader.is_some() {
-            stream.readers.pop_front();
-        }
-        let id = reader.unwrap_or_else(|| self.request_for(peer, Data::heap(message.len())));
+        let Some(mut message) = stream.messages.pop_front() else { return };
+        stream.rest = message.split_off(reader.map_or(stream.next_part(), |(_, len)| len));
+        let is_part = stream.rest.is_some();
+        stream.taken = if is_part { stream.taken + message.len() } else { 0 };
+        let id = match reader {
+            Some((id, _)) => {
+                stream.readers.pop_front();
+                id
+            }
+            None => self.request_for(peer, Data::heap(message.len())),
+        };
+        self.stream(peer).fetching = Some(id);
+        self.requests[id].flags.set(Flags::PART, is_part);
         self.requests[id].rare().then = Then::Stream { keep: reader.is_none() };
         self.accept(id, message);
     }
 
     pub fn stream_fetched(&mut self, peer: PeerId, id: Key, keep: bool) {
         let request = &mut self.requests[id];
-        let Some(stream) = self.peers[peer.0].stream.as_deref_mut() else { return };
-        (stream.fetching, stream.gap) = (false, request.error.clone());
+        let stream = self.peers[peer.0].stream.as_deref_mut();
+        let Some(stream) = stream.filter(|stream| stream.fetching == Some(id)) else {
+            // Its stream was discarded, and the rest of its send can now be too.
+            if request.flags.contains(Flags::PART) && request.error.is_none() {
+                let send = request.remote;
+                self.send_end(peer, send, None);
+            }
+            return;
+        };
+        (stream.fetching, stream.gap) = (None, request.error.clone());
+        if let Some(rest) = stream.rest.take().filter(|_| stream.gap.is_none()) {
+            stream.messages.push_front(rest);
+        }
         if keep && stream.gap.is_none() {
             // SAFETY: the request filled its heap buffer, as it has no error.
             let body = Body::Here(unsafe { request.data.take_bytes() });
@@ -165,8 +252,8 @@ impl Engine {
         self.connect(peer);
         let stream = self.stream(peer);
         stream.gap.clone().map_or(Ok(()), Err)?;
-        match stream.messages.front_mut().filter(|_| !stream.fetching && stream.readers.is_empty())
-        {
+        let is_free = stream.fetching.is_none() && stream.readers.is_empty();
+        match stream.messages.front_mut().filter(|_| is_free) {
             Some(Message { body: Body::Here(bytes), .. }) => {
                 let mut bytes = std::mem::take(bytes);
                 bytes.drain(..std::mem::take(&mut stream.offset));
@@ -177,7 +264,7 @@ impl Engine {
                 self.fetch_for_stream(peer, None);
                 Ok(None)
             }
-            None if stream.fetching => Ok(None),
+            None if stream.fetching.is_some() => Ok(None),
             None if stream.ended => Err(ucs::error!(Closed, "the peer has ended its stream")),
             None => self.live(peer).map(|_| None),
         }

@@ -112,6 +112,8 @@ pub struct PullFields {
     pub len: u64,
     /// Whether the send must wait for an `End`.
     pub confirm: u8,
+    /// Whether the rest of the send stays on offer, for the next `Pull` to go on with.
+    pub is_part: u8,
     /// The kind of memory that the data goes to.
     pub memory: u8,
 }

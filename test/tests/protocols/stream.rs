@@ -14,6 +14,8 @@ use crate::setup::Setup;
 crate::cases! {
     whole_writes_meet_whole_reads: Protocols, Memory;
     reads_ignore_where_writes_end: Protocols, Memory;
+    a_long_write_is_read_in_parts: Protocols, Memory;
+    a_write_that_was_read_in_part_ends_with_the_reader: Others, Addressed;
     a_read_takes_whole_units:;
     bytes_can_be_taken_as_they_come: Protocols;
     a_cancelled_read_keeps_what_it_has:;
@@ -57,6 +59,42 @@ fn reads_ignore_where_writes_end(setup: &Setup) {
     }
     assert_same(&read, &written, "the stream");
     writes.iter().for_each(|write| pair.succeed(write));
+}
+
+/// Parts go into long reads and onto the heap, and end within the words of a packer that makes only whole ones.
+fn a_long_write_is_read_in_parts(setup: &Setup) {
+    let pair @ Pair { near, far, .. } = &Pair::new(setup);
+    let written = pattern(1, 1 << 20);
+    for layout in [Layout::Contiguous, Layout::List, Layout::Words] {
+        let (write, mut read) = (near.write_stream(near.holding(layout, &written)), Vec::new());
+        for len in [70_001, 5, 100_000, 300_003, LONG].into_iter().cycle() {
+            let receive = far.read_stream(far.room(len), 1, 1);
+            pair.succeed(&receive);
+            read.extend(receive.received());
+            if read.len() == written.len() {
+                break;
+            }
+        }
+        assert_same(&read, &written, format_args!("the stream from {layout:?} data"));
+        pair.succeed(&write);
+    }
+}
+
+/// The reader's endpoint goes between two parts, and while one is on its way.
+fn a_write_that_was_read_in_part_ends_with_the_reader(setup: &Setup) {
+    for is_between in [true, false] {
+        let pair @ Pair { near, far, .. } = &Pair::new(setup);
+        let write = near.write_stream(near.message(1, 2 * LONG));
+        pair.until("the stream is readable", || far.enter().is_readable(far.peer).then_some(()));
+        let entered = far.enter();
+        assert_eq!(entered.take_from_stream(far.peer), Ok(None));
+        if is_between {
+            pair.succeed(&far.read_stream(far.room(5), 5, 1));
+        }
+        entered.release(far.peer, false);
+        drop(entered);
+        pair.succeed(&write);
+    }
 }
 
 fn a_read_takes_whole_units(setup: &Setup) {

@@ -116,6 +116,8 @@ bitflags::bitflags! {
         const PASSIVE = 1 << 5;
         /// It is a flush or a close, which fails only if something before it was lost.
         const FLUSH = 1 << 6;
+        /// It moves one part of a send through the channel, and leaves the rest on offer.
+        const PART = 1 << 7;
     }
 }
 

@@ -11,7 +11,7 @@ use crate::data::Source;
 use crate::engine::peer::Link;
 use crate::engine::request::{Flags, Request, State};
 use crate::engine::{Engine, PeerId};
-use crate::wire::{Kind, Parts, PullFields, decode_memory, header, malformed};
+use crate::wire::{Class, Kind, Parts, PullFields, decode_memory, header, malformed};
 
 /// Fragments pushed to one peer before the round moves on.
 const BURST: usize = 16;
@@ -110,12 +110,13 @@ impl Engine {
         let request = &mut self.requests[id];
         (request.state, request.end) = (State::Receiving, request.len);
         // The sender must keep its buffer if we may read it, and must hear if our device fails.
-        if may_take_over || request.data.kind() != MemoryKind::Host {
+        let is_part = request.flags.contains(Flags::PART);
+        if !is_part && (may_take_over || request.data.kind() != MemoryKind::Host) {
             request.flags |= Flags::CONFIRM;
         }
         let confirm = request.flags.contains(Flags::CONFIRM).into();
         let (len, memory, remote) = (request.len as u64, request.data.kind() as u8, request.remote);
-        let fields = PullFields { id: id.to_bits(), len, confirm, memory };
+        let fields = PullFields { id: id.to_bits(), len, confirm, is_part: is_part.into(), memory };
         if let Some(link) = self.peers[peer.0].link.as_deref_mut().filter(|_| may_take_over) {
             link.forget_finished_pulls(&self.requests);
             link.pulls.push_back(id);
@@ -127,15 +128,20 @@ impl Engine {
         let fields: PullFields = parts.body.read()?;
         let (id, request) = self.named_by(peer, parts.word).ok_or_else(malformed)?;
         let ready = matches!(request.state, State::Offered(_)) && request.data.ready().is_ready();
-        if !ready || fields.len > request.len as u64 {
+        let lengths = u64::from(fields.is_part != 0)..=(request.len - request.done) as u64;
+        if !ready || !lengths.contains(&{ fields.len }) {
             return Err(malformed());
+        }
+        match fields.is_part {
+            0 => request.flags.remove(Flags::PART),
+            _ => request.divide(),
         }
         let to = (fields.id, decode_memory(fields.memory)?);
         self.push(peer, id, to, fields.len as usize, fields.confirm != 0);
         Ok(())
     }
 
-    /// Starts to push `len` bytes of the request `id` to the peer's request `remote`, which has memory `to`.
+    /// Starts to push the next `len` bytes of the request `id` to the peer's request `remote`, which has memory `to`.
     pub fn push(
         &mut self,
         peer: PeerId,
@@ -145,7 +151,8 @@ impl Engine {
         confirmed: bool,
     ) {
         let request = &mut self.requests[id];
-        (request.state, request.remote, request.end) = (State::Pushing { confirmed }, remote, len);
+        (request.state, request.remote) = (State::Pushing { confirmed }, remote);
+        request.end = request.done + len;
         let protocol = if [request.data.kind(), to] == [MemoryKind::Host; 2] {
             Protocol::Pipelined
         } else {
@@ -187,6 +194,9 @@ impl Engine {
                     fragments += 1;
                     link.pushes.remove(index);
                     match ended {
+                        Ok(_) if request.flags.contains(Flags::PART) => {
+                            request.state = State::Offered(Class::Stream);
+                        }
                         Ok(_) if confirmed => request.state = State::Asked,
                         ended => self.finish_with(id, ended.map(drop)),
                     }

@@ -41,6 +41,12 @@ pub enum Offered {
 }
 
 impl Offer {
+    /// What is kept of an eager message whose `len` bytes were not, to fail the receive that it matches.
+    pub fn lost(len: usize, cause: Error) -> Body {
+        let data = Offered::Failed(cause);
+        Body::Offered(Box::new(Self { id: 0, len, memory: MemoryKind::Host, data }))
+    }
+
     fn read(mut parts: Parts) -> Result<Self> {
         let fields: OfferFields = parts.body.read()?;
         let rest = parts.body.to_vec();
@@ -143,6 +149,7 @@ impl Engine {
         };
         let (len, remote, to, whole) =
             (request.len, request.remote, request.data.kind(), request.data.whole());
+        let is_part = request.flags.contains(Flags::PART);
         // Without its link the request is about to fail with its peer.
         let Some(link) = self.peers[peer.0].link.as_deref_mut() else { return true };
         let Some(offer) = &request.rare().offer else { return true };
@@ -162,8 +169,8 @@ impl Engine {
                 self.control(peer, header(Kind::Await, 0, 0, remote), id.to_bits().as_bytes());
             }
             (Ok(()), Offered::Ready(key)) => {
-                let mover =
-                    key.as_ref().and_then(|&(mover, _)| link.usable_mover(mover, whole?.kind));
+                let key = key.as_ref().filter(|_| !is_part);
+                let mover = key.and_then(|&(mover, _)| link.usable_mover(mover, whole?.kind));
                 let is_immediate =
                     mover.is_some_and(|it| it.capabilities.contains(Capabilities::IMMEDIATE));
                 let chosen = |loaded| link.paths.table(Case { loaded, ..case }).at(len);
