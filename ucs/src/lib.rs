@@ -11,5 +11,5 @@ pub mod settings;
 pub mod slab;
 
 pub use error::{Error, ErrorKind, OsContext, Result};
-pub use memory::{MemoryKind, Span};
+pub use memory::{MemoryKind, Span, make_room};
 pub use settings::Settings;

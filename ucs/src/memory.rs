@@ -6,6 +6,8 @@ use std::ptr;
 
 use zerocopy::FromBytes;
 
+use crate::{Result, error};
+
 /// Where a buffer's bytes live. The numbers are part of the wire format.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum MemoryKind {
@@ -147,6 +149,15 @@ impl Span {
         unsafe { self.append_to(&mut vector) };
         vector
     }
+}
+
+/// Makes room for `more` bytes of a message. Its sender chose that number, so a refusal is an error.
+#[inline]
+pub fn make_room(bytes: &mut Vec<u8>, more: usize) -> Result<()> {
+    bytes.try_reserve(more).or_else(|_| bytes.try_reserve_exact(more)).map_err(|_| {
+        let len = bytes.len().saturating_add(more);
+        error!(OutOfResources, "no memory for a message of {len} bytes")
+    })
 }
 
 impl From<&[u8]> for Span {

@@ -60,15 +60,16 @@ impl Loans {
 
 /// Moves `bytes` to a multiple of `alignment` if they are not at one, and gives their offset.
 #[inline(always)]
-fn align(bytes: Vec<u8>, alignment: usize) -> (Vec<u8>, usize) {
+fn align(bytes: Vec<u8>, alignment: usize) -> Result<(Vec<u8>, usize)> {
     if bytes.as_ptr().addr() & (alignment - 1) == 0 {
-        return (bytes, 0);
+        return Ok((bytes, 0));
     }
-    let mut aligned = Vec::<u8>::with_capacity(bytes.len() + alignment);
+    let mut aligned = Vec::new();
+    ucs::make_room(&mut aligned, bytes.len() + alignment)?;
     let offset = aligned.as_ptr().addr().wrapping_neg() & (alignment - 1);
     aligned.resize(offset, 0);
     aligned.extend_from_slice(&bytes);
-    (aligned, offset)
+    Ok((aligned, offset))
 }
 
 /// A handler in the shape of the new interface, less its argument.
@@ -92,7 +93,10 @@ fn deliver(worker: &Worker, message: ActiveMessage, persistent: bool, receiver: 
     let (len, loan, flag) = match message.payload {
         Payload::Offered(offer) => (offer.len(), Loan::Offered(offer), UCP_AM_RECV_ATTR_FLAG_RNDV),
         Payload::Here(bytes) => {
-            let (len, (mut bytes, offset)) = (bytes.len(), align(bytes, worker.alignment));
+            let len = bytes.len();
+            let Ok((mut bytes, offset)) = align(bytes, worker.alignment).map_err(report) else {
+                return;
+            };
             if !persistent {
                 receiver(&message.header, bytes[offset..].as_mut_ptr().cast(), len, &param);
                 return;

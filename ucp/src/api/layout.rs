@@ -175,6 +175,7 @@ impl Pack for Pieces {
 
     unsafe fn unpack(&mut self, _: usize, from: Span) -> Result<()> {
         self.piece.clear();
+        ucs::make_room(&mut self.piece, from.len)?;
         // SAFETY: the caller vouches for `from`.
         unsafe { from.append_to(&mut self.piece) };
         self.step()

@@ -4,8 +4,6 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use ucs::error;
-
 use super::next::{Next, Origin};
 use super::operation::{Action, Operation, Report};
 use super::{Endpoint, Request, Sink, Source};
@@ -105,8 +103,7 @@ impl Message {
     /// Starts to receive the data into a new vector, of whatever length the sender chose.
     pub fn into_vec(self) -> Request<Vec<u8>> {
         let (mut bytes, len) = (Vec::new(), self.probed.len);
-        if bytes.try_reserve_exact(len).is_err() {
-            let error = error!(OutOfResources, "no memory for a message of {len} bytes");
+        if let Err(error) = ucs::make_room(&mut bytes, len) {
             return Request::over(bytes, Err(error));
         }
         bytes.resize(len, 0);

@@ -16,7 +16,7 @@ pub use gate::Gate;
 pub use shape::Pack;
 pub(crate) use shape::Shape;
 use staged::Stage;
-use ucs::{Error, MemoryKind, Result, Span, error};
+use ucs::{Error, MemoryKind, Result, Span, error, make_room};
 use uct::{Device, Pending};
 
 /// A run of a scattered buffer shorter than this is gathered with its neighbours.
@@ -140,10 +140,8 @@ impl Data {
     /// Room for `len` bytes on the heap, to be filled and then [taken](Data::take_bytes).
     pub(crate) fn heap(len: usize) -> Self {
         let mut bytes = Vec::new();
-        let room = bytes.try_reserve_exact(len);
+        let room = make_room(&mut bytes, len);
         let span = Span::new(bytes.as_mut_ptr(), len);
-        let room =
-            room.map_err(|_| error!(OutOfResources, "no memory for a message of {len} bytes"));
         Self::shaped(span, room.map(|()| Shape::Heap(bytes))).with_kind(MemoryKind::Host)
     }
 
@@ -434,6 +432,9 @@ impl Extra {
                 Poll::Ready(Err(_)) => {}
                 Poll::Ready(Ok(())) if may_unpack && self.backlog.is_empty() => {
                     self.store(span, from)
+                }
+                _ if let Err(error) = make_room(&mut self.backlog, from.len) => {
+                    (self.backlog, self.fault) = (Vec::new(), Some(error));
                 }
                 Poll::Ready(Ok(())) if may_unpack => {
                     let mut backlog = std::mem::take(&mut self.backlog);

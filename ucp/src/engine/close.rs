@@ -11,11 +11,11 @@ use ucs::{Error, ErrorKind, Result, error, log};
 use uct::Channel;
 
 use super::credit::OVERHEAD;
-use super::inbox::{Body, Inflow, Labelled, Message};
+use super::inbox::{Inflow, Labelled, Message};
 use super::peer::{Link, Peer};
 use super::request::{Flags, Request, State};
 use super::{Engine, PeerId, Timer};
-use crate::proto::rendezvous::{Offer, Offered};
+use crate::proto::rendezvous::Offer;
 use crate::wire::{Class, Kind, Parts, header};
 
 /// A plain acknowledgement is no news on a descriptor, so a draining channel is asked this often.
@@ -155,8 +155,8 @@ impl Engine {
         let cost = std::mem::take(&mut message.cost) as usize;
         self.pool.release(cost);
         if *class == Class::Tag {
-            let (len, memory) = (cost - OVERHEAD - prefix.len(), Default::default());
-            let body = Body::Offered(Box::new(Offer { id: 0, len, memory, data: Offered::Later }));
+            let cause = error!(PeerLost, "the message was cut off");
+            let body = Offer::lost(cost - OVERHEAD - prefix.len(), cause);
             self.arrivals += 1;
             self.tag_arrived(*word, Message { body, ..*message });
         }

@@ -2,9 +2,10 @@
 //! soon as that has left. The receiver may have to keep it, so it takes credit.
 
 use ucs::slab::Key;
-use ucs::{MemoryKind, Result, Settings, Span, error, log};
+use ucs::{MemoryKind, Result, Settings, Span, error, log, make_room};
 use uct::Sent;
 
+use super::rendezvous::Offer;
 use super::select::{Case, Lanes, Line, Protocol};
 use crate::engine::credit::{OVERHEAD, Shortage};
 use crate::engine::inbox::{Body, Inflow, Labelled, Message};
@@ -49,6 +50,32 @@ pub(super) fn line(
 #[inline(always)]
 fn cost(class: Class, len: usize) -> usize {
     if class.needs_credit() { len + OVERHEAD } else { 0 }
+}
+
+impl Body {
+    /// Room to keep an eager message in, or if there is none, what fails its receive.
+    fn with_room(len: usize) -> Self {
+        let mut bytes = Vec::new();
+        match make_room(&mut bytes, len) {
+            Ok(()) => Self::Here(bytes),
+            Err(error) => Offer::lost(len, error),
+        }
+    }
+
+    /// # Safety
+    /// `data` is readable.
+    #[inline(always)]
+    pub(crate) unsafe fn copy_of(data: Span) -> Self {
+        let mut body = match data.len {
+            ..=INLINE => Self::Here(Vec::with_capacity(data.len)),
+            len => Self::with_room(len),
+        };
+        if let Self::Here(bytes) = &mut body {
+            // SAFETY: passed on to the caller.
+            unsafe { data.append_to(bytes) };
+        }
+        body
+    }
 }
 
 impl Link {
@@ -224,19 +251,16 @@ impl Engine {
             }
             Class::Active if parts.more == 0 => {
                 self.link(peer).ok_or_else(malformed)?.window.hold(cost);
-                let message = Message {
-                    peer,
-                    epoch,
-                    cost: cost as u32,
-                    body: Body::Here(parts.body.to_vec()),
-                };
+                // SAFETY: a frame's payload is readable while it is handled.
+                let body = unsafe { Body::copy_of(first) };
+                let message = Message { peer, epoch, cost: cost as u32, body };
                 self.arrivals += 1;
                 self.active_arrived(parts.word, parts.prefix.to_vec(), message);
                 return Ok(());
             }
             _ => {
                 self.link(peer).ok_or_else(malformed)?.window.hold(cost);
-                let body = Body::Here(Vec::with_capacity(len));
+                let body = Body::with_room(len);
                 let message = Message { peer, epoch, cost: cost as u32, body };
                 Inflow::Kept(Box::new(Labelled {
                     class,
@@ -272,6 +296,8 @@ impl Engine {
         match &mut inflow {
             Inflow::Nowhere => {}
             Inflow::Into(id) => self.fill(peer, *id, piece, more),
+            // There was no memory for it.
+            Inflow::Kept(labelled) if matches!(labelled.message.body, Body::Offered(_)) => {}
             Inflow::Kept(labelled) => {
                 let Body::Here(bytes) = &mut labelled.message.body else { return Err(malformed()) };
                 let room = Span::new(

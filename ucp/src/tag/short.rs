@@ -97,7 +97,7 @@ impl Engine {
         let Some(receive) = self.posted.take_match(envelope(tag, source)) else {
             link.window.hold(cost);
             // SAFETY: a frame's payload is readable while it is handled.
-            let body = Body::Here(unsafe { data.to_vec() });
+            let body = unsafe { Body::copy_of(data) };
             let message = Message { peer: id, epoch: link.epoch, cost: cost as u32, body };
             self.unexpected.push(envelope(tag, source), message);
             self.arrivals += 1;
