@@ -54,11 +54,10 @@ impl Engine {
 
     /// Fails the receives that a child has posted, since they name no peer that could fail them.
     pub fn fail_posted(&mut self) {
+        let Err(inherited) = self.context.check_fork() else { return };
         for id in self.posted_requests() {
-            if let State::Posted(ticket) = self.requests[id].state {
-                self.posted.cancel(ticket);
-                self.finish_with(id, self.context.check_fork());
-            }
+            self.requests[id].fail(inherited.clone());
+            self.cancel(id);
         }
     }
 }
