@@ -18,7 +18,7 @@ use uct::{Control, Reach};
 use zerocopy::IntoBytes;
 
 use super::handshake::{Admission, Challenge, GREETING, Hello, Profile, Verdict};
-use super::{Stage, check_room, local_socket};
+use super::{Stage, check_room, local};
 use crate::address::Address;
 use crate::engine::{Engine, PeerId, Timer};
 
@@ -83,7 +83,7 @@ impl Engine {
             [None].into_iter().chain(self.settings().socket_directory.as_deref().map(Some));
         let local = directories.filter(|_| same_host && me.local && address.local);
         let mut routes: Vec<_> =
-            local.filter_map(|directory| local_socket(address.id, directory).ok()).collect();
+            local.filter_map(|directory| local::socket(address, directory).ok()).collect();
         let has_loopback = address.sockets.iter().any(|socket| socket.ip().is_loopback());
         let reachable =
             |socket: &&SocketAddr| socket.ip().is_loopback() == (same_network && has_loopback);

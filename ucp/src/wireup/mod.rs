@@ -6,6 +6,7 @@ mod accept;
 mod dial;
 pub mod handshake;
 mod listener;
+mod local;
 
 use std::collections::VecDeque;
 use std::io::ErrorKind::{BrokenPipe, ConnectionReset, Interrupted, WouldBlock};
@@ -121,14 +122,6 @@ fn parse<T: FromBytes>(message: &[u8]) -> T {
     T::read_from_bytes(message).expect("the stage gave the message's length")
 }
 
-/// Where the worker `id` listens for its own host: an abstract name, or a file in `directory`.
-fn local_socket(id: u64, directory: Option<&Path>) -> Result<SockAddr> {
-    let path = directory.map_or(format!("\0ucr-{id:016x}").into(), |directory| {
-        directory.join(format!("ucr-{id:016x}"))
-    });
-    SockAddr::unix(&path).os(format_args!("use {} as a socket (UCR_SOCKET_DIR)", path.display()))
-}
-
 /// Fails unless there are descriptors and memory for one more connection. It is asked before the
 /// handshake ends, since from then on the other side may report sends as complete.
 fn check_room() -> Result<()> {
@@ -145,10 +138,11 @@ impl Wiring {
         let address = Address { id, secret, kernel, network, local, sockets: Vec::new() };
         let mut wiring = Self { spare: Some(Event::new()?), ..Self::closed(address) };
         if local {
-            wiring.listen(&local_socket(id, None)?, None, poller)?;
+            wiring.listen(&local::socket(&wiring.address, None)?, None, poller)?;
         }
         if let Some(directory) = context.settings.socket_directory.as_deref().filter(|_| local) {
-            let file = local_socket(id, Some(directory))?;
+            local::remove_stale(directory, kernel);
+            let file = local::socket(&wiring.address, Some(directory))?;
             wiring.listen(&file, None, poller).map_err(|error| {
                 error.context(format_args!("UCR_SOCKET_DIR={}", directory.display()))
             })?;
