@@ -1,6 +1,7 @@
 //! Buffers of every kind and layout. Their data starts poisoned, and lies between guard bytes that
 //! every read checks.
 
+use std::borrow::Cow;
 use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
@@ -18,6 +19,13 @@ pub const POISON: u8 = 0xa5;
 const GUARD: u8 = 0x5a;
 /// The guard bytes at each end. It is odd, so that data is not aligned.
 const MARGIN: usize = 67;
+/// The guard bytes after each run.
+const GAP: usize = 3;
+pub(crate) const PAGE: usize = 4096;
+
+pub(crate) fn is_poison(bytes: &[u8]) -> bool {
+    bytes.chunks(PAGE).all(|page| page == &[POISON; PAGE][..page.len()])
+}
 
 thread_local! {
     /// Whether a test has called the library from this thread, which is then not the library's own.
@@ -80,6 +88,18 @@ impl Memory {
         bytes
     }
 
+    /// All its bytes, in place if they are the host's.
+    ///
+    /// # Safety
+    /// Nothing writes them meanwhile.
+    pub unsafe fn view(&self) -> Cow<'_, [u8]> {
+        match self.device {
+            // SAFETY: the holder keeps the memory valid, and the caller keeps it still.
+            None => unsafe { std::slice::from_raw_parts(self.span.address, self.span.len) }.into(),
+            Some(_) => self.read(0..self.span.len).into(),
+        }
+    }
+
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         self.copy(bytes.into(), self.span.skip(offset).take(bytes.len()));
     }
@@ -129,51 +149,67 @@ struct Packing {
 impl Buffer {
     /// A buffer that holds `bytes`.
     pub fn new(context: &Context, kind: MemoryKind, layout: Layout, bytes: &[u8]) -> Self {
+        Self::starting_with(context, kind, layout, bytes, bytes.len())
+    }
+
+    /// A buffer that holds `len` bytes of [`POISON`].
+    pub fn room(context: &Context, kind: MemoryKind, layout: Layout, len: usize) -> Self {
+        Self::starting_with(context, kind, layout, &[], len)
+    }
+
+    fn starting_with(
+        context: &Context,
+        kind: MemoryKind,
+        layout: Layout,
+        mut bytes: &[u8],
+        len: usize,
+    ) -> Self {
         let is_packed = matches!(layout, Layout::Packed | Layout::Failing(_) | Layout::Words);
         let kind = if is_packed { MemoryKind::Host } else { kind };
-        let (lengths, gap) = (layout.lengths(bytes.len()), 3);
-        let size = bytes.len() + (lengths.len() - 1) * gap + 2 * MARGIN;
+        let lengths = layout.lengths(len);
+        let size = len + (lengths.len() - 1) * GAP + 2 * MARGIN;
         let mut start = MARGIN;
         let place = |len| {
             let run = start..start + len;
-            start = run.end + gap;
+            start = run.end + GAP;
             if layout == Layout::List { size - run.end..size - run.start } else { run }
         };
-        let runs = lengths.into_iter().map(place).collect();
+        let runs: Vec<_> = lengths.into_iter().map(place).collect();
+        let mut image = vec![POISON; size];
+        guards(&runs, size).for_each(|guard| image[guard].fill(GUARD));
+        for run in &runs {
+            let part = bytes.split_off(..run.len().min(bytes.len())).unwrap();
+            image[run.start..][..part.len()].copy_from_slice(part);
+        }
         let allocation: Box<dyn Allocation> = if kind == MemoryKind::Host {
-            let mut heap = vec![0; size];
-            Box::new(Heap(Span::new(heap.as_mut_ptr(), size), heap))
+            Box::new(Heap(Span::new(image.as_mut_ptr(), size), image))
         } else {
-            context.device().unwrap().allocate(kind, size).unwrap()
+            let allocation = context.device().unwrap().allocate(kind, size).unwrap();
+            Memory::new(context, kind, allocation.span()).write(0, &image);
+            allocation
         };
         let memory = Arc::new(Memory::new(context, kind, allocation.span().take(size)));
-        let buffer =
-            Self { memory, layout, runs, packing: Arc::default(), _allocation: allocation };
-        buffer.memory.write(0, &buffer.image_of(bytes));
-        buffer
+        Self { memory, layout, runs, packing: Arc::default(), _allocation: allocation }
     }
 
     /// Its data, after a check of its guard bytes.
     #[track_caller]
     pub fn read(&self) -> Vec<u8> {
-        let image = self.image();
-        let runs: Vec<_> = self.runs.iter().map(|run| &image[run.clone()]).collect();
-        let bytes = runs.concat();
-        assert_same(&image, &self.image_of(&bytes), "the guard bytes");
-        bytes
+        self.runs_in(&self.memory.read(0..self.memory.span.len)).concat()
     }
 
-    /// All its memory, guard bytes included.
-    pub(crate) fn image(&self) -> Vec<u8> {
-        self.memory.read(0..self.memory.span.len)
-    }
-
-    fn image_of(&self, mut bytes: &[u8]) -> Vec<u8> {
-        let mut image = vec![GUARD; self.memory.span.len];
-        for run in &self.runs {
-            image[run.clone()].copy_from_slice(bytes.split_off(..run.len()).unwrap());
+    /// Its data in an `image` of its memory, after a check of the guard bytes there.
+    #[track_caller]
+    pub(crate) fn runs_in<'a>(&self, image: &'a [u8]) -> Vec<&'a [u8]> {
+        for guard in guards(&self.runs, image.len()) {
+            let wanted = &[GUARD; MARGIN][..guard.len()];
+            assert_same(
+                &image[guard.clone()],
+                wanted,
+                format_args!("the guard bytes at {guard:?}"),
+            );
         }
-        image
+        self.runs.iter().map(|run| &image[run.clone()]).collect()
     }
 
     fn span(&self, run: &Range<usize>) -> Span {
@@ -216,6 +252,11 @@ impl Buffer {
         let undropped = (alive != 0).then(|| format!("{alive} packers outlive their operation"));
         self.packing.misuse.get().cloned().or(undropped)
     }
+}
+
+/// All that lies between and around `runs`, in memory of `size` bytes.
+fn guards(runs: &[Range<usize>], size: usize) -> impl Iterator<Item = Range<usize>> {
+    runs.iter().map(|run| run.end..run.end + GAP).chain([0..MARGIN, size - MARGIN..size])
 }
 
 struct Packer {

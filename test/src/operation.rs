@@ -10,8 +10,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 use ucp::ErrorKind;
 use ucp::raw::{Completion, Data, Outcome, RequestId, Started};
 
-use crate::buffer::IS_APPLICATION;
-use crate::{Buffer, assert_same};
+use crate::Buffer;
+use crate::buffer::{IS_APPLICATION, PAGE, is_poison};
 
 /// What an operation does with memory.
 pub enum Access {
@@ -27,7 +27,8 @@ struct Slot {
 
 struct End {
     outcome: Outcome,
-    image: Vec<u8>,
+    /// The pages of the buffer that it wrote, but for those that were all poison.
+    pages: Vec<Option<Vec<u8>>>,
     /// The rule that the library broke. It is raised by the test, not inside the library.
     misuse: Option<String>,
 }
@@ -38,18 +39,22 @@ static NUMBER: AtomicUsize = AtomicUsize::new(0);
 
 impl Slot {
     fn finish(&self, outcome: Outcome) {
-        let mut image = Vec::new();
+        let mut pages = Vec::new();
         match &self.access {
             Access::None => {}
             Access::Reads(buffer) => buffer.memory.write(0, &vec![0xee; buffer.memory.span.len]),
-            Access::Writes(buffer) => image = buffer.image(),
+            Access::Writes(buffer) => {
+                // SAFETY: an operation that is over leaves its buffer alone.
+                let image = unsafe { buffer.memory.view() };
+                pages.extend(image.chunks(PAGE).map(|it| (!is_poison(it)).then(|| it.to_vec())));
+            }
         }
         let misuse = match &self.access {
             _ if !IS_APPLICATION.get() => Some("it completed on the library's thread".into()),
             Access::None => None,
             Access::Reads(buffer) | Access::Writes(buffer) => buffer.misuse(),
         };
-        let end = End { outcome, image, misuse };
+        let end = End { outcome, pages, misuse };
         assert!(self.end.set(end).is_ok(), "an operation was done and also completed");
     }
 }
@@ -118,20 +123,37 @@ impl Operation {
         self.outcome().result.as_ref().err().map(|error| error.kind())
     }
 
+    /// At most `len` bytes of the buffer that it wrote, which has not changed since it ended, and is poison
+    /// beyond them.
+    #[track_caller]
+    fn first_bytes(&self, len: usize) -> Vec<u8> {
+        let Access::Writes(buffer) = &self.slot.access else { panic!("it writes no buffer") };
+        // SAFETY: an operation that is over leaves its buffer alone.
+        let (pages, image) = (&self.end().pages, unsafe { buffer.memory.view() });
+        for (index, (now, then)) in image.chunks(PAGE).zip(pages).enumerate() {
+            let is_same = then.as_ref().map_or_else(|| is_poison(now), |then| now == then);
+            assert!(is_same, "page {index} of a buffer changed after its completion");
+        }
+        let mut bytes = Vec::new();
+        for run in buffer.runs_in(&image) {
+            let (wanted, rest) = run.split_at(run.len().min(len - bytes.len()));
+            assert!(is_poison(rest), "a buffer was written beyond its message of {len} bytes");
+            bytes.extend_from_slice(wanted);
+        }
+        bytes
+    }
+
     /// All the data of the buffer that it wrote, which has not changed since it ended.
     #[track_caller]
     pub fn bytes(&self) -> Vec<u8> {
-        let Access::Writes(buffer) = &self.slot.access else { panic!("it writes no buffer") };
-        assert_same(&buffer.image(), &self.end().image, "a buffer after its completion");
-        buffer.read()
+        self.first_bytes(usize::MAX)
     }
 
     /// The bytes that a receive says it delivered. The rest of its buffer is untouched.
     #[track_caller]
     pub fn received(&self) -> Vec<u8> {
-        let mut bytes = self.bytes();
-        let rest = bytes.split_off(self.outcome().len);
-        assert_same(&rest, &vec![crate::POISON; rest.len()], "the buffer beyond the message");
+        let bytes = self.first_bytes(self.outcome().len);
+        assert_eq!(bytes.len(), self.outcome().len, "it claims more than its buffer holds");
         bytes
     }
 

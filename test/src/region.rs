@@ -73,6 +73,17 @@ impl Region {
         self.buffer.as_ref().map_or_else(|| self.part(0, self.memory.span.len), Buffer::read)
     }
 
+    /// Shows `check` all its bytes, with no copy of host memory, after a check of any guard bytes.
+    ///
+    /// # Safety
+    /// No peer writes them meanwhile.
+    #[track_caller]
+    pub unsafe fn inspect(&self, check: impl FnOnce(&[u8])) {
+        // SAFETY: passed on to the caller.
+        let image = unsafe { self.buffer.as_ref().map_or(&self.memory, |it| &it.memory).view() };
+        check(self.buffer.as_ref().map_or(&image, |buffer| buffer.runs_in(&image)[0]));
+    }
+
     /// Some of its bytes.
     pub fn part(&self, offset: usize, len: usize) -> Vec<u8> {
         self.memory.read(offset..offset + len)

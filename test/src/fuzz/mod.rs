@@ -11,7 +11,7 @@ pub use handshake::handshake;
 use ucp::raw::{Atomic, AtomicOp, Remote, Width};
 use ucp::{Address, Context, MemoryKind, Reach, RemoteKey, Rights, Settings, Worker};
 
-use crate::{Buffer, Endpoint, Layout, POISON, Region};
+use crate::{Buffer, Endpoint, Layout, Region};
 
 /// Every target, by the name that `cargo fuzz` knows.
 pub const TARGETS: [(&str, Target); 5] = [
@@ -58,7 +58,7 @@ fn worker() -> Worker {
 }
 
 fn room(worker: &Worker, layout: Layout, len: usize) -> Buffer {
-    Buffer::new(worker.context(), MemoryKind::Host, layout, &vec![POISON; len])
+    Buffer::room(worker.context(), MemoryKind::Host, layout, len)
 }
 
 fn atomic(op: AtomicOp) -> Atomic {

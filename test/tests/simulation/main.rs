@@ -97,6 +97,11 @@ fn a_seed_decides_the_run() -> Result<(), Failed> {
 }
 
 fn main() -> ExitCode {
+    // Each seed would otherwise give its memory back, and have the kernel clear it again for the next.
+    for (limit, bytes) in [(libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TRIM_THRESHOLD, 1 << 30)] {
+        // SAFETY: the call has no precondition.
+        unsafe { libc::mallopt(limit, bytes) };
+    }
     let trials = if let Ok(seed) = std::env::var("UCR_TEST_SEED") {
         let number = |text: &str| text.trim().parse().expect("UCR_TEST_SEED is N or FIRST..END");
         match seed.split_once("..") {

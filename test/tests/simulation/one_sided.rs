@@ -121,11 +121,19 @@ impl Window {
     /// The first `count` puts must be in memory, wherever no later one may have replaced them.
     fn confirm(&mut self, count: usize, by: &str) {
         if count > self.confirmed {
-            let mut memory = self.region.read();
-            for put in &self.puts[count..] {
-                memory[put.clone()].copy_from_slice(&self.image[put.clone()]);
-            }
-            assert_same(&memory, &self.image, format_args!("{:?} after {by}", self.route));
+            let mut later = self.puts[count..].to_vec();
+            later.sort_by_key(|put| put.start);
+            let check = |memory: &[u8]| {
+                let mut from = 0;
+                for put in later.into_iter().chain(std::iter::once(LEN..LEN)) {
+                    let part = from..put.start.max(from);
+                    let what = format_args!("{part:?} of {:?} after {by}", self.route);
+                    assert_same(&memory[part.clone()], &self.image[part.clone()], what);
+                    from = from.max(put.end);
+                }
+            };
+            // SAFETY: peers write only while this thread progresses them.
+            unsafe { self.region.inspect(check) };
             self.confirmed = count;
         }
     }

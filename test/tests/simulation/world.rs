@@ -5,9 +5,9 @@
 
 use std::ops::Index;
 
-use ucp::{ErrorKind, MemoryKind};
+use ucp::{Context, ErrorKind, MemoryKind};
 use ucr_test::memory::{Options, Wire};
-use ucr_test::{Buffer, Endpoint, Layout, Operation, POISON, Random};
+use ucr_test::{Buffer, Endpoint, Layout, Operation, Random};
 
 pub const WORKERS: usize = 3;
 /// The longest data, which is a few frames of the widest wire.
@@ -155,15 +155,21 @@ impl World {
         self.endpoints.iter().find(|(its, _)| *its == route).unwrap().1.clone()
     }
 
-    /// A buffer of any layout.
-    pub fn holding(&mut self, bytes: &[u8]) -> Buffer {
+    /// Any layout for a buffer of `len` bytes, and a context to make it in.
+    fn layout(&mut self, len: usize) -> (Layout, &Context) {
         let layout = Layout::ALL[self.random.up_to(7).saturating_sub(4)];
-        self.note(format!("  {} bytes, {layout:?}", bytes.len()));
-        Buffer::new(self.endpoints[0].1.worker.context(), MemoryKind::Host, layout, bytes)
+        self.note(format!("  {len} bytes, {layout:?}"));
+        (layout, self.endpoints[0].1.worker.context())
+    }
+
+    pub fn holding(&mut self, bytes: &[u8]) -> Buffer {
+        let (layout, context) = self.layout(bytes.len());
+        Buffer::new(context, MemoryKind::Host, layout, bytes)
     }
 
     pub fn room(&mut self, len: usize) -> Buffer {
-        self.holding(&vec![POISON; len])
+        let (layout, context) = self.layout(len);
+        Buffer::room(context, MemoryKind::Host, layout, len)
     }
 
     pub fn record(&mut self, route: Route, what: String, operation: Operation) -> Id {
