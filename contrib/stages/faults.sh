@@ -8,7 +8,12 @@ prepare build cargo test "${workspace[@]}" --no-run
 
 # Without it, the cases that need a second host are skipped.
 require iproute2 || true
-check_cargo cases cargo test "${workspace[@]}" --test faults
+check_cargo cases cargo test "${workspace[@]}" --test faults -- --skip faults/gpu/
+
+on_stand_in() {
+    LD_LIBRARY_PATH=$(test/fake-cuda/build checked)${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} "$@"
+}
+check_cargo gpu on_stand_in cargo test "${workspace[@]}" --test faults faults/gpu/
 
 # under_valgrind OPTION FILTER: those tests of the safe interface.
 under_valgrind() {

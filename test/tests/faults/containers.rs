@@ -1,5 +1,8 @@
 //! Peers on one host that are walled off from each other.
 
+use std::collections::BTreeSet;
+use std::time::Duration;
+
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use ucp::MemoryKind::Host;
@@ -11,6 +14,7 @@ use crate::rig::*;
 
 crate::cases! {
     containers_that_share_a_directory_use_shared_memory: ALL;
+    the_sockets_of_killed_processes_are_removed_and_no_other_file: SHM;
     long_messages_flow_where_reading_a_process_is_denied: ALL;
 }
 
@@ -57,6 +61,27 @@ fn containers_that_share_a_directory_use_shared_memory(transport: &'static str) 
     containers.iter().for_each(|it| it.line.say(b""));
     containers.into_iter().for_each(Process::join);
     std::fs::remove_dir(&directory).unwrap();
+}
+
+fn the_sockets_of_killed_processes_are_removed_and_no_other_file(transport: &'static str) {
+    let directory = std::env::temp_dir().join(format!("ucr-stale-{}", std::process::id()));
+    std::fs::create_dir(&directory).unwrap();
+    let make = || worker_with(transport, &[("UCR_SOCKET_DIR", directory.to_str().unwrap())]);
+    let files = || BTreeSet::from_iter(directory.read_dir().unwrap().map(|it| it.unwrap().path()));
+    let me = make();
+    let (stopped, _) = peer_with(&me, make, |_, _| std::thread::park());
+    stopped.stop();
+    // Something that is no socket under a worker's name, and a socket of another host's.
+    std::fs::write(files().first().unwrap().with_extension("log"), "").unwrap();
+    std::os::unix::net::UnixListener::bind(directory.join("ucr-00000000-0000000000000001"))
+        .unwrap();
+    let kept = files();
+    (0..3).for_each(|_| peer_with(&me, make, |_, _| std::thread::park()).0.kill());
+    assert!(files().len() > kept.len());
+    std::thread::sleep(Duration::from_millis(1100));
+    drop(make());
+    assert_eq!(files(), kept);
+    std::fs::remove_dir_all(&directory).unwrap();
 }
 
 /// The refusal is the one that a container's seccomp profile gives.

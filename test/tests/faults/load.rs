@@ -7,6 +7,7 @@ use nix::unistd::Pid;
 use ucp::{Address, Endpoint, Tags, Worker};
 use ucr_test::assert_same;
 
+use crate::heap;
 use crate::process::{Line, Process, Usage};
 use crate::rig::*;
 
@@ -14,6 +15,7 @@ crate::cases! {
     a_flood_of_tiny_messages_levels_off_at_the_credit: BOTH;
     a_flood_of_medium_messages_levels_off_at_the_credit: BOTH;
     sixty_four_floods_stay_within_the_bound: BOTH;
+    short_reads_of_a_long_write_keep_little_of_it: BOTH;
     thirty_two_ranks_on_two_cores_finish_an_all_to_all: BOTH;
 }
 
@@ -127,6 +129,19 @@ fn a_flood_of_medium_messages_levels_off_at_the_credit(transport: &'static str) 
 
 fn sixty_four_floods_stay_within_the_bound(transport: &'static str) {
     flood(transport, 64, 2000);
+}
+
+fn short_reads_of_a_long_write_keep_little_of_it(transport: &'static str) {
+    let (me, data) = (worker(transport), pattern(1, 10 * LONG));
+    let (process, address) =
+        peer_with(&me, || worker(transport), |parent, _| parent.write(&data).wait().unwrap());
+    let (peer, before, mut buffer) = (me.endpoint(&address).unwrap(), heap::live(), [0u8; 5000]);
+    for wanted in data.chunks(buffer.len()) {
+        peer.read_full(&mut buffer[..wanted.len()]).wait().unwrap();
+        assert_same(&buffer[..wanted.len()], wanted, "the stream");
+        assert!(heap::live() < before + (3 << 19), "it keeps {} bytes", heap::live() - before);
+    }
+    process.join();
 }
 
 /// The ranks spin on their requests, as MPI's do.

@@ -5,7 +5,9 @@
 
 mod closing;
 mod containers;
+mod gpu;
 mod guest;
+mod heap;
 mod load;
 mod networks;
 mod peers;
@@ -33,6 +35,9 @@ const SHM: &[&str] = &["sm"];
 const TCP: &[&str] = &["tcp"];
 const BOTH: &[&str] = &["sm", "tcp"];
 const ALL: &[&str] = &["all"];
+/// A worker on every transport can be called on its Unix socket too.
+const SOCKETS: &[&str] = &["all", "tcp"];
+const GPU: &[&str] = &["all", "tcp,cuda_copy"];
 
 /// Lists a module's cases, each with its transports.
 macro_rules! cases {
@@ -46,6 +51,7 @@ use cases;
 fn main() -> ExitCode {
     let modules = [
         peers::CASES,
+        gpu::CASES,
         closing::CASES,
         networks::CASES,
         load::CASES,

@@ -18,7 +18,7 @@ use crate::rig::*;
 crate::cases! {
     a_death_at_any_step_fails_its_requests_and_leaves_nothing: BOTH;
     a_death_in_the_middle_of_a_frame_delivers_none_of_it: BOTH;
-    a_new_process_on_the_same_port_is_not_the_old_one: TCP;
+    a_new_process_on_the_same_port_is_not_the_old_one: SOCKETS;
     a_stopped_peer_is_waited_for: BOTH;
     a_peer_that_was_given_up_writes_nothing_when_it_resumes: BOTH;
 }

@@ -3,8 +3,9 @@
 use std::fs::File;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use ucp::{Endpoint, Error, ErrorKind, MemoryKind, RemoteKey, Result, Rights, Update};
+use ucp::{Endpoint, Error, ErrorKind, MemoryKind, Packed, RemoteKey, Result, Rights, Update};
 
+use crate::heap;
 use crate::load::{drain, flooder};
 use crate::process::{Line, status_bytes};
 use crate::rig::*;
@@ -13,6 +14,7 @@ crate::cases! {
     without_descriptors_new_connections_are_refused_and_old_ones_go_on: BOTH;
     without_memory_new_connections_are_refused_and_old_ones_go_on: BOTH;
     a_flood_is_held_back_before_memory_runs_out: BOTH;
+    a_message_that_finds_no_memory_fails_its_receive_and_nothing_else: BOTH;
 }
 
 fn limit(resource: Resource, soft: Option<usize>) {
@@ -26,8 +28,8 @@ fn leave_memory(bytes: usize) {
 }
 
 #[track_caller]
-fn shortage<T>(result: Result<T>) -> Error {
-    let error = result.err().expect("it should have failed");
+fn shortage<T>(result: Result<T, impl Into<Error>>) -> Error {
+    let error = result.err().expect("it should have failed").into();
     assert_eq!(error.kind(), ErrorKind::OutOfResources, "{error}");
     error
 }
@@ -92,4 +94,41 @@ fn a_flood_is_held_back_before_memory_runs_out(transport: &'static str) {
     flooders[0].line.say(b"");
     until(&me, || flooders[0].line.has_news());
     drain(&me, flooders, 6000);
+}
+
+/// It tries each place in which the library keeps as many bytes as a sender chose.
+fn a_message_that_finds_no_memory_fails_its_receive_and_nothing_else(transport: &'static str) {
+    // An eager message is one frame, and a socket's buffer must still be had.
+    let (longest, eager) = if transport == "tcp" { (100_000, 200_000) } else { (30_000, 60_000) };
+    let me = worker(transport);
+    let send = |parent: &Endpoint, line: &Line| {
+        line.hear();
+        parent.send(1, &pattern(1, eager)).wait().unwrap();
+        parent.send_active(1, b"", &pattern(1, eager)).wait().unwrap();
+        parent.send(2, &pattern(2, LONG)).wait().unwrap();
+        line.hear();
+        let _ = parent.send(3, &pattern(3, LONG)).wait();
+        line.say(b"");
+        shortage(parent.write(&pattern(4, LONG)).wait());
+        echo(parent);
+    };
+    let (process, address) =
+        peer_with(&me, || worker_with(transport, &[("UCX_RNDV_THRESH", "1M")]), send);
+    let (peer, calls) = (me.endpoint(&address).unwrap(), me.inbox(1).unwrap());
+    let mut room = vec![0u8; eager];
+    heap::limited_to(longest, || {
+        process.line.say(b"");
+        let call = calls.next().wait().unwrap();
+        shortage(call.data.receive(&mut room).wait());
+        shortage(peer.receive(1, &mut room).wait());
+        shortage(peer.claim(2).wait().unwrap().into_vec().wait());
+        // Bytes for an unpacker are kept while the worker's owner is away.
+        let unpacked = peer.receive(3, Packed::new(std::io::sink(), LONG)).start();
+        process.line.meet();
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        shortage(unpacked.wait());
+        let mut reads = std::iter::repeat_with(|| peer.read(&mut room[..1000]).wait());
+        shortage(reads.find(Result::is_err).unwrap());
+    });
+    converse(&peer);
 }

@@ -1,5 +1,6 @@
 //! Four ranks do everything at once, on several threads each, while two of them are killed and
-//! restarted over and over. One of each sort has only TCP. The two that stay are watched for leaks.
+//! restarted over and over. One of each sort has only TCP. The two that stay are watched for leaks:
+//! as they run, and twice when they are alone, where what they hold can be compared closely.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::SeqCst};
 use std::thread;
@@ -8,6 +9,7 @@ use std::time::{Duration, Instant};
 use ucp::{Address, Endpoint, MemoryKind, RemoteKey, Result, Rights, Tags, Update, Worker};
 use ucr_test::{Random, assert_same};
 
+use crate::heap;
 use crate::process::{Line, Process, Usage};
 use crate::rig::*;
 
@@ -22,6 +24,7 @@ const SLOTS: usize = 16;
 const CARD: u16 = 1;
 const CALL: u16 = 2;
 const LAST: u64 = u64::MAX;
+const WEIGH: &[u8] = b"weigh";
 
 static STOP: AtomicBool = AtomicBool::new(false);
 static CHECKED: AtomicU64 = AtomicU64::new(0);
@@ -125,11 +128,17 @@ fn greet(me: &Worker, card: &[u8], slot: usize) -> Endpoint {
     peer
 }
 
-/// The bytes that are allocated. Unlike resident memory, it leaves out what the allocator only keeps.
-fn heap() -> usize {
-    // SAFETY: the call has no precondition.
-    let heap = unsafe { libc::mallinfo2() };
-    heap.uordblks + heap.hblkhd
+/// The least that a rank with one peer left has allocated, and has resident once the allocator has given
+/// back what it only keeps.
+fn weigh(me: &Worker) -> [usize; 2] {
+    until(me, || TALKING.load(SeqCst) == 3 && me.enter().connections().0 == 1);
+    let samples = (0..500).map(|_| {
+        thread::sleep(Duration::from_millis(1));
+        // SAFETY: the call has no precondition.
+        unsafe { libc::malloc_trim(0) };
+        [heap::live(), Usage::here().memory]
+    });
+    samples.fold([usize::MAX; 2], |least, it| [0, 1].map(|index| least[index].min(it[index])))
 }
 
 fn rank(transport: &str, slot: usize, cards: &[Vec<u8>], line: &Line) {
@@ -154,7 +163,6 @@ fn rank(transport: &str, slot: usize, cards: &[Vec<u8>], line: &Line) {
             }
         }
     });
-    let before = heap();
     line.say(&card);
     for theirs in cards {
         let address = Address::from_bytes(&theirs[1 + 2 * RemoteKey::LEN..]).unwrap();
@@ -162,13 +170,11 @@ fn rank(transport: &str, slot: usize, cards: &[Vec<u8>], line: &Line) {
         drop(peer.send_active(CARD, &card, ()).start());
         greet(&me, theirs, slot);
     }
-    line.hear();
+    while line.hear() == WEIGH {
+        line.say(&weigh(&me).map(usize::to_le_bytes).concat());
+    }
     STOP.store(true, SeqCst);
     until(&me, || TALKING.load(SeqCst) == 0);
-    // That is three connections' buffers, and nothing for all those that have been.
-    let grown = heap().saturating_sub(before);
-    eprintln!("the heap of the rank in slot {slot} has grown by {} KiB", grown >> 10);
-    assert!(grown < 2 << 20);
     line.say(&CHECKED.load(SeqCst).to_le_bytes());
     line.hear();
     crate::process::exit(0);
@@ -182,8 +188,13 @@ fn median(samples: &[Usage], of: fn(&Usage) -> usize) -> usize {
 
 fn four_ranks_outlast_their_peers_deaths(transport: &'static str) {
     let (kills, length) = by_form((60, Duration::from_secs(12)), (1000, Duration::from_secs(600)));
+    // Each further arena would keep free pages that no trimming reaches, and hide what is really held.
+    // SAFETY: the call has no precondition.
+    unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     let (mut ranks, mut random) = (Vec::<(Process, Vec<u8>)>::new(), Random::new(1));
-    let start_rank = |ranks: &mut Vec<(Process, Vec<u8>)>, number: usize| {
+    let mut numbers = 0..;
+    let mut start_rank = |ranks: &mut Vec<(Process, Vec<u8>)>| {
+        let number: usize = numbers.next().unwrap();
         let cards: Vec<_> = ranks.iter().map(|(_, card)| card.clone()).collect();
         let slot = if number < 2 { number } else { 2 + number % (SLOTS - 2) };
         let process =
@@ -191,7 +202,8 @@ fn four_ranks_outlast_their_peers_deaths(transport: &'static str) {
         let card = process.line.hear();
         ranks.push((process, card));
     };
-    (0..4).for_each(|number| start_rank(&mut ranks, number));
+    (0..4).for_each(|_| start_rank(&mut ranks));
+    let mut weights = [Vec::new(), Vec::new()];
     let (start, mut samples) = (Instant::now(), [Vec::new(), Vec::new()]);
     for kill in 1..=kills {
         // Every fourth is the newest, before or while it connects.
@@ -202,7 +214,17 @@ fn four_ranks_outlast_their_peers_deaths(transport: &'static str) {
         });
         (0..2).for_each(|rank| samples[rank].push(Usage::of(ranks[rank].0.pid)));
         ranks.remove(2 + usize::from(is_early)).0.kill();
-        start_rank(&mut ranks, 3 + kill as usize);
+        if kill == kills / 4 || kill == kills {
+            ranks.remove(2).0.kill();
+            ranks.iter().for_each(|(rank, _)| rank.line.say(WEIGH));
+            for ((rank, _), weights) in ranks.iter().zip(&mut weights) {
+                let said = rank.line.hear();
+                let size = |it: usize| usize::from_le_bytes(said.as_chunks().0[it]);
+                weights.push((size(0), size(1)));
+            }
+            start_rank(&mut ranks);
+        }
+        start_rank(&mut ranks);
     }
     thread::sleep(Duration::from_millis(500));
     ranks.iter().for_each(|(rank, _)| rank.line.say(b""));
@@ -214,6 +236,11 @@ fn four_ranks_outlast_their_peers_deaths(transport: &'static str) {
         start.elapsed()
     );
     assert!(checked[0].min(checked[1]) > u64::from(kills));
+    for weights in weights {
+        eprintln!("allocated and resident, after a quarter and at the end: {weights:?}");
+        assert!(weights[1].0 <= weights[0].0 + (64 << 10));
+        assert!(weights[1].1 <= weights[0].1 + (1 << 20));
+    }
     for samples in samples {
         let quarter = samples.len() / 4;
         let [early, late] =

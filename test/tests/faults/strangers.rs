@@ -1,23 +1,22 @@
 //! Callers that are no peers, and a peer that writes nonsense.
 
 use std::io::{ErrorKind::WouldBlock, IoSlice, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::os::fd::AsRawFd;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{self, UnixStream};
 use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
-use ucp::{Endpoint, ErrorKind, Tags};
+use socket2::{SockAddr, Socket, Type};
+use ucp::{Address, Endpoint, ErrorKind, Tags};
 use ucr_test::Random;
 
 use crate::process::{Line, Usage, skip};
 use crate::rig::*;
 
 crate::cases! {
-    each_kind_of_stranger_loses_its_own_connection: TCP;
-    a_thousand_strangers_do_not_keep_a_peer_out: TCP;
+    each_kind_of_stranger_loses_its_own_connection: ALL;
+    a_thousand_strangers_do_not_keep_a_peer_out: SOCKETS;
     clients_wait_in_the_kernel_while_the_server_is_away: TCP;
     a_stranger_cannot_leave_descriptors_behind: SHM;
     a_peer_that_scribbles_on_the_ring_is_cut_off: SHM;
@@ -25,14 +24,20 @@ crate::cases! {
 
 const GREETING: &[u8] = b"UCH\x01";
 
-fn call(place: SocketAddr, words: &[u8]) -> TcpStream {
-    let mut socket = TcpStream::connect(place).unwrap();
+fn unix_socket_of(address: &Address) -> SockAddr {
+    SockAddr::unix(format!("\0ucr-{:016x}", address.id())).unwrap()
+}
+
+fn call(place: impl Into<SockAddr>, words: &[u8]) -> Socket {
+    let place = place.into();
+    let mut socket = Socket::new(place.domain(), Type::STREAM, None).unwrap();
+    socket.connect(&place).unwrap();
     socket.write_all(words).unwrap();
     socket
 }
 
 #[track_caller]
-fn expect_hang_up(mut socket: TcpStream, within: u64, who: &str) {
+fn expect_hang_up(mut socket: Socket, within: u64, who: &str) {
     socket.set_read_timeout(Some(Duration::from_secs(within))).unwrap();
     let read = socket.read_to_end(&mut Vec::new());
     assert!(!read.is_err_and(|error| error.kind() == WouldBlock), "{who} was kept for {within} s");
@@ -43,7 +48,7 @@ fn eavesdrop(server: &ucp::Worker) -> Vec<u8> {
     let (relay, client) = (TcpListener::bind("127.0.0.1:0").unwrap(), worker("tcp"));
     let peer = client.endpoint(&moved_to(server.address(), relay.local_addr().unwrap())).unwrap();
     let _send = peer.send(1, "once").start();
-    let mut ends = [relay.accept().unwrap().0, call(socket_of(server.address()), b"")];
+    let mut ends = [relay.accept().unwrap().0.into(), call(socket_of(server.address()), b"")];
     let mut said = [Vec::new(), Vec::new()];
     ends.iter().for_each(|end| end.set_nonblocking(true).unwrap());
     until(&client, || {
@@ -74,9 +79,10 @@ fn each_kind_of_stranger_loses_its_own_connection(transport: &'static str) {
     let (_process, peer) = bystander(&me, transport);
     let listener = me.listen("127.0.0.1:0").unwrap();
     let kinds = strangers(&me);
-    let calls = kinds.each_ref().map(|(_, words)| call(socket_of(me.address()), words));
+    let places = [socket_of(me.address()).into(), unix_socket_of(me.address())];
+    let calls = places.map(|at| [0, 1, 2, 3, 4].map(|it| (it, call(at.clone(), &kinds[it].1))));
     let knocks = [0, 3, 4].map(|kind| (kind, call(listener.address(), &kinds[kind].1)));
-    for (kind, socket) in calls.into_iter().enumerate().chain(knocks) {
+    for (kind, socket) in calls.into_iter().flatten().chain(knocks) {
         expect_hang_up(socket, if kinds[kind].1.is_empty() { 10 } else { 3 }, kinds[kind].0);
     }
     converse(&peer);
@@ -106,7 +112,9 @@ fn a_thousand_strangers_do_not_keep_a_peer_out(transport: &'static str) {
     let (replay, before) = (server.line.hear(), Usage::of(server.pid));
     // Most say nothing, or stop half-way, as those hold their places longest.
     let words = [&[][..], &[], GREETING, &replay[..replay.len() / 2], b"GET /\r\n", &replay];
-    let _crowd: Vec<_> = (0..1000).map(|it| call(socket_of(&address), words[it % 6])).collect();
+    let door =
+        if transport == "tcp" { socket_of(&address).into() } else { unix_socket_of(&address) };
+    let _crowd: Vec<_> = (0..1000).map(|it| call(door.clone(), words[it % 6])).collect();
     let (peer, start, mut most) = (me.endpoint(&address).unwrap(), Instant::now(), before);
     let mut send = peer.send_synchronous(2, ()).start();
     until(&me, || {
@@ -153,10 +161,9 @@ fn clients_wait_in_the_kernel_while_the_server_is_away(transport: &'static str) 
 
 fn a_stranger_cannot_leave_descriptors_behind(transport: &'static str) {
     let me = worker(transport);
-    let (name, before) = (format!("ucr-{:016x}", me.address().id()), Usage::here().descriptors);
+    let before = Usage::here().descriptors;
     for count in [1, 2, 3, 50] {
-        let place = net::SocketAddr::from_abstract_name(&name).unwrap();
-        let (mut socket, gifts) = (UnixStream::connect_addr(&place).unwrap(), vec![2; count]);
+        let (mut socket, gifts) = (call(unix_socket_of(me.address()), b""), vec![2; count]);
         let (words, gifts) = ([IoSlice::new(b"gifts")], [ControlMessage::ScmRights(&gifts)]);
         sendmsg::<()>(socket.as_raw_fd(), &words, &gifts, MsgFlags::empty(), None).unwrap();
         let _ = socket.read_to_end(&mut Vec::new());
