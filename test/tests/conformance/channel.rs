@@ -166,7 +166,9 @@ fn trimming_loses_nothing_and_comes_to_rest(subject: &Subject) {
         Some(())
     };
     for len in [100, subject.attributes.max_frame, 5000] {
-        let sent = link.near().fill(len);
+        // Word of the room that the receiver has made may still be on its way.
+        let sent =
+            eventually("there is room", || Some(link.near().fill(len)).filter(|it| !it.is_empty()));
         for part in sent.chunks(sent.len().div_ceil(3)) {
             for _ in 0..3 {
                 trim(link.near());

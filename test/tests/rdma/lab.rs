@@ -72,12 +72,15 @@ pub fn room(side: &Endpoint, len: usize) -> Buffer {
 
 #[track_caller]
 pub fn until(workers: &[&Worker], what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let (deadline, mut idle) = (Instant::now() + PATIENCE, 0);
     while !holds() {
         assert!(Instant::now() < deadline, "waited in vain until {what}");
+        idle = if workers.iter().filter(|it| it.progress()).count() > 0 { 0 } else { idle + 1 };
         // Soft-RoCE does its work on the same processors.
-        if workers.iter().filter(|worker| worker.progress()).count() == 0 {
-            std::thread::yield_now();
+        match idle {
+            0 => {}
+            1..20 => std::thread::yield_now(),
+            _ => std::thread::sleep(Duration::from_micros(200)),
         }
     }
 }

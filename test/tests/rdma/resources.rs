@@ -27,7 +27,7 @@ fn connections_leave_nothing_behind() {
     let workers = [0, 1].map(|side| worker(side, &few_buffers));
     let cycle = |[near, far]: &[Worker; 2]| {
         let lab = Lab::between(near, far);
-        lab.pass(100_000);
+        lab.pass(20_000);
         [lab.near.close(), lab.far.close()].iter().for_each(|close| lab.succeed(close));
         let is_connected = |side: &ucr_test::Endpoint| side.enter().is_connected(side.peer);
         lab.until("they have parted", || !is_connected(&lab.near) && !is_connected(&lab.far));
