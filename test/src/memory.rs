@@ -187,9 +187,10 @@ impl End {
         if link.broken {
             return;
         }
+        let mut least = bytes.len().clamp(1, WHOLE_FRAME);
         // SAFETY: passed on to the caller.
         unsafe { payload.append_to(&mut bytes) };
-        let (lane, mut rest, mut least) = (&mut link.lanes[1 - self.side], &bytes[..], WHOLE_FRAME);
+        let (lane, mut rest) = (&mut link.lanes[1 - self.side], &bytes[..]);
         loop {
             let len = match self.random.up_to(3) {
                 _ if !options.pieces => rest.len(),
@@ -297,7 +298,7 @@ mod tests {
     fn transcript(seed: u64) -> String {
         let (wire, [mut near, mut far]) = Wire::new(seed, Options::default());
         static PAYLOAD: [u8; 40_000] = [1; 40_000];
-        let steps = (0..200).map(|step| {
+        let steps = (0..1000).map(|step| {
             if step == 150 {
                 wire.cut();
             }
@@ -318,7 +319,7 @@ mod tests {
     #[test]
     fn the_default_wire_is_awkward_in_every_way() {
         let transcript = transcript(1);
-        for sign in ["Left", "Held", "Full", "Ok(None)", "(16384, 23616)", "PeerLost"] {
+        for sign in ["Left", "Held", "Full", "Ok(None)", "(1, 39999)", "PeerLost"] {
             assert!(transcript.contains(sign), "{sign} is missing from\n{transcript}");
         }
     }

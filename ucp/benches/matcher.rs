@@ -8,6 +8,10 @@ mod buckets;
 mod lists;
 #[path = "../src/tag/matcher.rs"]
 mod matcher;
+#[path = "../src/tag/posted.rs"]
+mod posted;
+#[path = "../src/tag/unexpected.rs"]
+mod unexpected;
 
 use std::hint::black_box;
 use std::num::NonZeroU64;

@@ -42,6 +42,7 @@ mod context;
 mod data;
 mod engine;
 mod lanes;
+mod pause;
 mod proto;
 pub mod raw;
 mod registry;

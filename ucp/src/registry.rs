@@ -20,6 +20,9 @@ pub const TRANSPORTS: &[(&str, Open)] = &[
     ("cuda_ipc", |settings| Ok(Arc::new(ucr_cuda::CudaIpc::new(settings)?))),
 ];
 
+/// The channel whose [shortcuts](uct::Shortcuts) are compiled into the short paths.
+pub type Quickest = ucr_shm::Rings;
+
 /// Names that `UCX_TLS` often holds and that may select nothing here. They are not typing mistakes.
 pub const FOREIGN: &[&str] = &[
     "cuda",

@@ -187,7 +187,7 @@ impl Parts {
     pub unsafe fn new(Frame { header, payload, more }: Frame) -> Result<Self> {
         let (kind, prefix) = (decode(header.code as u8)?, (header.code >> 16) as usize);
         let may_be_long = matches!(kind, Kind::Eager | Kind::Data);
-        if prefix > payload.len || (!may_be_long && payload.len + more > WHOLE_FRAME) {
+        if prefix > payload.len || (!may_be_long && (more > 0 || payload.len > WHOLE_FRAME)) {
             return Err(malformed());
         }
         let (prefix, body) = (Reader(payload.take(prefix)), Reader(payload.skip(prefix)));

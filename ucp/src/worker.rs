@@ -98,7 +98,7 @@ impl Worker {
             None => self.round_slowly(),
         };
         if should_yield {
-            std::thread::yield_now();
+            crate::pause::share_processor(&self.core);
         }
         worked
     }

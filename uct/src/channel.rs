@@ -5,13 +5,14 @@
 //! frames, which leave at once for nowhere; [`Channel::receive`] reports the cause, after every
 //! frame that did arrive.
 
+use std::any::Any;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::task::Poll;
 use std::time::Instant;
 
 use ucs::{Result, Span, error};
 
-/// A payload of up to this many bytes arrives in one piece, and is the most a prefix may hold.
+/// The most that a prefix may hold. A frame of up to this many bytes that is written in place arrives whole.
 pub const WHOLE_FRAME: usize = 16 * 1024;
 
 /// Twelve bytes that travel with each frame and mean nothing to the transport.
@@ -31,8 +32,8 @@ pub struct Frame {
     /// The prefix and payload, readable until the next call to [`Channel::receive`],
     /// [`Channel::arm`] or [`Channel::close`]. A faulty peer may change them meanwhile.
     pub payload: Span,
-    /// How many more bytes of this frame follow, as the next pieces. It is zero for a frame of up to
-    /// [`WHOLE_FRAME`] bytes, and the first piece of a longer one holds at least that many.
+    /// How many more bytes of this frame follow, as the next pieces. The first piece holds the whole
+    /// prefix, so a frame that is all prefix arrives whole.
     pub more: usize,
 }
 
@@ -50,7 +51,7 @@ pub enum Sent {
 }
 
 /// One end of a channel. After it is dropped it touches no span that it was given.
-pub trait Channel: Send {
+pub trait Channel: Any + Send {
     /// Sends `prefix`, which is copied, followed by `payload`. Together they are at most the
     /// transport's `max_frame`. A channel whose peer has received everything has room for any frame,
     /// over a network once word of that is back.
@@ -133,4 +134,29 @@ pub trait Channel: Send {
     fn close(&mut self) -> Poll<()> {
         Poll::Ready(())
     }
+}
+
+/// A channel so quick that a call through a pointer would be much of a short frame's cost. A caller that
+/// knows its type has these shortcuts compiled into its own loops. Where one declines, nothing has
+/// happened, and the [`Channel`]'s methods take over.
+pub trait Shortcuts: Channel {
+    /// As [`Channel::send`], for a frame that is copied and has left at once. Returns whether it has.
+    ///
+    /// # Safety
+    /// `payload` is readable host memory.
+    unsafe fn try_send(&mut self, header: Header, prefix: &[u8], payload: Span) -> bool;
+
+    /// Whether [`Channel::receive`] would find nothing, and has nothing else to do.
+    fn is_quiet(&self) -> bool;
+
+    /// Shows `place` the header and length of the next frame, if one begins here, and copies the frame to
+    /// the address that it gives. Returns how many bytes of it are still to come, as pieces for
+    /// [`Channel::receive`]; `None` if there was no frame or no address.
+    ///
+    /// # Safety
+    /// The address has room for that length of writable host memory.
+    unsafe fn receive_into(
+        &mut self,
+        place: impl FnOnce(Header, usize) -> Option<*mut u8>,
+    ) -> Option<usize>;
 }

@@ -13,7 +13,7 @@ mod device;
 mod mover;
 mod transport;
 
-pub use channel::{Channel, Frame, Header, Sent, WHOLE_FRAME};
+pub use channel::{Channel, Frame, Header, Sent, Shortcuts, WHOLE_FRAME};
 pub use device::{Allocation, Device, Pending, Piece, Stream};
 pub use mover::{
     Action, Buffer, Exposure, Fetch, MAX_KEY, Mover, OneSided, Report, Signal, Sleep, TransferId,

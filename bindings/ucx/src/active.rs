@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use rustc_hash::FxHashMap;
-use ucp::raw::{ActiveFlags, ActiveMessage, Entered, Handler, Message, Payload, Sent, Started};
+use ucp::raw::{ActiveFlags, ActiveMessage, Entered, Handle, Message, Payload, PeerId, Started};
 use ucs::{Result, error};
 
 use crate::abi::*;
-use crate::call::{Counted, Older, Params, Plain, apart, start, when_left};
+use crate::call::{Counted, Older, Params, Plain, apart, start};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary, report, required};
@@ -82,41 +82,64 @@ impl<T: Fn(&[u8], Pointer, usize, &ucp_am_recv_param_t) -> Status + Send + Sync 
 {
 }
 
-fn deliver(worker: &Worker, message: ActiveMessage, persistent: bool, receiver: &impl Receiver) {
-    let mut param = ucp_am_recv_param_t { recv_attr: 0, reply_ep: ptr::null_mut() };
-    if message.flags.contains(ActiveFlags::REPLY)
-        && let Ok(endpoint) = Endpoint::for_reply(worker, message.peer).map_err(report)
-    {
-        param =
-            ucp_am_recv_param_t { recv_attr: UCP_AM_RECV_ATTR_FIELD_REPLY_EP, reply_ep: endpoint };
-    }
-    let (len, loan, flag) = match message.payload {
-        Payload::Offered(offer) => (offer.len(), Loan::Offered(offer), UCP_AM_RECV_ATTR_FLAG_RNDV),
-        Payload::Here(bytes) => {
-            let len = bytes.len();
-            let Ok((mut bytes, offset)) = align(bytes, worker.alignment).map_err(report) else {
-                return;
-            };
-            if !persistent {
-                receiver(&message.header, bytes[offset..].as_mut_ptr().cast(), len, &param);
-                return;
-            }
-            (len, Loan::Bytes(bytes, offset), UCP_AM_RECV_ATTR_FLAG_DATA)
+/// A caller's handler.
+struct Callback<R> {
+    owner: Owner,
+    persistent: bool,
+    receiver: R,
+}
+
+impl<R> Callback<R> {
+    #[inline(always)]
+    fn param(&self, peer: PeerId, flags: ActiveFlags) -> ucp_am_recv_param_t {
+        if flags.contains(ActiveFlags::REPLY)
+            && let Ok(reply_ep) = Endpoint::for_reply(self.owner.get(), peer).map_err(report)
+        {
+            return ucp_am_recv_param_t { recv_attr: UCP_AM_RECV_ATTR_FIELD_REPLY_EP, reply_ep };
         }
-    };
-    param.recv_attr |= flag;
-    let (data, number) = worker.loans.borrow_mut().lend(loan);
-    let kept = receiver(&message.header, data, len, &param) == UCS_INPROGRESS;
-    if !kept && worker.loans.borrow().is_open(data, number) {
-        ucp_am_data_release(worker, data);
+        ucp_am_recv_param_t { recv_attr: 0, reply_ep: ptr::null_mut() }
+    }
+}
+
+impl<R: Receiver> Handle for Callback<R> {
+    fn take(&self, message: ActiveMessage) {
+        let (worker, mut param) = (self.owner.get(), self.param(message.peer, message.flags));
+        let (len, loan, flag) = match message.payload {
+            Payload::Offered(offer) => {
+                (offer.len(), Loan::Offered(offer), UCP_AM_RECV_ATTR_FLAG_RNDV)
+            }
+            Payload::Here(bytes) => {
+                let len = bytes.len();
+                let Ok((mut bytes, offset)) = align(bytes, worker.alignment).map_err(report) else {
+                    return;
+                };
+                if !self.persistent {
+                    let data = bytes[offset..].as_mut_ptr().cast();
+                    (self.receiver)(&message.header, data, len, &param);
+                    return;
+                }
+                (len, Loan::Bytes(bytes, offset), UCP_AM_RECV_ATTR_FLAG_DATA)
+            }
+        };
+        param.recv_attr |= flag;
+        let (data, number) = worker.loans.borrow_mut().lend(loan);
+        let kept = (self.receiver)(&message.header, data, len, &param) == UCS_INPROGRESS;
+        if !kept && worker.loans.borrow().is_open(data, number) {
+            ucp_am_data_release(worker, data);
+        }
+    }
+
+    fn borrow(&self, peer: PeerId, flags: ActiveFlags, header: &[u8], data: &mut [u8]) {
+        if self.persistent || self.owner.get().alignment > 16 {
+            return self.take(ActiveMessage::copy(peer, flags, header, data));
+        }
+        (self.receiver)(header, data.as_mut_ptr().cast(), data.len(), &self.param(peer, flags));
     }
 }
 
 fn set_handler(worker: &Worker, id: u16, flags: u32, whole: bool, receiver: Option<impl Receiver>) {
     let (owner, persistent) = (Owner::new(worker), flags & UCP_AM_FLAG_PERSISTENT_DATA != 0);
-    let handler = receiver.map(|receiver| -> Handler {
-        Arc::new(move |message| deliver(owner.get(), message, persistent, &receiver))
-    });
+    let handler = receiver.map(|receiver| Arc::new(Callback { owner, persistent, receiver }) as _);
     worker.enter().set_handler(id, handler, whole);
 }
 
@@ -189,12 +212,9 @@ unsafe extern "C" fn ucp_am_send_nbx(
         if let Ok(id) = id.try_into()
             && let Some((entered, span)) =
                 params.common(worker, (buffer, count), UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
+            && entered.try_send_active(endpoint.peer, (id, flags), header, span)
         {
-            match entered.try_send_active(endpoint.peer, (id, flags), header, span) {
-                Sent::Left => return params.done(),
-                Sent::Held(_) => return when_left(endpoint, params),
-                Sent::Full => {}
-            }
+            return params.done();
         }
         apart(move || {
             start::<Plain>(worker, params, |entered, call| {

@@ -72,7 +72,7 @@ fn width_of(size: usize) -> Result<Width> {
 /// `at` points to a word of that width.
 #[inline(always)]
 unsafe fn read_operand(worker: &Worker, at: Pointer, width: Width) -> Result<u64> {
-    if worker.has_device
+    if worker.device.is_some()
         && worker.inner.context().device()?.locate(Span::new(at, width as usize))?
             == MemoryKind::Cuda
     {
@@ -167,9 +167,7 @@ unsafe fn try_apply(
     let (entered, word) = params.common(worker, (operand, 1), UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
     let (op, width) = (operation(code).ok()?, width_of(word.len).ok()?);
     let reply = params.reply_buffer().map(|reply| Span::new(reply, word.len));
-    if op == AtomicOp::CompareSwap
-        || reply.is_some_and(|it| worker.has_device && !entered.is_host(it))
-    {
+    if op == AtomicOp::CompareSwap || reply.is_some_and(|it| !worker.is_host(it)) {
         return None;
     }
     // SAFETY: passed on to the caller, and both are host memory.

@@ -17,7 +17,6 @@ use ucs::{MemoryKind, Result, Span, error};
 
 use crate::abi::*;
 use crate::datatype::{BYTES, Direction, describe, element_size};
-use crate::endpoint::Endpoint;
 use crate::request::{Handle, Request, ucp_request_check_status};
 use crate::status::{Returned, StatusPtr, boundary, report};
 use crate::worker::Worker;
@@ -85,11 +84,12 @@ impl Params<'_> {
         if self.has(unusual | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL) {
             return None;
         }
-        let (entered, span) = (worker.inner.enter_biased()?, Span::new(buffer, len));
-        let is_host = !worker.has_device
-            || self.memory_type() == Some(UCS_MEMORY_TYPE_HOST)
-            || entered.is_host(span);
-        if is_host { Some((entered, span)) } else { None }
+        let span = Span::new(buffer, len);
+        let is_stated = || self.memory_type() == Some(UCS_MEMORY_TYPE_HOST);
+        if worker.device.is_some() && !is_stated() && !worker.is_host(span) {
+            return None;
+        }
+        Some((worker.inner.enter_biased()?, span))
     }
 
     /// The answer for a common case that is over. A caller may look at its own request instead.
@@ -260,16 +260,27 @@ impl<'a, R: Report> Call<'a, R> {
     /// Makes the request, and what completes it.
     #[inline(always)]
     pub fn completion(&self) -> Completion {
+        loop {
+            match self.try_completion() {
+                Some(completion) => return completion,
+                None => self.worker.pool.grow(),
+            }
+        }
+    }
+
+    /// As [`Call::completion`], unless the pool would have to grow.
+    #[inline(always)]
+    pub fn try_completion(&self) -> Option<Completion> {
         let Self { worker, params, .. } = *self;
         let supplied = params.request().map(|end| Handle(end).request());
-        let request = supplied.unwrap_or_else(|| worker.pool.take());
         let (callback, user_data) = (params.cb(), params.user_data());
         let (callback, user_data) = (callback.unwrap_or_default(), user_data.unwrap_or_default());
+        let request = supplied.or_else(|| worker.pool.take())?;
         // SAFETY: the room is the pool's, or the caller's of the size that its context stated.
         unsafe { request.write(Request::new(worker, supplied.is_none(), callback, user_data)) };
         self.request.set(request);
         // SAFETY: the request has just been made for an `R`, and stays until it completes.
-        unsafe { Completion::new(complete::<R>, request.cast()) }
+        Some(unsafe { Completion::new(complete::<R>, request.cast()) })
     }
 
     /// What an operation of the engine takes.
@@ -317,21 +328,42 @@ fn split(Outcome { result, tag, len, .. }: Outcome) -> (Status, Info) {
 /// # Safety
 /// `request` was made by a [`Call`] with this report, and the worker's lock is held.
 unsafe fn complete<R: Report>(request: *mut (), outcome: Outcome) {
-    let request = request.cast::<Request>();
+    /// Apart, so that a success saves no registers for the call that reports an error.
+    #[cold]
+    #[inline(never)]
+    unsafe fn failed<R: Report>(request: *mut Request, outcome: Outcome) {
+        let (status, info) = split(outcome);
+        // SAFETY: passed on to the caller.
+        unsafe { conclude::<R>(request, status, info) }
+    }
+
+    let (request, Outcome { tag, len, .. }) = (request.cast::<Request>(), &outcome);
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if (*(*request).worker).is_closing.get() {
+        } else if outcome.result.is_ok() {
+            conclude::<R>(request, UCS_OK, Info { sender_tag: *tag, length: *len })
+        } else {
+            failed::<R>(request, outcome)
+        }
+    }
+}
+
+/// # Safety
+/// As for [`complete`].
+#[inline(always)]
+unsafe fn conclude<R: Report>(request: *mut Request, status: Status, info: Info) {
     // SAFETY: the request is live until it is published, and a pooled one until it is retired.
     unsafe {
-        let worker = &*(*request).worker;
-        if worker.is_closing.get() {
-            return;
-        }
-        let Request { is_pooled, user_data, .. } = *request;
-        let (callback, (status, info)) = ((*request).callback.get(), split(outcome));
+        let (Request { is_pooled, user_data, .. }, callback) =
+            (&*request, (*request).callback.get());
+        let (is_pooled, user_data) = (*is_pooled, *user_data);
         Request::publish(request, status, info);
         if !callback.is_null() {
             R::call(callback, Handle::of(request), status, &info, user_data);
         }
         if is_pooled {
-            worker.pool.retire(request);
+            (*(*request).worker).pool.retire(request);
         }
     }
 }
@@ -366,14 +398,6 @@ pub fn start<R: Report>(
 #[inline(never)]
 pub fn apart(general: impl FnOnce() -> StatusPtr) -> StatusPtr {
     general()
-}
-
-/// The answer for a message that its channel holds. The worker's lock has been held since it was sent.
-#[inline(never)]
-pub fn when_left(endpoint: &Endpoint, params: Params<'_>) -> StatusPtr {
-    start::<Plain>(endpoint.worker(), params, |entered, call| {
-        Ok(entered.when_left(endpoint.peer, call.if_pending()))
-    })
 }
 
 /// Runs an operation to its end, progressing the worker.

@@ -7,6 +7,7 @@
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_int};
+use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::AtomicI8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -36,8 +37,9 @@ pub struct Request {
     pub worker: *const Worker,
     pub callback: Cell<Pointer>,
     pub user_data: Pointer,
-    info: Cell<ucp_tag_recv_info_t>,
-    next_free: Cell<*mut Request>,
+    /// Set before `status` is published.
+    info: Cell<MaybeUninit<ucp_tag_recv_info_t>>,
+    next_free: Cell<MaybeUninit<*mut Request>>,
 }
 
 impl Request {
@@ -53,8 +55,8 @@ impl Request {
             worker,
             callback: Cell::new(callback),
             user_data,
-            info: Cell::new(ucp_tag_recv_info_t { sender_tag: 0, length: 0 }),
-            next_free: Cell::new(ptr::null_mut()),
+            info: Cell::new(MaybeUninit::uninit()),
+            next_free: Cell::new(MaybeUninit::uninit()),
         }
     }
 
@@ -66,7 +68,7 @@ impl Request {
     pub unsafe fn publish(request: *const Self, status: Status, info: ucp_tag_recv_info_t) {
         // SAFETY: it is live until the second store.
         unsafe {
-            (*request).info.set(info);
+            (*request).info.set(MaybeUninit::new(info));
             (*request).status.store(status, Release);
         }
     }
@@ -105,7 +107,8 @@ impl Handle {
     fn outcome(&self, report: impl FnOnce(ucp_tag_recv_info_t)) -> Status {
         let status = self.get().status.load(Acquire);
         if status != UCS_INPROGRESS {
-            report(self.get().info.get());
+            // SAFETY: it was set before the status.
+            report(unsafe { self.get().info.get().assume_init() });
         }
         status
     }
@@ -193,14 +196,12 @@ impl Pool {
         Self { free: Cell::new(ptr::null_mut()), slots, chunks: RefCell::default() }
     }
 
-    /// Room for a request.
+    /// Room for a request, unless the pool must [grow](Pool::grow) first.
     #[inline(always)]
-    pub fn take(&self) -> *mut Request {
-        if self.free.get().is_null() {
-            self.grow();
-        }
-        // SAFETY: the list holds this pool's slots.
-        self.free.replace(unsafe { (*self.free.get()).next_free.get() })
+    pub fn take(&self) -> Option<*mut Request> {
+        // SAFETY: the list holds this pool's slots, in each of which `put` has set the next.
+        let next = unsafe { self.free.get().as_ref()?.next_free.get().assume_init() };
+        Some(self.free.replace(next))
     }
 
     /// Notes that a pooled request's callback has returned.
@@ -220,11 +221,11 @@ impl Pool {
     #[inline(always)]
     fn put(&self, request: *mut Request) {
         // SAFETY: only this pool's slots get here, as a supplied request stays in use.
-        unsafe { (*request).next_free.set(self.free.replace(request)) };
+        unsafe { (*request).next_free.set(MaybeUninit::new(self.free.replace(request))) };
     }
 
     #[cold]
-    fn grow(&self) {
+    pub fn grow(&self) {
         // SAFETY: the layout is not empty.
         let chunk = unsafe { alloc_zeroed(self.slots.chunk) };
         if chunk.is_null() {

@@ -2,10 +2,10 @@
 
 use std::ffi::c_int;
 
-use ucp::raw::{Match, Message, Probed, Sent, Started};
+use ucp::raw::{Match, Message, Probed, Started};
 
 use crate::abi::*;
-use crate::call::{Call, Older, Params, Plain, Tagged, start, when_left};
+use crate::call::{Call, Older, Params, Plain, Tagged, start};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary};
@@ -39,27 +39,41 @@ unsafe extern "C" fn send(
     )
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_send_nbx(
-    endpoint: &Endpoint,
-    buffer: Pointer,
-    count: usize,
-    tag: u64,
-    params: Params<'_>,
-) -> StatusPtr {
-    let worker = endpoint.worker();
-    // SAFETY: the caller lends the buffer.
-    unsafe {
-        if let Some((entered, span)) =
-            params.common(worker, (buffer, count), UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-        {
-            match entered.try_send(endpoint.peer, tag, span) {
-                Sent::Left => return params.done(),
-                Sent::Held(_) => return when_left(endpoint, params),
-                Sent::Full => {}
+/// Defines a C function twice over. The copy for a worker with no device makes no call in its common
+/// case, and so has far fewer registers to save.
+macro_rules! apart_from_devices {
+    (fn $name:ident($($argument:ident: $type:ty),+ $(,)?) on $worker:expr => $body:block) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),+) -> StatusPtr {
+            #[inline(never)]
+            extern "C" fn with_device($($argument: $type),+) -> StatusPtr $body
+
+            if $worker.device.is_some() {
+                return with_device($($argument),+);
             }
+            $body
         }
-        send(endpoint, buffer, count, tag, params, false)
+    };
+}
+
+apart_from_devices! {
+    fn ucp_tag_send_nbx(
+        endpoint: &Endpoint,
+        buffer: Pointer,
+        count: usize,
+        tag: u64,
+        params: Params<'_>,
+    ) on endpoint.worker() => {
+        let (worker, unusual) = (endpoint.worker(), UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
+        // SAFETY: the caller lends the buffer.
+        unsafe {
+            if let Some((entered, span)) = params.common(worker, (buffer, count), unusual)
+                && entered.try_send(endpoint.peer, tag, span)
+            {
+                return params.done();
+            }
+            send(endpoint, buffer, count, tag, params, false)
+        }
     }
 }
 
@@ -170,29 +184,25 @@ unsafe extern "C" fn receive(
     )
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_recv_nbx(
-    worker: &Worker,
-    buffer: Pointer,
-    count: usize,
-    tag: u64,
-    mask: u64,
-    params: Params<'_>,
-) -> StatusPtr {
-    // SAFETY: the caller lends the buffer.
-    unsafe {
-        if let Some((entered, span)) = params.common(worker, (buffer, count), 0) {
-            let call = Call::<Tagged>::new(worker, params);
-            if let Some(id) = entered.try_post(
-                (tag, mask),
-                span,
-                #[inline(always)]
-                || call.completion(),
-            ) {
+apart_from_devices! {
+    fn ucp_tag_recv_nbx(
+        worker: &Worker,
+        buffer: Pointer,
+        count: usize,
+        tag: u64,
+        mask: u64,
+        params: Params<'_>,
+    ) on worker => {
+        let call = Call::<Tagged>::new(worker, params);
+        // SAFETY: the caller lends the buffer.
+        unsafe {
+            if let Some((entered, span)) = params.common(worker, (buffer, count), 0)
+                && let Some(id) = entered.try_post((tag, mask), span, #[inline(always)] || call.try_completion())
+            {
                 return call.pending(id);
             }
+            receive(worker, buffer, count, tag, mask, params)
         }
-        receive(worker, buffer, count, tag, mask, params)
     }
 }
 

@@ -6,10 +6,12 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 use std::slice;
+use std::sync::Arc;
 
 use ucp::Address;
 use ucp::raw::{Entered, MAX_HEADER};
-use ucs::{Error, OsContext, Result, error, log};
+use ucs::{Error, MemoryKind, OsContext, Result, Span, error, log};
+use uct::Device;
 
 use crate::abi::*;
 use crate::active::Loans;
@@ -28,7 +30,7 @@ pub struct Worker {
     pub pool: Pool,
     /// Set once nothing may be called back any more.
     pub is_closing: Cell<bool>,
-    pub has_device: bool,
+    pub device: Option<Arc<dyn Device>>,
     pub endpoints: RefCell<Endpoints>,
     pub loans: RefCell<Loans>,
     /// The alignment of the data that an active message's handler gets.
@@ -41,6 +43,12 @@ impl Worker {
     #[inline(always)]
     pub fn enter(&self) -> Entered<'_> {
         self.inner.enter()
+    }
+
+    /// Whether `span` is known to be host memory.
+    #[inline(always)]
+    pub fn is_host(&self, span: Span) -> bool {
+        self.device.as_ref().is_none_or(|it| matches!(it.locate(span), Ok(MemoryKind::Host)))
     }
 }
 
@@ -96,7 +104,7 @@ extern "C" fn ucp_worker_create(
             inner: ManuallyDrop::new(inner),
             pool: Pool::new(context.slots),
             is_closing: Cell::new(false),
-            has_device: context.inner.device().is_ok(),
+            device: context.inner.device().ok().cloned(),
             endpoints: RefCell::default(),
             loans: RefCell::default(),
             alignment,

@@ -140,7 +140,7 @@ fn a_payload_stays_readable_through_other_calls(subject: &Subject) {
         link.near().fill(len.max(100));
         link.far().channel.notified();
         // SAFETY: none of the calls since the frame came ends the loan.
-        assert_eq!(unsafe { frame.payload.to_vec() }, message.bytes);
+        assert_eq!(unsafe { frame.payload.to_vec() }, message.bytes[..len - frame.more]);
     }
 }
 

@@ -57,6 +57,8 @@ pub struct End {
     last_flushed: u64,
     /// The frame that is arriving in pieces, and how many of its bytes have come.
     arriving: Option<(Message, usize)>,
+    /// The length of the first piece of the latest frame.
+    first_piece: usize,
     /// The most bytes offered to `land` at a time; none, if it is zero.
     pub landing: usize,
     /// How many bytes of the last place offered are still to come.
@@ -77,6 +79,7 @@ impl End {
             last_held: 0,
             last_flushed: 0,
             arriving,
+            first_piece: 0,
             landing: 0,
             offered: 0,
         }
@@ -196,7 +199,7 @@ impl End {
             let (header, payload) = (frame.header, frame.payload);
             let (mut message, start) = self.arriving.take().unwrap_or_else(|| {
                 let len = payload.len + frame.more;
-                assert!(payload.len >= len.min(WHOLE_FRAME), "a short first piece: {frame:?}");
+                self.first_piece = payload.len;
                 (Message { header, bytes: vec![0; len] }, 0)
             });
             assert_eq!(header, message.header, "a piece has another header");
@@ -287,7 +290,12 @@ impl Link {
             assert!(has_room || self.1 == Reach::Network, "no room for {message:?}");
             has_room.then_some(())
         });
+        let whole = match way {
+            Way::Prefix(len) => len.min(message.bytes.len()),
+            Way::InPlace(_) => message.bytes.len().min(WHOLE_FRAME),
+        };
         self.expect(&[message]);
+        assert!(self.far().first_piece >= whole, "the first piece is short of {whole} bytes");
     }
 
     /// Checks that nothing more arrives.

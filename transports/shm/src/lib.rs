@@ -10,5 +10,5 @@ mod doorbell;
 mod ring;
 mod stores;
 
-pub use channel::SharedMemory;
+pub use channel::{Rings, SharedMemory};
 pub use cross_memory::CrossMemory;

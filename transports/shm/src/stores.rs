@@ -3,6 +3,8 @@
 //! Cores that share a cache pass lines through it several times faster than through memory. Between
 //! cores that do not, on two dies or sockets, it is the other way round. A virtual machine hides which
 //! it is, and threads move, so the writer now and then times one frame each way.
+//!
+//! Through the caches it is `memcpy`, whose `rep movsb` takes whole lines without reading them first.
 
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
@@ -10,7 +12,7 @@ use std::time::Instant;
 use ucs::Span;
 
 /// One frame in this many starts a trial.
-const PERIOD: u32 = 64;
+const PERIOD: u32 = 256;
 /// How much slower cached stores must be to lose, since the others leave the reader more to do.
 const MARGIN: f32 = 1.7;
 /// The most trials that must go the other way before the choice follows.
@@ -36,7 +38,7 @@ impl Stores {
     pub(crate) unsafe fn copy(&mut self, from: Span, to: Span) {
         let write = |bypass: bool| {
             // SAFETY: passed on to the caller.
-            unsafe { if bypass { from.stream_to(to) } else { from.relay_to(to) } }
+            unsafe { if bypass { from.stream_to(to) } else { from.copy_to(to) } }
         };
         let time = |bypass| {
             let start = Instant::now();

@@ -167,7 +167,7 @@ impl Engine {
         let Some(link) = self.take_link(id) else { return };
         log!(Debug, "disconnected from {}", self.peers[id.0].label());
         if link.left >= link.held {
-            self.drain_channel(id, link.channel);
+            self.drain_channel(id, link.channel.into_inner());
         }
         let peer = &self.peers[id.0];
         let waits = |request: &Request| request.peer == Some(id) && !request.is_over();
@@ -237,7 +237,7 @@ impl Engine {
             peer.lost_data = !link.remote_memory.is_confirmed();
             peer.closing = link.movers.into_iter().flatten().collect();
             peer.closing.retain_mut(|mover| mover.close().is_pending());
-            (link.left >= link.held).then_some(link.channel)
+            (link.left >= link.held).then(|| link.channel.into_inner())
         });
         if peer.closing.is_empty() {
             self.fail_requests(id);

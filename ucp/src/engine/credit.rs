@@ -127,10 +127,10 @@ impl Window {
         self.spent <= self.size
     }
 
-    /// Whether a message of `cost` would be admitted, and make no repayment due.
+    /// Whether a message of `cost` would be admitted.
     #[inline(always)]
-    pub fn is_far_from_due(&self, cost: usize) -> bool {
-        self.spent + cost < (self.held + self.batch).min(self.size)
+    pub fn has_room(&self, cost: usize) -> bool {
+        self.spent + cost <= self.size
     }
 
     /// An admitted message has to be kept.

@@ -4,6 +4,7 @@
 //! thread. It runs no application code but `Pack`, and that only for the owner: whatever else the
 //! application must hear of waits in `received` and `due`.
 
+mod channel;
 mod close;
 pub mod credit;
 mod fork;
@@ -13,6 +14,7 @@ pub mod peer;
 mod progress;
 mod received;
 pub mod request;
+mod serve;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -28,9 +30,11 @@ use uct::{Device, Report};
 pub use self::peer::PeerId;
 pub use self::received::Received;
 pub use self::request::RequestId;
-use crate::active::{Arrival, Handlers};
+pub use self::serve::BATCH;
+use crate::active::{Arrival, Handlers, Short};
 use crate::context::Shared;
 use crate::proto::counters::Counters;
+use crate::proto::trial::Trial;
 use crate::raw::{ConnectionRequest, Message};
 use crate::tag::matcher::{Posted, Unexpected};
 use crate::wireup::Wiring;
@@ -39,6 +43,7 @@ use crate::wireup::Wiring;
 pub enum Event {
     Completed(Key),
     Active(Arrival),
+    Short(Short),
     Knock(Key, Box<ConnectionRequest>),
 }
 
@@ -111,6 +116,7 @@ pub struct Engine {
     pub arrivals: u64,
     /// How many sends wait for their receivers, which tells whether this processor is busy sending.
     pub offers: usize,
+    pub trial: Trial,
     /// Whether running out of credit has been logged.
     pub throttled: bool,
     /// Hears of each peer's failure, and whether the application expects it or will hear of it.
@@ -165,6 +171,7 @@ impl Engine {
             counters: Counters::default(),
             arrivals: 0,
             offers: 0,
+            trial: Trial::default(),
             throttled: false,
             on_failure: |failure, _| ucs::log!(Debug, "{failure}"),
             links_opened: 0,

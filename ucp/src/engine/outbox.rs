@@ -108,6 +108,7 @@ impl Engine {
     /// Sends what can be sent, ends the burst, and returns whether anything moved.
     #[inline]
     pub fn pump(&mut self, id: PeerId) -> bool {
+        self.repay(id);
         let peer = &mut self.peers[id.0];
         let Some(link) = peer.link.as_deref_mut() else { return false };
         (link.dirty, link.full, link.stalled) = (false, false, false);

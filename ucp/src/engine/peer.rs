@@ -10,6 +10,7 @@ use ucs::slab::Key;
 use ucs::{Error, ErrorKind, Result, error, log};
 use uct::{Capabilities, Channel, Header, Mover, Reach};
 
+use super::channel::AnyChannel;
 use super::credit::{Allowance, Window};
 use super::inbox::Inflow;
 use super::outbox::Job;
@@ -54,7 +55,7 @@ pub struct Peer {
 }
 
 pub struct Link {
-    pub channel: Box<dyn Channel>,
+    pub channel: AnyChannel,
     /// Contiguous host messages shorter than this are eager.
     pub eager_below: usize,
     pub allowance: Allowance,
@@ -88,9 +89,6 @@ pub struct Link {
     pub pushes: VecDeque<Key>,
     pub pulls: VecDeque<Key>,
     pub silent_since: Option<Instant>,
-    /// Whether the last fetch on trial was slow, and how many messages the mover still sits out.
-    pub was_slow: bool,
-    pub benched: u8,
     pub inflow: Option<Inflow>,
     pub remote_memory: crate::rma::Ledger,
     /// In the order of `paths.movers`, which is the peer's order too.
@@ -202,7 +200,7 @@ impl Engine {
         log!(Info, "connected to {} over {paths}", peer.label());
         peer.dial = None;
         peer.link = Some(Box::new(Link {
-            channel,
+            channel: channel.into(),
             eager_below: paths.eager_below,
             allowance: Allowance::default(),
             window: Window::default(),
@@ -226,8 +224,6 @@ impl Engine {
             pushes: VecDeque::new(),
             pulls: VecDeque::new(),
             silent_since: None,
-            was_slow: false,
-            benched: 0,
             inflow: None,
             remote_memory: Default::default(),
             movers,

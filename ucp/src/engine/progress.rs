@@ -12,13 +12,12 @@ use ucs::{Error, ErrorKind};
 use super::request::State;
 use super::{Engine, PeerId, Source, Timer};
 
-/// Rounds between looks at the poller while there is work, and idle polls between them without.
-const BUSY_LOOK: u32 = 1024;
-const IDLE_LOOK: u32 = 128;
-/// Idle polls after which each look also offers the processor to whoever shares it.
-const YIELD_AFTER: u32 = 512;
+/// Rounds between looks at the poller while there is work, and idle polls between them without. The
+/// second kind of look also offers the processor to whoever shares it.
+const BUSY_LOOK: u32 = 4096;
+const IDLE_LOOK: u32 = 512;
 /// A poll that is a system call counts as this many.
-const KERNEL_POLL: u32 = 8;
+const KERNEL_POLL: u32 = 32;
 /// With more channels in the kernel than this, one look at the poller is cheaper than polling them.
 const FEW_KERNEL_LINKS: usize = 2;
 /// A peer that is quiet for this long is no longer polled.
@@ -29,7 +28,6 @@ const SWEEP: Duration = Duration::from_millis(100);
 pub struct Pace {
     rounds: u32,
     idle: u32,
-    next_look: u32,
     /// Whether the next round must look, and whether it follows a sleep.
     pub look: bool,
     armed: bool,
@@ -42,7 +40,7 @@ pub struct Pace {
 impl Pace {
     #[inline(always)]
     pub fn note_work(&mut self) {
-        (self.idle, self.next_look, self.should_yield) = (0, 0, false);
+        (self.idle, self.should_yield) = (0, false);
     }
 
     /// Whether the caller of an idle round should yield, once it has let go of the lock.
@@ -59,10 +57,8 @@ impl Engine {
         self.pace.rounds = self.pace.rounds.wrapping_add(1);
         let crowded = self.kernel_links > FEW_KERNEL_LINKS;
         let pace = &self.pace;
-        let look = pace.look
-            || crowded
-            || pace.rounds.is_multiple_of(BUSY_LOOK)
-            || pace.idle >= pace.next_look + IDLE_LOOK;
+        let look =
+            pace.look || crowded || pace.rounds.is_multiple_of(BUSY_LOOK) || pace.idle >= IDLE_LOOK;
         let mut worked = look && self.look();
         let mut index = 0;
         while let Some(&peer) = self.active.get(index) {
@@ -75,8 +71,7 @@ impl Engine {
         if worked {
             self.pace.note_work();
         } else {
-            let polls =
-                1 + if self.kernel_links > 0 { KERNEL_POLL } else { self.active.len() as u32 / 4 };
+            let polls = if self.kernel_links > 0 { KERNEL_POLL } else { 1 + index as u32 / 4 };
             self.pace.idle = self.pace.idle.wrapping_add(polls);
         }
         worked
@@ -120,10 +115,8 @@ impl Engine {
     #[inline(never)]
     fn look(&mut self) -> bool {
         let pace = &mut self.pace;
-        if pace.idle >= pace.next_look + IDLE_LOOK {
-            pace.should_yield = pace.idle >= YIELD_AFTER;
-            pace.idle = pace.idle.min(YIELD_AFTER);
-            pace.next_look = pace.idle;
+        if pace.idle >= IDLE_LOOK {
+            (pace.idle, pace.should_yield) = (0, true);
         }
         pace.look = false;
         let woke = std::mem::take(&mut pace.armed);
@@ -131,6 +124,10 @@ impl Engine {
         self.active.retain(|peer| {
             let link = self.peers.get_mut(peer.0).and_then(|peer| peer.link.as_mut());
             let Some(link) = link.filter(|link| link.active) else { return false };
+            // A flush waits for the burst's cache lines, which is why a shortcut's is left until now.
+            if let Some(channel) = link.channel.shortcuts() {
+                uct::Channel::flush(channel);
+            }
             if woke {
                 link.channel.disarm();
             } else if crowded
@@ -239,7 +236,8 @@ impl Engine {
             let Some(link) = self.peers.get_mut(peer.0).and_then(|peer| peer.link.as_mut()) else {
                 return false;
             };
-            let busy = std::mem::take(&mut link.heard) || link.moving || (link.dirty && !link.full);
+            let has_output = link.moving || (link.dirty && !link.full);
+            let busy = std::mem::take(&mut link.heard) || has_output;
             link.active = busy || !link.channel.arm(link.full);
             // A link that waits for room is touched again when it rings.
             link.dirty &= link.active;

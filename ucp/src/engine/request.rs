@@ -13,6 +13,7 @@ use ucs::{Error, ErrorKind, error};
 use super::{Engine, Event, PeerId, Timer};
 use crate::data::Data;
 use crate::proto::rendezvous::Offer;
+use crate::proto::trial;
 use crate::raw::{Completion, Outcome};
 use crate::tag::matcher::Ticket;
 use crate::wire::{Class, Kind, header};
@@ -101,7 +102,7 @@ pub struct Rare {
 
 bitflags::bitflags! {
     #[derive(Clone, Copy)]
-    pub struct Flags: u8 {
+    pub struct Flags: u16 {
         /// The channel may still read its buffer.
         const LENT = 1;
         /// The peer's request `remote` waits to hear how this one ends.
@@ -118,6 +119,8 @@ bitflags::bitflags! {
         const FLUSH = 1 << 6;
         /// It moves one part of a send through the channel, and leaves the rest on offer.
         const PART = 1 << 7;
+        /// Its time counts in the choice between one copy and two.
+        const ON_TRIAL = 1 << 8;
     }
 }
 
@@ -327,6 +330,9 @@ impl Engine {
         let failure = request.failure().cloned();
         if failure.is_some() {
             request.len = 0;
+        }
+        if flags.contains(Flags::ON_TRIAL) {
+            self.trial.end(request.len, trial::now());
         }
         let unheard = flags.contains(Flags::READS) && request.completion.is_none();
         let for_flush = (unheard || flags.contains(Flags::WRITES)) && self.starting != Some(id);

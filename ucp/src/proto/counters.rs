@@ -59,11 +59,15 @@ impl Tally {
         &mut self.channel[protocol as usize]
     }
 
+    #[inline(always)]
+    pub fn is_inline(&self, len: usize) -> bool {
+        len < self.inline_below
+    }
+
     /// Counts a message whose data went with its envelope.
     #[inline(always)]
     pub fn eager(&mut self, len: usize) {
-        self.channel(if len < self.inline_below { Protocol::Inline } else { Protocol::Eager })
-            .add(len);
+        self.channel(if self.is_inline(len) { Protocol::Inline } else { Protocol::Eager }).add(len);
     }
 
     pub fn mover(&mut self, index: u8) -> &mut Counter {

@@ -9,6 +9,7 @@ use uct::{Attributes, Buffer, Fetch, Reach, Report, Sleep};
 
 use super::rendezvous::Offered;
 use super::select::{Case, Lanes, Line};
+use super::trial::{self, Way};
 use crate::engine::peer::Link;
 use crate::engine::request::{Flags, State};
 use crate::engine::{Engine, PeerId, Timer};
@@ -21,9 +22,6 @@ const TAKE_OVER: usize = 256 * 1024;
 /// Nanoseconds that a sender on this host loses in taking back the lines of its private cache that a
 /// mover has read, when it next writes its buffer. Ranks that exchange data soon do.
 const TAKING_BACK: f64 = 12_000.0;
-/// A mover on trial that takes this many times its estimate sits out so many messages.
-const TOO_SLOW: f64 = 1.5;
-const BENCH: u8 = 64;
 
 pub(super) fn line(lanes: &Lanes<'_>, case: Case) -> Result<Line, String> {
     let (mover, channel) = (lanes.mover.clone()?, lanes.channel.cost);
@@ -117,22 +115,13 @@ impl Engine {
         }
     }
 
-    /// As [`Engine::fetch`], where the mover was chosen only because this processor is busy. One copy beats
-    /// two unless the data is still in a distant cache, which only its time tells.
-    pub fn fetch_on_trial(&mut self, peer: PeerId, id: Key, estimate: f64) {
-        let Some(link) = self.link(peer) else { return };
-        if link.benched > 0 {
-            link.benched -= 1;
-            return self.pull(peer, id, true);
-        }
-        let start = Instant::now();
-        self.fetch(peer, id);
-        let was_slow = start.elapsed().as_nanos() as f64 > TOO_SLOW * estimate;
-        if let Some(link) = self.link(peer) {
-            // One slow copy may be the fault of an interrupt, or of pages that were never touched.
-            if std::mem::replace(&mut link.was_slow, was_slow) && was_slow {
-                (link.benched, link.was_slow) = (BENCH, false);
-            }
+    /// Fetches or pulls, where the mover was chosen only because this processor is busy.
+    pub fn fetch_on_trial(&mut self, peer: PeerId, id: Key) {
+        let request = &mut self.requests[id];
+        request.flags |= Flags::ON_TRIAL;
+        match self.trial.begin(request.len, trial::now()) {
+            Way::OneCopy => self.fetch(peer, id),
+            Way::TwoCopies => self.pull(peer, id, true),
         }
     }
 

@@ -3,7 +3,7 @@
 
 use ucs::slab::Key;
 use ucs::{MemoryKind, Result, Settings, Span, error, log, make_room};
-use uct::Sent;
+use uct::{Sent, Shortcuts};
 
 use super::rendezvous::Offer;
 use super::select::{Case, Lanes, Line, Protocol};
@@ -18,8 +18,8 @@ use crate::wire::{self, Class, Kind, Parts, header, malformed};
 /// MPI programs count on sends of up to this size completing before their receive is posted.
 pub const INLINE: usize = 8 * 1024;
 /// Nanoseconds for each byte of the extra copy that a message costs if it beats its receive, taking
-/// that to be one message in ten.
-const KEEPING: f64 = 0.01;
+/// that to be one message in 25.
+const KEEPING: f64 = 0.004;
 /// Unless a threshold is set, no longer message is eager: a few would use up a connection's credit.
 const LONGEST: usize = 256 * 1024;
 
@@ -116,55 +116,60 @@ impl Engine {
         prefix: &[u8],
         data: Span,
     ) -> Sent {
-        let Some(link) = self.open_for_inline(id, class, prefix, data) else { return Sent::Full };
+        let Some(link) = self.open_link_to(id, class, prefix.len() + data.len) else {
+            return Sent::Full;
+        };
+        if !link.is_eager(prefix, data) {
+            return Sent::Full;
+        }
         // SAFETY: passed on to the caller.
         let sent = unsafe { link.send_eager(class, word, prefix, data) };
-        if !link.dirty || link.myself {
+        if link.active && !link.myself {
+            (link.dirty, link.heard) = (true, true);
+        } else {
             self.after_sending(id);
         }
         sent
     }
 
-    /// As [`Engine::send_inline`], but only to another worker that is being polled, so that no more is
-    /// set going than the channel's send.
+    /// Sends a tagged or an active message by the channel's shortcut, and returns whether it did.
     ///
     /// # Safety
-    /// As for [`Engine::send_inline`].
+    /// `data` is readable host memory.
     #[inline(always)]
-    pub unsafe fn send_if_polled(
+    pub unsafe fn send_by_shortcut(
         &mut self,
         id: PeerId,
         class: Class,
         word: u64,
         prefix: &[u8],
         data: Span,
-    ) -> Sent {
-        match self.open_for_inline(id, class, prefix, data) {
-            Some(link) if link.active && !link.myself => {
-                (link.dirty, link.heard) = (true, true);
-                // SAFETY: passed on to the caller.
-                unsafe { link.send_eager(class, word, prefix, data) }
-            }
-            _ => Sent::Full,
+    ) -> bool {
+        let len = prefix.len() + data.len;
+        let Some(link) = self.open_link_to(id, class, len) else { return false };
+        let Some(channel) = link.channel.shortcuts() else { return false };
+        let frame = header(Kind::Eager, class as u8, prefix.len(), word);
+        let is_inline = link.active && link.tally.is_inline(data.len);
+        // SAFETY: passed on to the caller.
+        if !is_inline || !unsafe { channel.try_send(frame, prefix, data) } {
+            return false;
         }
+        link.heard = true;
+        link.allowance.spend(cost(class, len));
+        link.tally.channel(Protocol::Inline).add(data.len);
+        true
     }
 
+    /// The link, if a message of `len` bytes has credit and would overtake nothing.
     #[inline(always)]
-    fn open_for_inline(
-        &mut self,
-        id: PeerId,
-        class: Class,
-        prefix: &[u8],
-        data: Span,
-    ) -> Option<&mut Link> {
+    fn open_link_to(&mut self, id: PeerId, class: Class, len: usize) -> Option<&mut Link> {
         let peer = self.peers.get_mut(id.0)?;
         let link = peer.link.as_deref_mut()?;
-        // An envelope may wait among the control frames, and must not be overtaken.
+        // An envelope may wait among the control frames.
         let is_open = peer.queue.is_empty()
             && link.control.is_empty()
             && !link.parting
-            && link.is_eager(prefix, data)
-            && link.allowance.covers(cost(class, prefix.len() + data.len));
+            && link.allowance.covers(cost(class, len));
         if is_open { Some(link) } else { None }
     }
 

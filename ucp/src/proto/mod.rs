@@ -14,3 +14,4 @@ pub mod eager;
 pub mod pipelined;
 pub mod rendezvous;
 pub mod select;
+pub mod trial;

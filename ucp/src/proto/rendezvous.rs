@@ -179,8 +179,7 @@ impl Engine {
                 } else if !is_immediate || chosen(false).protocol == Protocol::Rendezvous {
                     self.fetch(peer, id);
                 } else {
-                    let estimate = chosen(loaded).estimate(len);
-                    self.fetch_on_trial(peer, id, estimate);
+                    self.fetch_on_trial(peer, id);
                 }
             }
         }

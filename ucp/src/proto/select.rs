@@ -12,7 +12,7 @@ use uct::Attributes;
 use super::{direct, eager, pipelined};
 
 /// Nanoseconds that the two ends spend on an offer's requests, beside its frames.
-const BOOKKEEPING: f64 = 500.0;
+const BOOKKEEPING: f64 = 800.0;
 
 /// A way to move a message's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

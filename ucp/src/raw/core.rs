@@ -14,6 +14,7 @@ use ucs::slab::Key;
 
 use super::{Completion, Data, Outcome, PeerId, RequestId, Started};
 use crate::Context;
+use crate::active::Arrival;
 use crate::engine::request::{Request, State};
 use crate::engine::{Engine, Event, Received};
 
@@ -206,17 +207,16 @@ impl Entered<'_> {
     /// Passes on at most `count` events, so that handlers which cause more cannot keep it here.
     #[inline(always)]
     fn dispatch(core: &Core, count: usize) {
-        for left in (1..=count).rev() {
-            let mut engine = core.engine.borrow_mut();
-            let Some(Received { completion, tag, len, source }) = engine.received.pop() else {
-                drop(engine);
-                return Self::dispatch_due(core, left, left < count);
-            };
-            drop(engine);
+        let mut left = count;
+        while left > 0 {
+            let Some(received) = core.engine.borrow_mut().received.pop() else { break };
+            let Received { completion, tag, len, source } = received;
             // SAFETY: the caller that posted the receive asked for this call, and it is made once.
-            unsafe {
-                (completion.notify)(completion.data, Outcome { result: Ok(()), tag, len, source })
-            };
+            unsafe { completion.run(Outcome { result: Ok(()), tag, len, source }) };
+            left -= 1;
+        }
+        if left > 0 {
+            Self::dispatch_due(core, left, left < count);
         }
     }
 
@@ -231,13 +231,15 @@ impl Entered<'_> {
             match engine.due.pop_front() {
                 None => return,
                 Some(Event::Completed(id)) => Self::notify(engine, id),
-                Some(Event::Active(arrival)) => {
-                    let Some((handler, message)) = engine.deliver(arrival) else { continue };
-                    drop(engine);
-                    let peer = message.peer;
-                    handler(message);
-                    core.changing().unuse(peer);
-                }
+                Some(Event::Active(arrival)) => Self::deliver(core, engine, arrival),
+                Some(Event::Short(mut short)) => match engine.borrower(&short) {
+                    Some(handler) => {
+                        drop(engine);
+                        let peer = short.lend_to(&*handler);
+                        core.changing().unuse(peer);
+                    }
+                    None => Self::deliver(core, engine, short.into_arrival()),
+                },
                 Some(Event::Knock(listener, request)) => {
                     let listening = engine.wiring.listeners.get(listener);
                     let handler = listening.and_then(|listening| listening.handler.clone());
@@ -248,6 +250,15 @@ impl Entered<'_> {
                 }
             }
         }
+    }
+
+    #[inline(never)]
+    fn deliver(core: &Core, mut engine: RefMut<'_, Engine>, arrival: Arrival) {
+        let Some((handler, message)) = engine.deliver(arrival) else { return };
+        drop(engine);
+        let peer = message.peer;
+        handler.take(message);
+        core.changing().unuse(peer);
     }
 
     fn notify(mut engine: RefMut<'_, Engine>, id: Key) {
@@ -314,6 +325,12 @@ impl Entered<'_> {
         let armed = !core.signal.take() && engine.arm() && engine.news() == 0;
         core.sleeper.set(if armed { thread_token() } else { 0 });
         armed
+    }
+
+    /// Prepares to sleep on the poller for a moment. Other threads' calls and signals do not end that.
+    pub(crate) fn arm_for_nap(&self) -> bool {
+        let mut engine = self.engine();
+        engine.arm() && engine.news() == 0
     }
 
     /// As [`Entered::arm`], for a task. Its thread runs other tasks, whose progress must wake it too.

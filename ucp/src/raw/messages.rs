@@ -58,7 +58,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    pub(super) fn start_held(
+    fn start_held(
         &mut self,
         peer: PeerId,
         completion: impl FnOnce() -> Option<Completion>,

@@ -26,7 +26,7 @@ pub use self::connections::{ListenerId, Path};
 pub use self::core::Entered;
 pub(crate) use self::core::{Core, Visit};
 pub use self::messages::{Match, Probed};
-pub use crate::active::{ActiveFlags, ActiveMessage, Handler, MAX_HEADER, Payload};
+pub use crate::active::{ActiveFlags, ActiveMessage, Handle, Handler, MAX_HEADER, Payload};
 pub use crate::data::{Data, Gate, Pack};
 pub use crate::engine::inbox::Message;
 pub use crate::engine::{PeerId, RequestId};

@@ -6,41 +6,31 @@
 
 use std::sync::atomic::{Ordering::Release, fence};
 
-use ucs::{MemoryKind, Span};
-use uct::Sent;
+use ucs::Span;
 
 use super::{
     ActiveFlags, Atomic, Completion, Entered, MAX_HEADER, PeerId, RemoteKey, RequestId, Rights,
-    Started,
 };
+use crate::tag::Receive;
 use crate::tag::matcher::Selector;
 use crate::wire::Class;
 
 impl Entered<'_> {
-    /// Whether `span` is known to be host memory.
-    #[inline(always)]
-    pub fn is_host(&self, span: Span) -> bool {
-        let Some(engine) = self.engine_at_once() else { return false };
-        engine
-            .device
-            .as_ref()
-            .is_none_or(|device| matches!(device.locate(span), Ok(MemoryKind::Host)))
-    }
-
-    /// Sends a tagged message if that takes no request. After `Held`, call [`Entered::when_left`].
+    /// Sends a tagged message if it can leave at once, and returns whether it did.
     ///
     /// # Safety
-    /// `span` is host memory. See the [module](super#safety).
+    /// `span` is readable host memory.
     #[inline(always)]
-    pub unsafe fn try_send(&self, peer: PeerId, tag: u64, span: Span) -> Sent {
+    pub unsafe fn try_send(&self, peer: PeerId, tag: u64, span: Span) -> bool {
+        let Some(mut engine) = self.engine_at_once() else { return false };
         // SAFETY: passed on to the caller.
-        unsafe { self.try_inline(peer, Class::Tag, tag, &[], span) }
+        unsafe { engine.send_by_shortcut(peer, Class::Tag, tag, &[], span) }
     }
 
     /// As [`Entered::try_send`], for an active message.
     ///
     /// # Safety
-    /// `span` is host memory. See the [module](super#safety).
+    /// `span` is readable host memory.
     #[inline(always)]
     pub unsafe fn try_send_active(
         &self,
@@ -48,27 +38,13 @@ impl Entered<'_> {
         (id, flags): (u16, ActiveFlags),
         header: &[u8],
         span: Span,
-    ) -> Sent {
-        if header.len() > MAX_HEADER || flags.contains(ActiveFlags::RENDEZVOUS) {
-            return Sent::Full;
-        }
+    ) -> bool {
+        let Some(mut engine) = self.engine_at_once() else { return false };
         let word = crate::active::word(id, flags);
-        // SAFETY: passed on to the caller.
-        unsafe { self.try_inline(peer, Class::Active, word, header, span) }
-    }
-
-    #[inline(always)]
-    unsafe fn try_inline(
-        &self,
-        peer: PeerId,
-        class: Class,
-        word: u64,
-        prefix: &[u8],
-        span: Span,
-    ) -> Sent {
-        let Some(mut engine) = self.engine_at_once() else { return Sent::Full };
-        // SAFETY: the callers pass on their contracts.
-        unsafe { engine.send_if_polled(peer, class, word, prefix, span) }
+        header.len() <= MAX_HEADER
+            && !flags.contains(ActiveFlags::RENDEZVOUS)
+            // SAFETY: passed on to the caller.
+            && unsafe { engine.send_by_shortcut(peer, Class::Active, word, header, span) }
     }
 
     #[inline(always)]
@@ -124,19 +100,13 @@ impl Entered<'_> {
         address: u64,
         atomic: Atomic,
     ) -> Option<u64> {
-        self.engine_at_once()?.atomic_now(peer, key, address, &atomic)?.ok()
+        let mut engine = self.engine_at_once()?;
+        engine.pace.note_work();
+        engine.atomic_now(peer, key, address, &atomic)?.ok()
     }
 
-    /// Completes once the messages that `peer`'s channel holds have left.
-    pub fn when_left(
-        &self,
-        peer: PeerId,
-        completion: impl FnOnce() -> Option<Completion>,
-    ) -> Started {
-        self.engine().start_held(peer, completion)
-    }
-
-    /// Posts a receive from any sender, unless a message waits, which takes [`Entered::receive`].
+    /// Posts a receive from any sender, unless a message waits, a queue must grow, or `completion` gives
+    /// none. Those take [`Entered::receive`].
     ///
     /// # Safety
     /// `span` is host memory. See the [module](super#safety).
@@ -145,13 +115,18 @@ impl Entered<'_> {
         &self,
         (tag, mask): (u64, u64),
         span: Span,
-        completion: impl FnOnce() -> Completion,
+        completion: impl FnOnce() -> Option<Completion>,
     ) -> Option<RequestId> {
         let engine = &mut *self.engine_at_once()?;
         if !engine.unexpected.is_empty() {
             return None;
         }
         let selector = Selector { tag, mask, source: None };
-        Some(engine.post_bare(selector, span, completion()))
+        let ticket = engine.posted.try_push(
+            selector,
+            #[inline(always)]
+            || Some(Receive::Bare(span, completion()?)),
+        );
+        ticket.map(RequestId::from)
     }
 }

@@ -1,4 +1,4 @@
-//! Doubly linked lists threaded through vectors, from which the matcher's queues are built.
+//! Doubly linked lists threaded through vectors, which hold the messages that wait.
 //!
 //! An element is named by its *slot*. [`NONE`] lies outside every vector, so one bounds check also
 //! finds the end of a list.
@@ -19,12 +19,6 @@ impl Link {
     pub const ALONE: Self = Self { previous: NONE, next: NONE };
 }
 
-impl AsMut<Link> for Link {
-    fn as_mut(&mut self) -> &mut Link {
-        self
-    }
-}
-
 /// The ends of a list.
 #[derive(Clone, Copy)]
 pub struct List {
@@ -40,24 +34,24 @@ impl Default for List {
 
 impl List {
     #[inline]
-    pub fn push(&mut self, links: &mut [impl AsMut<Link>], slot: u32) {
+    fn push<T>(&mut self, nodes: &mut [Node<T>], slot: u32) {
         let previous = std::mem::replace(&mut self.last, slot);
-        *links[slot as usize].as_mut() = Link { previous, next: NONE };
-        match links.get_mut(previous as usize) {
-            Some(previous) => previous.as_mut().next = slot,
+        nodes[slot as usize].link = Link { previous, next: NONE };
+        match nodes.get_mut(previous as usize) {
+            Some(previous) => previous.link.next = slot,
             None => self.first = slot,
         }
     }
 
     #[inline]
-    pub fn unlink(&mut self, links: &mut [impl AsMut<Link>], slot: u32) {
-        let Link { previous, next } = *links[slot as usize].as_mut();
-        match links.get_mut(previous as usize) {
-            Some(previous) => previous.as_mut().next = next,
+    fn unlink<T>(&mut self, nodes: &mut [Node<T>], slot: u32) {
+        let Link { previous, next } = nodes[slot as usize].link;
+        match nodes.get_mut(previous as usize) {
+            Some(previous) => previous.link.next = next,
             None => self.first = next,
         }
-        match links.get_mut(next as usize) {
-            Some(next) => next.as_mut().previous = previous,
+        match nodes.get_mut(next as usize) {
+            Some(next) => next.link.previous = previous,
             None => self.last = previous,
         }
     }
@@ -70,12 +64,6 @@ pub struct Node<T> {
     /// Its age: later values have higher numbers.
     pub sequence: u64,
     value: Option<T>,
-}
-
-impl<T> AsMut<Link> for Node<T> {
-    fn as_mut(&mut self) -> &mut Link {
-        &mut self.link
-    }
 }
 
 /// Values in reusable slots, each with room to be in one list.
@@ -138,10 +126,6 @@ impl<T> Pool<T> {
     #[inline]
     pub fn get(&self, slot: u32) -> Option<&T> {
         self.nodes.get(slot as usize)?.value.as_ref()
-    }
-
-    pub fn get_mut(&mut self, slot: u32) -> Option<&mut T> {
-        self.nodes.get_mut(slot as usize)?.value.as_mut()
     }
 }
 

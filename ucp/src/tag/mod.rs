@@ -4,8 +4,10 @@
 mod buckets;
 mod lists;
 pub mod matcher;
+mod posted;
 mod receives;
 mod short;
+mod unexpected;
 
 use std::num::NonZeroU64;
 
@@ -13,6 +15,7 @@ use ucs::slab::Key;
 
 use self::matcher::{Envelope, Selector};
 pub use self::receives::Receive;
+pub use self::short::is_short;
 use crate::data::Data;
 use crate::engine::inbox::{Body, Message};
 use crate::engine::request::State;

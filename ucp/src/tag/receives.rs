@@ -35,18 +35,15 @@ impl Engine {
     #[inline(always)]
     pub fn post(&mut self, wanted: Selector, data: Data, then: Option<Completion>) -> RequestId {
         match (data.plain(), then) {
-            (Some(buffer), Some(completion)) => self.post_bare(wanted, buffer, completion),
+            (Some(buffer), Some(then)) => {
+                self.posted.push(wanted, Receive::Bare(buffer, then)).into()
+            }
             _ => {
                 let id = self.requests.insert(Request { completion: then, ..Request::new(data) });
                 self.post_request(wanted, id);
                 id.into()
             }
         }
-    }
-
-    #[inline(always)]
-    pub fn post_bare(&mut self, wanted: Selector, buffer: Span, then: Completion) -> RequestId {
-        self.posted.push(wanted, Receive::Bare(buffer, then)).into()
     }
 
     /// Leaves the receive `id` in the matcher, and connects, so that a failure of `peer` is noticed.

@@ -1,94 +1,92 @@
-//! The short way for tagged messages that arrive whole, in one frame.
+//! The short ways for tagged messages that come in one frame.
 
 use ucs::{Result, Span};
-use uct::Frame;
+use uct::{Frame, Header, Shortcuts};
 
-use super::envelope;
+use super::{Receive, envelope};
 use crate::engine::credit::OVERHEAD;
 use crate::engine::inbox::{Body, Inflow, Message};
-use crate::engine::{Engine, PeerId, Received};
+use crate::engine::{BATCH, Engine, PeerId, Received};
 use crate::proto::eager::overdrawn;
 use crate::wire::{Class, Kind, header, malformed};
 
 const EAGER: u32 = header(Kind::Eager, Class::Tag as u8, 0, 0).code;
-/// Frames taken from one peer before the next has its turn.
-const BATCH: usize = 64;
 
 #[inline(always)]
-fn is_short(frame: &Frame) -> bool {
+pub fn is_short(frame: &Frame) -> bool {
     frame.header.code == EAGER && frame.more == 0
 }
 
 impl Engine {
-    /// Takes in one peer's frames, sends what waits for it, and returns whether there was any of either.
-    ///
-    /// A message for the oldest receive, if that is bare, goes straight into its buffer. Reading stops at
-    /// one that takes the last receive: the application is waiting for it, and will post for the next
-    /// ones before they have to be copied aside.
-    #[inline(always)]
-    pub fn serve(&mut self, id: PeerId) -> bool {
+    /// As [`Engine::take_frames`], for as long as messages go straight into bare receives.
+    #[inline(never)]
+    pub fn fill_receives(&mut self, id: PeerId) -> bool {
         let Some(peer) = self.peers.get_mut(id.0) else { return false };
         let Some(link) = peer.link.as_deref_mut() else { return false };
-        let mut frames = 0;
-        while frames < BATCH {
-            let received = link.channel.receive();
-            if let Ok(None) = received {
+        let (source, window) = (peer.name, &mut link.window);
+        // A completion must not overtake anything that is due.
+        let is_clear = self.due.is_empty() && link.inflow.is_none();
+        let Some(channel) = link.channel.shortcuts().filter(|_| is_clear) else {
+            return self.queue_short_actives(id);
+        };
+        let mut count = 0;
+        while count < BATCH {
+            let mut taken = None;
+            // SAFETY: the buffer is the receive's, and has room.
+            let more = unsafe {
+                channel.receive_into(
+                    #[inline(always)]
+                    |Header { code, word: tag }, len| {
+                        if code != EAGER || !window.has_room(len + OVERHEAD) {
+                            return None;
+                        }
+                        let (buffer, completion) =
+                            self.posted.take_if(envelope(tag, source), |it| it.bare(len))?;
+                        window.admit(len + OVERHEAD);
+                        taken = Some((buffer.address, Received { completion, tag, len, source }));
+                        Some(buffer.address)
+                    },
+                )
+            };
+            match (more, taken) {
+                (Some(0), Some((_, received))) => self.received.push(received),
+                (Some(more), Some((buffer, it))) => return self.await_rest(id, buffer, it, more),
+                _ if count == 0 => return self.queue_short_actives(id),
+                _ => break,
+            }
+            count += 1;
+            if self.posted.is_empty() {
                 break;
             }
-            (link.heard, link.silent_since) = (true, None);
-            // A completion must not overtake anything that is due.
-            if let Ok(Some(frame)) = &received
-                && is_short(frame)
-                && link.inflow.is_none()
-                && self.due.is_empty()
-                && let (tag, data, source) = (frame.header.word, frame.payload, peer.name)
-                && link.window.is_far_from_due(data.len + OVERHEAD)
-                && let Some((buffer, completion)) =
-                    self.posted.take_first(envelope(tag, source), |it| it.bare(data.len))
-            {
-                link.window.admit(data.len + OVERHEAD);
-                // SAFETY: the payload is readable, and the buffer is the receive's.
-                unsafe { data.relay_to(buffer) };
-                self.received.push(Received { completion, tag, len: data.len, source });
-                frames = if self.posted.is_empty() { BATCH } else { frames + 1 };
-            } else {
-                self.take_frames(id, &received, BATCH - frames);
-                return true;
-            }
         }
-        ((link.moving || link.dirty) && self.move_and_pump(id)) || frames > 0
+        (link.heard, link.silent_since) = (true, None);
+        if link.moving || link.dirty {
+            self.move_and_pump(id);
+        } else {
+            // Credit goes back in the next round, so that it does not hold up a reply.
+            link.dirty = link.active && link.window.is_due();
+        }
+        true
     }
 
-    /// Handles `first`, whatever it is, and the frames behind it, up to `count` in all.
-    #[inline(never)]
-    fn take_frames(&mut self, id: PeerId, first: &Result<Option<Frame>>, count: usize) {
-        let (mut received, mut next) = (first, None);
-        for left in (0..count).rev() {
-            let Some(link) = self.link(id) else { return };
-            let was_last = match *received {
-                Ok(None) => break,
-                Ok(Some(ref frame)) if is_short(frame) && link.inflow.is_none() => {
-                    self.on_short_tagged(id, frame.header.word, frame.payload)
-                }
-                Ok(Some(ref frame)) => self.handle(id, frame).map(|()| false),
-                Err(ref error) => Err(error.clone()),
-            };
-            match (was_last, self.link(id)) {
-                (Ok(false), Some(link)) if left > 0 => {
-                    received = next.insert(link.channel.receive())
-                }
-                (Ok(_), _) => break,
-                (Err(error), _) => return self.link_ended(id, &error),
-            }
+    /// Gives a request to a bare receive whose sender has paused with `more` bytes to go.
+    #[cold]
+    fn await_rest(&mut self, id: PeerId, buffer: *mut u8, received: Received, more: usize) -> bool {
+        let Received { completion, tag, len, source } = received;
+        let request = self.matched(Receive::Bare(Span::new(buffer, len), completion), tag, source);
+        self.expect(id, request, len);
+        self.requests[request].done = len - more;
+        if let Some(link) = self.link(id) {
+            link.inflow = Some(Inflow::Into(request));
         }
-        if self.link(id).is_some_and(|link| link.moving || link.dirty) {
-            self.move_and_pump(id);
-        }
+        self.repay(id);
+        self.touch(id);
+        true
     }
 
     /// Returns whether the message took the last posted receive.
     #[inline(always)]
-    fn on_short_tagged(&mut self, id: PeerId, tag: u64, data: Span) -> Result<bool> {
+    pub fn on_short_tagged(&mut self, id: PeerId, tag: u64, data: Span) -> Result<bool> {
         let (peer, cost) = (&mut self.peers[id.0], data.len + OVERHEAD);
         let (source, link) = (peer.name, peer.link.as_deref_mut().ok_or_else(malformed)?);
         if !link.window.admit(cost) {

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use ucs::os::{Mapping, Socket, create_shared, page_size};
 use ucs::{Error, MemoryKind, Result, Span, error};
 use uct::{
-    Attributes, Capabilities, Channel, Control, Cost, Frame, Header, Reach, Sent, Transport,
+    Attributes, Capabilities, Channel, Control, Cost, Frame, Header, Reach, Sent, Shortcuts,
+    Transport,
 };
 
 use crate::doorbell::Doorbell;
@@ -19,6 +20,11 @@ use crate::stores::Stores;
 /// How long a ring lies unused before its pages are given back.
 const IDLE: Duration = Duration::from_secs(1);
 
+/// A frame that its reader waits for is cut into pieces this long. The last has at least the
+/// second figure.
+const PIECE: usize = 8 * 1024;
+const LAST_PIECE: usize = 3 * 1024;
+
 const ATTRIBUTES: Attributes = Attributes {
     name: "shm",
     aliases: &["sm", "mm", "posix", "sysv"],
@@ -27,7 +33,7 @@ const ATTRIBUTES: Attributes = Attributes {
     memory: &[MemoryKind::Host],
     cost: Cost { latency: 110.0, overhead: 12.0, bandwidth: 11.0 },
     max_frame: ring::MAX_FRAME,
-    fragment: ring::MAX_FRAME / 2,
+    fragment: 32 * 1024,
 };
 
 /// Frames between processes on one host, through shared memory.
@@ -55,7 +61,8 @@ impl Transport for SharedMemory {
     }
 }
 
-struct Rings {
+/// One end of a [`SharedMemory`] channel.
+pub struct Rings {
     writer: Writer,
     stores: Stores,
     /// Absent until the peer's ring has come, and again once the failure has been reported.
@@ -118,30 +125,52 @@ impl Rings {
     #[inline(never)]
     unsafe fn send_slowly(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
         let Some(room) = self.reserve(prefix.len() + payload.len) else { return Sent::Full };
+        if self.failure.is_some() {
+            return Sent::Left;
+        }
+        let is_cut = room.len > PIECE && self.writer.should_cut(room.len.div_ceil(PIECE));
+        let cut = |at: usize| if is_cut && at + LAST_PIECE <= room.len { at } else { room.len };
+        let (mut start, mut end) = (0, cut(prefix.len().next_multiple_of(PIECE).max(PIECE)));
         // SAFETY: the room holds both parts, and the caller vouches for the payload.
-        unsafe {
-            Span::from(prefix).copy_to(room);
-            match payload.len {
-                ..ring::LONG_FRAME => _ = payload.relay_to(room.skip(prefix.len())),
-                _ => self.stores.copy(payload, room.skip(prefix.len())),
+        unsafe { Span::from(prefix).copy_to(room) };
+        loop {
+            let first = start.max(prefix.len());
+            let (from, to) = (payload.skip(first - prefix.len()), room.take(end).skip(first));
+            // SAFETY: as above.
+            unsafe {
+                match to.len {
+                    ..ring::LONG_FRAME => _ = from.relay_to(to),
+                    _ => self.stores.copy(from.take(to.len), to),
+                }
             }
-            self.commit(header, room.len)
+            self.writer.commit(header, end - start, room.len - end, &self.doorbell);
+            if end == room.len {
+                return Sent::Left;
+            }
+            (start, end) = (end, cut(end + PIECE));
         }
     }
+}
 
-    #[inline(never)]
-    fn receive_slowly(&mut self) -> Result<Option<Frame>> {
-        if self.incoming.is_none() {
-            self.notified();
-        }
-        match self.reader.as_mut().map(|reader| reader.receive(&self.doorbell)) {
-            Some(Ok(Some(frame))) => return Ok(Some(frame)),
-            Some(Err(cause)) => self.fail(cause),
-            Some(Ok(None)) | None => {}
-        }
-        let Some(failure) = &self.failure else { return Ok(None) };
-        self.reader = None;
-        Err(failure.clone())
+impl Shortcuts for Rings {
+    #[inline(always)]
+    unsafe fn try_send(&mut self, header: Header, prefix: &[u8], payload: Span) -> bool {
+        // SAFETY: the caller vouches for the payload.
+        unsafe { self.writer.send_short(header, prefix, payload) }
+    }
+
+    #[inline(always)]
+    fn is_quiet(&self) -> bool {
+        self.failure.is_none() && self.reader.as_ref().is_some_and(Reader::is_quiet)
+    }
+
+    #[inline(always)]
+    unsafe fn receive_into(
+        &mut self,
+        place: impl FnOnce(Header, usize) -> Option<*mut u8>,
+    ) -> Option<usize> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.reader.as_mut()?.receive_into(place, &self.doorbell) }
     }
 }
 
@@ -149,7 +178,7 @@ impl Channel for Rings {
     unsafe fn send(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
         // SAFETY: the caller vouches for the payload.
         unsafe {
-            if self.writer.send_short(header, prefix, payload, &self.doorbell) {
+            if self.try_send(header, prefix, payload) {
                 return Sent::Left;
             }
             self.send_slowly(header, prefix, payload)
@@ -171,7 +200,7 @@ impl Channel for Rings {
     #[inline]
     unsafe fn commit(&mut self, header: Header, len: usize) -> Sent {
         if self.failure.is_none() {
-            self.writer.commit(header, len, &self.doorbell);
+            self.writer.commit(header, len, 0, &self.doorbell);
         }
         Sent::Left
     }
@@ -185,11 +214,17 @@ impl Channel for Rings {
     }
 
     fn receive(&mut self) -> Result<Option<Frame>> {
-        match self.reader.as_mut().and_then(Reader::receive_short) {
-            Some(Some(frame)) => Ok(Some(frame)),
-            Some(None) if self.failure.is_none() => Ok(None),
-            _ => self.receive_slowly(),
+        if self.incoming.is_none() {
+            self.notified();
         }
+        match self.reader.as_mut().map(|reader| reader.receive(&self.doorbell)) {
+            Some(Ok(Some(frame))) => return Ok(Some(frame)),
+            Some(Err(cause)) => self.fail(cause),
+            Some(Ok(None)) | None => {}
+        }
+        let Some(failure) = &self.failure else { return Ok(None) };
+        self.reader = None;
+        Err(failure.clone())
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

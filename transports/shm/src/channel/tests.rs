@@ -75,7 +75,7 @@ fn pages_are_given_back_only_once_they_have_been_read() {
 fn a_corrupt_frame_breaks_the_channel_at_both_ends() {
     let (mut sender, mut receiver) = pair();
     assert_eq!(send(&mut sender, b"sound"), Sent::Left);
-    sender.writer.commit(Header::default(), 4000, &sender.doorbell);
+    sender.writer.commit(Header::default(), 4000, 0, &sender.doorbell);
     assert_eq!(send(&mut sender, b"too late"), Sent::Left);
     assert_eq!(receive(&mut receiver), Ok(Some(b"sound".to_vec())));
     assert!((0..2).all(|_| receive(&mut receiver) == Err(ErrorKind::Protocol)));

@@ -3,6 +3,7 @@
 //! Every frame starts at the next *slot*. A short payload sits behind the mark that says it is ready,
 //! and runs on over as many slots as it needs. They are small because a burst goes only as fast as cache
 //! lines move. A longer payload sits in the *bulk* bytes, which are taken and freed in order.
+//! It may be sent in pieces, with a slot for each, so that the reader copies one while the next is written.
 //!
 //! Marks carry the slot's number, so zeroed memory is an empty ring. The only thing ever cleared is a
 //! leftover that would pass for the next mark.
@@ -23,6 +24,7 @@ mod width;
 mod writer;
 
 use std::cell::UnsafeCell;
+use std::sync::atomic::Ordering::Relaxed;
 #[cfg(not(loom))]
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
@@ -30,13 +32,14 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 pub(crate) use reader::Reader;
 use ucs::Span;
+use uct::Header;
 pub(crate) use writer::Writer;
 
 /// The longest payload.
-pub(crate) const MAX_FRAME: usize = if cfg!(loom) { 128 } else { 64 * 1024 };
+pub(crate) const MAX_FRAME: usize = if cfg!(loom) { 128 } else { 256 * 1024 };
 /// From this length on, what a frame costs is the time to move its cache lines between the cores.
 pub(crate) const LONG_FRAME: usize = 2 * 1024;
-/// The bulk bytes, and the part of them that is used unless the ring is [wide](width).
+/// The bulk bytes, and the part of them in which payloads start unless the ring is [wide](width).
 const BULK_BYTES: u32 = if cfg!(loom) { 256 } else { 2 * 1024 * 1024 };
 const NARROW_BYTES: u32 = if cfg!(loom) { 256 } else { 256 * 1024 };
 const SLOTS: u32 = if cfg!(loom) { 4 } else { 512 };
@@ -65,8 +68,8 @@ const _: () = {
     assert!(SLOTS.is_power_of_two() && BULK_BYTES.is_power_of_two());
     assert!(MAX_FRAME < IN_BULK as usize && stamp(0) != stamp(SLOTS));
     assert!(size_of::<Shared>() <= BULK_OFFSET);
-    // One frame still on loan to the reader, and the gaps that follow it, leave room for any other.
-    assert!(cfg!(loom) || 3 * MAX_FRAME as u32 + PREFETCH_REACH <= NARROW_BYTES);
+    // A frame that is still on loan to the reader leaves room for any other, before it or behind it.
+    assert!(cfg!(loom) || 3 * MAX_FRAME as u32 + PREFETCH_REACH <= BULK_BYTES);
     assert!(cfg!(loom) || size_of::<Slot>() == 32);
 };
 
@@ -84,8 +87,15 @@ struct Slot {
     mark: AtomicU32,
     code: AtomicU32,
     word: AtomicU64,
-    /// The payload, or its position in the bulk bytes.
+    /// The payload, or its position in the bulk bytes and how many bytes of its frame follow it.
     body: UnsafeCell<[u8; BODY]>,
+}
+
+impl Slot {
+    #[inline(always)]
+    fn header(&self) -> Header {
+        Header { code: self.code.load(Relaxed), word: self.word.load(Relaxed) }
+    }
 }
 
 #[repr(C)]

@@ -90,7 +90,7 @@ impl Model {
             self.lines(room).iter().for_each(|line| line.with_mut(|_| ()));
             // SAFETY: the room was just reserved.
             unsafe { room.address.write_bytes(number, len) };
-            writer.commit(header(number), len, &self.reader_bell);
+            writer.commit(header(number), len, 0, &self.reader_bell);
         }
         writer.flush(&self.reader_bell, || false);
     }
@@ -99,12 +99,23 @@ impl Model {
     fn read(&self, lengths: &[usize], sleeps: bool) {
         let mut reader = Reader::new(self.memory());
         for (number, &len) in (1..).zip(lengths) {
-            let frame = loop {
-                let short = reader.receive_short();
-                if let Some(frame) =
-                    short.unwrap_or_else(|| reader.receive(&self.writer_bell).unwrap())
-                {
-                    break frame;
+            let check = |found: Header, bytes: &[u8]| {
+                assert_eq!((found, bytes), (header(number), &vec![number; len][..]));
+            };
+            loop {
+                let (mut found, mut copy) = (Header::default(), [0; INLINE]);
+                let place = |header, len| {
+                    found = header;
+                    (number % 2 == 0 && len <= INLINE).then_some(copy.as_mut_ptr())
+                };
+                if reader.is_quiet() {
+                    // SAFETY: the copy has room.
+                } else if unsafe { reader.receive_into(place, &self.writer_bell) }.is_some() {
+                    break check(found, &copy[..len]);
+                } else if let Some(frame) = reader.receive(&self.writer_bell).unwrap() {
+                    self.lines(frame.payload).iter().for_each(|line| line.with(|_| ()));
+                    // SAFETY: the frame is on loan.
+                    break check(frame.header, &unsafe { frame.payload.to_vec() });
                 }
                 if !sleeps {
                     thread::yield_now();
@@ -114,11 +125,7 @@ impl Model {
                     self.reader_bell.wait();
                 }
                 reader.disarm();
-            };
-            self.lines(frame.payload).iter().for_each(|line| line.with(|_| ()));
-            assert_eq!(frame.header, header(number));
-            // SAFETY: the frame is on loan.
-            assert_eq!(unsafe { frame.payload.to_vec() }, vec![number; len]);
+            }
         }
     }
 }

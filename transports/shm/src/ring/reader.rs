@@ -10,6 +10,26 @@ use uct::{Frame, Header};
 
 use super::{BATCH, IN_BULK, INLINE, MAX_FRAME, STAMPED};
 use super::{Memory, Position, Wake, after, fence, following, stamp};
+use crate::copy;
+
+/// How often the slot of a frame's next piece is polled before the caller has its turn.
+const PATIENCE: u32 = if cfg!(loom) { 1 } else { 2048 };
+
+#[derive(Clone, Copy)]
+struct Piece {
+    payload: Span,
+    /// How many bytes of its frame follow it.
+    more: usize,
+    next: Position,
+}
+
+impl Piece {
+    /// Its bytes and those that follow.
+    #[inline(always)]
+    fn len(&self) -> usize {
+        self.payload.len + self.more
+    }
+}
 
 pub(crate) struct Reader {
     memory: Memory,
@@ -18,11 +38,13 @@ pub(crate) struct Reader {
     free_at: u32,
     /// Whether room has been handed back since the last fence.
     unfenced: bool,
+    /// The bytes still to come of a frame that is arriving in pieces.
+    more: usize,
 }
 
 impl Reader {
     pub(crate) fn new(memory: Memory) -> Self {
-        Self { memory, next: Position::default(), free_at: BATCH, unfenced: false }
+        Self { memory, next: Position::default(), free_at: BATCH, unfenced: false, more: 0 }
     }
 
     /// A number that changes with each frame received.
@@ -30,36 +52,82 @@ impl Reader {
         self.next.slot
     }
 
-    /// What [`Reader::receive`] would return, if that takes only a look at the next slot.
+    /// Whether [`Reader::receive`] would do nothing but find no frame.
     #[inline(always)]
-    pub(crate) fn receive_short(&mut self) -> Option<Option<Frame>> {
-        if self.should_free() {
-            return None;
-        }
-        match self.contents() {
-            Some(len) if len <= INLINE as u32 => Some(Some(self.take_inline(len))),
-            None if !self.unfenced => Some(None),
-            _ => None,
-        }
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.contents().is_none() && !self.unfenced && !self.should_free()
     }
 
-    /// The next frame.
+    /// See [`uct::Shortcuts::receive_into`]. Nothing stays on loan.
+    ///
+    /// # Safety
+    /// As there.
+    #[inline(always)]
+    pub(crate) unsafe fn receive_into(
+        &mut self,
+        place: impl FnOnce(Header, usize) -> Option<*mut u8>,
+        peer: &impl Wake,
+    ) -> Option<usize> {
+        let (memory, number) = (self.memory, self.next.slot);
+        let contents = self.contents().filter(|_| self.more == 0)?;
+        let mut bulk = None;
+        let len = match contents as usize {
+            len @ ..=INLINE => len,
+            _ => bulk.insert(self.look(contents)?).len(),
+        };
+        let to = place(memory.slot(number).header(), len)?;
+        // SAFETY: the payload is in the ring, and the caller vouches for the room.
+        unsafe {
+            if let Some(first) = bulk {
+                return Some(self.copy_pieces(first, Span::new(to, len), peer));
+            }
+            copy::short(Span::new(memory.body(number), len), to);
+        }
+        self.next.slot = following(number, len);
+        if self.should_free() {
+            self.hand_back(peer);
+        }
+        Some(0)
+    }
+
+    /// Copies `piece` and as many of the next as come at once, and returns the bytes that are left.
+    #[inline(never)]
+    unsafe fn copy_pieces(&mut self, mut piece: Piece, mut to: Span, peer: &impl Wake) -> usize {
+        loop {
+            // SAFETY: the payload is in the ring, and the caller vouches for the room.
+            to = to.skip(unsafe { piece.payload.relay_to(to) });
+            (self.next, self.more) = (piece.next, piece.more);
+            // The writer is in the middle of the frame, unless it has just lost its processor.
+            let polls = if self.more > 0 { PATIENCE } else { 0 };
+            let contents = (0..polls).find_map(|_| self.contents());
+            let Some(next) = contents.and_then(|contents| self.look(contents)) else { break };
+            piece = next;
+        }
+        self.hand_back(peer);
+        self.more
+    }
+
+    /// The next frame or piece.
     #[inline]
     pub(crate) fn receive(&mut self, peer: &impl Wake) -> Result<Option<Frame>> {
         if self.should_free() {
-            self.free();
-            self.wake_writer(peer);
+            self.hand_back(peer);
         }
-        match self.contents() {
-            Some(len) if len <= INLINE as u32 => Ok(Some(self.take_inline(len))),
-            Some(contents) => self.take_bulk((contents ^ IN_BULK) as usize).map(Some),
-            None => {
-                if self.unfenced {
-                    self.settle(peer);
-                }
-                Ok(None)
+        let Some(contents) = self.contents() else {
+            if self.unfenced {
+                self.settle(peer);
             }
+            return Ok(None);
+        };
+        let Some(Piece { payload, more, next }) = self.look(contents) else {
+            return Err(error!(Protocol, "a frame in shared memory is corrupt"));
+        };
+        let header = self.memory.slot(self.next.slot).header();
+        (self.next, self.more) = (next, more);
+        if contents > INLINE as u32 {
+            self.free_at = next.slot;
         }
+        Ok(Some(Frame { header, payload, more }))
     }
 
     /// Hands all room back and asks to be woken by the next frame. `false` if it is here already.
@@ -89,32 +157,32 @@ impl Reader {
         (contents < STAMPED).then_some(contents)
     }
 
-    #[inline(always)]
-    fn take_inline(&mut self, len: u32) -> Frame {
-        self.take(Span::new(self.memory.body(self.next.slot), len as usize), len as usize)
-    }
-
+    /// What the next slot holds, unless it lies outside the ring or does not fit the pieces before it.
     #[inline]
-    fn take_bulk(&mut self, len: usize) -> Result<Frame> {
-        let body = self.memory.body(self.next.slot);
-        // SAFETY: the body is aligned. The load is volatile, so the value checked is the one used.
-        let start = unsafe { body.cast::<u32>().read_volatile() };
-        let room = self.memory.bulk(start);
-        if len > room.len.min(MAX_FRAME) {
-            return Err(error!(Protocol, "a frame in shared memory is corrupt"));
-        }
-        let frame = self.take(room.take(len), 0);
-        self.next.byte = after(start, len);
-        self.free_at = self.next.slot;
-        Ok(frame)
+    fn look(&self, contents: u32) -> Option<Piece> {
+        let (Position { slot, byte }, body) = (self.next, self.memory.body(self.next.slot));
+        let piece = if contents <= INLINE as u32 {
+            let payload = Span::new(body, contents as usize);
+            Piece { payload, more: 0, next: Position { slot: following(slot, payload.len), byte } }
+        } else {
+            // SAFETY: the body is aligned. The load is volatile, so the values checked are those used.
+            let [start, more] = unsafe { body.cast::<[u32; 2]>().read_volatile() };
+            let (room, len) = (self.memory.bulk(start), (contents ^ IN_BULK) as usize);
+            let next = Position { slot: following(slot, 0), byte: after(start, len) };
+            (len <= room.len).then(|| Piece {
+                payload: room.take(len),
+                more: more as usize,
+                next,
+            })?
+        };
+        let fits = piece.len() <= MAX_FRAME && (self.more == 0 || piece.len() == self.more);
+        fits.then_some(piece)
     }
 
-    #[inline(always)]
-    fn take(&mut self, payload: Span, inline: usize) -> Frame {
-        let slot = self.memory.slot(self.next.slot);
-        let header = Header { code: slot.code.load(Relaxed), word: slot.word.load(Relaxed) };
-        self.next.slot = following(self.next.slot, inline);
-        Frame { header, payload, more: 0 }
+    #[inline(never)]
+    fn hand_back(&mut self, peer: &impl Wake) {
+        self.free();
+        self.wake_writer(peer);
     }
 
     #[inline]

@@ -26,10 +26,10 @@ fn send(writer: &mut Writer, word: u64, bytes: &[u8]) -> bool {
     let (header, (prefix, payload)) = (Header { code: 7, word }, bytes.split_at(bytes.len() / 3));
     // SAFETY: the payload is a slice, and the room is as long as the bytes.
     unsafe {
-        if !writer.send_short(header, prefix, payload.into(), &()) {
+        if !writer.send_short(header, prefix, payload.into()) {
             let Some(room) = writer.reserve(bytes.len()).unwrap() else { return false };
             Span::from(bytes).copy_to(room);
-            writer.commit(header, bytes.len(), &());
+            writer.commit(header, bytes.len(), 0, &());
         }
     }
     true
@@ -69,9 +69,21 @@ proptest! {
                 if let Some((payload, expected)) = loan {
                     // SAFETY: the frame is still on loan.
                     let found = unsafe { Span::to_vec(payload) };
-prop_assert!(found == expected);
+                    prop_assert!(found == expected);
                 }
-                let frame = reader.receive_short().unwrap_or_else(|| reader.receive(&()).unwrap());
+                let mut copy = vec![0; waiting.front().map_or(0, |&(_, len)| len)];
+                let place = |header: Header, len| {
+                    assert_eq!((header.word, len), waiting[0]);
+                    header.word.is_multiple_of(3).then_some(copy.as_mut_ptr())
+                };
+                // SAFETY: the copy has that length.
+                if unsafe { reader.receive_into(place, &()) }.is_some() {
+                    prop_assert!(copy == bytes(waiting[0].0, waiting[0].1));
+                    (_, loan) = (waiting.pop_front(), None);
+                    continue;
+                }
+                prop_assert!(waiting.is_empty() || !reader.is_quiet());
+                let frame = reader.receive(&()).unwrap();
                 let found = frame.map(|frame| (frame.header.word, frame.payload.len));
                 prop_assert_eq!(found, waiting.pop_front());
                 loan = frame.map(|frame| (frame.payload, bytes(frame.header.word, frame.payload.len)));
@@ -120,6 +132,39 @@ fn old_bytes_never_pass_for_a_frame() {
 }
 
 #[test]
+fn a_frame_whose_writer_pauses_is_copied_as_far_as_it_goes() {
+    let (_mapping, mut writer, mut reader) = ring();
+    let (sent, mut copy) = (Vec::from_iter((0..3 * 4096).map(|at| at as u8)), [0; 3 * 4096]);
+    // SAFETY: the room and the copy are as long as the frame.
+    unsafe {
+        Span::from(&sent[..]).copy_to(writer.reserve(sent.len()).unwrap().unwrap());
+        [8192, 4096].into_iter().for_each(|more| writer.commit(Header::default(), 4096, more, &()));
+        assert_eq!(reader.receive_into(|_, _| Some(copy.as_mut_ptr()), &()), Some(4096));
+        writer.commit(Header::default(), 4096, 0, &());
+        let last = reader.receive(&()).unwrap().unwrap();
+        assert_eq!([&copy[..8192], &last.payload.to_vec()].concat(), sent);
+    }
+}
+
+#[test]
+fn pieces_that_do_not_add_up_are_an_error() {
+    let first = (8192, 4096);
+    let cases: [&[_]; 3] = [&[(first.0, MAX_FRAME)], &[first, (8192, 0)], &[first, (1024, 0)]];
+    for pieces in cases {
+        let (_mapping, mut writer, mut reader) = ring();
+        writer.reserve(MAX_FRAME).unwrap();
+        pieces.iter().for_each(|&(len, more)| writer.commit(Header::default(), len, more, &()));
+        for &(len, more) in &pieces[..pieces.len() - 1] {
+            let frame = reader.receive(&()).unwrap().unwrap();
+            assert_eq!((frame.payload.len, frame.more), (len, more));
+        }
+        // SAFETY: no address is given.
+        unsafe { reader.receive_into(|_, _| panic!("it passed for a frame"), &()) };
+        assert_eq!(reader.receive(&()).unwrap_err().kind(), ErrorKind::Protocol);
+    }
+}
+
+#[test]
 fn a_reader_that_claims_more_than_was_sent_is_an_error() {
     for freed in [u64::from(SLOTS) + 1, 64 << 32] {
         let (mapping, mut writer, _) = ring();
@@ -138,7 +183,7 @@ fn a_full_ring_stays_full_as_the_byte_position_wraps() {
     for _ in 0..u32::MAX / BULK_BYTES + 100 {
         let mut sent = Vec::new();
         while let Some(room) = writer.reserve(len).unwrap() {
-            writer.commit(Header::default(), len, &());
+            writer.commit(Header::default(), len, 0, &());
             assert!(!sent.contains(&room));
             sent.push(room);
         }

@@ -27,7 +27,7 @@ pub(super) struct Width {
 }
 
 impl Width {
-    /// The bulk bytes that the next frame may lie in.
+    /// The bulk bytes that the next frame may start in.
     #[inline]
     pub(super) fn bytes(&self) -> u32 {
         if self.grace > 0 { BULK_BYTES } else { NARROW_BYTES }

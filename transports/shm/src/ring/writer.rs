@@ -10,10 +10,8 @@ use super::{BULK_BYTES, IN_BULK, INLINE, LONGEST_STEP, MAX_FRAME, PREFETCH_REACH
 use super::{Memory, Position, Wake, after, fence, following, stamp};
 use crate::copy;
 
-/// The fewest bulk bytes that are worth claiming ahead of their use.
-const MIN_CLAIM: usize = 512;
-/// The most bulk bytes that are claimed ahead of their use.
-const MAX_CLAIM: usize = MAX_FRAME / 2;
+/// The bulk bytes of a burst for which it pays to claim lines ahead. A longer copy takes them faster itself.
+const CLAIMED: std::ops::RangeInclusive<usize> = 512..=4096;
 
 pub(crate) struct Writer {
     memory: Memory,
@@ -24,6 +22,8 @@ pub(crate) struct Writer {
     flushed: Position,
     /// Where the reserved room starts, if it is in the bulk bytes.
     reserved: Option<u32>,
+    /// The offset of the last bulk payload, which may be on loan for long.
+    last: u32,
     /// Whether cache lines have been claimed for the next bulk payload.
     claimed: bool,
     /// The length of the last payload that found no room.
@@ -41,6 +41,7 @@ impl Writer {
             limit,
             flushed: next,
             reserved: None,
+            last: 0,
             claimed: false,
             refused: 0,
             width: Width::default(),
@@ -52,7 +53,8 @@ impl Writer {
         self.next.slot
     }
 
-    /// Sends a frame if it fits in slots that are known to be free, and returns whether it did.
+    /// Sends a frame if it fits in slots that are known to be free and the reader needs no waking, and
+    /// returns whether it did.
     ///
     /// # Safety
     /// `payload` is readable.
@@ -62,13 +64,12 @@ impl Writer {
         header: Header,
         prefix: &[u8],
         payload: Span,
-        peer: &impl Wake,
     ) -> bool {
-        let len = prefix.len() + payload.len;
-        if len > INLINE || !self.has_slots() {
+        let (memory, number, len) = (self.memory, self.next.slot, prefix.len() + payload.len);
+        if len > INLINE || !self.has_slots() || memory.shared().reader_awake.0.load(Relaxed) == 0 {
             return false;
         }
-        let body = self.memory.body(self.next.slot);
+        let body = memory.body(number);
         // SAFETY: the slot is free and has room for both parts.
         unsafe {
             copy::short(payload, body.add(prefix.len()));
@@ -76,7 +77,7 @@ impl Writer {
                 copy::short(prefix.into(), body);
             }
         }
-        self.publish(header, len as u32, peer);
+        self.next.slot = publish(memory, number, header, len as u32);
         true
     }
 
@@ -98,32 +99,28 @@ impl Writer {
         }))
     }
 
-    /// Sends the first `len` bytes of the room that the previous call reserved.
-    #[inline]
-    pub(crate) fn commit(&mut self, header: Header, len: usize, peer: &impl Wake) {
-        let Some(start) = self.reserved else { return self.publish(header, len as u32, peer) };
-        // SAFETY: the slot is free, and its body is aligned.
-        unsafe { self.memory.body(self.next.slot).cast::<u32>().write(start) };
-        self.next.byte = after(start, len);
-        self.claimed = false;
-        self.width.note(len);
-        self.publish(header, IN_BULK | len as u32, peer);
+    /// Whether the reader is likely to be waiting for the reserved payload, and there are slots to
+    /// send it in pieces.
+    pub(crate) fn should_cut(&self, pieces: usize) -> bool {
+        self.flushed.byte == self.next.byte
+            && self.limit.slot.wrapping_sub(self.next.slot) as usize >= pieces
     }
 
-    #[inline(always)]
-    fn publish(&mut self, header: Header, contents: u32, peer: &impl Wake) {
-        let (memory, number) = (self.memory, self.next.slot);
-        self.next.slot = following(number, if contents < IN_BULK { contents as usize } else { 0 });
-        // A slot that is not free starts a frame of the last lap, so only a free one can look ready.
-        let next = &memory.slot(self.next.slot).mark;
-        if next.load(Relaxed) ^ stamp(self.next.slot) < STAMPED {
-            next.store(0, Relaxed);
+    /// Sends the next `len` bytes of the reserved room. If `more` follow, they are whole cache lines.
+    #[inline]
+    pub(crate) fn commit(&mut self, header: Header, len: usize, more: usize, peer: &impl Wake) {
+        let mut contents = len as u32;
+        if let Some(start) = &mut self.reserved {
+            let body = self.memory.body(self.next.slot).cast::<[u32; 2]>();
+            // SAFETY: the slot is free, and its body is aligned.
+            unsafe { body.write([*start, more as u32]) };
+            (self.last, *start) = (*start % BULK_BYTES, after(*start, len));
+            (self.next.byte, self.claimed) = (*start, false);
+            self.width.note(len);
+            contents |= IN_BULK;
         }
-        let slot = memory.slot(number);
-        slot.code.store(header.code, Relaxed);
-        slot.word.store(header.word, Relaxed);
-        slot.mark.store(stamp(number) | contents, Release);
-        wake_reader(memory, peer);
+        self.next.slot = publish(self.memory, self.next.slot, header, contents);
+        wake_reader(self.memory, peer);
     }
 
     /// Makes sure that a reader who went to sleep during the last burst is woken. If the burst was
@@ -135,8 +132,8 @@ impl Writer {
             self.flushed = self.next;
             fence(SeqCst);
             wake_reader(self.memory, peer);
-            if bulk >= MIN_CLAIM && is_reply() {
-                self.claim(bulk.min(MAX_CLAIM));
+            if CLAIMED.contains(&bulk) && is_reply() {
+                self.claim(bulk);
             }
         }
     }
@@ -182,17 +179,15 @@ impl Writer {
         self.width = Width::default();
     }
 
-    /// Where a bulk payload would start. None straddles the end of the part that is in use.
+    /// Where a bulk payload would start. None straddles the end of the bulk bytes.
     #[inline]
     fn place(&self, len: usize) -> u32 {
-        let mut start = self.next.byte;
-        if self.claimed {
-            // Otherwise reading the last payload would take back the lines claimed for this one.
-            start = start.wrapping_add(start.wrapping_neg() % PREFETCH_REACH);
-        }
-        let offset = start % BULK_BYTES;
-        let fits = offset as usize + len <= self.width.bytes() as usize;
-        start.wrapping_add(if fits { 0 } else { BULK_BYTES - offset })
+        let (start, offset) = (self.next.byte, self.next.byte % BULK_BYTES);
+        // Without the gap, reading the last payload would take back the lines claimed for this one.
+        let gap = if self.claimed { start.wrapping_neg() % PREFETCH_REACH } else { 0 };
+        let goes_on = offset < self.width.bytes() || (self.last as usize) < len;
+        let fits = goes_on && (offset + gap) as usize + len <= BULK_BYTES as usize;
+        start.wrapping_add(if fits { gap } else { BULK_BYTES - offset })
     }
 
     #[inline(always)]
@@ -222,6 +217,22 @@ impl Writer {
             Position { slot: slot.wrapping_add(SLOTS), byte: byte.wrapping_add(BULK_BYTES) };
         Ok(())
     }
+}
+
+/// Makes slot `number` ready, and returns the slot that follows its frame.
+#[inline(always)]
+fn publish(memory: Memory, number: u32, header: Header, contents: u32) -> u32 {
+    let next = following(number, if contents < IN_BULK { contents as usize } else { 0 });
+    // A slot that is not free starts a frame of the last lap, so only a free one can look ready.
+    let mark = &memory.slot(next).mark;
+    if mark.load(Relaxed) ^ stamp(next) < STAMPED {
+        mark.store(0, Relaxed);
+    }
+    let slot = memory.slot(number);
+    slot.code.store(header.code, Relaxed);
+    slot.word.store(header.word, Relaxed);
+    slot.mark.store(stamp(number) | contents, Release);
+    next
 }
 
 #[inline(always)]

@@ -3,6 +3,8 @@
 //! Handlers run in the order in which each peer sent. So while the data of one message is being
 //! fetched for a handler that takes it whole, that peer's later messages wait.
 
+mod short;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -10,6 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use ucs::log;
 use ucs::slab::Key;
 
+pub use self::short::Short;
 use crate::data::Data;
 use crate::engine::inbox::{Body, Message};
 use crate::engine::request::Then;
@@ -43,6 +46,13 @@ pub struct ActiveMessage {
     pub payload: Payload,
 }
 
+impl ActiveMessage {
+    /// A copy of one that was [lent](Handle::borrow).
+    pub fn copy(peer: PeerId, flags: ActiveFlags, header: &[u8], data: &[u8]) -> Self {
+        Self { peer, flags, header: header.to_vec(), payload: Payload::Here(data.to_vec()) }
+    }
+}
+
 /// The data of an active message.
 pub enum Payload {
     /// It has arrived, and is the handler's to keep.
@@ -52,7 +62,25 @@ pub enum Payload {
 }
 
 /// Runs for each active message with its id, on a thread that is progressing the worker.
-pub type Handler = Arc<dyn Fn(ActiveMessage) + Send + Sync>;
+pub type Handler = Arc<dyn Handle>;
+
+/// What a [`Handler`] does. Any closure that takes an [`ActiveMessage`] is one.
+pub trait Handle: Send + Sync {
+    /// Takes a message.
+    fn take(&self, message: ActiveMessage);
+
+    /// Is lent a short message, which spares a handler that keeps none of it two allocations. The data
+    /// is aligned to 16 bytes.
+    fn borrow(&self, peer: PeerId, flags: ActiveFlags, header: &[u8], data: &mut [u8]) {
+        self.take(ActiveMessage::copy(peer, flags, header, data));
+    }
+}
+
+impl<F: Fn(ActiveMessage) + Send + Sync> Handle for F {
+    fn take(&self, message: ActiveMessage) {
+        self(message);
+    }
+}
 
 pub struct Arrival {
     word: u64,
@@ -74,6 +102,11 @@ pub fn word(id: u16, flags: ActiveFlags) -> u64 {
     u64::from(id) | u64::from(flags.bits()) << 16
 }
 
+#[inline(always)]
+fn flags(word: u64) -> ActiveFlags {
+    ActiveFlags::from_bits_truncate((word >> 16) as u16)
+}
+
 impl Engine {
     #[inline(always)]
     pub fn active_arrived(&mut self, word: u64, header: Vec<u8>, message: Message) {
@@ -83,14 +116,18 @@ impl Engine {
 
     /// Whether the next thing due is a message that has no handler.
     pub fn next_lacks_handler(&self) -> bool {
-        matches!(self.due.front(), Some(Event::Active(next)) if !self.handlers.by_id.contains_key(&(next.word as u16)))
+        let Some(Event::Active(Arrival { word, .. }) | Event::Short(Short { word, .. })) =
+            self.due.front()
+        else {
+            return false;
+        };
+        !self.handlers.by_id.contains_key(&(*word as u16))
     }
 
     /// Prepares a message for its handler, after which its peer must be [unused](Engine::unuse).
-    #[inline(always)]
     pub fn deliver(&mut self, mut arrival: Arrival) -> Option<(Handler, ActiveMessage)> {
         let (id, peer) = (arrival.word as u16, arrival.message.peer);
-        let flags = ActiveFlags::from_bits_truncate((arrival.word >> 16) as u16);
+        let flags = flags(arrival.word);
         if let Some(stall) = self.handlers.stalled.get_mut(&peer) {
             stall.push_back(arrival);
             return None;
