@@ -17,8 +17,8 @@ impl Key {
 
     /// The key with this number. Any number is safe to look up.
     #[inline]
-    pub fn from_bits(bits: u64) -> Self {
-        Self(NonZeroU64::new(bits).unwrap_or(NonZeroU64::MAX))
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(if let Some(bits) = NonZeroU64::new(bits) { bits } else { NonZeroU64::MAX })
     }
 
     #[inline]

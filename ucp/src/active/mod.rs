@@ -6,6 +6,7 @@
 mod short;
 
 use std::collections::VecDeque;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -90,13 +91,17 @@ pub struct Arrival {
 
 #[derive(Default)]
 pub struct Handlers {
-    /// Each with whether it takes every message whole.
-    pub by_id: FxHashMap<u16, (Handler, bool)>,
+    /// Each with whether it takes every message whole. A call holds the `Rc`, which costs no locked
+    /// instruction.
+    pub by_id: FxHashMap<u16, (Rc<Handler>, bool)>,
     /// The ids whose handlers get every message as offered, so that it holds its credit until received.
     pub held: FxHashSet<u16>,
     /// Each peer's messages behind one whose data is being fetched, that one first.
     stalled: FxHashMap<PeerId, VecDeque<Arrival>>,
 }
+
+// SAFETY: the counts are only touched under the worker's lock, which a call holds throughout.
+unsafe impl Send for Handlers {}
 
 pub fn word(id: u16, flags: ActiveFlags) -> u64 {
     u64::from(id) | u64::from(flags.bits()) << 16
@@ -125,7 +130,7 @@ impl Engine {
     }
 
     /// Prepares a message for its handler, after which its peer must be [unused](Engine::unuse).
-    pub fn deliver(&mut self, mut arrival: Arrival) -> Option<(Handler, ActiveMessage)> {
+    pub fn deliver(&mut self, mut arrival: Arrival) -> Option<(Rc<Handler>, ActiveMessage)> {
         let (id, peer) = (arrival.word as u16, arrival.message.peer);
         let flags = flags(arrival.word);
         if let Some(stall) = self.handlers.stalled.get_mut(&peer) {

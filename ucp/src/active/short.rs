@@ -1,5 +1,8 @@
 //! The short way for active messages of a few bytes, which allocates nothing.
 
+use std::rc::Rc;
+
+use ucs::slab::Key;
 use uct::{Header, Shortcuts};
 
 use super::{Arrival, Handle, Handler, Handlers, flags};
@@ -10,11 +13,17 @@ use crate::wire::{Class, Kind, header, malformed};
 
 const ACTIVE: u32 = header(Kind::Eager, Class::Active as u8, 0, 0).code;
 
+const BLANK: Event = {
+    let peer = PeerId(Key::from_bits(0));
+    Event::Short(Short { bytes: [0; _], word: 0, peer, epoch: 0, header: 0, data: 0 })
+};
+
 /// A message whose header and data are short enough to wait in the queue of events itself.
+#[derive(Clone, Copy)]
 #[repr(C, align(16))]
 pub struct Short {
     /// The header ends, and the data starts, at a multiple of 16.
-    bytes: [u8; 80],
+    bytes: [u8; Self::ROOM],
     pub(super) word: u64,
     peer: PeerId,
     epoch: u32,
@@ -23,13 +32,7 @@ pub struct Short {
 }
 
 impl Short {
-    /// Room for a message of `len` bytes that starts with its header, if it fits.
-    #[inline(always)]
-    fn new(peer: PeerId, epoch: u32, word: u64, header: usize, len: usize) -> Option<Self> {
-        let (bytes, data) = ([0; _], len.checked_sub(header)?);
-        let short = Self { bytes, word, peer, epoch, header: header as u8, data: data as u8 };
-        (header.next_multiple_of(16) + data <= bytes.len()).then_some(short)
-    }
+    const ROOM: usize = 80;
 
     /// Where the header goes, with the data behind it.
     #[inline(always)]
@@ -71,6 +74,10 @@ impl Engine {
         let Some(channel) = link.channel.shortcuts().filter(|_| link.inflow.is_none()) else {
             return self.take_frames(id);
         };
+        if before == 0 && self.due.capacity() > 4 * BATCH {
+            // The queue starts again at its front, however long a flood once made it.
+            self.due.clear();
+        }
         let mut more = Some(0);
         while more == Some(0) && self.due.len() < before + BATCH {
             // SAFETY: the room is as long as the frame.
@@ -81,13 +88,20 @@ impl Engine {
                         if code as u16 != ACTIVE as u16 || !window.has_room(len + OVERHEAD) {
                             return None;
                         }
-                        let short = Short::new(id, epoch, word, (code >> 16) as usize, len)?;
+                        let prefix = (code >> 16) as usize;
+                        let data = len.checked_sub(prefix)?;
+                        if prefix.next_multiple_of(16) + data > Short::ROOM {
+                            return None;
+                        }
+                        // Filled where it lies: a move of fields that were just written stalls.
+                        let Event::Short(short) = self.due.push_back_mut(BLANK) else {
+                            return None;
+                        };
+                        (short.word, short.peer, short.epoch) = (word, id, epoch);
+                        (short.header, short.data) = (prefix as u8, data as u8);
                         window.admit(len + OVERHEAD);
                         window.hold(len + OVERHEAD);
-                        match self.due.push_back_mut(Event::Short(short)) {
-                            Event::Short(short) => Some(short.room().as_mut_ptr()),
-                            _ => None,
-                        }
+                        Some(short.room().as_mut_ptr())
                     },
                 )
             };
@@ -109,7 +123,7 @@ impl Engine {
     /// The handler to which `short` can be lent at once, after which its peer must be
     /// [unused](Engine::unuse). Without one it is [delivered](Engine::deliver) as any other.
     #[inline(always)]
-    pub fn borrower(&mut self, short: &Short) -> Option<Handler> {
+    pub fn borrower(&mut self, short: &Short) -> Option<Rc<Handler>> {
         let (id, Handlers { by_id, held, stalled }) = (short.word as u16, &self.handlers);
         let (handler, _) = by_id.get(&id).filter(|_| stalled.is_empty() && !held.contains(&id))?;
         let handler = handler.clone();

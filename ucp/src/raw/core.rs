@@ -224,6 +224,16 @@ impl Entered<'_> {
     fn dispatch_due(core: &Core, count: usize, has_told: bool) {
         for index in 0..count {
             let mut engine = core.engine.borrow_mut();
+            if let Some(&Event::Short(mut short)) = engine.due.front()
+                && let Some(handler) = engine.borrower(&short)
+            {
+                // It holds nothing that needs dropping.
+                std::mem::forget(engine.due.pop_front());
+                drop(engine);
+                let peer = short.lend_to(&**handler);
+                core.changing().unuse(peer);
+                continue;
+            }
             // The application may set the handler once it has seen what came before the message.
             if (has_told || index > 0) && engine.next_lacks_handler() {
                 return;
@@ -232,14 +242,7 @@ impl Entered<'_> {
                 None => return,
                 Some(Event::Completed(id)) => Self::notify(engine, id),
                 Some(Event::Active(arrival)) => Self::deliver(core, engine, arrival),
-                Some(Event::Short(mut short)) => match engine.borrower(&short) {
-                    Some(handler) => {
-                        drop(engine);
-                        let peer = short.lend_to(&*handler);
-                        core.changing().unuse(peer);
-                    }
-                    None => Self::deliver(core, engine, short.into_arrival()),
-                },
+                Some(Event::Short(short)) => Self::deliver(core, engine, short.into_arrival()),
                 Some(Event::Knock(listener, request)) => {
                     let listening = engine.wiring.listeners.get(listener);
                     let handler = listening.and_then(|listening| listening.handler.clone());

@@ -249,8 +249,8 @@ impl Entered<'_> {
     pub fn set_handler(&self, id: u16, handler: Option<Handler>, whole: bool) -> Option<Handler> {
         let handlers = &mut self.inspect().handlers.by_id;
         let old = handlers.remove(&id);
-        handlers.extend(handler.map(|handler| (id, (handler, whole))));
-        old.map(|(old, _)| old)
+        handlers.extend(handler.map(|handler| (id, (handler.into(), whole))));
+        old.map(|(old, _)| std::rc::Rc::unwrap_or_clone(old))
     }
 
     /// Sends an active message. The header, of at most [`MAX_HEADER`] bytes, is copied.
