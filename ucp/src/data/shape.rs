@@ -146,7 +146,7 @@ impl Shape {
         }
         self.runs(span, offset, from.len, |run| {
             // SAFETY: passed on to the caller.
-            unsafe { super::place(from, run, 0) };
+            unsafe { super::sink::place(from, run, 0) };
             from = from.skip(run.len);
         });
         Ok(())

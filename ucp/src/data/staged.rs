@@ -137,7 +137,7 @@ impl Stage {
             };
             let room = chunk.memory.span().skip(chunk.len).take(from.len);
             // SAFETY: the chunk is ours, and the caller vouches for `from`.
-            unsafe { super::place(from, room, 0) };
+            unsafe { super::sink::place(from, room, 0) };
             (chunk.len, offset, from) =
                 (chunk.len + room.len, offset + room.len, from.skip(room.len));
             if chunk.len < chunk.memory.span().len {

@@ -1,0 +1,89 @@
+//! What comes before a buffer may be touched: finding its kind of memory, and waiting for the device's
+//! work on it.
+
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use ucs::{MemoryKind, Result, Span, error};
+use uct::Device;
+
+use super::staged::Stage;
+use super::{Data, Extra};
+
+impl Data {
+    /// Finds out the kind of memory. A bad buffer shows when it is asked whether it is [ready](Data::ready).
+    #[inline(always)]
+    pub(crate) fn resolve(&mut self, device: Option<&Arc<dyn Device>>) {
+        if let (None, Some(device)) = (self.kind, device)
+            && let Err(error) = self.locate(device)
+        {
+            self.extra().fault.get_or_insert(error);
+        }
+    }
+
+    fn locate(&mut self, device: &Arc<dyn Device>) -> Result<()> {
+        match &self.extra {
+            None if self.is_empty() => {}
+            None => match device.locate(self.span)? {
+                MemoryKind::Host => {}
+                kind => self.add_extent(device, self.span, kind)?,
+            },
+            Some(extra) => {
+                for extent in extra.shape.extents(self.span) {
+                    self.add_extent(device, extent, device.locate(extent)?)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn add_extent(&mut self, device: &Arc<dyn Device>, span: Span, kind: MemoryKind) -> Result<()> {
+        if self.kind.replace(kind).is_some_and(|first| first != kind) {
+            return Err(error!(InvalidInput, "one buffer mixes kinds of memory; send them apart"));
+        }
+        if kind != MemoryKind::Host {
+            let extra = self.extra();
+            // A gate orders the buffer by itself, and waiting for another stream could deadlock.
+            match extra.gate {
+                Some(_) => extra.retained.push(device.retain(span)?),
+                None => extra.settling.extend(device.settle(span)?),
+            }
+            extra.stage.get_or_insert_with(|| Stage::new(device.clone()));
+        }
+        Ok(())
+    }
+
+    /// Whether the memory may be touched yet.
+    #[inline]
+    pub(crate) fn ready(&mut self) -> Poll<Result<()>> {
+        self.extra.as_mut().map_or(Poll::Ready(Ok(())), |extra| extra.ready())
+    }
+
+    /// Asks for `waker` to be used when the wait is over. On `false` it must be polled.
+    pub(crate) fn wake(&mut self, waker: &Waker) -> bool {
+        let Some(extra) = &mut self.extra else { return false };
+        match (extra.settling.last_mut(), &extra.gate) {
+            (Some(settling), _) => settling.wake(waker),
+            (None, Some(gate)) => gate.wake(waker),
+            (None, None) => false,
+        }
+    }
+}
+
+impl Extra {
+    pub(super) fn ready(&mut self) -> Poll<Result<()>> {
+        while self.fault.is_none() {
+            let waited = match (self.settling.last_mut(), &self.gate) {
+                (Some(settling), _) => std::task::ready!(settling.poll()),
+                (None, Some(gate)) => std::task::ready!(gate.poll()),
+                (None, None) => Ok(()),
+            };
+            self.fault = waited.err();
+            if self.settling.pop().is_none() {
+                break;
+            }
+        }
+        Poll::Ready(self.fault.clone().map_or(Ok(()), Err))
+    }
+}

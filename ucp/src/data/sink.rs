@@ -1,0 +1,128 @@
+//! Writing a buffer that is received into. That never has to wait: bytes that cannot go in yet are kept
+//! in a backlog.
+
+use std::task::Poll;
+
+use ucs::{Result, Span, make_room};
+
+use super::{Data, Extra, LONG_RUN, Shape};
+
+/// What a message has beyond this many bytes would only push the rest of it out of a core's caches.
+const CACHEABLE: usize = 4 << 20;
+
+impl Data {
+    /// Host memory in which up to `len` bytes for `offset` may be put ahead of [`Data::write`].
+    pub(crate) fn landing(&mut self, offset: usize, len: usize) -> Option<Span> {
+        let Some(extra) = self.extra.as_deref_mut() else {
+            return Some(self.span.skip(offset).take(len));
+        };
+        if !extra.backlog.is_empty() || !matches!(extra.ready(), Poll::Ready(Ok(()))) {
+            return None;
+        }
+        match (&mut extra.stage, &extra.shape) {
+            (Some(stage), _) => stage.room().map(|room| room.take(len)),
+            (None, Shape::Packed(_)) => None,
+            (None, shape) => {
+                Some(shape.run(self.span, offset).take(len)).filter(|run| run.len >= LONG_RUN)
+            }
+        }
+    }
+
+    /// Stores the next bytes, which belong at `offset` and fit. A failure shows when it is drained.
+    ///
+    /// # Safety
+    /// `from` is readable, and the memory stays writable until it has [drained](Data::drain).
+    #[inline]
+    pub(crate) unsafe fn write(&mut self, offset: usize, from: Span, owner: bool) {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match &mut self.extra {
+                None => place(from, self.span, offset),
+                Some(extra) => extra.write(self.span, from, owner),
+            }
+        }
+    }
+
+    /// Finishes every write, or with `abandon` drops those not yet begun. Once this is ready no device
+    /// touches the memory. Unpacking may be left for a call by the `owner`.
+    ///
+    /// # Safety
+    /// As for [`Data::write`].
+    #[inline]
+    pub(crate) unsafe fn drain(&mut self, abandon: bool, owner: bool) -> Poll<Result<()>> {
+        match &mut self.extra {
+            None => Poll::Ready(Ok(())),
+            // SAFETY: passed on to the caller.
+            Some(extra) => unsafe { extra.drain(self.span, abandon, owner) },
+        }
+    }
+}
+
+/// Copies `from` into `buffer` at `offset`, unless a channel has landed it there.
+///
+/// # Safety
+/// `from` is readable host memory, and `buffer` is writable host memory.
+#[inline(always)]
+pub(super) unsafe fn place(from: Span, buffer: Span, offset: usize) {
+    let to = buffer.skip(offset);
+    if from.address != to.address {
+        // SAFETY: passed on to the caller.
+        unsafe { if offset < CACHEABLE { from.relay_to(to) } else { from.stream_to(to) } };
+    }
+}
+
+impl Extra {
+    unsafe fn write(&mut self, span: Span, from: Span, owner: bool) {
+        let may_unpack = owner || !matches!(self.shape, Shape::Packed(_));
+        // SAFETY: the caller vouches for `from` and for the buffer; the backlog is ours.
+        unsafe {
+            match self.ready() {
+                Poll::Ready(Err(_)) => {}
+                Poll::Ready(Ok(())) if may_unpack && self.backlog.is_empty() => {
+                    self.store(span, from)
+                }
+                _ if let Err(error) = make_room(&mut self.backlog, from.len) => {
+                    (self.backlog, self.fault) = (Vec::new(), Some(error));
+                }
+                Poll::Ready(Ok(())) if may_unpack => {
+                    let mut backlog = std::mem::take(&mut self.backlog);
+                    from.append_to(&mut backlog);
+                    self.store(span, backlog[..].into());
+                }
+                _ => from.append_to(&mut self.backlog),
+            }
+        }
+    }
+
+    unsafe fn store(&mut self, span: Span, from: Span) {
+        if from.len > 0 && self.fault.is_none() {
+            // SAFETY: as for `write`.
+            let stored = unsafe {
+                match &mut self.stage {
+                    Some(stage) => stage.write(&self.shape, span, self.written, from),
+                    None => self.shape.scatter(span, self.written, from),
+                }
+            };
+            self.written += from.len;
+            self.fault = stored.err();
+        }
+    }
+
+    unsafe fn drain(&mut self, span: Span, abandon: bool, owner: bool) -> Poll<Result<()>> {
+        if abandon {
+            self.backlog = Vec::new();
+        } else if !self.backlog.is_empty() && std::task::ready!(self.ready()).is_ok() {
+            // SAFETY: passed on to the caller.
+            unsafe { self.write(span, Span::EMPTY, owner) };
+        }
+        if let Some(stage) = &mut self.stage {
+            let abandon = abandon || self.fault.is_some();
+            // SAFETY: passed on to the caller.
+            let drained = unsafe { stage.drain(&self.shape, span, abandon) };
+            if let Err(error) = std::task::ready!(drained) {
+                self.fault.get_or_insert(error);
+            }
+        }
+        Poll::Ready(self.fault.clone().map_or(Ok(()), Err))
+    }
+}
