@@ -50,7 +50,7 @@ pub fn pool_of(ordinal: i32) -> Handle {
 pub fn free(driver: Guard, start: usize, accepts: fn(Kind) -> bool) -> Outcome {
     let region = driver.space.regions.get(&start).filter(|region| accepts(region.kind));
     let context = region.ok_or(Error::InvalidValue)?.context;
-    engine::finish_context(driver, context).release_region(start);
+    engine::finish_holding(driver, context).release_region(start);
     Ok(())
 }
 
@@ -91,7 +91,7 @@ export! {
         free(driver()?, start, |kind| kind == Kind::Pinned)
     }
     fn cuMemHostRegister_v2(start: usize, size: usize, _flags: u32) {
-        let mut driver = driver()?;
+        let mut driver = engine::entered()?;
         let owner = (driver.current()?, driver.current_ordinal()?);
         require(start != 0 && size > 0, Error::InvalidValue)?;
         require(!driver.space.overlaps(start, size), Error::AlreadyRegistered)?;

@@ -3,6 +3,7 @@
 //! Handles are reused at once and ids never are. A device's primary context keeps its handle
 //! across resets. Streams, events, allocations and registrations die with their context.
 
+use crate::address_space::{Kind, Region};
 use crate::device;
 use crate::driver::{Driver, Guard, Handle, driver};
 use crate::engine;
@@ -56,6 +57,17 @@ impl Driver {
 
     pub fn current_ordinal(&self) -> Outcome<i32> {
         Ok(self.contexts[&self.current()?].ordinal)
+    }
+
+    /// Whether the kernels of a live context can read and write `region`.
+    pub fn reaches(&self, handle: Handle, region: &Region) -> bool {
+        let Context { ordinal, peers, .. } = &self.contexts[&handle];
+        let is_peer = self.context(region.context).is_ok_and(|owner| peers.contains(&owner.id));
+        match region.kind {
+            Kind::Pinned | Kind::Registered | Kind::Managed | Kind::Mapped { .. } => true,
+            Kind::Pool | Kind::Device => region.ordinal == *ordinal || is_peer,
+            Kind::Imported(_) => region.context == handle,
+        }
     }
 
     fn context(&self, handle: Handle) -> Outcome<&Context> {
@@ -215,7 +227,7 @@ export! {
         result.set(3020)
     }
     fn cuCtxGetFlags(result: Out<u32>) {
-        result.set(driver()?.current_mut()?.flags)
+        result.set(engine::entered()?.current_mut()?.flags)
     }
     fn cuCtxSetFlags(flags: u32) {
         driver()?.current_mut()?.flags = flags;
@@ -234,7 +246,7 @@ export! {
     }
 
     fn cuCtxEnablePeerAccess(peer: Handle, _flags: u32) {
-        let mut driver = driver()?;
+        let mut driver = engine::admitted(engine::entered()?, &[peer]);
         let &Context { id, ordinal, .. } = driver.context(peer)?;
         let (from, to) = (driver.physical(driver.current_ordinal()?)?, driver.physical(ordinal)?);
         require(from != to && device::reaches(from, to), Error::PeerAccessUnsupported)?;

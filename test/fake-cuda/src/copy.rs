@@ -74,8 +74,10 @@ pub fn between(destination: &[Span], source: &[Span]) {
 }
 
 fn copy(to: usize, from: usize, size: usize, order: Order) -> Outcome {
-    let mut driver = driver()?;
-    driver.stream(order.unwrap_or(0))?;
+    let driver = driver()?;
+    let context = driver.streams[&driver.stream(order.unwrap_or(0))?].context;
+    let [first, second] = [to, from].map(|end| driver.space.find(end).map_or(0, |it| it.context));
+    let mut driver = engine::admitted(driver, &[context, first, second]);
     if size == 0 {
         return Ok(());
     }
@@ -118,6 +120,35 @@ fn batch(
     let (to, from, sizes) = (to.items(count)?, from.items(count)?, sizes.items(count)?);
     // A batch has no order within it, so run it in the one least expected.
     (0..count).rev().try_for_each(|index| copy(to[index], from[index], sizes[index], Some(stream)))
+}
+
+/// One end of a `CUDA_MEMCPY2D`.
+#[repr(C)]
+struct Plane {
+    x: usize,
+    y: usize,
+    memory_type: u32,
+    host: usize,
+    device: usize,
+    array: Handle,
+    pitch: usize,
+}
+
+/// `CUDA_MEMCPY2D`.
+#[repr(C)]
+struct Rows {
+    from: Plane,
+    to: Plane,
+    width: usize,
+    height: usize,
+}
+
+impl Plane {
+    fn row(&self, index: usize) -> usize {
+        const HOST: u32 = 1;
+        let start = if self.memory_type == HOST { self.host } else { self.device };
+        start + (self.y + index) * self.pitch + self.x
+    }
 }
 
 fn fill<T: Copy + Send + 'static>(address: usize, value: T, count: usize, order: Order) -> Outcome {
@@ -191,6 +222,11 @@ export! {
     }
     fn cuMemcpyAsync(to: usize, from: usize, size: usize, stream: Handle) {
         copy(to, from, size, Some(stream))
+    }
+    fn cuMemcpy2DAsync_v2(rows: In<Rows>, stream: Handle) {
+        let Rows { from, to, width, height } = &rows.items(1)?[0];
+        require(*width <= from.pitch.min(to.pitch) && from.array | to.array == 0, Error::InvalidValue)?;
+        (0..*height).try_for_each(|row| copy(to.row(row), from.row(row), *width, Some(stream)))
     }
     fn cuMemcpyHtoD_v2(to: usize, from: usize, size: usize) {
         directed(to, from, size, None, &[to])

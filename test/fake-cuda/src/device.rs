@@ -5,6 +5,8 @@ use crate::status::{Error, Out, Outcome, require};
 use std::ffi::c_char;
 
 pub const COUNT: usize = 2;
+pub const MULTIPROCESSORS: u32 = 10;
+pub const THREADS_EACH: u32 = 1024;
 
 /// `CUDA_VISIBLE_DEVICES` is read up to the first entry that names no device.
 pub fn visible() -> Vec<usize> {
@@ -74,6 +76,8 @@ export! {
     fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, ordinal: i32) {
         let physical = driver()?.physical(ordinal)?;
         value.set(match attribute {
+            16 => MULTIPROCESSORS as i32,
+            39 => THREADS_EACH as i32,
             // PCI bus, then compute capability.
             33 => 0xf0 + physical as i32,
             75 => 9,

@@ -29,6 +29,8 @@ pub struct Driver {
     pub departing: AddressSpace,
     pub ledger: Ledger,
     pub queue: Queue,
+    /// The contexts in which a thread is freeing memory or loading a module.
+    pub held: Vec<Handle>,
     last_id: usize,
 }
 

@@ -6,6 +6,7 @@
 //! or on a thread that is asking about it.
 
 use crate::driver::{Driver, Guard, Handle, driver, setting};
+use crate::status::Outcome;
 use std::collections::BTreeMap;
 use std::sync::{Condvar, LazyLock, Once};
 use std::time::{Duration, Instant};
@@ -149,6 +150,29 @@ pub fn finish(mut driver: Guard, ticket: Ticket) -> Guard {
 pub fn finish_context(mut driver: Guard, context: Handle) -> Guard {
     let ticket = driver.mark_context(context);
     finish(driver, ticket)
+}
+
+/// As [`finish_context`], for a call that keeps the context's lock meanwhile.
+pub fn finish_holding(driver: Guard, context: Handle) -> Guard {
+    let mut driver = admitted(driver, &[context]);
+    driver.held.push(context);
+    driver = finish_context(driver, context);
+    driver.held.retain(|&held| held != context);
+    CHANGED.notify_all();
+    driver
+}
+
+/// Waits for the locks of `contexts`.
+pub fn admitted(driver: Guard, contexts: &[Handle]) -> Guard {
+    let is_held = |driver: &mut Driver| driver.held.iter().any(|held| contexts.contains(held));
+    CHANGED.wait_while(driver, is_held).unwrap()
+}
+
+/// The driver, for a call that takes the current context's lock.
+pub fn entered() -> Outcome<Guard> {
+    let driver = driver()?;
+    let context = driver.current()?;
+    Ok(admitted(driver, &[context]))
 }
 
 pub fn start() {

@@ -2,7 +2,7 @@
 //!
 //! They follow `transports/cuda/src/kernel.ptx`, and abort where it would fault.
 
-use crate::address_space::Kind;
+use crate::device::{MULTIPROCESSORS, THREADS_EACH};
 use crate::driver::{Handle, driver};
 use crate::engine::{self, DELAY, Work};
 use crate::status::{Error, In, Out, require, undefined};
@@ -26,15 +26,10 @@ struct Mailbox {
 
 fn make(context: Handle, [from, to, size]: Move) {
     let driver = driver().unwrap();
-    let ordinal = driver.contexts[&context].ordinal;
     let [from, to] = [from, to].map(|address| {
         let departing = driver.departing.find(address).is_some();
         let space = if departing { &driver.departing } else { &driver.space };
-        let reached = space.find(address).is_some_and(|region| match region.kind {
-            Kind::Pinned | Kind::Registered | Kind::Managed | Kind::Mapped { .. } => true,
-            Kind::Pool | Kind::Device => region.ordinal == ordinal,
-            Kind::Imported(_) => region.context == context,
-        });
+        let reached = space.find(address).is_some_and(|region| driver.reaches(context, region));
         let spans = space.resolve(address, size).ok().filter(|_| reached);
         spans.unwrap_or_else(|| undefined("a kernel touched memory that it cannot reach"))
     });
@@ -68,7 +63,7 @@ export! {
     fn cuModuleLoadData(module: Out<Handle>, _image: usize) {
         let driver = driver()?;
         let context = driver.current()?;
-        drop(engine::finish_context(driver, context));
+        drop(engine::finish_holding(driver, context));
         module.set(context)
     }
     fn cuModuleGetFunction(function: Out<Handle>, module: Handle, name: *const c_char) {
@@ -80,16 +75,19 @@ export! {
         }
     }
     fn cuLaunchKernel(
-        function: Handle, _columns: u32, rows: u32, _layers: u32, _x: u32, _y: u32, _z: u32,
+        function: Handle, columns: u32, rows: u32, _layers: u32, threads: u32, _y: u32, _z: u32,
         _shared: u32, stream: Handle, arguments: In<In<usize>>, _extra: usize,
     ) {
-        let mut driver = driver()?;
+        let mut driver = engine::entered()?;
         let (context, argument) = (driver.stream_mut(stream)?.context, &arguments.items(1)?[0]);
         let work = if function == context + COPY_LIST {
             let list = argument.items(3 * rows as usize)?.as_chunks().0.to_vec();
             Work::Device(Box::new(move || list.into_iter().rev().for_each(|next| make(context, next))))
         } else {
             require(function == context + SERVE, Error::InvalidHandle)?;
+            if columns > MULTIPROCESSORS * (THREADS_EACH / threads) {
+                undefined("blocks that wait for each other do not fit on the GPU together");
+            }
             let (mailbox, gate) = (argument.items(2)?[0], argument.items(2)?[1] as u32);
             Work::Host(Box::new(move || {
                 while !serve(context, mailbox, gate) {

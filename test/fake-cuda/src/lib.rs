@@ -14,7 +14,8 @@
 //! | `FAKE_CUDA_DELAY_US` | how late asynchronous work runs; 50 times that for the synchronous calls that return early | 100 |
 //!
 //! It runs no kernels but UCR's own, records no graphs, makes no dma-bufs, and treats the per-thread stream as the legacy one.
-//! A call that frees memory waits for queued work, but unlike the driver's it holds up no other thread.
+//! A call that frees memory or loads a module waits for queued work, and holds up the same calls of
+//! other threads as the driver's does. Its devices are small: each runs 10,240 threads at once.
 
 /// Exports driver calls. Each body returns a [`status::Outcome`]; `| other` adds a second name.
 macro_rules! export {

@@ -27,6 +27,7 @@ fn report(driver: &Driver, attribute: u32, address: usize, result: *mut u8) -> O
     let range =
         |region: &Region| driver.space.reservation(address).unwrap_or((region.start, region.size));
     let on_host = |region: &Region| region.kind.is_host() || region.kind == Kind::Managed;
+    let is_reached = |region: &Region| driver.current().is_ok_and(|it| driver.reaches(it, region));
     let (value, width) = match attribute {
         1 => (of(&|region| region.context), 8),
         2 => (of(&|region| if region.kind.is_host() { 1 } else { 2 }), 4),
@@ -42,7 +43,7 @@ fn report(driver: &Driver, attribute: u32, address: usize, result: *mut u8) -> O
         13 => (of(&|_| 1), 4),
         14 => (chunk.map_or(0, |chunk| chunk.handle_types as usize), 8),
         15 => (0, 4),
-        16 => (of(&|_| 3), 4),
+        16 => (of(&|region| if is_reached(region) { 3 } else { 0 }), 4),
         17 => (
             of(&|region| {
                 if region.kind == Kind::Pool { allocate::pool_of(region.ordinal) } else { 0 }

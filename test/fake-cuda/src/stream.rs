@@ -108,7 +108,7 @@ impl Driver {
 }
 
 fn create(result: Out<Handle>, flags: u32) -> Outcome {
-    let mut driver = driver()?;
+    let mut driver = engine::entered()?;
     let (context, handle) = (driver.current()?, driver.new_id());
     require(flags <= NON_BLOCKING, Error::InvalidValue)?;
     driver.streams.insert(handle, Stream::new(context, flags));
