@@ -29,6 +29,7 @@ macro_rules! cases {
 const CASES: &[Case] = cases![
     opposing_exchanges_finish_while_the_caller_synchronises,
     buffers_may_be_freed_on_the_stream_straight_after_the_call,
+    many_large_exchanges_finish_while_the_caller_frees_memory,
     messages_match_in_the_order_of_the_calls,
     an_ordinary_transfer_follows_the_stream_of_its_slice,
     failure_and_cancellation_let_the_stream_go_on,
@@ -146,6 +147,42 @@ fn buffers_may_be_freed_on_the_stream_straight_after_the_call(rank: Rank) {
         assert!(rank.read(kept) == vec![10 * value + 1 - rank.number; kept.len()], "round {value}");
     }
     rank.barrier();
+}
+
+/// Through the host they need more staging at once than UCR keeps pinned.
+fn many_large_exchanges_finish_while_the_caller_frees_memory(rank: Rank) {
+    const COUNT: u8 = 6;
+    let value = |index: u8, number: u8| 1 + 2 * index + number;
+    // SAFETY: the context is current, and each slice takes over a new allocation of its length.
+    let plain =
+        |len| unsafe { rank.stream.upgrade_device_ptr(result::malloc_sync(len).unwrap(), len) };
+    // SAFETY: the allocation came from `plain`, and nothing else has it.
+    let free = |slice: CudaSlice<u8>| unsafe { result::free_sync(slice.leak()) }.unwrap();
+    let [mut from, mut to]: [Vec<_>; 2] =
+        [(); 2].map(|()| (0..COUNT).map(|_| plain(LARGE)).collect());
+    (0..).zip(&mut from).for_each(|(index, from)| rank.fill(from, value(index, rank.number)));
+    // Nothing moves until both ranks are inside the driver.
+    let (unused, mut go) = (plain(8), rank.zeros(1));
+    let mut requests = vec![rank.queue_receive(2, &mut go)];
+    let mut group = StreamGroup::new(&rank.stream);
+    for (from, to) in from.iter().zip(&mut to) {
+        group = group.send(&rank.peer, 1, from).receive(&rank.peer, 1, to);
+    }
+    requests.extend(group.start().unwrap());
+    rank.barrier();
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            std::thread::sleep(Duration::from_millis(50));
+            rank.peer.send(2, &[1u8][..]).wait().unwrap();
+        });
+        free(unused);
+    });
+    requests.into_iter().for_each(|request| assert_eq!(failure(request), None));
+    for (index, to) in (0..).zip(&to) {
+        assert!(rank.read(to) == vec![value(index, 1 - rank.number); LARGE], "message {index}");
+    }
+    rank.barrier();
+    from.into_iter().chain(to).for_each(free);
 }
 
 fn messages_match_in_the_order_of_the_calls(rank: Rank) {

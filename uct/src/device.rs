@@ -20,6 +20,18 @@ pub trait Pending: Send {
     }
 }
 
+impl dyn Pending {
+    /// Polls until the work has ended, for work that is short.
+    pub fn wait(mut self: Box<Self>) -> Result<()> {
+        loop {
+            match self.poll() {
+                Poll::Ready(result) => return result,
+                Poll::Pending => std::thread::yield_now(),
+            }
+        }
+    }
+}
+
 /// Memory from a device, freed or pooled on drop.
 pub trait Allocation: Send + Sync {
     /// Where it is.

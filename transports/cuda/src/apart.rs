@@ -4,6 +4,7 @@
 //! copy in their context meanwhile. Frameworks do both at any time, so a kernel that waits for a copy in
 //! its own context would wait for ever. Copies in another context go on, unless the driver makes them and
 //! the memory belongs to the first context, as `cudaMalloc`'s does. UCR's kernel copies that.
+//! Other memory goes by the [copy engines](crate::engines), which take no turns with kernels.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint};
@@ -35,20 +36,14 @@ impl Apart {
         let (context, _veto) = (own_context(place.ordinal)?, Veto::new());
         // Getting to know the application's context could be held up later.
         Context::of(&place)?;
-        if !place.context.is_null() {
-            let (bound, mut seen) = (context.bind()?, 0u64);
-            let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER;
-            // SAFETY: the value is an address: the one at which the current context's kernels reach it.
-            let _ = unsafe {
-                sys::cuPointerGetAttribute((&raw mut seen).cast(), attribute, place.base)
-            };
-            if seen != place.base {
+        let end = span.address as u64 + span.len as u64;
+        if place.is_owned() {
+            if !context.reaches(&place, end)? {
                 return Err(error!(Unsupported, "UCR's CUDA context cannot reach the GPU memory"));
             }
-            context.kernels.load(&bound).as_ref().map_err(Clone::clone)?;
+            context.kernels.load(&context.bind()?).as_ref().map_err(Clone::clone)?;
         }
-        let chunks = place.chunks(span.address as u64 + span.len as u64);
-        let ids: Vec<_> = chunks.map(|chunk| chunk.id).collect();
+        let ids: Vec<_> = place.chunks(end).map(|chunk| chunk.id).collect();
         let mut served = lock(&SERVED);
         ids.iter().for_each(|&id| served.entry(id).or_insert((context.clone(), 0)).1 += 1);
         Ok(Self { ids, _veto })

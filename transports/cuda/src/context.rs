@@ -5,16 +5,17 @@
 //! back to the driver, and is used only for a live buffer or after [`Context::is_alive`].
 
 use std::marker::PhantomData;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUpointer_attribute::*};
 use ucs::{Result, error};
 
 use crate::driver::{Handle, call, get, lock};
+use crate::gate::Reserves;
+use crate::held::Errands;
 use crate::kernel::Kernels;
-use crate::pointer::Place;
+use crate::pointer::{self, Place};
 use crate::queue::{self, Lanes};
 use crate::servant::Mailboxes;
 use crate::staging::{Pinned, Pool};
@@ -41,7 +42,8 @@ pub struct Context {
     pub mailboxes: Mutex<Mailboxes>,
     /// Held while copies are given to the driver, so that no gate gets ahead of them.
     pub issuing: Mutex<()>,
-    pub has_gated: AtomicBool,
+    /// Made for its first gate.
+    pub reserves: OnceLock<Reserves>,
     pub words: Mutex<Words>,
     pub staging: Mutex<Pool>,
     /// The contexts to which peer access has been tried.
@@ -51,7 +53,7 @@ pub struct Context {
 impl Context {
     /// The context in which to work on `place`.
     pub fn of(place: &Place) -> Result<Arc<Self>> {
-        if place.context.is_null() {
+        if !place.is_owned() {
             return Self::on_device(place.ordinal);
         }
         // SAFETY: the context owns a live allocation.
@@ -139,7 +141,7 @@ impl Context {
             kernels: Kernels::default(),
             mailboxes: Mutex::default(),
             issuing: Mutex::default(),
-            has_gated: false.into(),
+            reserves: OnceLock::new(),
             words: Mutex::default(),
             staging: Mutex::default(),
             peers: Mutex::default(),
@@ -169,34 +171,56 @@ impl Context {
         self.handle.0 == handle
     }
 
-    /// Whether a kernel in this context can read and write `place`.
-    pub fn reaches(&self, place: &Place) -> bool {
-        self.is(place.context) || (place.context.is_null() && place.ordinal == self.ordinal)
+    /// Whether `place` is this context's, or is on its device and belongs to none.
+    pub fn is_home_of(&self, place: &Place) -> bool {
+        self.is(place.context) || (!place.is_owned() && place.ordinal == self.ordinal)
     }
 
-    /// Lets copies from `place` go straight between the devices, if they can. Otherwise the driver
-    /// passes them through the host.
-    pub fn approach(&self, place: &Place) -> Result<()> {
-        if place.ordinal == self.ordinal || place.context.is_null() {
+    /// Whether its kernels can read and write `place` as far as `end`, at the same addresses.
+    pub fn reaches(&self, place: &Place, end: u64) -> Result<bool> {
+        let _bound = self.bind()?;
+        let names = [CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_ACCESS_FLAGS];
+        let both_ways = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u64;
+        let is_reached = |base| pointer::attributes(base, names) == [base, both_ways];
+        Ok(place.chunks(end).all(|chunk| is_reached(chunk.base)))
+    }
+
+    /// Whether it has ever had a gate, and so may have one at any moment.
+    pub fn has_gated(&self) -> bool {
+        self.reserves.get().is_some()
+    }
+
+    /// Makes a call that can be [held](crate::held), if no gate is shut. None is added meanwhile.
+    pub fn unless_gated<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
+        let is_free = || lock(&self.mailboxes).oldest().is_none();
+        let _issuing = is_free().then(|| lock(&self.issuing))?;
+        is_free().then(call)
+    }
+
+    /// Lets copies to and from `place` go straight between the devices, if they can. Otherwise they
+    /// pass through the host.
+    pub fn approach(self: &Arc<Self>, place: &Place) -> Result<()> {
+        if place.ordinal == self.ordinal || !place.is_owned() {
             return Ok(());
         }
-        let other = Self::of(place)?;
+        let (this, other) = (self.clone(), Self::of(place)?);
         let mut peers = lock(&self.peers);
-        if !peers.contains(&other.id) {
-            peers.push(other.id);
-            let _bound = self.bind()?;
-            // SAFETY: both contexts own live allocations.
-            unsafe {
-                if get!(cuDeviceCanAccessPeer(self.ordinal, other.ordinal))? == 0 {
-                    let (to, from) = (self.ordinal, other.ordinal);
-                    ucs::log!(
-                        Info,
-                        "GPU {to} cannot reach GPU {from}: copies pass through the host"
-                    );
-                } else {
-                    // The application may have enabled it already.
-                    let _ = sys::cuCtxEnablePeerAccess(other.handle.0, 0);
-                }
+        if peers.contains(&other.id) {
+            return Ok(());
+        }
+        peers.push(other.id);
+        Errands::default().run(move || this.enable_access_to(&other)).unwrap_or(Ok(()))
+    }
+
+    fn enable_access_to(&self, other: &Self) -> Result<()> {
+        let (_bound, to, from) = (self.bind()?, self.ordinal, other.ordinal);
+        // SAFETY: both contexts own live allocations.
+        unsafe {
+            if get!(cuDeviceCanAccessPeer(to, from))? == 0 {
+                ucs::log!(Info, "GPU {to} cannot reach GPU {from}: copies pass through the host");
+            } else {
+                // The application may have enabled it already.
+                let _ = sys::cuCtxEnablePeerAccess(other.handle.0, 0);
             }
         }
         Ok(())

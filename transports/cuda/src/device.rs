@@ -3,11 +3,9 @@
 use std::ffi::CStr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Instant;
 
-use smallvec::SmallVec;
-use ucs::{MemoryKind, Result, Settings, Span, error};
+use ucs::{MemoryKind, Result, Settings, Span};
 use uct::{
     Allocation, Attributes, Capabilities, Cost, Device, Pending, Piece, Reach, Stream, Transport,
 };
@@ -17,10 +15,8 @@ use crate::apart::{Apart, context_for};
 use crate::context::{self, Context};
 use crate::driver::{self, call, get};
 use crate::gate::Gate;
-use crate::kernel::Order;
 use crate::memory::Allocated;
 use crate::pointer::{self, Allocator, Place};
-use crate::queue::{self, Lane, Move, Ticket};
 use crate::retained::Retained;
 use crate::staging::{self, Staging};
 
@@ -101,22 +97,8 @@ impl Device for Cuda {
     }
 
     unsafe fn copy(&self, pieces: &[Piece]) -> Result<Box<dyn Pending>> {
-        let mut batches = SmallVec::<[(Arc<Context>, Lane, Vec<Move>); 1]>::new();
-        for piece in pieces.iter().filter(|piece| piece.from.len > 0) {
-            let (context, lane, copy) = plan(piece)?;
-            match batches
-                .iter_mut()
-                .find(|batch| Arc::ptr_eq(&batch.0, &context) && batch.1 == lane)
-            {
-                Some((.., moves)) => moves.push(copy),
-                None => batches.push((context, lane, vec![copy])),
-            }
-        }
-        let tickets = batches.into_iter().map(|(context, lane, moves)| {
-            // SAFETY: the caller vouches for the memory, which keeps its context alive.
-            unsafe { queue::issue(context, lane, &moves) }
-        });
-        Ok(Box::new(Copies { tickets: tickets.collect(), outcome: Ok(()) }))
+        // SAFETY: passed on to the caller.
+        unsafe { crate::copy::start(pieces) }
     }
 
     fn staging(&self, near: Span) -> Result<Box<dyn Allocation>> {
@@ -146,67 +128,5 @@ impl Device for Cuda {
 
     fn trim(&self, now: Instant) -> Option<Instant> {
         Context::all().iter().filter_map(|context| staging::trim(context, now)).min()
-    }
-}
-
-/// Checks a piece, and says where and how to copy it.
-pub fn plan(piece: &Piece) -> Result<(Arc<Context>, Lane, Move)> {
-    let (from, to) = (End::of(piece.from)?, End::of(piece.to)?);
-    let (place, lane) = match (&from, &to) {
-        (End::Device(_), End::Device(to)) => (to, Lane::Device),
-        (_, End::Device(to)) => (to, Lane::Upload),
-        (End::Device(from), _) => (from, Lane::Download),
-        _ => {
-            let (from, to) = (piece.from.address, piece.to.address);
-            return Err(error!(InvalidInput, "neither {from:p} nor {to:p} is GPU memory"));
-        }
-    };
-    let context = context_for(place)?;
-    if let End::Device(from) = &from {
-        context.approach(from)?;
-    }
-    let direct = [from, to].iter().all(|end| match end {
-        End::Device(place) if context.is_own => place.ordinal == context.ordinal,
-        End::Device(place) => context.reaches(place),
-        End::Pinned => context.counters.has_one_address(),
-        End::Pageable => false,
-    });
-    let (from, to) = (piece.from.address as u64, piece.to.address as u64);
-    Ok((context, lane, Move { order: Order { from, to, len: piece.from.len as u64 }, direct }))
-}
-
-/// One end of a piece.
-enum End {
-    Device(Place),
-    Pinned,
-    Pageable,
-}
-
-impl End {
-    fn of(span: Span) -> Result<Self> {
-        match Place::of(span) {
-            Ok(place) if place.allocator == Allocator::Pinned => Ok(Self::Pinned),
-            Ok(place) => Ok(Self::Device(place)),
-            // The driver would take freed GPU memory for the host's, and fault on it.
-            Err(_) if pointer::locate(span) == Ok(MemoryKind::Host) => Ok(Self::Pageable),
-            Err(error) => Err(error),
-        }
-    }
-}
-
-/// The batches of one call to `copy`.
-struct Copies {
-    tickets: SmallVec<[Ticket; 1]>,
-    outcome: Result<()>,
-}
-
-impl Pending for Copies {
-    fn poll(&mut self) -> Poll<Result<()>> {
-        while let Some(ticket) = self.tickets.last_mut() {
-            let outcome = std::task::ready!(ticket.poll());
-            self.outcome = self.outcome.clone().and(outcome);
-            self.tickets.pop();
-        }
-        Poll::Ready(self.outcome.clone())
     }
 }

@@ -112,7 +112,7 @@ pub unsafe fn is_capturing(stream: sys::CUstream) -> Result<bool> {
 pub const LEGACY_STREAM: sys::CUstream = std::ptr::without_provenance_mut(1);
 
 /// A driver handle. The driver lets any thread use one.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub struct Handle<T>(pub *mut T);
 
 // SAFETY: the driver is thread-safe, and the pointer is never followed here.

@@ -4,10 +4,8 @@
 //! [servant](crate::servant). Opening it takes only stores, so it works whatever the application's
 //! threads are doing in the driver.
 
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
-use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 use ucs::{Result, error};
@@ -15,14 +13,21 @@ use uct::{Pending, Stream};
 
 use crate::context::{Bound, Context};
 use crate::driver::{call, is_capturing, is_idle, lock};
-use crate::servant::{Mailbox, QUEUES};
+use crate::escort::Escort;
+use crate::held;
+use crate::kernel::Loaded;
+use crate::servant::Mailbox;
 use crate::signal::{self, Signal};
+use crate::staging::{self, Pinned, STEP};
 use crate::stall::Veto;
 use crate::word::Word;
-use crate::{queue, staging};
 
-/// How long a context's first gate waits for a moment at which the servant can be loaded.
-const FIRST_WAIT: Duration = Duration::from_secs(1);
+/// What a context's copies need while a gate is shut, when the driver may refuse to make it.
+pub struct Reserves {
+    pub escort: Escort,
+    /// The buffer of the [relay](crate::relay).
+    pub relay: Mutex<Pinned>,
+}
 
 /// Ready once its stream has arrived. Dropping it lets the stream go on.
 pub struct Gate {
@@ -52,8 +57,7 @@ impl Gate {
                 ));
             }
             call!(cuStreamGetId(stream, &mut id))?;
-            prepare(&context, &bound, stream)?;
-            Self::insert(&context, &bound, stream, id)
+            Self::insert(&context, &bound, prepare(&context, &bound)?, stream, id)
         }
     }
 
@@ -62,17 +66,16 @@ impl Gate {
     unsafe fn insert(
         context: &Arc<Context>,
         bound: &Bound,
+        kernels: &Loaded,
         stream: sys::CUstream,
         id: u64,
     ) -> Result<Self> {
-        // From here on the kernels stay loaded or stay unloaded, for every gate that is shut.
         let veto = Veto::new();
         let (start, arrival) =
             (Arc::new(Word::new(context, bound)?), Arc::new(Word::new(context, bound)?));
-        let kernels = context.kernels.loaded();
         let (mailbox, entrance, address) = loop {
             let mut mailboxes = lock(&context.mailboxes);
-            if let Some(index) = mailboxes.find(id, kernels.is_some()) {
+            if let Some(index) = mailboxes.find(id) {
                 break (index, mailboxes.0[index].entrance.clone(), mailboxes.0[index].address());
             }
             drop(mailboxes);
@@ -89,54 +92,38 @@ impl Gate {
         // An idle stream has arrived, even if another's gate holds up its word.
         let signal = Signal::new(if idle { Vec::new() } else { vec![arrival.clone()] });
         let gate = Self { context: context.clone(), mailbox, number, arrival: signal, _veto: veto };
-        if kernels.is_none() && lock(&context.mailboxes).are_crowded() {
-            return Err(error!(
-                OutOfResources,
-                "transfers on this many streams could block all {} hardware queues, and UCR could not \
-                 load the kernel that passes them; raise CUDA_DEVICE_MAX_CONNECTIONS, or start with a \
-                 transfer on an idle stream",
-                *QUEUES
-            ));
-        }
 
         // These calls block while the stream's queue is full, so they hold no lock that serving needs.
+        // Another thread may start to wait for the held stream before the launch, and so hold that up.
+        // The stream is then let go as far as the servant, which holds it just as well.
         // SAFETY: passed on to the caller. The words and the mailbox last as long as the context.
         unsafe {
             arrival.follow(stream)?;
             start.hold(stream)?;
-            kernels.map_or(Ok(()), |kernels| kernels.serve(stream, address, number))?;
+            held::reaching_if_held(&start, || kernels.serve(stream, address, number))?;
         }
+        lock(&context.mailboxes).0[mailbox].launched(number);
         Ok(gate)
     }
 }
 
-/// Makes what serving a gate needs, as the driver may refuse to while one is shut.
+/// Makes what serving a gate needs, as the driver may refuse to while one is shut. `context` is bound.
 ///
-/// # Safety
-/// The stream is live, and belongs to `context`, which is bound.
-unsafe fn prepare(context: &Arc<Context>, bound: &Bound, stream: sys::CUstream) -> Result<()> {
-    let first = !context.has_gated.swap(true, Relaxed);
-    if first {
-        queue::check(context)?;
+/// Loading the servant waits for the work that the context has queued, as any kernel's first launch does.
+fn prepare<'a>(context: &'a Arc<Context>, bound: &Bound) -> Result<&'a Loaded> {
+    let kernels = context.kernels.load(bound).as_ref().map_err(|error| {
+        error.context("cannot load the GPU kernel that serves stream-ordered transfers")
+    })?;
+    if !context.has_gated() {
         staging::stock(context, bound)?;
-    }
-    // Loading waits for the work that is queued, which might be waiting for this very call.
-    let deadline = Instant::now() + if first { FIRST_WAIT } else { Duration::ZERO };
-    while !context.kernels.were_tried() {
-        // SAFETY: passed on to the caller.
-        if unsafe { is_idle(stream) }? {
-            context.kernels.if_at_hand(bound);
+        let (escort, relay) = (Escort::new(context, bound)?, Pinned::new(bound, STEP)?.into());
+        // Another thread has made them too.
+        if let Err(Reserves { relay, .. }) = context.reserves.set(Reserves { escort, relay }) {
+            relay.into_inner().into_iter().for_each(|relay| relay.release(context.clone()));
         }
-        if Instant::now() >= deadline {
-            // With so few queues a gate is of no use without its servant.
-            if *QUEUES <= 2 {
-                context.kernels.load_after_waiting(bound);
-            }
-            break;
-        }
-        std::thread::sleep(Duration::from_micros(50));
     }
-    Ok(())
+    staging::replenish(context, bound)?;
+    Ok(kernels)
 }
 
 impl Pending for Gate {

@@ -10,6 +10,9 @@ use crate::context::{self, Context};
 use crate::driver::{call, get};
 use crate::stall;
 
+/// The driver maps GPU memory in pages of this size.
+pub const PAGE: usize = 2 << 20;
+
 /// The calling thread's context, else one on the first device. This starts the driver.
 pub fn callers_context() -> Result<Arc<Context>> {
     // SAFETY: the first call has no precondition, and `current` returns a live context.
@@ -70,14 +73,18 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    /// New memory that can be exported as a descriptor. `size` is a multiple of 2 MiB.
+    /// New memory that can be exported as a descriptor, and registered with a network adapter where the
+    /// GPU allows. `size` is a multiple of [`PAGE`].
     pub fn create(ordinal: i32, size: usize) -> Result<Self> {
+        use sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED as RDMA;
         // SAFETY: all zeros is valid for each field, and the call needs no context.
         unsafe {
             let mut properties: sys::CUmemAllocationProp = std::mem::zeroed();
             properties.type_ = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
             properties.requestedHandleTypes = DESCRIPTOR;
             properties.location = location(ordinal);
+            properties.allocFlags.gpuDirectRDMACapable =
+                (get!(cuDeviceGetAttribute(RDMA, ordinal)) == Ok(1)).into();
             Self::map(get!(cuMemCreate(size, &properties, 0))?, ordinal, size)
         }
     }

@@ -52,7 +52,7 @@ pub fn attributes<const N: usize>(address: u64, mut names: [CUpointer_attribute;
     const { assert!(cfg!(target_endian = "little")) };
     let mut values = [0u64; N];
     let mut results = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
-    // SAFETY: each result has room for any attribute. The call needs no context.
+    // SAFETY: each result has room for the attributes that this crate reads. The call needs no context.
     let status = unsafe {
         sys::cuPointerGetAttributes(N as u32, names.as_mut_ptr(), results.as_mut_ptr(), address)
     };
@@ -108,6 +108,11 @@ impl Place {
         });
         let place = place.and_then(|place| place.check_covers(span).map(|()| place));
         place.or_else(|error| retained::find(span).ok_or(error))
+    }
+
+    /// Whether it belongs to a context.
+    pub fn is_owned(&self) -> bool {
+        !self.context.is_null()
     }
 
     /// Whether all of `span` lies in this one allocation.

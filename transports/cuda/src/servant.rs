@@ -1,8 +1,8 @@
 //! Making UCR's copies from inside a gate, where nothing can hold them up.
 //!
 //! While a gate is shut, a copy given to the driver may never run. It can land behind the gate in a
-//! shared hardware queue; and an application that calls `cudaFree`, or launches a kernel for the first
-//! time, waits for the gate while it holds the driver's lock. So each gate ends in a kernel, the servant,
+//! shared hardware queue, or be [held](crate::held) by a call that waits for the gate.
+//! So each gate ends in a kernel, the servant,
 //! that takes orders from host memory until the gate opens. The stream gets to it only once there is an
 //! order, so it does not spin while the transfer waits for its peer.
 //!
@@ -17,9 +17,9 @@ use std::time::Instant;
 
 use ucs::Result;
 
-use crate::context::Bound;
+use crate::context::{Bound, Context};
+use crate::driver::lock;
 use crate::kernel::{Order, SERVANT_BLOCKS};
-
 use crate::staging::Pinned;
 use crate::word::Word;
 
@@ -33,11 +33,38 @@ const SLOTS: u32 = 256;
 const SLOT_WORDS: usize = size_of::<Order>() / size_of::<u32>();
 
 /// How many hardware queues the streams of a context share.
-pub static QUEUES: LazyLock<usize> = LazyLock::new(|| {
+static QUEUES: LazyLock<usize> = LazyLock::new(|| {
     let setting = |name| std::env::var(name).ok()?.trim().parse().ok().filter(|count| *count > 0);
     let compute = setting("CUDA_DEVICE_MAX_CONNECTIONS").unwrap_or(8).min(32);
     setting("CUDA_DEVICE_MAX_COPY_CONNECTIONS").map_or(compute, |copy: usize| copy.min(compute))
 });
+
+/// Orders that a servant has. They are done when the mailbox at this place reaches the count.
+#[derive(Clone, Copy)]
+pub struct Posted {
+    pub mailbox: usize,
+    pub count: u32,
+}
+
+/// Gives `orders` to a servant, if `context` has a gate. The context is alive.
+pub fn post(context: &Arc<Context>, orders: impl Iterator<Item = Order> + Clone) -> Option<Posted> {
+    let reserves = context.reserves.get()?;
+    orders.clone().next()?;
+    let mut mailboxes = lock(&context.mailboxes);
+    mailboxes.oldest()?;
+    let mailbox = match mailboxes.choose() {
+        Some(mailbox) => mailbox,
+        None => {
+            drop(mailboxes);
+            if let Some(posted) = reserves.escort.post(context, orders.clone()) {
+                return Some(posted);
+            }
+            mailboxes = lock(&context.mailboxes);
+            mailboxes.choose().or(mailboxes.oldest())?
+        }
+    };
+    Some(Posted { mailbox, count: mailboxes.0[mailbox].post(orders) })
+}
 
 /// A gate that its stream has not been let past.
 struct Entry {
@@ -47,6 +74,8 @@ struct Entry {
     arrival: Arc<Word>,
     /// Whether the stream had no other work when the gate was made.
     was_idle: bool,
+    /// Whether the driver has taken its servant.
+    is_launched: bool,
     made: Instant,
     shut: bool,
 }
@@ -54,6 +83,8 @@ struct Entry {
 /// The gates of one stream, and the orders for their servants.
 pub struct Mailbox {
     stream: Option<u64>,
+    /// Whether it is the [escort](crate::escort)'s, and no stream's.
+    is_set_aside: bool,
     /// Held while a gate is put into the stream, so that they go in by number.
     pub entrance: Arc<Mutex<()>>,
     memory: Pinned,
@@ -70,14 +101,14 @@ pub struct Mailbox {
 pub struct Mailboxes(pub Vec<Mailbox>);
 
 impl Mailboxes {
-    /// The place of the mailbox for the stream with this id, if it has one or one is spare. Without
-    /// `servants` there is none to wait for.
-    pub fn find(&mut self, stream: u64, servants: bool) -> Option<usize> {
+    /// The place of the mailbox for the stream with this id, if it has one or one is spare.
+    pub fn find(&mut self, stream: u64) -> Option<usize> {
         let is_spare = |mailbox: &Mailbox| {
             let has_left = |block: &AtomicU32| block.load(Acquire) == mailbox.opened;
-            Arc::strong_count(&mailbox.entrance) == 1
+            !mailbox.is_set_aside
+                && Arc::strong_count(&mailbox.entrance) == 1
                 && mailbox.gates.is_empty()
-                && (!servants || mailbox.memory.words()[LEFT..RING].iter().all(has_left))
+                && mailbox.memory.words()[LEFT..RING].iter().all(has_left)
         };
         let own = self.0.iter().position(|mailbox| mailbox.stream == Some(stream));
         let index = own.or_else(|| self.0.iter().position(is_spare))?;
@@ -85,23 +116,34 @@ impl Mailboxes {
         Some(index)
     }
 
+    /// Adds a mailbox that no stream gets, and returns its place.
+    pub fn set_aside(&mut self, mailbox: Mailbox) -> usize {
+        self.0.push(Mailbox { is_set_aside: true, ..mailbox });
+        self.0.len() - 1
+    }
+
     /// Whether so many streams have gates that the driver's copies could queue behind one. Copies to
     /// and from the host have half of the queues each.
-    pub fn are_crowded(&self) -> bool {
+    fn are_crowded(&self) -> bool {
         2 * self.0.iter().filter(|mailbox| !mailbox.gates.is_empty()).count() >= *QUEUES
     }
 
-    /// Where to post orders, unless they are better given to the driver.
-    pub fn choose(&self) -> Option<usize> {
-        let first_gates = self.0.iter().enumerate();
-        let first_gates =
-            first_gates.filter_map(|(index, mailbox)| Some((index, mailbox.gates.front()?)));
+    fn first_gates(&self) -> impl Iterator<Item = (usize, &Entry)> {
+        let places = self.0.iter().enumerate();
+        places.filter_map(|(index, mailbox)| Some((index, mailbox.gates.front()?)))
+    }
+
+    /// The place of the oldest shut gate. Nothing that holds that up can be waiting for another.
+    pub fn oldest(&self) -> Option<usize> {
+        self.first_gates().min_by_key(|(_, gate)| gate.made).map(|(index, _)| index)
+    }
+
+    /// Where to post orders, unless they are better made on a stream of UCR's.
+    fn choose(&self) -> Option<usize> {
         let crowded = self.are_crowded();
         let is_here = |gate: &Entry| gate.arrival.is_reached() || (gate.was_idle && !crowded);
-        let here = first_gates.clone().find(|(_, gate)| is_here(gate));
-        // Nothing that holds up the oldest gate can be waiting for another.
-        let oldest = first_gates.min_by_key(|(_, gate)| gate.made).filter(|_| crowded);
-        here.or(oldest).map(|(index, _)| index)
+        let here = self.first_gates().find(|(_, gate)| gate.is_launched && is_here(gate));
+        here.map(|(index, _)| index).or_else(|| self.oldest().filter(|_| crowded))
     }
 }
 
@@ -109,7 +151,16 @@ impl Mailbox {
     pub fn new(bound: &Bound) -> Result<Self> {
         let memory = Pinned::new(bound, (RING + SLOTS as usize * SLOT_WORDS) * size_of::<u32>())?;
         let (entrance, gates, backlog) = Default::default();
-        Ok(Self { stream: None, entrance, memory, gates, opened: 0, posted: 0, backlog })
+        Ok(Self {
+            stream: None,
+            is_set_aside: false,
+            entrance,
+            memory,
+            gates,
+            opened: 0,
+            posted: 0,
+            backlog,
+        })
     }
 
     /// The servants' argument.
@@ -119,12 +170,21 @@ impl Mailbox {
 
     /// Adds a shut gate, and returns its number.
     pub fn shut(&mut self, start: Arc<Word>, arrival: Arc<Word>, was_idle: bool) -> u32 {
-        self.gates.push_back(Entry { start, arrival, was_idle, made: Instant::now(), shut: true });
+        let (is_launched, made) = (false, Instant::now());
+        self.gates.push_back(Entry { start, arrival, was_idle, is_launched, made, shut: true });
         self.opened.wrapping_add(self.gates.len() as u32)
     }
 
+    fn gate(&mut self, number: u32) -> &mut Entry {
+        &mut self.gates[number.wrapping_sub(self.opened) as usize - 1]
+    }
+
+    pub fn launched(&mut self, number: u32) {
+        self.gate(number).is_launched = true;
+    }
+
     pub fn open(&mut self, number: u32) {
-        self.gates[number.wrapping_sub(self.opened) as usize - 1].shut = false;
+        self.gate(number).shut = false;
         let count = self.gates.iter().take_while(|gate| !gate.shut).count();
         self.opened = self.opened.wrapping_add(count as u32);
         self.advance();
@@ -132,10 +192,23 @@ impl Mailbox {
     }
 
     /// Hands `orders` to the first gate's servant, and returns the count at which they are done.
-    pub fn post(&mut self, orders: impl IntoIterator<Item = Order>) -> u32 {
+    fn post(&mut self, orders: impl IntoIterator<Item = Order>) -> u32 {
         self.backlog.extend(orders);
         self.advance();
         self.gates[0].start.reach();
+        self.posted.wrapping_add(self.backlog.len() as u32)
+    }
+
+    /// The argument of the next servant, in a mailbox that is set aside.
+    pub fn next_servant(&self) -> (u64, u32) {
+        (self.address(), self.opened.wrapping_add(1))
+    }
+
+    /// Has that servant make `orders` and leave, and returns the count at which they are done.
+    pub fn pass(&mut self, orders: impl IntoIterator<Item = Order>) -> u32 {
+        self.backlog.extend(orders);
+        self.opened = self.opened.wrapping_add(1);
+        self.advance();
         self.posted.wrapping_add(self.backlog.len() as u32)
     }
 

@@ -47,9 +47,11 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
     let other = context::current().filter(|current| !context.is(*current));
     let bound = context.bind()?;
     // SAFETY: a context is current.
-    let flags = unsafe { get!(cuCtxGetFlags()) }?;
+    let flags = is_virtual.then(|| context.unless_gated(|| unsafe { get!(cuCtxGetFlags()) }));
+    let flags = flags.flatten().transpose()?;
     // `cudaSetDeviceFlags` can clear the flag again.
-    let settled = flags & CONTEXT_SYNC_MEMOPS != 0 && lock(&SETTLED).contains(&id);
+    let is_cleared = flags.is_some_and(|flags| flags & CONTEXT_SYNC_MEMOPS == 0);
+    let settled = !is_cleared && lock(&SETTLED).contains(&id);
     if settled && other.is_none() {
         return Ok(None);
     }
@@ -57,7 +59,7 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
     if !settled {
         lock(&SETTLED).remove(&id);
         let synchronous = match is_virtual {
-            true => set_context_flags(&bound, flags | CONTEXT_SYNC_MEMOPS),
+            true => flags.is_some_and(|it| set_context_flags(&bound, it | CONTEXT_SYNC_MEMOPS)),
             false => set_on_allocation(&bound, &place),
         };
         lasting = (follow_default_stream(&context, &mut words)? && synchronous).then_some(id);

@@ -17,7 +17,7 @@ use crate::pointer::id_at;
 use crate::stall;
 
 /// One step of a pipeline: long enough to hide the 6 µs that a copy takes to start.
-const STEP: usize = 512 << 10;
+pub const STEP: usize = 512 << 10;
 /// How many buffers a context keeps for good, as giving one back stalls it.
 const KEPT: usize = 16;
 const IDLE: Duration = Duration::from_secs(1);
@@ -74,21 +74,42 @@ impl Pinned {
     }
 }
 
-/// A context's unused buffers, oldest first, each with the time it was returned.
-pub type Pool = Vec<(Pinned, Instant)>;
+/// A context's buffers.
+#[derive(Default)]
+pub struct Pool {
+    /// The unused ones, oldest first, each with the time it was returned.
+    spare: Vec<(Pinned, Instant)>,
+    /// How many pageable ones are on loan, and the most that were since the pool last grew.
+    pageable: usize,
+    lacking: usize,
+}
 
 /// A buffer on loan from a context's pool.
 pub struct Staging {
     context: Arc<Context>,
-    buffer: Option<Pinned>,
+    /// `None` only while it is dropped.
+    buffer: Option<Buffer>,
+}
+
+enum Buffer {
+    Pinned(Pinned),
+    /// Pinning can be [held](crate::held) while a gate is shut. This is [relayed](crate::relay) instead.
+    Pageable(Mapping),
 }
 
 impl Staging {
     pub fn new(context: Arc<Context>) -> Result<Self> {
-        let spare = lock(&context.staging).pop();
-        let buffer = match spare {
-            Some((buffer, _)) => buffer,
-            None => Pinned::new(&context.bind()?, STEP)?,
+        let spare = lock(&context.staging).spare.pop().map(|(buffer, _)| Ok(buffer));
+        let pin = || context.unless_gated(|| Pinned::new(&context.bind()?, STEP));
+        let buffer = match spare.or_else(pin) {
+            Some(pinned) => Buffer::Pinned(pinned?),
+            None => {
+                let pages = Mapping::private(STEP)?;
+                let mut pool = lock(&context.staging);
+                pool.pageable += 1;
+                pool.lacking = pool.lacking.max(pool.pageable);
+                Buffer::Pageable(pages)
+            }
         };
         Ok(Self { context, buffer: Some(buffer) })
     }
@@ -96,35 +117,54 @@ impl Staging {
 
 impl uct::Allocation for Staging {
     fn span(&self) -> Span {
-        self.buffer.as_ref().map_or(Span::EMPTY, |buffer| buffer.pages.span())
+        match &self.buffer {
+            Some(Buffer::Pinned(pinned)) => pinned.span(),
+            Some(Buffer::Pageable(pages)) => pages.span(),
+            None => Span::EMPTY,
+        }
     }
 }
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        lock(&self.context.staging)
-            .extend(self.buffer.take().map(|buffer| (buffer, Instant::now())));
+        let buffer = self.buffer.take();
+        let mut pool = lock(&self.context.staging);
+        match buffer {
+            Some(Buffer::Pinned(pinned)) => pool.spare.push((pinned, Instant::now())),
+            _ => pool.pageable -= 1,
+        }
     }
 }
 
 /// Makes the buffers that the bound `context` keeps for good, ahead of need.
 pub fn stock(context: &Context, bound: &Bound) -> Result<()> {
-    let missing = KEPT.saturating_sub(lock(&context.staging).len());
-    for _ in 0..missing {
+    let missing = KEPT.saturating_sub(lock(&context.staging).spare.len());
+    add(context, bound, missing)
+}
+
+/// Makes as many buffers as the bound `context` has lacked. No gate depends on the calling thread.
+pub fn replenish(context: &Context, bound: &Bound) -> Result<()> {
+    let lacking = std::mem::take(&mut lock(&context.staging).lacking);
+    add(context, bound, lacking)
+}
+
+fn add(context: &Context, bound: &Bound, count: usize) -> Result<()> {
+    for _ in 0..count {
         let buffer = Pinned::new(bound, STEP)?;
-        lock(&context.staging).push((buffer, Instant::now()));
+        lock(&context.staging).spare.push((buffer, Instant::now()));
     }
     Ok(())
 }
 
 /// Gives back the buffers that have lain idle, and returns when the next one will have.
 pub fn trim(context: &Arc<Context>, now: Instant) -> Option<Instant> {
-    let mut pool = lock(&context.staging);
+    let mut held = lock(&context.staging);
+    let pool = &mut held.spare;
     let surplus = pool.len().saturating_sub(KEPT);
     let count = pool[..surplus].partition_point(|(_, returned)| *returned + IDLE <= now);
     let next = pool[count..surplus].first().map(|(_, returned)| *returned + IDLE);
     let idle: Vec<_> = pool.drain(..count).collect();
-    drop(pool);
+    drop(held);
     idle.into_iter().for_each(|(buffer, _)| buffer.release(context.clone()));
     next
 }

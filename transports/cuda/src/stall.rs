@@ -33,21 +33,14 @@ impl Drop for Veto {
     }
 }
 
-/// Runs `action` unless a gate is shut.
-pub fn unless_vetoed<T>(action: impl FnOnce() -> T) -> Option<T> {
-    let shut = lock(&SHUT);
-    (*shut == 0).then(action)
-}
-
 /// Runs `action` if the bound context is quiet.
 pub fn if_quiet<T>(_bound: &Bound, action: impl FnOnce() -> T) -> Option<T> {
-    unless_vetoed(|| {
-        // SAFETY: a context is current. One that has failed runs nothing more, so it is quiet.
-        let busy = unsafe {
-            is_capturing(LEGACY_STREAM) == Ok(true) || is_idle(LEGACY_STREAM) == Ok(false)
-        };
-        (!busy).then(action)
-    })?
+    let shut = lock(&SHUT);
+    // SAFETY: a context is current. One that has failed runs nothing more, so it is quiet.
+    let is_busy = || unsafe {
+        is_capturing(LEGACY_STREAM) == Ok(true) || is_idle(LEGACY_STREAM) == Ok(false)
+    };
+    (*shut == 0 && !is_busy()).then(action)
 }
 
 struct Release {

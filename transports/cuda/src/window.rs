@@ -8,17 +8,14 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 use ucs::{Result, Span, error};
 
-use crate::context::{self, Context, Uuid};
+use crate::context::{self, Bound, Context, Uuid};
 use crate::driver::{self, call, get};
 use crate::ipc::export;
-use crate::memory::{self, Chunk, DESCRIPTOR};
+use crate::memory::{self, Chunk, DESCRIPTOR, PAGE};
 use crate::pointer::Place;
 use crate::queue;
 use crate::staging::{self, Pinned};
 use crate::stall::Veto;
-
-/// The driver maps virtual memory in pages of this size.
-const PAGE: usize = 2 << 20;
 
 /// One context on one GPU.
 #[derive(Clone)]
@@ -59,6 +56,14 @@ impl Gpu {
         self.0.is_alive()
     }
 
+    /// The handle of a context that is gone must not reach the driver.
+    fn bind(&self) -> Result<Bound> {
+        match self.is_alive() {
+            true => self.0.bind(),
+            false => Err(error!(InvalidUsage, "the CUDA context has been destroyed or reset")),
+        }
+    }
+
     /// Whether its kernels' atomics on the memory of the GPU `other` are atomic there too, as they
     /// are over NVLink and are not over PCIe.
     pub fn shares_atomics_with(&self, other: Uuid) -> bool {
@@ -76,7 +81,7 @@ impl Gpu {
 
     /// `len` zeroed bytes that can be exported.
     pub fn allocate(&self, len: usize) -> Result<GpuMemory> {
-        let _bound = self.0.bind()?;
+        let _bound = self.bind()?;
         let chunk = Chunk::create(self.0.ordinal, whole_pages(len)?)?;
         // SAFETY: a context is current, and the stream and the memory are this function's own.
         unsafe {
@@ -91,7 +96,7 @@ impl Gpu {
     /// Maps the `len` bytes that a peer allocated and [exported](GpuMemory::export). They stay
     /// allocated for as long as they are mapped.
     pub fn import(&self, file: &OwnedFd, len: usize) -> Result<GpuMemory> {
-        let _bound = self.0.bind()?;
+        let _bound = self.bind()?;
         let shared = file.as_raw_fd() as *mut _;
         // SAFETY: a descriptor is passed by value.
         let chunk =
@@ -101,14 +106,14 @@ impl Gpu {
 
     /// `len` bytes of host memory for its kernels.
     pub fn pin(&self, len: usize) -> Result<PinnedMemory> {
-        let pages = Pinned::new(&self.0.bind()?, len)?;
+        let pages = Pinned::new(&self.bind()?, len)?;
         Ok(PinnedMemory { on_device: pages.on_device, pages: Some(pages), context: self.0.clone() })
     }
 
     /// Gets ready to make copies that running kernels wait for. While the result lives, UCR makes no
     /// driver call that would in turn wait for those kernels.
     pub fn serve_kernels(&self) -> Result<Veto> {
-        let bound = self.0.bind()?;
+        let bound = self.bind()?;
         queue::check(&self.0)?;
         staging::stock(&self.0, &bound)?;
         self.0.kernels.if_at_hand(&bound);

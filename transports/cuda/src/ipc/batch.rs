@@ -8,7 +8,8 @@ use ucs::Result;
 use uct::{Pending, Sleep};
 
 use crate::context::Context;
-use crate::queue::{self, Lane, Move, Ticket};
+use crate::plan::Move;
+use crate::queue::{self, Lane, Ticket};
 
 /// A copy that takes longer than this is waiting for the application's kernels, and is not spun on.
 const SPIN: Duration = Duration::from_millis(20);

@@ -21,8 +21,8 @@ use super::receiver::Receiver;
 use super::wire::{Notice, Outbox, Region, Share, malformed};
 use crate::context::Uuid;
 use crate::kernel::Order;
+use crate::plan::{Move, Way};
 use crate::pointer::Place;
-use crate::queue::Move;
 
 /// Why a copy is made.
 #[derive(Clone, Copy)]
@@ -145,6 +145,12 @@ impl Connection {
                 }
                 None => self.imports.open(block, answer.flatten(), near)?,
             };
+            if !import.suits(near) {
+                return Err(error!(
+                    Unsupported,
+                    "it is mapped in another CUDA context, and one of the two has stream-ordered transfers"
+                ));
+            }
             if complete {
                 job.held.push(import);
             }
@@ -160,7 +166,9 @@ impl Connection {
             let (from, to) =
                 if let Purpose::Push(_) = purpose { (here, there) } else { (there, here) };
             let len = block.end.min(remote.end) - start;
-            Move { order: Order { from, to, len }, direct: import.is_in(&local.context) }
+            let way =
+                if import.is_in(&local.context) { local.way_to(remote.uuid) } else { Way::Driver };
+            Move { order: Order { from, to, len }, way }
         });
         let moves: SmallVec<[_; 1]> = moves.collect();
         // The claim comes last: nothing after it needs the peer, which may be waiting to close.

@@ -9,9 +9,10 @@ use ucs::{Result, Span, error};
 
 use super::wire::{Block, Region, Share};
 use crate::apart::context_for;
-use crate::context::Context;
+use crate::context::{Context, Uuid};
 use crate::driver::{call, get};
 use crate::memory::{DESCRIPTOR, FABRIC};
+use crate::plan::Way;
 use crate::pointer::{self, Allocator, Place};
 
 /// Freed blocks leave their entries behind, so the table starts afresh at this size.
@@ -22,12 +23,23 @@ const MOST_BLOCKS: usize = 1 << 14;
 pub struct Local {
     pub span: Span,
     pub context: Arc<Context>,
+    is_owned: bool,
 }
 
 impl Local {
     pub fn new(span: Span) -> Result<(Self, Place)> {
         let place = Place::of(span)?;
-        Ok((Self { span, context: context_for(&place)? }, place))
+        Ok((Self { span, context: context_for(&place)?, is_owned: place.is_owned() }, place))
+    }
+
+    /// The first `len` bytes of it.
+    pub fn take(&self, len: usize) -> Self {
+        Self { span: self.span.take(len), ..self.clone() }
+    }
+
+    /// How to copy between it and memory on the GPU `other` that its context's kernels reach.
+    pub fn way_to(&self, other: Uuid) -> Way {
+        Way::within(&self.context, self.is_owned, other == self.context.uuid)
     }
 }
 
@@ -93,7 +105,7 @@ fn share(context: &Context, place: &Place, descriptors: bool) -> Option<Share> {
     );
     let allows = |kind: sys::CUmemAllocationHandleType| kinds as u32 & kind.0 != 0;
     let share = match place.allocator {
-        // The calls for classic handles are held up with the application's context.
+        // A classic mapping belongs to an application's context, which holds up the copies on it.
         Allocator::Plain if classic != 0 && !context.is_own => context.bind().and_then(|_bound| {
             // SAFETY: the allocation's context is current.
             let handle = unsafe { get!(cuIpcGetMemHandle(place.base)) }?;

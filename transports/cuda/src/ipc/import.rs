@@ -14,14 +14,12 @@ use ucs::{Result, Span, error};
 use super::wire::{Block, Share};
 use crate::context::Context;
 use crate::driver::{call, lock};
-use crate::memory::{Chunk, DESCRIPTOR, FABRIC};
+use crate::memory::{Chunk, DESCRIPTOR, FABRIC, PAGE};
 use crate::pointer::Place;
 use crate::stall;
 
 /// How long memory is held for a peer after its last use.
 pub const IDLE: Duration = Duration::from_millis(1500);
-/// The driver maps whole pages of this size.
-const PAGE: u64 = 2 << 20;
 
 /// One block of a peer's, mapped for one device.
 pub enum Import {
@@ -66,6 +64,12 @@ impl Import {
     /// Whether a kernel in `context`, which is on the mapping's device, can reach it.
     pub fn is_in(&self, context: &Arc<Context>) -> bool {
         !matches!(self, Self::Classic { context: own, .. } if !Arc::ptr_eq(own, context))
+    }
+
+    /// Whether `near` may copy it. From another context only the driver can, which may be held.
+    pub fn suits(&self, near: &Arc<Context>) -> bool {
+        self.is_in(near)
+            || matches!(self, Self::Classic { context, .. } if !context.has_gated() && !near.has_gated())
     }
 
     fn is_alive(&self, near: &Arc<Context>) -> bool {
@@ -115,7 +119,7 @@ struct Entry {
 
 impl Entry {
     fn size(&self) -> u64 {
-        (self.range.end - self.range.start).next_multiple_of(PAGE)
+        (self.range.end - self.range.start).next_multiple_of(PAGE as u64)
     }
 
     fn is_busy(&self) -> bool {

@@ -13,8 +13,8 @@ use uct::{Buffer, Fetch, Mover, Pending, Piece, Report, Sleep, TransferId};
 
 use super::batch::Batches;
 use super::wire::malformed;
-use crate::device::plan;
 use crate::driver::lock;
+use crate::plan::{Plan, plan};
 use crate::queue::Ticket;
 
 /// A shelf's name, which is the key of its offers. It is random, as a process may hold two copies of
@@ -66,7 +66,11 @@ impl InProcess {
             };
             match planned {
                 // SAFETY: the sender waits for the shelf's readers, and the receiver for the report.
-                Ok((context, _, copy)) => unsafe { self.batches.add(&context, &[copy], id) },
+                Ok(Plan::Issue(context, _, copy)) => unsafe { self.batches.add(&context, &[copy], id) },
+                Ok(_) => reports.push(Report::Declined(id, error!(
+                    Unreachable,
+                    "one buffer's CUDA context has stream-ordered transfers, and its kernels do not reach the other"
+                ))),
                 Err(error) => reports.push(Report::Fetched(id, Err(error))),
             }
         }

@@ -25,7 +25,7 @@ use super::export::Local;
 use super::report;
 use super::wire::{Notice, Region, malformed};
 use crate::kernel::Order;
-use crate::queue::Move;
+use crate::plan::Move;
 
 /// About what it costs to copy here instead: a switch of the GPU to this process, and one back.
 const GRACE: Duration = Duration::from_micros(300);
@@ -179,7 +179,7 @@ impl Connection {
             Local::new(part).inspect_err(|_| self.receiver.bounce.give_back(part))?;
         steps.open += 1;
         let target = self.exports.describe(&local, place);
-        let to = Local { span: wish.to.span.take(part.len), context: wish.to.context.clone() };
+        let to = wish.to.take(part.len);
         let invitation = Invitation { id: wish.id, to, source: None, through: Some(part) };
         self.post(invitation, (wish.offer, wish.offset), target, now);
         wish.offset += part.len;
@@ -231,8 +231,8 @@ impl Connection {
         match (failure, source, through) {
             (None, _, Some(part)) => {
                 let (from, len) = (part.address as u64, part.len as u64);
-                let copy =
-                    Move { order: Order { from, to: to.span.address as u64, len }, direct: true };
+                let order = Order { from, to: to.span.address as u64, len };
+                let copy = Move { order, way: to.way_to(to.context.uuid) };
                 let tag = (Purpose::Drain(id, part), Held::new());
                 // SAFETY: the part is not given back, nor the fetch reported, until the copy has ended.
                 unsafe { self.batches.add(&to.context, &[copy], tag) };

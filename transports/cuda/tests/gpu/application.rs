@@ -35,6 +35,13 @@ pub fn start() -> Arc<dyn Device> {
     device
 }
 
+pub fn push_new_context(ordinal: i32) {
+    // cudarc names this call differently for each version of CUDA.
+    type Create = unsafe extern "C" fn(*mut sys::CUcontext, u32, i32) -> u32;
+    let create = unsafe { sys::culib().get::<Create>("cuCtxCreate_v2") }.unwrap();
+    assert_eq!(unsafe { create(&mut null_mut(), 0, ordinal) }, 0);
+}
+
 pub fn current() -> sys::CUcontext {
     let mut context = null_mut();
     cu!(cuCtxGetCurrent(&mut context));

@@ -18,6 +18,8 @@ crate::cases! {
     only_the_first_use_waits_for_the_default_stream,
     a_graph_capture_survives_transfers_beside_it,
     staging_and_copies_survive_a_reset,
+    a_gpu_whose_context_is_gone_refuses_to_allocate,
+    copies_of_memory_that_kernels_wait_for_are_exact,
     running_out_of_memory_says_so,
     an_adapter_can_tell_allocations_apart_and_flush_its_writes,
 }
@@ -148,6 +150,32 @@ fn staging_and_copies_survive_a_reset() {
         kept.push((staging, bytes));
     }
     assert!(kept.iter().all(|(staging, bytes)| contents(staging.span().take(1000)) == *bytes));
+}
+
+fn a_gpu_whose_context_is_gone_refuses_to_allocate() {
+    start();
+    push_new_context(0);
+    let gpu = ucr_cuda::Gpu::current().unwrap();
+    cu!(cuCtxDestroy_v2(current()));
+    // This one is likely to get the same handle.
+    push_new_context(0);
+    for error in [gpu.allocate(8).err(), gpu.pin(8).err(), gpu.serve_kernels().err()] {
+        assert!(error.unwrap().to_string().contains("destroyed"));
+    }
+}
+
+fn copies_of_memory_that_kernels_wait_for_are_exact() {
+    const LEN: usize = 2 * CHUNK + 9;
+    let (device, bytes) = (start(), pattern(4, LEN));
+    for allocator in [Allocator::Shareable, Allocator::Plain] {
+        let [from, to] = [&bytes, &vec![0; LEN]].map(|bytes| Memory::holding(allocator, bytes));
+        let _served = [&from, &to].map(|memory| device.serve_kernels(memory.span()).unwrap());
+        for len in [1, 2, 6, 7, 1000, 65_534, LEN - 4] {
+            copy(&*device, from.buffer(1, len).span, to.buffer(3, len).span);
+            let expected = [&[0; 3], &bytes[1..][..len], &vec![0; LEN - 3 - len]].concat();
+            assert!(to.read() == expected, "{len} bytes of {allocator:?}");
+        }
+    }
 }
 
 fn running_out_of_memory_says_so() {

@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ucr_cuda::cudarc::driver::sys::{self, CUstream};
 use ucs::os::Event;
@@ -21,7 +21,12 @@ crate::cases! {
     copies_pass_gates_on_more_streams_than_there_are_queues,
     copies_pass_a_gate_while_the_application_frees_memory,
     copies_pass_a_gate_while_the_application_loads_a_module,
-    gates_without_servants_hold_their_streams_and_too_many_are_refused,
+    more_staging_than_is_pinned_passes_a_gate_while_the_application_frees_memory,
+    copies_between_contexts_pass_a_gate_while_the_application_frees_memory,
+    a_copy_does_not_wait_for_the_work_before_a_gate,
+    a_copy_before_the_stream_arrives_does_not_block_while_the_application_frees_memory,
+    gates_are_made_while_another_thread_frees_memory,
+    a_first_gate_has_a_servant_after_long_work_and_beside_another_contexts_gate,
     gates_in_a_row_on_the_only_hardware_queue_open_in_turn,
 }
 
@@ -144,17 +149,121 @@ fn copies_pass_a_gate_while_the_application_loads_a_module() {
     });
 }
 
-fn gates_without_servants_hold_their_streams_and_too_many_are_refused() {
+/// Runs `serve` on another thread, while this one is in a `cuMemFree` that waits for `gate`.
+fn while_freeing(unused: Memory, gate: Box<dyn Pending>, serve: impl FnOnce() + Send) {
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let _shut = gate;
+            std::thread::sleep(Duration::from_millis(50));
+            serve();
+        });
+        drop(unused);
+    });
+}
+
+fn more_staging_than_is_pinned_passes_a_gate_while_the_application_frees_memory() {
+    const STEP: usize = 300_000;
+    const LEN: usize = 40 * STEP;
+    let (device, bytes) = (start(), pattern(5, LEN));
+    let [from, to] = [&bytes, &vec![0; LEN]].map(|bytes| Memory::holding(Allocator::Plain, bytes));
+    let (source, target) = (from.span(), to.span());
+    while_freeing(Memory::new(Allocator::Plain, 8), gate(&*device, new_stream()), || {
+        let buffers: Vec<_> = (0..LEN / STEP).map(|_| device.staging(source).unwrap()).collect();
+        let (mut down, mut up) = (Vec::new(), Vec::new());
+        for (buffer, at) in buffers.iter().zip((0..).step_by(STEP)) {
+            let host = buffer.span().take(STEP);
+            down.push(Piece { from: source.skip(at).take(STEP), to: host });
+            up.push(Piece { from: host, to: target.skip(at).take(STEP) });
+        }
+        finish(unsafe { device.copy(&down) }.unwrap());
+        finish(unsafe { device.copy(&up) }.unwrap());
+    });
+    assert!(to.read() == bytes);
+}
+
+fn copies_between_contexts_pass_a_gate_while_the_application_frees_memory() {
+    const LEN: usize = (1 << 20) + 3;
+    let (device, stream, mut count) = (start(), new_stream(), 0);
+    cu!(cuDeviceGetCount(&mut count));
+    for (ordinal, allocator) in
+        (0..count.min(2)).flat_map(|at| [(at, Allocator::Plain), (at, Allocator::Pool)])
+    {
+        let bytes = pattern(ordinal as usize + allocator as usize, LEN);
+        let here = Memory::holding(Allocator::Plain, &vec![0; LEN]);
+        push_new_context(ordinal);
+        let [from, to] = [&bytes, &vec![0; LEN]].map(|bytes| Memory::holding(allocator, bytes));
+        let mut other = null_mut();
+        cu!(cuCtxPopCurrent_v2(&mut other));
+        let spans = [&from, &here, &to].map(Memory::span);
+        while_freeing(Memory::new(Allocator::Plain, 8), gate(&*device, stream), || {
+            copy(&*device, spans[0], spans[1]);
+            copy(&*device, spans[1], spans[2]);
+        });
+        cu!(cuCtxPushCurrent_v2(other));
+        assert!(to.read() == bytes, "{allocator:?} on GPU {ordinal}");
+        drop((from, to));
+        cu!(cuCtxPopCurrent_v2(&mut other));
+    }
+}
+
+fn a_copy_does_not_wait_for_the_work_before_a_gate() {
+    let (device, stream) = (start(), new_stream());
+    let [from, to] = [7, 0].map(|value| Memory::holding(Allocator::Plain, &[value; 64]));
+    drop(gate(&*device, stream));
+    let (busy, mut gate) = (Busy::new(stream), gate(&*device, stream));
+    (0..64).for_each(|at| copy(&*device, from.buffer(at, 1).span, to.buffer(at, 1).span));
+    assert!(gate.poll().is_pending());
+    drop((busy, gate));
+    assert_eq!(to.read(), [7; 64]);
+}
+
+fn a_copy_before_the_stream_arrives_does_not_block_while_the_application_frees_memory() {
+    let (device, stream) = (start(), new_stream());
+    let [from, to] = [7, 0].map(|value| Memory::holding(Allocator::Private, &[value; 64]));
+    let (unused, piece) =
+        (Memory::new(Allocator::Plain, 8), Piece { from: from.span(), to: to.span() });
+    drop(gate(&*device, stream));
+    let busy = Busy::new(stream);
+    while_freeing(unused, gate(&*device, stream), || {
+        device.settle(piece.from).unwrap().into_iter().for_each(finish);
+        let copying = unsafe { device.copy(&[piece]) }.unwrap();
+        drop(busy);
+        finish(copying);
+    });
+    assert_eq!(to.read(), [7; 64]);
+}
+
+fn gates_are_made_while_another_thread_frees_memory() {
+    let (device, stream) = (start(), new_stream());
+    drop(gate(&*device, stream));
+    let end = Instant::now() + Duration::from_secs(1);
+    let freeing = std::thread::spawn(move || {
+        start();
+        while Instant::now() < end {
+            drop(Memory::new(Allocator::Plain, 8));
+        }
+    });
+    while !freeing.is_finished() {
+        arrive(&mut *gate(&*device, stream));
+    }
+    freeing.join().unwrap();
+    cu!(cuStreamSynchronize(stream));
+}
+
+fn a_first_gate_has_a_servant_after_long_work_and_beside_another_contexts_gate() {
     let device = start();
-    let streams = [(); 4].map(|()| new_stream());
-    let busy = Busy::new(streams[0]);
-    let gates = [0, 1, 2].map(|index| gate(&*device, streams[index]));
-    let error = unsafe { device.gate(Stream(streams[3] as usize)) }.err().unwrap();
-    assert!(error.to_string().contains("raise CUDA_DEVICE_MAX_CONNECTIONS"), "{error}");
-    drop(busy);
-    for_a_while("the streams are held", || streams.map(is_idle) == [false, false, false, true]);
-    drop(gates);
-    cu!(cuCtxSynchronize());
+    let _elsewhere = gate(&*device, new_stream());
+    push_new_context(0);
+    let [from, to] = [7, 0].map(|value| Memory::holding(Allocator::Plain, &[value; 64]));
+    let (unused, stream) = (Memory::new(Allocator::Plain, 8), new_stream());
+    let busy = Busy::new(stream);
+    std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(1200));
+        drop(busy);
+    });
+    let spans = [from.span(), to.span()];
+    while_freeing(unused, gate(&*device, stream), || copy(&*device, spans[0], spans[1]));
+    assert_eq!(to.read(), [7; 64]);
 }
 
 fn gates_in_a_row_on_the_only_hardware_queue_open_in_turn() {
