@@ -44,6 +44,7 @@ unsafe fn ends<const N: usize>(from: Span, to: *mut u8) {
 }
 
 /// Asks the processor to take the cache lines of `span` for writing. No byte changes.
+#[inline(always)]
 pub(crate) fn claim(span: Span) {
     for offset in (0..span.len).step_by(CACHE_LINE as usize) {
         let line = span.address.wrapping_add(offset);

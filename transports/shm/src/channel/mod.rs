@@ -169,6 +169,7 @@ impl Shortcuts for Rings {
         &mut self,
         place: impl FnOnce(Header, usize) -> Option<*mut u8>,
     ) -> Option<usize> {
+        self.writer.expect_reply();
         // SAFETY: passed on to the caller.
         unsafe { self.reader.as_mut()?.receive_into(place, &self.doorbell) }
     }

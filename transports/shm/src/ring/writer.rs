@@ -20,6 +20,8 @@ pub(crate) struct Writer {
     limit: Position,
     /// The value of `next` at the last fence.
     flushed: Position,
+    /// The value of `next.slot` when a frame last came.
+    replied: u32,
     /// Where the reserved room starts, if it is in the bulk bytes.
     reserved: Option<u32>,
     /// The offset of the last bulk payload, which may be on loan for long.
@@ -40,6 +42,7 @@ impl Writer {
             next,
             limit,
             flushed: next,
+            replied: 0,
             reserved: None,
             last: 0,
             claimed: false,
@@ -145,6 +148,16 @@ impl Writer {
         self.claimed = true;
         if self.has_room(len) {
             copy::claim(self.memory.bulk(self.place(len)).take(len));
+        }
+    }
+
+    /// A frame has come. If this end has sent since the last one, the two are taking turns, so it starts to
+    /// take the line of its next slot from the reader, while the caller is still working out the reply.
+    #[inline(always)]
+    pub(crate) fn expect_reply(&mut self) {
+        if self.replied != self.next.slot {
+            self.replied = self.next.slot;
+            copy::claim(Span::new(self.memory.slot(self.next.slot), 1));
         }
     }
 
