@@ -6,7 +6,6 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::task::Poll;
 
 use ucp::raw::{Data, Pack};
 use ucp::{Context, MemoryKind, Result, Span};
@@ -112,13 +111,7 @@ impl Memory {
             return;
         };
         // SAFETY: as above, and the copy is waited for.
-        let mut copy = unsafe { device.copy(&[Piece { from, to }]) }.unwrap();
-        loop {
-            match copy.poll() {
-                Poll::Ready(result) => return result.unwrap(),
-                Poll::Pending => std::thread::yield_now(),
-            }
-        }
+        unsafe { device.copy(&[Piece { from, to }]) }.unwrap().wait().unwrap();
     }
 }
 

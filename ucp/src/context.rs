@@ -1,6 +1,7 @@
 //! A context: the settings, transports and registrations that its workers share, and their service
 //! thread.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use ucs::os::{self, host};
@@ -40,9 +41,12 @@ pub struct Context {
 /// Loopback, which same-host peers use, and the interfaces that `UCX_NET_DEVICES` selects.
 fn interfaces(settings: &Settings) -> Result<Vec<host::Interface>> {
     let (mut interfaces, mut names) = (host::interfaces()?, settings.net_devices.clone());
-    // A name such as mlx5_0:1 is an RDMA port. Its connections are set up over any interface.
+    // A name such as mlx5_0 or mlx5_0:1 is RDMA's. Its connections are set up over any interface.
     let is_interface = |name: &String| interfaces.iter().any(|it| it.name == *name);
-    names.listed.retain(|name| !name.contains(':') || is_interface(name));
+    let is_rdma = |name: &String| {
+        name.contains(':') || Path::new("/sys/class/infiniband").join(name).exists()
+    };
+    names.listed.retain(|name| is_interface(name) || !is_rdma(name));
     names.excluded |= names.listed.is_empty() && !settings.net_devices.listed.is_empty();
     let is_missing = |name: &&String| {
         !interfaces.iter().any(|interface| interface.name.eq_ignore_ascii_case(name))
@@ -95,6 +99,7 @@ impl Context {
         settings: Settings,
         own: Vec<Arc<dyn Transport>>,
     ) -> Result<Self> {
+        let settings = settings.limited();
         log::set_level(settings.log_level);
         let (transports, unusable) = open_transports(&settings, own)?;
         let attributes = || transports.iter().map(|transport| transport.attributes());

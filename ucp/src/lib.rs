@@ -19,8 +19,8 @@
 //! ```
 //!
 //! A [`Context`] holds the settings and the registered [`Memory`]. A [`Worker`] has an [`Address`] and
-//! receives. An [`Endpoint`] is a worker's handle on a peer, which it reaches over shared memory, TCP or
-//! CUDA IPC as suits the peer, the size and the kind of memory. All can be used from any thread.
+//! receives. An [`Endpoint`] is a worker's handle on a peer, which it reaches by whichever transport suits
+//! the peer, the size and the kind of memory. All can be used from any thread.
 //!
 //! Every transfer is an [`Operation`] on a [`Source`] or a [`Sink`]. [Wait](Operation::wait) for it,
 //! [start](Operation::start) it to get a [`Request`], or, with the `tokio` feature, `.await` it.

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
+use zerocopy::TryFromBytes;
+
 /// The result of a UCR call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong. The numbers are part of the wire format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
+#[repr(u8)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The operating system or a driver refused a call.
@@ -47,19 +50,7 @@ pub enum ErrorKind {
 impl ErrorKind {
     /// The kind that a peer sent as `code`; [`ErrorKind::Io`] if there is none.
     pub fn from_code(code: u8) -> Self {
-        use ErrorKind::*;
-        let others = [
-            InvalidInput,
-            InvalidAddress,
-            Unsupported,
-            OutOfResources,
-            Unreachable,
-            InUse,
-            InvalidUsage,
-        ];
-        let more =
-            [PeerLost, Protocol, Rejected, Truncated, Cancelled, TimedOut, AccessDenied, Closed];
-        others.into_iter().chain(more).find(|kind| *kind as u8 == code).unwrap_or(Io)
+        Self::try_read_from_bytes(&[code]).unwrap_or(Self::Io)
     }
 }
 
@@ -107,6 +98,9 @@ impl From<Error> for io::Error {
             ErrorKind::Unreachable | ErrorKind::Rejected => io::ErrorKind::ConnectionRefused,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
             ErrorKind::Closed => io::ErrorKind::BrokenPipe,
+            ErrorKind::InvalidInput | ErrorKind::InvalidAddress => io::ErrorKind::InvalidInput,
+            ErrorKind::InUse => io::ErrorKind::AddrInUse,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
             _ => io::ErrorKind::Other,
         };
         Self::new(kind, error)

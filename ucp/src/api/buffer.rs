@@ -47,6 +47,13 @@ pub struct Notes {
     pub queued: Option<Box<Queued>>,
 }
 
+impl Notes {
+    /// Blocks until the GPU work has ended.
+    pub fn wait(self) -> Result<()> {
+        self.queued.map_or(Ok(()), |queued| <dyn uct::Pending>::wait(queued))
+    }
+}
+
 /// The whole buffer, as the request machine takes it.
 #[inline(always)]
 pub fn describe<B>(buffer: &mut B, how: Describe<B>) -> Result<Data> {

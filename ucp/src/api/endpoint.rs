@@ -50,6 +50,10 @@ impl Endpoint {
 
     /// Gives the handle to the request machine.
     pub(super) fn into_raw(self) -> PeerId {
+        self.another_handle()
+    }
+
+    fn another_handle(&self) -> PeerId {
         // It cannot fail while we hold a handle.
         let _ = self.worker.enter().retain(self.peer);
         self.peer
@@ -123,9 +127,7 @@ impl Endpoint {
 
 impl Clone for Endpoint {
     fn clone(&self) -> Self {
-        // It cannot fail while we hold a handle.
-        let _ = self.worker.enter().retain(self.peer);
-        Self::new(&self.worker, self.peer)
+        Self::new(&self.worker, self.another_handle())
     }
 }
 

@@ -73,16 +73,6 @@ impl Drop for Queued {
     }
 }
 
-/// Blocks until work on a device has ended.
-pub fn finish(mut pending: Box<dyn Pending>) -> Result<()> {
-    loop {
-        match pending.poll() {
-            Poll::Ready(result) => return result,
-            Poll::Pending => std::thread::yield_now(),
-        }
-    }
-}
-
 impl Notes {
     /// Notes the work that is queued on `stream` so far. It leaves the stream's context current.
     fn follow(&mut self, stream: &CudaStream) -> Result<(), DriverError> {

@@ -4,13 +4,13 @@
 //! used through atomic words.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{Ordering, fence};
 
 use ucs::{MemoryKind, Result, Span, error};
 use uct::Piece;
 
 use super::buffer::{Describe, Notes, Readable, Writable};
-use super::gpu::finish;
 use super::layout::{span_of, within};
 use super::{Failed, Sink, Source, Word};
 use crate::Context;
@@ -21,9 +21,9 @@ use crate::raw::{Registration, RemoteKey, Rights};
 ///
 /// Dropping it makes the key stale, and returns once no peer's operation touches the memory.
 pub struct Memory<B = ()> {
-    // Declared first, as it must end before the buffer is freed.
-    registration: Registration,
-    buffer: B,
+    registration: ManuallyDrop<Registration>,
+    /// `None` once the registration has been dropped.
+    buffer: Option<B>,
     context: Context,
     is_writable: bool,
 }
@@ -33,7 +33,7 @@ impl Context {
     /// on this host map it, and reach it by load and store.
     pub fn allocate(&self, len: usize, kind: MemoryKind, rights: Rights) -> Result<Memory> {
         let registration = self.allocate_span(len, kind, None, rights)?;
-        Ok(Memory { registration, buffer: (), context: self.clone(), is_writable: true })
+        Ok(Memory::new(self, registration, (), true))
     }
 
     /// Registers a contiguous buffer, after waiting for any GPU work that is queued on it.
@@ -58,7 +58,7 @@ impl Context {
     /// # Safety
     /// Its memory is writable, and nobody makes a reference to its bytes.
     pub unsafe fn adopt(&self, registration: Registration) -> Memory {
-        Memory { registration, buffer: (), context: self.clone(), is_writable: true }
+        Memory::new(self, registration, (), true)
     }
 
     fn register_as<B>(
@@ -70,20 +70,32 @@ impl Context {
     ) -> Result<Memory<B>, Failed<B>> {
         let mut notes = Notes::default();
         let registered = span_of(&mut buffer, how, &mut notes).and_then(|span| {
-            notes.queued.map_or(Ok(()), |queued| finish(queued))?;
+            notes.wait()?;
             // SAFETY: the buffer outlives the registration, and is not handed out before that ends.
             unsafe { self.register_span(span, rights) }
         });
         match registered {
-            Ok(registration) => {
-                Ok(Memory { registration, buffer, context: self.clone(), is_writable })
-            }
+            Ok(registration) => Ok(Memory::new(self, registration, buffer, is_writable)),
             Err(error) => Err(Failed { error, buffer }),
         }
     }
 }
 
 impl<B> Memory<B> {
+    fn new(context: &Context, registration: Registration, buffer: B, is_writable: bool) -> Self {
+        let (registration, buffer) = (ManuallyDrop::new(registration), Some(buffer));
+        Self { registration, buffer, context: context.clone(), is_writable }
+    }
+
+    /// Ends the registration. If that panics, as it may inside a packer, peers may still be at the
+    /// buffer, so it is leaked.
+    fn release(&mut self) -> Option<B> {
+        let buffer = ManuallyDrop::new(self.buffer.take()?);
+        // SAFETY: the buffer was there, so this is the first time, and the callers give `self` up.
+        unsafe { ManuallyDrop::drop(&mut self.registration) };
+        Some(ManuallyDrop::into_inner(buffer))
+    }
+
     /// The key to it. Send [its bytes](RemoteKey::to_bytes) only to peers that may use it.
     pub fn key(&self) -> RemoteKey {
         RemoteKey::from_bytes(&self.registration.key()).expect("our own key is well formed")
@@ -105,8 +117,8 @@ impl<B> Memory<B> {
     }
 
     /// Ends the registration, and hands the buffer back.
-    pub fn into_inner(self) -> B {
-        self.buffer
+    pub fn into_inner(mut self) -> B {
+        self.release().expect("it is released once")
     }
 
     /// Fills the contiguous buffer `to` with the bytes from `offset` on. Bytes that a peer is writing
@@ -153,16 +165,23 @@ impl<B> Memory<B> {
         if from.address.addr().abs_diff(to.address.addr()) < from.len {
             return Err(error!(InvalidInput, "the source and the destination overlap"));
         }
-        notes.queued.map_or(Ok(()), |queued| finish(queued))?;
-        if notes.on_device && from.len > 0 {
+        let on_device = notes.on_device;
+        notes.wait()?;
+        if on_device && from.len > 0 {
             // SAFETY: the caller holds both buffers, and the copy ends before it returns.
-            return finish(unsafe { self.context.device()?.copy(&[Piece { from, to }]) }?);
+            return unsafe { self.context.device()?.copy(&[Piece { from, to }]) }?.wait();
         }
         // Whoever polls by reading must not be given what it read before.
         fence(Ordering::AcqRel);
         // SAFETY: the caller holds both buffers, which are host memory and do not overlap.
         unsafe { from.copy_to(to) };
         Ok(())
+    }
+}
+
+impl<B> Drop for Memory<B> {
+    fn drop(&mut self) {
+        self.release();
     }
 }
 

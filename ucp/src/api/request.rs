@@ -216,13 +216,14 @@ impl<B: Send + 'static, T> Drop for Request<B, T> {
 impl Pending {
     fn abandon(self, buffer: Box<dyn Send>) {
         let entered = self.worker.enter();
-        if self.cancel_on_drop {
-            entered.cancel(self.id);
-        }
         if self.slot.get().poll(&entered, None).is_none() {
             // SAFETY: the orphan keeps the slot until the completion takes it out.
             let slot = unsafe { self.slot.0.as_ref() };
             slot.orphan.set(Some(Orphan { _buffer: buffer, _slot: self.slot }));
+            // This comes last, as inside a packer it panics, and the buffer must be safe by then.
+            if self.cancel_on_drop {
+                entered.cancel(self.id);
+            }
         }
     }
 }

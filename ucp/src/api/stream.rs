@@ -87,6 +87,7 @@ impl ByteStream {
     pub(crate) fn take(&mut self, len: usize, mut waiting: Waiting) -> Poll<io::Result<&[u8]>> {
         if self.unread.is_empty() && len > 0 {
             self.reading.get_or_insert_with(|| {
+                self.unread = 0..0;
                 self.incoming.resize(READ, 0);
                 self.endpoint.read(std::mem::take(&mut self.incoming)).start()
             });

@@ -156,7 +156,7 @@ impl Context {
         let device = self.shared().device.as_ref().filter(|_| span.len > 0);
         let kind = device.map_or(Ok(MemoryKind::Host), |device| device.locate(span))?;
         if let Some(device) = device.filter(|_| kind != MemoryKind::Host) {
-            device.settle(span)?.map_or(Ok(()), wait_for)?;
+            device.settle(span)?.map_or(Ok(()), <dyn uct::Pending>::wait)?;
         }
         Ok(kind)
     }
@@ -228,16 +228,6 @@ impl Context {
         });
         table[key].publish(token);
         Ok(Registration { region: table[key].clone(), context: self.clone() })
-    }
-}
-
-/// Spins until short work on a device is done.
-pub fn wait_for(mut pending: Box<dyn uct::Pending>) -> Result<()> {
-    loop {
-        match pending.poll() {
-            std::task::Poll::Ready(result) => return result,
-            std::task::Poll::Pending => std::hint::spin_loop(),
-        }
     }
 }
 

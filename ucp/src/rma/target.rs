@@ -8,7 +8,7 @@ use std::sync::atomic::{Ordering::Release, fence};
 use ucs::{Error, MemoryKind, Result, Span, error};
 use uct::Piece;
 
-use super::region::{Region, wait_for};
+use super::region::Region;
 use super::remote::Pass;
 use super::{Atomic, Remote, Rights};
 use crate::data::Data;
@@ -95,7 +95,7 @@ impl Engine {
             Ok(data) => {
                 let id = self.request_for(peer, data);
                 match parts.detail {
-                    0 => self.push(peer, id, (parts.word, ucs::MemoryKind::Host), len, false),
+                    0 => self.push(peer, id, (parts.word, MemoryKind::Host), len, false),
                     _ => self.reply_with_offer(id, parts.word),
                 }
             }
@@ -145,9 +145,9 @@ impl Engine {
         let copy: Span = staging.span().take(word.len);
         // SAFETY: the region and the staging memory, which is page-aligned, outlive both copies.
         unsafe {
-            wait_for(device.copy(&[Piece { from: word, to: copy }])?)?;
+            device.copy(&[Piece { from: word, to: copy }])?.wait()?;
             let old = atomic.apply(copy.address);
-            wait_for(device.copy(&[Piece { from: copy, to: word }])?).map(|()| old)
+            device.copy(&[Piece { from: copy, to: word }])?.wait().map(|()| old)
         }
     }
 

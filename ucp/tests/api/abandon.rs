@@ -112,3 +112,31 @@ fn dropping_an_unmatched_receive_leaves_the_message_for_the_next() -> Result<()>
     assert_eq!(bob.claim(1).wait()?.into_vec().wait()?, b"kept");
     Ok(())
 }
+
+/// A reader that breaks the packers' rule: it drops a handle on the worker that is running it.
+struct Dropper(Option<Box<dyn Send>>);
+
+impl std::io::Read for Dropper {
+    fn read(&mut self, bytes: &mut [u8]) -> std::io::Result<usize> {
+        self.0 = None;
+        Ok(bytes.len())
+    }
+}
+
+#[test]
+fn a_handle_that_a_packer_drops_frees_no_buffer_that_is_in_use() -> Result<()> {
+    let Pair { alice, to_bob, to_alice, .. } = pair("shm");
+    let room = Arc::new(alice.context().allocate(8, ucp::MemoryKind::Host, Rights::empty())?);
+    let data = Arc::<[u8]>::from(pattern(8));
+    let memory = alice.context().register_read_only(data.clone())?;
+    let _in_use = memory.registration().data(0, 8)?;
+    let posted = alice.receive(1, room.clone()).start();
+    for handle in [Box::new(posted) as Box<dyn Send>, Box::new(memory)] {
+        let failure = to_bob.send(2, Packed::new(Dropper(Some(handle)), 8)).wait().unwrap_err();
+        assert!(failure.to_string().contains("panicked"), "{failure}");
+    }
+    assert_eq!((Arc::strong_count(&room), Arc::strong_count(&data)), (2, 2));
+    to_alice.send(1, "received").wait()?;
+    alice.wait_until(|| Arc::strong_count(&room) == 1);
+    Ok(())
+}

@@ -69,3 +69,31 @@ fn a_byte_stream_delivers_everything_written_before_it_was_dropped() -> io::Resu
     }
     Ok(())
 }
+
+#[test]
+fn a_byte_stream_that_has_failed_still_takes_an_empty_read() -> std::io::Result<()> {
+    let Pair { to_bob, to_alice, .. } = crate::pair("shm");
+    let mut stream = ByteStream::new(to_alice);
+    to_bob.write("first").wait()?;
+    stream.read_exact(&mut [0; 5])?;
+    let _under_way = to_bob.send_synchronous(1, ()).start();
+    to_bob.abort();
+    assert_eq!(stream.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::ConnectionReset);
+    assert_eq!(stream.read(&mut [])?, 0);
+    Ok(())
+}
+
+#[test]
+fn the_longest_duration_in_a_setting_means_no_limit() -> Result<()> {
+    let mut settings = crate::context("tcp").settings().clone();
+    let never = std::time::Duration::MAX;
+    (settings.connect_timeout, settings.close_timeout, settings.network_timeout) =
+        (never, never, never);
+    let context = ucp::Context::with_settings(settings)?;
+    let (alice, bob) = (context.worker()?, context.worker()?);
+    let to_bob = alice.endpoint(bob.address())?;
+    to_bob.send(1, "in time").wait()?;
+    to_bob.close().wait()?;
+    assert_eq!(bob.claim(1).wait()?.into_vec().wait()?, b"in time");
+    Ok(())
+}

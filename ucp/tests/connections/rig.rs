@@ -134,8 +134,8 @@ impl Child {
     /// Stops it, and returns once all its threads have stopped.
     pub fn stop(&self) {
         assert!(
-            Command::new("kill")
-                .args(["-STOP", &self.process.id().to_string()])
+            Command::new("sh")
+                .args(["-c", "kill -STOP $0", &self.process.id().to_string()])
                 .status()
                 .unwrap()
                 .success()

@@ -59,6 +59,13 @@ macro_rules! settings {
         }
 
         impl Settings {
+            /// The same, with each field that a program has assigned brought within its limits.
+            #[must_use]
+            pub fn limited(mut self) -> Self {
+                $(self.$field.limit();)+
+                self
+            }
+
             fn assign(&mut self, name: &str, text: &str) -> Option<()> {
                 $(if name == $name {
                     self.$field = <$type>::parse(text)?;

@@ -14,6 +14,10 @@ macro_rules! counts {
             fn parse(text: &str) -> Option<Self> {
                 text.parse().ok().filter(|count| ($least..=$most).contains(count)).map(Self)
             }
+
+            fn limit(&mut self) {
+                self.0 = self.0.clamp($least, $most);
+            }
         }
     )+};
 }

@@ -13,7 +13,13 @@ pub trait Value: Sized {
 
     /// Reads `text`, which has no space around it.
     fn parse(text: &str) -> Option<Self>;
+
+    /// Becomes the nearest value that `parse` can give.
+    fn limit(&mut self) {}
 }
+
+/// Longer than any job, yet safe to add to an instant.
+const FOREVER: Duration = Duration::from_secs(1_000_000_000);
 
 /// Splits `1.5 KB` into its number and its lower-case unit.
 fn quantity(text: &str) -> Option<(f64, String)> {
@@ -80,10 +86,8 @@ impl Value for Duration {
         "a time such as 500ms, 30s or 2m (seconds if it has no unit), or inf";
 
     fn parse(text: &str) -> Option<Self> {
-        // Longer than any job, yet safe to add to an instant.
-        const FOREVER: f64 = 1e9;
         if is_any(text, &["inf"]) {
-            return Some(Self::from_secs_f64(FOREVER));
+            return Some(FOREVER);
         }
         let (number, unit) = quantity(text)?;
         let unit = match unit.as_str() {
@@ -94,7 +98,11 @@ impl Value for Duration {
             "h" => 3600.0,
             _ => return None,
         };
-        Some(Self::from_secs_f64((number * unit).min(FOREVER)))
+        Some(Self::from_secs_f64((number * unit).min(FOREVER.as_secs_f64())))
+    }
+
+    fn limit(&mut self) {
+        *self = FOREVER.min(*self);
     }
 }
 
