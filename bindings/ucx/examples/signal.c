@@ -2,7 +2,7 @@
  * UCR's additions from C: a put with a signal, a question about its path, and a receive that times
  * out. Two workers in one process stand for two ranks.
  *
- *   cc signal.c -I UCX_PREFIX/include $(pkg-config --cflags --libs ucr)
+ *   cc signal.c -I $UCX_PREFIX/include $(pkg-config --cflags --libs ucr)
  */
 #include <stdatomic.h>
 #include <stdlib.h>

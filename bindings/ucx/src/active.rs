@@ -252,7 +252,9 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
 ) -> StatusPtr {
     // SAFETY: the caller lends the buffer.
     start::<Counted>(worker, params, |entered: &Entered<'_>, call| unsafe {
-        let data = params.data(buffer, count, Direction::Receive)?;
+        // The descriptor is ours even if the call fails.
+        let data = params.data(buffer, count, Direction::Receive);
+        let data = data.inspect_err(|_| ucp_am_data_release(worker, descriptor))?;
         let loan = worker.loans.borrow_mut().take(descriptor)?;
         Ok(match loan {
             Loan::Bytes(mut bytes, offset) => {

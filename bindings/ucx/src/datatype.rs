@@ -10,7 +10,7 @@ use ucp::raw::{Data, Pack};
 use ucs::{Error, MemoryKind, Result, Span, error};
 
 use crate::abi::*;
-use crate::status::{boundary, required};
+use crate::status::boundary;
 
 /// The datatype of a call that names none.
 pub const BYTES: u64 = 1 << UCP_DATATYPE_SHIFT | UCP_DATATYPE_CONTIG;
@@ -57,6 +57,9 @@ unsafe fn describe_scattered(
     match datatype & UCP_DATATYPE_CLASS_MASK {
         UCP_DATATYPE_CONTIG => {
             Err(error!(InvalidInput, "{count} elements are larger than the address space"))
+        }
+        UCP_DATATYPE_IOV if buffer.is_null() && count > 0 => {
+            Err(error!(InvalidInput, "the list of {count} buffers is null"))
         }
         UCP_DATATYPE_IOV => Ok(Data::list((0..count).map(|index| {
             // SAFETY: the buffer is a list of `count` entries.
@@ -161,9 +164,7 @@ unsafe extern "C" fn ucp_dt_query(datatype: u64, attr: Masked<ucp_datatype_attr_
     boundary(|| {
         answer!(attr.packed_size, UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE, {
             let count = given!(attr.count, UCP_DATATYPE_ATTR_FIELD_COUNT).unwrap_or(1);
-            let buffer = given!(attr.buffer, UCP_DATATYPE_ATTR_FIELD_BUFFER);
-            let buffer =
-                required(buffer.or(element_size(datatype).map(|_| ptr::null_mut())), "buffer")?;
+            let buffer = given!(attr.buffer, UCP_DATATYPE_ATTR_FIELD_BUFFER).unwrap_or_default();
             // SAFETY: the caller passes a datatype and a buffer that belong together.
             unsafe { describe(datatype, buffer, count, Direction::Send) }?.len()
         });

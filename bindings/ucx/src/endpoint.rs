@@ -269,6 +269,7 @@ unsafe extern "C" fn ucp_ep_query(endpoint: &Endpoint, attr: Masked<ucp_ep_attr_
             socket::to_c(remote)
         });
         match attr.with(UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR) {
+            Some(_) if endpoint.remote.is_none() => Ok(UCS_ERR_NOT_CONNECTED),
             Some(_) => {
                 Err(error!(Unsupported, "an endpoint does not keep its local socket address"))
             }

@@ -171,8 +171,8 @@ unsafe extern "C" fn ucp_rkey_buffer_release(packed: Pointer) {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_memh_buffer_release(packed: Pointer, _params: Pointer) {
-    // SAFETY: it came from `copy_out`.
-    unsafe { libc::free(packed) }
+    // SAFETY: the contracts are the same.
+    unsafe { ucp_rkey_buffer_release(packed) }
 }
 
 #[unsafe(no_mangle)]

@@ -108,6 +108,20 @@ CASE(dropped_rendezvous_data_still_completes_the_sender)
     OK(finish(send));
 }
 
+CASE(a_receive_that_is_refused_still_takes_its_descriptor)
+{
+    ucp_request_param_t list = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE,
+                                .datatype = ucp_dt_make_iov()};
+    open_pair();
+    set_handler(&b, 0);
+    got.answer = UCS_INPROGRESS;
+    void *send = send_active(a.ep, LARGE, UCP_AM_SEND_FLAG_RNDV);
+    UNTIL(got.count);
+    IS(UCS_ERR_INVALID_PARAM, finish(ucp_am_recv_data_nbx(b.worker, got.data, NULL, 1, &list)));
+    OK(finish(send));
+    CHECK(logged("is null") == 1);
+}
+
 CASE(persistent_eager_data_outlives_its_handler)
 {
     unsigned char room[100];

@@ -220,6 +220,8 @@ CASE(queries_describe_the_path)
     CHECK(0 < estimate(8) && estimate(8) < estimate(LARGE) && estimate(LARGE) < 1);
     OK(ucp_ep_query(a.ep, &ep));
     CHECK(ep.transports.num_entries > 0 && strcmp(entries[0].transport_name, transport) == 0);
+    ep.field_mask = UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR;
+    IS(UCS_ERR_NOT_CONNECTED, ucp_ep_query(a.ep, &ep));
     ucr_path_t path;
     settle();
     OK(ucr_ep_query_path(a.ep, 8, UCS_MEMORY_TYPE_HOST, UCS_MEMORY_TYPE_HOST, &path));

@@ -169,7 +169,7 @@ extern "C" fn uct_query_components(components: Out<Pointer>, count: Out<c_uint>)
 #[unsafe(no_mangle)]
 extern "C" fn uct_release_component_list(_components: Pointer) {}
 
-// UCR caches nothing that an unmapping could make stale. So it has all the memory events that it
+// UCR hears of unmappings from the kernel, where it needs to. So it has all the memory events that it
 // needs, and does nothing with those it is given, which Open MPI sends from inside `munmap`.
 
 #[unsafe(no_mangle)]
