@@ -57,7 +57,6 @@ else
 fi
 queue_suite groups 300 groups soft_roce
 if selected gpu-staged; then
-    build_stand_in() { test/fake-cuda/build checked >"$work/stand-in"; }
     prepare gpu-staged/stand-in build_stand_in
     environment+=(LD_LIBRARY_PATH="$(<"$work/stand-in")")
     cases=messages_arrive
@@ -65,7 +64,7 @@ if selected gpu-staged; then
     queue_suite gpu-staged 900 protocols "$cases::rdma::gpu_cuda_cuda"
 fi
 
-for name in info locked-memory no-library; do
+for name in info perf locked-memory no-library; do
     queue check tool/$name 120 test/rdma/tool "$prefix/bin/ucr" $name
 done
 

@@ -2,11 +2,12 @@
 //!
 //! The facts are gathered once, as JSON, and the text is made from that, so the two cannot differ.
 
-use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use serde_json::{Value, json};
 use ucp::{Case, Context, MemoryKind, Reach};
 use ucs::settings::Size;
 use ucs::{OsContext, Result};
+use uct::Capabilities;
 
 use crate::print;
 use crate::survey::Survey;
@@ -25,6 +26,29 @@ pub struct Options {
     /// managed memory
     #[arg(long)]
     json: bool,
+}
+
+/// One of this process's limits, and the most that it may raise it to.
+struct Limit {
+    now: u64,
+    most: u64,
+}
+
+impl Limit {
+    fn read(resource: Resource) -> Result<Self> {
+        let (now, most) = getrlimit(resource).os(format_args!("read {resource:?}"))?;
+        Ok(Self { now, most })
+    }
+
+    /// How to reach `wanted`, for a limit that `ulimit` sets with `option` and others call `name`.
+    fn remedy(&self, wanted: u64, option: &str, name: &str) -> String {
+        match self.most >= wanted {
+            true => format!("raise it with `ulimit -{option} $(ulimit -H{option})`"),
+            false => {
+                format!("raise `{name}` in /etc/security/limits.conf or the container's limits")
+            }
+        }
+    }
 }
 
 pub fn show(options: &Options) -> Result<()> {
@@ -63,18 +87,20 @@ fn gather(context: &Context) -> Result<Value> {
     });
     let kinds: Vec<_> =
         MemoryKind::ALL.into_iter().filter(|it| survey.memory(*it).is_ok()).collect();
-    let (descriptors, most) = getrlimit(Resource::RLIMIT_NOFILE).os("read the descriptor limit")?;
+    let descriptors = Limit::read(Resource::RLIMIT_NOFILE)?;
+    let locked = Limit::read(Resource::RLIMIT_MEMLOCK)?;
     Ok(json!({
         "version": env!("CARGO_PKG_VERSION"),
         "transports": Value::from_iter(transports),
         "unusable": Value::from_iter(unusable),
         "interfaces": Value::from_iter(interfaces),
         "memory": Value::from_iter(kinds.iter().map(MemoryKind::to_string)),
-        "descriptor_limit": descriptors,
+        "descriptor_limit": descriptors.now,
+        "locked_memory_limit": (locked.now != RLIM_INFINITY).then_some(locked.now),
         "selection": selection(context, &kinds),
         "settings": Value::from_iter(entries),
         "ignored": settings.ignored,
-        "advice": advice(context, &survey, descriptors, most),
+        "advice": advice(context, &survey, &descriptors, &locked),
     }))
 }
 
@@ -108,19 +134,29 @@ fn selection(context: &Context, kinds: &[MemoryKind]) -> Vec<Value> {
     tables
 }
 
-fn advice(context: &Context, survey: &Survey, descriptors: u64, most: u64) -> Vec<String> {
+fn advice(context: &Context, survey: &Survey, descriptors: &Limit, locked: &Limit) -> Vec<String> {
     let mut advice = Vec::new();
     if let Err(error) = context.worker() {
         advice.push(format!("No worker can be made: {error}."));
     }
-    if descriptors <= FEW_DESCRIPTORS {
-        let remedy = match most > descriptors {
-            true => format!("raise it with `ulimit -n {most}`"),
-            false => "raise `nofile` in /etc/security/limits.conf or the container's limits".into(),
-        };
+    if descriptors.now <= FEW_DESCRIPTORS {
         advice.push(format!(
-            "A process may open {descriptors} descriptors, and each connected peer takes one; for \
-             larger jobs {remedy}."
+            "A process may open {} descriptors, and each connected peer takes one; for larger jobs {}.",
+            descriptors.now,
+            descriptors.remedy(FEW_DESCRIPTORS + 1, "n", "nofile")
+        ));
+    }
+    // A network adapter reaches only memory that is pinned.
+    let pins =
+        survey.usable.iter().find(|(it, _)| it.capabilities.contains(Capabilities::ONE_SIDED));
+    let wanted = context.settings().ib_cache.0 as u64;
+    if let Some((transport, _)) = pins.filter(|_| locked.now < wanted) {
+        advice.push(format!(
+            "A process without CAP_IPC_LOCK may lock {} of memory, and what {} cannot lock is \
+             copied; {}.",
+            Size(locked.now as usize),
+            transport.name,
+            locked.remedy(wanted, "l", "memlock")
         ));
     }
     if context.paths(Reach::Network).is_none() {
@@ -170,10 +206,12 @@ fn describe(facts: &Value) -> Vec<String> {
     section("Unusable", items(&facts["unusable"]).map(unusable).collect());
 
     let interface = |it: &Value| format!("{} {}", text(&it["name"]), text(&it["address"]));
+    let locked = facts["locked_memory_limit"].as_u64().unwrap_or(u64::MAX);
     let mut machine = vec![
         format!("memory      {}", words(&facts["memory"])),
         format!("interfaces  {}", list(&facts["interfaces"], interface)),
         format!("descriptors {}", facts["descriptor_limit"]),
+        format!("lockable    {}", Size(locked as usize)),
     ];
     let devices = items(&facts["transports"]).flat_map(|it| items(&it["devices"]));
     machine.extend(devices.map(|device| format!("device      {}", text(device))));

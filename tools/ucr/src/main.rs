@@ -23,7 +23,11 @@ enum Command {
     Perf(perf::Options),
     Run(run::Options),
     /// Print a script that completes this command's words in a shell
+    #[command(after_help = "Examples:
+  ucr completions bash >~/.local/share/bash-completion/completions/ucr
+  ucr completions fish >~/.config/fish/completions/ucr.fish")]
     Completions {
+        /// The shell that the script is for
         shell: clap_complete::Shell,
     },
     /// What `ucr perf` starts as its peer

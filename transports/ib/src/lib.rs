@@ -53,8 +53,11 @@ pub fn open(
     let opened =
         transport::open(settings, gpu(), if by_relative { &RELATIVES } else { &NAMES[1..] });
     #[cfg(not(feature = "verbs"))]
-    let opened: Result<_> =
-        Err(error!(Unsupported, "this UCR was built without the Cargo feature `ib`"));
+    let opened: Result<_> = Err(error!(
+        Unsupported,
+        "this UCR was built without the Cargo feature `ib`; in its source directory run \
+         `./configure-env verbs`, then `contrib/install PREFIX`"
+    ));
     // Ports that are down or left out are no fault, and any other cause is a slow path by accident.
     if let Some(reason) = opened.as_ref().err().filter(|it| it.kind() != ErrorKind::Unreachable) {
         static WARNED: Once = Once::new();

@@ -124,13 +124,7 @@ impl Buffer {
 
 unsafe fn copy(device: &dyn Device, from: Span, to: Span) -> Result<()> {
     // SAFETY: the callers' spans outlive this call, which waits for the copy.
-    let mut pending = unsafe { device.copy(&[Piece { from, to }]) }?;
-    loop {
-        match pending.poll() {
-            std::task::Poll::Ready(result) => return result,
-            std::task::Poll::Pending => std::thread::yield_now(),
-        }
-    }
+    unsafe { device.copy(&[Piece { from, to }]) }?.wait()
 }
 
 #[cfg(test)]

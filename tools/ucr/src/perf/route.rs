@@ -1,6 +1,7 @@
 //! The peer, settings and memory under which traffic takes one particular transport.
 
 use ucp::{Context, Reach};
+use ucs::settings::Names;
 use ucs::{MemoryKind, Result, Settings};
 use uct::{Attributes, Capabilities};
 
@@ -40,13 +41,17 @@ impl Route {
     pub fn over(context: &Context, transport: &Attributes) -> Result<Self> {
         let has = |it: &Attributes, capability| it.capabilities.contains(capability);
         let mut route = Self::new(context, transport.name.into(), Peer::Child);
-        route.settings.set("UCX_NET_DEVICES", "lo")?;
+        let ports = (transport.reach == Reach::Network).then(|| without_interfaces(context));
+        route.settings.set("UCX_NET_DEVICES", &ports.map_or("lo".into(), |it| it.to_string()))?;
         route.memory = transport.memory[0];
         route.is_main = has(transport, Capabilities::CHANNEL) && transport.reach > Reach::Worker;
 
         let is_left_out: &dyn Fn(&Attributes) -> bool = if route.is_main {
-            // A nearer transport would be preferred.
-            &|it| it.reach > Reach::Worker && it.reach != transport.reach
+            // A nearer transport would be preferred, and so might another channel.
+            &|it| {
+                let is_rival = has(it, Capabilities::CHANNEL) && it.name != transport.name;
+                it.reach > Reach::Worker && (it.reach != transport.reach || is_rival)
+            }
         } else if has(transport, Capabilities::CHANNEL) || context.paths(Reach::Host).is_none() {
             route.peer = Peer::Myself;
             return Ok(route);
@@ -67,4 +72,18 @@ impl Route {
         }
         Ok(route)
     }
+}
+
+/// The user's devices, less every network interface but loopback. RDMA ports stay.
+fn without_interfaces(context: &Context) -> Names {
+    let mut devices = context.settings().net_devices.clone();
+    let outward = context.interfaces().iter().filter(|it| !it.address.is_loopback());
+    let outward: Vec<_> = outward.map(|it| it.name.clone()).collect();
+    if devices.excluded {
+        devices.listed.extend(outward);
+    } else {
+        devices.listed.retain(|name| !outward.iter().any(|it| it.eq_ignore_ascii_case(name)));
+        devices.listed.push("lo".into());
+    }
+    devices
 }

@@ -25,9 +25,23 @@ fn settings_show_in_the_transports_the_tables_and_the_list() {
 
 #[test]
 fn a_low_descriptor_limit_comes_with_its_remedy() {
-    let text = output(clean("sh").args(["-c", r#"ulimit -Sn 200 && "$0" info"#, TOOL]));
+    let under =
+        |limits: &str| output(clean("sh").args(["-c", &format!(r#"{limits} && "$0" info"#), TOOL]));
+    let text = under("ulimit -n 200");
     assert_says(&text, "may open 200 descriptors");
-    assert_says(&text, "ulimit -n");
+    assert_says(&text, "raise `nofile` in /etc/security/limits.conf");
+    assert_says(&under("ulimit -Sn 200"), "`ulimit -n $(ulimit -Hn)`");
+    assert!(!under("ulimit -Sn 200 && ulimit -n $(ulimit -Hn)").contains("may open"));
+}
+
+#[test]
+fn an_old_gpu_driver_comes_with_its_remedy() {
+    let folder = format!("{}/old-driver", env!("CARGO_TARGET_TMPDIR"));
+    let source = "int cuDriverGetVersion(int *version) { *version = 11080; return 0; }";
+    let build = r#"mkdir -p "$0" && echo "$1" | cc -shared -fPIC -x c - -o "$0/libcuda.so""#;
+    output(clean("sh").args(["-c", build, &folder, source]));
+    let text = output(ucr("info").env("LD_LIBRARY_PATH", &folder));
+    assert_says(&text, "the driver is for CUDA 11.8; update it to one for CUDA 12.0 or later");
 }
 
 /// Has the kernel refuse `process_vm_readv` to the command, as a container's profile does.

@@ -59,7 +59,11 @@ fn named<'a>(list: &'a Value, name: &str) -> Option<&'a Value> {
 
 #[test]
 fn each_help_has_examples() {
-    for command in ["", "info", "perf", "run"] {
+    let help = output(&mut ucr("--help"));
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let commands: Vec<_> = listed.map_while(|line| line.split_whitespace().next()).collect();
+    assert!(commands.contains(&"perf"), "{help}");
+    for command in commands.into_iter().filter(|command| *command != "help").chain([""]) {
         assert_says(&output(ucr(command).arg("--help")), "Examples:\n  ucr");
     }
 }

@@ -132,7 +132,14 @@ impl Port {
         let states = ["unknown", "down", "initializing", "armed", "active"];
         let state = states.get(port.state as usize).unwrap_or(&states[0]);
         let fault = match (&chosen, settings.ib_gid_index) {
-            _ if port.state != ibv_port_state::IBV_PORT_ACTIVE => Some(format!("it is {state}")),
+            _ if port.state != ibv_port_state::IBV_PORT_ACTIVE => {
+                let remedy = match (ethernet, port.state == ibv_port_state::IBV_PORT_DOWN) {
+                    (true, _) => "check its cable, and `ip link set INTERFACE up`",
+                    (false, true) => "check its cable and its switch port",
+                    (false, false) => "start a subnet manager, such as opensm",
+                };
+                Some(format!("it is {state}; {remedy}"))
+            }
             (None, Some(index)) => Some(format!("UCX_IB_GID_INDEX={index} names no address")),
             (None, None) => Some("it has no address".into()),
             (Some(_), _) => None,
