@@ -16,6 +16,7 @@
 #   use_workspace             sets $features, with `ib` where it can be built, and the array $workspace:
 #                             `cargo test "${workspace[@]}" --test NAME` reuses the one shared build
 #   install_ucr               installs the `checked` build and sets $prefix, as in $prefix/bin/ucr
+#   build_stand_in            builds the stand-in CUDA driver, and writes its folder to $work/stand-in
 #
 #   $root  the repository     $target  cargo's target folder     $cache  kept between runs
 #   $work  an empty folder for this stage     $library  "ucr", or "ucx" under --library ucx
@@ -160,3 +161,5 @@ install_ucr() {
     prefix=${given_prefix:-$target/test-prefix}
     [[ -n $given_prefix ]] || prepare install "$root/contrib/install" --profile checked "$prefix"
 }
+
+build_stand_in() { test/fake-cuda/build checked >"$work/stand-in"; }

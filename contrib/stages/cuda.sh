@@ -3,7 +3,6 @@
 # is one.
 time_limit 900 2400
 
-build_stand_in() { test/fake-cuda/build checked >"$work/stand-in"; }
 prepare stand-in build_stand_in
 UCR_TEST_STAND_IN=$(<"$work/stand-in")
 export UCR_TEST_STAND_IN UCR_TEST_PROGRAMS=$work/programs
@@ -19,6 +18,7 @@ if [[ $library == ucx ]]; then
 fi
 
 install_ucr
+require cxx || true
 if selected groups/nvrtc && require nvrtc; then export NVRTC=$DEP_NVRTC; fi
 for name in $(test/groups/run --list); do
     check "groups/$name" test/groups/run "$prefix" "$name"

@@ -3,6 +3,10 @@
 # CONSUMER/TRANSPORT/WHAT; test/mpi/exclusions.txt lists what is left out, and why.
 time_limit 1500 3600
 
+if ! require make; then
+    skip all "$reason"
+    return
+fi
 tests=test/mpi
 on=ucx
 if [[ $library == ucr ]]; then
@@ -29,7 +33,7 @@ launch() {
     job "$mpi/$1/$2" $tests/on-library "$on" "$1" "${launcher[@]}" -n "$3" "${@:4}"
 }
 
-build() { make -s -j"$(nproc)" -C $tests "$@"; }
+build() { make -s -j"$(nproc)" -C "$tests" "$@"; }
 
 # use_mpi NAME: sets $mpi, $launcher, $make_variables and $programs, or skips that MPI.
 use_mpi() {
@@ -220,7 +224,6 @@ perftest_agrees_with_the_clock() {
 
 # Programs compiled against UCX's headers and linked against UCR alone.
 c_interface() {
-    command -v pkg-config || { echo "pkg-config is not installed" && exit 77; }
     if [[ $1 == gpu ]]; then
         LD_LIBRARY_PATH=$(test/fake-cuda/build checked)
         export LD_LIBRARY_PATH
@@ -275,7 +278,9 @@ if ! require openmpi; then
     return
 fi
 ucx_tools
-if [[ $library == ucr ]]; then
+if ! require pkg-config; then
+    skip c-interface "$reason"
+elif [[ $library == ucr ]]; then
     for name in exports shm tcp gpu; do
         limit=300 job c-interface/$name c_interface $name
     done

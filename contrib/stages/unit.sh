@@ -4,9 +4,14 @@ time_limit 1200 2400
 
 use_workspace
 
-check_cargo tests cargo test "${workspace[@]}" --no-fail-fast -- --skip abi::headers --skip faults/
+left_out=(--skip abi::headers --skip faults/)
+if ! require cxx; then
+    left_out+=(--skip the_header_agrees)
+    skip device-header "$reason"
+fi
+check_cargo tests cargo test "${workspace[@]}" --no-fail-fast -- "${left_out[@]}"
 
-# The one test that needs more than Rust. Built with the same options, so that nothing is rebuilt.
+# It needs UCX's headers. Built with the same options, so that nothing is rebuilt.
 if selected ucx-headers; then
     if require openmpi; then
         check_cargo ucx-headers cargo test "${workspace[@]}" --lib -- --ignored abi::headers
@@ -16,7 +21,6 @@ if selected ucx-headers; then
 fi
 
 # The stand-in driver lets the examples that need a GPU run too.
-build_stand_in() { test/fake-cuda/build checked >"$work/stand-in"; }
 built=false
 for example in ucp/examples/*.rs; do
     example=$(basename "$example" .rs)

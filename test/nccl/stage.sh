@@ -24,8 +24,6 @@ scenarios() {
 
 list_scenarios() { test/nccl/run --list >"$work/scenarios"; }
 
-build_stand_in() { test/fake-cuda/build checked >"$work/stand-in"; }
-
 if [[ $library == ucx ]]; then
     skip plugin "the plugin is UCR's own"
     return 1
