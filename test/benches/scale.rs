@@ -25,15 +25,17 @@ fn main() -> Result<()> {
         libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
         libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
     }
-    if let Some(hub) = env::args().skip_while(|word| word != "--peers-of").nth(1) {
-        return be_peers(&decode(&hub)?);
+    if let [_, flag, hub, loner] = &Vec::from_iter(env::args())[..]
+        && flag == "--peers-of"
+    {
+        return be_peers([decode(hub)?, decode(loner)?]);
     }
     println!("| What | Measured |\n|---|---|");
     let start = Instant::now();
     let context = Context::new()?;
     let hub = context.worker()?;
     println!("| Making a context and a worker | {:.2?} |", start.elapsed());
-    idle_peers(&hub)?;
+    idle_peers(&hub, &context.worker()?)?;
     threads(&context)?;
     unused_endpoints(&context, &hub)
 }
@@ -47,35 +49,31 @@ fn decode(text: &str) -> Result<Address> {
     Ok(Address::from_bytes(&bytes?)?)
 }
 
-/// Prints each worker's address. The first echoes until it is sent nothing.
-fn be_peers(hub: &Address) -> Result<()> {
+/// Prints each worker's address. The first echoes to the hub that a word names, until it is sent nothing.
+fn be_peers(hubs: [Address; 2]) -> Result<()> {
     let context = Context::new()?;
     let workers: Vec<_> = (0..=IDLE_PEERS).map(|_| context.worker()).collect::<ucp::Result<_>>()?;
     for worker in &workers {
         writeln!(std::io::stdout(), "{}", encode(worker.address()))?;
     }
-    let (to_hub, mut word) = (workers[0].endpoint(hub)?, [0u64]);
-    while to_hub.receive(0, &mut word).wait()?.len > 0 {
-        to_hub.send(0, &word).wait()?;
+    let (hubs, mut word) =
+        ([workers[0].endpoint(&hubs[0])?, workers[0].endpoint(&hubs[1])?], [0u64]);
+    while workers[0].receive(0, &mut word).wait()?.len > 0 {
+        hubs[word[0] as usize % 2].send(0, &word).wait()?;
     }
     Ok(())
 }
 
-/// The median one-way time of several batches.
-fn latency(worker: &Worker, peer: &Endpoint) -> Result<Duration> {
-    let mut batches = Vec::new();
-    for _ in 0..15 {
-        let start = Instant::now();
-        for round in 0..ROUNDS {
-            let mut word = [0u64];
-            peer.send(0, &[u64::from(round)]).wait()?;
-            worker.receive(0, &mut word).wait()?;
-            assert_eq!(word, [u64::from(round)]);
-        }
-        batches.push(start.elapsed() / (2 * ROUNDS));
+/// The one-way time of a batch, from the hub with this `number`.
+fn latency(number: u64, worker: &Worker, peer: &Endpoint) -> Result<Duration> {
+    let start = Instant::now();
+    for round in 0..ROUNDS {
+        let (sent, mut word) = ([2 * u64::from(round) + number], [0u64]);
+        peer.send(0, &sent).wait()?;
+        worker.receive(0, &mut word).wait()?;
+        assert_eq!(word, sent);
     }
-    batches.sort();
-    Ok(batches[batches.len() / 2])
+    Ok(start.elapsed() / (2 * ROUNDS))
 }
 
 /// The number that follows `name` in one of the kernel's lists.
@@ -96,16 +94,18 @@ fn processor_time() -> Duration {
     Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
-fn idle_peers(hub: &Worker) -> Result<()> {
+/// `hub` gets idle peers, and `loner` does not.
+fn idle_peers(hub: &Worker, loner: &Worker) -> Result<()> {
     let mut child = Command::new(env::current_exe()?)
-        .args(["--peers-of", &encode(hub.address())])
+        .args(["--peers-of", &encode(hub.address()), &encode(loner.address())])
         .stdout(Stdio::piped())
         .spawn()?;
     let lines = BufReader::new(child.stdout.take().ok_or("no pipe")?).lines();
     let addresses: Vec<_> =
         lines.take(1 + IDLE_PEERS).map(|line| decode(&line?)).collect::<Result<_>>()?;
-    let partner = hub.endpoint(&addresses[0])?;
-    let alone = latency(hub, &partner)?;
+    let (partner, only_partner) = (hub.endpoint(&addresses[0])?, loner.endpoint(&addresses[0])?);
+    let both = || Result::Ok((latency(0, hub, &partner)?, latency(1, loner, &only_partner)?));
+    both()?;
     let descriptors = || fs::read_dir("/proc/self/fd").map(Iterator::count);
     thread::sleep(SETTLE);
     let before = (resident()?, descriptors()?);
@@ -124,8 +124,15 @@ fn idle_peers(hub: &Worker) -> Result<()> {
     println!(
         "| Each of {IDLE_PEERS} idle peers | {memory:.1} KiB resident, {open:.2} descriptors |"
     );
-    let crowded = latency(hub, &partner)?;
-    println!("| 8 B ping-pong alone, and among those peers | {alone:?}, {crowded:?} |");
+    // Alternated, because cores move closer together and further apart as a run goes on.
+    let mut pairs: Vec<_> = (0..31).map(|_| both()).collect::<Result<_>>()?;
+    let ratio = |&(crowded, alone): &(Duration, Duration)| crowded.div_duration_f64(alone);
+    pairs.sort_by(|a, b| ratio(a).total_cmp(&ratio(b)));
+    let median @ (crowded, alone) = pairs[pairs.len() / 2];
+    let ratio = ratio(&median);
+    println!(
+        "| 8 B ping-pong among those peers, and alone | {crowded:?}, {alone:?}: {ratio:.2} times |"
+    );
 
     thread::sleep(SETTLE);
     let start = processor_time();
