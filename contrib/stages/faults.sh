@@ -59,7 +59,7 @@ check_cargo simulation env UCR_TEST_SEED=0..100000 cargo test "${workspace[@]}" 
 fuzz() {
     RUSTC_BOOTSTRAP=1 ASAN_OPTIONS=allocator_may_return_null=1 "$DEP_CARGO_FUZZ" run \
         --fuzz-dir test/fuzz --target-dir "$target/fuzz" --codegen-units 16 "$1" -- \
-        -max_total_time=600 -max_len=1024 -timeout=45 -malloc_limit_mb=2000000000
+        -max_total_time=600 -max_len=1024 -len_control=0 -timeout=45 -malloc_limit_mb=2000000000
 }
 
 for name in test/fuzz/fuzz_targets/*.rs; do

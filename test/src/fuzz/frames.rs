@@ -1,16 +1,42 @@
 //! A worker starts operations of every kind, and its peer sends whatever frames the input describes.
+//!
+//! A malformed frame ends the connection, so most frames have a real one's shape and name real requests.
 
 use std::sync::{Arc, Mutex};
 
 use ucp::raw::{ActiveFlags, ActiveMessage, AtomicOp, Match, Payload, Remote};
 use ucp::{MemoryKind, Rights, Span};
-use uct::{Channel, Header};
+use uct::{Channel, Frame, Header};
 
 use super::{Input, atomic, room, worker};
 use crate::memory::{Options, Wire};
 use crate::{Endpoint, Layout, Operation, Region};
 
 const REGION: usize = 80_000;
+static FILLER: [u8; 70_000] = [7; 70_000];
+
+/// A frame's kind, the details that it may have, and its word, prefix and body in the letters of [`spell`].
+const SHAPES: [(u8, &[u8], [&str; 3]); 19] = [
+    (1, &[0, 0, 1, 2], ["b", "", "f"]),
+    (1, &[3], ["b", "ka", "f"]),
+    (2, &[0, 0, 1, 2], ["b", "", "nsbbb"]),
+    (2, &[3], ["b", "ka", "nsbbb"]),
+    (2, &[3], ["b", "kbass", "nsbbb"]),
+    (2, &[4], ["r", "", "nsbbb"]),
+    (3, &[0], ["r", "", "n"]),
+    (4, &[0], ["r", "", "nsbbb"]),
+    (5, &[0], ["r", "", "f"]),
+    (6, &[0, 0, 1, 5], ["r", "", ""]),
+    (7, &[0], ["n", "", ""]),
+    (8, &[0, 1, 2], ["s", "", ""]),
+    (9, &[0], ["s", "", ""]),
+    (10, &[0, 1], ["n", "ka", "s"]),
+    (10, &[0, 1], ["n", "kbass", "s"]),
+    (11, &[0, 1], ["n", "ka", "nnbw"]),
+    (12, &[0], ["n", "", ""]),
+    (13, &[0, 1], ["n", "", "k"]),
+    (14, &[0, 1, 2], ["r", "", ""]),
+];
 
 /// A number that is likely to mean something: a request's id, a size, or anything.
 fn number(input: &mut Input) -> u64 {
@@ -29,17 +55,53 @@ fn fields(input: &mut Input, regions: &[Region]) -> Vec<u8> {
         let choice = input.byte();
         let region = &regions[usize::from(choice / 4) % regions.len()];
         match choice % 4 {
-            0 => bytes.extend(number(input).to_le_bytes()),
             1 => bytes.push(input.byte()),
-            2 => bytes.extend(&region.key().to_bytes()[ucp::RemoteKey::PREFIX..][..16]),
-            _ => bytes.extend(region.address(region.first_word() + input.size()).to_le_bytes()),
+            other => bytes.extend(spell(["n", "", "k", "a"][other as usize], input, &[], region)),
         }
     }
     bytes
 }
 
+/// A field for each letter: a request that the worker has `named`, a number, a size, a small byte, an atomic's
+/// width, a region's key, an address in that region, or filler.
+fn spell(letters: &str, input: &mut Input, named: &[u64], region: &Region) -> Vec<u8> {
+    let field = |letter| match letter {
+        'r' => {
+            named.iter().nth_back(input.choose(&[0, 0, 1, 2])).unwrap_or(&0).to_le_bytes().into()
+        }
+        'n' => number(input).to_le_bytes().into(),
+        's' => input.size().to_le_bytes().into(),
+        'b' => vec![input.choose(&[0, 0, 0, 0, 0, 1, 1, 2])],
+        'w' => vec![input.choose(&[4, 8])],
+        'k' => region.key().to_bytes()[ucp::RemoteKey::PREFIX..][..16].to_vec(),
+        'a' => region.address(region.first_word() + input.size()).to_le_bytes().into(),
+        _ => FILLER[..input.size()].to_vec(),
+    };
+    letters.chars().map(field).collect::<Vec<Vec<u8>>>().concat()
+}
+
+fn send_shaped(input: &mut Input, far: &mut dyn Channel, named: &[u64], regions: &[Region; 2]) {
+    let ((kind, details, letters), region) = (input.choose(&SHAPES), input.choose(&[0, 1, 1]));
+    let [word, prefix, body] = letters.map(|it| spell(it, input, named, &regions[region]));
+    let code =
+        u32::from(kind) | u32::from(input.choose(details)) << 8 | (prefix.len() as u32) << 16;
+    let header = Header { code, word: Input(&word).word() };
+    let (copied, filler) = if letters[2] == "f" { (&[][..], body.len()) } else { (&body[..], 0) };
+    // SAFETY: the payload is static.
+    let _ = unsafe { far.send(header, &[&prefix, copied].concat(), FILLER[..filler].into()) };
+}
+
+/// The request that a frame wants an answer for: an offer, an await and a pull start their body with it.
+fn request_in(Frame { header, payload, .. }: Frame) -> Option<u64> {
+    match header.code as u8 {
+        // SAFETY: the frame has just been received.
+        2..=4 => unsafe { payload.skip(header.code as usize >> 16).split() }.map(|(id, _)| id),
+        10..=13 => Some(header.word),
+        _ => None,
+    }
+}
+
 fn send_frame(input: &mut Input, far: &mut dyn Channel, regions: &[Region]) {
-    static FILLER: [u8; 70_000] = [7; 70_000];
     let (kind, detail, word) = (input.byte() % 32, input.byte(), number(input));
     let (prefix, body) = (fields(input, regions), fields(input, regions));
     let claimed = input.choose(&[prefix.len(), prefix.len(), prefix.len(), 0, 24, 65_535]) as u32;
@@ -87,10 +149,10 @@ pub fn frames(bytes: &[u8]) {
         let keep = move |call: ActiveMessage| calls.lock().unwrap().push(call.payload);
         near.enter().set_handler(id, Some(Arc::new(keep)), id == 1);
     }
-    let mut operations: Vec<(Operation, bool)> = Vec::new();
+    let (mut operations, mut named) = (Vec::<(Operation, bool)>::new(), Vec::new());
     while !input.0.is_empty() {
-        match input.byte() % 8 {
-            0 | 1 => operations.push(start(&mut input, &near, &regions[1])),
+        match input.byte() % 24 {
+            0 | 1 | 8..=12 => operations.push(start(&mut input, &near, &regions[1])),
             2 => {
                 let chosen = operations.get(usize::from(input.byte() % 16));
                 chosen.into_iter().for_each(|(operation, _)| near.cancel(operation));
@@ -101,11 +163,15 @@ pub fn frames(bytes: &[u8]) {
                     operations.push((near.receive_message(None, message, buffer), true));
                 }
             }
-            _ => send_frame(&mut input, &mut *far, &regions),
+            4 => _ = near.enter().take_from_stream(peer),
+            6 => send_frame(&mut input, &mut *far, &regions),
+            _ => send_shaped(&mut input, &mut *far, &named, &regions),
         }
         far.flush();
         near.progress();
-        while let Ok(Some(_)) = far.receive() {}
+        while let Ok(Some(frame)) = far.receive() {
+            named.extend(request_in(frame));
+        }
     }
     drop(far);
     while near.enter().failure(peer).is_none() {

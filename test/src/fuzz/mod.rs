@@ -149,7 +149,7 @@ mod tests {
 
     #[test]
     fn a_signalled_put_drops_its_packer_before_it_completes() {
-        super::frames(&[0, 0, 0, 0, 43, 10, 126, 6, 6, 0, 0, 0, 0, 39, 166]);
+        super::frames(&[0, 0, 0, 0, 43, 10, 126, 6, 6, 0, 0, 0, 0, 39, 6]);
     }
 
     #[test]
