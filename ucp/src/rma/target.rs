@@ -2,21 +2,22 @@
 //! initiator checked, and a refusal leaves the memory untouched.
 
 use std::os::fd::AsFd;
-use std::sync::PoisonError;
 use std::sync::atomic::{Ordering::Release, fence};
+use std::sync::{Arc, PoisonError};
 
 use ucs::{Error, MemoryKind, Result, Span, error};
-use uct::Piece;
+use uct::{Frame, Piece};
 
 use super::region::Region;
 use super::remote::Pass;
 use super::{Atomic, Remote, Rights};
 use crate::data::Data;
-use crate::engine::inbox::Inflow;
+use crate::engine::inbox::{Body, Inflow, Labelled, Message};
 use crate::engine::request::Flags;
 use crate::engine::{Engine, PeerId};
+use crate::proto::eager::INLINE;
 use crate::proto::rendezvous::Offer;
-use crate::wire::{Kind, Parts, header, malformed};
+use crate::wire::{Class, Kind, Parts, header, malformed};
 
 impl Engine {
     fn registered(&self, pass: Pass, remote: &Remote, len: usize, rights: Rights) -> Result<Data> {
@@ -38,6 +39,10 @@ impl Engine {
     /// Starts on an eager put, and says where its data goes. It is done before the next frame is read.
     pub fn put_arrived(&mut self, peer: PeerId, parts: Parts) -> Result<Inflow> {
         let ((pass, remote), bytes) = (Remote::decode(parts.prefix)?, parts.body.span());
+        let is_on_device = |region: Arc<Region>| region.grant.kind() != MemoryKind::Host;
+        if parts.more > 0 && self.context.regions.find(pass).is_ok_and(is_on_device) {
+            return self.gather_put(peer, parts);
+        }
         // A program may spin on this put and then read an earlier one.
         fence(Release);
         let inflow = self.context.regions.find(pass).and_then(|region| {
@@ -54,7 +59,7 @@ impl Engine {
                     self.expect(peer, id, bytes.len + parts.more);
                     Ok(Inflow::Into(id))
                 }
-                (_, _, 0) => {
+                _ => {
                     let mut data = self.registered(pass, &remote, bytes.len, Rights::WRITE)?;
                     // SAFETY: the payload is readable, and the data holds its region until it has drained.
                     unsafe {
@@ -68,11 +73,36 @@ impl Engine {
                         }
                     }
                 }
-                _ => Err(malformed()),
             }
         });
         self.applied(peer, inflow.as_ref().err().cloned());
         Ok(inflow.unwrap_or(Inflow::Nowhere))
+    }
+
+    /// A device is waited for over an eager put, so the pieces of one are gathered first, behind its prefix.
+    fn gather_put(&mut self, peer: PeerId, parts: Parts) -> Result<Inflow> {
+        let (mut frame, len) = (parts.prefix.to_vec(), parts.body.span().len + parts.more);
+        if len > INLINE {
+            return Err(malformed());
+        }
+        let word = frame.len() as u64;
+        frame.reserve_exact(len);
+        let message = Message { peer, epoch: 0, cost: 0, body: Body::Here(frame) };
+        Ok(Inflow::Kept(Box::new(Labelled {
+            class: Class::Put,
+            word,
+            prefix: Vec::new(),
+            message,
+        })))
+    }
+
+    /// Carries out the put that was gathered in `frame`, which starts with a prefix of that length.
+    pub fn put_gathered(&mut self, prefix: usize, frame: Message) -> Result<()> {
+        let Body::Here(bytes) = &frame.body else { return Err(malformed()) };
+        let header = header(Kind::Eager, Class::Put as u8, prefix, 0);
+        // SAFETY: the bytes outlive the parts.
+        let parts = unsafe { Parts::new(Frame { header, payload: bytes[..].into(), more: 0 }) }?;
+        self.put_arrived(frame.peer, parts).map(drop)
     }
 
     pub fn put_offered(&mut self, peer: PeerId, parts: Parts, offer: Offer) -> Result<()> {
