@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use nix::sys::mman::{ProtFlags, mprotect};
-use nix::sys::signal::{Signal, raise};
+use nix::sys::signal::{SigHandler, Signal, raise, signal};
 use nix::sys::wait::WaitStatus;
 use ucp::raw::Data;
 use ucp::{Endpoint, ErrorKind, Packed, RemoteKey, Rights, Tags, Update};
@@ -18,6 +18,7 @@ use crate::rig::*;
 crate::cases! {
     a_death_at_any_step_fails_its_requests_and_leaves_nothing: BOTH;
     a_death_in_the_middle_of_a_frame_delivers_none_of_it: BOTH;
+    a_sender_that_stops_within_a_frame_ends_it_or_fails_its_receive: SHM;
     a_new_process_on_the_same_port_is_not_the_old_one: SOCKETS;
     a_stopped_peer_is_waited_for: BOTH;
     a_peer_that_was_given_up_writes_nothing_when_it_resumes: BOTH;
@@ -119,6 +120,56 @@ fn a_death_in_the_middle_of_a_frame_delivers_none_of_it(transport: &'static str)
         assert!(matches!(victim.wait(), WaitStatus::Signaled(_, Signal::SIGSEGV, _)));
         assert_eq!(me.claim(Tags::ANY).wait().unwrap().bytes(), Some(&b"whole"[..]));
         me.endpoint(&address).unwrap().claim(Tags::ANY).wait().unwrap_err();
+    }
+}
+
+/// Sends `bytes` from pages whose second half stops the process when it is first read.
+fn stop_while_sending(parent: &Endpoint, bytes: &[u8], line: &Line) {
+    static BARRED: AtomicUsize = AtomicUsize::new(0);
+    fn protect(access: ProtFlags) {
+        let page = std::ptr::with_exposed_provenance_mut(BARRED.load(SeqCst));
+        // SAFETY: the page is ours, and a fault on it is handled.
+        unsafe { mprotect(std::ptr::NonNull::new(page).unwrap(), page_size(), access) }.unwrap();
+    }
+    extern "C" fn on_fault(_: libc::c_int) {
+        raise(Signal::SIGSTOP).unwrap();
+        protect(ProtFlags::PROT_READ);
+    }
+    parent.send(0, ()).wait().unwrap();
+    line.hear();
+    let middle = bytes[bytes.len() / 2..].as_ptr().expose_provenance();
+    BARRED.store(middle.next_multiple_of(page_size()), SeqCst);
+    // SAFETY: the handler only makes system calls.
+    unsafe { signal(Signal::SIGSEGV, SigHandler::Handler(on_fault)) }.unwrap();
+    protect(ProtFlags::PROT_NONE);
+    parent.send(1, bytes).wait().unwrap();
+}
+
+/// The receive is posted, so the first pieces go straight into its buffer, and it is too late to cancel it.
+fn a_sender_that_stops_within_a_frame_ends_it_or_fails_its_receive(transport: &'static str) {
+    let (bytes, eager) = (pattern(1, 50_000), ("UCX_RNDV_THRESH", "1M"));
+    for resumes in [true, false] {
+        let me = worker_with(transport, &[UNSERVED]);
+        let (process, _) = peer_with(
+            &me,
+            || worker_with(transport, &[UNSERVED, eager]),
+            |parent, line| stop_while_sending(parent, &bytes, line),
+        );
+        me.receive(0, ()).wait().unwrap();
+        let mut receive = me.receive(1, vec![0u8; bytes.len()]).start();
+        process.line.say(b"");
+        process.await_stop();
+        me.claim(2).wait_for(Duration::from_millis(20)).unwrap_err();
+        receive.cancel();
+        assert!(!receive.is_done(), "the receive had not begun");
+        if resumes {
+            process.resume();
+            assert_same(&receive.wait().unwrap().0, &bytes, "the message");
+            process.join();
+        } else {
+            process.kill();
+            assert_eq!(receive.wait().unwrap_err().error.kind(), ErrorKind::PeerLost);
+        }
     }
 }
 
