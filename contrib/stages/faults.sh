@@ -10,10 +10,11 @@ prepare build cargo test "${workspace[@]}" --no-run
 require iproute2 || true
 check_cargo cases cargo test "${workspace[@]}" --test faults -- --skip faults/gpu/
 
-on_stand_in() {
-    LD_LIBRARY_PATH=$(test/fake-cuda/build checked)${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH} "$@"
-}
-check_cargo gpu on_stand_in cargo test "${workspace[@]}" --test faults faults/gpu/
+if selected gpu; then
+    prepare stand-in build_stand_in
+    check_cargo gpu env LD_LIBRARY_PATH="$(<"$work/stand-in")${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
+        cargo test "${workspace[@]}" --test faults faults/gpu/
+fi
 
 # under_valgrind OPTION FILTER: those tests of the safe interface.
 under_valgrind() {
