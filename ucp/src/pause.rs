@@ -24,20 +24,14 @@ enum Next {
     Nap { until: Instant },
 }
 
+/// Returns whether it may have made progress itself.
 #[cold]
-pub fn share_processor(core: &Core) {
+pub fn share_processor(core: &Core) -> bool {
     thread_local!(static NEXT: Cell<Next> = const { Cell::new(Next::Yield) });
 
     match NEXT.get() {
         Next::Spin { times: times @ 1.. } => NEXT.set(Next::Spin { times: times - 1 }),
-        Next::Nap { until } if Instant::now() < until => {
-            let is_armed = core.enter().arm_for_nap();
-            let timeout = Instant::now() + NAP;
-            match is_armed {
-                true => _ = ucs::os::sleep_on(&[core.poller.as_fd()], Some(timeout)),
-                false => std::thread::yield_now(),
-            }
-        }
+        Next::Nap { until } if Instant::now() < until => return nap(core),
         _ => {
             let start = Instant::now();
             std::thread::yield_now();
@@ -48,4 +42,21 @@ pub fn share_processor(core: &Core) {
             });
         }
     }
+    false
+}
+
+/// Arming is a round of its own, whose work a caller that is about to sleep must hear of.
+fn nap(core: &Core) -> bool {
+    let entered = core.enter();
+    let (is_nested, mut engine) = (entered.is_nested(), entered.engine());
+    let is_armed = !is_nested && engine.arm();
+    let has_news = engine.news() > 0;
+    drop(engine);
+    drop(entered);
+    match (has_news, is_armed) {
+        (true, _) => {}
+        (false, true) => _ = ucs::os::sleep_on(&[core.poller.as_fd()], Some(Instant::now() + NAP)),
+        (false, false) => std::thread::yield_now(),
+    }
+    has_news || !(is_armed || is_nested)
 }

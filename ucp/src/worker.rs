@@ -97,10 +97,7 @@ impl Worker {
             Some(entered) => entered.round(),
             None => self.round_slowly(),
         };
-        if should_yield {
-            crate::pause::share_processor(&self.core);
-        }
-        worked
+        worked || (should_yield && crate::pause::share_processor(&self.core))
     }
 
     #[inline(never)]

@@ -106,13 +106,18 @@ impl Engine {
                 )
             };
         }
+        // No honest sender cuts a frame this short.
+        let is_cut = more.is_some_and(|more| more > 0);
+        if let Some(Event::Short(short)) = self.due.pop_back_if(|_| is_cut) {
+            window.release(short.message(Vec::new()).cost as usize);
+        }
         let count = self.due.len() - before;
         (peer.uses, self.arrivals) = (peer.uses + count, self.arrivals + count as u64);
-        if count == 0 {
+        if count == 0 && !is_cut {
             return self.take_frames(id);
         }
         (link.heard, link.silent_since) = (true, None);
-        if more.is_some_and(|more| more > 0) {
+        if is_cut {
             self.link_ended(id, &malformed());
         } else if link.moving || link.dirty {
             self.move_and_pump(id);

@@ -45,8 +45,9 @@ impl Pool {
 /// The sender's side of one connection.
 pub struct Allowance {
     credit: usize,
-    asked: bool,
-    refused: bool,
+    /// The cost for which credit has been asked, and the last for which it was refused.
+    asked: Option<usize>,
+    refused: Option<usize>,
 }
 
 /// What a sender without enough credit does.
@@ -71,7 +72,7 @@ pub enum Grant {
 
 impl Default for Allowance {
     fn default() -> Self {
-        Self { credit: GUARANTEED, asked: false, refused: false }
+        Self { credit: GUARANTEED, asked: None, refused: None }
     }
 }
 
@@ -86,20 +87,22 @@ impl Allowance {
         self.credit -= cost;
     }
 
-    pub fn shortage(&mut self) -> Shortage {
-        if self.refused {
+    /// A refusal says nothing of cheaper messages, which may not have had their turn to ask.
+    pub fn shortage(&mut self, cost: usize) -> Shortage {
+        if self.refused.is_some_and(|refused| cost >= refused) {
             Shortage::SendEnvelope
-        } else if std::mem::replace(&mut self.asked, true) {
+        } else if self.asked.is_some() {
             Shortage::Wait
         } else {
+            self.asked = Some(cost);
             Shortage::Ask
         }
     }
 
     pub fn grant(&mut self, credit: usize, grant: Grant) {
         self.credit = self.credit.saturating_add(credit);
-        self.asked &= grant == Grant::Repaid;
-        self.refused = grant == Grant::Refused;
+        let asked = self.asked.take_if(|_| grant != Grant::Repaid);
+        self.refused = asked.filter(|_| grant == Grant::Refused);
     }
 }
 
@@ -194,7 +197,7 @@ mod tests {
                 allowance.spend(cost);
                 assert!(window.admit(cost));
                 window.hold(cost);
-            } else if allowance.shortage() == Shortage::Ask {
+            } else if allowance.shortage(cost) == Shortage::Ask {
                 let (credit, grant) = window.answer(cost, pool);
                 allowance.grant(credit, grant);
             } else {
@@ -222,6 +225,14 @@ mod tests {
         assert!(pool.free as usize >= size - COMFORTABLE - COMFORTABLE / 4);
         pool.reclaim(&window);
         assert_eq!(pool.free as usize, size);
+    }
+
+    #[test]
+    fn a_long_message_that_was_refused_does_not_stop_short_ones_asking() {
+        let (mut allowance, mut window) = Default::default();
+        assert_eq!(flood(&mut allowance, &mut window, &mut Pool::new(0), 2 * GUARANTEED), 0);
+        let held = flood(&mut allowance, &mut window, &mut Pool::new(1 << 20), 1024);
+        assert_eq!(held, GUARANTEED + (1 << 20));
     }
 
     #[test]

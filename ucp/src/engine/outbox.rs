@@ -111,7 +111,7 @@ impl Engine {
         self.repay(id);
         let peer = &mut self.peers[id.0];
         let Some(link) = peer.link.as_deref_mut() else { return false };
-        (link.dirty, link.full, link.stalled) = (false, false, false);
+        (link.dirty, link.in_burst, link.full, link.stalled) = (false, false, false, false);
         if peer.queue.is_empty()
             && link.is_drained()
             && !link.wants_to_part

@@ -63,6 +63,8 @@ pub struct Link {
     /// Whether something was sent or queued since the last pump. It implies `active`.
     pub dirty: bool,
     pub active: bool,
+    /// Whether a shortcut has sent since the channel was last flushed. It implies `active` too.
+    pub in_burst: bool,
     /// Whether there was traffic since the last sweep.
     pub heard: bool,
     /// Whether the movers need their progress call, and whether they ever have.
@@ -206,6 +208,7 @@ impl Engine {
             window: Window::default(),
             dirty: false,
             active: false,
+            in_burst: false,
             heard: true,
             moving: false,
             has_moved: false,

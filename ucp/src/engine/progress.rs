@@ -124,10 +124,6 @@ impl Engine {
         self.active.retain(|peer| {
             let link = self.peers.get_mut(peer.0).and_then(|peer| peer.link.as_mut());
             let Some(link) = link.filter(|link| link.active) else { return false };
-            // A flush waits for the burst's cache lines, which is why a shortcut's is left until now.
-            if let Some(channel) = link.channel.shortcuts() {
-                uct::Channel::flush(channel);
-            }
             if woke {
                 link.channel.disarm();
             } else if crowded
@@ -236,7 +232,7 @@ impl Engine {
             let Some(link) = self.peers.get_mut(peer.0).and_then(|peer| peer.link.as_mut()) else {
                 return false;
             };
-            let has_output = link.moving || (link.dirty && !link.full);
+            let has_output = link.moving || link.in_burst || (link.dirty && !link.full);
             let busy = std::mem::take(&mut link.heard) || has_output;
             link.active = busy || !link.channel.arm(link.full);
             // A link that waits for room is touched again when it rings.
@@ -276,6 +272,7 @@ impl Engine {
             // What is left of a dirty link waits for room, or for the owner to pack it.
             let busy = link.moving || (link.stalled && !link.full) || !link.pulls.is_empty();
             if busy
+                || link.in_burst
                 || (link.dirty && !link.full && link.pushes.is_empty())
                 || !link.channel.arm(link.full)
             {

@@ -1,6 +1,6 @@
 //! One peer's turn in a round.
 
-use uct::Shortcuts;
+use uct::{Channel, Shortcuts};
 
 use super::peer::Link;
 use super::{Engine, PeerId};
@@ -14,11 +14,16 @@ impl Engine {
     #[inline(always)]
     pub fn serve(&mut self, id: PeerId) -> bool {
         let Some(link) = self.link(id) else { return false };
-        match link.channel.shortcuts().map(|channel| channel.is_quiet()) {
-            Some(true) => (link.moving || link.dirty) && self.move_and_pump(id),
-            Some(false) => self.fill_receives(id),
-            None => self.take_frames(id),
+        let Some(channel) = link.channel.shortcuts() else { return self.take_frames(id) };
+        if !channel.is_quiet() {
+            return self.fill_receives(id);
         }
+        // A flush waits for the burst's cache lines, so it is left until there is nothing to receive.
+        if link.in_burst {
+            link.in_burst = false;
+            channel.flush();
+        }
+        (link.moving || link.dirty) && self.move_and_pump(id)
     }
 
     /// Handles a batch of frames, whatever they are, and then sends. Reading stops at a message that
@@ -47,7 +52,7 @@ impl Engine {
                 }
             }
         }
-        let has_output = |link: &mut Link| link.moving || link.dirty;
+        let has_output = |link: &mut Link| link.moving || link.dirty || (link.in_burst && !worked);
         (self.link(id).is_some_and(has_output) && self.move_and_pump(id)) || worked
     }
 }

@@ -154,7 +154,7 @@ impl Engine {
         if !is_inline || !unsafe { channel.try_send(frame, prefix, data) } {
             return false;
         }
-        link.heard = true;
+        (link.in_burst, link.heard) = (true, true);
         link.allowance.spend(cost(class, len));
         link.tally.channel(Protocol::Inline).add(data.len);
         true
@@ -214,7 +214,7 @@ impl Engine {
         };
         let cost = cost(heading.class, heading.prefix.len() + data.len);
         if !link.allowance.covers(cost) {
-            match link.allowance.shortage() {
+            match link.allowance.shortage(cost) {
                 Shortage::Ask => self.control(peer, header(Kind::Want, 0, 0, cost as u64), &[]),
                 Shortage::Wait => {}
                 Shortage::SendEnvelope => {

@@ -11,6 +11,8 @@ use std::time::{Duration, SystemTime};
 /// How often both ways are tried, and for how long each.
 const PERIOD: Duration = Duration::from_millis(64);
 const TURN: Duration = Duration::from_millis(1);
+/// Receives that always overlap are timed, and may change their way, this often.
+const LONGEST_BATCH: Duration = Duration::from_millis(5);
 /// How many messages take each way before their times are believed.
 const FIRST_TRIES: u8 = 4;
 /// By how much one copy must win: it leaves the sender's lines in another cache, to be taken back later.
@@ -73,7 +75,7 @@ impl Trial {
         self.open = self.open.saturating_sub(1);
         let is_over = |batch: &mut Batch| {
             batch.bytes += len;
-            self.open == 0 || now.abs_diff(batch.start) > PERIOD
+            self.open == 0 || now.abs_diff(batch.start) > LONGEST_BATCH
         };
         let Some(batch) = self.batch.take_if(is_over).filter(|it| it.bytes > 0) else { return };
         let sample = now.abs_diff(batch.start).as_secs_f32() / batch.bytes as f32;

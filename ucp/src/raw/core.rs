@@ -330,12 +330,6 @@ impl Entered<'_> {
         armed
     }
 
-    /// Prepares to sleep on the poller for a moment. Other threads' calls and signals do not end that.
-    pub(crate) fn arm_for_nap(&self) -> bool {
-        let mut engine = self.engine();
-        engine.arm() && engine.news() == 0
-    }
-
     /// As [`Entered::arm`], for a task. Its thread runs other tasks, whose progress must wake it too.
     #[cfg(feature = "tokio")]
     pub(crate) fn arm_for_task(&self) -> bool {

@@ -20,7 +20,6 @@ mod one_sided;
 mod short;
 
 use ucs::Result;
-pub use uct::Sent;
 
 pub use self::connections::{ListenerId, Path};
 pub use self::core::Entered;

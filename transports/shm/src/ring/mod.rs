@@ -12,7 +12,7 @@
 //! loads: a faulty peer can garble frames, but cannot cause an access outside the ring.
 //!
 //! An end that wants to sleep says so, fences, and looks again. The other end looks at that flag
-//! after each step, with no fence, and once more behind a fence before it pauses. So one of the two
+//! at each step, with no fence, and once more behind a fence before it pauses. So one of the two
 //! sees the other, and only the end of a burst pays for it.
 
 #[cfg(all(test, loom))]

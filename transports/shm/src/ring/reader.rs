@@ -123,10 +123,15 @@ impl Reader {
             return Err(error!(Protocol, "a frame in shared memory is corrupt"));
         };
         let header = self.memory.slot(self.next.slot).header();
-        (self.next, self.more) = (next, more);
         if contents > INLINE as u32 {
+            // The loan may be long, and must not hold the bytes that the writer skipped as well.
+            let start = next.byte.wrapping_sub(after(0, payload.len));
+            if std::mem::replace(&mut self.next.byte, start) != start {
+                self.hand_back(peer);
+            }
             self.free_at = next.slot;
         }
+        (self.next, self.more) = (next, more);
         Ok(Some(Frame { header, payload, more }))
     }
 

@@ -132,6 +132,18 @@ fn old_bytes_never_pass_for_a_frame() {
 }
 
 #[test]
+fn a_frame_on_loan_leaves_room_for_any_other() {
+    let (_mapping, mut writer, mut reader) = ring();
+    let lengths = [64, 64, 64, 64, 64, 200, 3, 256, 256, 100, 1].into_iter().cycle();
+    for kibibytes in lengths.take(500) {
+        assert!(writer.reserve(kibibytes << 10).unwrap().is_some(), "no room for {kibibytes} KiB");
+        writer.commit(Header::default(), kibibytes << 10, 0, &());
+        writer.flush(&(), || true);
+        assert!(reader.receive(&()).unwrap().is_some());
+    }
+}
+
+#[test]
 fn a_frame_whose_writer_pauses_is_copied_as_far_as_it_goes() {
     let (_mapping, mut writer, mut reader) = ring();
     let (sent, mut copy) = (Vec::from_iter((0..3 * 4096).map(|at| at as u8)), [0; 3 * 4096]);
