@@ -39,8 +39,8 @@ fn connections_leave_nothing_behind() {
         (census(), Usage::here().descriptors)
     };
     let before = settled(cycle(&workers));
-    // A rail replaces its shared queue after 16 connections, so this many end where the first did.
-    let cycles = count(32, 1008);
+    // A rail replaces its shared queue after every 16.
+    let cycles = count(32, 1000);
     (1..cycles).for_each(|_| drop(cycle(&workers)));
     let last = cycle(&workers);
     assert_eq!(counter(&last.far, "reads"), cycles as u64 + 1);

@@ -58,6 +58,7 @@ impl Rail {
             return Receives::own(device, FEWEST_RECEIVES).map(Arc::new);
         }
         let mut current = lock(&self.receives);
+        current.take_if(|(receives, left)| *left >= receives.count / 2);
         if let Some((receives, _)) = &*current {
             return Ok(receives.clone());
         }
@@ -82,12 +83,11 @@ impl Rail {
     }
 
     /// A queue pair that stops in the middle of a message may take that buffer with it, and no
-    /// completion says which. So a shared queue is retired before it can have lost half.
+    /// completion says which. So a shared queue that may have lost half takes no new queue pair.
     pub fn leave(&self, receives: &Arc<Receives>) {
-        lock(&self.receives).take_if(|(current, left)| {
+        if let Some((current, left)) = &mut *lock(&self.receives) {
             *left += usize::from(Arc::ptr_eq(current, receives));
-            *left >= current.count / 2
-        });
+        }
     }
 }
 
