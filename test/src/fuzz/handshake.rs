@@ -11,8 +11,15 @@ use ucp::Worker;
 
 use super::{Input, worker};
 
-/// The turns whose every byte a proof covers.
-const PROVEN: std::ops::RangeInclusive<u8> = 2..=4;
+/// How many of the bytes said in `turn` a proof covers. The verdict is not among them, and a client
+/// that has heard one too early sends frames straight after its proof.
+fn proven(turn: u8) -> usize {
+    match turn {
+        2 | 3 => usize::MAX,
+        4 => blake3::OUT_LEN,
+        _ => 0,
+    }
+}
 
 /// Changes `bytes` as the input has it for `turn`.
 fn edit(mut input: Input, turn: u8, bytes: &mut Vec<u8>) {
@@ -66,7 +73,7 @@ pub fn handshake(bytes: &[u8]) {
             let mut heard = said.clone();
             edit(Input(bytes), turn, &mut heard);
             is_edited |= heard != said;
-            is_forged |= PROVEN.contains(&turn) && said.iter().zip(&heard).any(|(a, b)| a != b);
+            is_forged |= said.iter().zip(&heard).take(proven(turn)).any(|(a, b)| a != b);
             let _ = ends[1 - side].write_all(&heard);
             turn += 1;
         }

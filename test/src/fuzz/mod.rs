@@ -153,6 +153,14 @@ mod tests {
     }
 
     #[test]
+    fn a_verdict_that_comes_early_is_no_way_round_the_proof() {
+        let early_verdict = [0x0b, 1, 5, 0];
+        for place in [0, 31, 112] {
+            super::handshake(&[early_verdict, [0x5c, 0x5c, place, 0]].concat());
+        }
+    }
+
+    #[test]
     fn each_target_takes_seeded_inputs() {
         for (_, target) in super::TARGETS {
             for seed in 0..if crate::is_full() { 20_000 } else { 200 } {
