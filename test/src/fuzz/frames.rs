@@ -34,7 +34,7 @@ const SHAPES: [(u8, &[u8], [&str; 3]); 19] = [
     (10, &[0, 1], ["n", "kbass", "s"]),
     (11, &[0, 1], ["n", "ka", "nnbw"]),
     (12, &[0], ["n", "", ""]),
-    (13, &[0, 1], ["n", "", "k"]),
+    (13, &[0, 1], ["n", "", "g"]),
     (14, &[0, 1, 2], ["r", "", ""]),
 ];
 
@@ -63,7 +63,7 @@ fn fields(input: &mut Input, regions: &[Region]) -> Vec<u8> {
 }
 
 /// A field for each letter: a request that the worker has `named`, a number, a size, a small byte, an atomic's
-/// width, a region's key, an address in that region, or filler.
+/// width, a region's pass or whole grant, an address in that region, or filler.
 fn spell(letters: &str, input: &mut Input, named: &[u64], region: &Region) -> Vec<u8> {
     let field = |letter| match letter {
         'r' => {
@@ -74,6 +74,7 @@ fn spell(letters: &str, input: &mut Input, named: &[u64], region: &Region) -> Ve
         'b' => vec![input.choose(&[0, 0, 0, 0, 0, 1, 1, 2])],
         'w' => vec![input.choose(&[4, 8])],
         'k' => region.key().to_bytes()[ucp::RemoteKey::PREFIX..][..16].to_vec(),
+        'g' => region.key().to_bytes()[ucp::RemoteKey::PREFIX..].to_vec(),
         'a' => region.address(region.first_word() + input.size()).to_le_bytes().into(),
         _ => FILLER[..input.size()].to_vec(),
     };

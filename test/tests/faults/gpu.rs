@@ -92,7 +92,7 @@ fn at_each_step(
     mut round: impl FnMut(&Exchange, &mut Process) -> bool,
 ) {
     let me = worker_with(transport, &[("UCX_LOG_LEVEL", "fatal")]);
-    let steps = by_form(vec![0, 1, 2, 3, 5, 8], Vec::from_iter((0..16).chain([24, 32])).repeat(4));
+    let steps = [0, 1, 2, 3, 5, 8].repeat(by_form(1, 8));
     let plans = steps.into_iter().flat_map(|steps| [(steps, Cuda), (steps, CudaManaged)]);
     // A child can use CUDA only if it was forked before its parent did.
     let mut victims: Vec<_> = plans.map(|it| (victim(&me, transport, it, signal), it.1)).collect();

@@ -238,7 +238,8 @@ fn four_ranks_outlast_their_peers_deaths(transport: &'static str) {
     assert!(checked[0].min(checked[1]) > u64::from(kills));
     for weights in weights {
         eprintln!("allocated and resident, after a quarter and at the end: {weights:?}");
-        assert!(weights[1].0 <= weights[0].0 + (64 << 10));
+        // After a short first quarter a socket's buffers may still have to grow.
+        assert!(weights[1].0 <= weights[0].0 + by_form(192 << 10, 64 << 10));
         assert!(weights[1].1 <= weights[0].1 + (1 << 20));
     }
     for samples in samples {
