@@ -3,14 +3,14 @@
 //! Cores that share a cache pass lines through it several times faster than through memory. Between
 //! cores that do not, on two dies or sockets, it is the other way round. A virtual machine hides which
 //! it is, and threads move, so the writer now and then times one frame each way.
-//!
-//! Through the caches it is `memcpy`, whose `rep movsb` takes whole lines without reading them first.
 
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
 
 use ucs::Span;
 
+/// From this length on `memcpy` is the faster, as its `rep movsb` takes lines without reading them first.
+pub(crate) const STRING_MOVE: usize = 8 * 1024;
 /// One frame in this many starts a trial.
 const PERIOD: u32 = 256;
 /// How much slower cached stores must be to lose, since the others leave the reader more to do.
@@ -38,7 +38,13 @@ impl Stores {
     pub(crate) unsafe fn copy(&mut self, from: Span, to: Span) {
         let write = |bypass: bool| {
             // SAFETY: passed on to the caller.
-            unsafe { if bypass { from.stream_to(to) } else { from.copy_to(to) } }
+            unsafe {
+                match from.len {
+                    _ if bypass => from.stream_to(to),
+                    ..STRING_MOVE => from.relay_to(to),
+                    _ => from.copy_to(to),
+                }
+            }
         };
         let time = |bypass| {
             let start = Instant::now();

@@ -66,6 +66,14 @@ impl Link {
         self.control.is_empty() && unsafe { self.send(header, bytes, Span::EMPTY) } != Sent::Full
     }
 
+    /// Flushes what shortcuts have sent.
+    #[inline]
+    pub fn end_burst(&mut self) {
+        if std::mem::take(&mut self.in_burst) {
+            self.channel.flush();
+        }
+    }
+
     /// Whether nothing waits for the channel.
     pub fn is_drained(&self) -> bool {
         self.control.is_empty() && self.pushes.is_empty() && self.left >= self.held

@@ -7,7 +7,7 @@
 use std::time::{Duration, Instant};
 
 use ucs::slab::Key;
-use ucs::{Error, ErrorKind};
+use ucs::{Error, ErrorKind, Settings};
 
 use super::request::State;
 use super::{Engine, PeerId, Source, Timer};
@@ -16,6 +16,7 @@ use super::{Engine, PeerId, Source, Timer};
 /// second kind of look also offers the processor to whoever shares it.
 const BUSY_LOOK: u32 = 4096;
 const IDLE_LOOK: u32 = 512;
+const LULL: u32 = 64;
 /// A poll that is a system call counts as this many.
 const KERNEL_POLL: u32 = 32;
 /// With more channels in the kernel than this, one look at the poller is cheaper than polling them.
@@ -41,6 +42,14 @@ impl Pace {
     #[inline(always)]
     pub fn note_work(&mut self) {
         (self.idle, self.should_yield) = (0, false);
+    }
+
+    /// Whether it is time to flush a shortcut's burst. That only matters if its reader fell asleep at the
+    /// very moment of the send, and it slows a prompt reply. So it waits a little, unless no service
+    /// thread would make up for a caller that stops.
+    #[inline(always)]
+    pub fn is_lull(&self, settings: &Settings) -> bool {
+        self.idle >= LULL || !settings.service_thread
     }
 
     /// Whether the caller of an idle round should yield, once it has let go of the lock.
@@ -124,6 +133,7 @@ impl Engine {
         self.active.retain(|peer| {
             let link = self.peers.get_mut(peer.0).and_then(|peer| peer.link.as_mut());
             let Some(link) = link.filter(|link| link.active) else { return false };
+            link.end_burst();
             if woke {
                 link.channel.disarm();
             } else if crowded
@@ -232,7 +242,7 @@ impl Engine {
             let Some(link) = self.peers.get_mut(peer.0).and_then(|peer| peer.link.as_mut()) else {
                 return false;
             };
-            let has_output = link.moving || link.in_burst || (link.dirty && !link.full);
+            let has_output = link.moving || (link.dirty && !link.full);
             let busy = std::mem::take(&mut link.heard) || has_output;
             link.active = busy || !link.channel.arm(link.full);
             // A link that waits for room is touched again when it rings.
@@ -272,7 +282,6 @@ impl Engine {
             // What is left of a dirty link waits for room, or for the owner to pack it.
             let busy = link.moving || (link.stalled && !link.full) || !link.pulls.is_empty();
             if busy
-                || link.in_burst
                 || (link.dirty && !link.full && link.pushes.is_empty())
                 || !link.channel.arm(link.full)
             {

@@ -1,6 +1,6 @@
 //! One peer's turn in a round.
 
-use uct::{Channel, Shortcuts};
+use uct::Shortcuts;
 
 use super::peer::Link;
 use super::{Engine, PeerId};
@@ -13,15 +13,14 @@ impl Engine {
     /// Takes in one peer's frames, sends what waits for it, and returns whether there was any of either.
     #[inline(always)]
     pub fn serve(&mut self, id: PeerId) -> bool {
-        let Some(link) = self.link(id) else { return false };
+        let Some(peer) = self.peers.get_mut(id.0) else { return false };
+        let Some(link) = peer.link.as_deref_mut() else { return false };
         let Some(channel) = link.channel.shortcuts() else { return self.take_frames(id) };
         if !channel.is_quiet() {
             return self.fill_receives(id);
         }
-        // A flush waits for the burst's cache lines, so it is left until there is nothing to receive.
-        if link.in_burst {
-            link.in_burst = false;
-            channel.flush();
+        if link.in_burst && self.pace.is_lull(&self.context.settings) {
+            link.end_burst();
         }
         (link.moving || link.dirty) && self.move_and_pump(id)
     }

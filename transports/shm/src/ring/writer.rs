@@ -11,7 +11,7 @@ use super::{Memory, Position, Wake, after, fence, following, stamp};
 use crate::copy;
 
 /// The bulk bytes of a burst for which it pays to claim lines ahead. A longer copy takes them faster itself.
-const CLAIMED: std::ops::RangeInclusive<usize> = 512..=4096;
+const CLAIMED: std::ops::Range<usize> = 512..crate::stores::STRING_MOVE;
 
 pub(crate) struct Writer {
     memory: Memory,
