@@ -135,7 +135,6 @@ impl Engine {
 
     /// Hands what has arrived to the receives that wait.
     pub fn feed_stream(&mut self, peer: PeerId) {
-        let is_owner = self.is_owner;
         loop {
             let owner = &mut self.peers[peer.0];
             let Some(stream) = owner.stream.as_deref_mut().filter(|it| it.fetching.is_none())
@@ -164,14 +163,10 @@ impl Engine {
                     {
                         len -= odd.min(len);
                     }
+                    let piece = bytes[stream.offset..][..len].into();
+                    // A part may end inside an element, so an unpacker waits for the whole read.
                     // SAFETY: the bytes are ours, and the buffer is the request's.
-                    unsafe {
-                        request.data.write(
-                            request.done,
-                            bytes[stream.offset..][..len].into(),
-                            is_owner,
-                        )
-                    };
+                    unsafe { request.data.write(request.done, piece, false) };
                     (request.done, stream.offset) = (request.done + len, stream.offset + len);
                     if stream.offset == bytes.len() {
                         stream.offset = 0;

@@ -15,6 +15,7 @@ crate::cases! {
     whole_writes_meet_whole_reads: Protocols, Memory;
     reads_ignore_where_writes_end: Protocols, Memory;
     a_long_write_is_read_in_parts: Protocols, Memory;
+    an_unpacker_gets_whole_elements_across_parts: Protocols;
     a_write_that_was_read_in_part_ends_with_the_reader: Others, Addressed;
     a_read_takes_whole_units:;
     bytes_can_be_taken_as_they_come: Protocols;
@@ -78,6 +79,20 @@ fn a_long_write_is_read_in_parts(setup: &Setup) {
         assert_same(&read, &written, format_args!("the stream from {layout:?} data"));
         pair.succeed(&write);
     }
+}
+
+/// The first read leaves every later part to end inside a word.
+fn an_unpacker_gets_whole_elements_across_parts(setup: &Setup) {
+    let pair @ Pair { near, far, .. } = &Pair::new(setup);
+    let written = pattern(1, 3 + 1_000_000);
+    let write = near.write_stream(near.holding(Layout::Contiguous, &written));
+    pair.succeed(&far.read_stream(far.room(3), 3, 1));
+    for part in written[3..].chunks(100_000) {
+        let read = far.read_stream(far.room_as(Layout::Words, part.len()), part.len(), 1);
+        pair.succeed(&read);
+        assert_same(&read.received(), part, "a read");
+    }
+    pair.succeed(&write);
 }
 
 /// The reader's endpoint goes between two parts, and while one is on its way.

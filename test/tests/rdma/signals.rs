@@ -1,5 +1,7 @@
 //! Puts with signals, which immediates announce.
 
+use std::time::{Duration, Instant};
+
 use ucp::raw::Remote;
 use ucr_test::{Operation, Region, assert_same};
 
@@ -11,6 +13,7 @@ crate::cases! {
     each_queue_pair_brings_an_immediate,
     a_burst_of_signals_is_given_once_each,
     a_signal_waits_for_no_acknowledgement_and_is_not_repeated,
+    a_put_succeeds_if_its_target_leaves_on_the_signal,
     a_signal_is_withheld_while_one_rail_lacks_its_part,
     a_signal_follows_the_puts_before_it,
     a_word_that_takes_the_adapters_atomics_gets_one,
@@ -95,6 +98,21 @@ fn a_signal_waits_for_no_acknowledgement_and_is_not_repeated() {
     target.data.0.write(0, &pattern(2, 20_000));
     [put, target.lab.near.flush()].iter().for_each(|it| target.lab.succeed(it));
     target.expect(2, &pattern(2, 20_000));
+}
+
+/// The near end makes no call, and has no service thread, until the far one has said that it is gone.
+fn a_put_succeeds_if_its_target_leaves_on_the_signal() {
+    let target = Target::new(Lab::new(&[ONE_RAIL, ("UCR_SERVICE_THREAD", "n")]));
+    let (Lab { near, far }, bytes) = (&target.lab, pattern(1, 20_000));
+    let (put, flush) = (target.put(&bytes), near.flush());
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while target.signals() < 2 {
+        assert!(Instant::now() < deadline, "the signal did not come");
+        far.progress();
+    }
+    far.enter().shut_down();
+    [put, flush].iter().for_each(|it| target.lab.succeed(it));
+    assert_same(&target.data.0.part(0, bytes.len()), &bytes, "the data behind the signal");
 }
 
 fn a_signal_is_withheld_while_one_rail_lacks_its_part() {

@@ -127,6 +127,7 @@ impl Engine {
             }
             _ => {
                 link.remote_memory.confirm(parts.word);
+                self.note_signal_given(id, parts.word);
                 let what = if paired { "endpoint" } else { "worker" };
                 self.fail_peer(id, &error!(Closed, "it closed its {what}"));
             }
@@ -262,6 +263,10 @@ impl Engine {
                 State::Draining | State::Finished | State::Group(_) => continue,
                 State::Posted(ticket) => _ = self.posted.cancel(ticket),
                 _ => {}
+            }
+            if request.flags.contains(Flags::DELIVERED) {
+                self.finish(key);
+                continue;
             }
             let peer = &mut self.peers[id.0];
             // What a flush waits for: data that had not left, and one-sided operations.

@@ -121,6 +121,8 @@ bitflags::bitflags! {
         const PART = 1 << 7;
         /// Its time counts in the choice between one copy and two.
         const ON_TRIAL = 1 << 8;
+        /// Its peer had it before leaving, though no acknowledgement has said so.
+        const DELIVERED = 1 << 9;
     }
 }
 

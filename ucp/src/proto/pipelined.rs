@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 use super::select::{Case, Lanes, Line, Protocol};
 use crate::data::Source;
 use crate::engine::peer::Link;
-use crate::engine::request::{Flags, Request, State};
+use crate::engine::request::{Flags, Rare, Request, State, Then};
 use crate::engine::{Engine, PeerId};
 use crate::wire::{Class, Kind, Parts, PullFields, decode_memory, header, malformed};
 
@@ -225,8 +225,10 @@ impl Engine {
         // SAFETY: the piece is readable. The buffer is the request's, which stays open until it has
         // all that it expects or the channel is gone.
         unsafe {
-            // A stream is cut anywhere, and an unpacker takes only whole elements, as frames hold.
-            let may_unpack = self.is_owner && more == 0;
+            // An unpacker takes only whole elements. Frames hold those, but not pieces or a stream's parts.
+            let is_part = |rare: &Rare| matches!(rare.then, Then::Stream { .. });
+            let may_unpack =
+                self.is_owner && more == 0 && !request.rare.as_deref().is_some_and(is_part);
             request.data.write(
                 request.done,
                 piece.take(wanted.saturating_sub(request.done)),

@@ -153,6 +153,22 @@ impl Engine {
         }
     }
 
+    /// The peer is leaving after it has `applied` so many writes. One more than were sent as frames is the
+    /// signal that a put carried, so that put and its signal succeed, acknowledged or not.
+    pub fn note_signal_given(&mut self, peer: PeerId, applied: u64) {
+        let peer = &self.peers[peer.0];
+        let ledger = peer.link.as_ref().map(|link| &link.remote_memory);
+        let Some(ledger) = ledger.filter(|ledger| applied > ledger.written) else { return };
+        let put = ledger.in_hardware.iter().find(|(_, access)| access.signal.is_some());
+        let signal = peer.queue.iter().find_map(|job| match job {
+            Job::Access(id, access) if matches!(access.action, Action::Signal(_)) => Some(id),
+            _ => None,
+        });
+        for &id in put.map(|(id, _)| id).into_iter().chain(signal) {
+            self.requests.get_mut(id).into_iter().for_each(|it| it.flags |= Flags::DELIVERED);
+        }
+    }
+
     /// How the mover at `index` reaches the key's memory, if it does. The first call asks the owner.
     fn exposure(&mut self, peer: PeerId, key: &RemoteKey, index: u8) -> Poll<Option<Arc<Exposed>>> {
         let known = key.exposure(self.peers[peer.0].name);

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Registered;
+use super::watcher::ANYWHERE;
 
 /// A hold's first address, and a number that no other has.
 pub type HoldId = (usize, u64);
@@ -50,10 +51,14 @@ impl Holds {
         self.all.entry(id).and_modify(|hold| hold.registered = Some(registered.clone()));
     }
 
-    /// Stops trusting those whose pinned pages have `changed` after all.
+    /// Stops trusting those whose pages have `changed` after all. If what changed is unknown, the
+    /// application's word stands, and they are pinned afresh at their next use.
     pub fn drop_changed(&mut self, changed: &Range<usize>) {
+        if *changed == ANYWHERE {
+            return self.all.values_mut().for_each(|hold| hold.registered = None);
+        }
         let near = self.near(changed.start, changed.end.saturating_sub(1));
-        let stale = near.filter(|(_, it)| it.pages.end > changed.start && it.registered.is_some());
+        let stale = near.filter(|(_, it)| it.pages.end > changed.start);
         for id in stale.map(|(&id, _)| id).collect::<Vec<_>>() {
             self.remove(id);
         }
@@ -62,5 +67,20 @@ impl Holds {
     /// Unpins one until its next use, if any is pinned.
     pub fn unpin_one(&mut self) -> bool {
         self.all.values_mut().any(|hold| hold.registered.take().is_some())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hold_outlasts_forgotten_changes_but_not_one_to_its_pages() {
+        let (mut holds, pages) = (Holds::default(), 8192..16384);
+        holds.add(pages.clone());
+        for (changed, is_kept) in [(ANYWHERE, true), (4096..8192, true), (12288..20480, false)] {
+            holds.drop_changed(&changed);
+            assert_eq!(holds.covering(&pages).is_some(), is_kept, "after {changed:?}");
+        }
     }
 }

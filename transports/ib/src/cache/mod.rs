@@ -211,7 +211,13 @@ impl Cache {
     /// # Safety
     /// The same pages stay there until [`Cache::let_go`].
     pub unsafe fn hold(&self, span: Span) -> HoldId {
-        lock(&self.table).holds.add(pages_of(span))
+        let (pages, mut table) = (pages_of(span), lock(&self.table));
+        if let Ok(watcher) = &self.watcher {
+            table.drop_changed(watcher);
+            // Programs do free memory that is still registered, so it is watched where it can be.
+            _ = watcher.watch(&pages);
+        }
+        table.holds.add(pages)
     }
 
     pub fn let_go(&self, id: HoldId) {
@@ -230,8 +236,6 @@ impl Cache {
             self.counters.cache_hits.add(1);
             return hold.registered.clone();
         }
-        // Programs do free memory that is still registered, so it is watched too where it can be.
-        self.watcher.iter().for_each(|watcher| _ = watcher.watch(&hold.pages));
         let whole = Buffer { span: span_of(&hold.pages), kind: MemoryKind::Host };
         // SAFETY: no remote access is given.
         let registered = unsafe { self.register_evicting(whole, access, || table.evict()) }

@@ -36,6 +36,8 @@ const FILE_OR_SHARED: u64 = 1 << 61;
 
 /// How many changes are remembered.
 const RING: usize = 256;
+/// The change that stands for forgotten ones.
+pub const ANYWHERE: Range<usize> = 0..usize::MAX;
 
 pub struct Watcher {
     descriptor: OwnedFd,
@@ -132,7 +134,7 @@ impl Watcher {
         let (count, ring) = &*lock(&self.changes);
         if count - *seen > RING {
             *seen = *count;
-            return Some(0..usize::MAX);
+            return Some(ANYWHERE);
         }
         let (start, end) = ring[*seen % RING];
         (*seen < *count).then(|| {
