@@ -24,6 +24,8 @@ const RETRIES: u8 = 6;
 /// A receiver that is out of buffers is asked again every 0.64 ms, for ever.
 const NOT_READY_DELAY: u8 = 12;
 const NOT_READY_RETRIES: u8 = 7;
+/// The vendor that Soft-RoCE states.
+const SOFT_ROCE: u32 = 0xff_ffff;
 
 /// Where a queue pair's receives come from.
 #[derive(Clone, Copy)]
@@ -171,15 +173,23 @@ impl QueuePair {
     }
 
     /// Stops it for good. What has arrived can still be polled.
+    ///
+    /// An adapter may discard completions at a reset, so it is put in the error state. Soft-RoCE keeps
+    /// them, and must not be: if that meets the end of a message, its kernel driver handles the packet
+    /// again, and crashes if the message had several (seen in Linux 6.12).
     pub fn stop(&self) {
+        let state = match self.port.device.limits.vendor_id {
+            SOFT_ROCE => ibv_qp_state::IBV_QPS_RESET,
+            _ => ibv_qp_state::IBV_QPS_ERR,
+        };
         // Only an adapter that has stopped altogether refuses.
-        let _ = self.enter(ibv_qp_state::IBV_QPS_ERR, zeroed!(ibv_qp_attr), ibv_qp_attr_mask(0));
+        let _ = self.enter(state, zeroed!(ibv_qp_attr), ibv_qp_attr_mask(0));
     }
 
     /// Takes the last completions of a pair that has stopped. After that it takes no receive buffer.
     ///
-    /// An adapter may discard completions at the reset. Soft-RoCE instead goes on making them until then:
-    /// stopped in the middle of a packet, it delivers that packet into every buffer of a shared queue.
+    /// Soft-RoCE that fails in the middle of a packet delivers it into every buffer of a shared queue,
+    /// until it is reset.
     pub fn drain(&mut self) -> Vec<Completion> {
         let mut completions = Vec::new();
         while self.poll(&mut completions) {}
