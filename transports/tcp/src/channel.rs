@@ -28,6 +28,8 @@ pub struct TcpChannel {
     in_burst: bool,
     /// The number of the last frame that was held.
     held: u64,
+    /// A frame that waits to share the next one's write.
+    deferred: Option<Header>,
     input: Input,
     /// Whether the last read emptied the socket, so that another at once would be in vain.
     drained: bool,
@@ -49,6 +51,7 @@ impl TcpChannel {
             output: Output::default(),
             in_burst: false,
             held: 0,
+            deferred: None,
             input: Input::new(),
             drained: false,
             lent: false,
@@ -58,6 +61,19 @@ impl TcpChannel {
             ended: false,
             closing: false,
         }
+    }
+
+    /// Returns whether the output takes a frame, and if so puts the deferred one ahead of it.
+    #[inline]
+    fn make_ready(&mut self) -> bool {
+        if self.output.is_stalled() {
+            return false;
+        }
+        if let Some(header) = self.deferred.take() {
+            // SAFETY: the output is not stalled, and there is no payload.
+            unsafe { self.output.gather(header, &[], Span::EMPTY) };
+        }
+        true
     }
 
     /// Decides the fate of the frame just gathered.
@@ -148,7 +164,7 @@ fn describe(cause: io::Error) -> Error {
 
 impl Channel for TcpChannel {
     unsafe fn send(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
-        if self.output.is_stalled() {
+        if !self.make_ready() {
             return Sent::Full;
         }
         // SAFETY: the output is not stalled, and the frame has not left before it is written.
@@ -157,13 +173,21 @@ impl Channel for TcpChannel {
     }
 
     fn reserve(&mut self, len: usize) -> Option<Span> {
-        self.output.reserve(len)
+        self.make_ready().then(|| self.output.reserve(len))
     }
 
     unsafe fn commit(&mut self, header: Header, len: usize) -> Sent {
         // SAFETY: passed on to the caller.
         unsafe { self.output.commit(header, len) };
         self.dispatch()
+    }
+
+    /// A write of its own would double a reply's time. Only one frame waits, so that a peer that gets no
+    /// replies still hears often enough.
+    fn defer(&mut self, header: Header) -> bool {
+        let is_free = self.deferred.is_none();
+        self.deferred.get_or_insert(header);
+        is_free
     }
 
     fn flush(&mut self) -> u64 {

@@ -78,12 +78,11 @@ impl Output {
         self.gathered += (HEAD + len) as u64;
     }
 
-    /// Room for the next frame's payload, unless the output is stalled.
-    pub fn reserve(&mut self, len: usize) -> Option<Span> {
-        (!self.is_stalled()).then(|| {
-            self.copied.reserve(HEAD + len);
-            Span::new(self.copied.spare_capacity_mut().as_mut_ptr(), HEAD + len).skip(HEAD)
-        })
+    /// Room for the next frame's payload. The output must not be stalled.
+    pub fn reserve(&mut self, len: usize) -> Span {
+        assert!(!self.is_stalled(), "growing would move bytes that are being written");
+        self.copied.reserve(HEAD + len);
+        Span::new(self.copied.spare_capacity_mut().as_mut_ptr(), HEAD + len).skip(HEAD)
     }
 
     /// Adds the frame that was written in place.
