@@ -210,6 +210,17 @@ KERNEL(endpoints) {
     SUCCEEDS(communicator.get(block, window, 68, next, 4));
     CHECK(words[16] == 100u + (rank + ranks - 1) % ranks && words[17] == 100u + rank);
     meet(arguments, communicator);
+    // A channel's flush covers the adds to its peer, whichever way they go.
+    const ucr::Channel ahead = communicator.channel((rank + 1) % ranks);
+    const ucr::Channel behind = communicator.channel((rank + ranks - 1) % ranks);
+    for (unsigned round = 1; round <= 8; round++) {
+        if (threadIdx.x == 0) SUCCEEDS(communicator.add({next.offset + 8, next.id}, 1u));
+        SUCCEEDS(ahead.flush(block));
+        SUCCEEDS(ahead.signal(block));
+        SUCCEEDS(behind.wait(block));
+        CHECK(*(volatile unsigned *)&words[18] >= round);
+    }
+    meet(arguments, communicator);
 }
 
 KERNEL(no_endpoints) {

@@ -473,9 +473,12 @@ struct Channel {
         return communicator.join(team, team.rank() == 0 ? receive(detail::WAIT) : UCR_OK);
     }
 
-    /* Waits until the earlier puts and signals have arrived, and their sources are free. */
+    /* Waits until the earlier operations to the peer have arrived, and their sources are free. */
     template <class Team> UCR_INLINE ucr_result_t flush(Team team) const {
-        return own ? communicator.flush(team, peer, !theirs) : refuse(detail::FLUSH);
+        bool adds_by_proxy =
+            (communicator.flags & (detail::ENDPOINTS | detail::DIRECT_ADDS)) == detail::ENDPOINTS;
+        return own ? communicator.flush(team, peer, !theirs || adds_by_proxy)
+                   : refuse(detail::FLUSH);
     }
 
   private:

@@ -7,10 +7,10 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use ucp::{Endpoint, Tags};
-use ucs::{Error, ErrorKind, Result, error};
+use ucp::{Endpoint, Message, Tags};
+use ucs::{Error, ErrorKind, Result, error, lock};
 
-use crate::lock;
+use crate::executor::spin;
 
 /// The tag of a rank's notice that it has stopped waiting. Steps are numbered from 1.
 const GAVE_UP: u64 = 0;
@@ -81,6 +81,15 @@ pub fn patience(timeout: Duration) -> Duration {
     timeout.saturating_mul(2).saturating_add(timeout / 8)
 }
 
+/// The data of a `message`, unless its sender stands still in the middle for `timeout`.
+pub fn take(message: Message, from: &Endpoint, timeout: Duration) -> Result<Vec<u8>> {
+    let mut request = message.into_vec();
+    match spin(from.worker(), timeout, || request.is_done()) {
+        true => Ok(request.wait()?),
+        false => Err(error!(TimedOut, "its message stopped part of the way")),
+    }
+}
+
 /// One rank's side of a group's steps.
 pub struct Steps {
     pub rank: usize,
@@ -129,7 +138,7 @@ impl Steps {
 
     fn receive(&self, rank: usize, tags: Tags, timeout: Duration) -> Result<(u64, Vec<u8>)> {
         let message = self.peers[rank].claim(tags).wait_for(timeout)?;
-        Ok((message.envelope().tag, message.into_vec().wait()?))
+        Ok((message.envelope().tag, take(message, &self.peers[rank], self.timeout)?))
     }
 
     fn lead(&self, step: u64, what: &str, own: Vec<u8>) -> Result<Vec<u8>> {

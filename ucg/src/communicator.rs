@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use ucp::{Address, RemoteKey};
 use ucr_cuda::Gpu;
-use ucs::{Error, ErrorKind, MemoryKind, Result, error};
+use ucs::{Error, ErrorKind, MemoryKind, Result, error, lock};
 use zerocopy::FromZeros;
 
 use crate::collective::{pack, unpack_exactly};
@@ -17,7 +17,7 @@ use crate::executor::{Executor, counter_offset, name};
 use crate::layout::*;
 use crate::proxy::{Proxy, Queue};
 use crate::reach::Reach;
-use crate::{EndpointMode, Group, Window, lock};
+use crate::{EndpointMode, Group, Window};
 
 /// What a communicator must have: `ucr_requirements_t`. Start from the default, and give every rank the same.
 #[derive(Clone, Copy, Debug, FromZeros)]

@@ -4,31 +4,28 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use ucp::{Context, Memory, RemoteKey, Rights};
-use ucr_cuda::{Gpu, GpuMemory};
-use ucs::{MemoryKind, Result, error};
+use ucr_cuda::Gpu;
+use ucs::{MemoryKind, Result, error, lock};
 
 use crate::layout::{WINDOW_BITS, WINDOWS, slot_of};
-use crate::lock;
 use crate::proxy::Queue;
 use crate::reach::Reach;
 
 /// What this rank has of one window.
 pub struct Entry {
-    // Declared first, as it must end before the memory is freed.
     pub memory: Memory,
     /// The symmetric offset of its first byte.
     pub origin: u64,
     pub keys: Vec<RemoteKey>,
     /// Each rank's memory as this process sees it, or 0.
     pub addresses: Vec<u64>,
-    /// What keeps those addresses valid, beside the keys.
+    /// What keeps the peers' addresses valid, beside the keys.
     pub _backing: Vec<Box<dyn Send + Sync>>,
 }
 
 /// A row for each slot: a window's origin, its size, and each rank's address.
 pub struct DeviceTable {
     rows: Memory,
-    _backing: GpuMemory,
     row_len: usize,
     pub gpu: Gpu,
 }
@@ -65,15 +62,11 @@ impl Directory {
         if self.on_device.get().is_none() {
             let row_len = (2 + ranks) * size_of::<u64>();
             let backing = gpu.allocate(WINDOWS * row_len)?;
-            // SAFETY: the memory outlives its registration, and the host cannot refer to it.
-            let rows =
-                unsafe { context.adopt(context.register_span(backing.span(), Rights::empty())?) };
-            let _ = self.on_device.set(DeviceTable {
-                rows,
-                _backing: backing,
-                row_len,
-                gpu: gpu.clone(),
-            });
+            // SAFETY: the registration keeps the memory, and the host cannot refer to it.
+            let rows = unsafe {
+                context.adopt(context.register_span(backing.span(), Rights::empty())?, backing)
+            };
+            let _ = self.on_device.set(DeviceTable { rows, row_len, gpu: gpu.clone() });
         }
         match self.on_device.get().is_some_and(|table| table.gpu.uuid() == gpu.uuid()) {
             true => Ok(()),

@@ -8,7 +8,7 @@ use ucs::{Error, Result, error};
 
 use crate::collective::{Steps, decode, encode, pack, unpack, unpack_exactly};
 use crate::directory::Directory;
-use crate::rendezvous;
+use crate::meeting;
 
 /// The bytes that each rank gives to the caller's all-gather.
 const INTRODUCTION: usize = 512;
@@ -49,7 +49,7 @@ impl Group {
 
     /// Joins the group of the processes that torchrun, mpirun or srun started. See [`Group::meet`].
     pub fn from_launcher(context: &Context, address: &str, secret: &[u8]) -> Result<Self> {
-        let (rank, size) = rendezvous::place(|name| std::env::var(name).ok())?;
+        let (rank, size) = meeting::place(|name| std::env::var(name).ok())?;
         Self::meet(context, rank, size, address, secret)
     }
 
@@ -64,7 +64,7 @@ impl Group {
     ) -> Result<Self> {
         check_place(rank, size)?;
         Self::introduce(context, rank, size, |own| {
-            rendezvous::gather(context, rank, size, address, secret, own)
+            meeting::gather(context, rank, size, address, secret, own)
         })
     }
 

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::AtomicU64;
 
-use ucr_cuda::cudarc::driver::DeviceRepr;
+use ucp::cudarc::driver::DeviceRepr;
 use ucs::ErrorKind;
 
 pub const WINDOW_BITS: u32 = 40;

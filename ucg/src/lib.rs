@@ -37,9 +37,9 @@ mod endpoint;
 mod executor;
 mod group;
 mod layout;
+mod meeting;
 mod proxy;
 mod reach;
-mod rendezvous;
 mod window;
 
 pub use channel::Channel;
@@ -52,8 +52,3 @@ pub use window::Window;
 
 /// The text of `ucr_device.h`, to put in front of a kernel's source for NVRTC.
 pub const DEVICE_HEADER: &str = include_str!("../include/ucr_device.h");
-
-/// Locks `mutex`. No state here is left half-changed by a panic, so poison means nothing.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}

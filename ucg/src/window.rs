@@ -6,19 +6,19 @@ use std::sync::Arc;
 use ucp::{Memory, RemoteKey, Rights};
 use ucr_cuda::Gpu;
 use ucs::os::Mapping;
-use ucs::{MemoryKind, Result, Span, error};
+use ucs::{MemoryKind, Result, Span, error, lock};
 use zerocopy::{FromBytes, IntoBytes};
 
+use crate::Group;
 use crate::collective::{garbled, pack, unpack_exactly};
 use crate::directory::Entry;
 use crate::layout::{DeviceWindow, WINDOW_BITS, slot_of};
 use crate::reach::{self, Reach, Site};
-use crate::{Group, lock};
 
 /// This rank's part of a window, and its view of the others'.
 ///
-/// Drop it once this rank's kernels are done with it. Its own puts then still arrive, a peer that has
-/// mapped it keeps the memory alive, and any other peer's later access fails.
+/// Drop it once this rank's kernels are done with it. Its own puts then still arrive. A peer that has
+/// mapped it keeps the memory alive for its own pointers and kernels, and any other later access fails.
 pub struct Window {
     pub(crate) entry: Arc<Entry>,
     pub(crate) group: Group,
@@ -26,9 +26,7 @@ pub struct Window {
 
 /// This rank's memory, before the others know of it.
 struct Own {
-    // Declared first, as it must end before the memory is freed.
     memory: Memory,
-    backing: Box<dyn Send + Sync>,
     gpu: Option<Gpu>,
     site: Site,
 }
@@ -70,16 +68,14 @@ impl Group {
         }
         let gpu = (kind == MemoryKind::Cuda).then(Gpu::current).transpose()?;
         let (context, site) = (self.context(), Site::here(self, gpu.as_ref())?);
-        // SAFETY: the backing outlives the registration, and no reference to its bytes is ever made.
-        let (memory, backing): (_, Box<dyn Send + Sync>) = unsafe {
+        // SAFETY: the registration keeps what owns the memory, and no reference to its bytes is ever made.
+        let memory = unsafe {
             let private = |span| context.register_span(span, Rights::all());
             match &gpu {
-                None if site.is_open() => {
-                    (context.allocate(size, kind, Rights::all())?, Box::new(()))
-                }
+                None if site.is_open() => context.allocate(size, kind, Rights::all())?,
                 None => {
                     let pages = Mapping::private(size)?;
-                    (context.adopt(private(pages.span())?), Box::new(pages))
+                    context.adopt(private(pages.span())?, pages)
                 }
                 Some(gpu) => {
                     self.0.directory.settle_on(gpu, context, self.size())?;
@@ -88,11 +84,11 @@ impl Group {
                         true => context.register_exported(chunk.span(), chunk.export()?),
                         false => private(chunk.span()),
                     };
-                    (context.adopt(registration?), Box::new(chunk))
+                    context.adopt(registration?, chunk)
                 }
             }
         };
-        Ok(Own { memory, backing, gpu, site })
+        Ok(Own { memory, gpu, site })
     }
 
     pub(crate) fn make_window(&self, size: usize, kind: MemoryKind) -> Result<Window> {
@@ -115,7 +111,7 @@ impl Group {
         let found = Reach::new(rank, &sites, &accounts)?;
         let reach = known.get_or_init(|| found);
 
-        let (mut addresses, mut backing) = (vec![0; self.size()], vec![own.backing]);
+        let (mut addresses, mut backing) = (vec![0; self.size()], Vec::new());
         addresses[rank] = own.memory.span().address as u64;
         for (peer, mapped) in mapped.into_iter().enumerate().filter(|&(peer, _)| reach.mapped[peer])
         {

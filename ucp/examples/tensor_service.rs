@@ -1,4 +1,4 @@
-//! An async service that hands a GPU tensor to clients that come and go, some in mid-transfer.
+//! An async service that hands a GPU tensor to clients that come and go, some before they take it.
 //!
 //! Run it with `cargo run -p ucr-ucp --features tokio --example tensor_service`.
 
@@ -22,8 +22,9 @@ fn weights() -> Vec<f32> {
 
 async fn serve(worker: Worker, listener: Listener, tensor: Arc<CudaSlice<f32>>) -> Result<()> {
     loop {
-        let (client, tensor) = (worker.accept(listener.next().await?)?, tensor.clone());
-        // A client that leaves fails its own send, and nothing else.
+        // A client that leaves fails its own accept or send, and nothing else.
+        let Ok(client) = worker.accept(listener.next().await?) else { continue };
+        let tensor = tensor.clone();
         tokio::spawn(async move { client.send(TENSOR, tensor).await.map(drop) });
     }
 }

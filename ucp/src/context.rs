@@ -1,7 +1,6 @@
 //! A context: the settings, transports and registrations that its workers share, and their service
 //! thread.
 
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use ucs::os::{self, host};
@@ -12,6 +11,7 @@ use crate::data::Gate;
 use crate::lanes::{Unusable, open_transports};
 use crate::proto::select::Paths;
 use crate::raw::Core;
+use crate::registry;
 use crate::rma::Regions;
 use crate::service::Service;
 
@@ -41,18 +41,15 @@ pub struct Context {
 /// Loopback, which same-host peers use, and the interfaces that `UCX_NET_DEVICES` selects.
 fn interfaces(settings: &Settings) -> Result<Vec<host::Interface>> {
     let (mut interfaces, mut names) = (host::interfaces()?, settings.net_devices.clone());
-    // A name such as mlx5_0 or mlx5_0:1 is RDMA's. Its connections are set up over any interface.
+    // Connections between adapters are set up over any interface.
     let is_interface = |name: &String| interfaces.iter().any(|it| it.name == *name);
-    let is_rdma = |name: &String| {
-        name.contains(':') || Path::new("/sys/class/infiniband").join(name).exists()
-    };
-    names.listed.retain(|name| is_interface(name) || !is_rdma(name));
+    names.listed.retain(|name| is_interface(name) || !registry::is_adapter(name));
     names.excluded |= names.listed.is_empty() && !settings.net_devices.listed.is_empty();
     let is_missing = |name: &&String| {
         !interfaces.iter().any(|interface| interface.name.eq_ignore_ascii_case(name))
     };
     if let Some(name) = names.listed.iter().find(is_missing).filter(|_| !names.excluded) {
-        log!(Warn, "UCX_NET_DEVICES={names}: no network interface called {name} is up");
+        log!(Warn, "UCX_NET_DEVICES={names}: no network interface or adapter called {name} is up");
     }
     interfaces
         .retain(|interface| interface.address.is_loopback() || names.allows(&[&interface.name]));

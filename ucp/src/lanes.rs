@@ -1,9 +1,9 @@
 //! Which transports a context has, and which of them one connection uses.
 
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
 use ucs::settings::Names;
-use ucs::{Error, Result, Settings, error, log};
+use ucs::{Error, Result, Settings, error, lock, log};
 use uct::{Attributes, Capabilities, Channel, Control, Mover, Peer, Reach, Transport};
 
 use crate::context::Shared;
@@ -77,8 +77,7 @@ pub fn open_transports(
         let causes = unusable.iter().map(|(name, reason)| format!("\n{name}: {reason}"));
         return Err(error!(
             InvalidInput,
-            "UCX_TLS={names} leaves no path to any peer; the transports here are {}{}",
-            known.join(", "),
+            "UCX_TLS={names} leaves no path to any peer; allow shm or tcp, or unset it{}",
             causes.filter(|cause| !cause.contains("UCX_TLS")).collect::<String>()
         ));
     }
@@ -205,7 +204,7 @@ impl Shared {
         channel: Attributes,
         movers: Vec<(Attributes, Option<String>)>,
     ) -> Arc<Paths> {
-        let mut all = self.paths.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut all = lock(&self.paths);
         let names = |movers: &[(Attributes, Option<String>)]| {
             movers.iter().map(|(mover, why)| (mover.name, why.is_some())).collect::<Vec<_>>()
         };

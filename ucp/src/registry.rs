@@ -23,6 +23,9 @@ pub const TRANSPORTS: &[(&str, Open)] = &[
 /// The channel whose [shortcuts](uct::Shortcuts) are compiled into the short paths.
 pub type Quickest = ucr_shm::Rings;
 
+/// Whether a name in `UCX_NET_DEVICES` is that of a transport's own hardware, and no network interface.
+pub use ucr_ib::is_adapter;
+
 /// Names that `UCX_TLS` often holds and that may select nothing here. They are not typing mistakes.
 pub const FOREIGN: &[&str] = &[
     "cuda",

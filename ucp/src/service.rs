@@ -7,12 +7,12 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use ucs::Result;
 use ucs::os::{self, Event, thread};
+use ucs::{Result, lock};
 
 use crate::raw::{Core, Visit};
 
@@ -70,7 +70,7 @@ impl Service {
     fn wards(&self) -> MutexGuard<'_, Vec<Ward>> {
         self.board.wanted.fetch_add(1, SeqCst);
         self.board.event.set();
-        let wards = self.board.wards.lock().unwrap_or_else(PoisonError::into_inner);
+        let wards = lock(&self.board.wards);
         self.board.wanted.fetch_sub(1, SeqCst);
         wards
     }
@@ -143,7 +143,7 @@ impl Board {
                 std::thread::yield_now();
                 continue;
             }
-            let mut wards = self.wards.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut wards = lock(&self.wards);
             let deadlines = wards.iter().filter_map(|ward| match ward.state {
                 State::Watched { at, .. } => Some(at),
                 State::Busy { .. } => Some(Instant::now()),

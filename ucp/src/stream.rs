@@ -122,7 +122,10 @@ impl Engine {
     pub fn read_stream(&mut self, peer: PeerId, id: Key, least: usize, unit: usize) {
         self.bind(id, peer);
         let request = &mut self.requests[id];
-        request.state = State::Reading { least, unit };
+        if request.len >= unit {
+            request.len -= request.len % unit;
+        }
+        request.state = State::Reading { least: least.min(request.len), unit };
         request.flags |= Flags::PASSIVE;
         // Its drain reports a buffer that is no good, which must not swallow any bytes.
         if request.len == 0 || matches!(request.data.ready(), std::task::Poll::Ready(Err(_))) {

@@ -1,5 +1,6 @@
 //! The one error type: a kind for programs, and a message that names the cause for people.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -63,6 +64,12 @@ impl Error {
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Arc::new((kind, message.into())))
+    }
+
+    /// What stands for a panic that was caught at the boundary to C.
+    #[cold]
+    pub fn from_panic(_: Box<dyn Any + Send>) -> Self {
+        Self::new(ErrorKind::Io, "a call failed on a bug in UCR; the message on stderr says where")
     }
 
     /// What went wrong.

@@ -86,22 +86,48 @@ impl Span {
             // A call to memcpy would cost more than the rest of a short send.
             match len {
                 0 => {}
-                4..8 => self.copy_ends::<4>(to, len),
-                8..=16 => self.copy_ends::<8>(to, len),
-                17..=32 => self.copy_ends::<16>(to, len),
+                4..8 => self.take(len).copy_ends::<4>(to.address),
+                8..=16 => self.take(len).copy_ends::<8>(to.address),
+                17..=32 => self.take(len).copy_ends::<16>(to.address),
                 _ => ptr::copy_nonoverlapping(self.address, to.address, len),
             }
         }
         len
     }
 
+    /// Copies up to 128 bytes with no call at all, so that its caller need not save registers.
+    ///
+    /// # Safety
+    /// The span is readable host memory of at most 128 bytes, and `to` has room for it elsewhere.
+    #[inline(always)]
+    pub unsafe fn copy_short(self, to: *mut u8) {
+        // SAFETY: each arm stays within `len` bytes, for which the caller vouches.
+        unsafe {
+            if self.len > 16 {
+                match self.len {
+                    ..=32 => self.copy_ends::<16>(to),
+                    33..=64 => self.copy_ends::<32>(to),
+                    _ => self.copy_ends::<64>(to),
+                }
+            } else if self.len >= 8 {
+                self.copy_ends::<8>(to);
+            } else if self.len >= 4 {
+                self.copy_ends::<4>(to);
+            } else if self.len >= 2 {
+                self.copy_ends::<2>(to);
+            } else if self.len == 1 {
+                self.copy_ends::<1>(to);
+            }
+        }
+    }
+
     /// Copies `N` to `2 * N` bytes as two moves that may overlap.
     #[inline(always)]
-    unsafe fn copy_ends<const N: usize>(self, to: Span, len: usize) {
-        // SAFETY: as for `copy_to`, and `len` is at least `N`.
+    unsafe fn copy_ends<const N: usize>(self, to: *mut u8) {
+        // SAFETY: as for `copy_short`, and there are at least `N` bytes.
         unsafe {
-            ptr::copy_nonoverlapping(self.address, to.address, N);
-            ptr::copy_nonoverlapping(self.address.add(len - N), to.address.add(len - N), N);
+            ptr::copy_nonoverlapping(self.address.add(self.len - N), to.add(self.len - N), N);
+            ptr::copy_nonoverlapping(self.address, to, N);
         }
     }
 

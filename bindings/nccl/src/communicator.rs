@@ -6,11 +6,10 @@ use std::sync::{Arc, Mutex, Weak};
 use rustc_hash::FxHashMap;
 use ucp::Worker;
 use ucp::raw::{ActiveMessage, Entered, PeerId};
-use ucs::{Result, error, log};
+use ucs::{Result, error, lock, log};
 
 use crate::connection::{Connection, End, Name};
 use crate::handle::Handle;
-use crate::lock;
 use crate::notice::{self, Notice};
 use crate::process::Process;
 

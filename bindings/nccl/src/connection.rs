@@ -10,11 +10,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 use smallvec::SmallVec;
 use ucp::raw::{Completion, Data, Entered, Match, Outcome, PeerId, RequestId, Started};
 use ucs::slab::Key;
-use ucs::{Error, ErrorKind, Result, Span, error};
+use ucs::{Error, ErrorKind, Result, Span, error, lock};
 
 use crate::abi::{MAX_GROUP, MAX_LEN, MAX_RECEIVES};
 use crate::communicator::Communicator;
-use crate::lock;
 use crate::notice::{Notice, Room};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -13,10 +13,3 @@ mod logger;
 mod notice;
 mod process;
 mod table;
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// A panic has failed the call that it was in, and the other calls can still close what is open.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

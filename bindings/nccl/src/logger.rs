@@ -8,8 +8,9 @@ use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Dispatch, Event, Level, Metadata, Subscriber};
 
+use ucs::lock;
+
 use crate::abi::{LOG_INFO, LOG_SUBSYSTEMS, LOG_TRACE, LOG_WARN, Logger};
-use crate::lock;
 
 static LOGGER: Mutex<Option<Logger>> = Mutex::new(None);
 

@@ -8,11 +8,10 @@ use rustc_hash::FxHashMap;
 use ucp::raw::{Data, Registration};
 use ucp::{Case, Context, Reach};
 use ucs::slab::{Key, Slab};
-use ucs::{MemoryKind, Result, Span, error};
+use ucs::{MemoryKind, Result, Span, error, lock};
 use uct::Capabilities;
 
 use crate::abi::{MAX_GROUP, MAX_LEN, POINTER_CUDA, POINTER_HOST, Properties};
-use crate::lock;
 
 static CURRENT: Mutex<Weak<Process>> = Mutex::new(Weak::new());
 
@@ -116,9 +115,13 @@ impl Process {
         // SAFETY: passed on to the caller. This can wait for the driver, so no lock is held.
         let registration = unsafe { self.context.register_own(span, kind) }?;
         let range = (span.address as usize, span.len, pointer);
+        // One that is not needed is dropped after the lock.
         let Registry { entries, by_range } = &mut *lock(&self.registry);
-        let new = || entries.insert(Entry { registration, range, holders: 0 });
-        let key = *by_range.entry(range).or_insert_with(new);
+        let key = match by_range.get(&range) {
+            Some(&key) => key,
+            None => entries.insert(Entry { registration, range, holders: 0 }),
+        };
+        by_range.insert(range, key);
         entries[key].holders += 1;
         Ok(key)
     }

@@ -46,14 +46,13 @@ static TABLE: Table = Table {
 
 /// Logs a failure, which is how NCCL's user learns its cause, and lets no panic out.
 fn boundary(call: &str, body: impl FnOnce() -> Result<()>) -> Status {
-    let bug = |_| Err(error!(Unsupported, "a bug in UCR; the message on stderr says where"));
-    match catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(bug) {
-        Ok(()) => Status::Success,
-        Err(error) => {
-            log!(Warn, "{call}: {error}");
-            error.kind().into()
-        }
-    }
+    let (status, error) = match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(())) => return Status::Success,
+        Ok(Err(error)) => (error.kind().into(), error),
+        Err(panic) => (Status::InternalError, ucs::Error::from_panic(panic)),
+    };
+    log!(Warn, "{call}: {error}");
+    status
 }
 
 /// As [`boundary`], for a call that gives NCCL an object. It is NULL for "not yet", and on failure.

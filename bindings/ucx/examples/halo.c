@@ -1,4 +1,5 @@
-/* A plain MPI program: heat along a rod, by Jacobi iteration with a halo exchange.
+/* A plain MPI program: heat along a rod, by Jacobi iteration with a halo exchange. It is for a
+ * few ranks, as the steps grow with the square of their number.
  *
  *   mpicc halo.c -lm -o halo
  *   ucr run mpirun -n 4 ./halo

@@ -123,9 +123,14 @@ impl<R: Receiver> Handle for Callback<R> {
         };
         param.recv_attr |= flag;
         let (data, number) = worker.loans.borrow_mut().lend(loan);
-        let kept = (self.receiver)(&message.header, data, len, &param) == UCS_INPROGRESS;
-        if !kept && worker.loans.borrow().is_open(data, number) {
-            ucp_am_data_release(worker, data);
+        let answer = (self.receiver)(&message.header, data, len, &param);
+        if answer != UCS_INPROGRESS && worker.loans.borrow().is_open(data, number) {
+            let loan = worker.loans.borrow_mut().take(data);
+            match loan {
+                Ok(Loan::Offered(offer)) if answer == UCS_OK => worker.enter().discard(offer),
+                Ok(Loan::Offered(offer)) => worker.enter().reject(offer),
+                _ => {}
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! `ucp_ep_h`: a handle on a peer, with the caller's error handler.
 
 use std::cell::Cell;
+use std::collections::VecDeque;
 use std::ffi::{CString, c_char, c_uint};
 use std::fmt::Write;
 use std::net::SocketAddr;
@@ -20,6 +21,9 @@ use crate::worker::{Owner, Worker, read_address};
 /// Sizes at which a connection takes its path for short messages, and for long ones.
 const SAMPLE_SIZES: [usize; 2] = [0, 1 << 30];
 
+/// How many retired endpoints a worker keeps.
+const RETIRED: usize = 4096;
+
 /// Its worker's list holds it, and so does the wait for its peer's failure.
 pub struct Endpoint {
     owner: Owner,
@@ -28,7 +32,9 @@ pub struct Endpoint {
     name: Option<String>,
     /// The other end of a connection that was made through a listener.
     remote: Option<SocketAddr>,
-    handler: Cell<Option<(ErrorHandler, Pointer)>>,
+    /// Whether the worker made it, for replies.
+    is_own: bool,
+    handler: Cell<Option<ErrorHandler>>,
     watch: Cell<Option<RequestId>>,
 }
 
@@ -38,12 +44,39 @@ pub struct Endpoints {
     by_peer: FxHashMap<PeerId, Vec<Rc<Endpoint>>>,
     /// The texts that queries have given out.
     names: Vec<CString>,
+    /// The worker's own that are over. A handler may have kept one, whose use should fail and not crash.
+    retired: VecDeque<Rc<Endpoint>>,
+    /// At this many peers, the worker's own endpoints to those that have failed are retired.
+    review_at: usize,
 }
 
 impl Endpoints {
     /// The newest endpoint to each peer.
     pub fn iter(&self) -> impl Iterator<Item = &Endpoint> {
         self.by_peer.values().filter_map(|endpoints| endpoints.last()).map(Rc::as_ref)
+    }
+
+    /// Gives up the worker's own endpoint to `peer`, if it has one.
+    fn retire(&mut self, peer: PeerId, entered: &Entered<'_>) {
+        let Some(own) = self.remove(peer, |endpoint| endpoint.is_own) else { return };
+        entered.release(peer, false);
+        self.retired.truncate(RETIRED - 1);
+        self.retired.push_front(own);
+    }
+
+    fn retire_failed(&mut self, entered: &Entered<'_>) {
+        let failed = self.by_peer.keys().copied().filter(|&peer| entered.failure(peer).is_some());
+        Vec::from_iter(failed).into_iter().for_each(|peer| self.retire(peer, entered));
+        self.review_at = 2 * self.by_peer.len();
+    }
+
+    fn remove(&mut self, peer: PeerId, is_it: impl Fn(&Endpoint) -> bool) -> Option<Rc<Endpoint>> {
+        let others = self.by_peer.get_mut(&peer)?;
+        let removed = others.extract_if(.., |other| is_it(other)).next();
+        if others.is_empty() {
+            self.by_peer.remove(&peer);
+        }
+        removed
     }
 
     fn keep_name(&mut self, name: &str) -> *const c_char {
@@ -61,7 +94,7 @@ impl Endpoint {
     pub fn new(worker: &Worker, peer: PeerId, remote: Option<SocketAddr>) -> Self {
         let (owner, user_data) = (Owner::new(worker), Pointer::default());
         let (handler, watch) = Default::default();
-        Self { owner, peer, user_data, name: None, remote, handler, watch }
+        Self { owner, peer, user_data, name: None, remote, is_own: false, handler, watch }
     }
 
     /// Adds it to its worker, whose lock is held.
@@ -75,14 +108,17 @@ impl Endpoint {
 
     /// An endpoint on which to answer `peer`. If the caller has none, the worker makes and owns one.
     pub fn for_reply(worker: &Worker, peer: PeerId) -> Result<Pointer> {
-        let endpoints = worker.endpoints.borrow();
+        let mut endpoints = worker.endpoints.borrow_mut();
         if let Some(endpoint) = endpoints.by_peer.get(&peer).and_then(|endpoints| endpoints.last())
         {
             return Ok(endpoint.handle());
         }
+        if endpoints.by_peer.len() >= endpoints.review_at {
+            endpoints.retire_failed(&worker.enter());
+        }
         drop(endpoints);
         worker.enter().retain(peer)?;
-        Ok(Self::new(worker, peer, None).open().handle())
+        Ok(Self { is_own: true, ..Self::new(worker, peer, None) }.open().handle())
     }
 
     #[inline(always)]
@@ -114,11 +150,11 @@ unsafe fn failed(endpoint: *mut (), outcome: Outcome) {
     // SAFETY: passed on to the caller.
     let endpoint = unsafe { Rc::from_raw(endpoint.cast::<Endpoint>()) };
     endpoint.watch.set(None);
-    if let (Some((handler, arg)), Err(error)) = (endpoint.handler.take(), outcome.result)
+    if let (Some(handler), Err(error)) = (endpoint.handler.take(), outcome.result)
         && !endpoint.worker().is_closing.get()
     {
         // SAFETY: the caller set this handler for this endpoint, which is still open.
-        unsafe { handler(arg, endpoint.handle(), status_of(&error)) };
+        unsafe { handler(endpoint.user_data, endpoint.handle(), status_of(&error)) };
     }
 }
 
@@ -133,10 +169,12 @@ unsafe extern "C" fn ucp_ep_create(
         // SAFETY: the caller passes what the mask names.
         let (peer, remote) = unsafe { reach(worker, &entered, &params) }?;
         let handler = given!(params.err_handler, UCP_EP_PARAM_FIELD_ERR_HANDLER);
+        let user_data = given!(params.user_data, UCP_EP_PARAM_FIELD_USER_DATA);
         let endpoint = Endpoint {
-            user_data: given!(params.user_data, UCP_EP_PARAM_FIELD_USER_DATA).unwrap_or_default(),
+            // UCX's header has the one override the other.
+            user_data: user_data.or(handler.map(|handler| handler.arg)).unwrap_or_default(),
             name: given!(params.name, UCP_EP_PARAM_FIELD_NAME).and_then(Text::get),
-            handler: Cell::new(handler.and_then(|handler| Some((handler.cb?, handler.arg)))),
+            handler: Cell::new(handler.and_then(|handler| handler.cb)),
             ..Endpoint::new(worker, peer, remote)
         };
         let endpoint = endpoint.open();
@@ -180,16 +218,17 @@ unsafe extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Params<
     let Endpoint { owner, peer, .. } = *unsafe { &*endpoint };
     start::<Plain>(owner.get(), params, |entered, call| {
         let mut endpoints = owner.get().endpoints.borrow_mut();
-        let others = endpoints.by_peer.entry(peer).or_default();
-        let closed = others.extract_if(.., |other| Rc::as_ptr(other) == endpoint).next();
-        if others.is_empty() {
-            endpoints.by_peer.remove(&peer);
+        let closed = endpoints.remove(peer, |other| std::ptr::eq(other, endpoint));
+        let closed = closed.ok_or_else(|| error!(InvalidInput, "the endpoint is not open"))?;
+        // The worker's own handle must not keep a connection that the caller breaks.
+        let is_forced = params.has_flag(UCP_EP_CLOSE_FLAG_FORCE);
+        if is_forced && endpoints.by_peer.get(&peer).is_some_and(|others| others.len() == 1) {
+            endpoints.retire(peer, entered);
         }
         drop(endpoints);
-        let closed = closed.ok_or_else(|| error!(InvalidInput, "the endpoint is not open"))?;
         closed.handler.set(None);
         closed.watch.get().into_iter().for_each(|watch| entered.cancel(watch));
-        if !params.has_flag(UCP_EP_CLOSE_FLAG_FORCE) {
+        if !is_forced {
             return Ok(entered.close(peer, call.if_pending()));
         }
         entered.release(peer, true);

@@ -10,7 +10,7 @@ use std::ffi::{CStr, c_int};
 use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::atomic::AtomicI8;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use ucp::raw::RequestId;
 use ucs::{Result, error};
@@ -115,9 +115,11 @@ impl Handle {
 
     /// Runs `action` under the lock, unless the operation is over.
     pub fn while_pending(&self, action: impl FnOnce(&ucp::raw::Entered<'_>, RequestId)) {
-        let entered = self.worker().enter();
-        let pending = self.get().status.load(Relaxed) == UCS_INPROGRESS;
-        if let Some(id) = self.get().id.get().filter(|_| pending) {
+        // The caller's own request has no worker if its operation was over at once.
+        let is_pending = || self.get().status.load(Acquire) == UCS_INPROGRESS;
+        if let Some(entered) = is_pending().then(|| self.worker().enter())
+            && let Some(id) = self.get().id.get().filter(|_| is_pending())
+        {
             action(&entered, id);
         }
     }

@@ -3,9 +3,9 @@
 use std::ffi::{CStr, c_char, c_uint};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
-use ucs::{Error, ErrorKind, Result, error, log};
+use ucs::{Error, ErrorKind, Result, error, lock, log};
 
 use crate::abi::*;
 
@@ -33,7 +33,7 @@ pub fn status_of(error: &Error) -> Status {
 pub fn account_for(error: &Error) -> bool {
     const REMEMBERED: usize = 256;
     static KNOWN: Mutex<Vec<Error>> = Mutex::new(Vec::new());
-    let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut known = lock(&KNOWN);
     let new = !known.contains(error);
     if new {
         known.truncate(REMEMBERED - 1);
@@ -106,8 +106,8 @@ pub fn boundary<T: Returned>(body: impl FnOnce() -> Result<T>) -> T {
 }
 
 #[cold]
-fn panicked(_panic: Box<dyn std::any::Any + Send>) -> Status {
-    report(error!(Io, "a call failed on a bug in UCR; the message above says where"))
+fn panicked(panic: Box<dyn std::any::Any + Send>) -> Status {
+    report(Error::from_panic(panic))
 }
 
 /// The value of a field that a call cannot do without.

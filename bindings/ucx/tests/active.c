@@ -108,6 +108,15 @@ CASE(dropped_rendezvous_data_still_completes_the_sender)
     OK(finish(send));
 }
 
+CASE(a_handlers_error_reaches_the_sender_of_a_rendezvous)
+{
+    open_pair();
+    set_handler(&b, 0);
+    got.answer = UCS_ERR_REJECTED;
+    IS(UCS_ERR_REJECTED, finish(send_active(a.ep, LARGE, UCP_AM_SEND_FLAG_RNDV)));
+    CHECK(logged("rejected the message") == 1);
+}
+
 CASE(a_receive_that_is_refused_still_takes_its_descriptor)
 {
     ucp_request_param_t list = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE,
@@ -153,6 +162,43 @@ CASE(a_reply_goes_back_through_the_endpoint_in_the_message)
     OK(finish(send_active(got.param.reply_ep, 0, UCP_AM_SEND_FLAG_REPLY)));
     UNTIL(got.count == 2);
     CHECK(got.length == 0 && got.param.reply_ep == a.ep);
+}
+
+/* Opens `a`, which has `b` make an endpoint for replies. */
+static ucp_ep_h call_b(void)
+{
+    open_side(&a);
+    a.ep = connect_to(&a, address_of(&b), NULL);
+    got.count = 0;
+    OK(finish(send_active(a.ep, 8, UCP_AM_SEND_FLAG_REPLY)));
+    UNTIL(got.count == 1);
+    return got.param.reply_ep;
+}
+
+CASE(an_endpoint_for_replies_does_not_outweigh_a_forced_close)
+{
+    open_side(&b);
+    set_handler(&b, 0);
+    call_b();
+    ucp_ep_h to_a = connect_to(&b, address_of(&a), NULL);
+    void *send = ucp_tag_send_nbx(to_a, pattern(LARGE, 0), LARGE, 2, &plain);
+    OK(finish(ucp_ep_close_nb(to_a, UCP_EP_CLOSE_MODE_FORCE)));
+    IS(UCS_ERR_CANCELED, finish(send));
+    /* `a` may or may not have logged its loss by now. */
+    logged("ERROR");
+}
+
+CASE(endpoints_for_replies_let_go_of_clients_that_have_left)
+{
+    open_side(&b);
+    set_handler(&b, 0);
+    ucp_ep_h first = call_b();
+    for (int client = 0; client < 16; client++) {
+        close_side(&a);
+        call_b();
+    }
+    IS(UCS_ERR_CONNECTION_RESET, finish(send_active(first, 8, 0)));
+    CHECK(logged("the endpoint is closed") == 1);
 }
 
 CASE(a_header_beyond_the_stated_limit_is_refused)

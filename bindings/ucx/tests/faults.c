@@ -127,3 +127,21 @@ CASE(a_forced_close_cancels_what_is_open)
     IS(UCS_ERR_CANCELED, finish(send));
     UNTIL(failure.calls);
 }
+
+CASE(user_data_overrides_the_error_handlers_argument)
+{
+    struct seen argument = {0}, user_data = {0};
+    open_side(&a);
+    open_side(&b);
+    ucp_ep_params_t params = {
+        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER |
+                      UCP_EP_PARAM_FIELD_USER_DATA,
+        .address = address_of(&b),
+        .err_handler = {note_failure, &argument},
+        .user_data = &user_data,
+    };
+    close_side(&b);
+    OK(ucp_ep_create(a.worker, &params, &a.ep));
+    UNTIL(argument.calls + user_data.calls);
+    CHECK(user_data.calls == 1);
+}

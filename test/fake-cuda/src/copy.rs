@@ -4,7 +4,7 @@
 //! is "synchronous". A pageable destination is written before it returns. Otherwise the synchronous
 //! calls wait only when pinned memory or `SYNC_MEMOPS` is involved.
 
-use crate::address_space::Span;
+use crate::address_space::{Kind, Span};
 use crate::context::SYNC_MEMOPS;
 use crate::driver::{Driver, Guard, Handle, driver};
 use crate::engine::{self, DELAY, Work};
@@ -26,6 +26,13 @@ impl Driver {
                 .space
                 .find(address)
                 .is_some_and(|region| region.sync_memops || region.kind.is_host())
+    }
+
+    /// Only a copy that names both contexts reaches a pool on another device without access to it.
+    fn check_pool_access(&self, address: usize, stream: Handle) -> Outcome {
+        let context = self.streams[&self.stream(stream)?].context;
+        let pool = self.space.find(address).filter(|region| matches!(region.kind, Kind::Pool));
+        require(pool.is_none_or(|pool| self.reaches(context, pool)), Error::InvalidValue)
     }
 
     fn resolve_on_device(&self, address: usize, size: usize) -> Outcome<Vec<Span>> {
@@ -244,6 +251,7 @@ export! {
         directed(to, from, size, None, &[to, from])
     }
     fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, size: usize, stream: Handle) {
+        [to, from].into_iter().try_for_each(|end| driver()?.check_pool_access(end, stream))?;
         directed(to, from, size, Some(stream), &[to, from])
     }
     fn cuMemcpyPeerAsync(

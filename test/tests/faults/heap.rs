@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 static LONGEST: AtomicUsize = AtomicUsize::new(usize::MAX);
+static REFUSALS: AtomicUsize = AtomicUsize::new(0);
 
 struct Counting;
 
@@ -15,6 +16,7 @@ static ALLOCATOR: Counting = Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         if layout.size() > LONGEST.load(Relaxed) {
+            REFUSALS.fetch_add(1, Relaxed);
             return std::ptr::null_mut();
         }
         // SAFETY: passed on to the caller.
@@ -33,6 +35,11 @@ unsafe impl GlobalAlloc for Counting {
 /// The bytes that are allocated. Unlike resident memory, it leaves out what the allocator only keeps.
 pub fn live() -> usize {
     LIVE.load(Relaxed)
+}
+
+/// How many blocks have been refused.
+pub fn refusals() -> usize {
+    REFUSALS.load(Relaxed)
 }
 
 /// Runs `body` while no block of more than `longest` bytes can be had.

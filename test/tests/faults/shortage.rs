@@ -123,9 +123,12 @@ fn a_message_that_finds_no_memory_fails_its_receive_and_nothing_else(transport: 
         shortage(peer.receive(1, &mut room).wait());
         shortage(peer.claim(2).wait().unwrap().into_vec().wait());
         // Bytes for an unpacker are kept while the worker's owner is away.
+        let refusals = heap::refusals();
         let unpacked = peer.receive(3, Packed::new(std::io::sink(), LONG)).start();
         process.line.meet();
-        std::thread::sleep(std::time::Duration::from_millis(100));
+        while heap::refusals() == refusals {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
         shortage(unpacked.wait());
         let mut reads = std::iter::repeat_with(|| peer.read(&mut room[..1000]).wait());
         shortage(reads.find(Result::is_err).unwrap());

@@ -1,13 +1,19 @@
 //! Cables that lose packets, and cables that are pulled.
 
+use std::collections::BTreeSet;
+use std::fs::{DirEntry, File};
+use std::io::Write;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use nix::fcntl::OFlag;
 use nix::sys::resource::{UsageWho, getrusage};
 use ucp::raw::Remote;
 use ucr_test::{Operation, assert_same};
 
 use crate::lab::{
     Changes, Lab, ONE_RAIL, WRITES, count, counter, device_counter, holding, pattern, room, run,
+    worker,
 };
 use crate::one_sided::{ADAPTER_ATOMICS, ADD};
 
@@ -18,6 +24,7 @@ crate::cases! {
     a_write_ends_on_the_other_rail,
     a_put_ends_on_the_other_rail,
     a_transfer_ends_over_tcp,
+    a_fatal_event_moves_everything_off_its_adapter,
     a_port_that_is_down_at_one_end_holds_up_neither,
     with_no_path_left_requests_fail_within_ten_seconds,
     an_atomic_whose_fate_is_unknown_fails,
@@ -160,6 +167,43 @@ fn a_put_ends_on_the_other_rail() {
     let (put, bytes, _fault) = pull_in_the_middle(lab, put);
     lab.succeed(&put);
     assert_same(&region.read(), &bytes, "the region");
+}
+
+/// Soft-RoCE has no fatal errors. So its descriptor of events is replaced by a pipe that reports one, and a
+/// cable that loses everything, with an hour's patience, stands for an adapter that completes nothing.
+fn a_fatal_event_moves_everything_off_its_adapter() {
+    const DEVICE_FATAL: u64 = 8;
+    let events = || -> BTreeSet<i32> {
+        let open = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+        let is_events = |it: &DirEntry| {
+            it.path().read_link().is_ok_and(|it| it.to_string_lossy().contains("infinibandevent"))
+        };
+        open.filter(is_events).map(|it| it.file_name().to_str().unwrap().parse().unwrap()).collect()
+    };
+    let changes = [("UCX_TLS", "rc,tcp"), ("UCX_RC_TIMEOUT", "1h"), ONE_RAIL];
+    let (near, before) = (worker(0, &changes), events());
+    let far = worker(1, &changes);
+    // A device opens that descriptor first, and then its completion channel.
+    let descriptor = *events().difference(&before).next().unwrap();
+    let lab = Lab::between(&near, &far);
+    lab.pass(200_000);
+    let _fault = Fault::netem(1, "loss 100%");
+    let messages = [8, 200_000].map(|len| pattern(1, len));
+    let started = messages.each_ref().map(|bytes| lab.start(bytes));
+
+    let (reader, mut writer) =
+        nix::unistd::pipe2(OFlag::O_NONBLOCK).map(|(a, b)| (a, File::from(b))).unwrap();
+    writer.write_all(&[0, DEVICE_FATAL].map(u64::to_ne_bytes).concat()).unwrap();
+    // SAFETY: the device only reads the descriptor, and closes it once. The real one is kept open.
+    let _real = unsafe {
+        let real = BorrowedFd::borrow_raw(descriptor).try_clone_to_owned().unwrap();
+        assert_eq!(nix::libc::dup2(reader.as_raw_fd(), descriptor), descriptor);
+        real
+    };
+    // The transport's thread looks at the events when a port changes.
+    drop(Fault::pull(1));
+    started.iter().zip(&messages).for_each(|(operations, bytes)| lab.finish(operations, bytes));
+    assert!(counter(&lab.far, "failed_paths") > 0);
 }
 
 fn with_no_path_left_requests_fail_within_ten_seconds() {

@@ -28,6 +28,7 @@ enum Command {
   ucr completions fish >~/.config/fish/completions/ucr.fish")]
     Completions {
         /// The shell that the script is for
+        #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
     /// What `ucr perf` starts as its peer
@@ -46,8 +47,12 @@ fn main() -> ExitCode {
         Command::Perf(options) => perf::measure(&options).map(|()| ExitCode::SUCCESS),
         Command::Run(options) => run::job(&options),
         Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Command::command(), "ucr", &mut script);
+            // The generator would offer the hidden commands too.
+            let (all, mut script) = (Command::command(), Vec::new());
+            let shown = all.get_subcommands().filter(|command| !command.is_hide_set());
+            let shown = clap::Command::new("ucr").subcommands(shown);
+            let mut shown = shown.version(env!("CARGO_PKG_VERSION"));
+            clap_complete::generate(shell, &mut shown, "ucr", &mut script);
             print(String::from_utf8_lossy(&script)).map(|()| ExitCode::SUCCESS)
         }
         Command::Peer { processor } => perf::serve_parent(processor),

@@ -48,12 +48,21 @@ const INHERITED: &str = "_UCR_RUN";
   srun -n 64 ucr run ./program")]
 pub struct Options {
     /// A launcher such as mpirun, or one rank under srun, with its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     command: Vec<OsString>,
 }
 
 /// Becomes the user's command.
 pub fn job(options: &Options) -> Result<ExitCode> {
+    let first = options.command[0].to_string_lossy();
+    if first.starts_with('-') || first.split_once('=').is_some_and(|(name, _)| !name.contains('/'))
+    {
+        return Err(error!(
+            InvalidInput,
+            "{first} is no command; variables go before `ucr` and options after a launcher, as in \
+             `UCX_TLS=tcp ucr run mpirun -n 2 PROGRAM`"
+        ));
+    }
     check_settings()?;
     let tool = env::current_exe().os("find the ucr command")?;
     let mut command = Command::new(&options.command[0]);

@@ -51,7 +51,8 @@ fn try_out(context: &Context, attributes: &Attributes) -> Result<()> {
     if parts != Capabilities::MOVER {
         Ok(())
     } else if attributes.memory.contains(&MemoryKind::Host) {
-        crate::perf::try_mover(context, attributes)
+        // What stops every worker is not the mover's fault, and is reported where a worker is made.
+        context.worker().map_or(Ok(()), |_| crate::perf::try_mover(context, attributes))
     } else {
         context.device()?.allocate(attributes.memory[0], 1).map(drop)
     }

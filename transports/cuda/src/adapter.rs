@@ -1,12 +1,12 @@
 //! What a network adapter needs to reach GPU memory itself: GPUDirect RDMA.
 
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 
 use cudarc::driver::sys;
 use ucs::{Result, Span, error};
 
 use crate::context::Context;
-use crate::driver::{call, get};
+use crate::driver::{call, get, own_descriptor};
 use crate::pointer::Place;
 
 /// A dma-buf of `pages`, which may reach beyond both ends of a short allocation.
@@ -21,8 +21,7 @@ pub fn dma_buf(pages: Span) -> Result<OwnedFd> {
     unsafe {
         let result = (&raw mut descriptor).cast();
         call!(cuMemGetHandleForAddressRange(result, address, pages.len, kind, 0))?;
-        libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
-        Ok(OwnedFd::from_raw_fd(descriptor))
+        Ok(own_descriptor(descriptor))
     }
 }
 

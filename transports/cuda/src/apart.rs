@@ -11,10 +11,10 @@ use std::ffi::{c_int, c_uint};
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys;
-use ucs::{Result, Span, error};
+use ucs::{Result, Span, error, lock};
 
 use crate::context::Context;
-use crate::driver::{check, lock};
+use crate::driver::{Status, check, status};
 use crate::pointer::Place;
 use crate::stall::Veto;
 use crate::{queue, staging};
@@ -82,8 +82,8 @@ fn own_context(ordinal: i32) -> Result<Arc<Context>> {
 }
 
 fn create(ordinal: i32) -> Result<Arc<Context>> {
-    type Create = unsafe extern "C" fn(*mut sys::CUcontext, c_uint, c_int) -> sys::CUresult;
-    type SetLimit = unsafe extern "C" fn(sys::CUlimit, usize) -> sys::CUresult;
+    type Create = unsafe extern "C" fn(*mut sys::CUcontext, c_uint, c_int) -> Status;
+    type SetLimit = unsafe extern "C" fn(sys::CUlimit, usize) -> Status;
     let mut handle = std::ptr::null_mut();
     // SAFETY: these are the calls' signatures. Creating a context pushes it, and it is popped again.
     let context = unsafe {
@@ -93,9 +93,9 @@ fn create(ordinal: i32) -> Result<Arc<Context>> {
         check(create(&mut handle, 0, ordinal), "cuCtxCreate")?;
         // Half of a context's memory is stacks for kernels, and this one runs only copies.
         if let Ok(set_limit) = sys::culib().get::<SetLimit>("cuCtxSetLimit") {
-            let _ = set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 16);
+            set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 16);
         }
-        let _ = sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut());
+        let _ = status!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut()));
         Context::own(handle)?
     };
     queue::check(&context)?;

@@ -9,9 +9,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUpointer_attribute::*};
-use ucs::{Result, error};
+use ucs::{ErrorKind, Result, error, lock};
 
-use crate::driver::{Handle, call, get, lock};
+use crate::driver::{Handle, SUCCESS, call, get, status};
 use crate::gate::Reserves;
 use crate::held::Errands;
 use crate::kernel::Kernels;
@@ -220,7 +220,7 @@ impl Context {
                 ucs::log!(Info, "GPU {to} cannot reach GPU {from}: copies pass through the host");
             } else {
                 // The application may have enabled it already.
-                let _ = sys::cuCtxEnablePeerAccess(other.handle.0, 0);
+                let _ = status!(cuCtxEnablePeerAccess(other.handle.0, 0));
             }
         }
         Ok(())
@@ -247,7 +247,11 @@ impl Pulse {
         if !context.is_alive() {
             return Err(error!(Io, "a CUDA context was destroyed or reset during the transfer"));
         }
-        queue::check(context).map_err(|error| error.context("the CUDA context has failed"))
+        match queue::check(context) {
+            // A full GPU has no room for the stream to ask, and its copies go on all the same.
+            Err(error) if error.kind() == ErrorKind::OutOfResources => Ok(()),
+            checked => checked.map_err(|error| error.context("the CUDA context has failed")),
+        }
     }
 }
 
@@ -256,7 +260,7 @@ pub fn current() -> Option<sys::CUcontext> {
     // SAFETY: the calls need no context, and a thread keeps a destroyed one's handle valid.
     unsafe {
         let handle = get!(cuCtxGetCurrent()).ok().filter(|handle| !handle.is_null())?;
-        (sys::cuCtxGetId(handle, &mut 0) == sys::CUresult::CUDA_SUCCESS).then_some(handle)
+        (status!(cuCtxGetId(handle, &mut 0)) == SUCCESS).then_some(handle)
     }
 }
 
@@ -295,7 +299,7 @@ impl Bound {
         // SAFETY: passed on to the caller.
         unsafe {
             call!(cuCtxPushCurrent_v2(handle))?;
-            let _ = sys::cuThreadExchangeStreamCaptureMode(&mut capture_mode);
+            let _ = status!(cuThreadExchangeStreamCaptureMode(&mut capture_mode));
         }
         Ok(Self { capture_mode, thread: PhantomData })
     }
@@ -305,8 +309,8 @@ impl Drop for Bound {
     fn drop(&mut self) {
         // SAFETY: these undo the calls in `to`, on the same thread.
         unsafe {
-            let _ = sys::cuThreadExchangeStreamCaptureMode(&mut self.capture_mode);
-            let _ = sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut());
+            let _ = status!(cuThreadExchangeStreamCaptureMode(&mut self.capture_mode));
+            let _ = status!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut()));
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Loading libcuda, and turning its status codes into errors.
 
-use std::ffi::CStr;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::ffi::{CStr, c_char};
+use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::sync::LazyLock;
 
 use cudarc::driver::sys::{self, CUresult};
 use ucs::{Error, ErrorKind, Result, error};
@@ -9,10 +10,66 @@ use ucs::{Error, ErrorKind, Result, error};
 /// The oldest driver that has every call made through [`call!`].
 const OLDEST: i32 = 12000;
 
-/// Makes a driver call, and names it in the error. It belongs inside an `unsafe` block.
+/// What a driver call returns. cudarc has a closed enum for it, which a newer driver would overrun.
+pub type Status = u32;
+
+pub const SUCCESS: Status = CUresult::CUDA_SUCCESS as Status;
+
+/// The type of one of cudarc's calls.
+pub trait Declared {
+    /// The driver's function behind it.
+    type Entry;
+}
+
+macro_rules! declared {
+    ($(($($argument:ident)*))+) => {$(
+        impl<$($argument),*> Declared for unsafe fn($($argument),*) -> CUresult {
+            type Entry = unsafe extern "C" fn($($argument),*) -> Status;
+        }
+    )+};
+}
+
+declared!((A) (A B) (A B C) (A B C D) (A B C D E) (A B C D E F G H I J K));
+
+/// The address of the driver's function `name`.
+pub fn address_of(name: &str) -> Option<usize> {
+    // SAFETY: the driver is loaded, and the address is not followed here.
+    unsafe { sys::culib().get::<*const ()>(name) }.ok().map(|symbol| symbol.expose_provenance())
+}
+
+/// # Safety
+/// `address` is that of the function which cudarc declares so.
+pub unsafe fn entry<F: Declared>(_declared: F, address: usize) -> F::Entry {
+    // SAFETY: an entry is a function pointer, and the caller vouches for its type.
+    unsafe { std::mem::transmute_copy(&std::ptr::with_exposed_provenance::<()>(address)) }
+}
+
+macro_rules! any_type {
+    ($argument:expr) => {
+        _
+    };
+}
+
+/// Makes a driver call with cudarc's types of arguments, and gives its [`Status`]. It belongs inside an
+/// `unsafe` block.
+macro_rules! status {
+    ($name:ident($($argument:expr),* $(,)?)) => {{
+        use cudarc::driver::sys;
+        use $crate::driver::{Status, address_of, entry};
+        static ADDRESS: std::sync::LazyLock<Option<usize>> =
+            std::sync::LazyLock::new(|| address_of(stringify!($name)));
+        let declared: unsafe fn($($crate::driver::any_type!($argument)),*) -> _ = sys::$name;
+        match *ADDRESS {
+            Some(address) => entry(declared, address)($($argument),*),
+            None => sys::CUresult::CUDA_ERROR_NOT_FOUND as Status,
+        }
+    }};
+}
+
+/// As [`status!`], with an error that names the call.
 macro_rules! call {
     ($name:ident($($argument:expr),* $(,)?)) => {
-        $crate::driver::check(cudarc::driver::sys::$name($($argument),*), stringify!($name))
+        $crate::driver::check($crate::driver::status!($name($($argument),*)), stringify!($name))
     };
 }
 
@@ -24,7 +81,7 @@ macro_rules! get {
     }};
 }
 
-pub(crate) use {call, get};
+pub(crate) use {any_type, call, get, status};
 
 /// Loads the driver without starting it, and returns its CUDA version, such as 12080.
 pub fn load() -> Result<i32> {
@@ -56,30 +113,35 @@ pub fn version_name(version: i32) -> String {
 
 /// The outcome of the call `name`.
 #[inline]
-pub fn check(status: CUresult, name: &str) -> Result<()> {
-    if status == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(failure(status, name)) }
+pub fn check(status: Status, name: &str) -> Result<()> {
+    if status == SUCCESS { Ok(()) } else { Err(failure(status, name)) }
 }
 
 #[cold]
-fn failure(status: CUresult, name: &str) -> Error {
-    let kind = match status {
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-            return error!(OutOfResources, "the GPU is out of memory ({name})");
-        }
-        CUresult::CUDA_ERROR_PEER_ACCESS_UNSUPPORTED => ErrorKind::Unreachable,
-        CUresult::CUDA_ERROR_NOT_SUPPORTED | CUresult::CUDA_ERROR_NO_DEVICE => {
-            ErrorKind::Unsupported
-        }
-        _ => ErrorKind::Io,
+fn failure(status: Status, name: &str) -> Error {
+    use CUresult::*;
+    type Describe = unsafe extern "C" fn(Status, *mut *const c_char) -> Status;
+
+    let is = |known: CUresult| status == known as Status;
+    let kind = if is(CUDA_ERROR_OUT_OF_MEMORY) {
+        return error!(OutOfResources, "the GPU is out of memory ({name})");
+    } else if is(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED) {
+        ErrorKind::Unreachable
+    } else if is(CUDA_ERROR_NOT_SUPPORTED) || is(CUDA_ERROR_NO_DEVICE) {
+        ErrorKind::Unsupported
+    } else {
+        ErrorKind::Io
     };
     let mut text = std::ptr::null();
-    // SAFETY: the driver stores a static string, or null for a code it does not know.
+    // SAFETY: that is the call's signature. It stores a static string, or null for an unknown code.
     let text = unsafe {
-        let _ = sys::cuGetErrorString(status, &mut text);
+        if let Ok(describe) = sys::culib().get::<Describe>("cuGetErrorString") {
+            describe(status, &mut text);
+        }
         if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
     };
     let text = text.to_string_lossy();
-    Error::new(kind, format!("{name} failed: {text} (CUDA error {})", status as u32))
+    Error::new(kind, format!("{name} failed: {text} (CUDA error {status})"))
 }
 
 /// Whether `stream` has no work left.
@@ -88,8 +150,8 @@ fn failure(status: CUresult, name: &str) -> Error {
 /// The stream is live, and is not being captured.
 pub unsafe fn is_idle(stream: sys::CUstream) -> Result<bool> {
     // SAFETY: passed on to the caller.
-    match unsafe { sys::cuStreamQuery(stream) } {
-        CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+    match unsafe { status!(cuStreamQuery(stream)) } {
+        status if status == CUresult::CUDA_ERROR_NOT_READY as Status => Ok(false),
         status => check(status, "cuStreamQuery").map(|()| true),
     }
 }
@@ -99,11 +161,11 @@ pub unsafe fn is_idle(stream: sys::CUstream) -> Result<bool> {
 /// # Safety
 /// The stream is live.
 pub unsafe fn is_capturing(stream: sys::CUstream) -> Result<bool> {
-    let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32;
     let mut capture = none;
     // SAFETY: passed on to the caller.
-    match unsafe { sys::cuStreamIsCapturing(stream, &mut capture) } {
-        CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
+    match unsafe { status!(cuStreamIsCapturing(stream, (&raw mut capture).cast())) } {
+        status if status == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT as Status => Ok(true),
         status => check(status, "cuStreamIsCapturing").map(|()| capture != none),
     }
 }
@@ -120,7 +182,14 @@ unsafe impl<T> Send for Handle<T> {}
 // SAFETY: as for `Send`.
 unsafe impl<T> Sync for Handle<T> {}
 
-/// Locks `mutex`. No state here is left half-changed by a panic, so poison means nothing.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+/// Takes over a descriptor that the driver has made, which it leaves open across `exec`.
+///
+/// # Safety
+/// It is open, and nothing else owns it.
+pub unsafe fn own_descriptor(descriptor: RawFd) -> OwnedFd {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
+        OwnedFd::from_raw_fd(descriptor)
+    }
 }

@@ -7,10 +7,10 @@
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::sys;
-use ucs::Result;
+use ucs::{Result, lock};
 
 use crate::context::{Bound, Context};
-use crate::driver::{Handle, lock};
+use crate::driver::Handle;
 use crate::held::Errands;
 use crate::kernel::Order;
 use crate::queue;

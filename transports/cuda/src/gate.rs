@@ -8,11 +8,11 @@ use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
 use cudarc::driver::sys;
-use ucs::{Result, error};
+use ucs::{Result, error, lock};
 use uct::{Pending, Stream};
 
 use crate::context::{Bound, Context};
-use crate::driver::{call, is_capturing, is_idle, lock};
+use crate::driver::{call, is_capturing, is_idle};
 use crate::escort::Escort;
 use crate::held;
 use crate::kernel::Loaded;

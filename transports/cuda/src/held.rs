@@ -9,10 +9,9 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use ucs::Result;
 use ucs::os::thread::spawn;
+use ucs::{Result, lock};
 
-use crate::driver::lock;
 use crate::word::Word;
 
 /// A call that takes longer than this is taken to be held up.

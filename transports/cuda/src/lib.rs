@@ -18,6 +18,7 @@ mod engines;
 mod escort;
 mod gate;
 mod held;
+mod host;
 mod ipc;
 mod kernel;
 mod memory;
@@ -34,7 +35,6 @@ mod stall;
 mod window;
 mod word;
 
-pub use cudarc;
 pub use device::CudaCopy;
 pub use ipc::CudaIpc;
 pub use stall::Veto;

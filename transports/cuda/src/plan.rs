@@ -54,7 +54,7 @@ pub enum Plan {
     Issue(Arc<Context>, Lane, Move),
     /// The host's end is not pinned, and this context has gates: it is [relayed](crate::relay).
     Relay(Arc<Context>, Lane),
-    /// One end's context has gates, and its kernels do not reach the other end.
+    /// Neither a kernel nor the driver can be asked to reach both ends.
     ThroughHost,
 }
 
@@ -93,10 +93,12 @@ fn between_devices(from: &Place, to: &Place, order: Order) -> Result<Plan> {
         None => (context, from, order.from),
     };
     context.approach(far)?;
+    // The driver finds its own way to another GPU's memory only if a context owns that.
+    let is_reached = || context.reaches(far, start + order.len);
     match context.has_gated() {
-        false => issue(context, Way::Driver),
-        true if context.reaches(far, start + order.len)? => issue(context, Way::Kernel),
-        true => Ok(Plan::ThroughHost),
+        false if far.is_owned() || is_reached()? => issue(context, Way::Driver),
+        true if is_reached()? => issue(context, Way::Kernel),
+        _ => Ok(Plan::ThroughHost),
     }
 }
 

@@ -5,13 +5,14 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
+use cudarc::driver::sys;
 use cudarc::driver::sys::CUpointer_attribute::{self, *};
-use cudarc::driver::sys::{self, CUresult};
 use ucs::{MemoryKind, Result, Span, error};
 
+use crate::driver::{SUCCESS, status};
+use crate::host::{check_readable, is_in_heap};
 use crate::retained;
 
 /// Where memory that the driver knows came from.
@@ -54,9 +55,9 @@ pub fn attributes<const N: usize>(address: u64, mut names: [CUpointer_attribute;
     let mut results = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
     // SAFETY: each result has room for the attributes that this crate reads. The call needs no context.
     let status = unsafe {
-        sys::cuPointerGetAttributes(N as u32, names.as_mut_ptr(), results.as_mut_ptr(), address)
+        status!(cuPointerGetAttributes(N as u32, names.as_mut_ptr(), results.as_mut_ptr(), address))
     };
-    if status == CUresult::CUDA_SUCCESS { values } else { [0; N] }
+    if status == SUCCESS { values } else { [0; N] }
 }
 
 /// The [id](Place::id) of the allocation that holds `address`, or zero.
@@ -134,7 +135,7 @@ impl Place {
     }
 
     /// Fails if `span`, which starts here, runs past the end.
-    pub fn check_covers(self, span: Span) -> Result<()> {
+    fn check_covers(self, span: Span) -> Result<()> {
         let (start, len) = (span.address as u64, span.len as u64);
         let end = self.chunks(start.saturating_add(len)).last().unwrap_or(self).end();
         if len <= end - start {
@@ -155,25 +156,12 @@ pub fn locate(span: Span) -> Result<MemoryKind> {
     static STARTED: AtomicBool = AtomicBool::new(false);
     if !STARTED.load(Relaxed) {
         // SAFETY: the call may precede `cuInit`, and does not start the driver.
-        if unsafe { sys::cuCtxGetCurrent(&mut ptr::null_mut()) } != CUresult::CUDA_SUCCESS {
+        if unsafe { status!(cuCtxGetCurrent(&mut ptr::null_mut())) } != SUCCESS {
             return Ok(MemoryKind::Host);
         }
         STARTED.store(true, Relaxed);
     }
     if is_in_heap(span.address as usize) { Ok(MemoryKind::Host) } else { ask_driver(span) }
-}
-
-/// Whether `address` lies below the program break, where the driver can map nothing.
-fn is_in_heap(address: usize) -> bool {
-    const START_BRK_AFTER_NAME: usize = 44;
-    static START: LazyLock<Option<usize>> = LazyLock::new(|| {
-        let status = std::fs::read_to_string("/proc/self/stat").ok()?;
-        let start = status.rsplit_once(") ")?.1.split(' ').nth(START_BRK_AFTER_NAME)?;
-        start.parse().ok().filter(|start| *start != 0)
-    });
-    // SAFETY: an increment of zero only reads the break.
-    let end = unsafe { libc::sbrk(0) } as isize;
-    START.is_some_and(|start| start <= address && (0..end).contains(&(address as isize)))
 }
 
 fn ask_driver(span: Span) -> Result<MemoryKind> {
@@ -204,21 +192,4 @@ fn ask_driver(span: Span) -> Result<MemoryKind> {
         entry.store(0, Relaxed);
     }
     place.check_covers(span).map(|()| kind)
-}
-
-fn check_readable(address: *mut u8) -> Result<()> {
-    // An invalid `how` fails with EINVAL once the kernel has read the set, and changes nothing. Unlike
-    // `process_vm_readv` this works in every sandbox, and on device files' mappings.
-    // SAFETY: the kernel checks the pointer. The aligned word lies in the page of `address`.
-    let error = unsafe {
-        libc::syscall(libc::SYS_rt_sigprocmask, -1, (address as usize & !7).max(8), 0usize, 8usize);
-        std::io::Error::last_os_error()
-    };
-    match error.raw_os_error() {
-        Some(libc::EFAULT) => Err(error!(
-            InvalidInput,
-            "{address:p} is neither GPU memory nor readable host memory; has it been freed?"
-        )),
-        _ => Ok(()),
-    }
 }

@@ -9,10 +9,10 @@ use std::task::Poll;
 
 use cudarc::driver::sys;
 use smallvec::SmallVec;
-use ucs::{Error, Result};
+use ucs::{Error, Result, lock};
 
 use crate::context::{Bound, Context, Pulse};
-use crate::driver::{Handle, call, get, is_idle, lock};
+use crate::driver::{Handle, call, get, is_idle, status};
 use crate::engines::{self, Engines};
 use crate::kernel::LIST;
 use crate::plan::{Move, Way};
@@ -128,7 +128,7 @@ unsafe fn issue_on_lane<'a>(
     unsafe {
         let copied = queue.enqueue(context, &bound, lane, moves);
         if let Err(error) = call!(cuStreamWriteValue32_v2(stream, counter, number, 0)) {
-            let _ = sys::cuStreamSynchronize(stream);
+            let _ = status!(cuStreamSynchronize(stream));
             return Err(error);
         }
         *marker = Some((lane, number));

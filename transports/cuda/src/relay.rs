@@ -3,12 +3,11 @@
 //! A context that has had gates keeps one pinned buffer for this. Its holder waits for the GPU alone and
 //! never for a peer, so one is enough for any number of transfers.
 
-use ucs::{Result, Span};
+use ucs::{Result, Span, lock};
 use uct::Piece;
 
 use crate::context::Context;
 use crate::copy;
-use crate::driver::lock;
 use crate::queue::Lane;
 use crate::staging::STEP;
 

@@ -7,9 +7,8 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use ucs::{Result, Span};
+use ucs::{Result, Span, lock};
 
-use crate::driver::lock;
 use crate::pointer::Place;
 
 /// Each allocation by its id, with the number of its users.

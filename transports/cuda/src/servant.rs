@@ -15,10 +15,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Instant;
 
-use ucs::Result;
+use ucs::{Result, lock};
 
 use crate::context::{Bound, Context};
-use crate::driver::lock;
 use crate::kernel::{Order, SERVANT_BLOCKS};
 use crate::staging::Pinned;
 use crate::word::Word;

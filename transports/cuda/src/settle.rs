@@ -10,11 +10,11 @@ use std::task::{Poll, Waker};
 
 use cudarc::driver::sys;
 use rustc_hash::FxHashSet;
-use ucs::{Result, Span};
+use ucs::{Result, Span, lock};
 use uct::Pending;
 
 use crate::context::{self, Bound, Context};
-use crate::driver::{LEGACY_STREAM, call, get, is_capturing, is_idle, lock};
+use crate::driver::{LEGACY_STREAM, call, get, is_capturing, is_idle};
 use crate::pointer::{self, Allocator, Place};
 use crate::signal::Signal;
 use crate::stall;

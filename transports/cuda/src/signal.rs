@@ -7,10 +7,9 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError, Weak};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use ucs::Result;
+use ucs::{Result, lock};
 
 use crate::context::Pulse;
-use crate::driver::lock;
 use crate::word::Word;
 
 /// The watcher sleeps for this part of the time since something last happened, within these bounds.

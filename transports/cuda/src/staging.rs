@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 use ucs::os::Mapping;
-use ucs::{Result, Span};
+use ucs::{Result, Span, lock};
 
 use crate::context::{Bound, Context};
-use crate::driver::{call, get, lock};
+use crate::driver::{call, get, status};
 use crate::pointer::id_at;
 use crate::stall;
 
@@ -63,7 +63,7 @@ impl Pinned {
     pub fn release(self, context: Arc<Context>) {
         stall::release(context, move || {
             // SAFETY: it is registered in the current context, and no copy or kernel uses it.
-            let _ = unsafe { sys::cuMemHostUnregister(self.span().address.cast()) };
+            let _ = unsafe { status!(cuMemHostUnregister(self.span().address.cast())) };
         });
     }
 

@@ -7,8 +7,10 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use ucs::lock;
+
 use crate::context::{Bound, Context};
-use crate::driver::{LEGACY_STREAM, is_capturing, is_idle, lock};
+use crate::driver::{LEGACY_STREAM, is_capturing, is_idle};
 
 const RETRY: Duration = Duration::from_millis(5);
 

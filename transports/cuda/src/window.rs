@@ -9,7 +9,7 @@ use cudarc::driver::sys;
 use ucs::{Result, Span, error};
 
 use crate::context::{self, Bound, Context, Uuid};
-use crate::driver::{self, call, get};
+use crate::driver::{self, call, get, status};
 use crate::ipc::export;
 use crate::memory::{self, Chunk, DESCRIPTOR, PAGE};
 use crate::pointer::Place;
@@ -88,7 +88,7 @@ impl Gpu {
             let stream = get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
             let zeroed = call!(cuMemsetD8Async(chunk.address, 0, len.max(1), stream))
                 .and_then(|()| call!(cuStreamSynchronize(stream)));
-            let _ = sys::cuStreamDestroy_v2(stream);
+            let _ = status!(cuStreamDestroy_v2(stream));
             zeroed.map(|()| GpuMemory { chunk, len })
         }
     }

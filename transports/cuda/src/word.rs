@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use cudarc::driver::sys;
-use ucs::Result;
+use ucs::{Result, lock};
 
 use crate::context::{Bound, Context};
-use crate::driver::{call, lock};
+use crate::driver::call;
 use crate::staging::Pinned;
 
 /// The words of one context.

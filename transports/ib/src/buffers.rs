@@ -3,13 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use ucs::os::Mapping;
-use ucs::{Result, Span};
+use ucs::{Result, Span, lock};
 
-use crate::fabric::lock;
 use crate::verbs::{Access, Device, QueuePair, Region, SharedQueue};
 
 /// The size of a buffer: a whole frame, and a cache line for its head.
-pub const BUFFER: usize = uct::WHOLE_FRAME + 64;
+const BUFFER: usize = uct::WHOLE_FRAME + 64;
 
 /// How many send buffers are registered at a time.
 const GROWTH: usize = 32;

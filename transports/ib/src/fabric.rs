@@ -3,9 +3,10 @@
 
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
-use ucs::{ErrorKind, Result, Settings, error, log};
+use ucs::os::Event;
+use ucs::{ErrorKind, Result, Settings, error, lock, log};
 
 use crate::buffers::{Block, Pool, Receives};
 use crate::cache::Cache;
@@ -18,12 +19,7 @@ pub const MAX_RAILS: usize = 8;
 pub const MAX_PAIRS: usize = 16;
 
 /// The fewest receive buffers that a queue has, and what a queue pair has when none are shared.
-pub const FEWEST_RECEIVES: usize = 32;
-
-/// A panic under one of this crate's locks leaves nothing half changed.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+const FEWEST_RECEIVES: usize = 32;
 
 pub struct Rail {
     pub port: Arc<Port>,
@@ -43,6 +39,8 @@ pub struct Fabric {
     pub counters: Arc<Counters>,
     /// A line about each port that was found.
     pub description: Vec<String>,
+    /// Has an edge when an adapter fails, for the channels that sleep.
+    pub adapter_failed: Event,
 }
 
 impl Rail {
@@ -104,9 +102,6 @@ fn why_gpus_are_staged(settings: &Settings, devices: &[Arc<Device>]) -> Option<&
 
 impl Fabric {
     pub fn open(settings: &Settings, gpu: Option<Arc<dyn uct::Device>>) -> Result<Self> {
-        if settings.ib_service_level.is_some_and(|level| level > 15) {
-            return Err(error!(InvalidInput, "UCX_IB_SL is at most 15"));
-        }
         let (counters, names) = (Arc::<Counters>::default(), &settings.net_devices);
         let (mut ports, closed) = discover(settings, &counters)?;
         let is_called = |port: &Port, name: &str| {
@@ -130,6 +125,13 @@ impl Fabric {
                 Some(format!("UCX_NET_DEVICES={names} leaves it out"))
             } else if port.fault.is_some() {
                 port.fault.clone()
+            } else if place(&port).is_none()
+                && rails.first().is_some_and(|first| first.port.is_ethernet() != port.is_ethernet())
+            {
+                Some(
+                    "beside InfiniBand, an Ethernet port is used only if UCX_NET_DEVICES names it"
+                        .into(),
+                )
             } else if rails.len() == most {
                 Some(format!("UCX_MAX_RNDV_RAILS={most} is reached"))
             } else {
@@ -156,13 +158,15 @@ impl Fabric {
         let devices: Vec<_> = rails.iter().map(|rail| rail.port.device.clone()).collect();
         let gpu = gpu.filter(|_| {
             let staged = why_gpus_are_staged(settings, &devices);
-            description.push(staged.map_or("GPU memory is registered directly".into(), |reason| {
-                format!("GPU memory is staged through the host: {reason}")
-            }));
+            description.push(staged.map_or(
+                "GPU memory is registered directly, where its driver allows".into(),
+                |reason| format!("GPU memory is staged through the host: {reason}"),
+            ));
             staged.is_none()
         });
         let cache = Cache::new(devices, gpu, settings.ib_cache.0, counters.clone());
-        Ok(Self { rails, cache, settings: settings.clone(), counters, description })
+        let (settings, adapter_failed) = (settings.clone(), Event::new()?);
+        Ok(Self { rails, cache, settings, counters, description, adapter_failed })
     }
 
     /// Takes in the adapters' asynchronous events.
@@ -172,7 +176,11 @@ impl Fabric {
                 let (number, up) = match event {
                     PortEvent::Up(number) => (Some(number), true),
                     PortEvent::Down(number) => (Some(number), false),
-                    PortEvent::Fatal => (None, false),
+                    PortEvent::Fatal => {
+                        device.fail();
+                        self.adapter_failed.set();
+                        (None, false)
+                    }
                     PortEvent::Other(what) => {
                         log!(Debug, "{}: {what}", device.name);
                         continue;

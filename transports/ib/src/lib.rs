@@ -21,6 +21,7 @@ mod transport;
 #[cfg(feature = "verbs")]
 mod verbs;
 
+use std::path::Path;
 use std::sync::{Arc, Once};
 
 use ucs::{ErrorKind, Result, Settings, error, log};
@@ -34,6 +35,15 @@ const NAMES: [&str; 4] = ["rc_verbs", "rc", "rc_v", "ib"];
 const RELATIVES: [&str; 10] =
     ["rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "ud", "ud_v", "ud_verbs", "ud_x", "ud_mlx5"];
 
+const DEVICES: &str = "/sys/class/infiniband";
+
+/// Whether `name`, such as `mlx5_0` or `mlx5_0:1`, belongs to one of this host's RDMA devices.
+pub fn is_adapter(name: &str) -> bool {
+    let device = name.split(':').next().unwrap_or_default();
+    let mut devices = Path::new(DEVICES).read_dir().into_iter().flatten().flatten();
+    devices.any(|it| it.file_name().eq_ignore_ascii_case(device))
+}
+
 /// Opens the ports that `settings` select, or says why none can be used. `gpu` is asked for the
 /// device whose memory the adapters may be able to reach.
 #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
@@ -46,7 +56,7 @@ pub fn open(
     if !names.allows(&NAMES) && !by_relative {
         return Err(error!(Unsupported, "UCX_TLS={names} leaves it out"));
     }
-    if !std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut it| it.next().is_some()) {
+    if !Path::new(DEVICES).read_dir().is_ok_and(|mut it| it.next().is_some()) {
         return Err(error!(Unsupported, "this host has no RDMA device"));
     }
     #[cfg(feature = "verbs")]

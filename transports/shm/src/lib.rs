@@ -4,7 +4,6 @@
 //! receiver read a message straight out of the sender's process.
 
 mod channel;
-mod copy;
 mod cross_memory;
 mod doorbell;
 mod ring;

@@ -18,7 +18,7 @@ crate::cases! {
 const SIZES: [usize; 6] = [4, 64, 1 << 10, 16 << 10, 256 << 10, 4 << 20];
 
 fn is_full() -> bool {
-    std::env::var_os("UCR_TEST_FULL").is_some()
+    std::env::var("UCR_TEST_FULL").is_ok_and(|value| value == "1")
 }
 
 /// One buffer goes to and fro with a new pattern each time, whole or in two puts and a signal. Each size

@@ -13,7 +13,8 @@ use crate::ranks::*;
 crate::cases! {
     once: threads_gather_in_order, nobody_leaves_a_barrier_early, calls_that_differ_fail_everywhere,
         a_timeout_names_the_missing_ranks, a_late_rank_0_fails_too, a_rank_that_left_is_named,
-        ranks_meet_in_any_order, a_stranger_is_kept_out, a_rendezvous_names_the_missing,
+        ranks_meet_in_any_order, a_stranger_is_kept_out,
+        a_stranger_at_the_address_neither_fills_nor_holds_a_rank, a_rendezvous_names_the_missing,
         a_rendezvous_refuses_muddled_ranks, a_rank_without_a_context_tells_the_others,
         impossible_groups_are_refused;
     each: ;
@@ -138,6 +139,22 @@ fn a_stranger_is_kept_out() {
         }
         gathers(&meet(&[], (rank, 2), &address).unwrap());
     });
+}
+
+fn a_stranger_at_the_address_neither_fills_nor_holds_a_rank() {
+    for (len, kind, text) in
+        [(64 << 20, Rejected, "another secret"), (1 << 20, TimedOut, "stopped")]
+    {
+        let (address, stranger) = (free_address(), context(TCP).worker().unwrap());
+        let listener = stranger.listen(&address[..]).unwrap();
+        std::thread::scope(|scope| {
+            let rank = scope.spawn(|| fails(meet(HASTY, (1, 2), &address), kind, text));
+            let guest = stranger.accept(listener.next().wait().unwrap()).unwrap();
+            // Only the worker's owner may pack, and it makes no further call.
+            let _unpacked = guest.send(0, ucp::Packed::new(std::io::repeat(0), len)).start();
+            rank.join().unwrap();
+        });
+    }
 }
 
 fn a_rendezvous_names_the_missing() {

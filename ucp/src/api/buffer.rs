@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use ucr_cuda::cudarc::driver::CudaSlice;
+use cudarc::driver::CudaSlice;
 use ucs::{MemoryKind, Result, Span};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::Poll;
 
-use ucr_cuda::cudarc::driver::sys::{self, CUresult};
-use ucr_cuda::cudarc::driver::{
+use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::{
     CudaEvent, CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DriverError, SyncOnDrop, result,
 };
+use maybe_dangling::MaybeDangling;
 use ucs::{Error, Result, Span, error};
 use uct::{Pending, Stream};
 use zerocopy::FromBytes;
@@ -203,7 +204,7 @@ impl<'a> StreamGroup<'a> {
         let start = |(worker, action, span)| {
             let data = Data::contiguous(span).behind(gate.clone());
             // SAFETY: every later use of the slice, and its release, waits at the gate.
-            unsafe { Request::start(worker, action, data, (), false, None) }
+            unsafe { Request::start(worker, action, data, MaybeDangling::new(()), false, None) }
         };
         Ok(transfers.into_iter().map(start).collect())
     }

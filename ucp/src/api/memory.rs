@@ -7,6 +7,7 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{Ordering, fence};
 
+use maybe_dangling::MaybeDangling;
 use ucs::{MemoryKind, Result, Span, error};
 use uct::Piece;
 
@@ -23,7 +24,7 @@ use crate::raw::{Registration, RemoteKey, Rights};
 pub struct Memory<B = ()> {
     registration: ManuallyDrop<Registration>,
     /// `None` once the registration has been dropped.
-    buffer: Option<B>,
+    buffer: Option<MaybeDangling<B>>,
     context: Context,
     is_writable: bool,
 }
@@ -33,7 +34,7 @@ impl Context {
     /// on this host map it, and reach it by load and store.
     pub fn allocate(&self, len: usize, kind: MemoryKind, rights: Rights) -> Result<Memory> {
         let registration = self.allocate_span(len, kind, None, rights)?;
-        Ok(Memory::new(self, registration, (), true))
+        Ok(Memory::new(self, registration, MaybeDangling::new(()), true))
     }
 
     /// Registers a contiguous buffer, after waiting for any GPU work that is queued on it.
@@ -53,36 +54,47 @@ impl Context {
         self.register_as(buffer, B::data, Rights::READ, false)
     }
 
-    /// Gives one of this context's [raw](crate::raw) registrations the safe interface.
+    /// Gives one of this context's [raw](crate::raw) registrations the safe interface. `owner` is dropped
+    /// once the registration has ended.
     ///
     /// # Safety
-    /// Its memory is writable, and nobody makes a reference to its bytes.
-    pub unsafe fn adopt(&self, registration: Registration) -> Memory {
-        Memory::new(self, registration, (), true)
+    /// Its memory is writable while `owner` lives, and nobody makes a reference to its bytes.
+    pub unsafe fn adopt(
+        &self,
+        registration: Registration,
+        owner: impl Send + Sync + 'static,
+    ) -> Memory {
+        registration.keep(Box::new(owner));
+        Memory::new(self, registration, MaybeDangling::new(()), true)
     }
 
     fn register_as<B>(
         &self,
-        mut buffer: B,
+        buffer: B,
         how: Describe<B>,
         rights: Rights,
         is_writable: bool,
     ) -> Result<Memory<B>, Failed<B>> {
-        let mut notes = Notes::default();
-        let registered = span_of(&mut buffer, how, &mut notes).and_then(|span| {
+        let (mut buffer, mut notes) = (MaybeDangling::new(buffer), Notes::default());
+        let registered = span_of(&mut *buffer, how, &mut notes).and_then(|span| {
             notes.wait()?;
             // SAFETY: the buffer outlives the registration, and is not handed out before that ends.
             unsafe { self.register_span(span, rights) }
         });
         match registered {
             Ok(registration) => Ok(Memory::new(self, registration, buffer, is_writable)),
-            Err(error) => Err(Failed { error, buffer }),
+            Err(error) => Err(Failed { error, buffer: MaybeDangling::into_inner(buffer) }),
         }
     }
 }
 
 impl<B> Memory<B> {
-    fn new(context: &Context, registration: Registration, buffer: B, is_writable: bool) -> Self {
+    fn new(
+        context: &Context,
+        registration: Registration,
+        buffer: MaybeDangling<B>,
+        is_writable: bool,
+    ) -> Self {
         let (registration, buffer) = (ManuallyDrop::new(registration), Some(buffer));
         Self { registration, buffer, context: context.clone(), is_writable }
     }
@@ -93,7 +105,7 @@ impl<B> Memory<B> {
         let buffer = ManuallyDrop::new(self.buffer.take()?);
         // SAFETY: the buffer was there, so this is the first time, and the callers give `self` up.
         unsafe { ManuallyDrop::drop(&mut self.registration) };
-        Some(ManuallyDrop::into_inner(buffer))
+        Some(MaybeDangling::into_inner(ManuallyDrop::into_inner(buffer)))
     }
 
     /// The key to it. Send [its bytes](RemoteKey::to_bytes) only to peers that may use it.
@@ -175,6 +187,8 @@ impl<B> Memory<B> {
         fence(Ordering::AcqRel);
         // SAFETY: the caller holds both buffers, which are host memory and do not overlap.
         unsafe { from.copy_to(to) };
+        // Nor may later reads of the copy be turned into reads of what a peer can still change.
+        std::hint::black_box(to);
         Ok(())
     }
 }

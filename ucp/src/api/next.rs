@@ -1,11 +1,11 @@
 //! Waiting for something to arrive without having posted anything for it.
 
 use std::collections::VecDeque;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 use std::task::Waker;
 use std::time::Duration;
 
-use ucs::{Result, error};
+use ucs::{Result, error, lock};
 
 use super::operation::{Action, Operation, deadline};
 use super::request::Request;
@@ -22,7 +22,7 @@ impl<T> Queue<T> {
     }
 
     pub fn items(&self) -> MutexGuard<'_, VecDeque<T>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0)
     }
 
     pub fn pop(&self) -> Option<T> {

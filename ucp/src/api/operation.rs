@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
+use maybe_dangling::MaybeDangling;
 use ucs::{Result, Span};
 
 use super::buffer::{Describe, describe};
@@ -184,17 +185,18 @@ impl<'a, B, T: Report> Operation<'a, B, T> {
 
     /// Starts it without blocking. The request owns the buffer until the operation is over.
     #[inline(always)]
-    pub fn start(mut self) -> Request<B, T>
+    pub fn start(self) -> Request<B, T>
     where
         B: Send + 'static,
     {
         let (passive, deadline) = (self.action.is_passive(), deadline(self.timeout));
-        match describe(&mut self.buffer, self.how) {
+        let mut buffer = MaybeDangling::new(self.buffer);
+        match describe(&mut *buffer, self.how) {
             // SAFETY: the buffer keeps the data valid wherever it is moved, and if it is forgotten.
             Ok(data) => unsafe {
-                Request::start(&self.worker, self.action, data, self.buffer, passive, deadline)
+                Request::start(&self.worker, self.action, data, buffer, passive, deadline)
             },
-            Err(error) => Request::over(self.buffer, Err(error)),
+            Err(error) => Request::over(buffer, Err(error)),
         }
     }
 }

@@ -9,6 +9,7 @@ use std::ptr::{self, NonNull};
 use std::task::Waker;
 use std::time::Instant;
 
+use maybe_dangling::MaybeDangling;
 use ucs::{Error, Result};
 
 use super::gpu::KeepContext;
@@ -108,8 +109,9 @@ impl Drop for HeapSlot {
 /// message, so in `select!` await it by `&mut`, or use [`Worker::claim`].
 #[must_use = "only the request tells whether the operation succeeded"]
 pub struct Request<B: Send + 'static = (), T = ()> {
-    /// `None` once it has been handed back.
-    buffer: Option<B>,
+    /// `None` once it has been handed back. Moving a bare `Box` would claim that nothing else points
+    /// into it.
+    buffer: Option<MaybeDangling<B>>,
     pending: Option<Pending>,
     result: Option<Result<T>>,
 }
@@ -123,7 +125,7 @@ struct Pending {
 
 impl<B: Send + 'static, T: Report> Request<B, T> {
     #[inline(always)]
-    pub(super) fn over(buffer: B, result: Result<T>) -> Self {
+    pub(super) fn over(buffer: MaybeDangling<B>, result: Result<T>) -> Self {
         Self { buffer: Some(buffer), pending: None, result: Some(result) }
     }
 
@@ -134,7 +136,7 @@ impl<B: Send + 'static, T: Report> Request<B, T> {
         worker: &Worker,
         action: Action,
         data: Data,
-        buffer: B,
+        buffer: MaybeDangling<B>,
         cancel_on_drop: bool,
         deadline: Option<Instant>,
     ) -> Self {
@@ -171,7 +173,8 @@ impl<B: Send + 'static, T: Report> Request<B, T> {
     /// Hands back the result and the buffer of a request that has settled.
     #[inline(always)]
     pub(crate) fn finish(&mut self) -> Result<T::With<B>, Failed<B>> {
-        match self.result.take().zip(self.buffer.take()).expect("a request has only one result") {
+        let buffer = self.buffer.take().map(MaybeDangling::into_inner);
+        match self.result.take().zip(buffer).expect("a request has only one result") {
             (Ok(report), buffer) => Ok(report.with(buffer)),
             (Err(error), buffer) => Err(Failed { error, buffer }),
         }

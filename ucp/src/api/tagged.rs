@@ -4,6 +4,8 @@
 use std::borrow::Cow;
 use std::fmt;
 
+use maybe_dangling::MaybeDangling;
+
 use super::next::{Next, Origin};
 use super::operation::{Action, Operation, Report};
 use super::{Endpoint, Request, Sink, Source};
@@ -104,7 +106,7 @@ impl Message {
     pub fn into_vec(self) -> Request<Vec<u8>> {
         let (mut bytes, len) = (Vec::new(), self.probed.len);
         if let Err(error) = ucs::make_room(&mut bytes, len) {
-            return Request::over(bytes, Err(error));
+            return Request::over(MaybeDangling::new(bytes), Err(error));
         }
         bytes.resize(len, 0);
         self.fill(bytes).start()

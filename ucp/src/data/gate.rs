@@ -1,9 +1,9 @@
 //! A place in a device's stream that operations wait for, and that the stream waits at for them.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::task::{Poll, Wake, Waker};
 
-use ucs::Result;
+use ucs::{Result, lock};
 use uct::Pending;
 
 /// Operations [behind](super::Data::behind) a gate start once the work queued before it has ended.
@@ -28,10 +28,6 @@ impl Wake for Sleepers {
     fn wake(self: Arc<Self>) {
         lock(&self.0).drain(..).for_each(Waker::wake);
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Gate {

@@ -180,10 +180,9 @@ impl Data {
         self.extra.as_ref().is_some_and(|extra| matches!(extra.shape, Shape::Packed(_)))
     }
 
-    /// Whether it holds `anchor`.
-    pub(crate) fn is_anchored_to(&self, anchor: *const ()) -> bool {
-        let held = self.extra.as_ref().and_then(|extra| extra.anchor.as_ref());
-        held.is_some_and(|held| Arc::as_ptr(held).cast() == anchor)
+    /// What keeps it [registered](Data::registered).
+    pub(crate) fn anchor<T: Any>(&self) -> Option<&T> {
+        self.extra.as_ref()?.anchor.as_ref()?.downcast_ref()
     }
 
     /// The contiguous runs that make up `len` bytes from `offset` on. The data is not packed.

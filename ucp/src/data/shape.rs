@@ -2,7 +2,7 @@
 //!
 //! Methods take the buffer's `span`, which holds its first address and its length without gaps.
 
-use ucs::{Result, Span, error};
+use ucs::{ErrorKind, Result, Span, error};
 
 /// Data that the application converts to and from bytes itself.
 ///
@@ -123,12 +123,17 @@ impl Shape {
     pub unsafe fn gather(&mut self, span: Span, offset: usize, to: Span) -> Result<usize> {
         if let Self::Packed(packer) = self {
             // SAFETY: passed on to the caller.
-            return match unsafe { packer.pack(offset, to) }? {
-                len if (1..=to.len).contains(&len) => Ok(len),
-                len => Err(error!(
+            return match unsafe { packer.pack(offset, to) } {
+                Ok(len) if (1..=to.len).contains(&len) => Ok(len),
+                Ok(len) => Err(error!(
                     InvalidInput,
                     "a datatype packed {len} bytes into room for {}", to.len
                 )),
+                // That kind would say that data was delivered.
+                Err(error) if error.kind() == ErrorKind::Truncated => {
+                    Err(error!(InvalidInput, "{error}"))
+                }
+                failed => failed,
             };
         }
         let mut done = 0;

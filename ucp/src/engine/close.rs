@@ -4,6 +4,7 @@
 //! `Bye`, and the connection goes only if the other side has none either; a later send dials again.
 //! `Gone` is final, and ends a listener's connection or all of a worker's.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use ucs::slab::Key;
@@ -163,6 +164,20 @@ impl Engine {
         }
     }
 
+    /// A hang-up agrees to our `Bye`, unless the peer had started a transfer before it read that.
+    #[cold]
+    pub fn link_ended(&mut self, id: PeerId, error: &Error) {
+        let is_cut_off = |request: &Request| request.peer == Some(id) && request.needs_link();
+        if error.kind() == ErrorKind::PeerLost
+            && self.link(id).is_some_and(|link| link.parting)
+            && (self.peers[id.0].uses == 0 || self.requests.keys_where(is_cut_off).is_empty())
+        {
+            self.parted(id);
+        } else {
+            self.fail_peer(id, error);
+        }
+    }
+
     /// Takes down a link on which nothing is under way.
     pub fn parted(&mut self, id: PeerId) {
         let Some(link) = self.take_link(id) else { return };
@@ -231,7 +246,8 @@ impl Engine {
         };
         let expected = matches!(cause.kind(), ErrorKind::Closed | ErrorKind::Cancelled)
             || (peer.uses > 0 && self.requests.iter().any(|(_, request)| is_watch(request)));
-        (self.on_failure)(&failure, expected);
+        // Unwinding from here could leave a request with a buffer that was only lent.
+        _ = catch_unwind(AssertUnwindSafe(|| (self.on_failure)(&failure, expected)));
         peer.failure = Some(failure);
         peer.queue.clear();
         let channel = link.and_then(|link| {
@@ -332,7 +348,7 @@ impl Engine {
     }
 
     /// Progresses, sleeping when it can, and leaves what is due to the application for later.
-    pub fn run_until(&mut self, deadline: Option<Instant>, done: impl Fn(&Self) -> bool) {
+    fn run_until(&mut self, deadline: Option<Instant>, done: impl Fn(&Self) -> bool) {
         while !done(self) && deadline.is_none_or(|deadline| Instant::now() < deadline) {
             if self.arm() && !done(self) {
                 ucs::os::sleep_on(&[std::os::fd::AsFd::as_fd(&*self.poller)], deadline);

@@ -5,7 +5,7 @@
 //! refused sends envelopes until credit comes back.
 
 /// What every connection may always have outstanding.
-pub const GUARANTEED: usize = 64 * 1024;
+const GUARANTEED: usize = 64 * 1024;
 /// What keeping a message costs beside its bytes.
 pub const OVERHEAD: usize = 192;
 /// A window that keeps any link busy. One that grew beyond it shrinks back as messages are received.

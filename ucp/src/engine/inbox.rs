@@ -4,7 +4,7 @@
 //! A handler returns an error only for a frame that breaks the protocol, which ends the connection.
 
 use ucs::slab::Key;
-use ucs::{Result, Span, error};
+use ucs::{Error, Result, Span, error};
 use uct::Frame;
 
 use super::credit::Grant;
@@ -130,7 +130,7 @@ impl Engine {
     }
 
     #[inline(never)]
-    pub fn repay_now(&mut self, peer: PeerId) {
+    fn repay_now(&mut self, peer: PeerId) {
         let Some(link) = self.peers[peer.0].link.as_mut() else { return };
         let credit = link.window.repay(&mut self.pool);
         let frame = header(Kind::Credit, Grant::Repaid as u8, 0, credit as u64);
@@ -186,13 +186,18 @@ impl Engine {
     }
 
     /// Drops a kept message, and lets its sender complete.
-    pub fn discard(&mut self, mut message: Message) {
+    pub fn discard(&mut self, message: Message) {
+        self.dismiss(message, None);
+    }
+
+    /// As [`Engine::discard`]. A sender that still waits fails with `failure`, if there is one.
+    pub fn dismiss(&mut self, mut message: Message, failure: Option<&Error>) {
         self.release_credit(&mut message);
         let connected = self.link(message.peer).is_some_and(|link| link.epoch == message.epoch);
         if let (Body::Offered(offer), true) = (message.body, connected)
             && offer.id != 0
         {
-            self.send_end(message.peer, offer.id, None);
+            self.send_end(message.peer, offer.id, failure);
         }
     }
 }

@@ -6,6 +6,7 @@
 
 mod channel;
 mod close;
+mod completion;
 pub mod credit;
 mod fork;
 pub mod inbox;
@@ -27,6 +28,8 @@ use ucs::slab::{Key, Slab};
 use ucs::{Result, Settings};
 use uct::{Device, Report};
 
+pub use self::completion::{Completion, Outcome};
+use self::inbox::Message;
 pub use self::peer::PeerId;
 pub use self::received::Received;
 pub use self::request::RequestId;
@@ -35,9 +38,8 @@ use crate::active::{Arrival, Handlers, Short};
 use crate::context::Shared;
 use crate::proto::counters::Counters;
 use crate::proto::trial::Trial;
-use crate::raw::{ConnectionRequest, Message};
 use crate::tag::matcher::{Posted, Unexpected};
-use crate::wireup::Wiring;
+use crate::wireup::{ConnectionRequest, Wiring};
 
 /// Something for the owner to pass on to the application.
 pub enum Event {

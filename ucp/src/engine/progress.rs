@@ -6,8 +6,8 @@
 
 use std::time::{Duration, Instant};
 
+use ucs::Settings;
 use ucs::slab::Key;
-use ucs::{Error, ErrorKind, Settings};
 
 use super::request::State;
 use super::{Engine, PeerId, Source, Timer};
@@ -16,6 +16,7 @@ use super::{Engine, PeerId, Source, Timer};
 /// second kind of look also offers the processor to whoever shares it.
 const BUSY_LOOK: u32 = 4096;
 const IDLE_LOOK: u32 = 512;
+/// Idle polls after which a burst of short sends counts as over.
 const LULL: u32 = 64;
 /// A poll that is a system call counts as this many.
 const KERNEL_POLL: u32 = 32;
@@ -90,15 +91,6 @@ impl Engine {
     pub fn move_and_pump(&mut self, id: PeerId) -> bool {
         let moved = self.link(id).is_some_and(|link| link.moving) && self.run_movers(id);
         moved | self.pump(id)
-    }
-
-    #[cold]
-    pub fn link_ended(&mut self, id: PeerId, error: &Error) {
-        if error.kind() == ErrorKind::PeerLost && self.link(id).is_some_and(|link| link.parting) {
-            self.parted(id);
-        } else {
-            self.fail_peer(id, error);
-        }
     }
 
     /// Polls the requests that wait for a device, and reviews idle peers.
@@ -242,8 +234,8 @@ impl Engine {
             let Some(link) = self.peers.get_mut(peer.0).and_then(|peer| peer.link.as_mut()) else {
                 return false;
             };
-            let has_output = link.moving || (link.dirty && !link.full);
-            let busy = std::mem::take(&mut link.heard) || has_output;
+            let has_work = link.moving || !link.pulls.is_empty() || (link.dirty && !link.full);
+            let busy = std::mem::take(&mut link.heard) || has_work;
             link.active = busy || !link.channel.arm(link.full);
             // A link that waits for room is touched again when it rings.
             link.dirty &= link.active;

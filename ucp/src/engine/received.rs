@@ -1,6 +1,6 @@
 //! Bare receives that are over, until the owner runs their completions.
 
-use crate::raw::Completion;
+use super::Completion;
 
 #[derive(Clone, Copy)]
 pub struct Received {

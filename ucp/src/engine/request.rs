@@ -10,11 +10,10 @@ use std::time::Instant;
 use ucs::slab::Key;
 use ucs::{Error, ErrorKind, error};
 
-use super::{Engine, Event, PeerId, Timer};
+use super::{Completion, Engine, Event, Outcome, PeerId, Timer};
 use crate::data::Data;
 use crate::proto::rendezvous::Offer;
 use crate::proto::trial;
-use crate::raw::{Completion, Outcome};
 use crate::tag::matcher::Ticket;
 use crate::wire::{Class, Kind, header};
 
@@ -123,6 +122,8 @@ bitflags::bitflags! {
         const ON_TRIAL = 1 << 8;
         /// Its peer had it before leaving, though no acknowledgement has said so.
         const DELIVERED = 1 << 9;
+        /// The end of its buffer's registration has tried to cancel it.
+        const EVICTED = 1 << 10;
     }
 }
 
@@ -175,6 +176,15 @@ impl Request {
 
     pub fn is_over(&self) -> bool {
         matches!(self.state, State::Leaving | State::Draining | State::Finished)
+    }
+
+    /// Whether it has begun on its peer's link, so that a later link could not end it.
+    pub fn needs_link(&self) -> bool {
+        use State::{Draining, Finished, Group, Posted, Queued, Reading, Watching};
+        !matches!(
+            self.state,
+            Queued | Posted(_) | Reading { .. } | Watching | Group(_) | Draining | Finished
+        )
     }
 
     /// Takes on a message of `len` bytes, or as much of it as fits.

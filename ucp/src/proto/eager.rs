@@ -1,9 +1,10 @@
 //! Inline and eager: the data travels with its envelope, as one frame, and the send is complete as
 //! soon as that has left. The receiver may have to keep it, so it takes credit.
 
+use ucs::settings::Thresholds;
 use ucs::slab::Key;
 use ucs::{MemoryKind, Result, Settings, Span, error, log, make_room};
-use uct::{Sent, Shortcuts};
+use uct::{Reach, Sent, Shortcuts};
 
 use super::rendezvous::Offer;
 use super::select::{Case, Lanes, Line, Protocol};
@@ -32,7 +33,8 @@ pub(super) fn line(
     if case.offered || case.from != MemoryKind::Host {
         return Err("it needs data that is in host memory before the envelope leaves".into());
     }
-    let (channel, threshold) = (lanes.channel, settings.rendezvous_threshold.map(|size| size.0));
+    let (channel, Thresholds { intra, inter }) = (lanes.channel, settings.rendezvous_threshold);
+    let threshold = if channel.reach == Reach::Network { inter } else { intra }.map(|size| size.0);
     let longest = if protocol == Protocol::Inline { INLINE } else { channel.max_frame };
     let below = threshold.unwrap_or(LONGEST + 1).min(longest + 1);
     // Where the choice is a rule and not an estimate, keeping the message is not held against it.
@@ -299,12 +301,10 @@ impl Engine {
     ) -> Result<()> {
         let link = self.peers[peer.0].link.as_deref_mut().ok_or_else(malformed)?;
         match &mut inflow {
-            Inflow::Nowhere => {}
             Inflow::Into(id) => self.fill(peer, *id, piece, more),
-            // There was no memory for it.
-            Inflow::Kept(labelled) if matches!(labelled.message.body, Body::Offered(_)) => {}
-            Inflow::Kept(labelled) => {
-                let Body::Here(bytes) = &mut labelled.message.body else { return Err(malformed()) };
+            Inflow::Kept(labelled) => 'kept: {
+                // Without a body there was no memory for it.
+                let Body::Here(bytes) = &mut labelled.message.body else { break 'kept };
                 let room = Span::new(
                     bytes.spare_capacity_mut().as_mut_ptr(),
                     bytes.capacity() - bytes.len(),
@@ -323,6 +323,7 @@ impl Engine {
                     }
                 }
             }
+            Inflow::Nowhere => {}
         }
         match (inflow, self.link(peer)) {
             (inflow, Some(link)) if more > 0 => link.inflow = Some(inflow),

@@ -13,7 +13,7 @@
 use std::task::Poll;
 
 use ucs::slab::Key;
-use ucs::{Error, MemoryKind, Result, error};
+use ucs::{Error, ErrorKind, MemoryKind, Result, error};
 use uct::Capabilities;
 use zerocopy::IntoBytes;
 
@@ -55,6 +55,9 @@ impl Offer {
                 Offered::Ready(fields.detail.checked_sub(1).map(|mover| (mover, rest)))
             }
             Readiness::Later => Offered::Later,
+            Readiness::Failed if fields.detail == ErrorKind::Truncated as u8 => {
+                return Err(malformed());
+            }
             Readiness::Failed => Offered::Failed(wire::decode_error(fields.detail, &rest)),
         };
         let len = usize::try_from(fields.len)

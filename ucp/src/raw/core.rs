@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Instant;
 
 use ucs::Result;
-use ucs::lock::{BiasedLock, Guard};
+use ucs::biased_lock::{BiasedLock, Guard};
 use ucs::os::thread::thread_token;
 use ucs::os::{self, Poller};
 use ucs::slab::Key;
@@ -79,6 +79,11 @@ impl Core {
         Entered { core: self, guard: self.lock.lock(|| self.note_return()) }
     }
 
+    /// As [`Core::enter`], unless another thread is inside.
+    pub fn try_enter(&self) -> Option<Entered<'_>> {
+        Some(Entered { core: self, guard: self.lock.try_lock(|| self.note_return())? })
+    }
+
     #[inline(always)]
     pub fn enter_biased(&self) -> Option<Entered<'_>> {
         Some(Entered { core: self, guard: self.lock.lock_biased()? })
@@ -129,9 +134,9 @@ impl Core {
         };
         engine.is_owner = true;
         // The owner may be asleep, or about to be, on news that this visit has taken. If the worker is
-        // left unarmed, later visits take the rest.
+        // left unarmed, later visits take the rest. Arming is a round too, and fails if it finds work.
         let has_news = before != (engine.news(), engine.arrivals)
-            || matches!(visit, Visit::Worked)
+            || matches!((&visit, may_sleep), (Visit::Worked, _) | (Visit::Idle, true))
             || engine.needs_owner();
         if has_news && !self.signalled.replace(true) {
             self.signal.set();
@@ -269,9 +274,9 @@ impl Entered<'_> {
         drop(engine);
         let (completion, outcome) = (request.completion, request.take_outcome());
         drop(request);
-        if let Some(Completion { notify, data }) = completion {
+        if let Some(completion) = completion {
             // SAFETY: the caller that started the request asked for this call, and it is made once.
-            unsafe { notify(data, outcome) };
+            unsafe { completion.run(outcome) };
         }
     }
 

@@ -244,6 +244,12 @@ impl Entered<'_> {
         self.engine().discard(message);
     }
 
+    /// As [`Entered::discard`], but a send that still waits for its receiver fails with `Rejected`.
+    pub fn reject(&self, message: Message) {
+        let refusal = error!(Rejected, "its receiver rejected the message");
+        self.engine().dismiss(message, Some(&refusal));
+    }
+
     /// Sets or removes the handler for the active messages with `id`, and returns the old one. One that
     /// takes them `whole` always gets their data. A message with no handler is dropped with a warning.
     pub fn set_handler(&self, id: u16, handler: Option<Handler>, whole: bool) -> Option<Handler> {

@@ -3,10 +3,10 @@
 use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use ucs::os::{Mapping, page_size};
-use ucs::{MemoryKind, Result, Span, error};
+use ucs::{MemoryKind, Result, Span, error, lock};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Rights;
@@ -170,7 +170,7 @@ impl RemoteKey {
     /// The descriptor of [exported](crate::Context::register_exported) device memory, if
     /// [`Endpoint::map`](crate::Endpoint::map) has fetched one. Only the first call gets it.
     pub fn take_descriptor(&self) -> Option<OwnedFd> {
-        self.0.descriptor.lock().unwrap_or_else(PoisonError::into_inner).take()
+        lock(&self.0.descriptor).take()
     }
 
     #[inline(always)]
@@ -185,7 +185,7 @@ impl RemoteKey {
     }
 
     fn exposures(&self) -> MutexGuard<'_, Exposures> {
-        self.0.exposures.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.exposures)
     }
 
     /// The answer of the peer with this `name`, if it has been asked to expose the memory.
@@ -215,8 +215,7 @@ impl RemoteKey {
             if self.kind() == MemoryKind::Host {
                 return map(&file?).inspect_err(log).ok();
             }
-            *self.0.descriptor.lock().unwrap_or_else(PoisonError::into_inner) =
-                file?.as_fd().try_clone_to_owned().ok();
+            *lock(&self.0.descriptor) = file?.as_fd().try_clone_to_owned().ok();
             None
         });
     }

@@ -34,6 +34,10 @@ pub struct Region {
     pub exposure: OnceLock<(&'static str, Result<Box<dyn uct::Exposure>>)>,
     _holds: Vec<Box<dyn Send + Sync>>,
     pub backing: Backing,
+    /// Set when its registration is dropped: the time by which its holders must have let go.
+    pub deadline: OnceLock<Instant>,
+    /// What the memory belongs to, if that was handed over. It is declared last, so it ends last.
+    owner: OnceLock<Box<dyn Send + Sync>>,
 }
 
 pub enum Backing {
@@ -224,7 +228,8 @@ impl Context {
                 memory: kind as u8,
                 mappable: mappable.into(),
             };
-            Arc::new(Region { grant, exposure: OnceLock::new(), _holds, backing })
+            let (exposure, deadline, owner) = Default::default();
+            Arc::new(Region { grant, exposure, _holds, backing, deadline, owner })
         });
         table[key].publish(token);
         Ok(Registration { region: table[key].clone(), context: self.clone() })
@@ -232,6 +237,11 @@ impl Context {
 }
 
 impl Registration {
+    /// Keeps `owner` until no operation touches the memory, even if the drop is cut short by a panic.
+    pub(crate) fn keep(&self, owner: Box<dyn Send + Sync>) {
+        self.region.owner.get_or_init(|| owner);
+    }
+
     /// The memory.
     pub fn span(&self) -> Span {
         Span::new(self.region.grant.address as *const u8, self.region.grant.len as usize)
@@ -266,12 +276,12 @@ impl Drop for Registration {
         table.remove(Key::from_bits(self.region.grant.pass.region));
         drop(table);
         self.region.publish(0);
-        let deadline = Instant::now() + shared.settings.close_timeout;
-        let mut cancel = matches!(self.region.backing, Backing::Own { .. });
+        self.region.deadline.get_or_init(|| Instant::now() + shared.settings.close_timeout);
         while Arc::strong_count(&self.region) > 1 {
-            let (region, cancel) = (Arc::as_ptr(&self.region).cast(), std::mem::take(&mut cancel));
+            // This thread may be in one worker's handler, while another's handler waits here too. So
+            // neither waits for a lock, and each vacates the other's region as well.
             for worker in self.context.workers() {
-                worker.enter().engine().vacate(region, cancel, Instant::now() >= deadline);
+                worker.try_enter().into_iter().for_each(|worker| worker.engine().vacate());
             }
             std::thread::yield_now();
         }

@@ -2,18 +2,19 @@
 //! initiator checked, and a refusal leaves the memory untouched.
 
 use std::os::fd::AsFd;
+use std::sync::Arc;
 use std::sync::atomic::{Ordering::Release, fence};
-use std::sync::{Arc, PoisonError};
+use std::time::Instant;
 
-use ucs::{Error, MemoryKind, Result, Span, error};
+use ucs::{Error, MemoryKind, Result, Span, error, lock};
 use uct::{Frame, Piece};
 
-use super::region::Region;
+use super::region::{Backing, Region};
 use super::remote::Pass;
 use super::{Atomic, Remote, Rights};
 use crate::data::Data;
 use crate::engine::inbox::{Body, Inflow, Labelled, Message};
-use crate::engine::request::Flags;
+use crate::engine::request::{Flags, Request};
 use crate::engine::{Engine, PeerId};
 use crate::proto::eager::INLINE;
 use crate::proto::rendezvous::Offer;
@@ -169,8 +170,7 @@ impl Engine {
             // SAFETY: the word is aligned, and writable while the region is held.
             return Ok(unsafe { atomic.apply(word.address) });
         };
-        let _alone =
-            self.context.regions.device_atomics.lock().unwrap_or_else(PoisonError::into_inner);
+        let _alone = lock(&self.context.regions.device_atomics);
         let staging = device.staging(word)?;
         let copy: Span = staging.span().take(word.len);
         // SAFETY: the region and the staging memory, which is page-aligned, outlive both copies.
@@ -204,24 +204,33 @@ impl Engine {
         Ok(())
     }
 
-    /// Works on the operations that hold `region`, after trying to `cancel` them, or when `overdue`
-    /// ends their connections.
-    pub fn vacate(&mut self, region: *const (), cancel: bool, overdue: bool) {
-        if cancel {
-            let holders = self.requests.keys_where(|request| request.data.is_anchored_to(region));
-            holders.into_iter().for_each(|id| self.cancel(id));
-        }
-        self.progress();
-        if overdue {
-            let cause = error!(
-                TimedOut,
-                "it did not finish with memory that is being deregistered (UCR_CLOSE_TIMEOUT)"
-            );
-            let holders =
-                self.requests.iter().filter(|(_, request)| request.data.is_anchored_to(region));
-            for peer in holders.filter_map(|(_, request)| request.peer).collect::<Vec<_>>() {
-                self.fail_peer(peer, &cause);
+    /// Works on the operations that hold a region whose registration has been dropped. It tries to cancel
+    /// the application's own, and ends the connections of those that are overdue.
+    pub fn vacate(&mut self) {
+        for id in self.requests.keys_where(|request| deadline(request).is_some()) {
+            let Some(request) = self.requests.get_mut(id) else { continue };
+            let is_own = |region: &Region| matches!(region.backing, Backing::Own { .. });
+            if request.data.anchor().is_some_and(is_own) && !request.flags.contains(Flags::EVICTED)
+            {
+                request.flags |= Flags::EVICTED;
+                self.cancel(id);
             }
         }
+        self.progress();
+        let now = Instant::now();
+        let overdue = self
+            .requests
+            .iter()
+            .filter(|(_, request)| deadline(request).is_some_and(|it| it <= now));
+        for peer in overdue.filter_map(|(_, request)| request.peer).collect::<Vec<_>>() {
+            let cause =
+                "it did not finish with memory that is being deregistered (UCR_CLOSE_TIMEOUT)";
+            self.fail_peer(peer, &error!(TimedOut, "{cause}"));
+        }
     }
+}
+
+/// When `request` must have let go of its region.
+fn deadline(request: &Request) -> Option<Instant> {
+    request.data.anchor::<Region>()?.deadline.get().copied()
 }

@@ -16,7 +16,7 @@ pub struct Link {
 }
 
 impl Link {
-    pub const ALONE: Self = Self { previous: NONE, next: NONE };
+    const ALONE: Self = Self { previous: NONE, next: NONE };
 }
 
 /// The ends of a list.

@@ -19,8 +19,7 @@ pub use self::short::is_short;
 use crate::data::Data;
 use crate::engine::inbox::{Body, Message};
 use crate::engine::request::State;
-use crate::engine::{Engine, PeerId};
-use crate::raw::Outcome;
+use crate::engine::{Engine, Outcome, PeerId};
 
 #[inline(always)]
 fn envelope(tag: u64, name: u64) -> Envelope {

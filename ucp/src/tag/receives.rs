@@ -9,8 +9,7 @@ use ucs::slab::Key;
 use super::matcher::{Selector, Ticket};
 use crate::data::Data;
 use crate::engine::request::{Flags, Request, State};
-use crate::engine::{Engine, PeerId, RequestId};
-use crate::raw::Completion;
+use crate::engine::{Completion, Engine, PeerId, RequestId};
 
 #[derive(Clone, Copy)]
 pub enum Receive {

@@ -4,6 +4,7 @@
 mod abandon;
 mod allocation;
 mod connections;
+mod extending;
 mod messages;
 mod one_sided;
 #[cfg(feature = "tokio")]

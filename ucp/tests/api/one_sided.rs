@@ -1,10 +1,14 @@
 //! Registered memory and the accesses to it.
 
-use std::sync::Arc;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Barrier, mpsc};
+use std::thread;
+use std::time::Duration;
 
 use ucp::ErrorKind::{AccessDenied, InvalidInput};
-use ucp::{List, MemoryKind, Part, Place, Result, Rights, Update};
+use ucp::raw::{Match, Started};
+use ucp::{List, MemoryKind, Part, Place, Result, Rights, Span, Update};
 
 use crate::{Pair, kind, pair, pairs};
 
@@ -95,5 +99,37 @@ fn local_access_outside_the_memory_is_refused() -> Result<()> {
     );
     let failed = context.register(List(vec![vec![1u8], vec![2]]), Rights::all()).unwrap_err();
     assert_eq!((failed.error.kind(), failed.buffer.0.len()), (InvalidInput, 2));
+    Ok(())
+}
+
+/// Each thread is inside one worker, as a handler is, and ends a registration that the other worker holds.
+#[test]
+fn two_workers_can_end_each_others_registrations_at_once() -> Result<()> {
+    let context = crate::context("shm");
+    let workers = [context.worker()?, context.worker()?];
+    let (both_inside, (done, finished)) = (Arc::new(Barrier::new(2)), mpsc::channel());
+    for (mine, other) in [(0, 1), (1, 0)] {
+        let span = Span::from(&mut Vec::leak(vec![0u8; 8])[..]);
+        // SAFETY: the memory is leaked.
+        let registration = unsafe { context.register_own(span, MemoryKind::Host) }?;
+        let (wanted, data) = (Match { tag: 1, mask: !0, peer: None }, registration.data(0, 8)?);
+        // SAFETY: as above.
+        let started = unsafe { workers[other].enter().receive(wanted, data, || None) };
+        assert!(matches!(started, Started::Pending(_)));
+        let (worker, both_inside, done) =
+            (workers[mine].clone(), both_inside.clone(), done.clone());
+        thread::spawn(move || {
+            // The second receive is posted before anybody goes in.
+            both_inside.wait();
+            let _inside = worker.enter();
+            both_inside.wait();
+            drop(registration);
+            done.send(()).unwrap();
+        });
+    }
+    // Dropping a deadlocked worker would hang the test.
+    let workers = ManuallyDrop::new(workers);
+    (0..2).for_each(|_| finished.recv_timeout(Duration::from_secs(60)).expect("a deadlock"));
+    drop(ManuallyDrop::into_inner(workers));
     Ok(())
 }

@@ -141,3 +141,17 @@ fn a_listeners_connection_takes_the_best_transport_and_ends_with_either_endpoint
         );
     }
 }
+
+#[test]
+fn a_hang_up_that_crosses_a_goodbye_fails_the_receive_that_it_cuts_off() {
+    let unserved = [("UCR_SERVICE_THREAD", "n")];
+    let [a, b] = [(); 2].map(|()| context("tcp", &unserved).worker().unwrap());
+    let (to_b, to_a) = (endpoint(&a, b.address()), endpoint(&b, a.address()));
+    deliver(&a, to_b, &b, 1, 8);
+    let cut_off = receive(&a, None, 2, LONG);
+    a.enter().release(to_b, false);
+    a.progress();
+    let _cancelled = send(&b, to_a, 2, LONG);
+    b.enter().release(to_a, true);
+    assert_eq!(cut_off.wait(&[&a, &b]).unwrap_err().kind(), ErrorKind::PeerLost);
+}

@@ -3,7 +3,7 @@
 //! ```
 //! let mut settings = ucs::Settings::default();
 //! settings.set("UCX_RNDV_THRESH", "64k")?;
-//! assert_eq!(settings.rendezvous_threshold, Some(ucs::settings::Size(65536)));
+//! assert_eq!(settings.rendezvous_threshold.intra, Some(ucs::settings::Size(65536)));
 //! # Ok::<(), ucs::Error>(())
 //! ```
 
@@ -13,8 +13,8 @@ mod value;
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use number::Count;
-pub use value::{Names, Size, Value};
+pub use number::{Count, Partition};
+pub use value::{Names, Size, Thresholds, Value};
 
 use crate::log::Level;
 use crate::{Result, error};
@@ -80,11 +80,12 @@ settings! {
     /// The transports that may be used. `ucr info` lists their names.
     transports: Names = "UCX_TLS", "all";
     /// The network interfaces on which other hosts may reach this one, and the RDMA ports, such as
-    /// `mlx5_0:1`, in the order in which they are paired with a peer's.
+    /// `mlx5_0:1`, in the order in which they are paired with a peer's. `mlx5_[0-3]:1` stands for four.
+    /// A list of RDMA ports alone leaves every interface open, for setting connections up.
     net_devices: Names = "UCX_NET_DEVICES", "all";
     /// Messages of at least this size wait for the receiver before their data moves. With `auto`
     /// the size follows from the transport's cost.
-    rendezvous_threshold: Option<Size> = "UCX_RNDV_THRESH", "auto";
+    rendezvous_threshold: Thresholds = "UCX_RNDV_THRESH", "auto";
     /// The protocols that may be chosen, to compare them or to avoid one: inline, eager, rendezvous,
     /// pipelined, staged. The last two remain for a message that has no other way.
     protocols: Names = "UCR_PROTOCOLS", "all";
@@ -125,8 +126,10 @@ settings! {
     /// Which of an RDMA port's addresses is used. With `auto` on RoCE it is a v2 address, routable
     /// and IPv4 if there is one.
     ib_gid_index: Option<u8> = "UCX_IB_GID_INDEX", "auto";
-    /// The InfiniBand service level, at most 15. With `auto` it is 0.
-    ib_service_level: Option<u8> = "UCX_IB_SL", "auto";
+    /// The InfiniBand partition. With `auto` it is the first of which the port is a full member.
+    ib_partition: Option<Partition> = "UCX_IB_PKEY", "auto";
+    /// The InfiniBand service level. With `auto` it is 0.
+    ib_service_level: Option<Count<0, 15>> = "UCX_IB_SL", "auto";
     /// The traffic class of RoCE and routed InfiniBand packets. With `auto` it is 0.
     ib_traffic_class: Option<u8> = "UCX_IB_TRAFFIC_CLASS", "auto";
     /// How long an adapter waits for an acknowledgement. After seven tries the path counts as failed.
@@ -235,13 +238,35 @@ mod tests {
     fn values_are_read_as_people_type_them() {
         for text in ["65536", "64k", "64K", "64KB", "64 KiB", " 64kb\r", "0.0625M", "\"64k\""] {
             let settings = read(&[("UCX_RNDV_THRESH", text)]).unwrap();
-            assert_eq!(settings.rendezvous_threshold, Some(Size(65536)), "{text:?}");
+            assert_eq!(settings.rendezvous_threshold.intra, Some(Size(65536)), "{text:?}");
         }
-        assert_eq!(read(&[("UCX_RNDV_THRESH", "AUTO")]).unwrap().rendezvous_threshold, None);
+        assert_eq!(read(&[("UCX_RNDV_THRESH", "AUTO")]).unwrap().rendezvous_threshold.inter, None);
         assert_eq!(read(&[("UCR_CLOSE_TIMEOUT", "1.5 M")]).unwrap().close_timeout.as_secs(), 90);
         let names = read(&[("UCX_TLS", "^ TCP, cma,")]).unwrap().transports;
         assert!(names.allows(&["shm"]) && !names.allows(&["tcp"]) && !names.allows(&["x", "cma"]));
         assert!(read(&[("UCX_TLS", "")]).unwrap().transports.allows(&["tcp"]));
+    }
+
+    #[test]
+    fn ucx_s_keys_and_ranges_are_read() {
+        for (text, intra, inter) in [
+            ("intra:1k, INTER : 2k", Some(1024), Some(2048)),
+            ("inter:auto,8", Some(8), None),
+            ("intra:0", Some(0), None),
+        ] {
+            let expected = Thresholds { intra: intra.map(Size), inter: inter.map(Size) };
+            assert_eq!(read(&[("UCX_RNDV_THRESH", text)]).unwrap().rendezvous_threshold, expected);
+        }
+        let names = read(&[("UCX_NET_DEVICES", "mlx5_[9-11]:1,lo")]).unwrap().net_devices;
+        assert_eq!(names.listed, ["mlx5_9:1", "mlx5_10:1", "mlx5_11:1", "lo"]);
+        for (name, text) in [
+            ("UCX_RNDV_THRESH", "extra:1k"),
+            ("UCX_NET_DEVICES", "eth[3-1]"),
+            ("UCX_NET_DEVICES", "eth[0-99999]"),
+            ("UCX_IB_SL", "16"),
+        ] {
+            assert!(read(&[(name, text)]).is_err(), "{name}={text}");
+        }
     }
 
     #[test]

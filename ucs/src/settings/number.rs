@@ -22,7 +22,7 @@ macro_rules! counts {
     )+};
 }
 
-counts!(1 to 8, 1 to 16, 32 to 16384);
+counts!(0 to 15, 1 to 8, 1 to 16, 32 to 16384);
 
 /// `None` is `auto`.
 impl Value for Option<u8> {
@@ -30,6 +30,34 @@ impl Value for Option<u8> {
 
     fn parse(text: &str) -> Option<Self> {
         if text.eq_ignore_ascii_case("auto") { Some(None) } else { text.parse().ok().map(Some) }
+    }
+}
+
+/// `None` is `auto`.
+impl Value for Option<Count<0, 15>> {
+    const FORMS: &'static str = "a number from 0 to 15, or auto";
+
+    fn parse(text: &str) -> Option<Self> {
+        if text.eq_ignore_ascii_case("auto") { Some(None) } else { Count::parse(text).map(Some) }
+    }
+
+    fn limit(&mut self) {
+        self.iter_mut().for_each(Value::limit);
+    }
+}
+
+/// The key of an InfiniBand partition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Partition(pub u16);
+
+/// `None` is `auto`.
+impl Value for Option<Partition> {
+    const FORMS: &'static str = "a hexadecimal number such as 0x7fff, or auto";
+
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.to_lowercase();
+        let key = u16::from_str_radix(text.strip_prefix("0x").unwrap_or(&text), 16).ok();
+        if text == "auto" { Some(None) } else { key.map(Partition).map(Some) }
     }
 }
 

@@ -63,12 +63,35 @@ impl fmt::Display for Size {
     }
 }
 
-/// `None` is `auto`.
-impl Value for Option<Size> {
-    const FORMS: &'static str = "a size such as 8192, 64k or 1.5MB, inf or auto";
+/// A size for shared memory, and one for networks. `None` is `auto`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Thresholds {
+    /// For the transports that stay within a host.
+    pub intra: Option<Size>,
+    /// For those that reach other hosts.
+    pub inter: Option<Size>,
+}
+
+impl Value for Thresholds {
+    const FORMS: &'static str = "a size such as 8192, 64k or 1.5MB, inf or auto; or one for shared memory \
+                                 and one for networks, as in intra:8k,inter:64k";
 
     fn parse(text: &str) -> Option<Self> {
-        if is_any(text, &["auto"]) { Some(None) } else { Size::parse(text).map(Some) }
+        let (mut intra, mut inter, mut rest) = (None, None, None);
+        for part in text.trim_end_matches(',').split(',') {
+            let (key, size) = part.split_once(':').unwrap_or(("", part));
+            let size = size.trim();
+            let size = if is_any(size, &["auto"]) { None } else { Some(Size::parse(size)?) };
+            let slot = match key.trim().to_lowercase().as_str() {
+                "intra" => &mut intra,
+                "inter" => &mut inter,
+                "" => &mut rest,
+                _ => return None,
+            };
+            // A second value for one key is a mistake, such as a comma in a number.
+            slot.replace(size).is_none().then_some(())?;
+        }
+        Some(Self { intra: intra.or(rest).flatten(), inter: inter.or(rest).flatten() })
     }
 }
 
@@ -145,14 +168,27 @@ impl Names {
     }
 }
 
+/// The names that `name` stands for: itself, or with a range such as `[0-3]` in it, up to 256.
+fn expand(name: &str) -> Option<Vec<String>> {
+    let Some((before, rest)) = name.split_once('[') else { return Some(vec![name.to_owned()]) };
+    let (range, after) = rest.split_once(']')?;
+    let (first, last) = range.split_once('-')?;
+    let range = first.parse::<u16>().ok()?..=last.parse().ok()?;
+    let fits = (1..=256).contains(&range.len());
+    fits.then(|| range.map(|number| format!("{before}{number}{after}")).collect())
+}
+
 impl Value for Names {
-    const FORMS: &'static str = "all, names separated by commas, or ^ and the names to leave out";
+    const FORMS: &'static str =
+        "`all`, names separated by commas, or `^` and the names to leave out";
 
     fn parse(text: &str) -> Option<Self> {
         let list = text.strip_prefix('^');
         let names = list.unwrap_or(text).split([',', ' ']).filter(|name| !name.is_empty());
         // UCX writes a backslash before a name that is not to be read as an alias.
-        let listed: Vec<_> = names.map(|name| name.trim_start_matches('\\').to_owned()).collect();
+        let listed: Option<Vec<_>> =
+            names.map(|name| expand(name.trim_start_matches('\\'))).collect();
+        let listed = listed?.concat();
         if listed.is_empty() || listed.iter().any(|name| name.contains('^')) {
             return None;
         }

@@ -24,8 +24,10 @@ thread_local! {
 
 /// Runs the body of a C function, and keeps the message of its failure.
 fn call(body: impl FnOnce() -> Result<()>) -> Code {
-    let bug = |_| Err(error!(Io, "a call failed on a bug in UCR; stderr says where"));
-    let Err(error) = catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(bug) else { return 0 };
+    let Err(error) = catch_unwind(AssertUnwindSafe(body)).map_err(ucs::Error::from_panic).flatten()
+    else {
+        return 0;
+    };
     log!(Info, "{error}");
     let message = CString::new(error.to_string().replace('\0', " ")).unwrap_or_default();
     let _ = LAST_ERROR.try_with(|last| last.replace(message));

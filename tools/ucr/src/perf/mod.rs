@@ -16,6 +16,7 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use clap::ValueEnum;
 use ucp::{Context, Reach};
 use ucs::settings::{Size, Value};
 use ucs::{MemoryKind, Result, Settings, error};
@@ -39,19 +40,20 @@ use crate::survey::Survey;
   ucr perf --listen                         on one host,
   ucr perf --connect HOST                   and on the other")]
 pub struct Options {
-    /// The operations to measure [default: all]
-    #[arg(value_name = "TEST", ignore_case = true, value_delimiter = ',')]
-    tests: Vec<Test>,
+    /// The operations to measure: tag, am, stream, put, get, atomic, put-signal [default: all]
+    #[arg(value_name = "TEST", value_parser = tests)]
+    tests: Vec<Tests>,
     /// Sizes such as 8,64k,1.5MB; FROM..TO doubles [default: 8,64k,1m]
     #[arg(short, long, alias = "sizes", value_name = "SIZES", value_parser = sizes)]
     size: Vec<Sizes>,
-    /// Transports, as `ucr info` names them [default: each usable one]
-    #[arg(short, long, value_name = "NAMES", value_delimiter = ',', conflicts_with = "connect")]
+    /// Transports, as `ucr info` names them [default: each usable one; with a TEST or --memory, shm, tcp
+    /// and rc_verbs]
+    #[arg(short, long, value_name = "NAMES", conflicts_with = "connect")]
     transport: Vec<String>,
     /// Where the buffers are: host, cuda or cuda-managed, or HERE,PEER for two kinds
     #[arg(short, long, value_name = "KIND", value_parser = memory)]
     memory: Option<[MemoryKind; 2]>,
-    /// How long each latency and each rate is measured for
+    /// How long each latency and each rate is measured for, such as 200ms or 2s
     #[arg(long, default_value = "100ms", value_parser = setting::<Duration>)]
     time: Duration,
     /// The most operations in flight while the rate is measured
@@ -71,6 +73,21 @@ pub struct Options {
 
 #[derive(Clone)]
 struct Sizes(Vec<usize>);
+
+#[derive(Clone)]
+struct Tests(Vec<Test>);
+
+fn names(text: &str) -> impl Iterator<Item = &str> {
+    text.split(',').map(str::trim).filter(|name| !name.is_empty())
+}
+
+fn tests(text: &str) -> Result<Tests, String> {
+    let tests: Result<_, _> = names(text).map(|name| Test::from_str(name, true)).collect();
+    tests.map(Tests).map_err(|_| {
+        let known: Vec<_> = Test::value_variants().iter().map(Test::to_string).collect();
+        format!("possible values: {}", known.join(", "))
+    })
+}
 
 fn setting<T: Value>(text: &str) -> Result<T, String> {
     T::parse(text.trim()).ok_or_else(|| format!("expected {}", T::FORMS))
@@ -121,18 +138,24 @@ impl Options {
             if let Some((name, why)) = survey.unusable.iter().find(|(name, _)| is_wanted(name)) {
                 return Err(why.context(format_args!("{name} is unusable")));
             }
-            let found = usable.clone().find(|it| is_wanted(it.name)).ok_or_else(|| {
+            let by_alias = || usable.clone().find(|it| it.aliases.iter().copied().any(is_wanted));
+            let found = usable.clone().find(|it| is_wanted(it.name)).or_else(by_alias);
+            let found = found.ok_or_else(|| {
                 let names = usable.clone().map(|it| it.name).collect::<Vec<_>>().join(", ");
-                error!(InvalidInput, "{wanted:?} is not a transport; the usable ones are {names}")
+                error!(
+                    InvalidInput,
+                    "no usable transport is called {wanted:?}; the usable ones are {names}"
+                )
             });
             Route::over(context, found?)
         };
-        self.transport.iter().map(|name| find(name.trim())).collect()
+        self.transport.iter().flat_map(|list| names(list)).map(find).collect()
     }
 
     fn plans(&self, route: &Route) -> Vec<Plan> {
-        let tests = match (&self.tests[..], route.is_main || !self.transport.is_empty()) {
-            ([], true) => clap::ValueEnum::value_variants(),
+        let tests: Vec<_> = self.tests.iter().flat_map(|tests| tests.0.clone()).collect();
+        let tests = match (&tests[..], route.is_main || !self.transport.is_empty()) {
+            ([], true) => Test::value_variants(),
             ([], false) => &[Test::Tag],
             (tests, _) => tests,
         };

@@ -69,6 +69,12 @@ fn each_help_has_examples() {
 }
 
 #[test]
+fn completions_offer_only_the_commands_that_help_lists() {
+    let script = output(&mut ucr("completions Fish"));
+    assert!(script.contains(r#"-a "perf""#) && !script.contains(r#"-a "rank""#), "{script}");
+}
+
+#[test]
 fn a_closed_output_ends_the_command_quietly() {
     for arguments in ["info", "perf --time 1h", "--help"] {
         let (reader, writer) = std::io::pipe().unwrap();

@@ -93,6 +93,13 @@ fn sizes_are_read_as_people_type_them() {
 }
 
 #[test]
+fn tests_and_transports_are_read_as_people_type_them() {
+    let report = json(&mut ucr("perf Tag, put -t SM, --time 0 -s 8"));
+    let row = |it: &serde_json::Value| format!("{} {}", it["test"], it["transport"]);
+    assert!(results(&report).iter().map(row).eq([r#""tag" "shm""#, r#""put" "shm""#]), "{report}");
+}
+
+#[test]
 fn a_bad_option_is_refused_with_what_was_expected() {
     for (arguments, expected) in [
         ("tags_lat", "possible values: tag"),

@@ -101,6 +101,13 @@ fn arguments_the_exit_code_and_signals_pass() {
 }
 
 #[test]
+fn an_option_or_a_variable_in_place_of_the_command_is_explained() {
+    for arguments in ["run -n 2 true", "run UCX_TLS=tcp true", "run UCR_SOCKET_DIR=/a true"] {
+        assert_says(&complaint(&mut crate::ucr(arguments)), "ucr run mpirun -n 2 PROGRAM");
+    }
+}
+
+#[test]
 fn a_missing_library_and_a_space_in_the_prefix_are_refused_with_the_remedy() {
     let prefix = Prefix::new("missing");
     fs::remove_file(&prefix.libraries()[2]).unwrap();

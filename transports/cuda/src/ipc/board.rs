@@ -11,7 +11,7 @@
 //! A claim is never taken away, so a sender that is stopped after claiming causes a wait, and never a
 //! second or a late write. A word holds its token, so an old request cannot claim its next use.
 
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use ucs::os::{Mapping, create_shared};
@@ -136,9 +136,7 @@ impl Process {
     }
 
     pub fn has_exited(&self) -> bool {
-        let mut entry = libc::pollfd { fd: self.0.as_raw_fd(), events: libc::POLLIN, revents: 0 };
-        // SAFETY: there is one entry.
-        unsafe { libc::poll(&mut entry, 1, 0) > 0 }
+        ucs::os::sleep_on(&[self.0.as_fd()], Some(std::time::Instant::now()))[0]
     }
 }
 

@@ -1,6 +1,6 @@
 //! Describing this process's GPU memory so that a peer can map it. Nothing here keeps memory alive.
 
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUpointer_attribute::*};
@@ -10,7 +10,7 @@ use ucs::{Result, Span, error};
 use super::wire::{Block, Region, Share};
 use crate::apart::context_for;
 use crate::context::{Context, Uuid};
-use crate::driver::{call, get};
+use crate::driver::{call, get, own_descriptor, status};
 use crate::memory::{DESCRIPTOR, FABRIC};
 use crate::plan::Way;
 use crate::pointer::{self, Allocator, Place};
@@ -88,11 +88,7 @@ impl Exports {
 /// The descriptor of a chunk of virtual memory.
 pub fn descriptor(place: &Place) -> Result<OwnedFd> {
     // SAFETY: the driver returns a new descriptor of this type.
-    unsafe {
-        let descriptor = export(place, DESCRIPTOR, -1)?;
-        libc::fcntl(descriptor, libc::F_SETFD, libc::FD_CLOEXEC);
-        Ok(OwnedFd::from_raw_fd(descriptor))
-    }
+    Ok(unsafe { own_descriptor(export(place, DESCRIPTOR, -1)?) })
 }
 
 fn share(context: &Context, place: &Place, descriptors: bool) -> Option<Share> {
@@ -134,7 +130,7 @@ unsafe fn export<T>(
         let handle = get!(cuMemRetainAllocationHandle(place.base as *mut _))?;
         let exported =
             call!(cuMemExportToShareableHandle((&raw mut shared).cast(), handle, kind, 0));
-        let _ = sys::cuMemRelease(handle);
+        let _ = status!(cuMemRelease(handle));
         exported.map(|()| shared)
     }
 }

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 use rustc_hash::FxHashMap;
-use ucs::{Result, Span, error};
+use ucs::{Result, Span, error, lock};
 
 use super::wire::{Block, Share};
 use crate::context::Context;
-use crate::driver::{call, lock};
+use crate::driver::{call, status};
 use crate::memory::{Chunk, DESCRIPTOR, FABRIC, PAGE};
 use crate::pointer::Place;
 use crate::stall;
@@ -83,7 +83,7 @@ impl Drop for Import {
             let address = *address;
             stall::release(context.clone(), move || {
                 // SAFETY: the mapping is open in the current context, and no copy uses it.
-                let _ = unsafe { sys::cuIpcCloseMemHandle(address) };
+                let _ = unsafe { status!(cuIpcCloseMemHandle(address)) };
             });
         }
     }

@@ -8,12 +8,11 @@ use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
-use ucs::{Result, Span, error};
+use ucs::{Result, Span, error, lock};
 use uct::{Buffer, Fetch, Mover, Pending, Piece, Report, Sleep, TransferId};
 
 use super::batch::Batches;
 use super::wire::malformed;
-use crate::driver::lock;
 use crate::plan::{Plan, plan};
 use crate::queue::Ticket;
 

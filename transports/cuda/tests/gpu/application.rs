@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::task::Poll;
 
-use ucr_cuda::cudarc::driver::sys::{self, CUstream};
+use cudarc::driver::sys::{self, CUstream};
 use ucs::{MemoryKind, Span};
 use uct::{Buffer, Device, Pending, Piece, Transport};
 

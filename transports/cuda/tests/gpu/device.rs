@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use ucr_cuda::cudarc::driver::sys;
+use cudarc::driver::sys;
 use ucs::{ErrorKind, MemoryKind, Span};
 use uct::Piece;
 
@@ -13,6 +13,7 @@ crate::cases! {
     host_memory_is_located_without_starting_the_driver,
     every_allocator_is_recognised_up_to_its_end_and_until_it_is_freed,
     many_pieces_of_any_alignment_are_copied_exactly,
+    a_pool_on_another_gpu_is_copied_without_access_to_it,
     a_thread_with_no_context_copies_and_still_has_none,
     a_fill_that_has_returned_is_seen_on_first_use_and_on_reuse,
     only_the_first_use_waits_for_the_default_stream,
@@ -54,6 +55,19 @@ fn every_allocator_is_recognised_up_to_its_end_and_until_it_is_freed() {
             assert!(error.to_string().contains("freed"), "{allocator:?}: {error}");
         }
     }
+}
+
+/// With one GPU it is a pool in another context.
+fn a_pool_on_another_gpu_is_copied_without_access_to_it() {
+    let (device, bytes, mut count) = (start(), pattern(1, 3 * CHUNK), 0);
+    let from = Memory::holding(Allocator::Pool, &bytes);
+    cu!(cuCtxSynchronize());
+    cu!(cuDeviceGetCount(&mut count));
+    push_new_context(count - 1);
+    let to = Memory::new(Allocator::Plain, bytes.len());
+    copy(&*device, from.span(), to.span());
+    assert!(to.read() == bytes);
+    std::mem::forget(from);
 }
 
 fn many_pieces_of_any_alignment_are_copied_exactly() {

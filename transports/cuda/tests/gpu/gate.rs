@@ -4,7 +4,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ucr_cuda::cudarc::driver::sys::{self, CUstream};
+use cudarc::driver::sys::{self, CUstream};
 use ucs::os::Event;
 use uct::{Device, Pending, Piece, Stream};
 

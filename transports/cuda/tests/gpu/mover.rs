@@ -3,7 +3,7 @@
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use ucr_cuda::cudarc::driver::sys;
+use cudarc::driver::sys;
 use ucs::{ErrorKind, Settings};
 use uct::{Fetch, Report, Sleep};
 

@@ -16,14 +16,13 @@ use std::sync::{Arc, Mutex};
 
 use ucs::os::page_size;
 use ucs::settings::Size;
-use ucs::{ErrorKind, MemoryKind, Result, Span, error, log};
+use ucs::{ErrorKind, MemoryKind, Result, Span, error, lock, log};
 use uct::Buffer;
 
 pub use self::holds::HoldId;
 use self::holds::Holds;
 use self::watcher::Watcher;
 use crate::counters::Counters;
-use crate::fabric::lock;
 use crate::verbs::{Access, Device, Region};
 
 /// Regions are an adapter's resource too, however small they are.
@@ -174,6 +173,8 @@ impl Cache {
     /// # Safety
     /// While the result lives, peers may do to `buffer` what `access` allows.
     pub unsafe fn register(&self, buffer: Buffer, access: Access) -> Result<Registered> {
+        // A GPU that cannot make an adapter's writes visible is better found before there are any.
+        self.flush(buffer)?;
         // SAFETY: passed on to the caller.
         unsafe { self.register_evicting(buffer, access, || lock(&self.table).give_way()) }
     }
@@ -279,6 +280,7 @@ impl Cache {
             drop(table);
             return uncached();
         }
+        self.flush(buffer)?;
         let whole = Buffer { span: span_of(&pages), ..buffer };
         // SAFETY: no remote access is given.
         let registered = unsafe { self.register_evicting(whole, access, || table.give_way()) }?;

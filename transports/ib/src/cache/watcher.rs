@@ -16,10 +16,8 @@ use std::sync::{Arc, Mutex};
 use nix::errno::Errno;
 use nix::ioctl_readwrite;
 use ucs::os::{self, Event, Mapping, page_size};
-use ucs::{OsContext, Result};
+use ucs::{OsContext, Result, lock};
 use zerocopy::IntoBytes;
-
-use crate::fabric::lock;
 
 // From linux/userfaultfd.h.
 const USER_MODE_ONLY: i32 = 1;

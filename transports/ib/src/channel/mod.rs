@@ -32,8 +32,9 @@ use crate::verbs::{CHAIN, Completion};
 const UNCHAINED: usize = 8;
 /// How often the rails ask after a peer whose socket has gone silent.
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// The poller's token for the socket. A rail's is its number.
+/// The poller's tokens for the socket and for an adapter's failure. A rail's is its number.
 const SOCKET: u64 = u64::MAX;
+const ADAPTERS: u64 = SOCKET - 1;
 
 pub struct RcChannel {
     /// By rail. One that never connected is `None`.
@@ -83,6 +84,7 @@ impl RcChannel {
     pub fn new(fabric: Arc<Fabric>, socket: Box<dyn Channel>, falls_back: bool) -> Result<Self> {
         let (poller, mut paths, mut cause) = (Poller::new()?, Vec::new(), None);
         socket.descriptor().map(|it| poller.watch(it, SOCKET, true)).transpose()?;
+        poller.watch(&fabric.adapter_failed, ADAPTERS, false)?;
         let (mut dead, mut window, mut endpoints) = (u8::MAX, MAX_WINDOW, Vec::new());
         for (index, rail) in fabric.rails.iter().enumerate() {
             let path = Path::new(rail, &fabric.settings).and_then(|path| {
@@ -263,7 +265,7 @@ impl Channel for RcChannel {
         for token in self.poller.ready() {
             match self.paths.get(token as usize) {
                 Some(path) => path.iter().for_each(|path| path.pair.take_events()),
-                None => self.socket.has_news = true,
+                None => self.socket.has_news |= token == SOCKET,
             }
         }
     }

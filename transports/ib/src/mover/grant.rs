@@ -6,12 +6,12 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use ucs::{Result, Settings, Span, error, log};
+use ucs::{Result, Settings, Span, error, lock, log};
 use uct::{Buffer, Exposure};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::cache::Registered;
-use crate::fabric::{Fabric, MAX_RAILS, Rail, lock};
+use crate::fabric::{Fabric, MAX_RAILS, Rail};
 use crate::verbs::{Access, Completion, QueuePair, Receiving, Region, Shape, Window};
 
 /// Binding sends no packet, so only a broken adapter takes this long.

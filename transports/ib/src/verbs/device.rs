@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
@@ -10,12 +11,11 @@ use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rdma_sys::*;
 use ucs::os::page_size;
-use ucs::{OsContext, Result, Span, error};
+use ucs::{OsContext, Result, Span, error, lock};
 
 use super::library::{AsyncEvent, Library, Owned, RegisterDmaBuf, check, text, zeroed};
 use super::work::post_receives;
 use crate::counters::Counters;
-use crate::fabric::lock;
 
 /// What may be done with registered memory. Reading it locally is always allowed.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,6 +60,8 @@ pub struct Device {
     pub(super) limits: ibv_device_attr,
     pub name: String,
     pub counters: Arc<Counters>,
+    /// Whether it has reported a fatal error. It then makes no completions, not even failed ones.
+    pub(super) has_failed: AtomicBool,
 }
 
 fn set_nonblocking(descriptor: BorrowedFd<'_>) -> Result<()> {
@@ -114,9 +116,9 @@ impl Device {
             let domain = (library.alloc_pd)(context.raw());
             let domain = Owned::new(domain, library.dealloc_pd, "make a protection domain")?;
             let name = text((*listed).name.as_ptr());
-            let (channel, sleepers) =
-                (CompletionChannel::new(library, &context)?, Mutex::default());
-            Self { domain, channel, sleepers, context, library, limits, name, counters }
+            let channel = CompletionChannel::new(library, &context)?;
+            let (sleepers, has_failed) = Default::default();
+            Self { domain, channel, sleepers, context, library, limits, name, counters, has_failed }
         };
         set_nonblocking(device.events())?;
         Ok(device)
@@ -162,6 +164,13 @@ impl Device {
             let sleeper = lock(&self.sleepers).remove(&queue);
             sleeper.into_iter().for_each(Waker::wake);
         }
+    }
+
+    /// Has each of its queue pairs report a failure at its next poll, and wakes those who wait for one.
+    pub fn fail(&self) {
+        self.has_failed.store(true, SeqCst);
+        let sleepers = std::mem::take(&mut *lock(&self.sleepers));
+        sleepers.into_values().for_each(Waker::wake);
     }
 
     pub fn next_event(&self) -> Option<PortEvent> {

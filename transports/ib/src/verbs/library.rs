@@ -55,6 +55,7 @@ library! {
     query_device(*mut ibv_context, *mut ibv_device_attr) -> c_int;
     query_port(*mut ibv_context, u8, *mut ibv_port_attr) -> c_int;
     query_gid(*mut ibv_context, u8, c_int, *mut [u8; 16]) -> c_int;
+    query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
     get_async_event(*mut ibv_context, *mut AsyncEvent) -> c_int;
     ack_async_event(*mut AsyncEvent);
     event_type_str(c_uint) -> *const c_char;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{fmt, fs};
 
 use rdma_sys::*;
-use ucs::settings::Size;
+use ucs::settings::{Partition, Size};
 use ucs::{Error, OsContext, Result, Settings, error};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -44,6 +44,7 @@ pub struct Port {
     pub fault: Option<String>,
     pub(super) address: Address,
     pub(super) gid_index: u8,
+    pub(super) partition_index: u16,
     state: &'static str,
     gid_type: String,
 }
@@ -64,6 +65,15 @@ impl Gid {
         let link_local = ipv4.map_or(address.is_unicast_link_local(), |it| it.is_link_local());
         (self.kind != "RoCE v2", link_local, ipv4.is_none())
     }
+}
+
+/// The place in a port's table of the partition that is `wanted`, else of the first of which the port is
+/// a full member, as limited members cannot reach each other.
+fn choose_partition(keys: &[u16], wanted: Option<Partition>) -> Option<u16> {
+    const FULL_MEMBER: u16 = 0x8000;
+    let suits = |number| number != 0 && wanted.is_none_or(|it| it.0 & !FULL_MEMBER == number);
+    let suitable = (0..).zip(keys).filter(|(_, key)| suits(*key & !FULL_MEMBER));
+    suitable.min_by_key(|(_, key)| *key & FULL_MEMBER == 0).map(|(index, _)| index)
 }
 
 /// Every port of every adapter, and an error for each adapter that does not open.
@@ -129,6 +139,19 @@ impl Port {
             }
             None => gid(0),
         };
+        let key = |index: u16| {
+            let mut key = 0;
+            // SAFETY: the device checks the index, and leaves the key alone if it is bad.
+            unsafe { (library.query_pkey)(context, number, index.into(), &mut key) };
+            u16::from_be(key)
+        };
+        let partition = match ethernet {
+            true => Some(0),
+            false => choose_partition(
+                &Vec::from_iter((0..port.pkey_tbl_len).map(key)),
+                settings.ib_partition,
+            ),
+        };
         let states = ["unknown", "down", "initializing", "armed", "active"];
         let state = states.get(port.state as usize).unwrap_or(&states[0]);
         let fault = match (&chosen, settings.ib_gid_index) {
@@ -142,6 +165,9 @@ impl Port {
             }
             (None, Some(index)) => Some(format!("UCX_IB_GID_INDEX={index} names no address")),
             (None, None) => Some("it has no address".into()),
+            _ if partition.is_none() => {
+                Some("it is in no partition that UCX_IB_PKEY allows".into())
+            }
             (Some(_), _) => None,
         };
         let gid = chosen.unwrap_or_default();
@@ -159,6 +185,7 @@ impl Port {
                 reads: reads as u8,
             },
             gid_index: gid.index,
+            partition_index: partition.unwrap_or(0),
             gid_type: gid.kind,
             device,
             number,
@@ -201,6 +228,15 @@ impl fmt::Display for Port {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_first_partition_with_full_membership_is_preferred_unless_one_is_named() {
+        let keys = [0x7fff, 0x8000, 0x8003, 0x8004];
+        let wanted = [None, Some(0x7fff), Some(4), Some(0x8004), Some(5)];
+        let chosen = wanted.map(|wanted| choose_partition(&keys, wanted.map(Partition)));
+        assert_eq!(chosen, [Some(2), Some(0), Some(3), Some(3), None]);
+        assert_eq!(choose_partition(&keys[..2], None), Some(0));
+    }
 
     #[test]
     fn a_routable_roce_v2_address_is_preferred_and_ipv4_among_those() {

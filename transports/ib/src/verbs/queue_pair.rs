@@ -7,17 +7,17 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
 
 use rdma_sys::*;
-use ucs::{Result, Settings, Span, error};
+use ucs::{Result, Settings, Span, error, lock};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::device::CompletionChannel;
 use super::library::{Owned, check, text, zeroed};
 use super::work::{RECEIVE, post_receives};
 use super::{Access, Address, CHAIN, Completion, Port, Region, SharedQueue, Window, Work};
-use crate::fabric::lock;
 
 /// Seven would be one more, but Soft-RoCE reads it as "for ever".
 const RETRIES: u8 = 6;
@@ -67,6 +67,8 @@ pub struct QueuePair {
     depth: usize,
     posted: u64,
     completed: u64,
+    /// Whether it has reported that its device has failed.
+    is_orphan: bool,
 }
 
 impl QueuePair {
@@ -106,10 +108,21 @@ impl QueuePair {
             let number = (*raw.raw()).qp_num;
             let endpoint = Endpoint { address: port.address, number, first_packet };
             let (port, depth, posted, completed) = (port.clone(), shape.sends, 0, 0);
-            Self { raw, completions, events, port, endpoint, inline, depth, posted, completed }
+            Self {
+                raw,
+                completions,
+                events,
+                port,
+                endpoint,
+                inline,
+                depth,
+                posted,
+                completed,
+                is_orphan: false,
+            }
         };
         let mut state = zeroed!(ibv_qp_attr);
-        state.port_num = port.number;
+        (state.port_num, state.pkey_index) = (port.number, port.partition_index);
         state.qp_access_flags = Access::NONE
             .with(Access::REMOTE_READ, shape.one_sided)
             .with(Access::REMOTE_WRITE, shape.one_sided)
@@ -139,7 +152,7 @@ impl QueuePair {
         let mut state = zeroed!(ibv_qp_attr);
         let route = &mut state.ah_attr;
         (route.dlid, route.port_num) = (theirs.lid, self.port.number);
-        route.sl = settings.ib_service_level.unwrap_or(0);
+        route.sl = settings.ib_service_level.map_or(0, |level| level.0 as u8);
         let same_subnet = ours.gid[..8] == theirs.gid[..8];
         if ours.needs_global_route != 0 || theirs.needs_global_route != 0 || !same_subnet {
             (route.is_global, route.grh.dgid.raw, route.grh.hop_limit) = (1, theirs.gid, u8::MAX);
@@ -275,8 +288,11 @@ impl QueuePair {
         // SAFETY: the batch has room for that many.
         let count =
             unsafe { poll(self.completions.raw(), CHAIN as i32, batch.as_mut_ptr().cast()) };
-        if count < 0 {
-            let cause = error!(Io, "its completion queue failed");
+        let is_orphaned = count == 0 && !self.is_orphan && self.port.device.has_failed.load(SeqCst);
+        if count < 0 || is_orphaned {
+            self.is_orphan |= is_orphaned;
+            let cause =
+                error!(Io, "its {} failed", if count < 0 { "completion queue" } else { "adapter" });
             into.push(Completion::Failed { buffer: None, done: 0, refused: false, cause });
         }
         for entry in &batch[..count.max(0) as usize] {

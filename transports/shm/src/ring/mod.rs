@@ -17,6 +17,7 @@
 
 #[cfg(all(test, loom))]
 mod models;
+mod prefetch;
 mod reader;
 #[cfg(all(test, not(loom)))]
 mod tests;

@@ -10,7 +10,6 @@ use uct::{Frame, Header};
 
 use super::{BATCH, IN_BULK, INLINE, MAX_FRAME, STAMPED};
 use super::{Memory, Position, Wake, after, fence, following, stamp};
-use crate::copy;
 
 /// How often the slot of a frame's next piece is polled before the caller has its turn.
 const PATIENCE: u32 = if cfg!(loom) { 1 } else { 2048 };
@@ -81,7 +80,7 @@ impl Reader {
             if let Some(first) = bulk {
                 return Some(self.copy_pieces(first, Span::new(to, len), peer));
             }
-            copy::short(Span::new(memory.body(number), len), to);
+            Span::new(memory.body(number), len).copy_short(to);
         }
         self.next.slot = following(number, len);
         if self.should_free() {

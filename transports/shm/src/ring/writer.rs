@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use ucs::{Result, Span, error};
 use uct::Header;
 
+use super::prefetch;
 use super::width::Width;
 use super::{BULK_BYTES, IN_BULK, INLINE, LONGEST_STEP, MAX_FRAME, PREFETCH_REACH, SLOTS, STAMPED};
 use super::{Memory, Position, Wake, after, fence, following, stamp};
-use crate::copy;
 
 /// The bulk bytes of a burst for which it pays to claim lines ahead. A longer copy takes them faster itself.
 const CLAIMED: std::ops::Range<usize> = 512..crate::stores::STRING_MOVE;
@@ -75,9 +75,9 @@ impl Writer {
         let body = memory.body(number);
         // SAFETY: the slot is free and has room for both parts.
         unsafe {
-            copy::short(payload, body.add(prefix.len()));
+            payload.copy_short(body.add(prefix.len()));
             if !prefix.is_empty() {
-                copy::short(prefix.into(), body);
+                Span::from(prefix).copy_short(body);
             }
         }
         self.next.slot = publish(memory, number, header, len as u32);
@@ -147,7 +147,7 @@ impl Writer {
     fn claim(&mut self, len: usize) {
         self.claimed = true;
         if self.has_room(len) {
-            copy::claim(self.memory.bulk(self.place(len)).take(len));
+            prefetch::claim(self.memory.bulk(self.place(len)).take(len));
         }
     }
 
@@ -157,7 +157,7 @@ impl Writer {
     pub(crate) fn expect_reply(&mut self) {
         if self.replied != self.next.slot {
             self.replied = self.next.slot;
-            copy::claim(Span::new(self.memory.slot(self.next.slot), 1));
+            prefetch::claim(Span::new(self.memory.slot(self.next.slot), 1));
         }
     }
 

@@ -9,7 +9,10 @@ use std::time::{Duration, Instant};
 use ucp::{Context, Endpoint, Worker};
 use ucs::{ErrorKind, Result, error, log};
 
-use crate::collective::{decode, encode, garbled, missing, pack, patience, unpack, unpack_exactly};
+use crate::Group;
+use crate::collective::{
+    decode, encode, garbled, missing, pack, patience, take, unpack, unpack_exactly,
+};
 
 /// The variables that hold a rank and a size. A launcher that runs inside another comes before it.
 const LAUNCHERS: [[&str; 2]; 4] = [
@@ -19,6 +22,8 @@ const LAUNCHERS: [[&str; 2]; 4] = [
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
 ];
 const SHORTEST_SECRET: usize = 16;
+/// What a rank says in a connection request, for each rank, and one more for the rest.
+const LONGEST_ANSWER: usize = (Group::MAX_SIZE + 1) * ucp::raw::MAX_PRIVATE_DATA;
 const RETRY: Duration = Duration::from_millis(20);
 const WHAT: &str = "the rendezvous";
 
@@ -189,10 +194,13 @@ impl Meeting<'_> {
         loop {
             let host = self.worker.connect(address, &hello)?;
             let left = patience(self.timeout).saturating_sub(start.elapsed());
-            let error = match host.claim(0).wait_for(left) {
-                Ok(answer) => {
-                    return self.seal.open(&answer.into_vec().wait()?).ok_or_else(stranger);
-                }
+            // Until the seal is opened, anybody may have sent it.
+            let answer = host.claim(0).wait_for(left).and_then(|it| match it.envelope().len {
+                ..=LONGEST_ANSWER => take(it, &host, self.timeout),
+                _ => Err(stranger()),
+            });
+            let error = match answer {
+                Ok(answer) => return self.seal.open(&answer).ok_or_else(stranger),
                 Err(error) => error,
             };
             host.abort();

@@ -100,13 +100,15 @@ impl BiasedLock {
     /// Takes the lock. If it was [visited](Self::visit) since the last time, `returned` runs first.
     #[inline(always)]
     pub fn lock(&self, returned: impl FnOnce()) -> Guard<'_> {
-        self.lock_biased().unwrap_or_else(|| {
-            let (guard, visited) = self.lock_slowly();
-            if visited {
-                returned();
-            }
-            guard
-        })
+        self.lock_biased()
+            .or_else(|| self.lock_slowly(true, returned))
+            .expect("a thread that waits gets the lock")
+    }
+
+    /// As [`BiasedLock::lock`], unless another thread is inside. That thread loses the bias, so a
+    /// later try has a fair chance.
+    pub fn try_lock(&self, returned: impl FnOnce()) -> Option<Guard<'_>> {
+        self.lock_biased().or_else(|| self.lock_slowly(false, returned))
     }
 
     /// Takes the lock if this thread has the bias.
@@ -121,32 +123,45 @@ impl BiasedLock {
     }
 
     #[inline(never)]
-    fn lock_slowly(&self) -> (Guard<'_>, bool) {
+    fn lock_slowly(&self, waits: bool, returned: impl FnOnce()) -> Option<Guard<'_>> {
+        let (guard, visited) = self.acquire(waits)?;
+        if visited {
+            returned();
+        }
+        Some(guard)
+    }
+
+    /// The guard, and whether the lock was visited.
+    fn acquire(&self, waits: bool) -> Option<(Guard<'_>, bool)> {
         let (me, inherited) = (thread_token(), self.is_inherited());
         if self.holder.load(Relaxed) == me {
-            return (Guard::enter(&self.depth, Some(self)), inherited);
+            return Some((Guard::enter(&self.depth, Some(self)), inherited));
         }
         if let Some(seat) = self.leaving_seat(me) {
-            return (Guard::enter(&seat.depth, None), false);
+            return Some((Guard::enter(&seat.depth, None), false));
         }
-        let mut history = self.try_history().unwrap_or_else(|| {
-            self.waiting.fetch_add(1, Relaxed);
-            let history = self.history.lock().unwrap_or_else(PoisonError::into_inner);
-            self.waiting.fetch_sub(1, Relaxed);
-            history
-        });
-        while !self.evict() {
-            yield_now();
-        }
+        let mut history = match self.try_history() {
+            Some(history) => history,
+            None if waits => {
+                self.waiting.fetch_add(1, Relaxed);
+                let history = self.history.lock().unwrap_or_else(PoisonError::into_inner);
+                self.waiting.fetch_sub(1, Relaxed);
+                history
+            }
+            None => return None,
+        };
         history.streak = if history.last == me { history.streak.saturating_add(1) } else { 1 };
         history.last = me;
+        while !self.evict() {
+            waits.then(yield_now)?;
+        }
         let visited = std::mem::take(&mut history.visited) || inherited;
         if history.streak < STREAK
             || inherited
             || !has_barrier_everywhere()
             || sanitizer::is_present()
         {
-            return (self.hold(history), visited);
+            return Some((self.hold(history), visited));
         }
         let index = history.seats.iter().position(|seat| seat.thread == me).unwrap_or_else(|| {
             history.seats.push(Box::new(Seat { thread: me, depth: AtomicU32::new(0) }));
@@ -157,7 +172,7 @@ impl BiasedLock {
         let seat = unsafe { &*seat };
         let guard = Guard::enter(&seat.depth, None);
         self.bias.store(ptr::from_ref(seat).cast_mut(), Release);
-        (guard, visited)
+        Some((guard, visited))
     }
 
     /// Takes the lock without disturbing who has earned the bias. It never waits: `None` means that
@@ -335,6 +350,15 @@ mod tests {
             let (outer, _inner) = (lock.visit(), lock.lock(|| {}));
             drop(outer);
             work();
+        });
+    }
+
+    #[test]
+    fn loom_a_thread_that_only_tries_never_overlaps_the_owner() {
+        race_the_owner(|lock, work| {
+            if let Some(_guard) = lock.try_lock(|| {}) {
+                work();
+            }
         });
     }
 
