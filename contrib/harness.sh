@@ -128,7 +128,7 @@ check_cargo() {
                 print "skip", stage, test, 0, outcome ? outcome : "ignored"
             }
         }' "$log" >>"$results"
-    if ((status == 0)) && ! grep -q '^test .* \.\.\. ' "$log"; then
+    if ((status == 0)) && ! grep -q '^test .* \.\.\. ok' "$log"; then
         echo "no test ran" >>"$log"
         status=1
     fi

@@ -8,9 +8,11 @@ UCR_TEST_STAND_IN=$(<"$work/stand-in")
 export UCR_TEST_STAND_IN UCR_TEST_PROGRAMS=$work/programs
 
 use_workspace
-check_cargo rust env LD_LIBRARY_PATH="$UCR_TEST_STAND_IN${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
-    cargo test "${workspace[@]}" --no-fail-fast \
-    --test gpu --test gpu_ordered --test api_gpu --test conformance --test protocols --test groups gpu
+# Each suite is a check, which fails if all of its cases skip for want of a GPU.
+for suite in gpu gpu_ordered api_gpu conformance protocols groups; do
+    check_cargo $suite env LD_LIBRARY_PATH="$UCR_TEST_STAND_IN${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
+        cargo test "${workspace[@]}" --test $suite gpu
+done
 
 if [[ $library == ucx ]]; then
     skip mpi "test/gpu holds UCR to promises that UCX does not make"
@@ -20,7 +22,8 @@ fi
 install_ucr
 require cxx || true
 if selected groups/nvrtc && require nvrtc; then export NVRTC=$DEP_NVRTC; fi
-for name in $(test/groups/run --list); do
+groups=$(test/groups/run --list)
+for name in $groups; do
     check "groups/$name" test/groups/run "$prefix" "$name"
 done
 

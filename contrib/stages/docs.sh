@@ -1,27 +1,32 @@
 # shellcheck shell=bash disable=SC2154
 # The snippets of the README and the manual, taken from the pages themselves. A comment above one
 # holds it back: <!-- skip: REASON --> always, and <!-- full: REASON --> in the quick form.
-time_limit 900 2400
+time_limit 900 3600
 
 snippets=$work/snippets
 prepare extract test/docs/snippets "$snippets"
+check links test/docs/links .
 install_ucr
 prepare stand-in build_stand_in
 
 # Each gets a home of its own, in which UCR is installed unless the snippet does that.
 run_shell() {
-    export CARGO_HOME=${CARGO_HOME:-~/.cargo} RUSTUP_HOME=${RUSTUP_HOME:-~/.rustup} HOME=$1.home
+    export XDG_CACHE_HOME=${cache%/*} CARGO_HOME=${CARGO_HOME:-~/.cargo}
+    export RUSTUP_HOME=${RUSTUP_HOME:-~/.rustup} HOME=$1.home
     export PATH=$HOME:$HOME/ucr/bin:$PATH UCX_PREFIX=${DEP_OPENMPI-} UCX_NET_DEVICES=lo
     export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
     export OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_oob_tcp_if_include=lo
     mkdir "$HOME"
-    grep -q '^contrib/install' "$1" || ln -s "$prefix" ~/ucr
+    grep -q 'contrib/install' "$1" || ln -s "$prefix" ~/ucr
     if grep -q cuda "$1"; then LD_LIBRARY_PATH=$(<"$work/stand-in") && export LD_LIBRARY_PATH; fi
     if grep -q mpirun "$1"; then
         ln -s "$DEP_SYSTEM_OPENMPI/bin/mpirun.openmpi" ~/mpirun
         "$DEP_SYSTEM_OPENMPI/bin/mpicc.openmpi" -O2 -o ~/program bindings/ucx/examples/halo.c -lm
     fi
-    bash -exo pipefail -c "$(sed 's|\./program|~/program|' "$1")"
+    # The other host is this one, whose listener may take a moment to start.
+    # shellcheck disable=SC2016 # for the snippet's shell
+    bash -exo pipefail -c "$(sed 's|\./program|~/program|; s|--listen |&127.0.0.1 \&|
+        s|^\(.*--connect\) HOST|until \1 127.0.0.1; do kill -0 $!; sleep 1; done|' "$1")"
 }
 
 # run_c SNIPPET PROGRAM COMPILER...: the page's program, which must include the snippet. Without their
@@ -42,16 +47,19 @@ run_c() {
 for snippet in "$snippets"/*; do
     name=${snippet##*/} mark='' parts=()
     page=${name%-*}
-    if [[ $name == *.mark || $name == *.text || $name == *.toml ]] || ! selected "$name"; then continue; fi
+    if [[ $name == *.mark || $name == *.text ]] || ! selected "$name"; then continue; fi
     if [[ -e $snippet.mark ]]; then mark=$(<"$snippet.mark"); fi
     case $name in
     *.sh)
         command=(run_shell "$snippet")
-        if grep -q mpirun "$snippet"; then parts+=(system-openmpi); fi
+        if grep -qE 'mpirun|nccl/run' "$snippet"; then parts+=(system-openmpi); fi
+        if grep -q contrib/compare "$snippet"; then parts+=(openmpi make python-lint); fi
         if grep -q UCX_PREFIX "$snippet"; then parts+=(openmpi pkg-config); fi
         ;;
     *.c) command=(run_c "$snippet" "test/docs/$page.c" cc) parts=(openmpi) ;;
     *.c++) command=(run_c "$snippet" "test/docs/$page.cpp" c++ -std=c++17) parts=(cxx) ;;
+    # The package stage builds a crate with it.
+    infiniband-1.toml) continue ;;
     *)
         # The unit stage runs the pages that are doctests, and the package stage what needs a GPU.
         if [[ $name =~ \.rust(,no_run)?$ ]] && grep -q "include_str!(.*/$page.md" ucp/src/lib.rs; then
@@ -64,6 +72,8 @@ for snippet in "$snippets"/*; do
         skip "$name" "${mark#*: }"
     elif [[ $mark == full:* ]] && ! full; then
         skip "$name" "only with --full: ${mark#*: }"
+    elif (($(nproc) < 2)) && grep -q contrib/compare "$snippet"; then
+        skip "$name" "the benchmark needs two cores"
     elif ((${#parts[@]})) && ! require "${parts[@]}"; then
         skip "$name" "$reason"
     else

@@ -21,6 +21,10 @@ if cargo clippy --version >/dev/null 2>&1; then
 else
     skip clippy "install it with: rustup component add clippy"
 fi
+# An application chooses the CUDA version of its own cudarc. These are the ends of the range.
+for version in cuda-12000 cuda-13040; do
+    check $version cargo check -p ucr-ucp --no-default-features --features $version
+done
 # The C library and the Rust one are both called ucp, so their pages would collide.
 check rustdoc env RUSTDOCFLAGS='-D warnings' \
     cargo doc --workspace --exclude ucr-ucx --no-deps --features "$features"

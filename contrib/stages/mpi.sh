@@ -71,12 +71,12 @@ stderr_only() { { "$@" >/dev/null; } 2>&1; }
 no_fallback() {
     local run=("$tests/on-library" "$on" shm) program=("${launcher[@]}" -n 2 "$programs/datatypes")
     job "$mpi/unusable-library-is-an-error" \
-        saying 1 ucx failing "${run[@]}" env UCX_TLS=nonsense "${program[@]}"
+        saying 1 nonsense failing "${run[@]}" env UCX_TLS=nonsense "${program[@]}"
     [[ $library == ucr ]] || return 0
     job "$mpi/real-ucx-is-noticed" saying 1 "UCX's own" failing "${run[@]}" \
         "${launcher[@]}" -n 2 env -u LD_PRELOAD -u LD_LIBRARY_PATH "$programs/datatypes"
     job "$mpi/ranks-report-ucr" \
-        saying 2 ucr stderr_only "${run[@]}" env UCX_LOG_LEVEL=info "${program[@]}"
+        saying 2 'running on UCR' stderr_only "${run[@]}" env UCX_LOG_LEVEL=info "${program[@]}"
 }
 
 # Open MPI 4.1 has shared windows only in `sm`, which `ucr run` leaves on for that reason.

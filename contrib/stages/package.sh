@@ -62,6 +62,7 @@ works() {
 tarball() {
     tar -C "$outside" -xf "$packages"/ucr-*.tar.gz
     works "$outside"/ucr-*/
+    test/docs/links "$outside"/ucr-*/share/doc/ucr
 }
 
 deb() {
@@ -135,6 +136,17 @@ dependent_crate() {
     done
 }
 
-for name in cargo-install without-verbs dependent-crate; do
+# The manual's patch lets another workspace build the verbs transport.
+dependent_with_verbs() {
+    [[ -n ${DEP_VERBS-} ]] || { echo "$reason" && exit 77; }
+    cargo new --quiet --vcs none "$outside/patched"
+    cd "$outside/patched" || exit
+    cargo add --quiet --git "file://$root" ucr-ucp --features ib
+    sed "s|UCR|$root|" "$work/snippets/infiniband-1.toml" >>Cargo.toml
+    cargo check --quiet --target-dir "$target/stranger"
+}
+
+if selected dependent-with-verbs; then require verbs || true; fi
+for name in cargo-install without-verbs dependent-crate dependent-with-verbs; do
     if [[ -e .git ]]; then check $name ${name//-/_}; else skip $name "this is not a git checkout"; fi
 done

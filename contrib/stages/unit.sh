@@ -20,7 +20,11 @@ if selected ucx-headers; then
     fi
 fi
 
-# The stand-in driver lets the examples that need a GPU run too.
+# The stand-in driver lets the examples that need a GPU run too, so none may skip.
+run_example() {
+    LD_LIBRARY_PATH=$(<"$work/stand-in") "$target/checked/examples/$1" | tee "$work/printed"
+    ! grep -q ^skipped "$work/printed"
+}
 built=false
 for example in ucp/examples/*.rs; do
     example=$(basename "$example" .rs)
@@ -28,8 +32,7 @@ for example in ucp/examples/*.rs; do
     $built || prepare examples cargo build "${workspace[@]}" --examples
     $built || prepare stand-in build_stand_in
     built=true
-    limit=60 check "example/$example" \
-        env LD_LIBRARY_PATH="$(<"$work/stand-in")" "$target/checked/examples/$example"
+    limit=60 check "example/$example" run_example "$example"
 done
 
 # A target folder of its own, or the flag would rebuild everything else on each run.

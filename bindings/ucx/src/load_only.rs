@@ -10,7 +10,10 @@ use crate::status::report;
 
 #[cold]
 fn refuse(name: &str) {
-    report(error!(Unsupported, "{name} is not implemented by UCR; docs/mpi.md lists what is"));
+    report(error!(
+        Unsupported,
+        "{name} is not implemented by UCR; docs/c-interface.md lists what is"
+    ));
 }
 
 macro_rules! load_only {
