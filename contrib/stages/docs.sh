@@ -16,6 +16,7 @@ run_shell() {
     export PATH=$HOME:$HOME/ucr/bin:$PATH UCX_PREFIX=${DEP_OPENMPI-} UCX_NET_DEVICES=lo
     export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
     export OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_oob_tcp_if_include=lo
+    export MPICC=${DEP_SYSTEM_OPENMPI-}/bin/mpicc.openmpi MPIRUN=${DEP_SYSTEM_OPENMPI-}/bin/mpirun.openmpi
     mkdir "$HOME"
     grep -q 'contrib/install' "$1" || ln -s "$prefix" ~/ucr
     if grep -q cuda "$1"; then LD_LIBRARY_PATH=$(<"$work/stand-in") && export LD_LIBRARY_PATH; fi

@@ -81,12 +81,12 @@ pub fn patience(timeout: Duration) -> Duration {
     timeout.saturating_mul(2).saturating_add(timeout / 8)
 }
 
-/// The data of a `message`, unless its sender stands still in the middle for `timeout`.
+/// The data of a `message`, unless that takes longer than `timeout`, as it does if its sender stops.
 pub fn take(message: Message, from: &Endpoint, timeout: Duration) -> Result<Vec<u8>> {
     let mut request = message.into_vec();
     match spin(from.worker(), timeout, || request.is_done()) {
         true => Ok(request.wait()?),
-        false => Err(error!(TimedOut, "its message stopped part of the way")),
+        false => Err(error!(TimedOut, "its message did not arrive whole within {timeout:?}")),
     }
 }
 

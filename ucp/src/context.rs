@@ -43,7 +43,11 @@ fn interfaces(settings: &Settings) -> Result<Vec<host::Interface>> {
     let (mut interfaces, mut names) = (host::interfaces()?, settings.net_devices.clone());
     // Connections between adapters are set up over any interface.
     let is_interface = |name: &String| interfaces.iter().any(|it| it.name == *name);
-    names.listed.retain(|name| is_interface(name) || !registry::is_adapter(name));
+    // Beside adapters that are here, a port that is not is their transport's to warn of.
+    let has_adapters = names.listed.iter().any(|name| registry::is_adapter(name));
+    let is_port =
+        |name: &String| registry::is_adapter(name) || (has_adapters && name.contains(':'));
+    names.listed.retain(|name| is_interface(name) || !is_port(name));
     names.excluded |= names.listed.is_empty() && !settings.net_devices.listed.is_empty();
     let is_missing = |name: &&String| {
         !interfaces.iter().any(|interface| interface.name.eq_ignore_ascii_case(name))

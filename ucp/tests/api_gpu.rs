@@ -54,6 +54,62 @@ fn linger() {
     thread::sleep(Duration::from_millis(50));
 }
 
+/// The bytes that a forked child would not inherit, as pinned staging memory is marked.
+fn pinned_bytes() -> Result<usize> {
+    let (mut size, mut total) = (0, 0);
+    for line in std::fs::read_to_string("/proc/self/smaps")?.lines() {
+        match Vec::from_iter(line.split_whitespace())[..] {
+            ["Size:", kib, _] => size = kib.parse::<usize>()? << 10,
+            ["VmFlags:", ref flags @ ..] if flags.contains(&"dc") => total += size,
+            _ => {}
+        }
+    }
+    Ok(total)
+}
+
+fn sends_that_wait_for_an_answer_hold_no_staging(bench: &Bench) -> Result {
+    let mut settings = bench.context.settings().clone();
+    settings.set("UCX_TLS", "tcp,cuda_copy")?;
+    settings.set("UCR_SERVICE_THREAD", "n")?;
+    let context = Context::with_settings(settings)?;
+    let (alice, bob) = (context.worker()?, context.worker()?);
+    let (to_bob, word) =
+        (alice.endpoint(bob.address())?, Arc::new(bench.hers.clone_htod(&[7u32])?));
+    let mut sends = Vec::from_iter((0..2000).map(|_| to_bob.send(1, word.clone()).start()));
+    let mut last = to_bob.send(2, ()).start();
+    while bob.claim(2).now()?.is_none() {
+        last.is_done();
+        bob.progress();
+    }
+    let rooms: Vec<_> = (0..2000)
+        .map(|_| bench.his.alloc_zeros::<u32>(1))
+        .collect::<std::result::Result<_, _>>()?;
+    bench.his.synchronize()?;
+    let before = pinned_bytes()?;
+    // Bob asks for all the data, and then stands still.
+    let mut receives = Vec::from_iter(rooms.into_iter().map(|room| bob.receive(1, room).start()));
+    (0..2000).for_each(|_| _ = bob.progress());
+    let staged = || {
+        alice
+            .counters()
+            .iter()
+            .filter(|it| it.protocol == ucp::Protocol::Staged)
+            .map(|it| it.messages)
+            .sum::<u64>()
+    };
+    while staged() < 1000 {
+        alice.progress();
+    }
+    let until = std::time::Instant::now() + Duration::from_millis(500);
+    while std::time::Instant::now() < until {
+        alice.progress();
+    }
+    let grown = pinned_bytes()?.saturating_sub(before);
+    while !(sends.iter_mut().all(|it| it.is_done()) & receives.iter_mut().all(|it| it.is_done())) {}
+    assert!(grown < 100 << 20, "{grown} bytes were pinned");
+    Ok(())
+}
+
 fn a_send_waits_for_work_queued_on_any_stream(bench: &Bench) -> Result {
     for writer in [&bench.hers, &bench.his] {
         let (slice, gate) = bench.late_sevens(writer)?;
@@ -162,7 +218,8 @@ fn main() -> ExitCode {
         a_thread_with_no_context_is_left_with_none,
         a_group_orders_its_stream_and_outlives_its_handles,
         a_group_that_is_refused_or_cancelled_lets_its_stream_go,
-        registered_gpu_memory_is_copied_in_and_out
+        registered_gpu_memory_is_copied_in_and_out,
+        sends_that_wait_for_an_answer_hold_no_staging
     ];
     // One case's gate would hold up another's calls that wait for the whole GPU.
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials)

@@ -219,6 +219,9 @@ unsafe extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Params<
     start::<Plain>(owner.get(), params, |entered, call| {
         let mut endpoints = owner.get().endpoints.borrow_mut();
         let closed = endpoints.remove(peer, |other| std::ptr::eq(other, endpoint));
+        if closed.is_none() && endpoints.retired.iter().any(|it| Rc::as_ptr(it) == endpoint) {
+            return Ok(Ok(()).into());
+        }
         let closed = closed.ok_or_else(|| error!(InvalidInput, "the endpoint is not open"))?;
         // The worker's own handle must not keep a connection that the caller breaks.
         let is_forced = params.has_flag(UCP_EP_CLOSE_FLAG_FORCE);

@@ -198,6 +198,8 @@ CASE(endpoints_for_replies_let_go_of_clients_that_have_left)
         call_b();
     }
     IS(UCS_ERR_CONNECTION_RESET, finish(send_active(first, 8, 0)));
+    IS(UCS_ERR_CONNECTION_RESET, finish(ucp_ep_flush_nbx(first, &plain)));
+    OK(finish(ucp_ep_close_nbx(first, &plain)));
     CHECK(logged("the endpoint is closed") == 1);
 }
 

@@ -70,6 +70,11 @@ pub fn context_for(place: &Place) -> Result<Arc<Context>> {
     own.map_or_else(|| Context::of(place), Ok)
 }
 
+/// UCR's contexts. It does not wait for one that is being made.
+pub fn contexts() -> Vec<Arc<Context>> {
+    OWN.try_lock().map(|own| own.clone()).unwrap_or_default()
+}
+
 fn own_context(ordinal: i32) -> Result<Arc<Context>> {
     let mut own = lock(&OWN);
     if let Some(context) = own.iter().find(|context| context.ordinal == ordinal) {

@@ -11,6 +11,7 @@ use uct::{
 };
 
 use crate::adapter;
+use crate::apart;
 use crate::apart::{Apart, context_for};
 use crate::context::{self, Context};
 use crate::driver::{self, call, get};
@@ -127,6 +128,7 @@ impl Device for Cuda {
     }
 
     fn trim(&self, now: Instant) -> Option<Instant> {
-        Context::all().iter().filter_map(|context| staging::trim(context, now)).min()
+        let contexts = Context::all().into_iter().chain(apart::contexts());
+        contexts.filter_map(|context| staging::trim(&context, now)).min()
     }
 }

@@ -158,10 +158,17 @@ fn add(context: &Context, bound: &Bound, count: usize) -> Result<()> {
 
 /// Gives back the buffers that have lain idle, and returns when the next one will have.
 pub fn trim(context: &Arc<Context>, now: Instant) -> Option<Instant> {
+    // One that cannot be given back now would stay pinned, and be of no use.
+    let is_quiet = || context.bind().is_ok_and(|bound| stall::if_quiet(&bound, || ()).is_some());
+    let is_idle = |(_, returned): &(Pinned, Instant)| *returned + IDLE <= now;
+    let has_idle = lock(&context.staging).spare.iter().rev().skip(KEPT).any(is_idle);
+    if has_idle && !is_quiet() {
+        return Some(now + IDLE);
+    }
     let mut held = lock(&context.staging);
     let pool = &mut held.spare;
     let surplus = pool.len().saturating_sub(KEPT);
-    let count = pool[..surplus].partition_point(|(_, returned)| *returned + IDLE <= now);
+    let count = pool[..surplus].partition_point(is_idle);
     let next = pool[count..surplus].first().map(|(_, returned)| *returned + IDLE);
     let idle: Vec<_> = pool.drain(..count).collect();
     drop(held);

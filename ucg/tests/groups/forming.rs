@@ -143,7 +143,7 @@ fn a_stranger_is_kept_out() {
 
 fn a_stranger_at_the_address_neither_fills_nor_holds_a_rank() {
     for (len, kind, text) in
-        [(64 << 20, Rejected, "another secret"), (1 << 20, TimedOut, "stopped")]
+        [(64 << 20, Rejected, "another secret"), (1 << 20, TimedOut, "arrive whole")]
     {
         let (address, stranger) = (free_address(), context(TCP).worker().unwrap());
         let listener = stranger.listen(&address[..]).unwrap();

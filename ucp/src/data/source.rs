@@ -76,6 +76,13 @@ impl Data {
         }
     }
 
+    /// Gives back the staging memory of the bytes before `offset`, as far as frame `left` has freed it.
+    pub(crate) fn shed(&mut self, offset: usize, left: u64) {
+        if let Some(stage) = self.extra.as_mut().and_then(|extra| extra.stage.as_mut()) {
+            stage.shed(offset, left);
+        }
+    }
+
     /// Copies some of the host data from `offset` on into `to`, and returns how much.
     ///
     /// # Safety

@@ -24,6 +24,10 @@ struct Chunk {
 }
 
 impl Chunk {
+    fn is_before(&self, offset: usize) -> bool {
+        self.offset + self.len <= offset
+    }
+
     fn poll(&mut self) -> Poll<Result<()>> {
         let Some(copy) = &mut self.copy else { return Poll::Ready(Ok(())) };
         let result = std::task::ready!(copy.poll());
@@ -94,10 +98,7 @@ impl Stage {
         end: usize,
         left: u64,
     ) -> Result<Option<Span>> {
-        let is_sent = |chunk: &Chunk| chunk.offset + chunk.len <= offset;
-        while self.chunks.front().is_some_and(|chunk| is_sent(chunk) && chunk.lent <= left) {
-            self.chunks.pop_front();
-        }
+        self.shed(offset, left);
         while self.chunks.len() < DEPTH && self.started < end {
             let mut chunk = self.chunk(shape, span, self.started)?;
             chunk.len = chunk.memory.span().len.min(end - self.started);
@@ -105,10 +106,15 @@ impl Stage {
             // SAFETY: passed on to the caller.
             unsafe { self.start(chunk, shape, span, false) }?;
         }
-        self.reading = self.chunks.iter().take_while(|chunk| is_sent(chunk)).count();
+        self.reading = self.chunks.iter().take_while(|chunk| chunk.is_before(offset)).count();
         let Some(chunk) = self.chunks.get_mut(self.reading) else { return Ok(None) };
         let copied = chunk.poll()?.is_ready();
         Ok(copied.then(|| chunk.memory.span().take(chunk.len).skip(offset - chunk.offset)))
+    }
+
+    /// Gives back the chunks before `offset` whose frames are among those up to number `left`.
+    pub fn shed(&mut self, offset: usize, left: u64) {
+        while self.chunks.pop_front_if(|it| it.is_before(offset) && it.lent <= left).is_some() {}
     }
 
     pub fn lend(&mut self, held: u64) {

@@ -149,8 +149,11 @@ impl Engine {
         worked |= self.run_queue(id);
         worked |= self.run_pushes(id);
         self.part_if_idle(id);
-        let Some(link) = self.link(id) else { return true };
+        let Some(link) = self.peers[id.0].link.as_deref_mut() else { return true };
         link.left = link.left.max(link.channel.flush());
+        while let Some((_, send)) = link.staged.pop_front_if(|(number, _)| *number <= link.left) {
+            self.requests.get_mut(send).into_iter().for_each(|it| it.data.shed(it.done, link.left));
+        }
         link.full |= link.left < link.held;
         link.dirty |= link.full || !link.pushes.is_empty();
         while let Some(link) = self.link(id)

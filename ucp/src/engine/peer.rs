@@ -85,6 +85,8 @@ pub struct Link {
     pub left: u64,
     /// Requests that are over once the frame with that number has left.
     pub leaving: VecDeque<(u64, Key)>,
+    /// Likewise, sends that then need their staging memory no more, though they wait for an answer.
+    pub staged: VecDeque<(u64, Key)>,
     /// Frames that found the channel full. They go before everything else.
     pub control: VecDeque<(Header, Vec<u8>)>,
     /// Sends whose data was pulled, and receives that a mover could finish if the sender stalls.
@@ -223,6 +225,7 @@ impl Engine {
             held: 0,
             left: 0,
             leaving: VecDeque::new(),
+            staged: VecDeque::new(),
             control: VecDeque::new(),
             pushes: VecDeque::new(),
             pulls: VecDeque::new(),

@@ -193,6 +193,9 @@ impl Engine {
                 ended => {
                     fragments += 1;
                     link.pushes.remove(index);
+                    if request.data.kind() != MemoryKind::Host {
+                        link.staged.push_back((link.held, id));
+                    }
                     match ended {
                         Ok(_) if request.flags.contains(Flags::PART) => {
                             request.state = State::Offered(Class::Stream);

@@ -341,7 +341,6 @@ impl Entered<'_> {
             return Err(error).into();
         }
         data.resolve(engine.device.as_ref());
-        let least = least.min(data.len());
         engine
             .start(data, completion, |engine, id| engine.read_stream(peer, id, least, unit.max(1)))
     }

@@ -223,7 +223,8 @@ impl Entered<'_> {
         let Some(peer) = peer else {
             return engine.start(Data::empty(), completion, Engine::flush_all);
         };
-        match engine.flush_at_once(peer) {
+        // A peer that nothing kept has taken the record of its losses with it.
+        match engine.peers.get(peer.0).map(drop).and_then(|()| engine.flush_at_once(peer)) {
             Some(result) => result.into(),
             None => engine
                 .start_on(peer, Data::empty(), completion, |engine, id| engine.flush(peer, id)),

@@ -270,9 +270,12 @@ impl Engine {
             return Step::Done;
         }
         let data = &mut self.requests[id].data;
-        let by_processor =
-            data.kind() == MemoryKind::Host && !data.is_packed() && data.ready().is_ready();
-        if matches!(access.action, Action::Map) {
+        let ready = data.ready();
+        let by_processor = data.kind() == MemoryKind::Host && !data.is_packed() && ready.is_ready();
+        if let Poll::Ready(Err(error)) = ready {
+            // A packer or a device has failed since the operation was queued.
+            self.fail(id, error);
+        } else if matches!(access.action, Action::Map) {
             self.finish(id);
         } else if access.key.mapping().is_none() || !by_processor {
             let step = self.run_in_hardware(peer, id, access);
@@ -296,7 +299,9 @@ impl Engine {
             |address, len| key.mapped(address, len, action.rights()).ok_or_else(malformed)?;
         let (remote, mut offset) = (remote.data(action.len(local), locate)?, 0);
         fence(Release);
-        for run in remote.runs(0, remote.len()) {
+        // The runs are listed a window at a time, as there may be one for each byte.
+        let window = if remote.whole().is_some() { remote.len().max(1) } else { 64 << 10 };
+        for run in (0..remote.len()).step_by(window).flat_map(|start| remote.runs(start, window)) {
             // SAFETY: the runs are mapped, an atomic's is aligned, and the buffer is the request's.
             unsafe {
                 match action {

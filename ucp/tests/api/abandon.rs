@@ -130,12 +130,20 @@ fn a_handle_that_a_packer_drops_frees_no_buffer_that_is_in_use() -> Result<()> {
     let data = Arc::<[u8]>::from(pattern(8));
     let memory = alice.context().register_read_only(data.clone())?;
     let _in_use = memory.registration().data(0, 8)?;
+    let owner = Arc::new(());
+    let raw = alice.context().allocate_span(8, ucp::MemoryKind::Host, None, Rights::empty())?;
+    // SAFETY: the memory is the registration's own.
+    let adopted = unsafe { alice.context().adopt(raw, owner.clone()) };
+    let _also_in_use = adopted.registration().data(0, 8)?;
     let posted = alice.receive(1, room.clone()).start();
-    for handle in [Box::new(posted) as Box<dyn Send>, Box::new(memory)] {
+    for handle in [Box::new(posted) as Box<dyn Send>, Box::new(memory), Box::new(adopted)] {
         let failure = to_bob.send(2, Packed::new(Dropper(Some(handle)), 8)).wait().unwrap_err();
         assert!(failure.to_string().contains("panicked"), "{failure}");
     }
-    assert_eq!((Arc::strong_count(&room), Arc::strong_count(&data)), (2, 2));
+    assert_eq!(
+        [Arc::strong_count(&room), Arc::strong_count(&data), Arc::strong_count(&owner)],
+        [2; 3]
+    );
     to_alice.send(1, "received").wait()?;
     alice.wait_until(|| Arc::strong_count(&room) == 1);
     Ok(())

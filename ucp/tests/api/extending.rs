@@ -1,4 +1,4 @@
-//! The application's own transports, channels and packers.
+//! The application's own transports, channels and packers, and raw calls.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -128,5 +128,20 @@ fn a_packer_that_reports_a_truncation_fails_the_receive() -> Result<()> {
             assert_eq!(kind(receive.wait()), ErrorKind::InvalidInput);
         }
     }
+    Ok(())
+}
+
+#[test]
+fn a_raw_read_takes_only_whole_units_whatever_its_buffer() -> Result<()> {
+    let Pair { bob, to_bob, to_alice, .. } = crate::pair("shm");
+    (0..2).try_for_each(|_| to_bob.write(&[7u8; 12]).wait())?;
+    to_bob.send(1, ()).wait()?;
+    to_alice.receive(1, ()).wait()?;
+    let (mut room, peer) = ([0u8; 10], bob.enter().endpoint(to_bob.worker().address())?);
+    // SAFETY: the bytes are there, so the read is over at once.
+    let read = unsafe {
+        bob.enter().read_stream(peer, Data::host(room[..].as_mut().into()), 1, 4, || None)
+    };
+    assert!(matches!(read, Started::Done(outcome) if outcome.len == 8));
     Ok(())
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ucp::ErrorKind::{AccessDenied, InvalidInput};
 use ucp::raw::{Match, Started};
-use ucp::{List, MemoryKind, Part, Place, Result, Rights, Span, Update};
+use ucp::{List, MemoryKind, Packed, Part, Place, Result, Rights, Span, Update};
 
 use crate::{Pair, kind, pair, pairs};
 
@@ -131,5 +131,18 @@ fn two_workers_can_end_each_others_registrations_at_once() -> Result<()> {
     let workers = ManuallyDrop::new(workers);
     (0..2).for_each(|_| finished.recv_timeout(Duration::from_secs(60)).expect("a deadlock"));
     drop(ManuallyDrop::into_inner(workers));
+    Ok(())
+}
+
+#[test]
+fn a_put_whose_packer_fails_writes_nothing() -> Result<()> {
+    for Pair { bob, to_bob, .. } in pairs() {
+        let memory = bob.context().allocate(12_000, MemoryKind::Host, Rights::all())?;
+        memory.write(0, &[0xaau8; 12_000])?;
+        let dry = Packed::new(std::io::empty(), 12_000);
+        assert!(to_bob.put(&memory.key(), 0, dry).wait().is_err());
+        let _reported_again = to_bob.flush().wait();
+        assert!(to_bob.get(&memory.key(), 0, vec![0u8; 12_000]).start().wait()? == [0xaa; 12_000]);
+    }
     Ok(())
 }

@@ -94,3 +94,24 @@ fn closing_needs_no_help_from_a_stopped_peer_and_owns_up_to_what_is_lost() {
         assert_eq!(last.wait(&[&a]).unwrap_err(), error);
     }
 }
+
+/// The receiver's rounds are so far apart that a sweep comes between any two.
+#[test]
+fn a_receiver_that_seldom_calls_still_finishes_for_a_sender_that_has_stopped() {
+    let unserved = [("UCR_SERVICE_THREAD", "n")];
+    let [a, b] = [(); 2].map(|()| context("shm,cma", &unserved).worker().unwrap());
+    let peer = endpoint(&a, b.address());
+    deliver(&a, peer, &b, 1, LONG);
+    let sent = send(&a, peer, 2, LONG);
+    a.progress();
+    let received = receive(&b, None, 2, LONG);
+    until(&[], || {
+        std::thread::sleep(std::time::Duration::from_millis(110));
+        // Arming has the round look at the clock.
+        b.enter().arm();
+        b.progress();
+        received.is_over()
+    });
+    assert!(received.wait(&[]).unwrap() == pattern(2, LONG));
+    sent.wait(&[&a]).unwrap();
+}

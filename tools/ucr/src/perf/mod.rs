@@ -149,7 +149,9 @@ impl Options {
             });
             Route::over(context, found?)
         };
-        self.transport.iter().flat_map(|list| names(list)).map(find).collect()
+        // An empty list is refused as an empty name.
+        let wanted: Vec<_> = self.transport.iter().flat_map(|list| names(list)).collect();
+        if wanted.is_empty() { vec![""] } else { wanted }.into_iter().map(find).collect()
     }
 
     fn plans(&self, route: &Route) -> Vec<Plan> {

@@ -108,6 +108,7 @@ fn a_bad_option_is_refused_with_what_was_expected() {
         ("--window 0", "1..=4096"),
         ("--time soon", "500ms"),
         ("--memory disk", "cuda-managed"),
+        ("--transport ,", "the usable ones are"),
         ("--transport pigeon", "the usable ones are"),
         ("--connect 127.0.0.1:99999", "65535"),
         ("--listen 127.0.0.1:0 --size 8", "cannot be used with"),

@@ -1,6 +1,8 @@
 //! Recognising, settling and copying GPU memory.
 
+use std::collections::HashSet;
 use std::ptr::null_mut;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 use ucs::{ErrorKind, MemoryKind, Span};
@@ -19,6 +21,7 @@ crate::cases! {
     only_the_first_use_waits_for_the_default_stream,
     a_graph_capture_survives_transfers_beside_it,
     staging_and_copies_survive_a_reset,
+    staging_that_cannot_be_given_back_yet_is_used_again,
     a_gpu_whose_context_is_gone_refuses_to_allocate,
     copies_of_memory_that_kernels_wait_for_are_exact,
     running_out_of_memory_says_so,
@@ -160,10 +163,21 @@ fn staging_and_copies_survive_a_reset() {
         copy(&*device, memory.span(), staging.span().take(1000));
         let _allocation = device.allocate(MemoryKind::Cuda, 8).unwrap();
         cu!(cuDevicePrimaryCtxReset_v2(0));
-        device.trim(std::time::Instant::now());
+        device.trim(Instant::now());
         kept.push((staging, bytes));
     }
     assert!(kept.iter().all(|(staging, bytes)| contents(staging.span().take(1000)) == *bytes));
+}
+
+fn staging_that_cannot_be_given_back_yet_is_used_again() {
+    let (device, memory) = (start(), Memory::new(Allocator::Plain, 8));
+    let (_veto, mut seen) = (ucr_cuda::Gpu::current().unwrap().serve_kernels(), HashSet::new());
+    for _ in 0..3 {
+        let burst = Vec::from_iter((0..40).map(|_| device.staging(memory.span()).unwrap()));
+        seen.extend(burst.into_iter().map(|staging| staging.span().address));
+        device.trim(Instant::now() + Duration::from_secs(2));
+    }
+    assert_eq!(seen.len(), 40);
 }
 
 fn a_gpu_whose_context_is_gone_refuses_to_allocate() {

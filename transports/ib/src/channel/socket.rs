@@ -3,8 +3,12 @@
 
 use std::collections::VecDeque;
 
-use ucs::{Result, Span};
-use uct::{Channel, Header, Sent};
+use ucs::{Result, Span, error};
+use uct::{Channel, Header, Sent, WHOLE_FRAME};
+
+use super::packet::{HEAD, Rider};
+
+const LONGEST: usize = HEAD + WHOLE_FRAME + size_of::<Rider>();
 
 pub struct SocketPath {
     pub channel: Box<dyn Channel>,
@@ -56,6 +60,9 @@ impl SocketPath {
 
     pub fn receive(&mut self) -> Result<Option<Vec<u8>>> {
         while let Some(piece) = self.channel.receive()? {
+            if self.arriving.len() + piece.payload.len + piece.more > LONGEST {
+                return Err(error!(Protocol, "the peer sent a packet that is too long"));
+            }
             // SAFETY: the piece is readable until the next call.
             unsafe { piece.payload.append_to(&mut self.arriving) };
             if piece.more == 0 {
