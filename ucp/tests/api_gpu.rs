@@ -110,6 +110,40 @@ fn sends_that_wait_for_an_answer_hold_no_staging(bench: &Bench) -> Result {
     Ok(())
 }
 
+fn a_put_to_many_segments_waits_for_queued_work_too(bench: &Bench) -> Result {
+    let memory =
+        bench.context.register(vec![0u32; COUNT], Rights::all()).map_err(ucp::Error::from)?;
+    let (slice, gate) = bench.late_sevens(&bench.hers)?;
+    let segments = ucp::Place::List((0..1000).map(|at| (400 * at, 400)).collect());
+    let put = bench.to_bob.put(&memory.key(), segments, slice).start();
+    linger();
+    drop(gate);
+    put.wait()?;
+    bench.to_bob.flush().wait()?;
+    assert!(memory.into_inner() == [7; COUNT]);
+    Ok(())
+}
+
+fn a_context_without_gpu_support_refuses_a_slice(bench: &Bench) -> Result {
+    let mut settings = bench.context.settings().clone();
+    settings.set("UCX_TLS", "^cuda")?;
+    let worker = Context::with_settings(settings)?.worker()?;
+    let (myself, mut slice) =
+        (worker.endpoint(worker.address())?, bench.hers.alloc_zeros::<u32>(1)?);
+    let errors = [
+        myself.send(1, &slice).wait().err(),
+        myself.receive(1, &mut slice).wait().err(),
+        StreamGroup::new(&bench.hers)
+            .send(&bench.to_bob, 1, &slice)
+            .send(&myself, 1, &slice)
+            .start()
+            .err(),
+        worker.context().register(slice, Rights::all()).err().map(Into::into),
+    ];
+    assert_eq!(errors.map(|error| error.map(|it| it.kind())), [Some(ErrorKind::Unsupported); 4]);
+    Ok(())
+}
+
 fn a_send_waits_for_work_queued_on_any_stream(bench: &Bench) -> Result {
     for writer in [&bench.hers, &bench.his] {
         let (slice, gate) = bench.late_sevens(writer)?;
@@ -219,7 +253,9 @@ fn main() -> ExitCode {
         a_group_orders_its_stream_and_outlives_its_handles,
         a_group_that_is_refused_or_cancelled_lets_its_stream_go,
         registered_gpu_memory_is_copied_in_and_out,
-        sends_that_wait_for_an_answer_hold_no_staging
+        sends_that_wait_for_an_answer_hold_no_staging,
+        a_put_to_many_segments_waits_for_queued_work_too,
+        a_context_without_gpu_support_refuses_a_slice
     ];
     // One case's gate would hold up another's calls that wait for the whole GPU.
     libtest_mimic::run(&Arguments { test_threads: Some(1), ..Arguments::from_args() }, trials)

@@ -1,6 +1,7 @@
 //! The one error type: a kind for programs, and a message that names the cause for people.
 
 use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -144,4 +145,12 @@ impl<T, E: Into<io::Error>> OsContext<T> for Result<T, E> {
             Error::new(kind, format!("cannot {action}: {cause}{remedy}"))
         })
     }
+}
+
+/// Runs the application's code where no panic may unwind. `None` if there was one.
+pub fn contain_panic<T>(code: impl FnOnce() -> T) -> Option<T> {
+    // Dropping what was thrown is the application's code too.
+    let dispose =
+        |thrown| catch_unwind(AssertUnwindSafe(|| drop(thrown))).map_err(std::mem::forget);
+    catch_unwind(AssertUnwindSafe(code)).map_err(dispose).ok()
 }

@@ -12,7 +12,7 @@ pub mod slab;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use error::{Error, ErrorKind, OsContext, Result};
+pub use error::{Error, ErrorKind, OsContext, Result, contain_panic};
 pub use memory::{MemoryKind, Span, make_room};
 pub use settings::Settings;
 

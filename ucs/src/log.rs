@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::io::Write;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 /// How much is logged to stderr.
@@ -32,13 +31,13 @@ pub fn set_level(level: Level) {
 pub fn write(level: Level, message: fmt::Arguments<'_>) {
     if tracing::dispatcher::has_been_set() {
         // The subscriber is the application's, and its panic must not unwind through an operation.
-        let _ = catch_unwind(AssertUnwindSafe(|| match level {
+        crate::contain_panic(|| match level {
             Level::Off => {}
             Level::Error => tracing::error!(target: "ucr", "{message}"),
             Level::Warn => tracing::warn!(target: "ucr", "{message}"),
             Level::Info => tracing::info!(target: "ucr", "{message}"),
             Level::Debug => tracing::debug!(target: "ucr", "{message}"),
-        }));
+        });
     } else if level as u8 <= LEVEL.load(Relaxed) {
         let label = format!("{level:?}").to_uppercase();
         let host = nix::unistd::gethostname().unwrap_or_default();

@@ -79,14 +79,18 @@ fn time(me: &Worker, over: impl FnMut() -> bool) -> Duration {
 }
 
 /// The victim dies after so many rounds with work, from before the handshake to the first transfer.
+/// How much a round does depends on timing, so one more dies in the round that opens its connection.
 fn a_death_at_any_step_of_wire_up_fails_its_requests_and_leaves_nothing() {
     let mut seen = Vec::new();
-    let steps: Vec<_> = (0..12).step_by(count(3, 1)).collect();
+    let steps: Vec<_> = (0..12).step_by(count(3, 1)).map(Some).chain([None]).collect();
     outlive(&steps, &[], |me, &steps| {
         let live_briefly = |parent: &Endpoint, line: &Line| {
             line.hear();
-            let _receive = (steps > 0).then(|| parent.receive(1, vec![0u8; LONG]).start());
-            for _ in 0..steps {
+            let _receive = (steps > Some(0)).then(|| parent.receive(1, vec![0u8; LONG]).start());
+            while steps.is_none() && parent.worker().enter().connections().0 == 0 {
+                parent.worker().enter().progress();
+            }
+            for _ in 0..steps.unwrap_or(0) {
                 let idle = Instant::now();
                 while !parent.worker().progress() && idle.elapsed() < Duration::from_millis(200) {}
             }
@@ -110,7 +114,7 @@ fn a_death_at_any_step_of_wire_up_fails_its_requests_and_leaves_nothing() {
     });
     eprintln!("the errors, and the paths that each victim had proven: {seen:?}");
     assert!(seen.contains(&(ErrorKind::Unreachable, 0)), "none died before its handshake");
-    assert!(seen.iter().any(|&(kind, proven)| kind == ErrorKind::PeerLost && proven < 2));
+    assert!(seen.contains(&(ErrorKind::PeerLost, 0)), "none died before its paths were proven");
 }
 
 /// Returns once a long transfer is crossing the `narrow` cable of the device `rxe{number}`.

@@ -4,7 +4,6 @@
 //! A message holds its sender's credit until its data is received or dropped, which bounds what can
 //! pile up here.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 use ucs::{Result, error, log};
@@ -87,7 +86,7 @@ impl Worker {
             // If it is taken, this thread is waiting inside it, and will come back for the message.
             let Ok(mut handler) = handler.try_lock() else { return };
             while let Some(message) = queue.pop() {
-                if catch_unwind(AssertUnwindSafe(|| handler(message))).is_err() {
+                if ucs::contain_panic(|| handler(message)).is_none() {
                     log!(Error, "the handler for active messages with id {id} panicked");
                 }
             }

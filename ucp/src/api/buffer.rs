@@ -13,6 +13,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Memory;
 use super::gpu::Queued;
+use crate::Context;
 use crate::raw::{Data, Gate};
 
 /// A buffer that an operation can read.
@@ -48,6 +49,12 @@ pub struct Notes {
 }
 
 impl Notes {
+    /// Fails for GPU memory in a context that would take it for the host's.
+    #[inline(always)]
+    pub fn check(&self, context: &Context) -> Result<()> {
+        if self.on_device { context.device().map(drop) } else { Ok(()) }
+    }
+
     /// Blocks until the GPU work has ended.
     pub fn wait(self) -> Result<()> {
         self.queued.map_or(Ok(()), |queued| <dyn uct::Pending>::wait(queued))
@@ -56,9 +63,10 @@ impl Notes {
 
 /// The whole buffer, as the request machine takes it.
 #[inline(always)]
-pub fn describe<B>(buffer: &mut B, how: Describe<B>) -> Result<Data> {
+pub fn describe<B>(context: &Context, buffer: &mut B, how: Describe<B>) -> Result<Data> {
     let mut notes = Notes::default();
     let data = how(buffer, &mut notes)?;
+    notes.check(context)?;
     Ok(match notes.queued {
         Some(queued) => data.behind(Gate::new(queued)),
         None if notes.on_device => data,

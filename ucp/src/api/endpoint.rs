@@ -13,7 +13,8 @@ use crate::{Address, Counter, Worker};
 /// A handle on another worker, or on this one.
 ///
 /// All handles that a worker has on one address share one connection, one order of messages and one
-/// byte stream. Dropping the last cancels the receives that name the peer, and lets sends go on.
+/// byte stream. Dropping the last cancels the receives that name the peer, discards the stream's unread
+/// bytes, and lets sends go on.
 pub struct Endpoint {
     worker: Worker,
     pub(super) peer: PeerId,

@@ -191,6 +191,7 @@ impl<'a> StreamGroup<'a> {
         if self.members.iter().any(|member| member.stream != *self.stream) {
             return Err(error!(InvalidInput, "a group takes only slices of its own stream"));
         }
+        self.members.iter().try_for_each(|member| member.worker.context().device().map(drop))?;
         let (context, _current) = (first.worker.context(), KeepContext::new()?);
         self.stream.context().bind_to_thread().map_err(refused)?;
         let (mut transfers, mut uses) = (Vec::new(), Vec::new());

@@ -4,7 +4,6 @@
 
 use std::io::{self, Read, Write};
 use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ucs::{OsContext, Result, Span, error};
 
@@ -153,11 +152,10 @@ unsafe impl Send for Pieces {}
 impl Pieces {
     fn step(&mut self) -> Result<()> {
         // SAFETY: `step` was made for `packer`.
-        let step = || unsafe { (self.step)(self.packer, &mut self.piece) };
+        let mut step = || unsafe { (self.step)(self.packer, &mut self.piece) };
         // A panic must not unwind through the request machine, which is in the middle of a frame.
-        catch_unwind(AssertUnwindSafe(step))
-            .unwrap_or_else(|_| Err(io::Error::other("it panicked")))
-            .os("pack or unpack the data")
+        ucs::contain_panic(|| step().os("pack or unpack the data"))
+            .unwrap_or_else(|| Err(error!(Io, "cannot pack or unpack the data: it panicked")))
     }
 }
 

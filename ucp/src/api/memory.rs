@@ -77,6 +77,7 @@ impl Context {
     ) -> Result<Memory<B>, Failed<B>> {
         let (mut buffer, mut notes) = (MaybeDangling::new(buffer), Notes::default());
         let registered = span_of(&mut *buffer, how, &mut notes).and_then(|span| {
+            notes.check(self)?;
             notes.wait()?;
             // SAFETY: the buffer outlives the registration, and is not handed out before that ends.
             unsafe { self.register_span(span, rights) }

@@ -170,7 +170,7 @@ impl<'a, B, T: Report> Operation<'a, B, T> {
     /// Does it, and blocks the thread until it is over. The buffer may be borrowed.
     #[inline(always)]
     pub fn wait(mut self) -> Result<T> {
-        let data = describe(&mut self.buffer, self.how)?;
+        let data = describe(self.worker.context(), &mut self.buffer, self.how)?;
         let slot = Slot::default();
         // SAFETY: `Lent` keeps this frame, with the buffer and the slot, until the operation is over.
         let started = unsafe { self.action.start(&self.worker.enter(), data, &slot) };
@@ -191,7 +191,7 @@ impl<'a, B, T: Report> Operation<'a, B, T> {
     {
         let (passive, deadline) = (self.action.is_passive(), deadline(self.timeout));
         let mut buffer = MaybeDangling::new(self.buffer);
-        match describe(&mut *buffer, self.how) {
+        match describe(self.worker.context(), &mut *buffer, self.how) {
             // SAFETY: the buffer keeps the data valid wherever it is moved, and if it is forgotten.
             Ok(data) => unsafe {
                 Request::start(&self.worker, self.action, data, buffer, passive, deadline)

@@ -197,10 +197,9 @@ impl Data {
 
     /// Those bytes as a buffer of its own, which is not yet resolved.
     pub(crate) fn slice(&self, offset: usize, len: usize) -> Self {
-        Self {
-            kind: self.kind.filter(|&kind| kind == MemoryKind::Host),
-            ..Self::list(self.runs(offset, len))
-        }
+        let kind = self.kind.filter(|&kind| kind == MemoryKind::Host);
+        let part = Self { kind, ..Self::list(self.runs(offset, len)) };
+        self.extra.iter().flat_map(|extra| extra.gate.clone()).fold(part, Self::behind)
     }
 
     /// Lets go of the stream, the staging memory and the registration of a drained buffer.

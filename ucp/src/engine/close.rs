@@ -4,7 +4,6 @@
 //! `Bye`, and the connection goes only if the other side has none either; a later send dials again.
 //! `Gone` is final, and ends a listener's connection or all of a worker's.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use ucs::slab::Key;
@@ -247,7 +246,7 @@ impl Engine {
         let expected = matches!(cause.kind(), ErrorKind::Closed | ErrorKind::Cancelled)
             || (peer.uses > 0 && self.requests.iter().any(|(_, request)| is_watch(request)));
         // Unwinding from here could leave a request with a buffer that was only lent.
-        _ = catch_unwind(AssertUnwindSafe(|| (self.on_failure)(&failure, expected)));
+        ucs::contain_panic(|| (self.on_failure)(&failure, expected));
         peer.failure = Some(failure);
         peer.queue.clear();
         let channel = link.and_then(|link| {

@@ -136,7 +136,8 @@ pub struct Request {
     /// The message's tag and sender, once it is matched.
     pub tag: u64,
     pub source: u64,
-    /// How many bytes it moves, and how many of the channel's it has handled and expects.
+    /// How many bytes it moves, and how many of the channel's it has handled and expects. A group's
+    /// `end` is its number of parts.
     pub len: usize,
     pub done: usize,
     pub end: usize,
@@ -270,8 +271,8 @@ impl Engine {
     /// Makes the request `part` count towards `group`.
     pub fn join(&mut self, group: Key, part: Key) {
         self.requests[part].rare().then = Then::Group(group);
-        if let State::Group(count) = &mut self.requests[group].state {
-            *count += 1;
+        if let Request { state: State::Group(open), end: joined, .. } = &mut self.requests[group] {
+            (*open, *joined) = (*open + 1, *joined + 1);
         }
     }
 
@@ -415,6 +416,7 @@ impl Engine {
             (State::Offered(Class::Tag), Some(peer)) => {
                 return self.control(peer, header(Kind::Cancel, 0, 0, id.to_bits()), &[]);
             }
+            (State::Group(_), _) => return self.cancel_group(id),
             _ => return,
         }
         request.len = request.done;
@@ -426,6 +428,17 @@ impl Engine {
             self.fail(id, error!(Cancelled, "the request was cancelled"));
         }
         peer.into_iter().for_each(|peer| self.touch(peer));
+    }
+
+    /// Cancels every part of `group`, unless one has begun.
+    fn cancel_group(&mut self, group: Key) {
+        let queued = self.requests.keys_where(|part| {
+            let then = part.rare.as_ref().map(|rare| &rare.then);
+            matches!((part.state, then), (State::Queued, Some(&Then::Group(its))) if its == group)
+        });
+        if queued.len() == self.requests[group].end {
+            queued.into_iter().for_each(|part| self.cancel(part));
+        }
     }
 
     /// Cancels the request at `deadline`, and if that wins ends it with `TimedOut`.

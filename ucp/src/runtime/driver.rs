@@ -103,6 +103,10 @@ impl Driver {
             round.0
         });
         waiters.announce_arrivals(&entered);
+        // Another runtime's driver may be asleep, and this runtime may never be run again.
+        if waiters.drivers.0.borrow().len() > 1 {
+            entered.note_sleeping_task();
+        }
         let now = Instant::now();
         if worked {
             self.quiet_since = now;

@@ -132,6 +132,7 @@ impl Engine {
         let known =
             self.by_name.get(&name).copied().filter(|id| self.peers[id.0].failure.is_none());
         if known.map_or(paired, |id| self.peers[id.0].paired != paired)
+            || self.wiring.handshakes[key].peer.is_some_and(|admitted| Some(admitted) != known)
             || name == 0
             || name == self.wiring.address.id
         {

@@ -148,3 +148,22 @@ fn a_handle_that_a_packer_drops_frees_no_buffer_that_is_in_use() -> Result<()> {
     alice.wait_until(|| Arc::strong_count(&room) == 1);
     Ok(())
 }
+
+#[test]
+fn a_packers_error_that_panics_when_it_is_shown_unwinds_no_further() {
+    #[derive(Debug)]
+    struct Shy;
+    impl std::error::Error for Shy {}
+    impl std::fmt::Display for Shy {
+        fn fmt(&self, _: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            panic!("on purpose")
+        }
+    }
+    impl std::io::Read for Shy {
+        fn read(&mut self, _: &mut [u8]) -> std::io::Result<usize> {
+            Err(std::io::Error::other(Self))
+        }
+    }
+    let failure = pair("shm").to_bob.send(1, Packed::new(Shy, 8)).wait().unwrap_err();
+    assert!(failure.to_string().contains("panicked"), "{failure}");
+}

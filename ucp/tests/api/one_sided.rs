@@ -146,3 +146,22 @@ fn a_put_whose_packer_fails_writes_nothing() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_operation_of_several_parts_times_out_while_none_has_left() -> Result<()> {
+    let mut settings = crate::context("shm").settings().clone();
+    settings.set("UCR_SERVICE_THREAD", "n")?;
+    let (silent, alice) =
+        (ucp::Context::with_settings(settings)?.worker()?, crate::context("shm").worker()?);
+    let memory = silent.context().register(vec![0u64; 1000], Rights::all())?;
+    let (peer, key, soon) =
+        (alice.endpoint(silent.address())?, &memory.key(), Duration::from_millis(10));
+    let signalled = peer.put_with_signal(key, 8, "data", (key, 0, Update::Add(1u64)));
+    let scattered =
+        peer.put(key, Place::List((0..1000).map(|at| (2 * at, 1)).collect()), &[1u8; 1000]);
+    let kinds = [kind(signalled.timeout(soon).wait()), kind(scattered.timeout(soon).wait())];
+    assert_eq!(kinds, [ucp::ErrorKind::TimedOut; 2]);
+    // Its dial ends with the worker that it was for.
+    drop(silent);
+    Ok(())
+}

@@ -221,3 +221,27 @@ async fn dropping_a_future_after_any_poll_is_harmless() {
 async fn forgetting_a_future_after_any_poll_is_harmless() {
     abandon_futures(std::mem::forget).await;
 }
+
+#[test]
+fn a_runtime_that_is_run_no_more_leaves_the_others_able_to_wake() -> Result<()> {
+    let mut settings = crate::context("shm").settings().clone();
+    settings.set("UCR_SERVICE_THREAD", "n")?;
+    let worker = ucp::Context::with_settings(settings)?.worker()?;
+    let myself = worker.endpoint(worker.address())?;
+    myself.send(0, ()).wait()?;
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (theirs, (woken, news)) = (worker.clone(), std::sync::mpsc::channel());
+    std::thread::spawn(move || {
+        woken.send(runtime().block_on(async { theirs.claim(1).await.is_ok() }))
+    });
+    // By now that driver sleeps, and the worker's timers have run out.
+    std::thread::sleep(Duration::from_millis(500));
+    let idle = runtime();
+    idle.block_on(async {
+        tokio::select! { biased; _ = worker.claim(2) => {}, () = tokio::task::yield_now() => {} }
+    });
+    myself.send(1, ()).wait()?;
+    worker.progress();
+    assert_eq!(news.recv_timeout(Duration::from_secs(60)), Ok(true));
+    Ok(())
+}
