@@ -65,22 +65,30 @@ static long packets_sent(int device)
     return count;
 }
 
+/* The kernel refreshes its counters every 10 ms, and the last acknowledgement takes a moment. */
+static long settled_packets(void)
+{
+    const struct timespec pause = {.tv_nsec = 300000000};
+    long before, now = -1;
+    do {
+        nanosleep(&pause, NULL);
+        before = now, now = packets_sent(0) + packets_sent(1);
+    } while (now != before);
+    return now;
+}
+
 static void measure(size_t size, int messages)
 {
-    /* The kernel refreshes its counters every 10 ms, and the last acknowledgement takes a moment. */
-    const struct timespec pause = {.tv_nsec = 20000000};
     struct timespec start, end;
     play(size, messages / 4);
-    nanosleep(&pause, NULL);
-    long packets = packets_sent(0) + packets_sent(1);
+    long packets = settled_packets();
     long posted = work_requests, pinned = registrations;
     clock_gettime(CLOCK_MONOTONIC, &start);
     play(size, messages);
     clock_gettime(CLOCK_MONOTONIC, &end);
     posted = work_requests - posted;
     pinned = registrations - pinned;
-    nanosleep(&pause, NULL);
-    packets = packets_sent(0) + packets_sent(1) - packets;
+    packets = settled_packets() - packets;
     double time = 1e6 * (end.tv_sec - start.tv_sec) + 1e-3 * (end.tv_nsec - start.tv_nsec);
     printf("%zu %.3f %.3f %.3f %.0f\n", size, (double)packets / messages,
            (double)posted / messages, (double)pinned / messages, time / messages);

@@ -110,6 +110,10 @@ impl Engine {
 
     pub fn stream_arrived(&mut self, word: u64, message: Message) {
         let peer = message.peer;
+        // No later endpoint can claim what comes on a listener's connection.
+        if self.peers[peer.0].paired && self.peers[peer.0].handles == 0 {
+            return self.discard(message);
+        }
         self.stream(peer).ended |= word != 0;
         match message.len() {
             0 => self.discard(message),

@@ -75,6 +75,7 @@ fn sends_that_wait_for_an_answer_hold_no_staging(bench: &Bench) -> Result {
     let (alice, bob) = (context.worker()?, context.worker()?);
     let (to_bob, word) =
         (alice.endpoint(bob.address())?, Arc::new(bench.hers.clone_htod(&[7u32])?));
+    bench.hers.synchronize()?;
     let mut sends = Vec::from_iter((0..2000).map(|_| to_bob.send(1, word.clone()).start()));
     let mut last = to_bob.send(2, ()).start();
     while bob.claim(2).now()?.is_none() {
@@ -88,6 +89,7 @@ fn sends_that_wait_for_an_answer_hold_no_staging(bench: &Bench) -> Result {
     let before = pinned_bytes()?;
     // Bob asks for all the data, and then stands still.
     let mut receives = Vec::from_iter(rooms.into_iter().map(|room| bob.receive(1, room).start()));
+    bench.his.synchronize()?;
     (0..2000).for_each(|_| _ = bob.progress());
     let staged = || {
         alice
@@ -97,7 +99,9 @@ fn sends_that_wait_for_an_answer_hold_no_staging(bench: &Bench) -> Result {
             .map(|it| it.messages)
             .sum::<u64>()
     };
+    let start = std::time::Instant::now();
     while staged() < 1000 {
+        assert!(start.elapsed() < Duration::from_secs(60), "the data was never asked for");
         alice.progress();
     }
     let until = std::time::Instant::now() + Duration::from_millis(500);

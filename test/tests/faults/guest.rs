@@ -51,10 +51,15 @@ fn signals_stdout_and_the_ptrace_policy_are_untouched(transport: &'static str) {
         let me = worker(transport);
         let (process, peer) = bystander(&me, transport);
         assert_eq!(dispositions(), before);
-        let threads = std::fs::read_dir("/proc/self/task").unwrap().map(Result::unwrap);
-        let statuses = threads.map(|it| std::fs::read_to_string(it.path().join("status")).unwrap());
-        let ours: Vec<_> = statuses.filter(|status| status.contains("ucr-")).collect();
-        assert!(!ours.is_empty() && ours.iter().all(|it| it.contains("SigBlk:\tfffffffe7ffbfeff")));
+        let ours = || -> Vec<_> {
+            let threads = std::fs::read_dir("/proc/self/task").unwrap().map(Result::unwrap);
+            let statuses =
+                threads.map(|it| std::fs::read_to_string(it.path().join("status")).unwrap());
+            statuses.filter(|status| status.contains("ucr-")).collect()
+        };
+        // A thread has its name once it has run.
+        until(&me, || !ours().is_empty());
+        assert!(ours().iter().all(|it| it.contains("SigBlk:\tfffffffe7ffbfeff")));
         process.kill();
         peer.watch().wait().unwrap_err();
     });

@@ -25,11 +25,15 @@ crate::cases! {
 }
 
 /// Starts a long transfer of each kind in each direction, and dies after `steps` rounds with work.
-fn live_briefly(parent: &Endpoint, key: &RemoteKey, steps: usize, line: &Line) {
+/// How much a round does depends on timing, so without `steps` it dies in the middle of its send.
+fn live_briefly(parent: &Endpoint, key: &RemoteKey, steps: Option<usize>, line: &Line) {
     let worker = parent.worker();
     let memory = worker.context().register(pattern(4, LONG), Rights::all()).unwrap();
     line.say(&memory.key().to_bytes());
     line.hear();
+    let Some(steps) = steps else {
+        return drop(parent.send(1, Packed::new(Halfway(0, Signal::SIGKILL), LONG)).wait());
+    };
     let _open = (
         parent.send(1, pattern(1, LONG)).start(),
         parent.receive(2, vec![0u8; LONG]).start(),
@@ -48,7 +52,7 @@ fn a_death_at_any_step_fails_its_requests_and_leaves_nothing(transport: &'static
     let (_process, other) = bystander(&me, transport);
     me.enter().on_peer_failure(|_, _| _ = FAILURES.fetch_add(1, SeqCst));
     let (before, mut slowest, mut kinds) = (Usage::here(), Duration::ZERO, Vec::new());
-    let steps = (0..16).chain([24, 32, 64]).cycle().take(by_form(19, 190));
+    let steps = (0..16).chain([24, 32, 64]).cycle().take(by_form(19, 190)).map(Some).chain([None]);
     for (round, steps) in steps.enumerate() {
         let memory = me.context().register(vec![0u8; LONG], Rights::all()).unwrap();
         let (mut victim, address) = peer_with(
@@ -235,13 +239,13 @@ fn a_stopped_peer_is_waited_for(transport: &'static str) {
     }
 }
 
-/// Sends zeros, and stops its process once, in the middle.
-struct Stopping(usize);
+/// Sends zeros, and raises a signal once, in the middle.
+struct Halfway(usize, Signal);
 
-impl Read for Stopping {
+impl Read for Halfway {
     fn read(&mut self, buffer: &mut [u8]) -> std::io::Result<usize> {
         if (self.0..self.0 + buffer.len()).contains(&(LONG / 2)) {
-            raise(Signal::SIGSTOP).unwrap();
+            raise(self.1).unwrap();
         }
         self.0 += buffer.len();
         std::io::repeat(0).read(buffer)
@@ -254,7 +258,8 @@ fn a_peer_that_was_given_up_writes_nothing_when_it_resumes(transport: &'static s
         let memory = me.context().register(vec![1u8; LONG], Rights::all()).unwrap();
         let key = memory.key();
         let stall = |parent: &Endpoint, _: &_| {
-            let (offered, data) = (parent.claim(2).wait().unwrap(), Packed::new(Stopping(0), LONG));
+            let (offered, data) =
+                (parent.claim(2).wait().unwrap(), Packed::new(Halfway(0, Signal::SIGSTOP), LONG));
             let write = if is_put { parent.put(&key, 0, data) } else { parent.send(1, data) };
             let _ = write.wait();
             offered.into_vec().wait().expect_err("a withdrawn buffer was taken for the message");
@@ -264,6 +269,9 @@ fn a_peer_that_was_given_up_writes_nothing_when_it_resumes(transport: &'static s
         let (receive, send) =
             (peer.receive(1, vec![1u8; LONG]).start(), peer.send(2, pattern(2, LONG)).start());
         process.await_stop();
+        // The first bytes may still be in the socket. Arming has the next round look there.
+        me.enter().arm();
+        while me.progress() {}
 
         let region = memory.into_inner();
         peer.abort();

@@ -35,7 +35,10 @@ pub struct Fault(String, usize);
 
 impl Fault {
     fn pull(device: usize) -> Self {
-        run(&format!("ip link set port{device} down"));
+        // Starting a program would take long enough for a transfer to end.
+        const BROADCAST_AND_MULTICAST: &str = "0x1002";
+        std::fs::write(format!("/sys/class/net/port{device}/flags"), BROADCAST_AND_MULTICAST)
+            .unwrap();
         Self(format!("ip link set port{device} up"), device)
     }
 

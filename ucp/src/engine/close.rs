@@ -16,6 +16,7 @@ use super::peer::{Link, Peer};
 use super::request::{Flags, Request, State};
 use super::{Engine, PeerId, Timer};
 use crate::proto::rendezvous::Offer;
+use crate::rma::Ledger;
 use crate::wire::{Class, Kind, Parts, header};
 
 /// A plain acknowledgement is no news on a descriptor, so a draining channel is asked this often.
@@ -41,6 +42,10 @@ impl Engine {
                 request.peer == Some(id) && request.flags.contains(Flags::PASSIVE)
             });
             passive.into_iter().for_each(|request| self.cancel(request));
+        }
+        // What has left was reported as sent, and here there is nobody else to read it later.
+        while force && self.link(id).is_some_and(Link::has_own_frames) {
+            self.take_frames(id);
         }
         self.discard_stream(id);
         let peer = &mut self.peers[id.0];
@@ -108,7 +113,12 @@ impl Engine {
         if link.parting || !link.is_drained() {
             return;
         }
-        if link.myself || (paired && link.say_gone()) {
+        if link.has_own_frames() {
+            link.dirty = true;
+        } else if !link.remote_memory.is_confirmed() {
+            // A flush of the worker could not wait for these writes once the link had gone.
+            self.confirm_writes(id);
+        } else if link.myself || (paired && link.say_gone()) {
             self.parted(id);
         } else if !paired && link.send_copy(header(Kind::Bye, 0, 0, 0), &[]) {
             (link.parting, link.wants_to_part) = (true, false);
@@ -118,9 +128,10 @@ impl Engine {
     pub fn on_parting(&mut self, id: PeerId, parts: Parts) -> Result<()> {
         let (idle, paired) = (self.is_idle(id), self.peers[id.0].paired);
         let Some(link) = self.link(id) else { return Ok(()) };
+        let is_settled = idle && link.is_drained() && link.remote_memory.is_confirmed();
         match parts.kind {
             Kind::Stay => link.parting = false,
-            Kind::Bye if link.parting || (idle && link.is_drained()) => self.parted(id),
+            Kind::Bye if link.parting || is_settled => self.parted(id),
             Kind::Bye => {
                 link.wants_to_part = true;
                 self.control(id, header(Kind::Stay, 0, 0, 0), &[]);
@@ -298,7 +309,9 @@ impl Engine {
             } else {
                 failure.clone()
             };
-            self.finish_with(key, if unharmed || kept_bytes { Ok(()) } else { Err(failure) });
+            let reports = unharmed && !request.flags.contains(Flags::PASSIVE);
+            let refused = peer.refusal.take_if(|_| reports).map_or(Ok(()), Err);
+            self.finish_with(key, if unharmed || kept_bytes { refused } else { Err(failure) });
         }
     }
 
@@ -367,9 +380,16 @@ impl Peer {
 }
 
 impl Link {
+    /// Whether it leads to its own worker, and holds frames that have not been read.
+    fn has_own_frames(&mut self) -> bool {
+        self.myself && !self.channel.arm(false)
+    }
+
     /// Whether `Gone` has left. It tells the peer how many of its writes were done.
     fn say_gone(&mut self) -> bool {
-        let gone = header(Kind::Gone, 0, 0, self.remote_memory.applied);
+        let Ledger { applied, last_in_pieces, .. } = self.remote_memory;
+        let is_cut = matches!(self.inflow, Some(Inflow::Into(id)) if Some(id) == last_in_pieces);
+        let gone = header(Kind::Gone, 0, 0, applied - u64::from(is_cut));
         self.gone = self.gone || self.send_copy(gone, &[]);
         self.left = self.left.max(self.channel.flush());
         self.gone && self.left >= self.held

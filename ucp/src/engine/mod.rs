@@ -9,6 +9,7 @@ mod close;
 mod completion;
 pub mod credit;
 mod fork;
+mod group;
 pub mod inbox;
 pub mod outbox;
 pub mod peer;

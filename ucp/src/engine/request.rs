@@ -97,6 +97,9 @@ pub struct Rare {
     pub offer: Option<Offer>,
     /// Whether a cancel was asked for because the deadline passed.
     pub late: bool,
+    /// A group's newest part, and a part's elder in its group.
+    pub last_part: Option<Key>,
+    pub elder: Option<Key>,
 }
 
 bitflags::bitflags! {
@@ -136,8 +139,7 @@ pub struct Request {
     /// The message's tag and sender, once it is matched.
     pub tag: u64,
     pub source: u64,
-    /// How many bytes it moves, and how many of the channel's it has handled and expects. A group's
-    /// `end` is its number of parts.
+    /// How many bytes it moves, and how many of the channel's it has handled and expects.
     pub len: usize,
     pub done: usize,
     pub end: usize,
@@ -266,25 +268,6 @@ impl Engine {
         let id = Key::from_bits(id);
         let request = self.requests.get_mut(id).filter(|request| request.peer == Some(peer))?;
         (!request.is_over()).then_some((id, request))
-    }
-
-    /// Makes the request `part` count towards `group`.
-    pub fn join(&mut self, group: Key, part: Key) {
-        self.requests[part].rare().then = Then::Group(group);
-        if let Request { state: State::Group(open), end: joined, .. } = &mut self.requests[group] {
-            (*open, *joined) = (*open + 1, *joined + 1);
-        }
-    }
-
-    /// Counts one part of `group` as over. A group starts at one, for the call that fills it.
-    pub fn leave(&mut self, group: Key, error: Option<Error>) {
-        let request = &mut self.requests[group];
-        error.into_iter().for_each(|error| request.fail(error));
-        match &mut request.state {
-            State::Group(1) => self.finish(group),
-            State::Group(count) => *count -= 1,
-            _ => {}
-        }
     }
 
     pub fn fail(&mut self, id: Key, error: Error) {
@@ -428,17 +411,6 @@ impl Engine {
             self.fail(id, error!(Cancelled, "the request was cancelled"));
         }
         peer.into_iter().for_each(|peer| self.touch(peer));
-    }
-
-    /// Cancels every part of `group`, unless one has begun.
-    fn cancel_group(&mut self, group: Key) {
-        let queued = self.requests.keys_where(|part| {
-            let then = part.rare.as_ref().map(|rare| &rare.then);
-            matches!((part.state, then), (State::Queued, Some(&Then::Group(its))) if its == group)
-        });
-        if queued.len() == self.requests[group].end {
-            queued.into_iter().for_each(|part| self.cancel(part));
-        }
     }
 
     /// Cancels the request at `deadline`, and if that wins ends it with `TimedOut`.

@@ -1,6 +1,8 @@
 //! Pipelined and staged: after the match the sender pushes the data through the channel in
 //! fragments, so both ends copy at once. It works for any buffer, and is every message's last resort.
 
+use std::task::Poll;
+
 use ucs::slab::{Key, Slab};
 use ucs::{MemoryKind, Result, Span};
 use uct::Sent;
@@ -127,7 +129,8 @@ impl Engine {
     pub fn on_pull(&mut self, peer: PeerId, mut parts: Parts) -> Result<()> {
         let fields: PullFields = parts.body.read()?;
         let (id, request) = self.named_by(peer, parts.word).ok_or_else(malformed)?;
-        let ready = matches!(request.state, State::Offered(_)) && request.data.ready().is_ready();
+        let ready = matches!(request.state, State::Offered(_))
+            && request.data.ready() == Poll::Ready(Ok(()));
         let lengths = u64::from(fields.is_part != 0)..=(request.len - request.done) as u64;
         if !ready || !lengths.contains(&{ fields.len }) {
             return Err(malformed());

@@ -339,14 +339,8 @@ impl Entered<'_> {
     #[cfg(feature = "tokio")]
     pub(crate) fn arm_for_task(&self) -> bool {
         let armed = self.arm();
-        self.note_sleeping_task();
+        self.core.sleeper.set(if armed { TASK } else { 0 });
         armed
-    }
-
-    /// Has the next call on the worker set its signal.
-    #[cfg(feature = "tokio")]
-    pub(crate) fn note_sleeping_task(&self) {
-        self.core.sleeper.set(TASK);
     }
 
     /// The task that armed the worker is awake, and needs no signal.

@@ -172,7 +172,10 @@ impl Entered<'_> {
                 by_message,
                 signal: carried,
             };
+            let is_empty = data.is_empty();
             engine.access_in_group(peer, group, data, put);
+            // Such a put is over at once, which must not count as a beginning.
+            engine.requests[group].rare().last_part.take_if(|_| is_empty);
             if engine.requests[group].error.is_none() {
                 engine.fence(peer);
                 engine.access_in_group(peer, group, Data::empty(), signal);

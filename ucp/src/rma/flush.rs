@@ -67,6 +67,13 @@ impl Engine {
         Step::Done
     }
 
+    /// Has the writes to `peer` so far confirmed, and leaves a refusal to the application's next flush.
+    pub fn confirm_writes(&mut self, peer: PeerId) {
+        let id = self.request_for(peer, Data::empty());
+        self.requests[id].flags |= Flags::FLUSH | Flags::PASSIVE;
+        self.ask_to_confirm(peer, id);
+    }
+
     fn ask_to_confirm(&mut self, peer: PeerId, id: Key) {
         let Some(link) = self.peers[peer.0].link.as_deref_mut() else { return };
         link.remote_memory.asked = link.remote_memory.written;
@@ -126,9 +133,7 @@ impl Engine {
             return Step::Done;
         };
         if ledger.asked < ledger.fenced {
-            let id = self.request_for(peer, Data::empty());
-            self.requests[id].flags |= Flags::FLUSH | Flags::PASSIVE;
-            self.ask_to_confirm(peer, id);
+            self.confirm_writes(peer);
         }
         Step::Wait
     }

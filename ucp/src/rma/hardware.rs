@@ -74,7 +74,7 @@ impl Engine {
         let data = &mut self.requests[id].data;
         let link = self.peers[peer.0].link.as_deref_mut().filter(|_| !access.by_message)?;
         let (index, action) = (link.one_sided_mover(key)?, access.action.in_hardware()?);
-        let local = data.whole().filter(|_| data.ready().is_ready())?;
+        let local = data.whole().filter(|_| data.ready() == std::task::Poll::Ready(Ok(())))?;
         let (&Remote::At(address), Some(_)) = (remote, link.usable_mover(index, local.kind)) else {
             return None;
         };

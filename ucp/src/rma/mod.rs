@@ -38,6 +38,8 @@ pub struct Ledger {
     /// How many of the peer's have been handled, and whether one was refused since its last flush.
     pub applied: u64,
     refused: bool,
+    /// The request of the last one that came in pieces. It is counted from its first.
+    pub last_in_pieces: Option<ucs::slab::Key>,
 }
 
 impl Ledger {

@@ -58,6 +58,7 @@ impl Engine {
                         self.registered(pass, &remote, bytes.len + parts.more, Rights::WRITE)?;
                     let id = self.request_for(peer, data);
                     self.expect(peer, id, bytes.len + parts.more);
+                    self.link(peer).ok_or_else(malformed)?.remote_memory.last_in_pieces = Some(id);
                     Ok(Inflow::Into(id))
                 }
                 _ => {
@@ -213,7 +214,7 @@ impl Engine {
             if request.data.anchor().is_some_and(is_own) && !request.flags.contains(Flags::EVICTED)
             {
                 request.flags |= Flags::EVICTED;
-                self.cancel(id);
+                self.cancel(self.outermost(id));
             }
         }
         self.progress();

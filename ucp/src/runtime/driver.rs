@@ -19,13 +19,21 @@ use crate::api::wait::{ROUNDS, SPIN};
 use crate::raw::{Core, Entered};
 use crate::worker::WeakWorker;
 
-/// A worker's drivers, each with its runtime. The worker's lock guards it.
+/// A worker's drivers, each with its runtime, and a waker unless it has been woken. The worker's lock guards it.
 #[derive(Default)]
-pub struct Drivers(RefCell<Vec<(Id, Waker)>>);
+pub struct Drivers(RefCell<Vec<(Id, Option<Waker>)>>);
 
 impl Drivers {
     pub fn wake(&self) {
-        self.0.borrow().iter().for_each(|(_, waker)| waker.wake_by_ref());
+        self.0.borrow().iter().flat_map(|(_, waker)| waker).for_each(Waker::wake_by_ref);
+    }
+
+    /// The driver of `runtime` leaves the worker unarmed, and may never be run again. So the others must
+    /// not sleep on.
+    fn wake_others(&self, runtime: Id) {
+        let mut drivers = self.0.borrow_mut();
+        let others = drivers.iter_mut().filter(|(id, _)| *id != runtime);
+        others.filter_map(|(_, waker)| waker.take()).for_each(Waker::wake);
     }
 
     /// The runtime that this thread is in, if it is one that has a driver.
@@ -72,7 +80,7 @@ impl Worker {
             runtime: runtime.id(),
             quiet_since: Instant::now(),
         };
-        drivers.borrow_mut().push((runtime.id(), Waker::noop().clone()));
+        drivers.borrow_mut().push((runtime.id(), None));
         runtime.spawn(async move {
             while std::future::poll_fn(|task| driver.step(task)).await {
                 tokio::task::yield_now().await;
@@ -90,7 +98,7 @@ impl Driver {
         for (_, waker) in
             waiters.drivers.0.borrow_mut().iter_mut().filter(|it| it.0 == self.runtime)
         {
-            waker.clone_from(task.waker());
+            waker.get_or_insert_with(|| task.waker().clone()).clone_from(task.waker());
         }
         if waiters.has_leader.get() {
             return Poll::Pending;
@@ -103,10 +111,6 @@ impl Driver {
             round.0
         });
         waiters.announce_arrivals(&entered);
-        // Another runtime's driver may be asleep, and this runtime may never be run again.
-        if waiters.drivers.0.borrow().len() > 1 {
-            entered.note_sleeping_task();
-        }
         let now = Instant::now();
         if worked {
             self.quiet_since = now;
@@ -114,6 +118,7 @@ impl Driver {
         let Some(descriptors) =
             self.descriptors.as_ref().filter(|_| now - self.quiet_since >= SPIN)
         else {
+            waiters.drivers.wake_others(self.runtime);
             drop(entered);
             if should_yield {
                 std::thread::yield_now();
@@ -129,10 +134,11 @@ impl Driver {
         }
         // tokio tells only of changes, so a descriptor that is still readable would never be heard of.
         let sources = [self.core.poller.as_fd(), self.core.signal.as_fd()];
-        match entered.arm_for_task() && !os::sleep_on(&sources, Some(now)).contains(&true) {
-            true => Poll::Pending,
-            false => Poll::Ready(true),
+        if entered.arm_for_task() && !os::sleep_on(&sources, Some(now)).contains(&true) {
+            return Poll::Pending;
         }
+        waiters.drivers.wake_others(self.runtime);
+        Poll::Ready(true)
     }
 }
 

@@ -7,6 +7,7 @@ mod connections;
 mod extending;
 mod messages;
 mod one_sided;
+mod parting;
 #[cfg(feature = "tokio")]
 mod tokio;
 mod waiting;

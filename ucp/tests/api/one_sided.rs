@@ -156,11 +156,15 @@ fn an_operation_of_several_parts_times_out_while_none_has_left() -> Result<()> {
     let memory = silent.context().register(vec![0u64; 1000], Rights::all())?;
     let (peer, key, soon) =
         (alice.endpoint(silent.address())?, &memory.key(), Duration::from_millis(10));
-    let signalled = peer.put_with_signal(key, 8, "data", (key, 0, Update::Add(1u64)));
-    let scattered =
-        peer.put(key, Place::List((0..1000).map(|at| (2 * at, 1)).collect()), &[1u8; 1000]);
-    let kinds = [kind(signalled.timeout(soon).wait()), kind(scattered.timeout(soon).wait())];
-    assert_eq!(kinds, [ucp::ErrorKind::TimedOut; 2]);
+    let (signal, bytes) = ((key, 0, Update::Add(1u64)), [1u8; 1000]);
+    let scattered = || Place::List((0..1000).map(|at| (8 + 2 * at, 1)).collect());
+    let kinds = [
+        kind(peer.put_with_signal(key, 8, "data", signal).timeout(soon).wait()),
+        kind(peer.put_with_signal(key, 8, (), signal).timeout(soon).wait()),
+        kind(peer.put_with_signal(key, scattered(), &bytes, signal).timeout(soon).wait()),
+        kind(peer.put(key, scattered(), &bytes).timeout(soon).wait()),
+    ];
+    assert_eq!(kinds, [ucp::ErrorKind::TimedOut; 4]);
     // Its dial ends with the worker that it was for.
     drop(silent);
     Ok(())

@@ -1,0 +1,100 @@
+//! What becomes of operations when an endpoint or its peer goes.
+
+use ucp::ErrorKind::AccessDenied;
+use ucp::{Context, Endpoint, Result, Rights, Strided, Worker};
+
+use crate::{LONG, kind, pattern};
+
+/// A worker that moves only when it is called.
+fn unserved() -> Result<Worker> {
+    let mut settings = crate::context("tcp").settings().clone();
+    settings.set("UCR_SERVICE_THREAD", "n")?;
+    Context::with_settings(settings)?.worker()
+}
+
+#[track_caller]
+fn until(workers: [&Worker; 2], mut holds: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !holds() {
+        assert!(start.elapsed().as_secs() < 60, "it hangs");
+        workers.iter().for_each(|worker| _ = worker.progress());
+    }
+}
+
+fn connect(from: &Worker, to: &Worker) -> Result<Endpoint> {
+    let endpoint = from.endpoint(to.address())?;
+    let (mut send, mut receive) = (endpoint.send(0, ()).start(), to.receive(0, ()).start());
+    until([from, to], || send.is_done() & receive.is_done());
+    Ok(endpoint)
+}
+
+#[test]
+fn completed_sends_to_the_worker_itself_outlive_their_endpoint() -> Result<()> {
+    for is_forced in [false, true] {
+        let worker = unserved()?;
+        let myself = connect(&worker, &worker)?;
+        // A close by force breaks the link only while something is open on it.
+        let _open = is_forced.then(|| myself.send_synchronous(1000, ()).start());
+        let column = || Strided { buffer: vec![7u8; 4], block: 1, stride: 2, count: 2 };
+        (0..200).try_for_each(|tag| myself.send(tag, column()).wait())?;
+        if is_forced {
+            myself.abort()
+        } else {
+            drop(myself)
+        }
+        let mut last = worker.receive(199, vec![0u8; 2]).start();
+        until([&worker; 2], || last.is_done());
+        assert_eq!(last.wait()?.0, [7, 7]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_flush_reports_a_refusal_although_the_target_has_closed_since() -> Result<()> {
+    let (alice, bob) = (unserved()?, unserved()?);
+    let to_bob = connect(&alice, &bob)?;
+    let key = bob.context().register(vec![0u8], Rights::all())?.key();
+    to_bob.put(&key, 0, "x").wait()?;
+    let mut after = bob.receive(1, ()).start();
+    to_bob.send(1, ()).wait()?;
+    until([&bob; 2], || after.is_done());
+    let closing = std::thread::spawn(move || drop((after, bob)));
+    std::thread::sleep(std::time::Duration::from_millis(100));
+    assert_eq!(kind(to_bob.flush().wait()), AccessDenied);
+    closing.join().unwrap();
+    Ok(())
+}
+
+#[test]
+fn a_flush_of_the_worker_waits_for_the_puts_of_an_endpoint_that_has_gone() -> Result<()> {
+    let (alice, bob) = (unserved()?, unserved()?);
+    let (to_bob, to_alice) = (connect(&alice, &bob)?, connect(&bob, &alice)?);
+    let memory = bob.context().register(vec![0u8], Rights::all())?;
+    drop(to_alice);
+    bob.progress();
+    to_bob.put(&memory.key(), 0, "x").wait()?;
+    drop(to_bob);
+    (0..10_000).for_each(|_| _ = alice.progress());
+    let mut flush = alice.flush().start();
+    assert!(!flush.is_done());
+    until([&alice, &bob], || flush.is_done());
+    flush.wait()?;
+    assert_eq!(memory.into_inner(), b"x");
+    Ok(())
+}
+
+#[test]
+fn long_writes_that_cross_on_a_listeners_connection_end_with_its_endpoints() -> Result<()> {
+    let (server, client) = (unserved()?, unserved()?);
+    let listener = server.listen("127.0.0.1:0")?;
+    let (to_server, mut knock) = (client.connect(listener.address(), b"")?, None);
+    until([&server, &client], || {
+        knock = listener.next().now().unwrap();
+        knock.is_some()
+    });
+    let ends = [to_server, server.accept(knock.unwrap())?];
+    let mut writes = ends.map(|end| end.write(pattern(LONG)).start());
+    until([&server, &client], || writes.iter_mut().all(|write| write.is_done()));
+    until([&server, &client], || server.enter().connections().0 == 0);
+    Ok(())
+}
