@@ -17,8 +17,8 @@ for transport in shm tcp; do
 done
 
 if python3 -c 'import torch; exit(not torch.cuda.is_available())' 2>/dev/null; then
-    pattern='' names=$(test/nccl/pytorch.py "$prefix" --list)
-    for name in $names; do
+    pattern='' listed=$(test/nccl/pytorch.py "$prefix" --list)
+    for name in $listed; do
         if selected "pytorch/$name"; then pattern+="|^$name\$"; fi
     done
     if [[ -n $pattern ]]; then record_each pytorch test/nccl/pytorch.py "$prefix" "${pattern#|}"; fi

@@ -43,16 +43,20 @@ impl Engine {
             });
             passive.into_iter().for_each(|request| self.cancel(request));
         }
+        let breaks = force && self.peers[id.0].uses > 0 && self.peers[id.0].failure.is_none();
         // What has left was reported as sent, and here there is nobody else to read it later.
-        while force && self.link(id).is_some_and(Link::has_own_frames) {
+        while breaks && self.link(id).is_some_and(Link::has_own_frames) {
             self.take_frames(id);
         }
         self.discard_stream(id);
-        let peer = &mut self.peers[id.0];
-        if let Some(link) = &mut peer.link {
+        if let Some(link) = self.link(id) {
             link.wants_to_part = true;
+            if force && !breaks {
+                // It does not wait to hear of its writes.
+                link.remote_memory.confirm(link.remote_memory.written);
+            }
         }
-        if force && peer.uses > 0 && peer.failure.is_none() {
+        if breaks {
             self.fail_peer(id, &error!(Cancelled, "its endpoint was closed by force"));
         }
         self.review(id);

@@ -84,6 +84,18 @@ fn a_flush_of_the_worker_waits_for_the_puts_of_an_endpoint_that_has_gone() -> Re
 }
 
 #[test]
+fn a_close_by_force_leaves_no_put_for_a_flush_to_wait_for() -> Result<()> {
+    let (alice, bob) = (unserved()?, unserved()?);
+    let (to_bob, memory) =
+        (connect(&alice, &bob)?, bob.context().register(vec![0u8], Rights::all())?);
+    to_bob.put(&memory.key(), 0, "x").wait()?;
+    to_bob.abort();
+    let mut flush = alice.flush().start();
+    until([&alice; 2], || flush.is_done());
+    Ok(flush.wait()?)
+}
+
+#[test]
 fn long_writes_that_cross_on_a_listeners_connection_end_with_its_endpoints() -> Result<()> {
     let (server, client) = (unserved()?, unserved()?);
     let listener = server.listen("127.0.0.1:0")?;
