@@ -100,7 +100,7 @@ fn create(ordinal: i32) -> Result<Arc<Context>> {
         if let Ok(set_limit) = sys::culib().get::<SetLimit>("cuCtxSetLimit") {
             set_limit(sys::CUlimit::CU_LIMIT_STACK_SIZE, 16);
         }
-        let _ = status!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut()));
+        status!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut()));
         Context::own(handle)?
     };
     queue::check(&context)?;

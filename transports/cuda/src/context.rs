@@ -220,7 +220,7 @@ impl Context {
                 ucs::log!(Info, "GPU {to} cannot reach GPU {from}: copies pass through the host");
             } else {
                 // The application may have enabled it already.
-                let _ = status!(cuCtxEnablePeerAccess(other.handle.0, 0));
+                status!(cuCtxEnablePeerAccess(other.handle.0, 0));
             }
         }
         Ok(())
@@ -299,7 +299,7 @@ impl Bound {
         // SAFETY: passed on to the caller.
         unsafe {
             call!(cuCtxPushCurrent_v2(handle))?;
-            let _ = status!(cuThreadExchangeStreamCaptureMode(&mut capture_mode));
+            status!(cuThreadExchangeStreamCaptureMode(&mut capture_mode));
         }
         Ok(Self { capture_mode, thread: PhantomData })
     }
@@ -309,8 +309,8 @@ impl Drop for Bound {
     fn drop(&mut self) {
         // SAFETY: these undo the calls in `to`, on the same thread.
         unsafe {
-            let _ = status!(cuThreadExchangeStreamCaptureMode(&mut self.capture_mode));
-            let _ = status!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut()));
+            status!(cuThreadExchangeStreamCaptureMode(&mut self.capture_mode));
+            status!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut()));
         }
     }
 }

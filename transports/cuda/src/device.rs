@@ -11,8 +11,7 @@ use uct::{
 };
 
 use crate::adapter;
-use crate::apart;
-use crate::apart::{Apart, context_for};
+use crate::apart::{self, Apart, context_for};
 use crate::context::{self, Context};
 use crate::driver::{self, call, get};
 use crate::gate::Gate;

@@ -60,7 +60,7 @@ impl Drop for Allocated {
         let address = self.span.address as u64;
         stall::release(self.context.clone(), move || {
             // SAFETY: the allocation belongs to the current context, and its owner is done with it.
-            let _ = unsafe { status!(cuMemFree_v2(address)) };
+            unsafe { status!(cuMemFree_v2(address)) };
         });
     }
 }
@@ -118,7 +118,7 @@ impl Chunk {
                 call!(cuMemMap(address, size, 0, handle, 0))?;
                 call!(cuMemSetAccess(address, size, &access, 1)).map(|()| chunk)
             });
-            let _ = status!(cuMemRelease(handle));
+            status!(cuMemRelease(handle));
             mapped
         }
     }
@@ -128,8 +128,8 @@ impl Drop for Chunk {
     fn drop(&mut self) {
         // SAFETY: the range is this chunk's, and no copy uses it.
         unsafe {
-            let _ = status!(cuMemUnmap(self.address, self.size));
-            let _ = status!(cuMemAddressFree(self.address, self.size));
+            status!(cuMemUnmap(self.address, self.size));
+            status!(cuMemAddressFree(self.address, self.size));
         }
     }
 }

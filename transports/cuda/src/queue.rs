@@ -128,7 +128,7 @@ unsafe fn issue_on_lane<'a>(
     unsafe {
         let copied = queue.enqueue(context, &bound, lane, moves);
         if let Err(error) = call!(cuStreamWriteValue32_v2(stream, counter, number, 0)) {
-            let _ = status!(cuStreamSynchronize(stream));
+            status!(cuStreamSynchronize(stream));
             return Err(error);
         }
         *marker = Some((lane, number));

@@ -63,7 +63,7 @@ impl Pinned {
     pub fn release(self, context: Arc<Context>) {
         stall::release(context, move || {
             // SAFETY: it is registered in the current context, and no copy or kernel uses it.
-            let _ = unsafe { status!(cuMemHostUnregister(self.span().address.cast())) };
+            unsafe { status!(cuMemHostUnregister(self.span().address.cast())) };
         });
     }
 

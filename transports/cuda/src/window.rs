@@ -88,7 +88,7 @@ impl Gpu {
             let stream = get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
             let zeroed = call!(cuMemsetD8Async(chunk.address, 0, len.max(1), stream))
                 .and_then(|()| call!(cuStreamSynchronize(stream)));
-            let _ = status!(cuStreamDestroy_v2(stream));
+            status!(cuStreamDestroy_v2(stream));
             zeroed.map(|()| GpuMemory { chunk, len })
         }
     }

@@ -130,7 +130,7 @@ unsafe fn export<T>(
         let handle = get!(cuMemRetainAllocationHandle(place.base as *mut _))?;
         let exported =
             call!(cuMemExportToShareableHandle((&raw mut shared).cast(), handle, kind, 0));
-        let _ = status!(cuMemRelease(handle));
+        status!(cuMemRelease(handle));
         exported.map(|()| shared)
     }
 }

@@ -83,7 +83,7 @@ impl Drop for Import {
             let address = *address;
             stall::release(context.clone(), move || {
                 // SAFETY: the mapping is open in the current context, and no copy uses it.
-                let _ = unsafe { status!(cuIpcCloseMemHandle(address)) };
+                unsafe { status!(cuIpcCloseMemHandle(address)) };
             });
         }
     }

@@ -1,28 +1,22 @@
 //! `ucp_ep_h`: a handle on a peer, with the caller's error handler.
 
+mod list;
+mod query;
+
 use std::cell::Cell;
-use std::collections::VecDeque;
-use std::ffi::{CString, c_char, c_uint};
-use std::fmt::Write;
+use std::ffi::c_uint;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
-use ucp::Reach;
 use ucp::raw::{Completion, ConnectionRequest, Entered, Outcome, PeerId, RequestId, Started};
-use ucs::{MemoryKind::Host, Result, error};
+use ucs::{Result, error};
 
+pub use self::list::Endpoints;
 use crate::abi::*;
 use crate::call::{Older, Params, Plain, block, start};
 use crate::services::socket;
 use crate::status::{StatusPtr, account_for, boundary, required, status_of};
 use crate::worker::{Owner, Worker, read_address};
-
-/// Sizes at which a connection takes its path for short messages, and for long ones.
-const SAMPLE_SIZES: [usize; 2] = [0, 1 << 30];
-
-/// How many retired endpoints a worker keeps.
-const RETIRED: usize = 4096;
 
 /// Its worker's list holds it, and so does the wait for its peer's failure.
 pub struct Endpoint {
@@ -38,57 +32,6 @@ pub struct Endpoint {
     watch: Cell<Option<RequestId>>,
 }
 
-/// A worker's open endpoints.
-#[derive(Default)]
-pub struct Endpoints {
-    by_peer: FxHashMap<PeerId, Vec<Rc<Endpoint>>>,
-    /// The texts that queries have given out.
-    names: Vec<CString>,
-    /// The worker's own that are over. A handler may have kept one, whose use should fail and not crash.
-    retired: VecDeque<Rc<Endpoint>>,
-    /// At this many peers, the worker's own endpoints to those that have failed are retired.
-    review_at: usize,
-}
-
-impl Endpoints {
-    /// The newest endpoint to each peer.
-    pub fn iter(&self) -> impl Iterator<Item = &Endpoint> {
-        self.by_peer.values().filter_map(|endpoints| endpoints.last()).map(Rc::as_ref)
-    }
-
-    /// Gives up the worker's own endpoint to `peer`, if it has one.
-    fn retire(&mut self, peer: PeerId, entered: &Entered<'_>) {
-        let Some(own) = self.remove(peer, |endpoint| endpoint.is_own) else { return };
-        entered.release(peer, false);
-        self.retired.truncate(RETIRED - 1);
-        self.retired.push_front(own);
-    }
-
-    fn retire_failed(&mut self, entered: &Entered<'_>) {
-        let failed = self.by_peer.keys().copied().filter(|&peer| entered.failure(peer).is_some());
-        Vec::from_iter(failed).into_iter().for_each(|peer| self.retire(peer, entered));
-        self.review_at = 2 * self.by_peer.len();
-    }
-
-    fn remove(&mut self, peer: PeerId, is_it: impl Fn(&Endpoint) -> bool) -> Option<Rc<Endpoint>> {
-        let others = self.by_peer.get_mut(&peer)?;
-        let removed = others.extract_if(.., |other| is_it(other)).next();
-        if others.is_empty() {
-            self.by_peer.remove(&peer);
-        }
-        removed
-    }
-
-    fn keep_name(&mut self, name: &str) -> *const c_char {
-        let known = self.names.iter().position(|known| known.as_bytes() == name.as_bytes());
-        let index = known.unwrap_or_else(|| {
-            self.names.push(CString::new(name).unwrap_or_default());
-            self.names.len() - 1
-        });
-        self.names[index].as_ptr()
-    }
-}
-
 impl Endpoint {
     /// Takes over a handle on `peer`.
     pub fn new(worker: &Worker, peer: PeerId, remote: Option<SocketAddr>) -> Self {
@@ -100,22 +43,17 @@ impl Endpoint {
     /// Adds it to its worker, whose lock is held.
     pub fn open(self) -> Rc<Self> {
         let endpoint = Rc::new(self);
-        let mut endpoints = endpoint.worker().endpoints.borrow_mut();
-        endpoints.by_peer.entry(endpoint.peer).or_default().push(endpoint.clone());
-        drop(endpoints);
+        endpoint.worker().endpoints.borrow_mut().add(endpoint.clone());
         endpoint
     }
 
     /// An endpoint on which to answer `peer`. If the caller has none, the worker makes and owns one.
     pub fn for_reply(worker: &Worker, peer: PeerId) -> Result<Pointer> {
         let mut endpoints = worker.endpoints.borrow_mut();
-        if let Some(endpoint) = endpoints.by_peer.get(&peer).and_then(|endpoints| endpoints.last())
-        {
+        if let Some(endpoint) = endpoints.to(peer).last() {
             return Ok(endpoint.handle());
         }
-        if endpoints.by_peer.len() >= endpoints.review_at {
-            endpoints.retire_failed(&worker.enter());
-        }
+        endpoints.review(&worker.enter());
         drop(endpoints);
         worker.enter().retain(peer)?;
         Ok(Self { is_own: true, ..Self::new(worker, peer, None) }.open().handle())
@@ -219,13 +157,13 @@ unsafe extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Params<
     start::<Plain>(owner.get(), params, |entered, call| {
         let mut endpoints = owner.get().endpoints.borrow_mut();
         let closed = endpoints.remove(peer, |other| std::ptr::eq(other, endpoint));
-        if closed.is_none() && endpoints.retired.iter().any(|it| Rc::as_ptr(it) == endpoint) {
+        if closed.is_none() && endpoints.is_retired(endpoint) {
             return Ok(Ok(()).into());
         }
         let closed = closed.ok_or_else(|| error!(InvalidInput, "the endpoint is not open"))?;
         // The worker's own handle must not keep a connection that the caller breaks.
         let is_forced = params.has_flag(UCP_EP_CLOSE_FLAG_FORCE);
-        if is_forced && endpoints.by_peer.get(&peer).is_some_and(|others| others.len() == 1) {
+        if is_forced && endpoints.to(peer).len() == 1 {
             endpoints.retire(peer, entered);
         }
         drop(endpoints);
@@ -259,93 +197,4 @@ unsafe extern "C" fn ucp_ep_destroy(endpoint: *const Endpoint) {
         let owner = (*endpoint).owner;
         block(owner.get(), |params| ucp_ep_close_nbx(endpoint, params));
     }
-}
-
-impl Endpoint {
-    fn name(&self) -> String {
-        let peer = || format!("to {:016x}", self.worker().enter().name(self.peer));
-        self.name.clone().unwrap_or_else(peer)
-    }
-
-    /// Fills the caller's list with the transports that carry host memory.
-    ///
-    /// # Safety
-    /// The list has as many entries as it says, of the size that it says.
-    unsafe fn list_transports(&self, list: ucp_transports_t) -> Result<ucp_transports_t> {
-        let (worker, entered) = (self.worker(), self.worker().enter());
-        let paths = SAMPLE_SIZES.map(|size| entered.path(self.peer, size, Host, Host));
-        let mut names =
-            paths.into_iter().map(|path| Ok(path?.transport)).collect::<Result<Vec<_>>>()?;
-        names.dedup();
-        names.truncate(list.num_entries as usize);
-        let mut endpoints = worker.endpoints.borrow_mut();
-        for (index, &name) in names.iter().enumerate() {
-            let mut all = worker.inner.context().transports().iter().map(|it| it.attributes());
-            let far = all.any(|it| it.name == name && it.reach == Reach::Network);
-            let entry = ucp_transport_entry_t {
-                transport_name: endpoints.keep_name(name),
-                device_name: endpoints.keep_name(if far { "network" } else { "memory" }),
-            };
-            // SAFETY: the entry exists, and no more is written than either side has of it.
-            unsafe {
-                let to = list.entries.byte_add(index * list.entry_size).cast::<u8>();
-                to.copy_from((&raw const entry).cast(), list.entry_size.min(size_of_val(&entry)));
-            }
-        }
-        Ok(ucp_transports_t { num_entries: names.len() as c_uint, ..list })
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_ep_query(endpoint: &Endpoint, attr: Masked<ucp_ep_attr_t>) -> Status {
-    boundary(|| {
-        answer!(attr.name, UCP_EP_ATTR_FIELD_NAME, entity_name(&endpoint.name()));
-        answer!(attr.user_data, UCP_EP_ATTR_FIELD_USER_DATA, endpoint.user_data);
-        if let Some(list) = given!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS) {
-            // SAFETY: the caller passes such a list.
-            let list = unsafe { endpoint.list_transports(list) }?;
-            answer!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS, list);
-        }
-        answer!(attr.remote_sockaddr, UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR, {
-            let Some(remote) = endpoint.remote else { return Ok(UCS_ERR_NOT_CONNECTED) };
-            socket::to_c(remote)
-        });
-        match attr.with(UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR) {
-            Some(_) if endpoint.remote.is_none() => Ok(UCS_ERR_NOT_CONNECTED),
-            Some(_) => {
-                Err(error!(Unsupported, "an endpoint does not keep its local socket address"))
-            }
-            None => Ok(UCS_OK),
-        }
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucp_ep_evaluate_perf(
-    endpoint: &Endpoint,
-    params: Masked<ucp_ep_evaluate_perf_param_t>,
-    attr: Masked<ucp_ep_evaluate_perf_attr_t>,
-) -> Status {
-    boundary(|| {
-        let size = given!(params.message_size, UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE);
-        let size = required(size, "message_size")?;
-        let path = endpoint.worker().enter().path(endpoint.peer, size, Host, Host)?;
-        answer!(attr.estimated_time, UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME, path.estimate * 1e-9);
-        Ok(UCS_OK)
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucp_ep_print_info(endpoint: &Endpoint, stream: File) {
-    boundary(|| {
-        let mut text = format!("#\n# UCR endpoint {}\n#\n", endpoint.name());
-        for (size, label) in SAMPLE_SIZES.into_iter().zip(["short", "long"]) {
-            _ = match endpoint.worker().enter().path(endpoint.peer, size, Host, Host) {
-                Ok(path) => writeln!(text, "# {label}: {} over {}", path.protocol, path.transport),
-                Err(error) => writeln!(text, "# {label}: {error}"),
-            };
-        }
-        stream.print(&text);
-        Ok(())
-    })
 }
