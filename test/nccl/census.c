@@ -30,19 +30,27 @@ static long mappings(void)
     return count;
 }
 
+/* The listing names the thread that made an object, which may be one of UCR's. */
+static bool is_ours(const char *line)
+{
+    const char *field = strstr(line, " pid ");
+    char thread[64];
+    snprintf(thread, sizeof thread, "/proc/self/task/%d", field ? atoi(field + 5) : 0);
+    return access(thread, F_OK) == 0;
+}
+
 static void count_verbs_objects(Census *census)
 {
     /* They end with their device's descriptor, and that is counted. */
     if (!context || entries("/sys/class/infiniband") == 0) return;
-    char line[512], owner[32];
-    snprintf(owner, sizeof owner, " pid %d ", getpid());
+    char line[512];
     FILE *listing = popen("printf 'resource show %s\\n' pd cq qp mr | rdma -b -", "re");
     for (CHECK(listing); fgets(line, sizeof line, listing);) {
         /* A line starts with its device or link, and then its object's number, as in "lqpn 17". */
         char number[8] = "";
         sscanf(line, "%*s %*s %7s", number);
         for (int kind = PDS; kind < KINDS; kind++)
-            census->of[kind] += strstr(number, NAMES[kind]) && strstr(line, owner);
+            census->of[kind] += strstr(number, NAMES[kind]) && is_ours(line);
     }
     if (pclose(listing) != 0) fail("cannot count verbs objects with iproute2's rdma");
 }
