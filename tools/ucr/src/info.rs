@@ -160,10 +160,10 @@ fn advice(context: &Context, survey: &Survey, descriptors: &Limit, locked: &Limi
         ));
     }
     if context.paths(Reach::Network).is_none() {
-        advice.push("Other hosts cannot be reached: add tcp to UCX_TLS.".into());
+        advice.push("Other hosts cannot be reached: allow tcp in UCX_TLS, or unset it.".into());
     } else if context.interfaces().iter().all(|it| it.address.is_loopback()) {
-        advice
-            .push("Other hosts cannot connect: only loopback is up and in UCX_NET_DEVICES.".into());
+        let remedy = "Bring another interface up, and name it in UCX_NET_DEVICES or unset that";
+        advice.push(format!("Other hosts cannot connect: only loopback is in use. {remedy}."));
     }
     for transport in context.transports().iter().map(|it| it.attributes()) {
         if survey.unusable.iter().any(|(name, _)| *name == transport.name)
