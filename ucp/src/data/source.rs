@@ -4,7 +4,7 @@ use std::task::Poll;
 
 use ucs::{MemoryKind, Result, Span};
 
-use super::{Data, LONG_RUN, Shape};
+use super::{Data, LONG_RUN, Shape, Stage};
 
 /// The longest data that is [flattened](Data::flatten).
 const FLATTEN: usize = 16 * 1024;
@@ -69,16 +69,20 @@ impl Data {
         Ok(if run.len >= LONG_RUN.min(end - offset) { Source::Run(run) } else { Source::Gather })
     }
 
+    fn stage(&mut self) -> Option<&mut Stage> {
+        self.extra.as_mut()?.stage.as_mut()
+    }
+
     /// Notes that the channel reads the last [run](Source::Run) until frame `held` has left.
     pub(crate) fn lend(&mut self, held: u64) {
-        if let Some(stage) = self.extra.as_mut().and_then(|extra| extra.stage.as_mut()) {
+        if let Some(stage) = self.stage() {
             stage.lend(held);
         }
     }
 
     /// Gives back the staging memory of the bytes before `offset`, as far as frame `left` has freed it.
     pub(crate) fn shed(&mut self, offset: usize, left: u64) {
-        if let Some(stage) = self.extra.as_mut().and_then(|extra| extra.stage.as_mut()) {
+        if let Some(stage) = self.stage() {
             stage.shed(offset, left);
         }
     }

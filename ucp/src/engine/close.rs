@@ -290,7 +290,7 @@ impl Engine {
             let Some(request) = self.requests.get_mut(key) else { continue };
             match request.state {
                 // A group ends with its parts, which may have to wait for a device.
-                State::Draining | State::Finished | State::Group(_) => continue,
+                State::Draining | State::Finished | State::Group { .. } => continue,
                 State::Posted(ticket) => _ = self.posted.cancel(ticket),
                 _ => {}
             }

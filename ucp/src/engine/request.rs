@@ -64,8 +64,8 @@ pub enum State {
     Fetching,
     /// A receive that the channel is filling.
     Receiving,
-    /// It ends when this many others have.
-    Group(usize),
+    /// It ends when its `open` parts have. Each part, from the `newest` on, names its elder.
+    Group { open: usize, newest: Option<Key> },
     /// It is over but for the channel, which still reads its buffer.
     Leaving,
     /// It is over but for a device.
@@ -97,8 +97,7 @@ pub struct Rare {
     pub offer: Option<Offer>,
     /// Whether a cancel was asked for because the deadline passed.
     pub late: bool,
-    /// A group's newest part, and a part's elder in its group.
-    pub last_part: Option<Key>,
+    /// The part that joined its group before it.
     pub elder: Option<Key>,
 }
 
@@ -186,7 +185,7 @@ impl Request {
         use State::{Draining, Finished, Group, Posted, Queued, Reading, Watching};
         !matches!(
             self.state,
-            Queued | Posted(_) | Reading { .. } | Watching | Group(_) | Draining | Finished
+            Queued | Posted(_) | Reading { .. } | Watching | Group { .. } | Draining | Finished
         )
     }
 
@@ -399,7 +398,7 @@ impl Engine {
             (State::Offered(Class::Tag), Some(peer)) => {
                 return self.control(peer, header(Kind::Cancel, 0, 0, id.to_bits()), &[]);
             }
-            (State::Group(_), _) => return self.cancel_group(id),
+            (State::Group { .. }, _) => return self.cancel_group(id),
             _ => return,
         }
         request.len = request.done;

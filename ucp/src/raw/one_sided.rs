@@ -11,7 +11,6 @@ use uct::Sent;
 
 use super::{Atomic, Completion, Data, Entered, PeerId, Remote, RemoteKey, Rights, Started};
 use crate::engine::Engine;
-use crate::engine::request::State;
 use crate::proto::eager::INLINE;
 use crate::rma::{Access, Action};
 
@@ -154,7 +153,7 @@ impl Entered<'_> {
     ) -> Started {
         // SAFETY: passed on to the caller.
         self.engine().start_on(peer, Data::empty(), completion, |engine, group| unsafe {
-            engine.requests[group].state = State::Group(1);
+            engine.open_group(group);
             let signal = Access {
                 key: signal_key.clone(),
                 remote: Remote::At(address),
@@ -172,10 +171,7 @@ impl Entered<'_> {
                 by_message,
                 signal: carried,
             };
-            let is_empty = data.is_empty();
             engine.access_in_group(peer, group, data, put);
-            // Such a put is over at once, which must not count as a beginning.
-            engine.requests[group].rare().last_part.take_if(|_| is_empty);
             if engine.requests[group].error.is_none() {
                 engine.fence(peer);
                 engine.access_in_group(peer, group, Data::empty(), signal);
@@ -226,8 +222,7 @@ impl Entered<'_> {
         let Some(peer) = peer else {
             return engine.start(Data::empty(), completion, Engine::flush_all);
         };
-        // A peer that nothing kept has taken the record of its losses with it.
-        match engine.peers.get(peer.0).map(drop).and_then(|()| engine.flush_at_once(peer)) {
+        match engine.flush_at_once(peer) {
             Some(result) => result.into(),
             None => engine
                 .start_on(peer, Data::empty(), completion, |engine, id| engine.flush(peer, id)),

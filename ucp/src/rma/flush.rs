@@ -15,11 +15,12 @@ use crate::engine::{Engine, PeerId};
 use crate::wire::{Kind, header};
 
 impl Engine {
-    /// The result of a flush that has nothing to wait for.
+    /// The result of a flush that has nothing to wait for. A peer that nothing kept has taken the record
+    /// of its losses with it, and so has none.
     pub fn flush_at_once(&mut self, id: PeerId) -> Option<Result<()>> {
         // Stores into mapped memory are done once they have left this processor.
         fence(SeqCst);
-        let Some(peer) = self.peers.get_mut(id.0) else { return Some(Ok(())) };
+        let peer = self.peers.get_mut(id.0)?;
         let busy = peer.link.as_ref().is_some_and(|link| {
             link.left < link.held || !link.control.is_empty() || !link.remote_memory.is_confirmed()
         });
@@ -39,11 +40,11 @@ impl Engine {
     /// Makes the request `group` a flush of every peer.
     pub fn flush_all(&mut self, group: Key) {
         fence(SeqCst);
-        self.requests[group].state = State::Group(1);
+        self.open_group(group);
         for peer in self.unflushed.iter().copied().collect::<Vec<_>>() {
             if let Some(result) = self.flush_at_once(peer) {
                 self.unflushed.remove(&peer);
-                self.peers.get_mut(peer.0).into_iter().for_each(|peer| peer.unflushed = false);
+                self.peers[peer.0].unflushed = false;
                 result.unwrap_or_else(|error| self.requests[group].fail(error));
             } else {
                 let part = self.request_for(peer, Data::empty());

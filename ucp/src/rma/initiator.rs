@@ -192,7 +192,7 @@ impl Engine {
         request.flags |=
             if action.rights().contains(Rights::WRITE) { Flags::WRITES } else { Flags::READS };
         match (action, remote) {
-            (Action::Put | Action::Get, _) if request.len == 0 => self.finish(id),
+            (Action::Put | Action::Get, _) if request.len == 0 => self.skip(id),
             (_, Remote::List(list)) if list.len() > SEGMENTS && request.data.is_packed() => {
                 self.fail(
                     id,
@@ -204,7 +204,7 @@ impl Engine {
                 );
             }
             (_, Remote::List(list)) if list.len() > SEGMENTS => {
-                request.state = State::Group(1);
+                self.open_group(id);
                 let mut offset = 0;
                 for segments in list.chunks(SEGMENTS) {
                     let len = segments.iter().map(|(_, len)| len).sum();

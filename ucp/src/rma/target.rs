@@ -208,7 +208,8 @@ impl Engine {
     /// Works on the operations that hold a region whose registration has been dropped. It tries to cancel
     /// the application's own, and ends the connections of those that are overdue.
     pub fn vacate(&mut self) {
-        for id in self.requests.keys_where(|request| deadline(request).is_some()) {
+        let holders = self.requests.keys_where(|request| deadline(request).is_some());
+        for &id in &holders {
             let Some(request) = self.requests.get_mut(id) else { continue };
             let is_own = |region: &Region| matches!(region.backing, Backing::Own { .. });
             if request.data.anchor().is_some_and(is_own) && !request.flags.contains(Flags::EVICTED)
@@ -219,11 +220,11 @@ impl Engine {
         }
         self.progress();
         let now = Instant::now();
-        let overdue = self
-            .requests
-            .iter()
-            .filter(|(_, request)| deadline(request).is_some_and(|it| it <= now));
-        for peer in overdue.filter_map(|(_, request)| request.peer).collect::<Vec<_>>() {
+        let overdue = holders
+            .into_iter()
+            .filter_map(|id| self.requests.get(id))
+            .filter(|request| deadline(request).is_some_and(|it| it <= now));
+        for peer in overdue.filter_map(|request| request.peer).collect::<Vec<_>>() {
             let cause =
                 "it did not finish with memory that is being deregistered (UCR_CLOSE_TIMEOUT)";
             self.fail_peer(peer, &error!(TimedOut, "{cause}"));

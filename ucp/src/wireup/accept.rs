@@ -166,3 +166,48 @@ impl Engine {
         has_proved && self.wiring.address.id < peer.name
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::TcpStream;
+
+    use zerocopy::{FromBytes, FromZeros};
+
+    use super::super::handshake::{Admission, GREETING, Knock};
+    use super::*;
+    use crate::{Address, Context, Settings};
+
+    fn hear<T: FromBytes + IntoBytes>(mut socket: &TcpStream) -> Option<T> {
+        let mut message = T::new_zeroed();
+        socket.read_exact(message.as_mut_bytes()).ok().map(|()| message)
+    }
+
+    #[test]
+    fn an_admitted_client_connects_with_its_own_ticket_alone() -> Result<()> {
+        let mut settings = Settings::default();
+        settings.set("UCX_NET_DEVICES", "lo")?;
+        let server = Context::with_settings(settings)?.worker()?;
+        let listener = server.listen("127.0.0.1:0")?;
+        let [first, second] = [(); 2].map(|()| {
+            let mut socket = TcpStream::connect(listener.address()).unwrap();
+            socket
+                .write_all(Knock { greeting: GREETING, ..Knock::new_zeroed() }.as_bytes())
+                .unwrap();
+            let endpoint = server.accept(listener.next().wait().unwrap()).unwrap();
+            (hear::<Admission>(&socket).unwrap(), socket, endpoint)
+        });
+        let verdict = |mut socket: &TcpStream, admission: &Admission| {
+            let hello =
+                Hello { greeting: GREETING, ticket: admission.ticket, ..Hello::new_zeroed() };
+            socket.write_all(hello.as_bytes()).unwrap();
+            let address = Address::from_bytes(&admission.address).unwrap();
+            let proof = hear::<Challenge>(socket).unwrap().answer(&address, &hello).unwrap();
+            socket.write_all(&proof).unwrap();
+            hear::<u8>(socket)
+        };
+        assert_eq!(verdict(&first.1, &second.0), None);
+        assert_eq!(verdict(&second.1, &second.0), Some(Verdict::Accepted as u8));
+        Ok(())
+    }
+}

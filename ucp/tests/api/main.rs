@@ -45,6 +45,22 @@ fn pairs() -> impl Iterator<Item = Pair> {
     ["shm", "tcp"].into_iter().map(pair)
 }
 
+/// A worker that moves only when it is called.
+fn unserved() -> ucp::Result<Worker> {
+    let mut settings = context("tcp").settings().clone();
+    settings.set("UCR_SERVICE_THREAD", "n")?;
+    Context::with_settings(settings)?.worker()
+}
+
+#[track_caller]
+fn until(workers: [&Worker; 2], mut holds: impl FnMut() -> bool) {
+    let start = std::time::Instant::now();
+    while !holds() {
+        assert!(start.elapsed().as_secs() < 60, "it hangs");
+        workers.iter().for_each(|worker| _ = worker.progress());
+    }
+}
+
 fn pattern(len: usize) -> Vec<u8> {
     let mut bytes = Vec::from_iter(0..251).repeat(len / 251 + 1);
     bytes.truncate(len);

@@ -7,10 +7,10 @@ use std::thread;
 use std::time::Duration;
 
 use ucp::ErrorKind::{AccessDenied, InvalidInput};
-use ucp::raw::{Match, Started};
+use ucp::raw::{Atomic, AtomicOp, Match, Remote, Started, Width};
 use ucp::{List, MemoryKind, Packed, Part, Place, Result, Rights, Span, Update};
 
-use crate::{Pair, kind, pair, pairs};
+use crate::{Pair, kind, pair, pairs, unserved, until};
 
 #[test]
 fn places_are_offsets_into_a_buffer_that_comes_back() -> Result<()> {
@@ -167,5 +167,26 @@ fn an_operation_of_several_parts_times_out_while_none_has_left() -> Result<()> {
     assert_eq!(kinds, [ucp::ErrorKind::TimedOut; 4]);
     // Its dial ends with the worker that it was for.
     drop(silent);
+    Ok(())
+}
+
+#[test]
+fn a_signal_is_cancelled_with_a_put_whose_registration_ends() -> Result<()> {
+    let (alice, bob) = (unserved()?, unserved()?);
+    let memory = bob.context().register(vec![0u64; 2], Rights::all())?;
+    let (to_bob, key) = (alice.enter().endpoint(bob.address())?, &memory.key());
+    let mut data = [7u8; 8];
+    // SAFETY: the memory outlives its registration.
+    let own = unsafe { alice.context().register_own(Span::from(&mut data[..]), MemoryKind::Host) }?;
+    let put = (key, Remote::At(key.address() + 8), own.data(0, 8)?);
+    let add = Atomic { op: AtomicOp::Add, width: Width::U64, operand: 1, compare: 0 };
+    let signal = (key, key.address(), add);
+    // SAFETY: as above.
+    let started = unsafe { alice.enter().put_with_signal(to_bob, put, signal, || None) };
+    assert!(matches!(started, Started::Pending(_)));
+    drop(own);
+    let mut flush = alice.flush().start();
+    until([&alice, &bob], || flush.is_done());
+    assert_eq!(memory.into_inner(), [0, 0]);
     Ok(())
 }

@@ -1,25 +1,9 @@
 //! What becomes of operations when an endpoint or its peer goes.
 
 use ucp::ErrorKind::AccessDenied;
-use ucp::{Context, Endpoint, Result, Rights, Strided, Worker};
+use ucp::{Endpoint, Result, Rights, Strided, Worker};
 
-use crate::{LONG, kind, pattern};
-
-/// A worker that moves only when it is called.
-fn unserved() -> Result<Worker> {
-    let mut settings = crate::context("tcp").settings().clone();
-    settings.set("UCR_SERVICE_THREAD", "n")?;
-    Context::with_settings(settings)?.worker()
-}
-
-#[track_caller]
-fn until(workers: [&Worker; 2], mut holds: impl FnMut() -> bool) {
-    let start = std::time::Instant::now();
-    while !holds() {
-        assert!(start.elapsed().as_secs() < 60, "it hangs");
-        workers.iter().for_each(|worker| _ = worker.progress());
-    }
-}
+use crate::{LONG, kind, pattern, unserved, until};
 
 fn connect(from: &Worker, to: &Worker) -> Result<Endpoint> {
     let endpoint = from.endpoint(to.address())?;
