@@ -1,8 +1,12 @@
 //! A process that runs out of descriptors or of memory.
 
 use std::fs::File;
+use std::io::IoSlice;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use ucp::{Endpoint, Error, ErrorKind, MemoryKind, Packed, RemoteKey, Result, Rights, Update};
 
 use crate::heap;
@@ -13,6 +17,7 @@ use crate::rig::*;
 crate::cases! {
     without_descriptors_new_connections_are_refused_and_old_ones_go_on: BOTH;
     without_memory_new_connections_are_refused_and_old_ones_go_on: BOTH;
+    descriptors_that_the_kernel_refuses_for_a_while_are_passed_later: SHM;
     a_flood_is_held_back_before_memory_runs_out: BOTH;
     a_message_that_finds_no_memory_fails_its_receive_and_nothing_else: BOTH;
 }
@@ -83,6 +88,43 @@ fn without_descriptors_new_connections_are_refused_and_old_ones_go_on(transport:
 
 fn without_memory_new_connections_are_refused_and_old_ones_go_on(transport: &'static str) {
     refuse_for_a_while(transport, "ulimit -v", || leave_memory(3 << 20));
+}
+
+/// Leaves as many descriptors on their way as the kernel allows this user, until the result is dropped.
+fn crowd_the_way() -> (UnixStream, UnixStream) {
+    let ((near, far), file) = (UnixStream::pair().unwrap(), File::open("/dev/null").unwrap());
+    let (byte, files) = ([IoSlice::new(&[0])], [file.as_raw_fd(); 20]);
+    let rights = [ControlMessage::ScmRights(&files)];
+    let pass = |_| sendmsg::<()>(near.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None).err();
+    assert_eq!((0..10).find_map(pass), Some(nix::Error::ETOOMANYREFS));
+    (near, far)
+}
+
+fn descriptors_that_the_kernel_refuses_for_a_while_are_passed_later(transport: &'static str) {
+    // The host's root is exempt from the limit.
+    isolate();
+    limit(Resource::RLIMIT_NOFILE, Some(100));
+    let [alice, bob] = [(); 2].map(|()| worker_with(transport, &[UNSERVED]));
+    let to_bob = alice.endpoint(bob.address()).unwrap();
+    let wait_out = |crowd, mut is_done: Box<dyn FnMut() -> bool + '_>| {
+        until(&alice, || !bob.progress() && bob.enter().connections().0 == 1);
+        (0..10_000).for_each(|_| _ = alice.progress() | bob.progress());
+        assert!(!is_done());
+        drop(crowd);
+        until(&alice, || !bob.progress() && is_done());
+    };
+    let crowd = crowd_the_way();
+    let (mut send, mut receive) =
+        (to_bob.send(1, "ring").start(), bob.receive(1, vec![0u8; 4]).start());
+    wait_out(crowd, Box::new(|| send.is_done()));
+    until(&bob, || receive.is_done());
+    assert_eq!((send.wait().is_ok(), receive.wait().unwrap().0), (true, b"ring".into()));
+
+    let memory = bob.context().allocate(8, MemoryKind::Host, Rights::all()).unwrap();
+    let (key, crowd) = (memory.key(), crowd_the_way());
+    let mut map = to_bob.map(&key).start();
+    wait_out(crowd, Box::new(|| map.is_done()));
+    assert!(map.wait().is_ok() && key.mapping().is_some());
 }
 
 /// The credit that the settings allow is four times the memory that is left.

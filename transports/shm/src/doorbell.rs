@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::io::ErrorKind::{BrokenPipe, ConnectionReset, Interrupted, WouldBlock};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
 use ucs::os::Socket;
 use ucs::{OsContext, Result, error};
@@ -13,27 +14,66 @@ use crate::ring::Wake;
 
 /// The most descriptors that may wait to be taken: more than a socket of the usual size holds.
 const MAX_DESCRIPTORS: usize = 512;
+/// How long the kernel may go on refusing a descriptor.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 pub(crate) struct Doorbell {
     socket: Socket,
     descriptors: VecDeque<Option<OwnedFd>>,
+    /// The kernel refuses descriptors while more than `ulimit -n` are on their way between all of a
+    /// user's processes, as when a large job connects. These wait for that to pass.
+    unpassed: VecDeque<OwnedFd>,
+    refused_since: Option<Instant>,
 }
 
 impl Doorbell {
     pub(crate) fn new(socket: Socket) -> Self {
-        Self { socket, descriptors: VecDeque::new() }
+        Self {
+            socket,
+            descriptors: VecDeque::new(),
+            unpassed: VecDeque::new(),
+            refused_since: None,
+        }
     }
 
-    /// Passes a descriptor. A peer that has gone is no error here: its frames may still be unread.
-    pub(crate) fn pass(&self, descriptor: BorrowedFd<'_>) -> Result<()> {
-        let Err(cause) = self.socket.write(&[0], Some(descriptor)) else { return Ok(()) };
+    /// Passes a descriptor, or keeps it for [`Doorbell::catch_up`].
+    pub(crate) fn pass(&mut self, descriptor: BorrowedFd<'_>) -> Result<()> {
+        if self.is_behind() || !self.try_to_pass(descriptor)? {
+            self.unpassed.push_back(descriptor.try_clone_to_owned().os("keep a descriptor")?);
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_behind(&self) -> bool {
+        !self.unpassed.is_empty()
+    }
+
+    /// Passes the descriptors that were kept, and returns whether all have gone.
+    #[cold]
+    pub(crate) fn catch_up(&mut self) -> Result<bool> {
+        while let Some(oldest) = self.unpassed.front() {
+            if self.try_to_pass(oldest.as_fd())? {
+                (_, self.refused_since) = (self.unpassed.pop_front(), None);
+            } else if self.refused_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
+                return Ok(false);
+            } else {
+                return Err(error!(
+                    OutOfResources,
+                    "too many descriptors are on their way between processes; raise `ulimit -n`"
+                ));
+            }
+        }
+        Ok(true)
+    }
+
+    /// A peer that has gone is no error here: its frames may still be unread.
+    fn try_to_pass(&self, descriptor: BorrowedFd<'_>) -> Result<bool> {
+        let Err(cause) = self.socket.write(&[0], Some(descriptor)) else { return Ok(true) };
         match cause.kind() {
-            BrokenPipe | ConnectionReset => Ok(()),
+            BrokenPipe | ConnectionReset => Ok(true),
             WouldBlock => Err(error!(OutOfResources, "the peer has too many descriptors unread")),
-            _ if cause.raw_os_error() == Some(libc::ETOOMANYREFS) => Err(error!(
-                OutOfResources,
-                "too many descriptors are on their way between processes; raise `ulimit -n`"
-            )),
+            _ if cause.raw_os_error() == Some(libc::ETOOMANYREFS) => Ok(false),
             _ => Err(cause).os("pass a descriptor"),
         }
     }

@@ -1,7 +1,8 @@
 //! A channel made of two rings and a doorbell.
 //!
 //! Each end creates the ring that it writes, and passes it as the first descriptor on the socket. So
-//! it can send at once, and what it has sent outlives it, mapped by the peer or not.
+//! it can send at once, and what it has sent outlives it, mapped by the peer or not. No frame
+//! overtakes a descriptor: while the kernel refuses one, the channel is full.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -85,22 +86,21 @@ impl Rings {
     fn new(socket: Socket) -> Result<Self> {
         let file = create_shared("ucr-ring", ring::SIZE)?;
         let outgoing = Mapping::shared(&file, 0, ring::SIZE, None)?;
-        let doorbell = Doorbell::new(socket);
-        doorbell.pass(file.as_fd())?;
-        Ok(Self {
+        let mut rings = Self {
             // SAFETY: the pages are zeroed, and are unmapped only when the writer is dropped.
             writer: Writer::new(unsafe { Memory::new(outgoing.span()) }),
             stores: Stores::default(),
             reader: None,
             failure: None,
-            doorbell,
+            doorbell: Doorbell::new(socket),
             outgoing,
             incoming: None,
             nowhere: Vec::new(),
             answered: 0,
             seen: 0,
             trim_at: None,
-        })
+        };
+        rings.send_descriptor(file.as_fd()).map(|()| rings)
     }
 
     /// Breaks the channel. The first cause is the one that is reported.
@@ -109,6 +109,11 @@ impl Rings {
         self.writer.stop();
         self.doorbell.hang_up();
         self.failure.get_or_insert(cause);
+    }
+
+    #[cold]
+    fn reserve_behind_descriptors(&mut self, len: usize) -> Result<Option<Span>> {
+        if self.doorbell.catch_up()? { self.writer.reserve(len) } else { Ok(None) }
     }
 
     fn map_incoming(&mut self) -> Result<()> {
@@ -189,7 +194,11 @@ impl Channel for Rings {
     #[inline]
     fn reserve(&mut self, len: usize) -> Option<Span> {
         if self.failure.is_none() {
-            match self.writer.reserve(len) {
+            let reserved = match self.doorbell.is_behind() {
+                true => self.reserve_behind_descriptors(len),
+                false => self.writer.reserve(len),
+            };
+            match reserved {
                 Ok(room) => return room,
                 Err(cause) => self.fail(cause),
             }
@@ -244,7 +253,8 @@ impl Channel for Rings {
 
     fn arm(&mut self, blocked: bool) -> bool {
         let empty = self.reader.as_mut().is_none_or(|reader| reader.arm(&self.doorbell));
-        if !empty || self.failure.is_some() {
+        // Nothing tells when the kernel takes descriptors again.
+        if !empty || self.failure.is_some() || (blocked && self.doorbell.is_behind()) {
             return false;
         }
         !blocked
@@ -281,7 +291,11 @@ impl Channel for Rings {
     }
 
     fn send_descriptor(&mut self, descriptor: BorrowedFd<'_>) -> Result<()> {
-        self.doorbell.pass(descriptor)
+        self.doorbell.pass(descriptor)?;
+        if self.doorbell.is_behind() {
+            self.writer.stop();
+        }
+        Ok(())
     }
 
     fn take_descriptor(&mut self) -> Result<OwnedFd> {

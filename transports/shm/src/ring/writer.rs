@@ -176,7 +176,7 @@ impl Writer {
         }
     }
 
-    /// Forgets the room that it knows of, so that [`Writer::send_short`] sends no more.
+    /// Forgets the room that it knows of, so that [`Writer::send_short`] sends no more until it looks again.
     pub(crate) fn stop(&mut self) {
         self.limit = self.next;
     }
