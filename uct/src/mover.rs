@@ -26,7 +26,7 @@ pub struct Buffer {
     pub kind: MemoryKind,
 }
 
-/// A receiver's order to copy part of an offered buffer.
+/// A receiver's order to copy part of an offered buffer. An offer has at most 255 of them.
 #[derive(Clone, Copy, Debug)]
 pub struct Fetch<'a> {
     /// The receive, for the report.

@@ -12,8 +12,8 @@ use ucp::raw::Remote;
 use ucr_test::{Operation, assert_same};
 
 use crate::lab::{
-    Changes, Lab, ONE_RAIL, WRITES, count, counter, device_counter, holding, pattern, room, run,
-    worker,
+    Changes, Lab, ONE_RAIL, WRITES, count, counter, device_counter, holding, pattern, rise, room,
+    run, worker,
 };
 use crate::one_sided::{ADAPTER_ATOMICS, ADD};
 
@@ -25,6 +25,7 @@ crate::cases! {
     a_put_ends_on_the_other_rail,
     a_transfer_ends_over_tcp,
     a_fatal_event_moves_everything_off_its_adapter,
+    a_fatal_event_leaves_the_other_adapter_its_transfers,
     a_port_that_is_down_at_one_end_holds_up_neither,
     with_no_path_left_requests_fail_within_ten_seconds,
     an_atomic_whose_fate_is_unknown_fails,
@@ -172,9 +173,19 @@ fn a_put_ends_on_the_other_rail() {
     assert_same(&region.read(), &bytes, "the region");
 }
 
+fn a_fatal_event_moves_everything_off_its_adapter() {
+    with_a_failed_adapter("1", |lab| assert!(counter(&lab.far, "failed_paths") > 0));
+}
+
+fn a_fatal_event_leaves_the_other_adapter_its_transfers() {
+    with_a_failed_adapter("2", |lab| {
+        assert_eq!(rise(&lab.far, ["registrations"], || lab.pass(400_000)), [1]);
+    });
+}
+
 /// Soft-RoCE has no fatal errors. So its descriptor of events is replaced by a pipe that reports one, and a
 /// cable that loses everything, with an hour's patience, stands for an adapter that completes nothing.
-fn a_fatal_event_moves_everything_off_its_adapter() {
+fn with_a_failed_adapter(rails: &str, then: fn(&Lab)) {
     const DEVICE_FATAL: u64 = 8;
     let events = || -> BTreeSet<i32> {
         let open = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
@@ -183,7 +194,7 @@ fn a_fatal_event_moves_everything_off_its_adapter() {
         };
         open.filter(is_events).map(|it| it.file_name().to_str().unwrap().parse().unwrap()).collect()
     };
-    let changes = [("UCX_TLS", "rc,tcp"), ("UCX_RC_TIMEOUT", "1h"), ONE_RAIL];
+    let changes = [("UCX_TLS", "rc,tcp"), ("UCX_RC_TIMEOUT", "1h"), ("UCX_MAX_RNDV_RAILS", rails)];
     let (near, before) = (worker(0, &changes), events());
     let far = worker(1, &changes);
     // A device opens that descriptor first, and then its completion channel.
@@ -206,7 +217,7 @@ fn a_fatal_event_moves_everything_off_its_adapter() {
     // The transport's thread looks at the events when a port changes.
     drop(Fault::pull(1));
     started.iter().zip(&messages).for_each(|(operations, bytes)| lab.finish(operations, bytes));
-    assert!(counter(&lab.far, "failed_paths") > 0);
+    then(&lab);
 }
 
 fn with_no_path_left_requests_fail_within_ten_seconds() {

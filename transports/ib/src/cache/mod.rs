@@ -30,7 +30,8 @@ const MAX_ENTRIES: usize = 4096;
 
 /// Pages that are registered on every rail.
 pub struct Registered {
-    pub regions: Vec<Region>,
+    /// By rail. An adapter that has failed has none, and does not hold the others back.
+    pub regions: Vec<Option<Region>>,
     /// Whether the cache knew these pages, so that it may hand out this registration again.
     pub is_cached: bool,
     pub takes_windows: bool,
@@ -191,9 +192,14 @@ impl Cache {
         let pages = span_of(&pages_of(buffer.span));
         let dma_buf = self.gpu_of(buffer).and_then(|gpu| gpu.export(pages).ok());
         let dma_buf = dma_buf.as_ref().map(AsFd::as_fd);
-        // SAFETY: passed on to the caller.
-        let register =
-            |device: &Arc<Device>| unsafe { device.register(buffer.span, dma_buf, access) };
+        let register = |device: &Arc<Device>| {
+            // SAFETY: passed on to the caller.
+            let register = || unsafe { device.register(buffer.span, dma_buf, access) };
+            (!device.has_failed()).then(register).transpose()
+        };
+        if self.devices.iter().all(|device| device.has_failed()) {
+            return Err(error!(Io, "every RDMA adapter has failed"));
+        }
         let regions = loop {
             match self.devices.iter().map(register).collect::<Result<_>>() {
                 Err(error) if error.kind() == ErrorKind::OutOfResources && evict() => {}

@@ -89,8 +89,8 @@ impl Rail {
 pub struct Grant {
     pub key: Key,
     pub buffer: Buffer,
-    /// By rail.
-    windows: Vec<Window>,
+    /// Each with its rail's number.
+    windows: Vec<(usize, Window)>,
     /// The registration under the windows, or the range's own.
     pub registered: Arc<Registered>,
     /// The cache's registration of the range. While the cache has it, the pages are the same.
@@ -128,8 +128,9 @@ impl Grant {
         // SAFETY: passed on to the caller.
         let mut grant = start(Arc::new(unsafe { fabric.cache.register(buffer, access) }?));
         let regions = &grant.registered.regions;
-        grant.key.by_rail =
-            std::array::from_fn(|rail| regions.get(rail).map_or(0, |it| it.remote_key));
+        grant.key.by_rail = std::array::from_fn(|rail| {
+            regions.get(rail).and_then(Option::as_ref).map_or(0, |it| it.remote_key)
+        });
         Ok(grant)
     }
 
@@ -167,14 +168,18 @@ impl Grant {
     /// As for [`Grant::new`].
     unsafe fn open_windows(&mut self, span: Span, access: Access) -> Result<()> {
         let mut keys = [0; MAX_RAILS];
-        for ((rail, region), key) in
-            self.fabric.rails.iter().zip(&self.registered.regions).zip(&mut keys)
-        {
+        for (number, rail) in self.fabric.rails.iter().enumerate() {
+            let region = self.registered.regions[number].as_ref();
+            let Some(region) = region.filter(|_| !rail.port.device.has_failed()) else { continue };
             let spare = lock(&rail.binder.0).1.pop();
             let window = spare.map_or_else(|| rail.port.device.window(), Ok)?;
             // SAFETY: the grant holds the region until it has closed the window.
-            *key = unsafe { rail.bind((&window, region), span, access, &self.fabric.settings) }?;
-            self.windows.push(window);
+            keys[number] =
+                unsafe { rail.bind((&window, region), span, access, &self.fabric.settings) }?;
+            self.windows.push((number, window));
+        }
+        if self.windows.is_empty() {
+            return Err(error!(Io, "every RDMA adapter has failed"));
         }
         self.key.by_rail = keys;
         Ok(())
@@ -193,10 +198,9 @@ impl Exposure for Grant {
 
 impl Drop for Grant {
     fn drop(&mut self) {
-        let (rails, settings) = (self.fabric.rails.iter(), &self.fabric.settings);
-        for ((rail, region), window) in
-            rails.zip(&self.registered.regions).zip(self.windows.drain(..))
-        {
+        for (number, window) in self.windows.drain(..) {
+            let (rail, settings) = (&self.fabric.rails[number], &self.fabric.settings);
+            let Some(region) = &self.registered.regions[number] else { continue };
             let nothing = Span::new(std::ptr::null::<u8>(), 0);
             // SAFETY: this gives no access. If it fails, dropping the window closes it.
             let closed = unsafe { rail.bind((&window, region), nothing, Access::NONE, settings) };

@@ -166,7 +166,7 @@ impl RdmaMover {
 
     fn on_order(&mut self, Order { offer, offset, ticket, to }: Order) -> Result<()> {
         let unknown = || error!(Protocol, "the peer ordered bytes that were not offered");
-        let grant = self.offers.open.get(&offer).filter(|_| to.len > 0).ok_or_else(unknown)?;
+        let grant = self.offers.order(offer).filter(|_| to.len > 0).ok_or_else(unknown)?;
         let (offset, len) = (offset as usize, to.len as usize);
         Key::part(grant.key.as_bytes(), offset, len)?;
         let local = Buffer { span: grant.buffer.span.skip(offset).take(len), ..grant.buffer };

@@ -18,7 +18,8 @@ const MAX_LINGERING: usize = 256;
 
 #[derive(Default)]
 pub struct Offers {
-    pub open: HashMap<TransferId, Arc<Grant>>,
+    /// Each with how many parts of it the peer has ordered.
+    open: HashMap<TransferId, (Arc<Grant>, u8)>,
     /// By address and length, with the time at which each ends.
     lingering: HashMap<(u64, u64), (Arc<Grant>, Instant)>,
     next_end: Option<Instant>,
@@ -46,11 +47,18 @@ impl Offers {
             _ => Arc::new(unsafe { Grant::new(fabric, buffer, Access::REMOTE_READ, registered) }?),
         };
         self.keep(fabric, &grant);
-        Ok(self.open.entry(id).insert_entry(grant).into_mut())
+        Ok(&self.open.entry(id).insert_entry((grant, 0)).into_mut().0)
+    }
+
+    /// The grant from which to write a part. So many parts and no more bound what a peer can have queued.
+    pub fn order(&mut self, id: TransferId) -> Option<Arc<Grant>> {
+        let (grant, parts) = self.open.get_mut(&id)?;
+        *parts = parts.checked_add(1)?;
+        Some(grant.clone())
     }
 
     pub fn release(&mut self, fabric: &Fabric, id: TransferId) {
-        self.open.remove(&id).into_iter().for_each(|grant| self.keep(fabric, &grant));
+        self.open.remove(&id).into_iter().for_each(|(grant, _)| self.keep(fabric, &grant));
     }
 
     fn keep(&mut self, fabric: &Fabric, grant: &Arc<Grant>) {

@@ -177,7 +177,9 @@ impl RdmaMover {
             let chain = pieces.map(|(place, piece)| {
                 let transfer = &self.transfers[piece.transfer];
                 let (mut local, action) = (transfer.part(piece), transfer.action());
-                let mut key = transfer.registered.as_ref().map(|it| it.regions[rail].local_key);
+                let region = transfer.registered.as_ref().map(|it| it.regions[rail].as_ref());
+                // Without a region the adapter has failed, and the lane's next poll says so.
+                let mut key = region.map(|region| region.map_or(0, |it| it.local_key));
                 if key.is_none() && (action != Action::Put || local.len > pair.inline) {
                     let loan = piece.loan.insert(pool.take(device)?);
                     if action == Action::Put {

@@ -61,7 +61,7 @@ pub struct Device {
     pub name: String,
     pub counters: Arc<Counters>,
     /// Whether it has reported a fatal error. It then makes no completions, not even failed ones.
-    pub(super) has_failed: AtomicBool,
+    has_failed: AtomicBool,
 }
 
 fn set_nonblocking(descriptor: BorrowedFd<'_>) -> Result<()> {
@@ -171,6 +171,10 @@ impl Device {
         self.has_failed.store(true, SeqCst);
         let sleepers = std::mem::take(&mut *lock(&self.sleepers));
         sleepers.into_values().for_each(Waker::wake);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.has_failed.load(SeqCst)
     }
 
     pub fn next_event(&self) -> Option<PortEvent> {

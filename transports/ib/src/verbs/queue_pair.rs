@@ -7,7 +7,6 @@ use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::task::Waker;
 
 use rdma_sys::*;
@@ -288,7 +287,7 @@ impl QueuePair {
         // SAFETY: the batch has room for that many.
         let count =
             unsafe { poll(self.completions.raw(), CHAIN as i32, batch.as_mut_ptr().cast()) };
-        let is_orphaned = count == 0 && !self.is_orphan && self.port.device.has_failed.load(SeqCst);
+        let is_orphaned = count == 0 && !self.is_orphan && self.port.device.has_failed();
         if count < 0 || is_orphaned {
             self.is_orphan |= is_orphaned;
             let cause =
