@@ -281,6 +281,7 @@ static void stream_order(void) {
     MUST(cuMemsetD8(device, 2, MIB));
     EXPECT(cuStreamQuery(NULL), NOT_READY);
     EXPECT(byte_at(device, apart), 1);
+    EXPECT(cuStreamQuery(blocking), OK); /* although work given to it would wait */
     MUST(cuEventRecord(event, blocking));
     EXPECT(cuEventQuery(event), NOT_READY);
     MUST(cuStreamWaitEvent(apart, event, 0));

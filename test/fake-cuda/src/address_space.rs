@@ -28,7 +28,8 @@ pub enum Kind {
     Pool,
     Mapped {
         chunk: Handle,
-        accessible: bool,
+        /// A bit for each device that may use it.
+        users: u32,
     },
     Managed,
     Pinned,
@@ -113,7 +114,7 @@ impl AddressSpace {
             let offset = address - region.start;
             let taken = size.min(region.size - offset);
             let allowed = match region.kind {
-                Kind::Mapped { accessible, .. } => accessible,
+                Kind::Mapped { users, .. } => users != 0,
                 _ => spans.is_empty() && taken == size,
             };
             require(allowed, Error::InvalidValue)?;

@@ -171,7 +171,7 @@ export! {
         chunk.references += 1;
         let (storage, ordinal) = (chunk.storage.clone(), chunk.ordinal);
         expose(start, size, Some(&storage));
-        let kind = Kind::Mapped { chunk: handle, accessible: false };
+        let kind = Kind::Mapped { chunk: handle, users: 0 };
         driver.add_region((start, size), kind, (0, ordinal), Some(storage));
         Ok(())
     }
@@ -194,15 +194,19 @@ export! {
                     device::reaches(driver.physical(access.ordinal)?, owner),
                     Error::InvalidDevice,
                 )?;
-                let kind = Kind::Mapped { chunk, accessible: access.flags != 0 };
-                driver.space.regions.entry(address).and_modify(|region| region.kind = kind);
+                let region = driver.space.regions.get_mut(&address);
+                if let Some(Kind::Mapped { users, .. }) = region.map(|region| &mut region.kind) {
+                    *users &= !(1 << access.ordinal);
+                    *users |= u32::from(access.flags != 0) << access.ordinal;
+                }
             }
         }
         Ok(())
     }
     fn cuMemGetAccess(flags: Out<u64>, location: In<u32>, address: usize) {
         let kind = driver()?.space.find(address).map(|region| region.kind);
-        let Some(Kind::Mapped { accessible, .. }) = kind else { return Err(Error::InvalidValue) };
-        flags.set(if accessible && location.items(1)? == [ON_DEVICE] { 3 } else { 0 })
+        let Some(Kind::Mapped { users, .. }) = kind else { return Err(Error::InvalidValue) };
+        let may_use = matches!(location.items(2)?, &[ON_DEVICE, ordinal] if users >> ordinal & 1 != 0);
+        flags.set(if may_use { 3 } else { 0 })
     }
 }

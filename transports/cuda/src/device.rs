@@ -11,11 +11,11 @@ use uct::{
 };
 
 use crate::adapter;
+use crate::allocated::Allocated;
 use crate::apart::{self, Apart, context_for};
 use crate::context::{self, Context};
 use crate::driver::{self, call, get};
 use crate::gate::Gate;
-use crate::memory::Allocated;
 use crate::pointer::{self, Allocator, Place};
 use crate::retained::Retained;
 use crate::staging::{self, Staging};

@@ -19,7 +19,7 @@ use crate::kernel::Loaded;
 use crate::servant::Mailbox;
 use crate::signal::{self, Signal};
 use crate::staging::{self, Pinned, STEP};
-use crate::stall::Veto;
+use crate::stall::{self, Veto};
 use crate::word::Word;
 
 /// What a context's copies need while a gate is shut, when the driver may refuse to make it.
@@ -85,7 +85,7 @@ impl Gate {
         let _entrance = lock(&entrance);
 
         // SAFETY: passed on to the caller.
-        let idle = unsafe { is_idle(stream) }?;
+        let idle = unsafe { has_arrived(bound, stream) }?;
         let issuing = lock(&context.issuing);
         let number = lock(&context.mailboxes).0[mailbox].shut(start.clone(), arrival.clone(), idle);
         drop(issuing);
@@ -105,6 +105,20 @@ impl Gate {
         lock(&context.mailboxes).0[mailbox].launched(number);
         Ok(gate)
     }
+}
+
+/// Whether work that is queued on `stream` now would wait for nothing.
+///
+/// # Safety
+/// The stream is live, and belongs to the bound context.
+unsafe fn has_arrived(bound: &Bound, stream: sys::CUstream) -> Result<bool> {
+    let non_blocking = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+    let mut flags = 0;
+    // SAFETY: passed on to the caller.
+    let is_idle =
+        unsafe { call!(cuStreamGetFlags(stream, &mut flags)).and_then(|()| is_idle(stream)) }?;
+    // A blocking stream follows the default one, which its own query does not show.
+    Ok(is_idle && (flags & non_blocking != 0 || !stall::is_busy(bound)))
 }
 
 /// Makes what serving a gate needs, as the driver may refuse to while one is shut. `context` is bound.

@@ -9,6 +9,7 @@
 //! caller's current context as it was.
 
 mod adapter;
+mod allocated;
 mod apart;
 mod context;
 mod copy;

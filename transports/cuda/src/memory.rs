@@ -1,14 +1,13 @@
-//! GPU memory that UCR allocates or maps.
+//! Chunks of GPU memory that UCR creates or maps.
 
 use std::ffi::c_void;
 use std::sync::Arc;
 
 use cudarc::driver::sys;
-use ucs::{MemoryKind, Result, Span, error};
+use ucs::Result;
 
 use crate::context::{self, Context};
 use crate::driver::{call, get, status};
-use crate::stall;
 
 /// The driver maps GPU memory in pages of this size.
 pub const PAGE: usize = 2 << 20;
@@ -19,49 +18,6 @@ pub fn callers_context() -> Result<Arc<Context>> {
     unsafe {
         call!(cuInit(0))?;
         context::current().map_or_else(|| Context::on_device(0), |current| Context::find(current))
-    }
-}
-
-/// An allocation made for the application.
-pub struct Allocated {
-    context: Arc<Context>,
-    span: Span,
-}
-
-impl Allocated {
-    /// Allocates in the calling thread's context, else on the first device.
-    pub fn new(kind: MemoryKind, len: usize) -> Result<Self> {
-        let context = callers_context()?;
-        let _bound = context.bind()?;
-        let global = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
-        // SAFETY: a context is current.
-        let address = unsafe {
-            match kind {
-                MemoryKind::Cuda => get!(cuMemAlloc_v2(len.max(1))),
-                MemoryKind::CudaManaged => get!(cuMemAllocManaged(len.max(1), global)),
-                MemoryKind::Host => Err(error!(InvalidInput, "CUDA does not provide it")),
-            }
-        };
-        let address = address.map_err(|error| {
-            error.context(format_args!("cannot allocate {len} bytes of {kind} memory"))
-        })?;
-        Ok(Self { context, span: Span::new(address as *const u8, len) })
-    }
-}
-
-impl uct::Allocation for Allocated {
-    fn span(&self) -> Span {
-        self.span
-    }
-}
-
-impl Drop for Allocated {
-    fn drop(&mut self) {
-        let address = self.span.address as u64;
-        stall::release(self.context.clone(), move || {
-            // SAFETY: the allocation belongs to the current context, and its owner is done with it.
-            unsafe { status!(cuMemFree_v2(address)) };
-        });
     }
 }
 
@@ -139,7 +95,8 @@ pub const DESCRIPTOR: sys::CUmemAllocationHandleType = sys::CUmemAllocationHandl
 /// A chunk that is shared as 64 bytes, which CUDA 12.3 brought.
 pub const FABRIC: sys::CUmemAllocationHandleType = sys::CUmemAllocationHandleType_enum(8);
 
-fn location(ordinal: i32) -> sys::CUmemLocation {
+/// The driver's name for a device's memory.
+pub fn location(ordinal: i32) -> sys::CUmemLocation {
     let device = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
     // SAFETY: it is a type and an ordinal in every version, though cudarc's field names differ.
     unsafe { std::mem::transmute([device, ordinal]) }

@@ -11,8 +11,9 @@ use cudarc::driver::sys;
 use cudarc::driver::sys::CUpointer_attribute::{self, *};
 use ucs::{MemoryKind, Result, Span, error};
 
-use crate::driver::{SUCCESS, status};
+use crate::driver::{SUCCESS, get, status};
 use crate::host::{check_readable, is_in_heap};
+use crate::memory::location;
 use crate::retained;
 
 /// Where memory that the driver knows came from.
@@ -36,6 +37,7 @@ pub struct Place {
     pub allocator: Allocator,
     /// The context that owns it. Pool and virtual memory have none.
     pub context: sys::CUcontext,
+    /// Its device. For virtual memory that is one which may use it.
     pub ordinal: i32,
     /// A number that no other allocation of this process has had, or will have.
     pub id: u64,
@@ -63,6 +65,18 @@ pub fn attributes<const N: usize>(address: u64, mut names: [CUpointer_attribute;
 /// The [id](Place::id) of the allocation that holds `address`, or zero.
 pub fn id_at(address: *const u8) -> u64 {
     attributes(address as u64, [CU_POINTER_ATTRIBUTE_BUFFER_ID])[0]
+}
+
+/// The device that `backs` the chunk at `address`, unless it is mapped for others alone.
+fn user_of(address: u64, backs: i32) -> i32 {
+    let both_ways = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE as u64;
+    // SAFETY: the calls need no context.
+    unsafe {
+        let may_use =
+            |&ordinal: &i32| get!(cuMemGetAccess(&location(ordinal), address)) == Ok(both_ways);
+        let others = || (0..get!(cuDeviceGetCount()).unwrap_or(0)).find(may_use);
+        Some(backs).filter(may_use).or_else(others).unwrap_or(backs)
+    }
 }
 
 impl Place {
@@ -96,7 +110,12 @@ impl Place {
                 ],
             ) {
                 // The range of virtual memory is its reservation, which may have holes.
-                [0, base, size] => Self { base, size, ..place(Allocator::Virtual) },
+                [0, base, size] => Self {
+                    base,
+                    size,
+                    ordinal: user_of(base, ordinal),
+                    ..place(Allocator::Virtual)
+                },
                 _ => place(Allocator::Pool),
             },
         })

@@ -60,7 +60,7 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
         lock(&SETTLED).remove(&id);
         let synchronous = match is_virtual {
             true => flags.is_some_and(|it| set_context_flags(&bound, it | CONTEXT_SYNC_MEMOPS)),
-            false => set_on_allocation(&bound, &place),
+            false => set_on_allocation(&bound, place.base),
         };
         lasting = (follow_default_stream(&context, &mut words)? && synchronous).then_some(id);
     }
@@ -75,10 +75,11 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
     }
 }
 
-fn set_on_allocation(_bound: &Bound, place: &Place) -> bool {
+/// Has later copies and fills of the allocation at `base` return only when they are over.
+pub fn set_on_allocation(_bound: &Bound, base: u64) -> bool {
     let (on, attribute) = (1u32, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS);
     // SAFETY: the attribute's value is an unsigned int.
-    unsafe { call!(cuPointerSetAttribute((&raw const on).cast(), attribute, place.base)) }.is_ok()
+    unsafe { call!(cuPointerSetAttribute((&raw const on).cast(), attribute, base)) }.is_ok()
 }
 
 fn set_context_flags(bound: &Bound, flags: c_uint) -> bool {

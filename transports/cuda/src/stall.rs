@@ -2,7 +2,7 @@
 //!
 //! `cuIpcCloseMemHandle`, `cuMemHostUnregister`, `cuCtxSetFlags` and loading a module wait for all queued
 //! work, and hold up every other thread's copies meanwhile. If that work waits for a message, nothing moves again. So
-//! they run only while no gate is shut and the default stream, which follows the blocking ones, is idle.
+//! they run only while there is no [`Veto`] and the default stream, which follows the blocking ones, is idle.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -14,35 +14,38 @@ use crate::driver::{LEGACY_STREAM, is_capturing, is_idle};
 
 const RETRY: Duration = Duration::from_millis(5);
 
-/// How many gates are shut. It is held throughout a stalling call, so that none is added.
-static SHUT: Mutex<usize> = Mutex::new(0);
+/// How many vetoes there are. It is held throughout a stalling call, so that none is added.
+static VETOES: Mutex<usize> = Mutex::new(0);
 /// The releases that had to wait. It is `Some` while a thread is retrying them.
 static WAITING: Mutex<Option<Vec<Release>>> = Mutex::new(None);
 
-/// While one of these exists, no stalling call is made.
+/// While one of these exists, no stalling call is made. Each shut gate has one, and so has whatever
+/// kernels may wait for.
 pub struct Veto(());
 
 impl Veto {
     pub(crate) fn new() -> Self {
-        *lock(&SHUT) += 1;
+        *lock(&VETOES) += 1;
         Self(())
     }
 }
 
 impl Drop for Veto {
     fn drop(&mut self) {
-        *lock(&SHUT) -= 1;
+        *lock(&VETOES) -= 1;
     }
 }
 
+/// Whether the bound context's default stream has work left. One that has failed runs nothing more.
+pub fn is_busy(_bound: &Bound) -> bool {
+    // SAFETY: a context is current.
+    unsafe { is_capturing(LEGACY_STREAM) == Ok(true) || is_idle(LEGACY_STREAM) == Ok(false) }
+}
+
 /// Runs `action` if the bound context is quiet.
-pub fn if_quiet<T>(_bound: &Bound, action: impl FnOnce() -> T) -> Option<T> {
-    let shut = lock(&SHUT);
-    // SAFETY: a context is current. One that has failed runs nothing more, so it is quiet.
-    let is_busy = || unsafe {
-        is_capturing(LEGACY_STREAM) == Ok(true) || is_idle(LEGACY_STREAM) == Ok(false)
-    };
-    (*shut == 0 && !is_busy()).then(action)
+pub fn if_quiet<T>(bound: &Bound, action: impl FnOnce() -> T) -> Option<T> {
+    let vetoes = lock(&VETOES);
+    (*vetoes == 0 && !is_busy(bound)).then(action)
 }
 
 struct Release {

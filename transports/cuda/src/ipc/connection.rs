@@ -24,6 +24,9 @@ use crate::kernel::Order;
 use crate::plan::{Move, Way};
 use crate::pointer::Place;
 
+/// The most descriptors asked for at once. Far more would not fit in the socket that carries them.
+const MOST_WANTED: usize = 64;
+
 /// Why a copy is made.
 #[derive(Clone, Copy)]
 pub enum Purpose {
@@ -125,7 +128,7 @@ impl Connection {
         }
     }
 
-    /// Whether all of the job's blocks are mapped. If not, their descriptors have been asked for.
+    /// Whether all of the job's blocks are mapped. If not, an answer is on its way, and it tries again then.
     fn map(&mut self, job: &mut Job, arrival: Arrival<'_>) -> Result<bool> {
         let near = &job.local.context;
         if let Some(error) = self.unreachable.get(&(job.remote.uuid, near.ordinal)) {
@@ -137,7 +140,7 @@ impl Connection {
             let import = match self.imports.find(block, near) {
                 Some(import) => import,
                 None if block.share == Share::Descriptor && answer.is_none() => {
-                    if self.wanted.insert(block.id) {
+                    if self.wanted.len() < MOST_WANTED && self.wanted.insert(block.id) {
                         self.outbox.post(&Notice::Want(block.id));
                     }
                     complete = false;
@@ -207,6 +210,10 @@ impl Connection {
         if !self.pushes || !to.is_mappable() || from.span.len as u64 != to.len() {
             return Err(malformed());
         }
+        // Each word of the board has one invitation at a time, which bounds the pushes that wait here.
+        let board = self.board.as_ref().ok_or_else(malformed)?;
+        let is_stale = |it| it == token || !board.is_open(it);
+        self.parked.retain(|job| !matches!(job.purpose, Purpose::Push(it) if is_stale(it)));
         // An application that frees a buffer in flight gets an error, where a kernel would fault.
         match Place::of(from.span) {
             Ok(_) => self.start(Purpose::Push(token), from, to),

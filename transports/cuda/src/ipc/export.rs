@@ -63,6 +63,10 @@ impl Exports {
         let start = local.span.address as u64;
         let end = start + local.span.len as u64;
         let block = |place: Place| {
+            // A classic mapping belongs to an application's context, which holds up the copies on it.
+            if local.context.is_own && place.allocator == Allocator::Plain {
+                return None;
+            }
             *self.blocks.entry(place.id).or_insert_with(|| {
                 let share = share(&local.context, &place, self.descriptors)?;
                 Some(Block { id: place.id, base: place.base, end: place.base + place.size, share })
@@ -101,8 +105,7 @@ fn share(context: &Context, place: &Place, descriptors: bool) -> Option<Share> {
     );
     let allows = |kind: sys::CUmemAllocationHandleType| kinds as u32 & kind.0 != 0;
     let share = match place.allocator {
-        // A classic mapping belongs to an application's context, which holds up the copies on it.
-        Allocator::Plain if classic != 0 && !context.is_own => context.bind().and_then(|_bound| {
+        Allocator::Plain if classic != 0 => context.bind().and_then(|_bound| {
             // SAFETY: the allocation's context is current.
             let handle = unsafe { get!(cuIpcGetMemHandle(place.base)) }?;
             Ok(Share::Classic(handle.reserved.map(|byte| byte as u8)))

@@ -9,19 +9,22 @@ use ucs::{ErrorKind, MemoryKind, Span};
 use uct::Piece;
 
 use crate::application::*;
-use crate::for_a_while;
+use crate::{eventually, for_a_while};
 
 crate::cases! {
     host_memory_is_located_without_starting_the_driver,
     every_allocator_is_recognised_up_to_its_end_and_until_it_is_freed,
     many_pieces_of_any_alignment_are_copied_exactly,
     a_pool_on_another_gpu_is_copied_without_access_to_it,
+    a_chunk_is_copied_on_the_gpu_that_it_is_mapped_for,
     a_thread_with_no_context_copies_and_still_has_none,
     a_fill_that_has_returned_is_seen_on_first_use_and_on_reuse,
     only_the_first_use_waits_for_the_default_stream,
     a_graph_capture_survives_transfers_beside_it,
     staging_and_copies_survive_a_reset,
     staging_that_cannot_be_given_back_yet_is_used_again,
+    allocations_that_cannot_be_freed_yet_are_used_again,
+    a_fill_of_allocated_memory_is_over_when_it_returns,
     a_gpu_whose_context_is_gone_refuses_to_allocate,
     copies_of_memory_that_kernels_wait_for_are_exact,
     running_out_of_memory_says_so,
@@ -178,6 +181,44 @@ fn staging_that_cannot_be_given_back_yet_is_used_again() {
         device.trim(Instant::now() + Duration::from_secs(2));
     }
     assert_eq!(seen.len(), 40);
+}
+
+fn allocations_that_cannot_be_freed_yet_are_used_again() {
+    let device = start();
+    let veto = ucr_cuda::Gpu::current().unwrap().serve_kernels();
+    let allocate = |len| device.allocate(MemoryKind::Cuda, len).unwrap().span();
+    let first = allocate(CHUNK);
+    (0..40).for_each(|less| assert_eq!(allocate(CHUNK - less).address, first.address));
+    let busy = Busy::new(DEFAULT_STREAM);
+    assert_ne!(allocate(CHUNK).address, first.address);
+    drop((busy, veto));
+    eventually("it is freed", || device.locate(first).err());
+}
+
+fn a_fill_of_allocated_memory_is_over_when_it_returns() {
+    let device = start();
+    for kind in [MemoryKind::Cuda, MemoryKind::CudaManaged] {
+        let (memory, mut is_set) = (device.allocate(kind, CHUNK).unwrap(), 0u32);
+        let mut name = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS;
+        let (mut result, address) = ((&raw mut is_set).cast(), memory.span().address as u64);
+        cu!(cuPointerGetAttributes(1, &mut name, &mut result, address));
+        assert_eq!(is_set, 1, "{kind}");
+    }
+}
+
+/// With one GPU, or two that cannot reach each other, it stays mapped for its own.
+fn a_chunk_is_copied_on_the_gpu_that_it_is_mapped_for() {
+    let (device, bytes, mut reaches) = (start(), pattern(1, 64), 0);
+    let memory = Memory::holding(Allocator::Private, &bytes);
+    _ = unsafe { sys::cuDeviceCanAccessPeer(&mut reaches, 1, 0) };
+    for (ordinal, flags) in [(0, 0), (reaches, 3)] {
+        let access: sys::CUmemAccessDesc = unsafe { std::mem::transmute([1, ordinal, flags]) };
+        cu!(cuMemSetAccess(memory.address, CHUNK, &access, 1));
+    }
+    let (staging, mut is_started) = (device.staging(memory.span()).unwrap(), 0);
+    copy(&*device, memory.span(), staging.span().take(64));
+    cu!(cuDevicePrimaryCtxGetState(reaches, &mut 0, &mut is_started));
+    assert_eq!((contents(staging.span().take(64)), is_started), (bytes, 1));
 }
 
 fn a_gpu_whose_context_is_gone_refuses_to_allocate() {

@@ -13,6 +13,7 @@ use crate::{eventually, for_a_while};
 
 crate::cases! {
     a_gate_follows_earlier_work_wakes_a_sleeper_and_holds_later_work,
+    a_gate_on_a_blocking_stream_follows_the_default_stream,
     a_gate_dropped_early_holds_nothing_and_opens_no_other,
     a_capturing_stream_is_refused,
     more_gates_than_a_queue_holds_can_be_queued_while_the_first_are_served,
@@ -58,6 +59,18 @@ fn a_gate_follows_earlier_work_wakes_a_sleeper_and_holds_later_work() {
         drop(gate);
         cu!(cuStreamSynchronize(stream));
     }
+}
+
+fn a_gate_on_a_blocking_stream_follows_the_default_stream() {
+    let (device, mut stream) = (start(), null_mut());
+    cu!(cuStreamCreate(&mut stream, 0));
+    drop(gate(&*device, stream));
+    cu!(cuCtxSynchronize());
+    let busy = Busy::new(DEFAULT_STREAM);
+    let mut gate = gate(&*device, stream);
+    for_a_while("it waits", || gate.poll().is_pending());
+    drop(busy);
+    arrive(&mut *gate);
 }
 
 fn a_gate_dropped_early_holds_nothing_and_opens_no_other() {

@@ -16,6 +16,7 @@ crate::cases! {
     every_pair_of_allocators_stays_on_the_gpu_in_both_directions,
     a_message_longer_than_the_bounce_buffer_goes_in_steps,
     more_messages_than_claim_words_all_arrive,
+    descriptors_are_asked_for_a_few_at_a_time,
     one_way_traffic_is_copied_by_its_receiver,
     an_absent_leader_is_replaced_and_writes_nothing_later,
     a_leader_stopped_after_its_claim_is_waited_for,
@@ -64,6 +65,21 @@ fn more_messages_than_claim_words_all_arrive() {
         ids.into_iter().for_each(|id| pair.finish(id.unwrap()));
         assert!(to.read() == bytes, "{allocator:?}");
     }
+}
+
+fn descriptors_are_asked_for_a_few_at_a_time() {
+    const LEN: usize = 100 * CHUNK;
+    let (_device, mut pair) = (start(), Pair::new());
+    let (from, to) = (Memory::new(Shareable, LEN), Memory::new(Private, LEN));
+    cu!(cuMemsetD8_v2(from.address + LEN as u64 - 8, 7, 8));
+    cu!(cuCtxSynchronize());
+    let id = pair.start(FOLLOWER, from.buffer(0, LEN), to.buffer(0, LEN)).unwrap();
+    pair.progress(LEADER);
+    pair.deliver(LEADER);
+    pair.progress(FOLLOWER);
+    assert!((1..=64).contains(&pair.descriptors_from(FOLLOWER)));
+    pair.finish(id);
+    assert_eq!(to.read()[LEN - 8..], [7; 8]);
 }
 
 /// A message from the leader, which each end has mapped the other's buffer for. The follower's

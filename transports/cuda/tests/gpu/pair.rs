@@ -61,6 +61,11 @@ impl Pair {
         sleep
     }
 
+    /// How many descriptors are among the notices that `side` keeps back.
+    pub fn descriptors_from(&self, side: usize) -> usize {
+        self.reports[side].iter().filter(|it| matches!(it, Report::Notice(_, Some(_)))).count()
+    }
+
     /// Hands the notices of `side` to the other end.
     pub fn deliver(&mut self, side: usize) {
         for report in std::mem::take(&mut self.reports[side]) {
