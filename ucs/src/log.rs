@@ -29,7 +29,7 @@ pub fn set_level(level: Level) {
 /// Logs one line. Use [`log!`](crate::log!).
 #[cold]
 pub fn write(level: Level, message: fmt::Arguments<'_>) {
-    if tracing::dispatcher::has_been_set() {
+    if !tracing::dispatcher::get_default(|it| it.is::<tracing::subscriber::NoSubscriber>()) {
         // The subscriber is the application's, and its panic must not unwind through an operation.
         crate::contain_panic(|| match level {
             Level::Off => {}
