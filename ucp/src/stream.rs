@@ -37,6 +37,10 @@ pub struct Stream {
     gap: Option<Error>,
     /// Whether the peer has said that nothing follows these messages.
     ended: bool,
+    /// Whether this side has said so of its own stream.
+    said_end: bool,
+    /// Whether the last endpoint went after that, so that an end which comes next was meant for it.
+    hung_up: bool,
 }
 
 impl Stream {
@@ -114,12 +118,20 @@ impl Engine {
         if self.peers[peer.0].paired && self.peers[peer.0].handles == 0 {
             return self.discard(message);
         }
-        self.stream(peer).ended |= word != 0;
+        let stream = self.stream(peer);
+        stream.ended = !std::mem::take(&mut stream.hung_up) && word != 0;
         match message.len() {
             0 => self.discard(message),
             _ => self.stream(peer).messages.push_back(message),
         }
         self.feed_stream(peer);
+    }
+
+    /// Notes that the stream to `peer` is being ended.
+    pub fn note_stream_end(&mut self, peer: PeerId) {
+        if self.live(peer).is_ok() {
+            self.stream(peer).said_end = true;
+        }
     }
 
     /// Makes `id` a receive of at least `least` bytes, in multiples of `unit`.
@@ -171,9 +183,10 @@ impl Engine {
                         len -= odd.min(len);
                     }
                     let piece = bytes[stream.offset..][..len].into();
-                    // A part may end inside an element, so an unpacker waits for the whole read.
+                    // A part may end inside an element, so an unpacker of those waits for the whole read.
+                    let may_unpack = self.is_owner && !request.data.has_elements();
                     // SAFETY: the bytes are ours, and the buffer is the request's.
-                    unsafe { request.data.write(request.done, piece, false) };
+                    unsafe { request.data.write(request.done, piece, may_unpack) };
                     (request.done, stream.offset) = (request.done + len, stream.offset + len);
                     if stream.offset == bytes.len() {
                         stream.offset = 0;
@@ -274,7 +287,10 @@ impl Engine {
 
     /// Drops the unread bytes of a peer whose last endpoint has gone.
     pub fn discard_stream(&mut self, peer: PeerId) {
-        let messages = self.peers[peer.0].stream.take().map(|stream| stream.messages);
-        messages.into_iter().flatten().for_each(|message| self.discard(message));
+        let Some(stream) = self.peers[peer.0].stream.take() else { return };
+        if stream.said_end && !stream.ended {
+            self.stream(peer).hung_up = true;
+        }
+        stream.messages.into_iter().for_each(|message| self.discard(message));
     }
 }

@@ -58,7 +58,7 @@ impl ActiveMessage {
 pub enum Payload {
     /// It has arrived, and is the handler's to keep.
     Here(Vec<u8>),
-    /// It is still the sender's. Receive or discard it, now or later.
+    /// It is still the sender's, or holds the sender's credit. Receive or discard it, now or later.
     Offered(Message),
 }
 

@@ -21,14 +21,27 @@ pub struct ActiveMessage {
     pub header: Vec<u8>,
     /// Its data. A long message's stays with the sender until it is received.
     pub data: Message,
-    peer: PeerId,
+    sender: Sender,
 }
 
 impl ActiveMessage {
-    /// A handle on the sender, to reply to. This fails if the sender has since gone.
+    /// A handle on the sender, to reply to, whether or not that has kept its own endpoint.
     pub fn sender(&self) -> Result<Endpoint> {
-        let worker = self.data.worker();
-        worker.enter().retain(self.peer).map(|()| Endpoint::new(worker, self.peer))
+        let Sender { worker, peer } = &self.sender;
+        worker.enter().retain(*peer).map(|()| Endpoint::new(worker, *peer))
+    }
+}
+
+/// One use of a peer, which keeps its connection from being closed as idle.
+#[derive(Debug)]
+struct Sender {
+    worker: Worker,
+    peer: PeerId,
+}
+
+impl Drop for Sender {
+    fn drop(&mut self) {
+        self.worker.enter().engine().unuse(self.peer);
     }
 }
 
@@ -105,7 +118,9 @@ impl Worker {
             let entered = worker.enter();
             let probed = Probed { tag: id.into(), len: raw.len(), source: entered.name(peer) };
             let data = Message::new(&worker, probed, raw);
-            queue.items().push_back(ActiveMessage { header, data, peer });
+            entered.inspect().peers[peer.0].uses += 1;
+            let sender = Sender { worker: worker.clone(), peer };
+            queue.items().push_back(ActiveMessage { header, data, sender });
             then(&queue);
             worker.waiters(&entered).announce_handler();
         };

@@ -54,7 +54,10 @@ pub fn within(span: Span, offset: usize, len: usize) -> Result<Span> {
 
 impl<B> Part<B> {
     fn describe(&mut self, how: Describe<B>, notes: &mut Notes) -> Result<Data> {
-        within(span_of(&mut self.0, how, notes)?, self.1.start, self.1.len()).map(Data::contiguous)
+        let Range { start, end } = self.1;
+        let backwards = || error!(InvalidInput, "the range {start}..{end} ends before it starts");
+        let len = end.checked_sub(start).ok_or_else(backwards)?;
+        within(span_of(&mut self.0, how, notes)?, start, len).map(Data::contiguous)
     }
 }
 
@@ -172,10 +175,19 @@ impl Pack for Pieces {
     }
 
     unsafe fn unpack(&mut self, _: usize, from: Span) -> Result<()> {
-        self.piece.clear();
-        ucs::make_room(&mut self.piece, from.len)?;
-        // SAFETY: the caller vouches for `from`.
-        unsafe { from.append_to(&mut self.piece) };
-        self.step()
+        // What arrived while the worker's owner was away comes all at once.
+        const LONGEST_PIECE: usize = 1 << 20;
+        (0..from.len).step_by(LONGEST_PIECE).try_for_each(|start| {
+            let piece = from.skip(start).take(LONGEST_PIECE);
+            self.piece.clear();
+            ucs::make_room(&mut self.piece, piece.len)?;
+            // SAFETY: the caller vouches for `from`.
+            unsafe { piece.append_to(&mut self.piece) };
+            self.step()
+        })
+    }
+
+    fn has_elements(&self) -> bool {
+        false
     }
 }

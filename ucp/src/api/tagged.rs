@@ -75,10 +75,6 @@ impl Message {
         (self.probed, self.raw.take().expect("a message is given away once"))
     }
 
-    pub(super) fn worker(&self) -> &Worker {
-        &self.worker
-    }
-
     fn fill<B: Sink, T: Report>(self, buffer: B) -> Operation<'static, B, T> {
         let worker = Cow::Owned(self.worker.clone());
         Operation::new(worker, Action::ReceiveMessage(self), buffer, B::room)
@@ -164,7 +160,7 @@ impl Endpoint {
         self.reading(Action::Send { peer: self.peer, tag, synchronous: false }, data)
     }
 
-    /// Sends a message, and ends only once the peer has received or claimed it.
+    /// Sends a message, and ends only once the peer has received or discarded it.
     pub fn send_synchronous<B: Source>(&self, tag: u64, data: B) -> Operation<'_, B> {
         self.reading(Action::Send { peer: self.peer, tag, synchronous: true }, data)
     }

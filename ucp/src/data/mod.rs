@@ -180,6 +180,12 @@ impl Data {
         self.extra.as_ref().is_some_and(|extra| matches!(extra.shape, Shape::Packed(_)))
     }
 
+    /// Whether it has an unpacker that minds where its bytes are cut.
+    pub(crate) fn has_elements(&self) -> bool {
+        let shape = self.extra.as_ref().map(|extra| &extra.shape);
+        matches!(shape, Some(Shape::Packed(packer)) if packer.has_elements())
+    }
+
     /// What keeps it [registered](Data::registered).
     pub(crate) fn anchor<T: Any>(&self) -> Option<&T> {
         self.extra.as_ref()?.anchor.as_ref()?.downcast_ref()

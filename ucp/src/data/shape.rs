@@ -25,6 +25,11 @@ pub trait Pack: Send {
     /// # Safety
     /// `from` is readable host memory. A faulty peer may change it meanwhile.
     unsafe fn unpack(&mut self, offset: usize, from: Span) -> Result<()>;
+
+    /// If not, `unpack` takes bytes that are cut anywhere, and none are kept back for it.
+    fn has_elements(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Default)]

@@ -284,8 +284,11 @@ impl Engine {
         };
         self.feed_stream(id);
         let mut open = self.requests.keys_where(|request| request.peer == Some(id));
-        // Whether a flush fails depends on the others.
-        open.sort_by_key(|&request| self.requests[request].flags.contains(Flags::FLUSH));
+        // Whether a flush fails depends on the others, and so does whether a stream has a gap.
+        open.sort_by_key(|&key| {
+            let Request { flags, state, .. } = &self.requests[key];
+            (flags.contains(Flags::FLUSH), matches!(state, State::Reading { .. }))
+        });
         for key in open {
             let Some(request) = self.requests.get_mut(key) else { continue };
             match request.state {

@@ -233,8 +233,8 @@ impl Engine {
         unsafe {
             // An unpacker takes only whole elements. Frames hold those, but not pieces or a stream's parts.
             let is_part = |rare: &Rare| matches!(rare.then, Then::Stream { .. });
-            let may_unpack =
-                self.is_owner && more == 0 && !request.rare.as_deref().is_some_and(is_part);
+            let is_whole = more == 0 && !request.rare.as_deref().is_some_and(is_part);
+            let may_unpack = self.is_owner && (is_whole || !request.data.has_elements());
             request.data.write(
                 request.done,
                 piece.take(wanted.saturating_sub(request.done)),

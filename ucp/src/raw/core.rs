@@ -365,7 +365,10 @@ impl Entered<'_> {
     pub fn shut_down(&self) {
         let mut engine = self.engine();
         let handlers = std::mem::take(&mut engine.handlers.by_id);
-        let listeners = std::mem::take(&mut engine.wiring.listeners);
+        // The worker's own sockets stay, as what is queued for an admitted client waits for its call.
+        let listeners = &mut engine.wiring.listeners;
+        let theirs = listeners.keys_where(|listening| listening.handler.is_some());
+        let listeners = Vec::from_iter(theirs.into_iter().map(|key| listeners.remove(key)));
         engine.shut_down();
         engine.due.retain(|event| matches!(event, Event::Completed(_)));
         drop(engine);

@@ -311,14 +311,11 @@ impl Entered<'_> {
         peer: PeerId,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
+        let mut engine = self.engine();
+        engine.note_stream_end(peer);
         // SAFETY: there is no buffer.
         unsafe {
-            self.engine().send_message(
-                peer,
-                (Class::Stream, 1, &[], true),
-                Data::empty(),
-                completion,
-            )
+            engine.send_message(peer, (Class::Stream, 1, &[], true), Data::empty(), completion)
         }
     }
 
@@ -355,7 +352,7 @@ impl Entered<'_> {
         }
     }
 
-    /// Whether the stream from `peer` has bytes that no read waits for.
+    /// Whether the stream from `peer` has bytes that no read waits for, or has ended.
     pub fn is_readable(&self, peer: PeerId) -> bool {
         self.inspect()
             .peers

@@ -10,7 +10,7 @@ use uct::Control;
 use zerocopy::IntoBytes;
 
 use super::handshake::{Challenge, Hello, Proof, REFUSAL, Verdict, secret_for};
-use super::{Stage, check_room};
+use super::{Stage, Wiring, check_room};
 use crate::engine::{Engine, Event, PeerId, Timer};
 
 /// The most callers in mid-handshake, and the most clients that wait for a listener's owner to return.
@@ -30,7 +30,9 @@ impl Engine {
         for _ in knocks..STRANGERS {
             let shortage = check_room().err();
             let places = if shortage.is_some() { 1 } else { STRANGERS };
-            if self.wiring.strangers.len() >= places {
+            let Wiring { strangers, handshakes, .. } = &mut self.wiring;
+            strangers.retain(|&(key, _)| handshakes.get(key).is_some());
+            if strangers.len() >= places {
                 self.drop_strangers(now, PATIENCE_IN_A_CROWD);
                 if self.wiring.strangers.len() >= places {
                     break;
@@ -140,7 +142,8 @@ impl Engine {
         }
         let busy =
             known.is_some_and(|id| self.peers[id.0].link.is_some() || self.wins_crossing(id));
-        let verdict = if busy { Verdict::Busy } else { Verdict::Accepted };
+        let verdict =
+            if busy { Verdict::Busy } else { check_room().map(|()| Verdict::Accepted)? };
         self.wiring.handshakes[key]
             .socket
             .write(&[verdict as u8], None)

@@ -179,7 +179,7 @@ impl Engine {
         while dial.routes.get(dial.next).is_some_and(is_open) {
             dial.next += 1;
         }
-        let exhausted = dial.next == dial.routes.len() && dial.spare.is_none();
+        let exhausted = dial.next == dial.routes.len() && (dial.spare.is_none() || dial.again);
         let (limit, setting) = dial.limit;
         if now >= dial.deadline || (exhausted && dial.attempts.is_empty() && !dial.again) {
             let failed = dial.reasons.iter().map(|(route, error)| format!("{route}: {error}"));
@@ -296,6 +296,7 @@ impl Engine {
         if let Some(dial) = peer.dial.as_deref_mut() {
             (dial.routes, dial.next, dial.next_at, dial.spare) = (routes, 0, Instant::now(), spare);
             (dial.knock, dial.ticket, dial.attempts) = (None, admission.ticket, Vec::new());
+            dial.again = false;
         }
         self.dial(id, Instant::now());
         Ok(())

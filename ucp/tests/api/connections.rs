@@ -1,12 +1,13 @@
 //! Endpoints, listeners and byte streams.
 
 use std::io::{self, Read, Write};
+use std::os::unix::net::UnixStream;
 use std::thread;
 
 use ucp::ErrorKind::{Cancelled, Closed, InUse, InvalidAddress, Rejected};
-use ucp::{ByteStream, MemoryKind::Host, Result};
+use ucp::{ByteStream, MemoryKind::Host, Packed, Result};
 
-use crate::{LONG, Pair, context, kind, pair, pairs, pattern};
+use crate::{LONG, Pair, context, kind, pair, pairs, pattern, unserved, until};
 
 #[test]
 fn a_listener_admits_and_rejects() -> Result<()> {
@@ -51,6 +52,19 @@ fn reads_ignore_where_writes_end() -> Result<()> {
     assert_eq!(full.wait()?, (b"abcd".to_vec(), 4));
     assert_eq!(to_alice.read(&mut [0u8; 8]).wait()?, 2);
     assert_eq!(to_alice.read(&mut [0u8; 8]).wait()?, 0);
+    Ok(())
+}
+
+#[test]
+fn a_read_into_a_writer_hands_its_bytes_on_as_they_come() -> Result<()> {
+    let (alice, bob) = (unserved()?, unserved()?);
+    let (to_bob, to_alice) = (alice.endpoint(bob.address())?, bob.endpoint(alice.address())?);
+    let (mut output, input) = UnixStream::pair().unwrap();
+    output.set_nonblocking(true).unwrap();
+    let mut read = to_alice.read_full(Packed::new(input, 6)).start();
+    let (_first_half, mut seen) = (to_bob.write("abc").start(), [0; 3]);
+    until([&alice, &bob], || output.read_exact(&mut seen).is_ok());
+    assert!(seen == *b"abc" && !read.is_done());
     Ok(())
 }
 

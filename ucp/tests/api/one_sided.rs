@@ -1,6 +1,7 @@
 //! Registered memory and the accesses to it.
 
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Barrier, mpsc};
 use std::thread;
@@ -93,6 +94,7 @@ fn local_access_outside_the_memory_is_refused() -> Result<()> {
     assert_eq!(kind(memory.read(9, &mut [0u64])), InvalidInput);
     assert_eq!(kind(memory.write(usize::MAX, "ab")), InvalidInput);
     assert_eq!(kind(memory.write(1, Part(&memory, 0..4))), InvalidInput);
+    assert_eq!(kind(memory.write(0, Part("backwards", Range { start: 8, end: 4 }))), InvalidInput);
     assert_eq!(
         (kind(memory.word::<u64>(4)), kind(memory.word::<u32>(16))),
         (InvalidInput, InvalidInput)

@@ -1,7 +1,7 @@
 //! What becomes of operations when an endpoint or its peer goes.
 
-use ucp::ErrorKind::AccessDenied;
-use ucp::{Endpoint, Result, Rights, Strided, Worker};
+use ucp::ErrorKind::{AccessDenied, PeerLost};
+use ucp::{ByteStream, Endpoint, Result, Rights, Strided, Worker};
 
 use crate::{LONG, kind, pattern, unserved, until};
 
@@ -93,4 +93,71 @@ fn long_writes_that_cross_on_a_listeners_connection_end_with_its_endpoints() -> 
     until([&server, &client], || writes.iter_mut().all(|write| write.is_done()));
     until([&server, &client], || server.enter().connections().0 == 0);
     Ok(())
+}
+
+#[test]
+fn a_worker_that_closes_still_serves_the_client_that_it_has_just_admitted() -> Result<()> {
+    let mut settings = crate::context("shm").settings().clone();
+    settings.set("UCR_SERVICE_THREAD", "n")?;
+    let server = ucp::Context::with_settings(settings)?.worker()?;
+    let (listener, client) = (server.listen("127.0.0.1:0")?, crate::context("shm").worker()?);
+    let to_server = client.connect(listener.address(), b"")?;
+    let greeting = to_server.receive(1, vec![0u8; 5]).start();
+    drop(server.accept(listener.next().wait()?)?.send(1, "hello").start());
+    drop((listener, server));
+    assert_eq!(greeting.wait()?.0, b"hello");
+    Ok(())
+}
+
+#[test]
+fn a_stream_that_is_cut_off_never_reads_as_ended() -> Result<()> {
+    for turns in 0..12 {
+        let (alice, bob) = (unserved()?, unserved()?);
+        let (to_bob, to_alice) = (connect(&alice, &bob)?, connect(&bob, &alice)?);
+        drop(to_bob.write(pattern(8 * LONG)).start());
+        let read = || to_alice.read(vec![0u8; 64 << 10]).start();
+        for _ in 0..turns {
+            let mut read = read();
+            until([&alice, &bob], || read.is_done());
+        }
+        // The read takes a slot before that of the part which is fetched for it.
+        let first = read();
+        let closing = std::thread::spawn(move || drop((to_bob, alice)));
+        while !closing.is_finished() && to_alice.failure().is_none() {
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            bob.progress();
+        }
+        let mut reads = [first].into_iter().chain(std::iter::repeat_with(read)).take(1000);
+        assert_eq!(reads.find_map(|it| it.wait().err()).unwrap().error.kind(), PeerLost);
+        until([&bob; 2], || closing.is_finished());
+    }
+    Ok(())
+}
+
+#[test]
+fn the_end_of_one_stream_does_not_end_the_next() -> Result<()> {
+    let (alice, bob) = (unserved()?, unserved()?);
+    let (to_bob, to_alice) = (connect(&alice, &bob)?, connect(&bob, &alice)?);
+    drop(ByteStream::new(to_bob));
+    to_alice.end_stream().wait()?;
+    let (_send, mut after) = (to_alice.send(1, ()).start(), alice.receive(1, ()).start());
+    until([&alice, &bob], || after.is_done());
+
+    let to_bob = alice.endpoint(bob.address())?;
+    let mut read = to_bob.read(vec![0u8; 8]).start();
+    to_alice.write("again").wait()?;
+    until([&alice, &bob], || read.is_done());
+    assert_eq!(read.wait()?.1, 5);
+    Ok(())
+}
+
+#[test]
+fn a_caller_that_has_dropped_its_endpoint_can_be_answered() -> Result<()> {
+    let (alice, bob) = (unserved()?, unserved()?);
+    let (calls, mut answer) = (bob.inbox(1)?, alice.receive(2, ()).start());
+    connect(&alice, &bob)?.send_active(1, b"", ()).wait()?;
+    (0..10_000).for_each(|_| _ = alice.progress() | bob.progress());
+    let _send = calls.next().wait()?.sender()?.send(2, ()).start();
+    until([&alice, &bob], || answer.is_done() && bob.enter().connections().0 == 0);
+    Ok(answer.wait().map(drop)?)
 }
