@@ -39,7 +39,7 @@ pub struct Stream {
     ended: bool,
     /// Whether this side has said so of its own stream.
     said_end: bool,
-    /// Whether the last endpoint went after that, so that an end which comes next was meant for it.
+    /// Whether the last endpoint went after that, so that an end which finds no other was meant for it.
     hung_up: bool,
 }
 
@@ -118,8 +118,10 @@ impl Engine {
         if self.peers[peer.0].paired && self.peers[peer.0].handles == 0 {
             return self.discard(message);
         }
+        let is_unowned = self.peers[peer.0].handles == 0;
         let stream = self.stream(peer);
-        stream.ended = !std::mem::take(&mut stream.hung_up) && word != 0;
+        let is_stale = std::mem::take(&mut stream.hung_up) && is_unowned;
+        stream.ended = word != 0 && !is_stale;
         match message.len() {
             0 => self.discard(message),
             _ => self.stream(peer).messages.push_back(message),

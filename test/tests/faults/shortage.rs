@@ -90,20 +90,22 @@ fn without_memory_new_connections_are_refused_and_old_ones_go_on(transport: &'st
     refuse_for_a_while(transport, "ulimit -v", || leave_memory(3 << 20));
 }
 
-/// Leaves as many descriptors on their way as the kernel allows this user, until the result is dropped.
+/// Leaves more descriptors on their way than the kernel allows this user, until the result is dropped.
 fn crowd_the_way() -> (UnixStream, UnixStream) {
     let ((near, far), file) = (UnixStream::pair().unwrap(), File::open("/dev/null").unwrap());
-    let (byte, files) = ([IoSlice::new(&[0])], [file.as_raw_fd(); 20]);
+    let (byte, files) = ([IoSlice::new(&[0])], [file.as_raw_fd(); 150]);
     let rights = [ControlMessage::ScmRights(&files)];
-    let pass = |_| sendmsg::<()>(near.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None).err();
-    assert_eq!((0..10).find_map(pass), Some(nix::Error::ETOOMANYREFS));
+    let pass = || sendmsg::<()>(near.as_raw_fd(), &byte, &rights, MsgFlags::empty(), None);
+    limit(Resource::RLIMIT_NOFILE, None);
+    pass().unwrap();
+    limit(Resource::RLIMIT_NOFILE, Some(100));
+    assert_eq!(pass(), Err(nix::Error::ETOOMANYREFS));
     (near, far)
 }
 
 fn descriptors_that_the_kernel_refuses_for_a_while_are_passed_later(transport: &'static str) {
     // The host's root is exempt from the limit.
     isolate();
-    limit(Resource::RLIMIT_NOFILE, Some(100));
     let [alice, bob] = [(); 2].map(|()| worker_with(transport, &[UNSERVED]));
     let to_bob = alice.endpoint(bob.address()).unwrap();
     let wait_out = |crowd, mut is_done: Box<dyn FnMut() -> bool + '_>| {

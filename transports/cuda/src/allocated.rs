@@ -41,7 +41,7 @@ impl Block {
         Ok(Self { kind, address, size })
     }
 
-    /// A dropped block of about that size, unless work that was queued on it may still run.
+    /// A dropped block of about that size, unless the default stream shows work that may still use it.
     fn reuse(context: &Context, bound: &Bound, kind: MemoryKind, size: usize) -> Option<Self> {
         let suits = |it: &Self| it.kind == kind && (it.size / 2..=it.size).contains(&size);
         let mut dropped = lock(&DROPPED);

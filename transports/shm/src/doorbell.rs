@@ -8,12 +8,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use ucs::os::Socket;
-use ucs::{OsContext, Result, error};
+use ucs::{Error, OsContext, Result, error};
 
 use crate::ring::Wake;
 
 /// The most descriptors that may wait to be taken: more than a socket of the usual size holds.
 const MAX_DESCRIPTORS: usize = 512;
+/// The most that may wait to be passed: more than a sound peer asks for, and fewer than a socket holds.
+const MAX_UNPASSED: usize = 128;
 /// How long the kernel may go on refusing a descriptor.
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -24,6 +26,13 @@ pub(crate) struct Doorbell {
     /// user's processes, as when a large job connects. These wait for that to pass.
     unpassed: VecDeque<OwnedFd>,
     refused_since: Option<Instant>,
+}
+
+fn crowded() -> Error {
+    error!(
+        OutOfResources,
+        "too many descriptors are on their way between processes; raise `ulimit -n`"
+    )
 }
 
 impl Doorbell {
@@ -38,6 +47,9 @@ impl Doorbell {
 
     /// Passes a descriptor, or keeps it for [`Doorbell::catch_up`].
     pub(crate) fn pass(&mut self, descriptor: BorrowedFd<'_>) -> Result<()> {
+        if self.unpassed.len() == MAX_UNPASSED {
+            return Err(crowded());
+        }
         if self.is_behind() || !self.try_to_pass(descriptor)? {
             self.unpassed.push_back(descriptor.try_clone_to_owned().os("keep a descriptor")?);
         }
@@ -56,12 +68,11 @@ impl Doorbell {
             if self.try_to_pass(oldest.as_fd())? {
                 (_, self.refused_since) = (self.unpassed.pop_front(), None);
             } else if self.refused_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
+                // The processes that must take theirs may be waiting for this processor.
+                std::thread::yield_now();
                 return Ok(false);
             } else {
-                return Err(error!(
-                    OutOfResources,
-                    "too many descriptors are on their way between processes; raise `ulimit -n`"
-                ));
+                return Err(crowded());
             }
         }
         Ok(true)

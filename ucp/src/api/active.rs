@@ -12,7 +12,7 @@ use super::next::{Next, Origin, Queue};
 use super::operation::{Action, Operation};
 use super::{Endpoint, Message, Source};
 use crate::Worker;
-use crate::raw::{self, Payload, PeerId, Probed};
+use crate::raw::{self, Entered, Payload, PeerId, Probed};
 
 /// An active message that has arrived. It may be kept for as long as is needed.
 #[derive(Debug)]
@@ -21,25 +21,35 @@ pub struct ActiveMessage {
     pub header: Vec<u8>,
     /// Its data. A long message's stays with the sender until it is received.
     pub data: Message,
-    sender: Sender,
+    peer: PeerId,
+    _use: Option<Use>,
 }
 
 impl ActiveMessage {
-    /// A handle on the sender, to reply to, whether or not that has kept its own endpoint.
+    /// A handle on the sender, to reply to, whether or not that has kept its own endpoint. It fails once
+    /// a listener's connection has been closed.
     pub fn sender(&self) -> Result<Endpoint> {
-        let Sender { worker, peer } = &self.sender;
-        worker.enter().retain(*peer).map(|()| Endpoint::new(worker, *peer))
+        let worker = self.data.worker();
+        worker.enter().retain(self.peer).map(|()| Endpoint::new(worker, self.peer))
     }
 }
 
 /// One use of a peer, which keeps its connection from being closed as idle.
 #[derive(Debug)]
-struct Sender {
+struct Use {
     worker: Worker,
     peer: PeerId,
 }
 
-impl Drop for Sender {
+impl Use {
+    /// A listener's connection has none, as it ends with its endpoints.
+    fn of(worker: &Worker, entered: &Entered, peer: PeerId) -> Option<Self> {
+        entered.inspect().peers.get_mut(peer.0).filter(|it| !it.paired)?.uses += 1;
+        Some(Self { worker: worker.clone(), peer })
+    }
+}
+
+impl Drop for Use {
     fn drop(&mut self) {
         self.worker.enter().engine().unuse(self.peer);
     }
@@ -118,9 +128,8 @@ impl Worker {
             let entered = worker.enter();
             let probed = Probed { tag: id.into(), len: raw.len(), source: entered.name(peer) };
             let data = Message::new(&worker, probed, raw);
-            entered.inspect().peers[peer.0].uses += 1;
-            let sender = Sender { worker: worker.clone(), peer };
-            queue.items().push_back(ActiveMessage { header, data, sender });
+            let _use = Use::of(&worker, &entered, peer);
+            queue.items().push_back(ActiveMessage { header, data, peer, _use });
             then(&queue);
             worker.waiters(&entered).announce_handler();
         };

@@ -18,7 +18,8 @@ impl Endpoint {
         self.reading(Action::Write(self.peer), data)
     }
 
-    /// Ends the stream to the peer, whose reads then report zero bytes. Messages still travel.
+    /// Ends the stream to the peer, whose reads then report zero bytes. Messages still travel, and a later
+    /// write takes the stream up again.
     pub fn end_stream(&self) -> Operation<'_> {
         Operation::bare(self.worker(), Action::EndStream(self.peer))
     }

@@ -75,6 +75,10 @@ impl Message {
         (self.probed, self.raw.take().expect("a message is given away once"))
     }
 
+    pub(super) fn worker(&self) -> &Worker {
+        &self.worker
+    }
+
     fn fill<B: Sink, T: Report>(self, buffer: B) -> Operation<'static, B, T> {
         let worker = Cow::Owned(self.worker.clone());
         Operation::new(worker, Action::ReceiveMessage(self), buffer, B::room)

@@ -25,6 +25,9 @@ fn a_listener_admits_and_rejects() -> Result<()> {
     to_server.send(1, "hello").wait()?;
     assert_eq!(to_server.path(5, Host, Host)?.transport, "shm");
     assert!(client.counters().iter().any(|counter| counter.transport == "shm"));
+    let calls = client.inbox(1)?;
+    to_client.send_active(1, b"", ()).wait()?;
+    let _kept = calls.next().wait()?;
     to_server.close().wait()?;
     assert_eq!(kind(to_client.watch().wait()), Closed);
     assert_eq!(to_client.claim(1).wait()?.into_vec().wait()?, b"hello");
