@@ -96,6 +96,27 @@ static void flush_means_remote_completion(int size)
     free(in);
 }
 
+static void accumulates_keep_their_order(int size, int lock)
+{
+    unsigned char *first = patterned(size, rank + 300), *second = patterned(size, rank + 400);
+    unsigned char *old = zeroed(size), last = 7;
+    MPI_Datatype byte = MPI_UNSIGNED_CHAR;
+    MPI_Win_lock(lock, next_rank(), 0, window);
+    MPI_Accumulate(first, size, byte, AT(next_rank(), bytes), size, byte, MPI_REPLACE, window);
+    MPI_Get_accumulate(second, size, byte, old, size, byte, AT(next_rank(), bytes), size, byte,
+                       MPI_REPLACE, window);
+    MPI_Accumulate(&last, 1, byte, AT(next_rank(), bytes) + size - 1, 1, byte, MPI_REPLACE, window);
+    MPI_Win_unlock(next_rank(), window);
+    CHECK(has_pattern(old, size, rank + 300));
+    MPI_Barrier(WORLD);
+    CHECK(has_pattern(mine->bytes, size - 1, previous_rank() + 400));
+    CHECK(mine->bytes[size - 1] == last);
+    MPI_Barrier(WORLD);
+    free(first);
+    free(second);
+    free(old);
+}
+
 static void exclusive_lock_excludes(void)
 {
     for (int turn = 0; turn < TURNS; turn++) {
@@ -145,6 +166,8 @@ int main(int argc, char **argv)
         fences_separate_put_from_get(SIZES[i]);
         wait_sees_the_neighbours_put(SIZES[i]);
         flush_means_remote_completion(SIZES[i]);
+        accumulates_keep_their_order(SIZES[i], MPI_LOCK_SHARED);
+        accumulates_keep_their_order(SIZES[i], MPI_LOCK_EXCLUSIVE);
     }
     exclusive_lock_excludes();
     atomics_lose_no_update();

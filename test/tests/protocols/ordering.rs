@@ -12,6 +12,7 @@ use crate::setup::Setup;
 crate::cases! {
     a_flag_behind_a_fence_follows_its_data: Protocols, Memory;
     a_fence_orders_writes_to_one_place: Protocols, Memory;
+    a_get_and_an_atomic_keep_their_place_among_puts: Protocols;
     a_flush_covers_everything_before_it: Protocols, Memory;
     a_worker_flush_covers_every_peer: Others;
     a_flush_does_not_wait_for_receives: Protocols;
@@ -67,6 +68,26 @@ fn a_fence_orders_writes_to_one_place(setup: &Setup) {
             [near.flush(), first, second, third].iter().for_each(|it| pair.succeed(it));
             let wanted = u64::from_le_bytes(pattern(1, 8).try_into().unwrap()) + 1;
             assert_eq!(region.word(last), wanted, "after {size} bytes of {layout:?}");
+        }
+    }
+}
+
+fn a_get_and_an_atomic_keep_their_place_among_puts(setup: &Setup) {
+    let pair @ Pair { near, far, .. } = &Pair::new(setup);
+    for region in far.regions(&vec![POISON; 300_008]) {
+        let (key, word) = (region.key(), region.first_word());
+        let place = || Remote::At(region.address(word));
+        for size in SIZES {
+            let operations = [
+                near.put(&key, place(), near.message(1, size)),
+                near.get(&key, place(), near.room(size)),
+                near.put(&key, place(), near.message(2, size)),
+                near.atomic(&key, region.address(word), wide(Swap, 7), None),
+                near.flush(),
+            ];
+            operations.iter().for_each(|it| pair.succeed(it));
+            assert_same(&operations[1].bytes(), &pattern(1, size), "the get");
+            assert_eq!(region.word(word), 7, "after {size} bytes");
         }
     }
 }

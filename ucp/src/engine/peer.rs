@@ -47,6 +47,7 @@ pub struct Peer {
     pub uses: usize,
     /// One-sided operations that have been sent and are not over.
     pub one_sided: usize,
+    pub newest: crate::rma::Newest,
     /// A failed one-sided operation, for the next flush to report.
     pub refusal: Option<Error>,
     /// Whether it is in the worker's `unflushed`.

@@ -75,7 +75,7 @@ impl Engine {
         let (ready, len, memory) =
             (request.data.ready(), request.len as u64, request.data.kind() as u8);
         if heading.class == Class::Put {
-            self.count_one_sided(peer, id);
+            self.count_one_sided(peer, id, crate::rma::Action::Put);
         }
         let (readiness, detail, rest) = match &ready {
             Poll::Ready(Ok(())) => {

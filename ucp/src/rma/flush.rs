@@ -10,9 +10,20 @@ use ucs::slab::Key;
 
 use crate::data::Data;
 use crate::engine::outbox::{Job, Step};
+use crate::engine::peer::{Link, Peer};
 use crate::engine::request::{Flags, State};
 use crate::engine::{Engine, PeerId};
 use crate::wire::{Kind, header};
+
+impl Peer {
+    /// Whether a flush would have to wait.
+    fn is_busy(&self) -> bool {
+        let is_busy = |link: &Link| {
+            link.left < link.held || !link.control.is_empty() || !link.remote_memory.is_confirmed()
+        };
+        self.link.as_deref().is_some_and(is_busy) || !self.queue.is_empty() || self.one_sided > 0
+    }
+}
 
 impl Engine {
     /// The result of a flush that has nothing to wait for. A peer that nothing kept has taken the record
@@ -21,10 +32,7 @@ impl Engine {
         // Stores into mapped memory are done once they have left this processor.
         fence(SeqCst);
         let peer = self.peers.get_mut(id.0)?;
-        let busy = peer.link.as_ref().is_some_and(|link| {
-            link.left < link.held || !link.control.is_empty() || !link.remote_memory.is_confirmed()
-        });
-        if peer.failure.is_none() && (busy || !peer.queue.is_empty() || peer.one_sided > 0) {
+        if peer.failure.is_none() && peer.is_busy() {
             return None;
         }
         let lost = peer.failure.clone().filter(|_| peer.lost_data || !peer.closing.is_empty());
@@ -104,6 +112,12 @@ impl Engine {
 
     pub fn fence_all(&mut self) {
         fence(SeqCst);
+        // A program that flushes its endpoints one by one must not pay here for each that it ever used.
+        self.unflushed.retain(|id| {
+            let peer = &mut self.peers[id.0];
+            peer.unflushed = peer.is_busy() || peer.refusal.is_some() || peer.failure.is_some();
+            peer.unflushed
+        });
         self.unflushed
             .iter()
             .copied()

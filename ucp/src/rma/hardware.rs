@@ -98,7 +98,7 @@ impl Engine {
             (_, true) => self.detach(peer, id, [0; 8][..].into()),
             _ => id,
         };
-        self.count_one_sided(peer, id);
+        self.count_one_sided(peer, id, access.action);
         let request = &mut self.requests[id];
         request.state = State::Fetching;
         let (local, link) = (request.data.whole()?, self.peers[peer.0].link.as_deref_mut()?);

@@ -146,6 +146,7 @@ impl Engine {
             || key.mapping().is_some()
             || !fits
             || !self.is_emulated(peer, key)
+            || self.peers.get(peer.0).is_none_or(|peer| peer.one_sided > 0)
             || key.grant().check(address, data.len, Rights::WRITE).is_err()
         {
             return Sent::Full;
@@ -248,14 +249,11 @@ impl Engine {
         unsafe { self.access(peer, part, access) };
     }
 
-    pub fn count_one_sided(&mut self, peer: PeerId, id: Key) {
-        self.requests[id].flags |= Flags::ONE_SIDED;
-        self.peers[peer.0].one_sided += 1;
-    }
-
     /// Starts the operation at the head of the queue.
     pub fn run_access(&mut self, peer: PeerId, id: Key, access: &Access) -> Step {
-        if self.find_mapping(peer, &access.key) == Step::Wait {
+        if self.find_mapping(peer, &access.key) == Step::Wait
+            || self.peers[peer.0].holds_back(access.action)
+        {
             return Step::Wait;
         }
         if let (Action::Signal(_), Some(link)) = (access.action, self.link(peer))
@@ -328,6 +326,7 @@ impl Engine {
         Access { key, remote, action, .. }: &Access,
     ) -> Step {
         let request = &mut self.requests[id];
+        let is_behind_put = self.peers[peer.0].holds_back_put(request.len);
         let Some(link) = self.peers[peer.0].link.as_deref_mut() else { return Step::Wait };
         let (len, pass) = (request.len, key.grant().pass);
         match (action, remote) {
@@ -362,6 +361,7 @@ impl Engine {
                 (request.state, request.end) =
                     (if offer { State::Awaiting } else { State::Receiving }, len);
             }
+            _ if key.kind() == MemoryKind::Host && is_behind_put => return Step::Wait,
             _ => {
                 // The target waits for its device over an eager put, so those stay short.
                 let eager = key.kind() == MemoryKind::Host || len <= INLINE;
@@ -372,7 +372,7 @@ impl Engine {
                 );
             }
         }
-        self.count_one_sided(peer, id);
+        self.count_one_sided(peer, id, *action);
         Step::Done
     }
 

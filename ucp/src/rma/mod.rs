@@ -10,6 +10,7 @@ mod flush;
 mod hardware;
 mod initiator;
 mod key;
+mod order;
 mod region;
 mod remote;
 mod target;
@@ -17,6 +18,7 @@ mod target;
 pub use atomic::{Atomic, AtomicOp, Width};
 pub use initiator::{Access, Action};
 pub use key::RemoteKey;
+pub use order::Newest;
 pub use region::{Regions, Registration, Rights};
 pub use remote::Remote;
 
