@@ -19,12 +19,7 @@ const SETTLE: Duration = Duration::from_secs(3);
 const ROUNDS: u32 = 20_000;
 
 fn main() -> Result<()> {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: both calls take a pointer to a live structure.
-    unsafe {
-        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
-        libc::setrlimit(libc::RLIMIT_NOFILE, &libc::rlimit { rlim_cur: limit.rlim_max, ..limit });
-    }
+    ucs::os::allow_descriptors(1 << 16)?;
     if let [_, flag, hub, loner] = &Vec::from_iter(env::args())[..]
         && flag == "--peers-of"
     {

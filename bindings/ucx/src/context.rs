@@ -38,6 +38,8 @@ extern "C" fn ucp_init_version(
         )?;
         let name = given!(params.name, UCP_PARAM_FIELD_NAME).and_then(Text::get);
         let settings = config.cloned().map_or_else(Settings::from_environment, Ok)?;
+        // Each of a rank's workers takes a descriptor for each peer, and the usual limit is 1,024.
+        ucs::os::allow_descriptors(1 << 16).unwrap_or_else(|error| ucs::log!(Info, "{error}"));
         let inner = ucp::Context::with_settings(settings)?;
         context.write(Box::new(Context { inner, slots, name: name.unwrap_or("ucr".into()) }));
         Ok(UCS_OK)

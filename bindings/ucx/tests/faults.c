@@ -2,6 +2,7 @@
 #include "harness.h"
 
 #include <signal.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 
 CASE(a_garbled_or_foreign_address_is_refused)
@@ -35,6 +36,17 @@ CASE(a_bad_setting_is_named)
     setenv("UCX_RNDV_THRESH", "lots", 1);
     IS(UCS_ERR_INVALID_PARAM, ucp_init(&params, NULL, &context));
     CHECK(logged("UCX_RNDV_THRESH=\"lots\"") == 1);
+}
+
+CASE(a_low_soft_limit_on_descriptors_is_raised)
+{
+    struct rlimit limit;
+    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    limit.rlim_cur = 100;
+    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    open_side(&a);
+    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    CHECK(limit.rlim_cur == (limit.rlim_max < 65536 ? limit.rlim_max : 65536));
 }
 
 CASE(an_unreachable_peer_fails_every_send_and_is_logged_once)

@@ -8,6 +8,8 @@ mod shared_memory;
 mod socket;
 pub mod thread;
 
+use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
+
 pub use fork::{Heir, add_heir, between_forks, fork_generation, process_id};
 pub use poller::{Alarm, Event, Poller, sleep_on};
 pub use shared_memory::{Mapping, Place, create_shared, page_size};
@@ -20,6 +22,12 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).os("read random bytes")?;
     Ok(bytes)
+}
+
+/// Raises the soft limit on descriptors to `wanted`, as far as the hard one allows.
+pub fn allow_descriptors(wanted: u64) -> Result<()> {
+    let (soft, hard) = getrlimit(RLIMIT_NOFILE).os("read the limit on descriptors")?;
+    setrlimit(RLIMIT_NOFILE, wanted.clamp(soft, hard), hard).os("raise the limit on descriptors")
 }
 
 /// A random number that is not zero.
