@@ -95,6 +95,34 @@ impl Span {
         len
     }
 
+    /// As [`Span::copy_to`], but 1, 2, 4 or 8 bytes are stored once. Whoever waits for such a flag may reset
+    /// it at once, and a copy's second, overlapping store would undo that.
+    ///
+    /// # Safety
+    /// As for [`Span::copy_to`].
+    #[inline(always)]
+    pub unsafe fn store_to(self, to: Span) -> usize {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            match self.len.min(to.len) {
+                8 => self.move_one::<u64>(to),
+                4 => self.move_one::<u32>(to),
+                2 => self.move_one::<u16>(to),
+                1 => self.move_one::<u8>(to),
+                _ => self.copy_to(to),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn move_one<T>(self, to: Span) -> usize {
+        // SAFETY: as for `store_to`, and both spans hold a `T`.
+        unsafe {
+            to.address.cast::<T>().write_unaligned(self.address.cast::<T>().read_unaligned())
+        };
+        size_of::<T>()
+    }
+
     /// Copies up to 128 bytes with no call at all, so that its caller need not save registers.
     ///
     /// # Safety

@@ -143,7 +143,7 @@ impl Shape {
         }
         let mut done = 0;
         // SAFETY: passed on to the caller.
-        self.runs(span, offset, to.len, |run| done += unsafe { run.copy_to(to.skip(done)) });
+        self.runs(span, offset, to.len, |run| done += unsafe { run.store_to(to.skip(done)) });
         Ok(done)
     }
 

@@ -56,7 +56,7 @@ impl Entered<'_> {
                 if let Some(mapped) = engine.mapped_now(peer, key, address, span.len, Rights::WRITE)
                 {
                     fence(Release);
-                    return mapped.map(|mapped| _ = span.copy_to(mapped)).into();
+                    return mapped.map(|mapped| _ = span.store_to(mapped)).into();
                 }
                 match engine.put_inline(peer, key, address, span) {
                     Sent::Full => {}

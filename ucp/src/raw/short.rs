@@ -73,7 +73,7 @@ impl Entered<'_> {
         };
         fence(Release);
         // SAFETY: passed on to the caller; the key keeps its mapping.
-        unsafe { from.copy_to(to) };
+        unsafe { from.store_to(to) };
         true
     }
 

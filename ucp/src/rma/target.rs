@@ -50,7 +50,7 @@ impl Engine {
             match (&remote, region.grant.kind(), parts.more) {
                 (&Remote::At(address), MemoryKind::Host, 0) => {
                     // SAFETY: the payload is readable, and the region is writable while it is held.
-                    unsafe { bytes.copy_to(region.locate(address, bytes.len, Rights::WRITE)?) };
+                    unsafe { bytes.store_to(region.locate(address, bytes.len, Rights::WRITE)?) };
                     Ok(Inflow::Nowhere)
                 }
                 (_, MemoryKind::Host, _) => {
