@@ -13,6 +13,7 @@ crate::cases! {
     a_flag_behind_a_fence_follows_its_data: Protocols, Memory;
     a_fence_orders_writes_to_one_place: Protocols, Memory;
     a_get_and_an_atomic_keep_their_place_among_puts: Protocols;
+    an_atomic_follows_earlier_puts_without_a_fence: Protocols;
     a_flush_covers_everything_before_it: Protocols, Memory;
     a_worker_flush_covers_every_peer: Others;
     a_flush_does_not_wait_for_receives: Protocols;
@@ -23,6 +24,14 @@ crate::cases! {
 const SIZES: [usize; 4] = [8, 3000, 20_000, 300_000];
 
 fn a_flag_behind_a_fence_follows_its_data(setup: &Setup) {
+    raise_flags(setup, true);
+}
+
+fn an_atomic_follows_earlier_puts_without_a_fence(setup: &Setup) {
+    raise_flags(setup, false);
+}
+
+fn raise_flags(setup: &Setup, is_fenced: bool) {
     let pair @ Pair { near, far, .. } = &Pair::new(setup);
     let (regions, flags) = (far.regions(&vec![POISON; 300_000]), far.regions(&[0; 16]));
     let mut round = 0u64;
@@ -31,8 +40,10 @@ fn a_flag_behind_a_fence_follows_its_data(setup: &Setup) {
         for size in SIZES.repeat(2) {
             round += 1;
             let put = near.put(&data_key, Remote::At(data.address(0)), near.message(round, size));
-            near.enter().fence((!round.is_multiple_of(3)).then_some(near.peer));
-            let raise = match round / 4 % 2 {
+            if is_fenced {
+                near.enter().fence((!round.is_multiple_of(3)).then_some(near.peer));
+            }
+            let raise = match round / 4 % 2 * u64::from(is_fenced) {
                 0 => near.atomic(&flag_key, flag.address(word), wide(Swap, round), None),
                 _ => {
                     let buffer = near.holding(Layout::Contiguous, &round.to_le_bytes());
@@ -83,11 +94,14 @@ fn a_get_and_an_atomic_keep_their_place_among_puts(setup: &Setup) {
                 near.get(&key, place(), near.room(size)),
                 near.put(&key, place(), near.message(2, size)),
                 near.atomic(&key, region.address(word), wide(Swap, 7), None),
+                near.atomic(&key, region.address(word), wide(Swap, 8), Some(near.room(8))),
+                near.get(&key, place(), near.room(8)),
                 near.flush(),
             ];
             operations.iter().for_each(|it| pair.succeed(it));
             assert_same(&operations[1].bytes(), &pattern(1, size), "the get");
-            assert_eq!(region.word(word), 7, "after {size} bytes");
+            let seen = [4, 5].map(|index| operations[index].bytes());
+            assert_eq!(seen, [7, 8].map(u64::to_le_bytes), "after {size} bytes");
         }
     }
 }

@@ -137,19 +137,4 @@ impl Engine {
         }
         Step::Done
     }
-
-    /// Holds a mapped operation back until the emulated writes before the last fence are done.
-    pub(super) fn await_fenced_writes(&mut self, peer: PeerId) -> Step {
-        let Some(ledger) = self
-            .link(peer)
-            .map(|link| &link.remote_memory)
-            .filter(|ledger| ledger.confirmed < ledger.fenced)
-        else {
-            return Step::Done;
-        };
-        if ledger.asked < ledger.fenced {
-            self.confirm_writes(peer);
-        }
-        Step::Wait
-    }
 }

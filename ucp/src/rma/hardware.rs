@@ -83,7 +83,8 @@ impl Engine {
         };
         let is_atomic = !matches!(action, uct::Action::Put | uct::Action::Get);
         let exposed = exposed.filter(|exposed| exposed.has_atomics || !is_atomic)?;
-        if self.peers[peer.0].one_sided >= UNDER_WAY || self.await_fenced_writes(peer) == Step::Wait
+        if self.peers[peer.0].one_sided >= UNDER_WAY
+            || self.await_messages(peer, access.action) == Step::Wait
         {
             return Some(Step::Wait);
         }
@@ -98,9 +99,9 @@ impl Engine {
             (_, true) => self.detach(peer, id, [0; 8][..].into()),
             _ => id,
         };
+        self.requests[id].state = State::Fetching;
         self.count_one_sided(peer, id, access.action);
         let request = &mut self.requests[id];
-        request.state = State::Fetching;
         let (local, link) = (request.data.whole()?, self.peers[peer.0].link.as_deref_mut()?);
         link.remote_memory
             .in_hardware

@@ -120,6 +120,8 @@ impl Engine {
         address: u64,
         atomic: &Atomic,
     ) -> Option<Result<u64>> {
+        let to = self.peers.get(peer.0).filter(|peer| peer.one_sided == 0)?;
+        to.link.as_ref().filter(|link| link.remote_memory.is_confirmed())?;
         let word = self.mapped_now(peer, key, address, atomic.len(), Rights::all())?;
         // SAFETY: the word is mapped and aligned, as mappings are at the same offset in a page.
         Some(
@@ -278,7 +280,7 @@ impl Engine {
         } else if access.key.mapping().is_none() || !by_processor {
             let step = self.run_in_hardware(peer, id, access);
             return step.unwrap_or_else(|| self.emulate(peer, id, access));
-        } else if self.await_fenced_writes(peer) == Step::Wait {
+        } else if self.await_messages(peer, access.action) == Step::Wait {
             return Step::Wait;
         } else {
             let result = self.load_or_store(id, access);
@@ -323,10 +325,12 @@ impl Engine {
         &mut self,
         peer: PeerId,
         id: Key,
-        Access { key, remote, action, .. }: &Access,
+        access @ Access { key, remote, action, .. }: &Access,
     ) -> Step {
         let request = &mut self.requests[id];
-        let is_behind_put = self.peers[peer.0].holds_back_put(request.len);
+        if self.peers[peer.0].holds_back_message(access, request.len) {
+            return Step::Wait;
+        }
         let Some(link) = self.peers[peer.0].link.as_deref_mut() else { return Step::Wait };
         let (len, pass) = (request.len, key.grant().pass);
         match (action, remote) {
@@ -361,7 +365,6 @@ impl Engine {
                 (request.state, request.end) =
                     (if offer { State::Awaiting } else { State::Receiving }, len);
             }
-            _ if key.kind() == MemoryKind::Host && is_behind_put => return Step::Wait,
             _ => {
                 // The target waits for its device over an eager put, so those stay short.
                 let eager = key.kind() == MemoryKind::Host || len <= INLINE;

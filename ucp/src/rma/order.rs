@@ -1,14 +1,16 @@
 //! The order that one-sided operations keep without a fence.
 //!
 //! UCX promises none, yet Open MPI builds its accumulates from a get, a put and the atomic that unlocks,
-//! with nothing between them. So an operation waits for open puts and gets of another kind, and the open
-//! ones are all of one kind, atomics aside.
+//! with nothing between them. So an operation waits for the open ones that it could overtake: those of
+//! another kind, and those that took another way to the target.
 
+use ucs::MemoryKind;
 use ucs::slab::Key;
 
-use super::Action;
-use crate::engine::peer::Peer;
-use crate::engine::request::Flags;
+use super::{Access, Action};
+use crate::engine::outbox::Step;
+use crate::engine::peer::{Link, Peer};
+use crate::engine::request::{Flags, State};
 use crate::engine::{Engine, PeerId};
 
 /// What a peer's newest open operation is.
@@ -18,13 +20,16 @@ pub enum Newest {
         len: usize,
     },
     Get,
+    /// The target carries it out before it reads the next frame.
+    EmulatedAtomic,
+    AdapterAtomic,
     #[default]
-    Other,
+    Nothing,
 }
 
 impl Peer {
     fn open(&self) -> Newest {
-        if self.one_sided > 0 { self.newest } else { Newest::Other }
+        if self.one_sided > 0 { self.newest } else { Newest::Nothing }
     }
 
     /// Whether `action` could overtake an open operation of another kind.
@@ -33,25 +38,53 @@ impl Peer {
             (self.open(), action),
             (Newest::Put { .. }, Action::Get | Action::Atomic(_))
                 | (Newest::Get, Action::Put | Action::Atomic(_))
+                | (Newest::AdapterAtomic, Action::Put | Action::Get)
         )
     }
 
-    /// Whether an emulated put of `len` bytes could overtake an open one, by taking another protocol.
-    pub(super) fn holds_back_put(&self, len: usize) -> bool {
-        matches!(self.open(), Newest::Put { len: open } if open != len)
+    /// Whether a message for `access`, of `len` bytes, could overtake an open operation of its own kind.
+    pub(super) fn holds_back_message(&self, access: &Access, len: usize) -> bool {
+        match (self.open(), access.action) {
+            // Its length decides its protocol. A device's copies gain too much from going together.
+            (Newest::Put { len: open }, Action::Put) => {
+                open != len && access.key.kind() == MemoryKind::Host
+            }
+            (Newest::AdapterAtomic, Action::Atomic(_)) => true,
+            _ => false,
+        }
     }
 }
 
 impl Engine {
-    /// Has fences, flushes and other kinds of operation wait for the request `id`.
+    /// Has fences, flushes and later operations wait for the request `id`.
     pub fn count_one_sided(&mut self, peer: PeerId, id: Key, action: Action) {
         let (request, peer) = (&mut self.requests[id], &mut self.peers[peer.0]);
         request.flags |= Flags::ONE_SIDED;
         peer.one_sided += 1;
-        peer.newest = match action {
-            Action::Put => Newest::Put { len: request.len },
-            Action::Get => Newest::Get,
-            _ => Newest::Other,
+        peer.newest = match (action, request.state) {
+            (Action::Put, _) => Newest::Put { len: request.len },
+            (Action::Get, _) => Newest::Get,
+            (_, State::Fetching) => Newest::AdapterAtomic,
+            _ => Newest::EmulatedAtomic,
         };
+    }
+
+    /// Holds an operation on mapped memory or on an adapter back until the messages that it must follow are
+    /// done: for a put the writes before a fence, and for a get or an atomic all of them.
+    pub(super) fn await_messages(&mut self, peer: PeerId, action: Action) -> Step {
+        if matches!(self.peers[peer.0].open(), Newest::EmulatedAtomic) {
+            return Step::Wait;
+        }
+        let Some(Link { remote_memory: ledger, .. }) = self.link(peer) else { return Step::Done };
+        if matches!(action, Action::Get | Action::Atomic(_)) {
+            ledger.fenced = ledger.written;
+        }
+        if ledger.confirmed >= ledger.fenced {
+            return Step::Done;
+        }
+        if ledger.asked < ledger.fenced {
+            self.confirm_writes(peer);
+        }
+        Step::Wait
     }
 }
