@@ -31,7 +31,10 @@ impl Engine {
             let shortage = check_room().err();
             let places = if shortage.is_some() { 1 } else { STRANGERS };
             let Wiring { strangers, handshakes, .. } = &mut self.wiring;
-            strangers.retain(|&(key, _)| handshakes.get(key).is_some());
+            if strangers.len() >= places {
+                // Handshakes that are over make no crowd.
+                strangers.retain(|&(key, _)| handshakes.get(key).is_some());
+            }
             if strangers.len() >= places {
                 self.drop_strangers(now, PATIENCE_IN_A_CROWD);
                 if self.wiring.strangers.len() >= places {

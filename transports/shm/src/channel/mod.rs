@@ -203,8 +203,8 @@ impl Channel for Rings {
                 Err(cause) => self.fail(cause),
             }
         }
-        // Frames that have waited behind a descriptor fail with the channel, rather than seem to leave.
         self.nowhere.resize(len, 0);
+        // Frames that have waited behind a descriptor fail with the channel, rather than seem to leave.
         (!self.doorbell.is_behind()).then(|| self.nowhere.as_mut_slice().into())
     }
 
