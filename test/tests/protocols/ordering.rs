@@ -1,6 +1,7 @@
 //! Fence, flush and put with signal. Registered memory is reached by message and allocated memory,
 //! where it can be, by store, so each case mixes the two.
 
+use ucp::MemoryKind::Host;
 use ucp::raw::AtomicOp::{Add, Swap};
 use ucp::raw::Remote;
 use ucr_test::{Layout, POISON, Region, assert_same};
@@ -13,6 +14,7 @@ crate::cases! {
     a_flag_behind_a_fence_follows_its_data: Protocols, Memory;
     a_fence_orders_writes_to_one_place: Protocols, Memory;
     a_get_and_an_atomic_keep_their_place_among_puts: Protocols;
+    a_load_or_store_follows_an_access_by_message: Protocols, Memory;
     an_atomic_follows_earlier_puts_without_a_fence: Protocols;
     a_flush_covers_everything_before_it: Protocols, Memory;
     a_worker_flush_covers_every_peer: Others;
@@ -102,6 +104,30 @@ fn a_get_and_an_atomic_keep_their_place_among_puts(setup: &Setup) {
             assert_same(&operations[1].bytes(), &pattern(1, size), "the get");
             let seen = [4, 5].map(|index| operations[index].bytes());
             assert_eq!(seen, [7, 8].map(u64::to_le_bytes), "after {size} bytes");
+        }
+    }
+}
+
+/// Packed and device data go by message even to mapped memory, where contiguous host data takes a short cut.
+fn a_load_or_store_follows_an_access_by_message(setup: &Setup) {
+    let pair @ Pair { near, far, .. } = &Pair::new(setup);
+    let host = Side { kind: Host, ..near.clone() };
+    for region in far.regions(&vec![POISON; 300_000]) {
+        let (key, place) = (region.key(), || Remote::At(region.address(0)));
+        pair.succeed(&near.map(&key));
+        for layout in [Layout::Contiguous, Layout::Packed] {
+            for size in SIZES {
+                let (data, what) = (pattern(1, size), format!("{size} bytes of {layout:?}"));
+                let put = near.put(&key, place(), near.holding(layout, &data));
+                let load = near.get(&key, place(), host.room(size));
+                [&put, &load, &near.flush()].into_iter().for_each(|it| pair.succeed(it));
+                assert_same(&load.bytes(), &data, format_args!("a get after a put of {what}"));
+
+                let get = near.get(&key, place(), near.room_as(layout, size));
+                let store = near.put(&key, place(), host.message(2, size));
+                [&get, &store, &near.flush()].into_iter().for_each(|it| pair.succeed(it));
+                assert_same(&get.bytes(), &data, format_args!("a get of {what} before a put"));
+            }
         }
     }
 }

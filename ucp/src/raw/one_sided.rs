@@ -9,7 +9,7 @@ use std::sync::atomic::{Ordering::Release, fence};
 use ucs::{Span, error};
 use uct::Sent;
 
-use super::{Atomic, Completion, Data, Entered, PeerId, Remote, RemoteKey, Rights, Started};
+use super::{Atomic, Completion, Data, Entered, PeerId, Remote, RemoteKey, Started};
 use crate::engine::Engine;
 use crate::proto::eager::INLINE;
 use crate::rma::{Access, Action};
@@ -53,8 +53,7 @@ impl Entered<'_> {
         // SAFETY: passed on to the caller; the key keeps its mapping.
         unsafe {
             if let (&Remote::At(address), Some(span)) = (&remote, data.plain()) {
-                if let Some(mapped) = engine.mapped_now(peer, key, address, span.len, Rights::WRITE)
-                {
+                if let Some(mapped) = engine.mapped_now(peer, key, address, span.len, Action::Put) {
                     fence(Release);
                     return mapped.map(|mapped| _ = span.store_to(mapped)).into();
                 }
@@ -85,7 +84,7 @@ impl Entered<'_> {
         // SAFETY: passed on to the caller; the key keeps its mapping.
         unsafe {
             if let (&Remote::At(address), Some(span)) = (&remote, data.plain())
-                && let Some(mapped) = engine.mapped_now(peer, key, address, span.len, Rights::READ)
+                && let Some(mapped) = engine.mapped_now(peer, key, address, span.len, Action::Get)
             {
                 return mapped.map(|mapped| _ = mapped.copy_to(span)).into();
             }

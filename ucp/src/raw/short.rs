@@ -8,9 +8,8 @@ use std::sync::atomic::{Ordering::Release, fence};
 
 use ucs::Span;
 
-use super::{
-    ActiveFlags, Atomic, Completion, Entered, MAX_HEADER, PeerId, RemoteKey, RequestId, Rights,
-};
+use super::{ActiveFlags, Atomic, Completion, Entered, MAX_HEADER, PeerId, RemoteKey, RequestId};
+use crate::rma::Action;
 use crate::tag::Receive;
 use crate::tag::matcher::Selector;
 use crate::wire::Class;
@@ -54,12 +53,12 @@ impl Entered<'_> {
         key: &RemoteKey,
         address: u64,
         len: usize,
-        rights: Rights,
+        action: Action,
     ) -> Option<Span> {
         let mut engine = self.engine_at_once()?;
         // A caller that polls memory between its accesses is not idle, though progress finds nothing.
         engine.pace.note_work();
-        engine.mapped_now(peer, key, address, len, rights)?.ok()
+        engine.mapped_now(peer, key, address, len, action)?.ok()
     }
 
     /// Does a put if the peer's memory is mapped, and returns whether it did.
@@ -68,7 +67,7 @@ impl Entered<'_> {
     /// `from` is readable host memory.
     #[inline(always)]
     pub unsafe fn try_put(&self, peer: PeerId, key: &RemoteKey, address: u64, from: Span) -> bool {
-        let Some(to) = self.mapped(peer, key, address, from.len, Rights::WRITE) else {
+        let Some(to) = self.mapped(peer, key, address, from.len, Action::Put) else {
             return false;
         };
         fence(Release);
@@ -83,7 +82,7 @@ impl Entered<'_> {
     /// `to` is writable host memory.
     #[inline(always)]
     pub unsafe fn try_get(&self, peer: PeerId, key: &RemoteKey, address: u64, to: Span) -> bool {
-        let Some(from) = self.mapped(peer, key, address, to.len, Rights::READ) else {
+        let Some(from) = self.mapped(peer, key, address, to.len, Action::Get) else {
             return false;
         };
         // SAFETY: passed on to the caller; the key keeps its mapping.

@@ -47,6 +47,7 @@ pub struct Access {
 }
 
 impl Action {
+    #[inline(always)]
     fn rights(self) -> Rights {
         match self {
             Self::Put => Rights::WRITE,
@@ -96,7 +97,7 @@ impl Link {
 }
 
 impl Engine {
-    /// The mapped bytes, if an operation on them need not wait for anything before it.
+    /// The mapped bytes, if `action` on them need not wait for anything before it.
     #[inline(always)]
     pub fn mapped_now(
         &self,
@@ -104,11 +105,10 @@ impl Engine {
         key: &RemoteKey,
         address: u64,
         len: usize,
-        rights: Rights,
+        action: Action,
     ) -> Option<Result<Span>> {
-        let peer = self.peers.get(peer.0).filter(|peer| peer.queue.is_empty())?;
-        let ledger = &peer.link.as_ref()?.remote_memory;
-        (ledger.confirmed >= ledger.fenced).then(|| key.mapped(address, len, rights))?
+        self.peers.get(peer.0).filter(|peer| peer.is_clear_for(action))?;
+        key.mapped(address, len, action.rights())
     }
 
     /// An atomic on mapped memory with no request. It returns the old value.
@@ -120,9 +120,7 @@ impl Engine {
         address: u64,
         atomic: &Atomic,
     ) -> Option<Result<u64>> {
-        let to = self.peers.get(peer.0).filter(|peer| peer.one_sided == 0)?;
-        to.link.as_ref().filter(|link| link.remote_memory.is_confirmed())?;
-        let word = self.mapped_now(peer, key, address, atomic.len(), Rights::all())?;
+        let word = self.mapped_now(peer, key, address, atomic.len(), Action::Atomic(*atomic))?;
         // SAFETY: the word is mapped and aligned, as mappings are at the same offset in a page.
         Some(
             atomic

@@ -7,7 +7,7 @@
 use ucs::MemoryKind;
 use ucs::slab::Key;
 
-use super::{Access, Action};
+use super::{Access, Action, Ledger};
 use crate::engine::outbox::Step;
 use crate::engine::peer::{Link, Peer};
 use crate::engine::request::{Flags, State};
@@ -27,7 +27,24 @@ pub enum Newest {
     Nothing,
 }
 
+impl Ledger {
+    /// How many writes by message must be done before `action` takes another way: for a put those before a
+    /// fence, and for a get or an atomic all of them.
+    #[inline(always)]
+    fn due_before(&self, action: Action) -> u64 {
+        if matches!(action, Action::Get | Action::Atomic(_)) { self.written } else { self.fenced }
+    }
+}
+
 impl Peer {
+    /// Whether there is nothing at all that `action` on mapped memory could overtake.
+    #[inline(always)]
+    pub(super) fn is_clear_for(&self, action: Action) -> bool {
+        let is_done = |ledger: &Ledger| ledger.confirmed >= ledger.due_before(action);
+        self.queue.len() | self.one_sided == 0
+            && self.link.as_ref().is_some_and(|link| is_done(&link.remote_memory))
+    }
+
     fn open(&self) -> Newest {
         if self.one_sided > 0 { self.newest } else { Newest::Nothing }
     }
@@ -70,15 +87,13 @@ impl Engine {
     }
 
     /// Holds an operation on mapped memory or on an adapter back until the messages that it must follow are
-    /// done: for a put the writes before a fence, and for a get or an atomic all of them.
+    /// done.
     pub(super) fn await_messages(&mut self, peer: PeerId, action: Action) -> Step {
         if matches!(self.peers[peer.0].open(), Newest::EmulatedAtomic) {
             return Step::Wait;
         }
         let Some(Link { remote_memory: ledger, .. }) = self.link(peer) else { return Step::Done };
-        if matches!(action, Action::Get | Action::Atomic(_)) {
-            ledger.fenced = ledger.written;
-        }
+        ledger.fenced = ledger.due_before(action);
         if ledger.confirmed >= ledger.fenced {
             return Step::Done;
         }
