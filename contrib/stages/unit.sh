@@ -4,7 +4,7 @@ time_limit 1200 2400
 
 use_workspace
 
-left_out=(--skip abi::headers --skip faults/)
+left_out=(--skip abi::headers --skip settings_beside_ucx --skip faults/)
 if ! require cxx; then
     left_out+=(--skip the_header_agrees)
     skip device-header "$reason"
@@ -17,6 +17,15 @@ if selected ucx-headers; then
         check_cargo ucx-headers cargo test "${workspace[@]}" --lib -- --ignored abi::headers
     else
         skip ucx-headers "$reason"
+    fi
+fi
+
+# It puts the same settings to UCX's own ucx_info.
+if selected ucx-settings; then
+    if require openmpi; then
+        check_cargo ucx-settings cargo test "${workspace[@]}" --test command -- --ignored settings_beside_ucx
+    else
+        skip ucx-settings "$reason"
     fi
 fi
 

@@ -9,11 +9,12 @@ use uct::{Capabilities, Device, Reach, Stream, Transport};
 
 use crate::data::Gate;
 use crate::lanes::{Unusable, open_transports};
+use crate::proto::report::Report;
 use crate::proto::select::Paths;
 use crate::raw::Core;
-use crate::registry;
 use crate::rma::Regions;
 use crate::service::Service;
+use crate::{interfaces, registry};
 
 /// What workers need of their context. It does not keep the service thread alive.
 pub struct Shared {
@@ -25,6 +26,7 @@ pub struct Shared {
     pub kernel: u64,
     pub process: u64,
     pub paths: Mutex<Vec<Arc<Paths>>>,
+    pub report: Report,
     pub regions: Regions,
     unusable: Unusable,
     forks: u32,
@@ -36,34 +38,6 @@ pub struct Shared {
 pub struct Context {
     shared: Arc<Shared>,
     pub(crate) service: Arc<Service>,
-}
-
-/// Loopback, which same-host peers use, and the interfaces that `UCX_NET_DEVICES` selects.
-fn interfaces(settings: &Settings) -> Result<Vec<host::Interface>> {
-    let (mut interfaces, mut names) = (host::interfaces()?, settings.net_devices.clone());
-    // Connections between adapters are set up over any interface.
-    let is_interface = |name: &String| interfaces.iter().any(|it| it.name == *name);
-    // Beside adapters that are here, a port that is not is their transport's to warn of.
-    let has_adapters = names.listed.iter().any(|name| registry::is_adapter(name));
-    let is_port =
-        |name: &String| registry::is_adapter(name) || (has_adapters && name.contains(':'));
-    names.listed.retain(|name| is_interface(name) || !is_port(name));
-    names.excluded |= names.listed.is_empty() && !settings.net_devices.listed.is_empty();
-    let is_missing = |name: &&String| {
-        !interfaces.iter().any(|interface| interface.name.eq_ignore_ascii_case(name))
-    };
-    if let Some(name) = names.listed.iter().find(is_missing).filter(|_| !names.excluded) {
-        log!(Warn, "UCX_NET_DEVICES={names}: no network interface or adapter called {name} is up");
-    }
-    interfaces
-        .retain(|interface| interface.address.is_loopback() || names.allows(&[&interface.name]));
-    let place =
-        |name: &str| names.listed.iter().position(|listed| listed.eq_ignore_ascii_case(name));
-    interfaces.sort_by_key(|interface| {
-        (!interface.address.is_loopback(), interface.address.is_ipv6(), place(&interface.name))
-    });
-    interfaces.dedup_by(|a, b| a.address.is_loopback() && b.address.is_loopback());
-    Ok(interfaces)
 }
 
 impl Shared {
@@ -101,7 +75,7 @@ impl Context {
         own: Vec<Arc<dyn Transport>>,
     ) -> Result<Self> {
         let settings = settings.limited();
-        log::set_level(settings.log_level);
+        settings.apply_to_log();
         let (transports, unusable) = open_transports(&settings, own)?;
         let attributes = || transports.iter().map(|transport| transport.attributes());
         let on_network = attributes().any(|it| {
@@ -111,10 +85,18 @@ impl Context {
         log!(Info, "running on UCR {} with {}", env!("CARGO_PKG_VERSION"), names.join(", "));
         let shared = Shared {
             device: transports.iter().find_map(|transport| transport.device()),
-            interfaces: if on_network { interfaces(&settings)? } else { Vec::new() },
+            interfaces: match on_network {
+                true => interfaces::select(
+                    host::interfaces()?,
+                    &settings.net_devices,
+                    registry::is_adapter,
+                ),
+                false => Vec::new(),
+            },
             kernel: host::kernel_id()?,
             process: os::process_id()?,
             paths: Mutex::default(),
+            report: Report::default(),
             regions: Regions::default(),
             forks: os::fork_generation(),
             settings,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ucs::settings::Names;
-use ucs::{Error, Result, Settings, error, lock, log};
+use ucs::{Error, MemoryKind, Result, Settings, error, lock, log};
 use uct::{Attributes, Capabilities, Channel, Control, Mover, Peer, Reach, Transport};
 
 use crate::context::Shared;
@@ -30,7 +30,29 @@ fn is_selected(attributes: &Attributes, names: &Names) -> bool {
         Capabilities::DEVICE => !names.excluded,
         _ => attributes.reach == Reach::Worker,
     };
-    implied || names.allows(&[&[attributes.name], attributes.aliases].concat())
+    implied || names.selects_transport(attributes.name, attributes.aliases)
+}
+
+/// Fails if no channel is selected. With only a worker's own, a job of one rank runs as it does on UCX.
+fn check_channels(usable: &[Arc<dyn Transport>], unusable: &Unusable, names: &Names) -> Result<()> {
+    let attributes = usable.iter().map(|transport| transport.attributes());
+    let mut channels = attributes.filter(|it| it.capabilities.contains(Capabilities::CHANNEL));
+    if channels.clone().any(|channel| channel.reach > Reach::Worker) {
+        return Ok(());
+    }
+    let causes = unusable.iter().map(|(name, reason)| format!("\n{name}: {reason}"));
+    let no_path = error!(
+        InvalidInput,
+        "UCX_TLS={names} leaves no path to any peer; allow shm or tcp, or unset it{}",
+        causes.filter(|cause| !cause.contains("UCX_TLS")).collect::<String>()
+    );
+    if !channels.any(|channel| names.allows(&[channel.name])) {
+        return Err(no_path);
+    }
+    if names.excluded || names.listed.len() > 1 {
+        log!(Warn, "{no_path}");
+    }
+    Ok(())
 }
 
 /// Opens the built-in transports, adds the application's `own`, and keeps those that `UCX_TLS` selects.
@@ -56,31 +78,14 @@ pub fn open_transports(
     known.dedup();
     let is_among =
         |name: &str, names: &[&str]| names.iter().any(|known| known.eq_ignore_ascii_case(name));
-    let unknown = names
-        .listed
-        .iter()
-        .find(|name| !is_among(name, &known) && !is_among(name, registry::FOREIGN));
-    if let Some(name) = unknown {
+    if let Some(name) = names.unknown_transport(&known) {
         return Err(error!(
             InvalidInput,
             "UCX_TLS={names}: {name:?} is not a transport; expected some of {}",
             known.join(", ")
         ));
     }
-    let has_path = |transport: &Arc<dyn Transport>| {
-        let attributes = transport.attributes();
-        attributes.capabilities.contains(Capabilities::CHANNEL)
-            && (attributes.reach > Reach::Worker
-                || names.listed.len() == 1 && names.allows(&[attributes.name]))
-    };
-    if !usable.iter().any(has_path) {
-        let causes = unusable.iter().map(|(name, reason)| format!("\n{name}: {reason}"));
-        return Err(error!(
-            InvalidInput,
-            "UCX_TLS={names} leaves no path to any peer; allow shm or tcp, or unset it{}",
-            causes.filter(|cause| !cause.contains("UCX_TLS")).collect::<String>()
-        ));
-    }
+    check_channels(&usable, &unusable, names)?;
     if let Some(name) = settings
         .protocols
         .listed
@@ -171,7 +176,10 @@ impl Shared {
             described.push((*transport.attributes(), mover.as_ref().err().map(Error::to_string)));
             movers.push(mover.ok());
         }
-        Ok((transport.channel(control)?, self.paths(channel, described), movers))
+        let (opened, paths) = (transport.channel(control)?, self.paths(channel, described));
+        let kinds = if self.device.is_some() { &MemoryKind::ALL[..] } else { &[MemoryKind::Host] };
+        self.report.add(&paths, kinds, &self.settings);
+        Ok((opened, paths, movers))
     }
 
     /// The tables for a peer at `reach` that has this context's transports, before it is connected.

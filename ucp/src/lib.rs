@@ -41,6 +41,7 @@ mod api;
 mod context;
 mod data;
 mod engine;
+mod interfaces;
 mod lanes;
 mod pause;
 mod proto;

@@ -25,34 +25,3 @@ pub type Quickest = ucr_shm::Rings;
 
 /// Whether a name in `UCX_NET_DEVICES` is that of a transport's own hardware, and no network interface.
 pub use ucr_ib::is_adapter;
-
-/// Names that `UCX_TLS` often holds and that may select nothing here. They are not typing mistakes.
-pub const FOREIGN: &[&str] = &[
-    "cuda",
-    "dc",
-    "dc_mlx5",
-    "dc_x",
-    "efa",
-    "gdr_copy",
-    "gga",
-    "ib",
-    "knem",
-    "rc",
-    "rc_gda",
-    "rc_mlx5",
-    "rc_v",
-    "rc_x",
-    "rocm",
-    "rocm_copy",
-    "rocm_ipc",
-    "sockcm",
-    "srd",
-    "ud",
-    "ud_mlx5",
-    "ud_v",
-    "ud_verbs",
-    "ud_x",
-    "ugni",
-    "xpmem",
-    "ze",
-];

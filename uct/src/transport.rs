@@ -58,7 +58,8 @@ pub struct Cost {
 pub struct Attributes {
     /// Its name, which is the same on every peer.
     pub name: &'static str,
-    /// Other names that select it in `UCX_TLS`.
+    /// Other names that select it in `UCX_TLS`. A list that starts with `^` leaves it out by its own
+    /// name, or by ruling out every transport of UCX's that is named here.
     pub aliases: &'static [&'static str],
     /// What it offers.
     pub capabilities: Capabilities,

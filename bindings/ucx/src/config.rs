@@ -2,9 +2,9 @@
 
 use std::ffi::{c_char, c_uint};
 use std::fmt::Write;
+use std::path::Path;
 
-use ucs::settings::TABLE;
-use ucs::{Settings, error, log};
+use ucs::Settings;
 
 use crate::abi::*;
 use crate::status::{boundary, required};
@@ -12,14 +12,8 @@ use crate::status::{boundary, required};
 #[unsafe(no_mangle)]
 extern "C" fn ucp_config_read(prefix: Text, file: Text, config: Out<Box<Settings>>) -> Status {
     boundary(|| {
-        // As in UCX, a file that does not exist is passed over.
-        if let Some(file) = file.get().filter(|file| std::path::Path::new(file).exists()) {
-            return Err(error!(Unsupported, "UCR reads settings from the environment, not {file}"));
-        }
-        config.write(Box::new(match prefix.get().filter(|prefix| !prefix.is_empty()) {
-            Some(prefix) => Settings::from_environment_with_prefix(&prefix)?,
-            None => Settings::from_environment()?,
-        }));
+        let (prefix, file) = (prefix.get().filter(|prefix| !prefix.is_empty()), file.get());
+        config.write(Box::new(Settings::read(prefix.as_deref(), file.as_ref().map(Path::new))?));
         Ok(UCS_OK)
     })
 }
@@ -28,19 +22,14 @@ extern "C" fn ucp_config_read(prefix: Text, file: Text, config: Out<Box<Settings
 extern "C" fn ucp_config_release(_config: Option<Box<Settings>>) {}
 
 /// `name` comes without `UCX_`. Libraries tune many of UCX's settings that mean nothing here, and
-/// UCX too accepts a name that it does not know. A misspelt `UCR_` name is an error.
+/// some stop if one is refused. A misspelt `UCR_` name is an error.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_config_modify(config: &mut Settings, name: Text, value: Text) -> Status {
     boundary(|| {
         let name = required(name.get(), "the setting's name")?.to_uppercase();
-        let own = name.starts_with("UCR_");
-        let name = if own || name.starts_with("UCX_") { name } else { format!("UCX_{name}") };
-        if own || TABLE.iter().any(|setting| setting.name == name) {
-            config.set(&name, &value.get().unwrap_or_default())?;
-        } else {
-            log!(Debug, "{name} means nothing to UCR");
-            config.ignored.push(name);
-        }
+        let is_whole = name.starts_with("UCR_") || name.starts_with("UCX_");
+        let name = if is_whole { name } else { format!("UCX_{name}") };
+        config.set_or_ignore(&name, &value.get().unwrap_or_default())?;
         Ok(UCS_OK)
     })
 }
@@ -56,6 +45,13 @@ extern "C" fn ucp_config_print(config: &Settings, stream: File, title: Text, fla
             _ = writeln!(text, "\n#{}\n# Accepts {}.", setting.help, setting.forms);
         }
         _ = writeln!(text, "{}={value}", setting.name);
+    }
+    // ucxx reads back from this text what it has set.
+    for name in config.ignored.iter().filter(|_| flags & UCS_CONFIG_PRINT_CONFIG != 0) {
+        if flags & UCS_CONFIG_PRINT_DOC != 0 {
+            text += "\n# Without meaning here.\n";
+        }
+        _ = writeln!(text, "{name}={}", config.typed(name).unwrap_or_default());
     }
     stream.print(&text);
 }

@@ -100,6 +100,7 @@ fn gather(context: &Context) -> Result<Value> {
         "selection": selection(context, &kinds),
         "settings": Value::from_iter(entries),
         "ignored": settings.ignored,
+        "settings_files": Value::from_iter(settings.files.iter().map(|it| it.to_string_lossy())),
         "advice": advice(context, &survey, &descriptors, &locked),
     }))
 }
@@ -228,6 +229,8 @@ fn describe(facts: &Value) -> Vec<String> {
     if items(&facts["ignored"]).next().is_some() {
         settings.push(format!("Set, but without meaning here: {}", words(&facts["ignored"])));
     }
+    let files = items(&facts["settings_files"]);
+    settings.extend(files.map(|file| format!("Read from {:?}", text(file))));
     section("Settings (* changed)", settings);
     section("Advice", items(&facts["advice"]).map(|it| text(it).into()).collect());
     lines

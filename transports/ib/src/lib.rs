@@ -27,13 +27,13 @@ use std::sync::{Arc, Once};
 use ucs::{ErrorKind, Result, Settings, error, log};
 use uct::{Device, Transport};
 
-/// The transport's name, and UCX's other names for the same thing.
-const NAMES: [&str; 4] = ["rc_verbs", "rc", "rc_v", "ib"];
+const NAME: &str = "rc_verbs";
 
-/// UCX's other transports for these adapters. Asking for one selects this transport, and leaving one
-/// out does not.
-const RELATIVES: [&str; 10] =
-    ["rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "ud", "ud_v", "ud_verbs", "ud_x", "ud_mlx5"];
+/// UCX's transports for these adapters, which this one stands in for, and its names for sets of them.
+const ALIASES: &[&str] = &[
+    "ib", "rc", "rc_v", "rc_x", "rc_mlx5", "dc", "dc_x", "dc_mlx5", "ud", "ud_v", "ud_verbs",
+    "ud_x", "ud_mlx5",
+];
 
 const DEVICES: &str = "/sys/class/infiniband";
 
@@ -52,16 +52,14 @@ pub fn open(
     gpu: impl FnOnce() -> Option<Arc<dyn Device>>,
 ) -> Result<Arc<dyn Transport>> {
     let names = &settings.transports;
-    let by_relative = !names.excluded && names.allows(&RELATIVES);
-    if !names.allows(&NAMES) && !by_relative {
+    if !names.selects_transport(NAME, ALIASES) {
         return Err(error!(Unsupported, "UCX_TLS={names} leaves it out"));
     }
     if !Path::new(DEVICES).read_dir().is_ok_and(|mut it| it.next().is_some()) {
         return Err(error!(Unsupported, "this host has no RDMA device"));
     }
     #[cfg(feature = "verbs")]
-    let opened =
-        transport::open(settings, gpu(), if by_relative { &RELATIVES } else { &NAMES[1..] });
+    let opened = transport::open(settings, gpu());
     #[cfg(not(feature = "verbs"))]
     let opened: Result<_> = Err(error!(
         Unsupported,

@@ -77,11 +77,7 @@ impl Drop for Holding {
     }
 }
 
-pub fn open(
-    settings: &Settings,
-    gpu: Option<Arc<dyn Device>>,
-    aliases: &'static [&'static str],
-) -> Result<Arc<dyn Transport>> {
+pub fn open(settings: &Settings, gpu: Option<Arc<dyn Device>>) -> Result<Arc<dyn Transport>> {
     let (fabric, stop, poller) =
         (Arc::new(Fabric::open(settings, gpu)?), Event::new()?, Poller::new()?);
     poller.watch(&stop, STOP, false)?;
@@ -94,15 +90,15 @@ pub fn open(
     devices.iter().try_for_each(|it| poller.watch(it.completions(), COMPLETIONS, false))?;
     let watched = fabric.clone();
     let thread = os::thread::spawn("ucr-ib", move || watch(&watched, &poller))?;
-    let falls_back = settings.transports.allows(&["tcp"]);
+    let falls_back = settings.transports.selects_transport("tcp", &[]);
     let mut for_socket = settings.clone();
     if !falls_back {
         for_socket.network_timeout = settings.network_timeout.min(SOCKET_SILENCE);
     }
     let rate: f64 = fabric.rails.iter().map(|rail| rail.port.rate).sum();
     let attributes = Attributes {
-        name: crate::NAMES[0],
-        aliases,
+        name: crate::NAME,
+        aliases: crate::ALIASES,
         capabilities: Capabilities::CHANNEL | Capabilities::MOVER | Capabilities::ONE_SIDED,
         reach: Reach::Network,
         memory: match fabric.cache.gpu {

@@ -13,5 +13,6 @@ pub mod direct;
 pub mod eager;
 pub mod pipelined;
 pub mod rendezvous;
+pub mod report;
 pub mod select;
 pub mod trial;

@@ -7,6 +7,7 @@ mod dial;
 pub mod handshake;
 mod listener;
 mod local;
+mod ports;
 
 use std::collections::VecDeque;
 use std::io::ErrorKind::{BrokenPipe, ConnectionReset, Interrupted, WouldBlock};
@@ -150,7 +151,8 @@ impl Wiring {
         }
         for interface in context.interfaces.iter().take(MAX_SOCKETS) {
             // An address that is still being configured cannot be bound, and the others may do.
-            match wiring.listen(&SocketAddr::new(interface.address, 0).into(), None, poller) {
+            let socket = ports::listen_within(interface.address, context.settings.port_range);
+            match socket.and_then(|socket| wiring.add_listener(socket, None, poller)) {
                 Ok(key) => wiring.address.sockets.extend(
                     wiring.listeners[key].socket.local_addr().ok().and_then(|at| at.as_socket()),
                 ),
@@ -174,17 +176,15 @@ impl Wiring {
         handler: Option<ConnectionHandler>,
         poller: &Poller,
     ) -> Result<Key> {
-        let socket = Socket::new(address.domain()).os("create a socket")?;
-        socket.set_reuse_address(true).os("set up a socket")?;
-        let listening = socket.bind(address).and_then(|()| socket.listen(i32::MAX));
-        let place =
-            address.as_socket().map_or("a Unix socket".into(), |address| address.to_string());
-        match listening {
-            Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {
-                return Err(error!(InUse, "{place} is in use"));
-            }
-            listening => listening.os(format_args!("listen on {place}"))?,
-        }
+        self.add_listener(ports::listen_at(address)?, handler, poller)
+    }
+
+    fn add_listener(
+        &mut self,
+        socket: Socket,
+        handler: Option<ConnectionHandler>,
+        poller: &Poller,
+    ) -> Result<Key> {
         let key = self.listeners.insert(Listening { socket, handler, retry: None });
         let watched = poller.watch(&self.listeners[key].socket, Source::Listener.token(key), false);
         watched.map(|()| key).inspect_err(|_| _ = self.listeners.remove(key))

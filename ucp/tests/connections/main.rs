@@ -2,6 +2,7 @@
 
 mod closing;
 mod failures;
+mod ports;
 mod rig;
 mod strangers;
 mod wire_up;

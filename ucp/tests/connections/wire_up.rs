@@ -102,14 +102,18 @@ fn a_socket_directory_is_used_and_left_empty() {
 fn a_choice_of_transports_that_leaves_no_path_says_so() {
     for (list, cause) in [
         ("rc", "leaves no path"),
-        ("rc,self", "leaves no path"),
-        ("^sm,tcp", "leaves no path"),
+        ("^sm,tcp,self", "leaves no path"),
         ("tpc,self", "\"tpc\" is not a transport"),
     ] {
         let mut settings = Settings::default();
         settings.set("UCX_TLS", list).unwrap();
         let message = Context::with_settings(settings).err().unwrap().to_string();
         assert!(message.contains("UCX_TLS") && message.contains(cause), "{message}");
+    }
+    // A job of one rank needs no path, so these fail only when there is a peer.
+    for list in ["rc,self", "^sm,tcp"] {
+        let error = worker(list).enter().endpoint(worker("all").address()).unwrap_err();
+        assert!(error.to_string().contains(&format!("UCX_TLS={list}")), "{error}");
     }
     let error = worker("shm").enter().endpoint(worker("tcp").address()).unwrap_err();
     assert!(

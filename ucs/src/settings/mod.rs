@@ -7,16 +7,23 @@
 //! # Ok::<(), ucs::Error>(())
 //! ```
 
+mod files;
+mod hardware;
+mod names;
 mod number;
+mod reports;
+mod sources;
 mod value;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use number::{Count, Partition};
-pub use value::{Names, Size, Thresholds, Value};
+pub use names::Names;
+pub use number::{Count, Partition, Ports};
+pub use reports::ProtocolInfo;
+pub use value::{Size, Thresholds, Value};
 
-use crate::log::Level;
+use crate::log::{Destination, Level};
 use crate::{Result, error};
 
 /// What the manual says about one setting.
@@ -30,17 +37,39 @@ pub struct Description {
     pub forms: &'static str,
     /// What it does. It starts with a space.
     pub help: &'static str,
+    /// Empty if it has only the one name.
+    read_as: &'static [&'static str],
+}
+
+impl Description {
+    /// Every name under which it is read. Each overrides those after it.
+    pub fn spellings(&self) -> impl DoubleEndedIterator<Item = &'static str> {
+        self.read_as.iter().copied().chain(self.read_as.is_empty().then_some(self.name))
+    }
+}
+
+/// UCX's names for a setting that each of its RDMA transports has. What it would use for a reliable
+/// connection comes first.
+macro_rules! per_transport {
+    ($setting:literal) => {
+        per_transport!($setting: "RC_VERBS" "RC_MLX5" "RC" "IB" "DC_MLX5" "DC" "UD_VERBS" "UD_MLX5" "UD")
+    };
+    ($setting:literal: $($transport:literal)+) => {
+        [$(concat!("UCX_", $transport, "_", $setting)),+]
+    };
 }
 
 macro_rules! settings {
-    ($($(#[doc = $help:literal])+ $field:ident: $type:ty = $name:literal, $default:literal;)+) => {
+    ($($(#[doc = $help:literal])+ $field:ident: $type:ty = $name:literal, $default:literal $(, read as $names:expr)?;)+) => {
         /// The value of every setting. Change one with [`Settings::set`].
         #[derive(Clone, Debug)]
         pub struct Settings {
             $($(#[doc = $help])+ pub $field: $type,)+
-            typed: Vec<(&'static str, String)>,
+            typed: Vec<(String, String)>,
             /// Variables found in the environment that start with `UCX_` and mean nothing here.
             pub ignored: Vec<String>,
+            /// The settings files that were read, each overriding those before it.
+            pub files: Vec<PathBuf>,
         }
 
         /// Every setting, in the manual's order.
@@ -49,12 +78,13 @@ macro_rules! settings {
             default: $default,
             forms: <$type>::FORMS,
             help: concat!($($help),+),
+            read_as: [$(&$names,)? &[] as &[&str]][0],
         }),+];
 
         impl Default for Settings {
             fn default() -> Self {
                 $(let $field = <$type>::parse($default).expect("the default is valid");)+
-                Self { $($field,)+ typed: Vec::new(), ignored: Vec::new() }
+                Self { $($field,)+ typed: Vec::new(), ignored: Vec::new(), files: Vec::new() }
             }
         }
 
@@ -68,7 +98,7 @@ macro_rules! settings {
 
             fn assign(&mut self, name: &str, text: &str) -> Option<()> {
                 $(if name == $name {
-                    self.$field = <$type>::parse(text)?;
+                    self.$field = parse(name, text, $default)?;
                 })+
                 Some(())
             }
@@ -77,12 +107,16 @@ macro_rules! settings {
 }
 
 settings! {
-    /// The transports that may be used. `ucr info` lists their names.
+    /// The transports that may be used. `ucr info` lists their names, and UCX's are understood too.
     transports: Names = "UCX_TLS", "all";
     /// The network interfaces on which other hosts may reach this one, and the RDMA ports, such as
     /// `mlx5_0:1`, in the order in which they are paired with a peer's. `mlx5_[0-3]:1` stands for four.
     /// A list of RDMA ports alone leaves every interface open, for setting connections up.
     net_devices: Names = "UCX_NET_DEVICES", "all";
+    /// The ports on which workers listen for other hosts, for TCP and for setting RDMA up. Each worker
+    /// on a host takes one, and an Open MPI rank that has windows has at least two workers. A
+    /// listener's port is the application's own choice.
+    port_range: Option<Ports> = "UCX_TCP_PORT_RANGE", "0";
     /// Messages of at least this size wait for the receiver before their data moves. With `auto`
     /// the size follows from the transport's cost.
     rendezvous_threshold: Thresholds = "UCX_RNDV_THRESH", "auto";
@@ -92,8 +126,16 @@ settings! {
     /// Whether a thread of UCR's progresses a worker whose owner is away. Without it, first sends and
     /// one-sided operations wait until the peer calls into the library.
     service_thread: bool = "UCR_SERVICE_THREAD", "y";
-    /// How much is logged to stderr. At `info` each path and each fallback is.
+    /// How much is logged. At `info` each path and each fallback is.
     log_level: Level = "UCX_LOG_LEVEL", "warn";
+    /// Where the log goes in place of stderr. In a file's name `%p` is the process id, `%h` the host,
+    /// `%c` the first processor allowed, `%t` the time, `%u` the user, `%i` the user's id and `%e` the
+    /// program. The file is made for its first line and is appended to, so ranks may share one.
+    log_file: Destination = "UCX_LOG_FILE", "";
+    /// Whether the protocol for each size is logged, at any level, when a connection first uses a
+    /// set of transports. With `auto` it is at `debug`. A pattern with `cuda` or `gpu` in it
+    /// shows only GPU memory, and one with `host` only host memory.
+    protocol_info: ProtocolInfo = "UCX_PROTO_INFO", "auto";
     /// Memory that one worker may grant to its peers for messages that arrive before their
     /// receive, on top of 64 KiB for each connection.
     unexpected_memory: Size = "UCR_UNEXPECTED_MEMORY", "64M";
@@ -122,18 +164,21 @@ settings! {
     cuda_vmm: bool = "UCR_CUDA_VMM", "y";
     /// The most RDMA ports that are used. Long transfers are striped over them, and each stands in
     /// for the others.
-    ib_rails: Count<1, 8> = "UCX_MAX_RNDV_RAILS", "2";
+    ib_rails: Count<1, 8> = "UCX_MAX_RNDV_RAILS", "2",
+        read as ["UCX_MAX_RNDV_RAILS", "UCX_MAX_RNDV_LANES"];
     /// Which of an RDMA port's addresses is used. With `auto` on RoCE it is a v2 address, routable
     /// and IPv4 if there is one.
     ib_gid_index: Option<u8> = "UCX_IB_GID_INDEX", "auto";
     /// The InfiniBand partition. With `auto` it is the first of which the port is a full member.
-    ib_partition: Option<Partition> = "UCX_IB_PKEY", "auto";
+    ib_partition: Option<Partition> = "UCX_IB_PKEY", "auto", read as per_transport!("PKEY");
     /// The InfiniBand service level. With `auto` it is 0.
-    ib_service_level: Option<Count<0, 15>> = "UCX_IB_SL", "auto";
+    ib_service_level: Option<Count<0, 15>> = "UCX_IB_SL", "auto", read as per_transport!("SL");
     /// The traffic class of RoCE and routed InfiniBand packets. With `auto` it is 0.
-    ib_traffic_class: Option<u8> = "UCX_IB_TRAFFIC_CLASS", "auto";
+    ib_traffic_class: Option<u8> = "UCX_IB_TRAFFIC_CLASS", "auto",
+        read as per_transport!("TRAFFIC_CLASS");
     /// How long an adapter waits for an acknowledgement. After seven tries the path counts as failed.
-    ib_timeout: Duration = "UCX_RC_TIMEOUT", "250ms";
+    ib_timeout: Duration = "UCX_RC_TIMEOUT", "250ms",
+        read as per_transport!("TIMEOUT": "RC_VERBS" "RC_MLX5" "RC" "DC_MLX5" "DC");
     /// The longest packet, its 24-byte head included, that is copied into its work request. Beyond
     /// 256 bytes or the adapter's limit it has no effect.
     ib_inline: Size = "UCR_IB_INLINE", "220";
@@ -163,60 +208,60 @@ settings! {
 }
 
 impl Settings {
-    /// The defaults, changed by the process's environment.
-    pub fn from_environment() -> Result<Self> {
-        Self::from_variables(environment(), None)
-    }
-
-    /// As [`Settings::from_environment`], where with the prefix `MPI` a variable such as
-    /// `MPI_UCX_TLS` overrides `UCX_TLS`.
-    pub fn from_environment_with_prefix(prefix: &str) -> Result<Self> {
-        Self::from_variables(environment(), Some(prefix))
-    }
-
-    fn from_variables(variables: Vec<(String, String)>, prefix: Option<&str>) -> Result<Self> {
-        let mut settings = Self::default();
-        let plain = variables.iter().map(|(name, text)| (name.as_str(), text));
-        let prefixed = plain.clone().filter_map(|(name, text)| {
-            Some((name.strip_prefix(prefix?)?.strip_prefix('_')?, text))
-        });
-        for (name, text) in plain.chain(prefixed) {
-            if TABLE.iter().any(|setting| setting.name == name) {
-                settings.set(name, text)?;
-            } else if name.starts_with("UCX_") {
-                settings.ignored.push(name.to_owned());
-            } else if name.starts_with("UCR_") && !name.starts_with("UCR_TEST_") {
-                crate::log!(Warn, "{}", unknown(name));
-            }
-        }
-        Ok(settings)
-    }
-
     /// Changes the setting `name`. An empty `text` restores its default.
     pub fn set(&mut self, name: &str, text: &str) -> Result<()> {
-        let setting = TABLE.iter().find(|setting| setting.name.eq_ignore_ascii_case(name));
-        let Description { name, default, forms, .. } = *setting.ok_or_else(|| unknown(name))?;
+        let (setting, spelling) = find(name).ok_or_else(|| unknown(name))?;
+        let Description { name, default, forms, .. } = *setting;
         let text = Some(text.trim().trim_matches(['"', '\''])).filter(|text| !text.is_empty());
         let text = text.unwrap_or(default);
         self.assign(name, text).ok_or_else(|| {
-            error!(InvalidInput, "{name}={text:?} is not valid; expected {forms}")
+            error!(InvalidInput, "{spelling}={text:?} is not valid; expected {forms}")
         })?;
-        self.typed.push((name, text.to_owned()));
+        self.typed.push((name.to_owned(), text.to_owned()));
         Ok(())
+    }
+
+    /// As [`Settings::set`], but a `UCX_` name that means nothing here is only noted.
+    pub fn set_or_ignore(&mut self, name: &str, text: &str) -> Result<()> {
+        if find(name).is_some() || !name.starts_with("UCX_") {
+            return self.set(name, text);
+        }
+        self.ignore(name, text);
+        Ok(())
+    }
+
+    fn ignore(&mut self, name: &str, text: &str) {
+        if self.typed(name).is_none() {
+            self.ignored.push(name.to_owned());
+        }
+        self.typed.push((name.to_owned(), text.to_owned()));
+    }
+
+    /// The value that was last given for a setting's own name, or for an ignored one.
+    pub fn typed(&self, name: &str) -> Option<&str> {
+        self.typed.iter().rfind(|(typed, _)| typed == name).map(|(_, text)| text.as_str())
     }
 
     /// Each setting with its value as it was typed.
     pub fn entries(&self) -> impl Iterator<Item = (&'static Description, &str)> {
-        TABLE.iter().map(|setting| {
-            let typed = self.typed.iter().rfind(|(name, _)| *name == setting.name);
-            (setting, typed.map_or(setting.default, |(_, text)| text))
-        })
+        TABLE.iter().map(|setting| (setting, self.typed(setting.name).unwrap_or(setting.default)))
     }
 }
 
-fn environment() -> Vec<(String, String)> {
-    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
+/// The setting that is read under `name`, and the usual letter case of that name.
+fn find(name: &str) -> Option<(&'static Description, &'static str)> {
+    TABLE.iter().find_map(|setting| {
+        Some((setting, setting.spellings().find(|it| it.eq_ignore_ascii_case(name))?))
+    })
+}
+
+/// Under one of UCX's names, whatever UCX takes is taken too, and `auto` always is.
+fn parse<T: Value>(name: &str, text: &str, default: &str) -> Option<T> {
+    T::parse(text).or_else(|| match name.starts_with("UCX_") {
+        true if text.eq_ignore_ascii_case("auto") => T::parse(default),
+        true => T::parse_as_ucx(text),
+        false => None,
+    })
 }
 
 fn unknown(name: &str) -> crate::Error {
@@ -231,7 +276,7 @@ mod tests {
 
     fn read(variables: &[(&str, &str)]) -> Result<Settings> {
         let owned = variables.iter().map(|(name, text)| (name.to_string(), text.to_string()));
-        Settings::from_variables(owned.collect(), Some("MPI"))
+        sources::from_sources(Vec::new(), owned, Some("MPI"))
     }
 
     #[test]
@@ -259,23 +304,65 @@ mod tests {
         }
         let names = read(&[("UCX_NET_DEVICES", "mlx5_[9-11]:1,lo")]).unwrap().net_devices;
         assert_eq!(names.listed, ["mlx5_9:1", "mlx5_10:1", "mlx5_11:1", "lo"]);
-        for (name, text) in [
-            ("UCX_RNDV_THRESH", "extra:1k"),
-            ("UCX_NET_DEVICES", "eth[3-1]"),
-            ("UCX_NET_DEVICES", "eth[0-99999]"),
-            ("UCX_IB_SL", "16"),
+    }
+
+    #[test]
+    fn what_only_ucx_s_parser_takes_means_the_nearest_value() {
+        let fields = |name, text| {
+            let mut settings = read(&[(name, text)]).unwrap();
+            settings.typed.clear();
+            format!("{settings:?}")
+        };
+        for (name, text, nearest) in [
+            ("UCX_RC_TIMEOUT", "auto", "250ms"),
+            ("UCX_RC_TIMEOUT", "2e3msec", "2s"),
+            ("UCX_RC_TIMEOUT", "5000000ns", "5ms"),
+            ("UCX_IB_TRAFFIC_CLASS", "0x68", "104"),
+            ("UCX_IB_GID_INDEX", "-1", "auto"),
+            ("UCX_IB_GID_INDEX", "3 # RoCE v2", "3"),
+            ("UCX_IB_SL", "16", "15"),
+            ("UCX_IB_PKEY", "0x8001,", "0x8001"),
+            ("UCX_MAX_RNDV_RAILS", "16", "8"),
+            ("UCX_MAX_RNDV_RAILS", "inf", "8"),
+            ("UCX_MAX_RNDV_RAILS", "0", "1"),
+            ("UCX_RNDV_THRESH", "-1", "inf"),
+            ("UCX_RNDV_THRESH", "1k,64kbytes", "64k"),
+            ("UCX_IB_GPU_DIRECT_RDMA", "maybe", "try"),
+            ("UCX_TCP_PORT_RANGE", "70000-60000", "60000-65535"),
+            ("UCX_TLS", "tcp,^shm", "tcp"),
+            ("UCX_NET_DEVICES", "eth[0-99999]", "eth[0-255]"),
         ] {
-            assert!(read(&[(name, text)]).is_err(), "{name}={text}");
+            assert_eq!(fields(name, text), fields(name, nearest), "{name}={text}");
+        }
+    }
+
+    #[test]
+    fn the_spelling_that_is_nearest_to_a_reliable_connection_wins() {
+        let mut variables = vec![];
+        let names = ["UCX_UD_SL", "UCX_IB_SL", "UCX_RC_SL", "UCX_RC_MLX5_SL", "MPI_UCX_IB_SL"];
+        for (name, level) in names.into_iter().zip(["1", "2", "3", "4", "5"]) {
+            variables.insert(0, (name, level));
+            let settings = read(&variables).unwrap();
+            assert_eq!(settings.ib_service_level.unwrap().0.to_string(), level, "{name}");
+            assert!(settings.ignored.is_empty());
         }
     }
 
     #[test]
     fn a_bad_value_names_the_variable_and_the_forms() {
-        for text in ["lots", "-1", "64q", "1e9", "."] {
+        for text in ["lots", "64q", "1e9", "."] {
             let message = read(&[("UCX_RNDV_THRESH", text)]).unwrap_err().to_string();
             assert!(message.contains("UCX_RNDV_THRESH") && message.contains("64k"), "{message}");
         }
-        assert!(read(&[("UCX_TLS", "tcp,^shm")]).is_err());
+        for (name, text) in [
+            ("UCX_RNDV_THRESH", "extra:1k"),
+            ("UCX_RC_MLX5_SL", "high"),
+            ("UCX_TCP_PORT_RANGE", "5000-"),
+            ("UCR_CLOSE_TIMEOUT", "-1"),
+            ("UCR_IB_QUEUE_PAIRS", "17"),
+        ] {
+            assert!(read(&[(name, text)]).unwrap_err().to_string().contains(name), "{name}={text}");
+        }
     }
 
     #[test]

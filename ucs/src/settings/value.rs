@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::number::{leading_integer, leading_real};
 use crate::log::Level;
 
 /// A type that a setting can have.
@@ -13,6 +14,12 @@ pub trait Value: Sized {
 
     /// Reads `text`, which has no space around it.
     fn parse(text: &str) -> Option<Self>;
+
+    /// The nearest value to a `text` that `parse` refuses, if UCX would take it. UCX reads numbers
+    /// with `scanf`, which allows a sign and stops where it no longer understands.
+    fn parse_as_ucx(_text: &str) -> Option<Self> {
+        None
+    }
 
     /// Becomes the nearest value that `parse` can give.
     fn limit(&mut self) {}
@@ -27,7 +34,7 @@ fn quantity(text: &str) -> Option<(f64, String)> {
     Some((text[..end].parse().ok()?, text[end..].trim().to_lowercase()))
 }
 
-fn is_any(text: &str, words: &[&str]) -> bool {
+pub(super) fn is_any(text: &str, words: &[&str]) -> bool {
     words.iter().any(|word| word.eq_ignore_ascii_case(text))
 }
 
@@ -48,6 +55,13 @@ impl Value for Size {
         let unit = unit.strip_suffix("ib").or(unit.strip_suffix('b')).unwrap_or(&unit);
         let power = UNITS.iter().position(|name| name.eq_ignore_ascii_case(unit))?;
         Some(Self((number * 1024f64.powi(power as i32)) as usize))
+    }
+
+    fn parse_as_ucx(text: &str) -> Option<Self> {
+        let (number, unit) = leading_integer(text)?;
+        let unit: String = unit.to_lowercase().chars().take(2).collect();
+        let size = Self::parse(&format!("{}{}", number.unsigned_abs(), unit.replace("bb", "b")))?;
+        Some(if number < 0 { Self(usize::MAX) } else { size })
     }
 }
 
@@ -80,16 +94,16 @@ impl Value for Thresholds {
         let (mut intra, mut inter, mut rest) = (None, None, None);
         for part in text.trim_end_matches(',').split(',') {
             let (key, size) = part.split_once(':').unwrap_or(("", part));
-            let size = size.trim();
-            let size = if is_any(size, &["auto"]) { None } else { Some(Size::parse(size)?) };
+            let size = size.split(':').next()?.trim();
+            let read = || Size::parse(size).or_else(|| Size::parse_as_ucx(size));
+            let size = if is_any(size, &["auto"]) { None } else { Some(read()?) };
             let slot = match key.trim().to_lowercase().as_str() {
                 "intra" => &mut intra,
                 "inter" => &mut inter,
                 "" => &mut rest,
                 _ => return None,
             };
-            // A second value for one key is a mistake, such as a comma in a number.
-            slot.replace(size).is_none().then_some(())?;
+            *slot = Some(size);
         }
         Some(Self { intra: intra.or(rest).flatten(), inter: inter.or(rest).flatten() })
     }
@@ -114,6 +128,7 @@ impl Value for Duration {
         }
         let (number, unit) = quantity(text)?;
         let unit = match unit.as_str() {
+            "ns" => 1e-9,
             "us" => 1e-6,
             "ms" => 1e-3,
             "" | "s" | "sec" => 1.0,
@@ -122,6 +137,12 @@ impl Value for Duration {
             _ => return None,
         };
         Some(Self::from_secs_f64((number * unit).min(FOREVER.as_secs_f64())))
+    }
+
+    fn parse_as_ucx(text: &str) -> Option<Self> {
+        let (number, unit) = leading_real(text)?;
+        let unit: String = unit.chars().take(2).collect();
+        Self::parse(&format!("{}{unit}", number.max(0.0).min(u64::MAX as f64)))
     }
 
     fn limit(&mut self) {
@@ -149,64 +170,5 @@ impl Value for Option<PathBuf> {
 
     fn parse(text: &str) -> Option<Self> {
         Some((!text.is_empty()).then(|| text.into()))
-    }
-}
-
-/// A choice among named things: all, those listed, or all but those listed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Names {
-    /// The names as typed.
-    pub listed: Vec<String>,
-    /// Whether they are the ones left out.
-    pub excluded: bool,
-}
-
-impl Names {
-    /// Whether the thing known by any of `aliases` is chosen.
-    pub fn allows(&self, aliases: &[&str]) -> bool {
-        self.listed.iter().any(|name| is_any(name, aliases)) != self.excluded
-    }
-}
-
-/// The names that `name` stands for: itself, or with a range such as `[0-3]` in it, up to 256.
-fn expand(name: &str) -> Option<Vec<String>> {
-    let Some((before, rest)) = name.split_once('[') else { return Some(vec![name.to_owned()]) };
-    let (range, after) = rest.split_once(']')?;
-    let (first, last) = range.split_once('-')?;
-    let range = first.parse::<u16>().ok()?..=last.parse().ok()?;
-    let fits = (1..=256).contains(&range.len());
-    fits.then(|| range.map(|number| format!("{before}{number}{after}")).collect())
-}
-
-impl Value for Names {
-    const FORMS: &'static str =
-        "`all`, names separated by commas, or `^` and the names to leave out";
-
-    fn parse(text: &str) -> Option<Self> {
-        let list = text.strip_prefix('^');
-        let names = list.unwrap_or(text).split([',', ' ']).filter(|name| !name.is_empty());
-        // UCX writes a backslash before a name that is not to be read as an alias.
-        let listed: Option<Vec<_>> =
-            names.map(|name| expand(name.trim_start_matches('\\'))).collect();
-        let listed = listed?.concat();
-        if listed.is_empty() || listed.iter().any(|name| name.contains('^')) {
-            return None;
-        }
-        Some(match listed.iter().any(|name| is_any(name, &["all"])) {
-            true => Self { listed: Vec::new(), excluded: list.is_none() },
-            false => Self { listed, excluded: list.is_some() },
-        })
-    }
-}
-
-impl fmt::Display for Names {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.listed.is_empty(), self.excluded) {
-            (true, true) => f.write_str("all"),
-            (true, false) => f.write_str("^all"),
-            (false, excluded) => {
-                write!(f, "{}{}", if excluded { "^" } else { "" }, self.listed.join(","))
-            }
-        }
     }
 }

@@ -53,8 +53,11 @@ impl Child {
         let (ours, theirs) = UnixStream::pair().os("create a socket pair")?;
         let mut command = Command::new(env::current_exe().os("find the ucr command")?);
         command.arg("peer").args(processor.map(|it| it.to_string()));
-        // The parent has already warned of misspelt names.
+        // The parent has already spoken of misspelt and ignored names.
         for (name, _) in env::vars_os().filter(|it| it.0.as_encoded_bytes().starts_with(b"UCR_")) {
+            command.env_remove(name);
+        }
+        for name in &settings.ignored {
             command.env_remove(name);
         }
         command.envs(settings.entries().map(|(setting, value)| (setting.name, value)));

@@ -4,6 +4,8 @@ mod info;
 mod manual;
 mod perf;
 mod run;
+mod settings;
+mod settings_beside_ucx;
 
 use std::ffi::OsStr;
 use std::process::{Command, Stdio};

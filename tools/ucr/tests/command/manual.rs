@@ -15,6 +15,10 @@ fn the_manual_lists_every_setting_as_the_table_has_it() {
         };
         let (name, help, forms) = (setting.name, setting.help.trim(), setting.forms);
         list += &format!("\n## `{name}`\n\n{help}\n\nDefault: {default}. Takes {forms}.\n");
+        let names: Vec<_> = setting.spellings().map(|name| format!("`{name}`")).collect();
+        if names.len() > 1 {
+            list += &format!("\nThe first of these that is set counts: {}.\n", names.join(", "));
+        }
     }
     let manual = fs::read_to_string(PATH).unwrap();
     let (introduction, listed) = manual.split_once(MARK).unwrap();

@@ -1,10 +1,14 @@
 //! The log. Lines go to the application's `tracing` subscriber if it has one, else to stderr.
+//! A destination that the user names gets them in either case.
+
+mod destination;
 
 use std::fmt;
-use std::io::Write;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-/// How much is logged to stderr.
+pub use destination::{Destination, set_destination};
+
+/// How much is logged. A subscriber is given every line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Level {
     /// Nothing.
@@ -26,10 +30,34 @@ pub fn set_level(level: Level) {
     LEVEL.store(level as u8, Relaxed);
 }
 
+fn has_subscriber() -> bool {
+    !tracing::dispatcher::get_default(|it| it.is::<tracing::subscriber::NoSubscriber>())
+}
+
+fn is_written(level: Level) -> bool {
+    level as u8 <= LEVEL.load(Relaxed)
+}
+
+/// Whether a line of this level would go anywhere.
+pub(crate) fn is_on(level: Level) -> bool {
+    is_written(level) || has_subscriber()
+}
+
 /// Logs one line. Use [`log!`](crate::log!).
 #[cold]
 pub fn write(level: Level, message: fmt::Arguments<'_>) {
-    if !tracing::dispatcher::get_default(|it| it.is::<tracing::subscriber::NoSubscriber>()) {
+    deliver(level, is_written(level), message);
+}
+
+/// Logs a line that the user has asked for by another setting, whatever the level.
+#[cold]
+pub fn print(message: fmt::Arguments<'_>) {
+    deliver(Level::Info, true, message);
+}
+
+fn deliver(level: Level, is_written: bool, message: fmt::Arguments<'_>) {
+    let has_subscriber = has_subscriber();
+    if has_subscriber {
         // The subscriber is the application's, and its panic must not unwind through an operation.
         crate::contain_panic(|| match level {
             Level::Off => {}
@@ -38,13 +66,16 @@ pub fn write(level: Level, message: fmt::Arguments<'_>) {
             Level::Info => tracing::info!(target: "ucr", "{message}"),
             Level::Debug => tracing::debug!(target: "ucr", "{message}"),
         });
-    } else if level as u8 <= LEVEL.load(Relaxed) {
-        let label = format!("{level:?}").to_uppercase();
-        let host = nix::unistd::gethostname().unwrap_or_default();
-        let line = format!("[{}:{}] UCR {label} {message}\n", host.display(), std::process::id());
-        // One write keeps the lines of several ranks apart. A closed stderr is not our failure.
-        let _ = std::io::stderr().write_all(line.as_bytes());
     }
+    if is_written && !(has_subscriber && destination::is_default()) {
+        destination::write(&line(level, message));
+    }
+}
+
+fn line(level: Level, message: fmt::Arguments<'_>) -> String {
+    let label = format!("{level:?}").to_uppercase();
+    let host = nix::unistd::gethostname().unwrap_or_default();
+    format!("[{}:{}] UCR {label} {message}\n", host.display(), std::process::id())
 }
 
 /// Logs a line, as in `log!(Warn, "{peer} is slow")`.
