@@ -7,6 +7,7 @@
 #   check NAME COMMAND...     runs a program or shell function and records the result. Its output is
 #                             shown if it fails. Status 77 is a skip, the last line being the reason.
 #                             `limit=SECONDS check ...` sets a limit tighter than the stage's.
+#                             A line of its output that starts with `NOTE ` goes into the summary.
 #   check_cargo NAME COMMAND...   the same for `cargo test`: records each test that it prints
 #   prepare NAME COMMAND...   a check that --only cannot leave out, and whose failure ends the stage
 #   skip NAME REASON          records a skip
@@ -81,6 +82,7 @@ run_limited() {
     stop_group "$job"
     trap - INT TERM HUP
     if ((status == 124)); then echo "timed out after $left s" >>"$log"; fi
+    check=$stage/$1 awk 'sub(/^NOTE /, "") { print "note " ENVIRON["check"] ": " $0 }' "$log" >>"$notes"
     local tenths=$(((${EPOCHREALTIME//[.,]/} - start) / 100000))
     seconds=$((tenths / 10)).$((tenths % 10))
 }

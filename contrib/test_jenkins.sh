@@ -58,10 +58,10 @@ target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 # shellcheck disable=SC2034 # for the stages
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/ucr
 logs=$target/test-results
-results=$logs/results.tsv
+results=$logs/results.tsv notes=$logs/notes.txt
 rm -rf "$logs"
 mkdir -p "$logs"
-: >"$results"
+touch "$results" "$notes"
 export CARGO_TERM_COLOR=never
 if [[ $form == full ]]; then export UCR_TEST_FULL=1; fi
 
@@ -117,6 +117,7 @@ done
 
 write_junit >"$logs/junit.xml"
 echo "== summary"
+cat "$notes"
 for outcome in skip FAIL; do
     awk -F '\t' -v outcome=$outcome '$1 == outcome { print $1 " " $2 "/" $3 ": " $5 }' "$results"
 done

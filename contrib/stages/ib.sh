@@ -24,14 +24,17 @@ loads_verbs_at_run_time() {
 }
 check no-link loads_verbs_at_run_time
 
+for name in one-clock dead-kernel failing-command; do
+    check boot/$name test/rdma/boot $name
+done
+
 # queue check|check_cargo NAME SECONDS COMMAND...: a check that runs in the guest.
 queue() {
     selected "$2" || return 0
     local file=$work/${2//\//-}
     queued+=("$1 $2 $file")
-    # shellcheck disable=SC2016 # for the guest's shell
-    printf 'start=$SECONDS; timeout -k 5 %s %s>%q 2>%q; echo $? $((SECONDS - start)) >%q\n' \
-        "$3" "$(printf '%q ' "${@:4}")" "$file.output" "$file.errors" "$file.status" >>"$work/job"
+    printf '%q ' test/rdma/run-once "$file" "${@:3}" >>"$work/job"
+    echo >>"$work/job"
 }
 
 build_suite() { cargo test "${workspace[@]}" --no-run --test "$1" 2>&1 | tee "$work/built"; }

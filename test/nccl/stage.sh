@@ -2,14 +2,15 @@
 # What the nccl and stress stages share. It is false, after a skip, if they cannot run.
 
 # record_each NAME COMMAND...: runs a command that prints "ok|skip|FAIL WHAT SECONDS [REASON]" for
-# each of its checks, and records those as NAME/WHAT.
+# each of its checks, and records those as NAME/WHAT. If a guest is booted again, the failures of
+# the first boot stand.
 record_each() {
     local outcome what time detail
     run_limited "$@"
     while read -r outcome what time detail; do
         if [[ $outcome == FAIL ]]; then detail=$log; fi
         record "$outcome" "$1/$what" "$time" "$detail"
-    done < <(grep -E '^(ok|skip|FAIL) ' "$log")
+    done < <(awk '/^(ok|skip|FAIL) / && !seen[$1, $2]++' "$log")
     if ((status != 0)); then record_status "$1"; fi
 }
 
