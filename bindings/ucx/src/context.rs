@@ -41,6 +41,8 @@ extern "C" fn ucp_init_version(
         // Each of a rank's workers takes a descriptor for each peer, and the usual limit is 1,024.
         ucs::os::allow_descriptors(1 << 16).unwrap_or_else(|error| ucs::log!(Info, "{error}"));
         let inner = ucp::Context::with_settings(settings)?;
+        crate::loader::report_copies();
+        crate::mpich::explain_local_traffic();
         context.write(Box::new(Context { inner, slots, name: name.unwrap_or("ucr".into()) }));
         Ok(UCS_OK)
     })

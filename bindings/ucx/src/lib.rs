@@ -4,7 +4,8 @@
 //! arguments as UCX's header describes them: that contract is what the `SAFETY` lines mean by what
 //! the caller passes. The state added here is touched only under the worker's lock.
 //!
-//! The library is preloaded into every process of a job, so nothing runs when it is loaded.
+//! The library is preloaded into every process of a job, so nothing runs when it is loaded but
+//! [`loader`]'s look for other copies of UCX.
 
 mod abi;
 mod active;
@@ -18,7 +19,9 @@ mod extensions;
 mod group;
 mod listener;
 mod load_only;
+mod loader;
 mod memory;
+mod mpich;
 mod one_sided;
 mod request;
 mod services;

@@ -137,7 +137,7 @@ extern "C" fn ucs_sys_setaffinity(set: &libc::cpu_set_t) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ucs_sys_get_lib_path() -> *const c_char {
+pub extern "C" fn ucs_sys_get_lib_path() -> *const c_char {
     let mut found = MaybeUninit::<libc::Dl_info>::zeroed();
     // SAFETY: zeros are a valid `Dl_info`, and the name lives as long as the library.
     unsafe {

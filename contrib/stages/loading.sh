@@ -1,0 +1,47 @@
+# shellcheck shell=bash disable=SC2154
+# UCR takes the place of any copy of UCX, as in the real wheels of NIXL and ucxx, and leaves other
+# programs as they are.
+time_limit 900 900
+
+if [[ $library == ucx ]]; then
+    skip all "it tests how UCR is loaded"
+    return
+fi
+install_ucr
+tests=test/loading
+
+for name in plain address thread leak profiled static-tls malloc-wrapper; do
+    limit=60 check bystanders/$name $tests/bystanders "$prefix" $name
+done
+if require valgrind; then
+    limit=120 check bystanders/valgrind $tests/bystanders "$prefix" valgrind
+else
+    skip bystanders/valgrind "$reason"
+fi
+
+if ! require wheels iproute2; then
+    skip copies "$reason"
+    skip wheels "$reason"
+    return
+fi
+for name in any-name by-search by-cache by-origin rpath runpath library-path inherited-rpath \
+    from-a-deep-library new-namespace linked preloaded embedded-is-reported; do
+    limit=60 check copies/$name $tests/copies "$prefix" \
+        "$DEP_WHEELS"/lib/python3*/site-packages/nixl_cu12.libs $name
+done
+
+# wheel NAME VARIABLE...: in a network namespace that has only loopback. NIXL would look for etcd if
+# its variable were set, even to nothing.
+wheel() {
+    local isolate=(unshare --map-root-user --net --pid --mount-proc --kill-child)
+    "${isolate[@]}" true || { echo "cannot make a network namespace" && exit 77; }
+    # shellcheck disable=SC2016 # for the inner shell
+    "${isolate[@]}" sh -c '"$0" link set lo up && "$@"' "$DEP_IPROUTE2" \
+        env -u NIXL_ETCD_ENDPOINTS UCXPY_IFNAME=lo UCX_NET_DEVICES=lo "${@:2}" \
+        "$prefix/bin/ucr" run "$DEP_WHEELS/bin/python" -B "$tests/wheels.py" "$1" "$prefix"
+}
+for transport in shm tcp; do
+    limit=120 check wheels/$transport/nixl wheel nixl UCX_TLS=$transport,self
+    limit=120 check wheels/$transport/nixl-deepbind wheel nixl UCX_TLS=$transport,self NIXL_UCX_DEEPBIND=1
+    limit=120 check wheels/$transport/ucxx wheel ucxx UCX_TLS=$transport,self
+done
