@@ -79,18 +79,53 @@ no_fallback() {
         saying 2 'running on UCR' stderr_only "${run[@]}" env UCX_LOG_LEVEL=info "${program[@]}"
 }
 
-# Open MPI 4.1 has shared windows only in `sm`, which `ucr run` leaves on for that reason.
+# Open MPI 4.1 has shared windows only in `sm`.
 shared_windows() {
     if [[ $mpi == system-openmpi ]]; then local -x OMPI_MCA_osc=ucx,sm; fi
     launch "$1" windows/shared 4 "$programs/windows" shared
 }
 
+# The agent that a parameter file puts in front of each rank still runs.
+keeps_the_agent() {
+    mkdir -p "$work/home"/.{openmpi,prte}
+    echo 'orte_fork_agent = env AGENT=ran' >"$work/home/.openmpi/mca-params.conf"
+    echo 'odls_base_exec_agent = env AGENT=ran' >"$work/home/.prte/mca-params.conf"
+    HOME=$work/home saying 1 '^ran$' \
+        "$tests/on-library" "$on" defaults "${launcher[@]}" -n 1 printenv AGENT
+}
+
+# Only MPICH keeps a host's traffic to itself, and only by default.
+explains_local_traffic() {
+    local transport expected=0
+    for transport in shm defaults; do
+        if [[ $mpi/$transport == mpich/defaults ]]; then expected=2; fi
+        UCX_LOG_LEVEL=info saying 2 'running on UCR' \
+            "$tests/on-library" "$on" $transport "${launcher[@]}" -n 2 "$programs/datatypes"
+        [[ $(grep -c 'INFO MPICH keeps the traffic' "$work/output") == "$expected" ]]
+    done
+}
+
+# With nothing set that a user would not have.
+with_defaults() {
+    local name
+    for name in node-ranks dynamic-window; do
+        launch defaults $name 3 "$programs/unchanged" $name
+    done
+    for name in create allocate dynamic shared; do
+        launch defaults windows/$name 2 "$programs/windows" $name
+    done
+    [[ $library == ucr ]] || return 0
+    job "$mpi/defaults/local-traffic" explains_local_traffic
+    [[ $mpi == mpich ]] || job "$mpi/defaults/site-agent" keeps_the_agent
+}
+
 own_programs() {
     local transport name
-    local names=(messages threads datatypes windows staggered_finalize absent_target routes)
+    local names=(messages threads datatypes windows staggered_finalize absent_target routes unchanged)
     [[ $mpi == mpich ]] || names+=(openshmem)
     prepare "$mpi/build" build "${make_variables[@]}" "${names[@]/#/$programs/}"
     no_fallback
+    with_defaults
     for transport in shm tcp; do
         for name in messages datatypes staggered_finalize; do
             launch $transport $name 4 "$programs/$name"

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -53,19 +54,40 @@ fn it_selects_the_ucx_path_and_keeps_what_the_user_set() {
     let prefix = Prefix::new("defaults");
     let own = [
         ("LD_PRELOAD", "libm.so.6"),
-        ("OMPI_MCA_osc", "rdma"),
-        ("MPICH_NOLOCAL", "0"),
+        ("OMPI_MCA_coll_ucc_enable", "1"),
+        ("OMPI_MCA_pml_ucx_tls", "tcp"),
         ("OMPI_MCA_orte_fork_agent", "nice"),
     ];
     let seen = environment(prefix.run(&["env"]).envs(own));
     assert_eq!(seen["LD_PRELOAD"], format!("libm.so.6:{}", prefix.libraries().join(":")));
     assert_eq!((&*seen["OMPI_MCA_pml"], &*seen["MPIR_CVAR_CH4_NETMOD"]), ("ucx", "ucx"));
-    assert_eq!(seen["OMPI_MCA_osc"], "rdma");
-    assert!(!seen.contains_key("MPIR_CVAR_NOLOCAL"));
+    assert_eq!(seen["OMPI_MCA_coll_ucc_enable"], "1");
+    for name in ["OMPI_MCA_opal_common_ucx_tls", "OMPI_MCA_osc", "MPIR_CVAR_NOLOCAL"] {
+        assert!(!seen.contains_key(name), "{name}");
+    }
     assert_eq!(seen["OMPI_MCA_orte_fork_agent"], format!("{} rank nice", prefix.tool()));
 
     let twice = environment(prefix.run(&[&prefix.tool(), "run", "env"]).envs(own));
     assert_eq!(twice, seen);
+}
+
+#[test]
+fn an_agent_in_the_site_s_parameter_file_stays_unless_the_user_s_file_has_one() {
+    let prefix = Prefix::new("site");
+    let launcher = format!("{}/bin/mpirun", prefix.0.display());
+    fs::write(&launcher, "").unwrap();
+    let path = format!("{}/bin:/usr/bin:/bin", prefix.0.display());
+    fs::set_permissions(launcher, fs::Permissions::from_mode(0o755)).unwrap();
+    for (file, agent) in
+        [("etc/openmpi-mca-params.conf", "site"), (".openmpi/mca-params.conf", "own")]
+    {
+        let file = prefix.0.join(file);
+        fs::create_dir(file.parent().unwrap()).unwrap();
+        fs::write(file, format!("orte_fork_agent = {agent} a=b\n# orte_fork_agent = no\n"))
+            .unwrap();
+        let seen = environment(prefix.run(&["env"]).env("HOME", &prefix.0).env("PATH", &path));
+        assert_eq!(seen["OMPI_MCA_orte_fork_agent"], format!("{} rank {agent} a=b", prefix.tool()));
+    }
 }
 
 #[test]

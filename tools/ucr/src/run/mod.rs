@@ -5,6 +5,8 @@
 //! So the settings travel under such names, and Open MPI is told to start each rank through
 //! `ucr rank`, which unpacks them and adds the libraries to whatever `LD_PRELOAD` the rank was given.
 
+mod parameter_files;
+
 use std::env::{self, var_os};
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
@@ -17,24 +19,32 @@ use ucs::{OsContext, Result, Settings, error};
 const LIBRARIES: [&str; 4] = ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libucm.so.0"];
 
 /// Each value is given to the first of its names, unless the user has set any of them.
+///
+/// A variable overrides the site's parameter files. So these are only what puts an MPI's messages on
+/// its UCX path, and none changes an answer that a program gets. How windows are served is the site's
+/// choice, since Open MPI 4.1's `osc/ucx` is broken, and so is `MPIR_CVAR_NOLOCAL`, which tells each of
+/// MPICH's ranks that it is alone on its host.
 const DEFAULTS: &[(&[&str], &str)] = &[
     (&["OMPI_MCA_pml"], "ucx"),
-    // Open MPI 4.1 has shared windows only in `sm`.
-    (&["OMPI_MCA_osc"], "ucx,sm"),
     // Otherwise Open MPI takes the UCX path only where it finds a Mellanox adapter.
-    (&["OMPI_MCA_opal_common_ucx_tls", "OMPI_MCA_pml_ucx_tls"], "any"),
-    (&["OMPI_MCA_opal_common_ucx_devices", "OMPI_MCA_pml_ucx_devices"], "any"),
+    (&["OMPI_MCA_opal_common_ucx_tls", "OMPI_MCA_pml_ucx_tls", "OMPI_MCA_osc_ucx_tls"], "any"),
+    (
+        &[
+            "OMPI_MCA_opal_common_ucx_devices",
+            "OMPI_MCA_pml_ucx_devices",
+            "OMPI_MCA_osc_ucx_devices",
+        ],
+        "any",
+    ),
     // These call into UCX's internals.
     (&["OMPI_MCA_coll_ucc_enable"], "0"),
     (&["OMPI_MCA_scoll_ucc_enable"], "0"),
     (&["OMPI_MCA_coll_hcoll_enable"], "0"),
-    (&["MPIR_CVAR_CH4_NETMOD", "MPICH_CH4_NETMOD"], "ucx"),
-    // Otherwise MPICH's ranks on one host bypass the library.
-    (&["MPIR_CVAR_NOLOCAL", "MPIR_CVAR_NO_LOCAL", "MPICH_NOLOCAL", "MPICH_NO_LOCAL"], "1"),
+    (&["MPIR_CVAR_CH4_NETMOD", "MPIR_PARAM_CH4_NETMOD", "MPICH_CH4_NETMOD"], "ucx"),
 ];
 
 /// What Open MPI 4.1 and 5 put in front of each rank's command line.
-const AGENTS: [&str; 2] = ["OMPI_MCA_orte_fork_agent", "PRTE_MCA_odls_base_exec_agent"];
+const AGENTS: [(&str, &str); 2] = [("OMPI", "orte_fork_agent"), ("PRTE", "odls_base_exec_agent")];
 /// The prefix under which a setting travels.
 const PACKED: &str = "OMPI_UCR_";
 /// Reaches only those ranks that inherit the launcher's whole environment, and so its settings.
@@ -72,11 +82,15 @@ pub fn job(options: &Options) -> Result<ExitCode> {
             command.env(names[0], value);
         }
     }
-    for name in AGENTS {
+    let launcher = launcher(options.command[0].as_ref());
+    for (project, parameter) in AGENTS {
+        let name = &format!("{project}_MCA_{parameter}");
+        let theirs =
+            var_os(name).or_else(|| parameter_files::value(parameter, launcher.as_deref()));
         let mut agent = tool.clone().into_os_string();
         agent.push(" rank");
         let ours = [agent.as_encoded_bytes(), b" "].concat();
-        match var_os(name).filter(|theirs| !theirs.is_empty()) {
+        match theirs.filter(|theirs| !theirs.is_empty()) {
             Some(theirs) if theirs == agent || theirs.as_encoded_bytes().starts_with(&ours) => {}
             Some(theirs) => _ = command.env(name, [agent, theirs].join(OsStr::new(" "))),
             None => _ = command.env(name, agent),
@@ -115,14 +129,31 @@ fn is_setting(name: &str) -> bool {
     name.starts_with("UCX_") || name.starts_with("UCR_")
 }
 
+fn runs(path: &Path) -> bool {
+    path.is_file() && nix::unistd::access(path, nix::unistd::AccessFlags::X_OK).is_ok()
+}
+
+fn on_path(program: &Path) -> Option<PathBuf> {
+    env::split_paths(&var_os("PATH")?).map(|directory| directory.join(program)).find(|it| runs(it))
+}
+
 /// Open MPI, unlike a shell, looks for a program in the working directory after the search path.
 fn locate(program: &Path) -> PathBuf {
-    let runs = |path: &Path| {
-        path.is_file() && nix::unistd::access(path, nix::unistd::AccessFlags::X_OK).is_ok()
-    };
-    let search = var_os("PATH").unwrap_or_default();
-    let on_path = env::split_paths(&search).any(|directory| runs(&directory.join(program)));
-    if !on_path && runs(program) { Path::new(".").join(program) } else { program.into() }
+    if on_path(program).is_none() && runs(program) {
+        Path::new(".").join(program)
+    } else {
+        program.into()
+    }
+}
+
+/// The launcher that the command is, or else the one that a script would find.
+fn launcher(command: &Path) -> Option<PathBuf> {
+    let names = ["mpirun", "mpiexec", "oshrun", "shmemrun", "orterun", "prterun"];
+    if command.file_stem().is_some_and(|stem| names.iter().any(|name| stem == *name)) {
+        on_path(command).or(Some(command.into()))
+    } else {
+        on_path(names[0].as_ref())
+    }
 }
 
 /// The user's `LD_PRELOAD` followed by UCR's libraries. Sanitizers and profilers need to be first.

@@ -1,0 +1,54 @@
+/* What a program sees without UCR, and must see under `ucr run`. All ranks are on one host. */
+#include <mpi.h>
+#include <string.h>
+
+#include "check.h"
+
+/* Programs choose their GPU by their rank in this communicator. */
+static void ranks_know_their_neighbours(void)
+{
+    MPI_Comm host;
+    int neighbours;
+    MPI_Comm_split_type(WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host);
+    MPI_Comm_size(host, &neighbours);
+    CHECK(neighbours == ranks);
+    MPI_Comm_free(&host);
+}
+
+/* As Fortran's coarrays use it: many small regions, attached in no order. */
+static void a_dynamic_window_takes_several_regions(void)
+{
+    static const int order[] = {1, 2, 0, 3};
+    enum { REGIONS = LENGTH(order) };
+    int *regions[REGIONS];
+    MPI_Aint mine[REGIONS], theirs[REGIONS];
+    MPI_Win window;
+    MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &window);
+    for (int i = 0; i < REGIONS; i++) {
+        regions[i] = (int *)zeroed(sizeof(int));
+        *regions[i] = rank * REGIONS + i;
+        MPI_Get_address(regions[i], &mine[i]);
+    }
+    for (int i = 0; i < REGIONS; i++)
+        MPI_Win_attach(window, regions[order[i]], sizeof(int));
+    MPI_Sendrecv(mine, REGIONS, MPI_AINT, previous_rank(), 0, theirs, REGIONS, MPI_AINT,
+                 next_rank(), 0, WORLD, MPI_STATUS_IGNORE);
+    for (int i = 0, value; i < REGIONS; i++) {
+        MPI_Win_lock(MPI_LOCK_SHARED, next_rank(), 0, window);
+        MPI_Get(&value, 1, MPI_INT, next_rank(), theirs[i], 1, MPI_INT, window);
+        MPI_Win_unlock(next_rank(), window);
+        CHECK(value == next_rank() * REGIONS + i);
+    }
+    MPI_Win_free(&window);
+}
+
+int main(int argc, char **argv)
+{
+    start_mpi(MPI_THREAD_SINGLE);
+    CHECK(argc == 2);
+    if (!strcmp(argv[1], "node-ranks"))
+        ranks_know_their_neighbours();
+    else
+        a_dynamic_window_takes_several_regions();
+    return MPI_Finalize();
+}
