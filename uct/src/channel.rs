@@ -3,7 +3,8 @@
 //! Once a frame has *left* (see [`Sent`]) it arrives with no further call by the sender, even if the
 //! sender then [closes](Channel::close) the channel. A channel that breaks goes on accepting
 //! frames, which leave at once for nowhere; [`Channel::receive`] reports the cause, after every
-//! frame that did arrive.
+//! frame that did arrive. But a frame whose payload could not be read never leaves, nor does any
+//! behind it: their sends must fail with the channel.
 
 use std::any::Any;
 use std::os::fd::{BorrowedFd, OwnedFd};

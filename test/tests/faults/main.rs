@@ -8,6 +8,7 @@ mod containers;
 mod gpu;
 mod guest;
 mod heap;
+mod holes;
 mod load;
 mod networks;
 mod peers;
@@ -37,6 +38,8 @@ const BOTH: &[&str] = &["sm", "tcp"];
 const ALL: &[&str] = &["all"];
 /// A worker on every transport can be called on its Unix socket too.
 const SOCKETS: &[&str] = &["all", "tcp"];
+/// Each channel and each mover of host memory.
+const EVERY: &[&str] = &["self", "sm", "^tcp,cma", "tcp", "rc"];
 const GPU: &[&str] = &["all", "tcp,cuda_copy"];
 
 /// Lists a module's cases, each with its transports.
@@ -59,6 +62,7 @@ fn main() -> ExitCode {
         strangers::CASES,
         guest::CASES,
         containers::CASES,
+        holes::CASES,
         soak::CASES,
     ];
     let mut trials = Vec::new();

@@ -158,6 +158,10 @@ fn describe(cause: io::Error) -> Error {
             PeerLost,
             "{SILENT}: {cause}; UCR_NETWORK_TIMEOUT sets how long it may be silent"
         ),
+        _ if system::is_bad_buffer(&cause) => error!(
+            Io,
+            "the TCP connection broke on a buffer of which a part is not mapped; has it been freed?"
+        ),
         _ => Err::<(), _>(cause).os("use the TCP connection").unwrap_err(),
     }
 }

@@ -10,7 +10,7 @@ use ucs::Span;
 use ucs::os::Socket;
 use uct::Header;
 
-use crate::system;
+use crate::system::{self, is_bad_buffer};
 use crate::wire::{self, HEAD};
 
 /// Up to this size, copying a payload is cheaper than one more part in the write.
@@ -33,6 +33,8 @@ pub struct Output {
     unwritten: Vec<Span>,
     gathered: u64,
     written: u64,
+    /// Whether a payload could not be read. Its frame never leaves, and so no later one can.
+    is_jammed: bool,
 }
 
 impl Output {
@@ -51,7 +53,7 @@ impl Output {
     }
 
     pub fn is_stalled(&self) -> bool {
-        !self.unwritten.is_empty()
+        !self.unwritten.is_empty() || self.is_jammed
     }
 
     pub fn has_enough(&self) -> bool {
@@ -110,7 +112,8 @@ impl Output {
         }
         // SAFETY: `copied` stays put while parts of it are unwritten, and the caller of `gather`
         // vouched for the rest.
-        let mut count = unsafe { system::write(socket, &self.unwritten) }?.unwrap_or(0);
+        let written = unsafe { system::write(socket, &self.unwritten) };
+        let mut count = written.inspect_err(|it| self.is_jammed = is_bad_buffer(it))?.unwrap_or(0);
         self.written += count as u64;
         if self.is_empty() {
             self.discard();
@@ -123,12 +126,14 @@ impl Output {
         Ok(())
     }
 
-    /// Counts every frame as written.
+    /// Lets go of every frame, and counts it as written unless the output is jammed.
     pub fn discard(&mut self) {
         self.copied.clear();
         self.borrowed.clear();
         self.unwritten.clear();
-        self.written = self.gathered;
+        if !self.is_jammed {
+            self.written = self.gathered;
+        }
     }
 
     /// Frees the buffers, if they hold nothing.

@@ -63,6 +63,11 @@ unsafe fn transfer(
     }
 }
 
+/// Whether a transfer failed because one of its parts is not all mapped.
+pub fn is_bad_buffer(cause: &io::Error) -> bool {
+    cause.raw_os_error() == Some(libc::EFAULT)
+}
+
 /// How many written bytes the peer's host has not acknowledged. The end of the stream counts as one.
 pub fn unacknowledged(socket: &Socket) -> io::Result<usize> {
     let mut count: c_int = 0;

@@ -1,0 +1,124 @@
+//! Buffers in which a page is not mapped.
+//!
+//! Where the processor copies one, its process dies as it would in `memcpy`. Where the kernel or an
+//! adapter does, the operation fails. It never succeeds, and never hangs.
+
+use std::sync::OnceLock;
+
+use nix::sys::resource::{Resource::RLIMIT_CORE, setrlimit};
+use nix::sys::signal::Signal::SIGSEGV;
+use nix::sys::wait::WaitStatus::{Exited, Signaled};
+use ucp::raw::{Completion, Data, Match, Outcome, Remote, Started};
+use ucp::{Result, Rights, Span, Worker};
+use ucs::os::{Mapping, page_size};
+
+use crate::process::{Process, skip};
+use crate::rig::*;
+
+crate::cases! {
+    a_send_from_one_never_succeeds: EVERY;
+    a_receive_into_one_never_succeeds: EVERY;
+    a_put_from_one_never_succeeds: EVERY;
+    a_get_into_one_never_succeeds: EVERY;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Use {
+    Send,
+    Receive,
+    Put,
+    Get,
+}
+
+fn a_send_from_one_never_succeeds(transport: &'static str) {
+    try_every_way(transport, Use::Send);
+}
+
+fn a_receive_into_one_never_succeeds(transport: &'static str) {
+    try_every_way(transport, Use::Receive);
+}
+
+fn a_put_from_one_never_succeeds(transport: &'static str) {
+    try_every_way(transport, Use::Put);
+}
+
+fn a_get_into_one_never_succeeds(transport: &'static str) {
+    try_every_way(transport, Use::Get);
+}
+
+fn try_every_way(transport: &'static str, what: Use) {
+    let device = if transport == "rc" { "lo,rxe0:1" } else { "lo" };
+    if transport == "rc" && !std::fs::exists("/sys/class/infiniband/rxe0").unwrap() {
+        skip("it needs Soft-RoCE; run it under contrib/with-softroce".into());
+    }
+    setrlimit(RLIMIT_CORE, 0, 0).unwrap();
+    for protocols in ["all", "eager", "rendezvous", "pipelined"] {
+        // The length of the buffer and the place of its hole, in pages.
+        for (pages, hole) in [(2, 1), (40, 0), (40, 39), (600, 300)] {
+            let mut process = Process::fork(|_| {
+                let settings = [
+                    ("UCR_PROTOCOLS", protocols),
+                    ("UCX_NET_DEVICES", device),
+                    ("UCR_IB_RECEIVE_BUFFERS", "64"),
+                ];
+                let near = ucr_test::worker(&[&[("UCX_TLS", transport)], &settings[..]].concat());
+                let far = if transport == "self" {
+                    near.clone()
+                } else {
+                    near.context().worker().unwrap()
+                };
+                let result = attempt(what, [&near, &far], pages, hole).unwrap();
+                let error = result.expect_err("it reported success").to_string();
+                assert!(transport != "tcp" || error.contains("not mapped"), "{error}");
+            });
+            let may_die = transport != "tcp" || matches!(what, Use::Receive | Use::Get);
+            let status = process.wait();
+            assert!(
+                matches!((status, may_die), (Exited(_, 0), _) | (Signaled(_, SIGSEGV, _), true)),
+                "{protocols}, page {hole} of {pages}: {status:?}"
+            );
+        }
+    }
+}
+
+/// Each process makes one attempt.
+static OUTCOME: OnceLock<Outcome> = OnceLock::new();
+
+/// The result of the near worker's operation on a buffer with a hole.
+fn attempt(what: Use, [near, far]: [&Worker; 2], pages: usize, hole: usize) -> Result<Result<()>> {
+    let (len, to_near) = (pages * page_size(), far.endpoint(near.address())?);
+    let memory = far.context().register(vec![1u8; len], Rights::all())?;
+    let (key, peer) = (memory.key(), near.enter().endpoint(far.address())?);
+    let greeting = to_near.send(0, ()).start();
+    near.receive(0, ()).wait()?;
+    greeting.wait()?;
+    let _other_end = match what {
+        Use::Send => Some(Ok(far.receive(1, vec![0u8; len]).start())),
+        Use::Receive => Some(Err(to_near.send(1, vec![1u8; len]).start())),
+        Use::Put | Use::Get => None,
+    };
+
+    let buffer = Mapping::private(len)?;
+    let Span { address, .. } = buffer.span().skip(hole * page_size());
+    let (data, place) = (Data::contiguous(buffer.span()), Remote::At(key.address()));
+    // SAFETY: the page is ours. Beyond that the rules are broken on purpose, in a process that may die.
+    let started = unsafe {
+        assert_eq!(libc::munmap(address.cast(), page_size()), 0);
+        let done = || Some(Completion::new(|_, it| _ = OUTCOME.set(it), std::ptr::null_mut()));
+        let near = near.enter();
+        match what {
+            Use::Send => near.send(peer, 1, data, false, done),
+            Use::Receive => near.receive(Match { tag: 1, mask: !0, peer: None }, data, done),
+            Use::Put => near.put(peer, &key, place, data, done),
+            Use::Get => near.get(peer, &key, place, data, done),
+        }
+    };
+    if let Started::Done(outcome) = started {
+        return Ok(outcome.result);
+    }
+    until(near, || {
+        far.progress();
+        OUTCOME.get().is_some()
+    });
+    Ok(OUTCOME.wait().result.clone())
+}
