@@ -15,7 +15,7 @@ use ucs::slab::Key;
 
 pub use self::short::Short;
 use crate::data::Data;
-use crate::engine::inbox::{Body, Message};
+use crate::engine::inbox::{Body, Claimed, Message};
 use crate::engine::request::Then;
 use crate::engine::{Engine, Event, PeerId};
 
@@ -59,7 +59,7 @@ pub enum Payload {
     /// It has arrived, and is the handler's to keep.
     Here(Vec<u8>),
     /// It is still the sender's, or holds the sender's credit. Receive or discard it, now or later.
-    Offered(Message),
+    Offered(Claimed),
 }
 
 /// Runs for each active message with its id, on a thread that is progressing the worker.
@@ -152,10 +152,10 @@ impl Engine {
             self.release_credit(&mut arrival.message);
         }
         let payload = match arrival.message.body {
-            _ if held => Payload::Offered(arrival.message),
+            _ if held => Payload::Offered(self.hand_out(arrival.message)),
             Body::Here(bytes) => Payload::Here(bytes),
             Body::Offered(_) if !whole && !flags.contains(ActiveFlags::WHOLE) => {
-                Payload::Offered(arrival.message)
+                Payload::Offered(self.hand_out(arrival.message))
             }
             Body::Offered(_) => {
                 let empty = Message { body: Body::Here(Vec::new()), ..arrival.message };

@@ -91,7 +91,7 @@ impl Message {
 
     /// Its data, if that came along with it, as a short message's usually does.
     pub fn bytes(&self) -> Option<&[u8]> {
-        match &self.raw.as_ref()?.body {
+        match self.raw.as_ref()?.body() {
             Body::Here(bytes) => Some(bytes),
             Body::Offered(_) => None,
         }

@@ -13,8 +13,7 @@ use super::{Engine, PeerId};
 use crate::proto::rendezvous::Offer;
 use crate::wire::{self, Class, Kind, Parts, header, malformed};
 
-/// A message that has arrived and has not been received. Its worker must be given it back, to
-/// receive or to discard; until then it holds credit, or its sender waits.
+/// A message that has arrived and has not been received. It means something only to its own worker.
 pub struct Message {
     pub(crate) peer: PeerId,
     pub(crate) epoch: u32,
@@ -29,13 +28,30 @@ pub(crate) enum Body {
 }
 
 impl Message {
-    /// The length of its data.
-    #[expect(clippy::len_without_is_empty, reason = "a message with no data is still a message")]
     pub fn len(&self) -> usize {
         match &self.body {
             Body::Here(bytes) => bytes.len(),
             Body::Offered(offer) => offer.len,
         }
+    }
+}
+
+/// A message that has arrived and has not been received. Its worker must be given it back, to
+/// receive or to discard; until then it holds credit, or its sender waits.
+pub struct Claimed {
+    worker: u64,
+    message: Message,
+}
+
+impl Claimed {
+    /// The length of its data.
+    #[expect(clippy::len_without_is_empty, reason = "a message with no data is still a message")]
+    pub fn len(&self) -> usize {
+        self.message.len()
+    }
+
+    pub(crate) fn body(&self) -> &Body {
+        &self.message.body
     }
 }
 
@@ -151,6 +167,21 @@ impl Engine {
             Class::Reply => return Err(malformed()),
         }
         Ok(())
+    }
+
+    /// Gives a kept message to the application.
+    #[inline]
+    pub fn hand_out(&self, message: Message) -> Claimed {
+        Claimed { worker: self.wiring.address.id, message }
+    }
+
+    /// Takes it back. Another worker's would end an unrelated send, and give credit to the wrong peer.
+    #[inline]
+    pub fn take_back(&self, claimed: Claimed) -> Result<Message> {
+        match claimed.worker == self.wiring.address.id {
+            true => Ok(claimed.message),
+            false => Err(error!(InvalidInput, "the message came to another worker")),
+        }
     }
 
     /// Gives a kept message's credit back.

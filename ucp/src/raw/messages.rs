@@ -1,14 +1,14 @@
 //! Tagged messages, active messages and byte streams.
 
-use ucs::error;
 use ucs::slab::Key;
+use ucs::{Error, error};
 use uct::Sent;
 
 use super::{
     ActiveFlags, Completion, Data, Entered, Handler, MAX_HEADER, Message, PeerId, Started,
 };
 use crate::engine::Engine;
-use crate::engine::inbox::Body;
+use crate::engine::inbox::{self, Body};
 use crate::engine::outbox::Heading;
 
 use crate::tag::matcher::{Envelope, Selector};
@@ -37,7 +37,7 @@ pub struct Probed {
 }
 
 impl Probed {
-    fn new(envelope: Envelope, message: &Message) -> Self {
+    fn new(envelope: Envelope, message: &inbox::Message) -> Self {
         Self { tag: envelope.tag, len: message.len(), source: envelope.source.get() }
     }
 }
@@ -111,7 +111,7 @@ impl Engine {
     fn start_receive(
         &mut self,
         probed: Probed,
-        message: Message,
+        message: inbox::Message,
         data: Data,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
@@ -195,14 +195,12 @@ impl Entered<'_> {
     pub fn claim(&self, wanted: Match) -> Option<(Probed, Message)> {
         let mut engine = self.inspect();
         let selector = engine.selector(wanted.tag, wanted.mask, wanted.peer);
-        engine
-            .unexpected
-            .take_match(selector)
-            .map(|(envelope, message)| (Probed::new(envelope, &message), message))
+        let (envelope, message) = engine.unexpected.take_match(selector)?;
+        Some((Probed::new(envelope, &message), engine.hand_out(message)))
     }
 
     /// Receives a claimed message, or an active message's data. The outcome repeats the tag and the
-    /// source of `probed`.
+    /// source of `probed`. Another worker's message fails.
     ///
     /// # Safety
     /// See the [module](super#safety).
@@ -214,6 +212,10 @@ impl Entered<'_> {
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
         let engine = &mut *self.engine();
+        let message = match engine.take_back(message) {
+            Ok(message) => message,
+            Err(error) => return Err(error).into(),
+        };
         data.resolve(engine.device.as_ref());
         engine.start_receive(
             probed.unwrap_or(Probed { tag: 0, len: 0, source: 0 }),
@@ -233,21 +235,29 @@ impl Entered<'_> {
         data: Data,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        let message =
-            Message { peer: PeerId(Key::from_bits(0)), epoch: 0, cost: 0, body: Body::Here(bytes) };
+        let (peer, body) = (PeerId(Key::from_bits(0)), Body::Here(bytes));
+        let message = self.inspect().hand_out(inbox::Message { peer, epoch: 0, cost: 0, body });
         // SAFETY: passed on to the caller.
         unsafe { self.receive_message(None, message, data, completion) }
     }
 
     /// Drops a claimed message, or an active message's data. Its send completes with success.
+    ///
+    /// # Panics
+    /// If the message is another worker's.
     pub fn discard(&self, message: Message) {
-        self.engine().discard(message);
+        self.dismiss(message, None);
     }
 
     /// As [`Entered::discard`], but a send that still waits for its receiver fails with `Rejected`.
     pub fn reject(&self, message: Message) {
-        let refusal = error!(Rejected, "its receiver rejected the message");
-        self.engine().dismiss(message, Some(&refusal));
+        self.dismiss(message, Some(&error!(Rejected, "its receiver rejected the message")));
+    }
+
+    fn dismiss(&self, message: Message, failure: Option<&Error>) {
+        let mut engine = self.engine();
+        let message = engine.take_back(message).unwrap_or_else(|error| panic!("{error}"));
+        engine.dismiss(message, failure);
     }
 
     /// Sets or removes the handler for the active messages with `id`, and returns the old one. One that

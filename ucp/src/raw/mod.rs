@@ -11,7 +11,7 @@
 //!
 //! The memory that an operation's [`Data`] describes must stay valid until the operation is done or its
 //! completion runs; with no completion, until a flush that follows it is over. Meanwhile nothing else
-//! may write it, nor read it if the operation writes it. Ids and [`Message`]s belong to one worker.
+//! may write it, nor read it if the operation writes it. Ids belong to one worker.
 
 mod connections;
 mod core;
@@ -27,7 +27,7 @@ pub(crate) use self::core::{Core, Visit};
 pub use self::messages::{Match, Probed};
 pub use crate::active::{ActiveFlags, ActiveMessage, Handle, Handler, MAX_HEADER, Payload};
 pub use crate::data::{Data, Gate, Pack};
-pub use crate::engine::inbox::Message;
+pub use crate::engine::inbox::Claimed as Message;
 pub use crate::engine::{Completion, Outcome, PeerId, RequestId};
 pub use crate::rma::{Atomic, AtomicOp, Registration, Remote, RemoteKey, Rights, Width};
 pub use crate::wireup::handshake::MAX_PRIVATE_DATA;

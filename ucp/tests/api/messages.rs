@@ -158,3 +158,25 @@ fn an_inbox_that_nobody_reads_holds_its_sender_back() -> Result<()> {
     drop(kept);
     sends.into_iter().try_for_each(|send| Ok(send.wait().map(drop)?))
 }
+
+/// Both receivers have their senders' first requests on offer, so the two messages name the same things.
+#[test]
+fn a_worker_refuses_another_workers_message() -> ucp::Result<()> {
+    use ucp::raw::{Entered, Match, Message};
+
+    let ends: [fn(&Entered, Message); 2] = [|it, one| it.discard(one), |it, one| it.reject(one)];
+    for end in ends {
+        let [first, second] = [crate::pair("shm"), crate::pair("shm")];
+        let _lost = first.to_bob.send(1, vec![1u8; LONG]).start();
+        let innocent = second.to_bob.send(1, pattern(LONG)).start();
+        first.bob.probe(1).wait()?;
+        second.bob.probe(1).wait()?;
+        let (_, message) = first.bob.enter().claim(Match { tag: 1, mask: !0, peer: None }).unwrap();
+        let misuse = std::panic::AssertUnwindSafe(|| end(&second.bob.enter(), message));
+        let complaint = std::panic::catch_unwind(misuse).expect_err("it took the message");
+        assert!(complaint.downcast::<String>().unwrap().contains("another worker"));
+        assert!(second.bob.claim(1).wait()?.into_vec().wait()? == pattern(LONG));
+        innocent.wait()?;
+    }
+    Ok(())
+}
