@@ -10,7 +10,7 @@ type Open = fn(&Settings) -> Result<Arc<dyn Transport>>;
 /// Each transport's name, and how to open it. The error is the reason why it cannot be used here.
 pub const TRANSPORTS: &[(&str, Open)] = &[
     ("self", |_| Ok(Arc::new(ucr_loopback::Loopback::new()))),
-    ("shm", |_| Ok(Arc::new(ucr_shm::SharedMemory::new()))),
+    ("shm", |settings| Ok(Arc::new(ucr_shm::SharedMemory::new(settings)))),
     ("cma", |_| Ok(Arc::new(ucr_shm::CrossMemory::new()))),
     ("tcp", |settings| Ok(Arc::new(ucr_tcp::Tcp::new(settings)))),
     ("rc_verbs", |settings| {

@@ -27,7 +27,7 @@ use crate::subject::{Need, Subject};
 fn subjects() -> Vec<Subject> {
     vec![
         Subject::new("self", ucr_loopback::Loopback::new()),
-        Subject::new("shm", ucr_shm::SharedMemory::new()),
+        Subject::new("shm", ucr_shm::SharedMemory::default()),
         Subject::new("cma", ucr_shm::CrossMemory::new()),
         Subject::new("tcp", ucr_tcp::Tcp::new(&Settings::default())),
         Subject::new("tcp_ipv6", ucr_tcp::Tcp::new(&Settings::default())).over_ipv6(),

@@ -12,7 +12,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let listener = Socket::new(Domain::UNIX)?;
     listener.bind(&SockAddr::unix("")?)?;
     listener.listen(1)?;
-    let open = |socket| SharedMemory::new().channel(Control::Socket(socket));
+    let open = |socket| SharedMemory::default().channel(Control::Socket(socket));
     let mut sender = open(Socket::dial(&listener.local_addr()?)?)?;
     let mut receiver = open(listener.accept()?.0)?;
 

@@ -26,6 +26,7 @@ pub(crate) struct Doorbell {
     /// user's processes, as when a large job connects. These wait for that to pass.
     unpassed: VecDeque<OwnedFd>,
     refused_since: Option<Instant>,
+    at_each_step: bool,
 }
 
 fn crowded() -> Error {
@@ -36,12 +37,13 @@ fn crowded() -> Error {
 }
 
 impl Doorbell {
-    pub(crate) fn new(socket: Socket) -> Self {
+    pub(crate) fn new(socket: Socket, at_each_step: bool) -> Self {
         Self {
             socket,
             descriptors: VecDeque::new(),
             unpassed: VecDeque::new(),
             refused_since: None,
+            at_each_step,
         }
     }
 
@@ -128,6 +130,11 @@ impl Wake for Doorbell {
     fn wake(&self) {
         // A full socket has news already, and `drain` reports a broken one.
         let _ = self.socket.write(&[0], None);
+    }
+
+    #[inline(always)]
+    fn at_each_step(&self) -> bool {
+        self.at_each_step
     }
 }
 

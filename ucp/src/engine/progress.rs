@@ -6,7 +6,6 @@
 
 use std::time::{Duration, Instant};
 
-use ucs::Settings;
 use ucs::slab::Key;
 
 use super::request::State;
@@ -46,11 +45,10 @@ impl Pace {
     }
 
     /// Whether it is time to flush a shortcut's burst. That only matters if its reader fell asleep at the
-    /// very moment of the send, and it slows a prompt reply. So it waits a little, unless no service
-    /// thread would make up for a caller that stops.
+    /// very moment of the send, and it slows a prompt reply. So it waits a little.
     #[inline(always)]
-    pub fn is_lull(&self, settings: &Settings) -> bool {
-        self.idle >= LULL || !settings.service_thread
+    pub fn is_lull(&self) -> bool {
+        self.idle >= LULL
     }
 
     /// Whether the caller of an idle round should yield, once it has let go of the lock.

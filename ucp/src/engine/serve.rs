@@ -19,7 +19,7 @@ impl Engine {
         if !channel.is_quiet() {
             return self.fill_receives(id);
         }
-        if link.in_burst && self.pace.is_lull(&self.context.settings) {
+        if link.in_burst && self.pace.is_lull() {
             link.end_burst();
         }
         (link.moving || link.dirty) && self.move_and_pump(id)

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use ucs::os::{Mapping, Socket, create_shared, page_size};
-use ucs::{Error, MemoryKind, Result, Span, error};
+use ucs::{Error, MemoryKind, Result, Settings, Span, error};
 use uct::{
     Attributes, Capabilities, Channel, Control, Cost, Frame, Header, Reach, Sent, Shortcuts,
     Transport,
@@ -39,13 +39,15 @@ const ATTRIBUTES: Attributes = Attributes {
 
 /// Frames between processes on one host, through shared memory.
 #[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct SharedMemory;
+pub struct SharedMemory {
+    /// Whether no service thread flushes a burst whose sender has stopped calling.
+    is_unserved: bool,
+}
 
 impl SharedMemory {
     /// The transport. It holds nothing until a channel is opened.
-    pub fn new() -> Self {
-        Self
+    pub fn new(settings: &Settings) -> Self {
+        Self { is_unserved: !settings.service_thread }
     }
 }
 
@@ -56,7 +58,7 @@ impl Transport for SharedMemory {
 
     fn channel(&self, control: Control) -> Result<Box<dyn Channel>> {
         match control {
-            Control::Socket(socket) => Ok(Box::new(Rings::new(socket)?)),
+            Control::Socket(socket) => Ok(Box::new(Rings::new(socket, self.is_unserved)?)),
             Control::Myself => Err(error!(Unsupported, "shm needs a Unix socket to its peer")),
         }
     }
@@ -83,7 +85,7 @@ pub struct Rings {
 }
 
 impl Rings {
-    fn new(socket: Socket) -> Result<Self> {
+    fn new(socket: Socket, is_unserved: bool) -> Result<Self> {
         let file = create_shared("ucr-ring", ring::SIZE)?;
         let outgoing = Mapping::shared(&file, 0, ring::SIZE, None)?;
         let mut rings = Self {
@@ -92,7 +94,7 @@ impl Rings {
             stores: Stores::default(),
             reader: None,
             failure: None,
-            doorbell: Doorbell::new(socket),
+            doorbell: Doorbell::new(socket, is_unserved),
             outgoing,
             incoming: None,
             nowhere: Vec::new(),
@@ -161,7 +163,7 @@ impl Shortcuts for Rings {
     #[inline(always)]
     unsafe fn try_send(&mut self, header: Header, prefix: &[u8], payload: Span) -> bool {
         // SAFETY: the caller vouches for the payload.
-        unsafe { self.writer.send_short(header, prefix, payload) }
+        unsafe { self.writer.send_short(header, prefix, payload, &self.doorbell) }
     }
 
     #[inline(always)]

@@ -15,7 +15,7 @@ fn sockets() -> (Socket, Socket) {
 
 fn pair() -> (Rings, Rings) {
     let (near, far) = sockets();
-    (Rings::new(near).unwrap(), Rings::new(far).unwrap())
+    (Rings::new(near, false).unwrap(), Rings::new(far, false).unwrap())
 }
 
 fn send(end: &mut Rings, bytes: &[u8]) -> Sent {
@@ -44,10 +44,10 @@ fn frames_outlive_a_sender_that_left_before_the_receiver_opened_its_end() {
     let (near, far) = sockets();
     // Unread input makes the close a reset.
     near.write(&[0], None).unwrap();
-    let mut sender = Rings::new(far).unwrap();
+    let mut sender = Rings::new(far, false).unwrap();
     assert_eq!(send(&mut sender, &[5; 3000]), Sent::Left);
     drop(sender);
-    let mut receiver = Rings::new(near).unwrap();
+    let mut receiver = Rings::new(near, false).unwrap();
     assert_eq!(receive(&mut receiver), Ok(Some(vec![5; 3000])));
     assert_eq!(receive(&mut receiver), Err(ErrorKind::PeerLost));
     assert!((0..1000).all(|_| send(&mut receiver, &[0; 3000]) == Sent::Left));
@@ -87,7 +87,7 @@ fn a_corrupt_frame_breaks_the_channel_at_both_ends() {
 fn a_ring_that_is_too_small_is_refused() {
     let (near, far) = sockets();
     far.write(&[0], Some(create_shared("small", 4096).unwrap().as_fd())).unwrap();
-    assert_eq!(receive(&mut Rings::new(near).unwrap()), Err(ErrorKind::Protocol));
+    assert_eq!(receive(&mut Rings::new(near, false).unwrap()), Err(ErrorKind::Protocol));
 }
 
 #[test]

@@ -13,7 +13,8 @@
 //!
 //! An end that wants to sleep says so, fences, and looks again. The other end looks at that flag
 //! at each step, with no fence, and once more behind a fence before it pauses. So one of the two
-//! sees the other, and only the end of a burst pays for it.
+//! sees the other, and only the end of a burst pays for it. An end that nobody would bring to that pause
+//! fences at each step instead.
 
 #[cfg(all(test, loom))]
 mod models;
@@ -77,6 +78,9 @@ const _: () = {
 /// Wakes the other end.
 pub(crate) trait Wake {
     fn wake(&self);
+
+    /// Whether each step must make sure of it, as this end may get no further call.
+    fn at_each_step(&self) -> bool;
 }
 
 /// Keeps a value out of its neighbours' cache lines, which processors fetch in pairs.

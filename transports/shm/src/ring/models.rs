@@ -19,6 +19,23 @@ impl Wake for Bell {
         *self.0.lock().unwrap() = true;
         self.1.notify_one();
     }
+
+    fn at_each_step(&self) -> bool {
+        false
+    }
+}
+
+/// The doorbell as an end with no service thread has it.
+struct Unserved<'a>(&'a Bell);
+
+impl Wake for Unserved<'_> {
+    fn wake(&self) {
+        self.0.wake();
+    }
+
+    fn at_each_step(&self) -> bool {
+        true
+    }
 }
 
 impl Bell {
@@ -134,12 +151,16 @@ fn header(number: u8) -> Header {
     Header { code: number.into(), word: number.into() }
 }
 
+fn check(model: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(2);
+    builder.check(model);
+}
+
 /// A lost wake-up shows as a deadlock, and a missing order as a race on a line or a stale header.
 /// The `early` frames are written before the reader starts, which keeps the search short.
 fn exchange(early: &'static [usize], late: &'static [usize], reader_sleeps: bool) {
-    let mut builder = loom::model::Builder::new();
-    builder.preemption_bound = Some(2);
-    builder.check(move || {
+    check(move || {
         let model = Model::new();
         let mut writer = Writer::new(model.memory());
         model.write(&mut writer, early);
@@ -153,6 +174,33 @@ fn exchange(early: &'static [usize], late: &'static [usize], reader_sleeps: bool
 #[test]
 fn loom_a_sleeping_reader_is_always_woken() {
     exchange(&[], &[8, 8], true);
+}
+
+/// The second frame takes the shortcut where the reader has been woken for the first.
+#[test]
+fn loom_a_writer_that_never_flushes_wakes_its_reader() {
+    for lengths in [[8, 8], [8, 128]] {
+        check(move || {
+            let model = Model::new();
+            let theirs = model.clone();
+            let thread = thread::spawn(move || {
+                let (mut writer, bell) =
+                    (Writer::new(theirs.memory()), Unserved(&theirs.reader_bell));
+                for (number, len) in (1..).zip(lengths) {
+                    let bytes = vec![number; len];
+                    // SAFETY: the payload is a vector, and the room is as long.
+                    unsafe {
+                        if !writer.send_short(header(number), &[], bytes[..].into(), &bell) {
+                            Span::from(&bytes[..]).copy_to(writer.reserve(len).unwrap().unwrap());
+                            writer.commit(header(number), len, 0, &bell);
+                        }
+                    }
+                }
+            });
+            model.read(&lengths, true);
+            thread.join().unwrap();
+        });
+    }
 }
 
 #[test]

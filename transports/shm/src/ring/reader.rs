@@ -186,7 +186,7 @@ impl Reader {
     #[inline(never)]
     fn hand_back(&mut self, peer: &impl Wake) {
         self.free();
-        self.wake_writer(peer);
+        if peer.at_each_step() { self.settle(peer) } else { self.wake_writer(peer) }
     }
 
     #[inline]

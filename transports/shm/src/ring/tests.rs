@@ -13,6 +13,10 @@ use super::{Memory, Reader, Slot, Wake, Writer, stamp};
 
 impl Wake for () {
     fn wake(&self) {}
+
+    fn at_each_step(&self) -> bool {
+        false
+    }
 }
 
 fn ring() -> (Mapping, Writer, Reader) {
@@ -26,7 +30,7 @@ fn send(writer: &mut Writer, word: u64, bytes: &[u8]) -> bool {
     let (header, (prefix, payload)) = (Header { code: 7, word }, bytes.split_at(bytes.len() / 3));
     // SAFETY: the payload is a slice, and the room is as long as the bytes.
     unsafe {
-        if !writer.send_short(header, prefix, payload.into()) {
+        if !writer.send_short(header, prefix, payload.into(), &()) {
             let Some(room) = writer.reserve(bytes.len()).unwrap() else { return false };
             Span::from(bytes).copy_to(room);
             writer.commit(header, bytes.len(), 0, &());

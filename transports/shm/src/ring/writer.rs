@@ -67,6 +67,7 @@ impl Writer {
         header: Header,
         prefix: &[u8],
         payload: Span,
+        peer: &impl Wake,
     ) -> bool {
         let (memory, number, len) = (self.memory, self.next.slot, prefix.len() + payload.len);
         if len > INLINE || !self.has_slots() || memory.shared().reader_awake.0.load(Relaxed) == 0 {
@@ -81,6 +82,9 @@ impl Writer {
             }
         }
         self.next.slot = publish(memory, number, header, len as u32);
+        if peer.at_each_step() {
+            wake_reader_surely(memory, peer);
+        }
         true
     }
 
@@ -123,7 +127,10 @@ impl Writer {
             contents |= IN_BULK;
         }
         self.next.slot = publish(self.memory, self.next.slot, header, contents);
-        wake_reader(self.memory, peer);
+        match peer.at_each_step() {
+            true => wake_reader_surely(self.memory, peer),
+            false => wake_reader(self.memory, peer),
+        }
     }
 
     /// Makes sure that a reader who went to sleep during the last burst is woken. If the burst was
@@ -133,8 +140,7 @@ impl Writer {
         if self.flushed.slot != self.next.slot {
             let bulk = self.next.byte.wrapping_sub(self.flushed.byte) as usize;
             self.flushed = self.next;
-            fence(SeqCst);
-            wake_reader(self.memory, peer);
+            wake_reader_surely(self.memory, peer);
             if CLAIMED.contains(&bulk) && is_reply() {
                 self.claim(bulk);
             }
@@ -246,6 +252,13 @@ fn publish(memory: Memory, number: u32, header: Header, contents: u32) -> u32 {
     slot.word.store(header.word, Relaxed);
     slot.mark.store(stamp(number) | contents, Release);
     next
+}
+
+/// Also wakes a reader that fell asleep while the last frame was being written.
+#[inline(always)]
+fn wake_reader_surely(memory: Memory, peer: &impl Wake) {
+    fence(SeqCst);
+    wake_reader(memory, peer);
 }
 
 #[inline(always)]
