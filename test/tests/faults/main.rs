@@ -10,6 +10,7 @@ mod guest;
 mod heap;
 mod holes;
 mod load;
+mod midway;
 mod networks;
 mod peers;
 mod process;
@@ -63,6 +64,7 @@ fn main() -> ExitCode {
         guest::CASES,
         containers::CASES,
         holes::CASES,
+        midway::CASES,
         soak::CASES,
     ];
     let mut trials = Vec::new();

@@ -44,6 +44,8 @@ pub type Describe<B> = fn(&mut B, &mut Notes) -> Result<Data>;
 #[derive(Default)]
 pub struct Notes {
     pub on_device: bool,
+    /// Whether a part is a [`Memory`], which others may be using.
+    pub is_shared: bool,
     /// GPU work that must end before the buffer is touched.
     pub queued: Option<Box<Queued>>,
 }

@@ -13,6 +13,7 @@ use uct::Piece;
 
 use super::buffer::{Describe, Notes, Readable, Writable};
 use super::layout::{span_of, within};
+use super::widths::Widths;
 use super::{Failed, Sink, Source, Word};
 use crate::Context;
 use crate::raw::{Registration, RemoteKey, Rights};
@@ -27,6 +28,8 @@ pub struct Memory<B = ()> {
     buffer: Option<MaybeDangling<B>>,
     context: Context,
     is_writable: bool,
+    /// `None` if it lies in another `Memory`, which then hands out the words.
+    widths: Option<Widths>,
 }
 
 impl Context {
@@ -34,7 +37,7 @@ impl Context {
     /// on this host map it, and reach it by load and store.
     pub fn allocate(&self, len: usize, kind: MemoryKind, rights: Rights) -> Result<Memory> {
         let registration = self.allocate_span(len, kind, None, rights)?;
-        Ok(Memory::new(self, registration, MaybeDangling::new(()), true))
+        Ok(Memory::new(self, registration, MaybeDangling::new(()), true, false))
     }
 
     /// Registers a contiguous buffer, after waiting for any GPU work that is queued on it.
@@ -65,7 +68,7 @@ impl Context {
         owner: impl Send + Sync + 'static,
     ) -> Memory {
         registration.keep(Box::new(owner));
-        Memory::new(self, registration, MaybeDangling::new(()), true)
+        Memory::new(self, registration, MaybeDangling::new(()), true, false)
     }
 
     fn register_as<B>(
@@ -76,14 +79,16 @@ impl Context {
         is_writable: bool,
     ) -> Result<Memory<B>, Failed<B>> {
         let (mut buffer, mut notes) = (MaybeDangling::new(buffer), Notes::default());
+        let mut is_nested = false;
         let registered = span_of(&mut *buffer, how, &mut notes).and_then(|span| {
             notes.check(self)?;
+            is_nested = notes.is_shared;
             notes.wait()?;
             // SAFETY: the buffer outlives the registration, and is not handed out before that ends.
             unsafe { self.register_span(span, rights) }
         });
         match registered {
-            Ok(registration) => Ok(Memory::new(self, registration, buffer, is_writable)),
+            Ok(registration) => Ok(Memory::new(self, registration, buffer, is_writable, is_nested)),
             Err(error) => Err(Failed { error, buffer: MaybeDangling::into_inner(buffer) }),
         }
     }
@@ -95,9 +100,11 @@ impl<B> Memory<B> {
         registration: Registration,
         buffer: MaybeDangling<B>,
         is_writable: bool,
+        is_nested: bool,
     ) -> Self {
         let (registration, buffer) = (ManuallyDrop::new(registration), Some(buffer));
-        Self { registration, buffer, context: context.clone(), is_writable }
+        let widths = (!is_nested).then(Widths::default);
+        Self { registration, buffer, context: context.clone(), is_writable, widths }
     }
 
     /// Ends the registration. If that panics, as it may inside a packer, peers may still be at the
@@ -134,34 +141,44 @@ impl<B> Memory<B> {
         self.release().expect("it is released once")
     }
 
-    /// Fills the contiguous buffer `to` with the bytes from `offset` on. Bytes that a peer is writing
-    /// meanwhile may be old or new.
+    /// Fills the contiguous buffer `to` with the bytes from `offset` on. Bytes that a peer or another
+    /// thread is writing meanwhile may be old or new. An aligned word of host memory is loaded whole.
     pub fn read<S: Sink>(&self, offset: usize, mut to: S) -> Result<()> {
         let mut notes = Notes::default();
         let to = span_of(&mut to, S::room, &mut notes)?;
-        self.copy(within(self.readable(&mut notes), offset, to.len)?, to, notes)
+        let from = within(self.readable(&mut notes), offset, to.len)?;
+        self.copy(from, to, from, notes)
     }
 
-    /// Stores the contiguous buffer `from` at `offset`.
+    /// Stores the contiguous buffer `from` at `offset`. Others may use those bytes meanwhile, and an
+    /// aligned word of host memory is stored whole.
     pub fn write<S: Source>(&self, offset: usize, mut from: S) -> Result<()> {
         let mut notes = Notes::default();
         let from = span_of(&mut from, S::data, &mut notes)?;
-        self.copy(from, within(self.writable(&mut notes)?, offset, from.len)?, notes)
+        let to = within(self.writable(&mut notes)?, offset, from.len)?;
+        self.copy(from, to, to, notes)
     }
 
     /// The aligned word of host memory at `offset`, as an `AtomicU32` or `AtomicU64`. It is atomic with
     /// the peers' [updates](crate::Endpoint::update). Load a signal with `Acquire`.
+    ///
+    /// Each aligned eight bytes are one `u64` or two `u32`s, as they are first asked for. The other width
+    /// is then refused.
     pub fn word<W: Word>(&self, offset: usize) -> Result<&W::Atomic> {
-        let word = within(self.writable(&mut Notes::default())?, offset, size_of::<W>())?;
-        let word = word.address.cast::<W::Atomic>();
+        let span = within(self.writable(&mut Notes::default())?, offset, size_of::<W>())?;
+        let word = span.address.cast::<W::Atomic>();
         if self.kind() != MemoryKind::Host || !word.is_aligned() {
             return Err(error!(InvalidInput, "offset {offset} is no aligned word of host memory"));
         }
-        // SAFETY: it is in range, aligned and writable, and nobody has a plain reference to it.
+        let nested =
+            || error!(InvalidInput, "it lies in another `Memory`; take the word from that");
+        self.widths.as_ref().ok_or_else(nested)?.claim(self.span(), span)?;
+        // SAFETY: it is in range, aligned and writable, and every reference to its bytes has this type.
         Ok(unsafe { &*word })
     }
 
     fn readable(&self, notes: &mut Notes) -> Span {
+        notes.is_shared = true;
         notes.on_device |= self.kind() != MemoryKind::Host;
         self.span()
     }
@@ -173,8 +190,8 @@ impl<B> Memory<B> {
         }
     }
 
-    /// Copies between two checked spans of one length.
-    fn copy(&self, from: Span, to: Span, notes: Notes) -> Result<()> {
+    /// Copies between two checked spans of one length, of which `own` is this memory's.
+    fn copy(&self, from: Span, to: Span, own: Span, notes: Notes) -> Result<()> {
         if from.address.addr().abs_diff(to.address.addr()) < from.len {
             return Err(error!(InvalidInput, "the source and the destination overlap"));
         }
@@ -184,12 +201,10 @@ impl<B> Memory<B> {
             // SAFETY: the caller holds both buffers, and the copy ends before it returns.
             return unsafe { self.context.device()?.copy(&[Piece { from, to }]) }?.wait();
         }
-        // Whoever polls by reading must not be given what it read before.
+        // The copy follows a signal that was read, and a flag that is written follows its data.
         fence(Ordering::AcqRel);
         // SAFETY: the caller holds both buffers, which are host memory and do not overlap.
-        unsafe { from.copy_to(to) };
-        // Nor may later reads of the copy be turned into reads of what a peer can still change.
-        std::hint::black_box(to);
+        unsafe { from.race_to(to, own.address) };
         Ok(())
     }
 }

@@ -18,6 +18,7 @@ mod request;
 mod stream;
 mod tagged;
 pub(crate) mod wait;
+mod widths;
 
 pub use active::{ActiveMessage, Handler, Inbox};
 pub use buffer::{Sink, Source};

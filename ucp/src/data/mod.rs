@@ -11,7 +11,7 @@ mod source;
 mod staged;
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 pub use gate::Gate;
 pub use shape::Pack;
@@ -47,6 +47,8 @@ struct Extra {
     written: usize,
     /// Keeps the memory registered.
     anchor: Option<Arc<dyn Any + Send + Sync>>,
+    /// Becomes the anchor when an operation starts.
+    later_anchor: Option<Weak<dyn Any + Send + Sync>>,
 }
 
 impl Data {
@@ -155,6 +157,22 @@ impl Data {
         anchor: Arc<dyn Any + Send + Sync>,
     ) -> Self {
         self.extra().anchor = Some(anchor);
+        self.known_as(kind, device)
+    }
+
+    /// As [`Data::registered`], for data that the application holds. Until it is [resolved](Data::resolve)
+    /// it keeps nothing alive, so the end of the registration need not wait for it.
+    pub(crate) fn registered_later(
+        mut self,
+        kind: MemoryKind,
+        device: Option<&Arc<dyn Device>>,
+        anchor: Weak<impl Any + Send + Sync>,
+    ) -> Self {
+        self.extra().later_anchor = Some(anchor);
+        self.known_as(kind, device)
+    }
+
+    fn known_as(mut self, kind: MemoryKind, device: Option<&Arc<dyn Device>>) -> Self {
         self.kind = Some(kind);
         self.extra().stage = device.filter(|_| kind != MemoryKind::Host).cloned().map(Stage::new);
         self

@@ -11,10 +11,15 @@ use super::staged::Stage;
 use super::{Data, Extra};
 
 impl Data {
-    /// Finds out the kind of memory. A bad buffer shows when it is asked whether it is [ready](Data::ready).
+    /// Takes hold of the memory's registration, or finds out its kind. A bad buffer shows when it is asked
+    /// whether it is [ready](Data::ready).
     #[inline(always)]
     pub(crate) fn resolve(&mut self, device: Option<&Arc<dyn Device>>) {
-        if let (None, Some(device)) = (self.kind, device)
+        if let Some(extra) = &mut self.extra
+            && extra.later_anchor.is_some()
+        {
+            extra.take_hold();
+        } else if let (None, Some(device)) = (self.kind, device)
             && let Err(error) = self.locate(device)
         {
             self.extra().fault.get_or_insert(error);
@@ -72,6 +77,13 @@ impl Data {
 }
 
 impl Extra {
+    fn take_hold(&mut self) {
+        self.anchor = self.later_anchor.take().and_then(|anchor| anchor.upgrade());
+        if self.anchor.is_none() {
+            self.fault = Some(error!(InvalidInput, "the buffer's registration has ended"));
+        }
+    }
+
     pub(super) fn ready(&mut self) -> Poll<Result<()>> {
         while self.fault.is_none() {
             let waited = match (self.settling.last_mut(), &self.gate) {

@@ -79,9 +79,14 @@ impl Core {
         Entered { core: self, guard: self.lock.lock(|| self.note_return()) }
     }
 
-    /// As [`Core::enter`], unless another thread is inside.
-    pub fn try_enter(&self) -> Option<Entered<'_>> {
-        Some(Entered { core: self, guard: self.lock.try_lock(|| self.note_return())? })
+    /// [Vacates](Engine::vacate) it, unless another thread is inside. The caller may be a stranger to this
+    /// worker, so none of the application's code runs.
+    pub fn try_to_vacate(&self) {
+        let Some(_guard) = self.lock.try_lock(|| self.note_return()) else { return };
+        let mut engine = self.changing();
+        engine.is_owner = false;
+        engine.vacate();
+        engine.is_owner = true;
     }
 
     #[inline(always)]

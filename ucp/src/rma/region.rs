@@ -3,6 +3,7 @@
 //! An operation holds its [`Region`] for as long as it touches the memory, so a registration can end
 //! by taking the region out of the table and waiting until it is the last holder.
 
+use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Release};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
@@ -111,7 +112,7 @@ impl Regions {
 ///
 /// Dropping it makes the key stale, and returns once no operation touches the memory.
 pub struct Registration {
-    region: Arc<Region>,
+    region: ManuallyDrop<Arc<Region>>,
     context: Context,
 }
 
@@ -232,7 +233,7 @@ impl Context {
             Arc::new(Region { grant, exposure, _holds, backing, deadline, owner })
         });
         table[key].publish(token);
-        Ok(Registration { region: table[key].clone(), context: self.clone() })
+        Ok(Registration { region: ManuallyDrop::new(table[key].clone()), context: self.clone() })
     }
 }
 
@@ -254,10 +255,13 @@ impl Registration {
 
     /// `len` bytes from `offset` on, as the buffer of an operation, which this registration then
     /// outlasts. The operation waits for no stream of a device, so a running kernel can ask for it.
+    /// One that starts after the registration has ended fails.
     pub fn data(&self, offset: usize, len: usize) -> Result<Data> {
         let address = self.region.grant.address.wrapping_add(offset as u64);
         let data = Data::contiguous(self.region.locate(address, len, Rights::empty())?);
-        Ok(data.registered(self.kind(), self.context.shared().device.as_ref(), self.region.clone()))
+        let (device, anchor) =
+            (self.context.shared().device.as_ref(), Arc::downgrade(&self.region));
+        Ok(data.registered_later(self.kind(), device, anchor))
     }
 
     /// The packed key, for [`RemoteKey::from_bytes`](super::RemoteKey::from_bytes). It is a secret.
@@ -268,24 +272,24 @@ impl Registration {
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut region = unsafe { ManuallyDrop::take(&mut self.region) };
         if self.context.is_inherited() {
             return;
         }
         let shared = self.context.shared();
         let mut table = shared.regions.table.write().unwrap_or_else(PoisonError::into_inner);
-        table.remove(Key::from_bits(self.region.grant.pass.region));
+        table.remove(Key::from_bits(region.grant.pass.region));
         drop(table);
-        self.region.publish(0);
-        self.region.deadline.get_or_init(|| Instant::now() + shared.settings.close_timeout);
-        while Arc::strong_count(&self.region) > 1 {
+        region.publish(0);
+        region.deadline.get_or_init(|| Instant::now() + shared.settings.close_timeout);
+        // Once this succeeds no operation can take hold, and what the last one wrote is seen here.
+        while let Err(held) = Arc::try_unwrap(region) {
+            region = held;
             // This thread may be in one worker's handler, while another's handler waits here too. So
             // neither waits for a lock, and each vacates the other's region as well.
-            for worker in self.context.workers() {
-                worker.try_enter().into_iter().for_each(|worker| worker.engine().vacate());
-            }
+            self.context.workers().iter().for_each(|worker| worker.try_to_vacate());
             std::thread::yield_now();
         }
-        // What the last holder wrote must be seen by whoever gets the memory back.
-        std::sync::atomic::fence(std::sync::atomic::Ordering::Acquire);
     }
 }

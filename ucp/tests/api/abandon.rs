@@ -125,16 +125,19 @@ impl std::io::Read for Dropper {
 
 #[test]
 fn a_handle_that_a_packer_drops_frees_no_buffer_that_is_in_use() -> Result<()> {
-    let Pair { alice, to_bob, to_alice, .. } = pair("shm");
+    let Pair { alice, bob, to_bob, to_alice } = pair("shm");
+    let peer = alice.enter().endpoint(bob.address())?;
+    // SAFETY: the data of a registration looks after its own memory.
+    let keep_in_use = |data| _ = unsafe { alice.enter().send(peer, 3, data, true, || None) };
     let room = Arc::new(alice.context().allocate(8, ucp::MemoryKind::Host, Rights::empty())?);
     let data = Arc::<[u8]>::from(pattern(8));
     let memory = alice.context().register_read_only(data.clone())?;
-    let _in_use = memory.registration().data(0, 8)?;
+    keep_in_use(memory.registration().data(0, 8)?);
     let owner = Arc::new(());
     let raw = alice.context().allocate_span(8, ucp::MemoryKind::Host, None, Rights::empty())?;
     // SAFETY: the memory is the registration's own.
     let adopted = unsafe { alice.context().adopt(raw, owner.clone()) };
-    let _also_in_use = adopted.registration().data(0, 8)?;
+    keep_in_use(adopted.registration().data(0, 8)?);
     let posted = alice.receive(1, room.clone()).start();
     for handle in [Box::new(posted) as Box<dyn Send>, Box::new(memory), Box::new(adopted)] {
         let failure = to_bob.send(2, Packed::new(Dropper(Some(handle)), 8)).wait().unwrap_err();

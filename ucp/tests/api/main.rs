@@ -5,6 +5,7 @@ mod abandon;
 mod allocation;
 mod connections;
 mod extending;
+mod memory;
 mod messages;
 mod one_sided;
 mod parting;
