@@ -7,6 +7,7 @@ mod error;
 pub mod log;
 mod memory;
 pub mod os;
+pub mod other_gpus;
 mod racing;
 pub mod settings;
 pub mod slab;

@@ -3,12 +3,10 @@
 //! Where the processor copies one, its process dies as it would in `memcpy`. Where the kernel or an
 //! adapter does, the operation fails. It never succeeds, and never hangs.
 
-use std::sync::OnceLock;
-
 use nix::sys::resource::{Resource::RLIMIT_CORE, setrlimit};
 use nix::sys::signal::Signal::SIGSEGV;
 use nix::sys::wait::WaitStatus::{Exited, Signaled};
-use ucp::raw::{Completion, Data, Match, Outcome, Remote, Started};
+use ucp::raw::{Data, Match, Remote};
 use ucp::{Result, Rights, Span, Worker};
 use ucs::os::{Mapping, page_size};
 
@@ -81,9 +79,6 @@ fn try_every_way(transport: &'static str, what: Use) {
     }
 }
 
-/// Each process makes one attempt.
-static OUTCOME: OnceLock<Outcome> = OnceLock::new();
-
 /// The result of the near worker's operation on a buffer with a hole.
 fn attempt(what: Use, [near, far]: [&Worker; 2], pages: usize, hole: usize) -> Result<Result<()>> {
     let (len, to_near) = (pages * page_size(), far.endpoint(near.address())?);
@@ -102,23 +97,13 @@ fn attempt(what: Use, [near, far]: [&Worker; 2], pages: usize, hole: usize) -> R
     let Span { address, .. } = buffer.span().skip(hole * page_size());
     let (data, place) = (Data::contiguous(buffer.span()), Remote::At(key.address()));
     // SAFETY: the page is ours. Beyond that the rules are broken on purpose, in a process that may die.
-    let started = unsafe {
+    Ok(result_of([near, far], |near, done| unsafe {
         assert_eq!(libc::munmap(address.cast(), page_size()), 0);
-        let done = || Some(Completion::new(|_, it| _ = OUTCOME.set(it), std::ptr::null_mut()));
-        let near = near.enter();
         match what {
             Use::Send => near.send(peer, 1, data, false, done),
             Use::Receive => near.receive(Match { tag: 1, mask: !0, peer: None }, data, done),
             Use::Put => near.put(peer, &key, place, data, done),
             Use::Get => near.get(peer, &key, place, data, done),
         }
-    };
-    if let Started::Done(outcome) = started {
-        return Ok(outcome.result);
-    }
-    until(near, || {
-        far.progress();
-        OUTCOME.get().is_some()
-    });
-    Ok(OUTCOME.wait().result.clone())
+    }))
 }

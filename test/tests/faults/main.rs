@@ -12,6 +12,7 @@ mod holes;
 mod load;
 mod midway;
 mod networks;
+mod other_gpus;
 mod peers;
 mod process;
 mod rig;
@@ -65,6 +66,7 @@ fn main() -> ExitCode {
         containers::CASES,
         holes::CASES,
         midway::CASES,
+        other_gpus::CASES,
         soak::CASES,
     ];
     let mut trials = Vec::new();

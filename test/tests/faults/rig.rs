@@ -1,11 +1,14 @@
 //! Workers, peers in other processes, and the surroundings that several cases set up.
 
+use std::cell::RefCell;
 use std::io::{Read, Seek};
 use std::net::SocketAddr;
+use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{getgid, getuid};
+use ucp::raw::{Completion, Entered, Started};
 use ucp::{Address, Endpoint, Result, Worker};
 use ucr_test::{Random, assert_same};
 
@@ -45,6 +48,24 @@ pub fn until(worker: &Worker, mut done: impl FnMut() -> bool) -> Duration {
         }
     }
     start.elapsed()
+}
+
+/// Starts an operation of the raw interface on the first worker, and progresses both until it is over.
+pub fn result_of(
+    [worker, peer]: [&Worker; 2],
+    start: impl FnOnce(&Entered, fn() -> Option<Completion>) -> Started,
+) -> Result<()> {
+    thread_local!(static RESULT: RefCell<Option<Result<()>>> = const { RefCell::new(None) });
+    // SAFETY: the function is a safe one.
+    let done = || Some(unsafe { Completion::new(|_, it| RESULT.set(Some(it.result)), null_mut()) });
+    if let Started::Done(outcome) = start(&worker.enter(), done) {
+        return outcome.result;
+    }
+    until(worker, || {
+        peer.progress();
+        RESULT.with_borrow(Option::is_some)
+    });
+    RESULT.take().unwrap()
 }
 
 /// Sends back each message that [`converse`] sends, until the peer has gone.

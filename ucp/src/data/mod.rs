@@ -14,6 +14,7 @@ use std::any::Any;
 use std::sync::{Arc, Weak};
 
 pub use gate::Gate;
+pub use ready::kind_of;
 pub use shape::Pack;
 pub(crate) use shape::Shape;
 pub(crate) use source::Source;

@@ -4,11 +4,20 @@
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use ucs::{MemoryKind, Result, Span, error};
+use ucs::{MemoryKind, Result, Span, error, other_gpus};
 use uct::Device;
 
 use super::staged::Stage;
 use super::{Data, Extra};
+
+/// What kind of memory a `span` that is not empty is. That of a GPU which UCR cannot use is an error.
+#[inline]
+pub fn kind_of(span: Span, device: Option<&Arc<dyn Device>>) -> Result<MemoryKind> {
+    match device.map_or(Ok(MemoryKind::Host), |device| device.locate(span)) {
+        unknown @ (Ok(MemoryKind::Host) | Err(_)) => other_gpus::check(span).and(unknown),
+        known => known,
+    }
+}
 
 impl Data {
     /// Takes hold of the memory's registration, or finds out its kind. A bad buffer shows when it is asked
@@ -19,23 +28,24 @@ impl Data {
             && extra.later_anchor.is_some()
         {
             extra.take_hold();
-        } else if let (None, Some(device)) = (self.kind, device)
+        } else if self.kind.is_none()
+            && (device.is_some() || other_gpus::is_checked(self.len()))
             && let Err(error) = self.locate(device)
         {
             self.extra().fault.get_or_insert(error);
         }
     }
 
-    fn locate(&mut self, device: &Arc<dyn Device>) -> Result<()> {
+    fn locate(&mut self, device: Option<&Arc<dyn Device>>) -> Result<()> {
         match &self.extra {
             None if self.is_empty() => {}
-            None => match device.locate(self.span)? {
+            None => match kind_of(self.span, device)? {
                 MemoryKind::Host => {}
                 kind => self.add_extent(device, self.span, kind)?,
             },
             Some(extra) => {
                 for extent in extra.shape.extents(self.span) {
-                    self.add_extent(device, extent, device.locate(extent)?)?;
+                    self.add_extent(device, extent, kind_of(extent, device)?)?;
                 }
             }
         }
@@ -43,11 +53,16 @@ impl Data {
     }
 
     #[inline(never)]
-    fn add_extent(&mut self, device: &Arc<dyn Device>, span: Span, kind: MemoryKind) -> Result<()> {
+    fn add_extent(
+        &mut self,
+        device: Option<&Arc<dyn Device>>,
+        span: Span,
+        kind: MemoryKind,
+    ) -> Result<()> {
         if self.kind.replace(kind).is_some_and(|first| first != kind) {
             return Err(error!(InvalidInput, "one buffer mixes kinds of memory; send them apart"));
         }
-        if kind != MemoryKind::Host {
+        if let Some(device) = device.filter(|_| kind != MemoryKind::Host) {
             let extra = self.extra();
             // A gate orders the buffer by itself, and waiting for another stream could deadlock.
             match extra.gate {

@@ -56,6 +56,7 @@ pub enum Visit {
 impl Core {
     pub fn new(context: &Context) -> Result<Arc<Self>> {
         context.shared().check_fork()?;
+        ucs::other_gpus::survey();
         let poller = Arc::new(Poller::new()?);
         let core = Arc::new(Self {
             lock: BiasedLock::default(),

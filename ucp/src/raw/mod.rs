@@ -26,7 +26,7 @@ pub use self::core::Entered;
 pub(crate) use self::core::{Core, Visit};
 pub use self::messages::{Match, Probed};
 pub use crate::active::{ActiveFlags, ActiveMessage, Handle, Handler, MAX_HEADER, Payload};
-pub use crate::data::{Data, Gate, Pack};
+pub use crate::data::{Data, Gate, Pack, kind_of};
 pub use crate::engine::inbox::Claimed as Message;
 pub use crate::engine::{Completion, Outcome, PeerId, RequestId};
 pub use crate::rma::{Atomic, AtomicOp, Registration, Remote, RemoteKey, Rights, Width};

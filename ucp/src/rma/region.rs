@@ -11,12 +11,12 @@ use std::time::Instant;
 
 use ucs::os::{self, Mapping, Place, page_size};
 use ucs::slab::{Key, Slab};
-use ucs::{MemoryKind, Result, Span, error};
+use ucs::{MemoryKind, Result, Span, error, other_gpus};
 
 use super::key::{Grant, stale};
 use super::remote::Pass;
 use crate::Context;
-use crate::data::Data;
+use crate::data::{Data, kind_of};
 
 bitflags::bitflags! {
     /// What the holders of a key may do. An atomic needs both.
@@ -158,8 +158,9 @@ impl Context {
 
     /// The kind of `span`, once the copies into it that seem to be over are.
     fn settled_kind(&self, span: Span) -> Result<MemoryKind> {
-        let device = self.shared().device.as_ref().filter(|_| span.len > 0);
-        let kind = device.map_or(Ok(MemoryKind::Host), |device| device.locate(span))?;
+        other_gpus::survey();
+        let device = self.shared().device.as_ref();
+        let kind = if span.len > 0 { kind_of(span, device)? } else { MemoryKind::Host };
         if let Some(device) = device.filter(|_| kind != MemoryKind::Host) {
             device.settle(span)?.map_or(Ok(()), <dyn uct::Pending>::wait)?;
         }

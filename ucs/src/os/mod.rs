@@ -2,15 +2,18 @@
 
 mod fork;
 pub mod host;
+mod libraries;
 mod poller;
 pub(crate) mod sanitizer;
 mod shared_memory;
 mod socket;
 pub mod thread;
 
+use nix::errno::Errno;
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 
 pub use fork::{Heir, add_heir, between_forks, fork_generation, process_id};
+pub use libraries::{Library, each_library, libraries_loaded};
 pub use poller::{Alarm, Event, Poller, sleep_on};
 pub use shared_memory::{Mapping, Place, create_shared, page_size};
 pub use socket::Socket;
@@ -22,6 +25,16 @@ pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).os("read random bytes")?;
     Ok(bytes)
+}
+
+/// Whether the processor can read `address` without a fault.
+pub fn is_readable(address: *const u8) -> bool {
+    // An invalid `how` fails with EINVAL once the kernel has read the set, and changes nothing. Unlike
+    // `process_vm_readv` this works in every sandbox, and on device files' mappings.
+    let word = (address.addr() & !7).max(8);
+    // SAFETY: the kernel checks the pointer. The aligned word lies in the page of `address`.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, -1, word, 0usize, 8usize) };
+    Errno::last() != Errno::EFAULT
 }
 
 /// Raises the soft limit on descriptors to `wanted`, as far as the hard one allows.

@@ -58,7 +58,7 @@ pub fn process_defines(name: &str) -> bool {
 pub fn report_copies() {
     static LOADS_SEEN: AtomicU64 = AtomicU64::new(0);
     static REPORTED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
-    let loads = object::count_loads();
+    let loads = ucs::os::libraries_loaded();
     if LOADS_SEEN.swap(loads, Relaxed) == loads {
         return;
     }

@@ -13,6 +13,7 @@ use elf::hash::{GnuHashTable, SysVHashTable};
 use elf::segment::{ProgramHeader, SegmentTable};
 use elf::string_table::StringTable;
 use elf::symbol::SymbolTable;
+use ucs::os::each_library;
 
 use super::path_of;
 
@@ -103,7 +104,7 @@ impl<'a> Object<'a> {
 /// Shows each object in this library's namespace, with the loader's name for it. `visit` must not
 /// call the loader.
 pub fn each_loaded(mut visit: impl FnMut(&Path, &Object<'_>)) {
-    iterate(|loaded| {
+    each_library(|loaded| {
         let len = usize::from(loaded.dlpi_phnum) * size_of::<libc::Elf64_Phdr>();
         // SAFETY: the loader gives that many headers, and a name.
         let (headers, name) = unsafe {
@@ -113,30 +114,6 @@ pub fn each_loaded(mut visit: impl FnMut(&Path, &Object<'_>)) {
         visit(path_of(name), &Object { segments, place: Place::Loaded { base: loaded.dlpi_addr } });
         true
     });
-}
-
-/// How many objects the process has loaded so far.
-pub fn count_loads() -> u64 {
-    let mut loads = 0;
-    iterate(|loaded| {
-        loads = loaded.dlpi_adds;
-        false
-    });
-    loads
-}
-
-/// Goes on while `visit` returns true.
-fn iterate<F: FnMut(&libc::dl_phdr_info) -> bool>(mut visit: F) {
-    unsafe extern "C" fn step<F: FnMut(&libc::dl_phdr_info) -> bool>(
-        loaded: *mut libc::dl_phdr_info,
-        _size: usize,
-        visit: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the first is the loader's record, and the second is what `iterate` passed.
-        c_int::from(!unsafe { (*visit.cast::<F>())(&*loaded) })
-    }
-    // SAFETY: `step` takes the pointer for what it is.
-    unsafe { libc::dl_iterate_phdr(Some(step::<F>), (&raw mut visit).cast()) };
 }
 
 /// What `dladdr1` can point to.
