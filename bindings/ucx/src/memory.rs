@@ -73,6 +73,11 @@ unsafe extern "C" fn ucp_mem_map(
             ));
         } else if !allocate && address.is_null() && len > 0 {
             return Err(error!(InvalidInput, "give an address to map, or UCP_MEM_MAP_ALLOCATE"));
+        } else if (fixed || !allocate) && address.addr().checked_add(len).is_none() {
+            return Err(error!(
+                InvalidInput,
+                "{len} bytes at {address:p} pass the end of the address space"
+            ));
         }
         // SAFETY: the caller lends its memory until it unmaps it, or gives up what is at a fixed
         // address, which OpenSHMEM has reserved.

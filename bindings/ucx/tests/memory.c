@@ -188,6 +188,25 @@ CASE(bad_keys_ranges_and_operands_are_refused)
     CHECK(logged("ERROR") == 3 && logged("not a UCR remote key") == 1);
 }
 
+CASE(a_range_that_wraps_is_not_mapped)
+{
+    ucp_mem_h memh;
+    ucp_mem_map_params_t params = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                      UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+        .address = &memh,
+        .length = SIZE_MAX,
+    };
+    open_side(&b);
+    IS(UCS_ERR_INVALID_PARAM, ucp_mem_map(b.context, &params, &memh));
+    params.address = (void *)-4096;
+    params.length = 8192;
+    IS(UCS_ERR_INVALID_PARAM, ucp_mem_map(b.context, &params, &memh));
+    CHECK(logged("address space") == 2);
+    params.flags = UCP_MEM_MAP_ALLOCATE | UCP_MEM_MAP_FIXED;
+    IS(UCS_ERR_INVALID_PARAM, ucp_mem_map(b.context, &params, &memh));
+}
+
 CASE(a_target_that_sees_the_signal_sees_the_data)
 {
     open_pair();
