@@ -4,6 +4,7 @@
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
+#include <ucs/debug/log_def.h>
 
 CASE(a_garbled_or_foreign_address_is_refused)
 {
@@ -20,6 +21,41 @@ CASE(a_garbled_or_foreign_address_is_refused)
     CHECK(logged("not a UCR worker address") == 1);
     params.field_mask = 0;
     IS(UCS_ERR_INVALID_PARAM, ucp_ep_create(a.worker, &params, &ep));
+}
+
+static char handled[256];
+static ucs_log_func_rc_t handlers_answer;
+
+static ucs_log_func_rc_t handle_line(const char *file, unsigned line, const char *function,
+                                     ucs_log_level_t level,
+                                     const ucs_log_component_config_t *component,
+                                     const char *format, va_list arguments)
+{
+    CHECK(file && function && level == UCS_LOG_LEVEL_ERROR && strcmp(component->name, "UCR") == 0);
+    vsnprintf(handled, sizeof handled, format, arguments);
+    return handlers_answer;
+}
+
+static void log_a_line_with(const char *name)
+{
+    ucp_config_t *config;
+    OK(ucp_config_read(NULL, NULL, &config));
+    IS(UCS_ERR_INVALID_PARAM, ucp_config_modify(config, name, "1"));
+    ucp_config_release(config);
+}
+
+/* Mercury sets a handler as it is loaded. */
+CASE(a_log_handler_takes_lines_or_passes_them_on)
+{
+    ucs_log_push_handler(handle_line);
+    handlers_answer = UCS_LOG_FUNC_RC_STOP;
+    log_a_line_with("UCR_TAKEN%S");
+    CHECK(strstr(handled, "UCR_TAKEN%S") && logged("") == 0);
+    handlers_answer = UCS_LOG_FUNC_RC_CONTINUE;
+    log_a_line_with("UCR_PASSED");
+    ucs_log_pop_handler();
+    log_a_line_with("UCR_LATER");
+    CHECK(strstr(handled, "UCR_PASSED") && logged("UCR_PASSED") == 1 && logged("UCR_LATER") == 1);
 }
 
 CASE(a_bad_setting_is_named)

@@ -230,6 +230,7 @@ CASE(queries_describe_the_path)
     CHECK(context.memory_types & UCS_BIT(UCS_MEMORY_TYPE_HOST));
     OK(ucp_lib_query(&library));
     CHECK(library.max_thread_level == UCS_THREAD_MODE_MULTI);
+    CHECK(strcmp(ucs_thread_mode_names[library.max_thread_level], "multi") == 0);
 
     /* Open MPI reads the transports from these lines. */
     char *text, name[64], device[64];

@@ -4,6 +4,7 @@
 mod destination;
 
 use std::fmt;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 pub use destination::{Destination, set_destination};
@@ -28,6 +29,16 @@ static LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
 /// Sets the level for the whole process.
 pub fn set_level(level: Level) {
     LEVEL.store(level as u8, Relaxed);
+}
+
+/// Sees a line before it is written, on any thread, and returns whether it has taken it.
+pub type Interceptor = fn(Level, fmt::Arguments<'_>) -> bool;
+
+static INTERCEPTOR: OnceLock<Interceptor> = OnceLock::new();
+
+/// Sets the interceptor for the whole process, unless it has one.
+pub fn intercept(interceptor: Interceptor) {
+    INTERCEPTOR.get_or_init(|| interceptor);
 }
 
 fn has_subscriber() -> bool {
@@ -67,7 +78,10 @@ fn deliver(level: Level, is_written: bool, message: fmt::Arguments<'_>) {
             Level::Debug => tracing::debug!(target: "ucr", "{message}"),
         });
     }
-    if is_written && !(has_subscriber && destination::is_default()) {
+    if is_written
+        && !(has_subscriber && destination::is_default())
+        && !INTERCEPTOR.get().is_some_and(|takes| takes(level, message))
+    {
         destination::write(&line(level, message));
     }
 }

@@ -11,7 +11,7 @@ use crate::{request::Handle, status::StatusPtr, worker::Worker};
 /// What the compiler says against the facts; nothing if all are true.
 fn objections(prefix: &str, facts: &[(String, i128)]) -> String {
     let mut source = String::from("#include <ucr.h>\n#include <ucs/config/global_opts.h>\n");
-    source += "#include <ucs/datastruct/string_buffer.h>\n";
+    source += "#include <ucs/datastruct/string_buffer.h>\n#include <ucs/debug/log_def.h>\n";
     for (expression, value) in facts {
         source += &format!("_Static_assert({expression} == {value}, \"{expression}\");\n");
     }

@@ -1,6 +1,7 @@
 //! The little of `libucs`, `libuct` and `libucm` that UCP's consumers call.
 
 mod clock;
+mod log;
 pub mod socket;
 
 use std::ffi::{CStr, c_char, c_int, c_long, c_uint};
@@ -68,6 +69,11 @@ const fn memory_type_names<const N: usize>() -> [*const c_char; N] {
 static mut ucs_memory_type_names: [*const c_char; MEMORY_TYPES + 1] = memory_type_names();
 #[unsafe(no_mangle)]
 static mut ucs_memory_type_descs: [*const c_char; MEMORY_TYPES] = memory_type_names();
+
+/// Mercury imports it.
+#[unsafe(no_mangle)]
+static mut ucs_thread_mode_names: [*const c_char; 3] =
+    [c"single".as_ptr(), c"serialized".as_ptr(), c"multi".as_ptr()];
 
 #[unsafe(no_mangle)]
 extern "C" fn ucs_string_buffer_cstr(text: &*const c_char) -> *const c_char {

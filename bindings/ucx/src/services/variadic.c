@@ -61,6 +61,18 @@ void variadic_log(const char *file, unsigned line, const char *function, int lev
     fprintf(stderr, "%s:%u: %s\n", file, line, message);
 }
 
+/* ucs_log_func_t */
+typedef int (*log_handler)(const char *file, unsigned line, const char *function, int level,
+                           const void *component, const char *format, va_list arguments);
+
+/* Gives one of UCR's lines, which has no place in a source file, to a program's handler. */
+int variadic_handle(log_handler handler, int level, const void *component, const char *format, ...)
+{
+    int answer;
+    WITH_ARGUMENTS(answer = handler("ucr", 0, "", level, component, format, arguments));
+    return answer;
+}
+
 /* The calling program's own assertion has failed, and it has no code to return to. */
 void variadic_fatal(const char *file, unsigned line, const char *function, const char *format, ...)
 {
