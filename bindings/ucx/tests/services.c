@@ -17,11 +17,13 @@ static void note_caller(ucp_conn_request_h request, void *arg)
     caller = request;
 }
 
-/* `b` listens and `a` calls. */
-static void call_listener(void)
+static struct sockaddr_in server;
+static const ucs_sock_addr_t where = {(struct sockaddr *)&server, sizeof server};
+
+/* Opens `a`, and `b`, which listens. */
+static void start_listener(void)
 {
-    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    ucs_sock_addr_t where = {(struct sockaddr *)&address, sizeof address};
+    server = (struct sockaddr_in){.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     ucp_listener_params_t listening = {
         .field_mask = UCP_LISTENER_PARAM_FIELD_SOCK_ADDR | UCP_LISTENER_PARAM_FIELD_CONN_HANDLER,
         .sockaddr = where,
@@ -32,7 +34,12 @@ static void call_listener(void)
     open_side(&b);
     OK(ucp_listener_create(b.worker, &listening, &listener));
     OK(ucp_listener_query(listener, &attr));
-    memcpy(&address, &attr.sockaddr, sizeof address);
+    memcpy(&server, &attr.sockaddr, sizeof server);
+}
+
+/* `a` calls the listener, from `local` if that is given. */
+static ucs_status_t call_from(const struct sockaddr_in *local)
+{
     ucp_ep_params_t calling = {
         .field_mask = UCP_EP_PARAM_FIELD_FLAGS | UCP_EP_PARAM_FIELD_SOCK_ADDR |
                       UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
@@ -40,9 +47,30 @@ static void call_listener(void)
         .sockaddr = where,
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
         .err_handler = {note_failure, &client_failure},
+        .local_sockaddr = {(struct sockaddr *)local, sizeof *local},
     };
-    OK(ucp_ep_create(a.worker, &calling, &a.ep));
+    if (local)
+        calling.field_mask |= UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR;
+    return ucp_ep_create(a.worker, &calling, &a.ep);
+}
+
+static void call_listener(void)
+{
+    start_listener();
+    OK(call_from(NULL));
     UNTIL(caller);
+}
+
+static void accept_caller(struct seen *failure)
+{
+    ucp_ep_params_t params = {
+        .field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST | UCP_EP_PARAM_FIELD_ERR_HANDLER |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
+        .conn_request = caller,
+        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+        .err_handler = {note_failure, failure},
+    };
+    OK(ucp_ep_create(b.worker, &params, &b.ep));
 }
 
 CASE(a_listener_accepts_a_client_and_hears_it_close)
@@ -56,14 +84,7 @@ CASE(a_listener_accepts_a_client_and_hears_it_close)
                                                   UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID};
     OK(ucp_conn_request_query(caller, &attr));
     CHECK(attr.client_id == (uintptr_t)&a && attr.client_address.ss_family == AF_INET);
-    ucp_ep_params_t params = {
-        .field_mask = UCP_EP_PARAM_FIELD_CONN_REQUEST | UCP_EP_PARAM_FIELD_ERR_HANDLER |
-                      UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE,
-        .conn_request = caller,
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {note_failure, &server_failure},
-    };
-    OK(ucp_ep_create(b.worker, &params, &b.ep));
+    accept_caller(&server_failure);
     ucp_listener_destroy(listener);
     OK(finish(early));
     OK(finish(ucp_stream_recv_nbx(b.ep, text, 3, &length, &plain)));
@@ -77,6 +98,53 @@ CASE(a_listener_accepts_a_client_and_hears_it_close)
     IS(UCS_ERR_CONNECTION_RESET, server_failure.status);
     OK(finish(ucp_ep_close_nb(b.ep, UCP_EP_CLOSE_MODE_FORCE)));
     CHECK(server_failure.calls == 1 && client_failure.calls == 0);
+}
+
+static bool is_same(const void *first, const void *second)
+{
+    const struct sockaddr_in *one = first, *other = second;
+    return one->sin_port == other->sin_port && one->sin_addr.s_addr == other->sin_addr.s_addr;
+}
+
+/* Returns the client's address, once both endpoints agree on it and on the server's. */
+static struct sockaddr_in agreed_client(void)
+{
+    static struct seen server_failure;
+    ucp_ep_attr_t near = {.field_mask = UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR |
+                                        UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR}, far = near;
+    struct sockaddr_in client;
+    UNTIL(caller);
+    accept_caller(&server_failure);
+    settle();
+    OK(ucp_ep_query(a.ep, &near));
+    OK(ucp_ep_query(b.ep, &far));
+    CHECK(is_same(&near.remote_sockaddr, &server) && is_same(&far.local_sockaddr, &server));
+    CHECK(is_same(&near.local_sockaddr, &far.remote_sockaddr));
+    ucp_listener_destroy(listener);
+    return *(struct sockaddr_in *)memcpy(&client, &near.local_sockaddr, sizeof client);
+}
+
+CASE(both_ends_know_both_socket_addresses)
+{
+    call_listener();
+    CHECK(agreed_client().sin_port != 0);
+}
+
+/* Mercury's server knows a client by the address that it calls from. */
+CASE(a_client_calls_from_its_local_address)
+{
+    struct sockaddr_in local = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK + 1)}};
+    start_listener();
+    OK(call_from(&local));
+    CHECK(agreed_client().sin_addr.s_addr == local.sin_addr.s_addr);
+}
+
+CASE(a_local_address_that_is_taken_is_refused)
+{
+    start_listener();
+    IS(UCS_ERR_BUSY, call_from(&server));
+    CHECK(logged("is in use") == 1);
+    ucp_listener_destroy(listener);
 }
 
 CASE(a_rejected_client_is_told_so)

@@ -2,6 +2,7 @@
 //! [`Link`] while they are connected. All endpoints to one worker share both.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -36,6 +37,8 @@ pub struct Peer {
     pub paired: bool,
     /// Unknown for a peer that dialled us.
     pub address: Option<Box<Address>>,
+    /// This end's socket address, for a connection made through a listener.
+    pub local_address: Option<Box<SocketAddr>>,
     pub dial: Option<Box<Dial>>,
     pub failure: Option<Error>,
     /// Whether the failure took data or unconfirmed writes with it.

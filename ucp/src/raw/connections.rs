@@ -46,7 +46,22 @@ impl Entered<'_> {
     /// A handle on whichever worker accepts us through the listener at `address`. Operations wait for
     /// that, and fail if the server rejects us.
     pub fn connect(&self, address: SocketAddr, private_data: &[u8]) -> Result<PeerId> {
-        self.engine().knock(address, private_data)
+        self.connect_from(None, address, private_data)
+    }
+
+    /// As [`Entered::connect`], from the `local` address if there is one. Its port may be zero.
+    pub fn connect_from(
+        &self,
+        local: Option<SocketAddr>,
+        address: SocketAddr,
+        private_data: &[u8],
+    ) -> Result<PeerId> {
+        self.engine().knock(local, address, private_data)
+    }
+
+    /// This end's socket address, if the connection was made through a listener.
+    pub fn local_address(&self, peer: PeerId) -> Option<SocketAddr> {
+        self.inspect().peers.get(peer.0)?.local_address.as_deref().copied()
     }
 
     /// Admits a client, and returns a handle on it. When either side closes, the other sees `Closed`.

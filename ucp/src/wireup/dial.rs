@@ -48,10 +48,16 @@ pub struct Dial {
     pub(super) attempts: Vec<(Key, String)>,
     /// Why each route last failed.
     reasons: BTreeMap<String, Error>,
-    /// What to say to a listener; and, once admitted, our ticket and the socket that it came on.
-    knock: Option<Vec<u8>>,
+    /// How to call a listener; and, once admitted, our ticket and the socket that it came on.
+    knock: Option<Knocking>,
     ticket: u64,
     spare: Option<Socket>,
+}
+
+/// What to say to a listener, and the local address to call it from, if the application chose one.
+pub(super) struct Knocking {
+    pub message: Vec<u8>,
+    pub from: Option<SocketAddr>,
 }
 
 const UNIX: &str = "its Unix socket";
@@ -61,9 +67,13 @@ fn describe(route: &SockAddr) -> String {
 }
 
 /// Starts to connect, and has the kernel give up on a host that is `silent` for so long.
-fn call(route: &SockAddr, silent: Duration) -> std::io::Result<Socket> {
+fn call(route: &SockAddr, from: Option<SocketAddr>, silent: Duration) -> std::io::Result<Socket> {
     const SECOND: Duration = Duration::from_secs(1);
-    let (socket, silent) = (Socket::dial(route)?, silent.clamp(SECOND, 3600 * SECOND));
+    let silent = silent.clamp(SECOND, 3600 * SECOND);
+    let socket = match from {
+        Some(from) => Socket::bound(&from.into())?.call(route)?,
+        None => Socket::dial(route)?,
+    };
     if !route.is_unix() {
         let pause = (silent / 4).max(SECOND);
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause))?;
@@ -138,7 +148,12 @@ impl Engine {
         }
     }
 
-    pub(super) fn begin_dial(&mut self, id: PeerId, routes: Vec<SockAddr>, knock: Option<Vec<u8>>) {
+    pub(super) fn begin_dial(
+        &mut self,
+        id: PeerId,
+        routes: Vec<SockAddr>,
+        knock: Option<Knocking>,
+    ) {
         let (now, has_routes, settings) = (Instant::now(), !routes.is_empty(), self.settings());
         let limit = match has_routes {
             true => (settings.connect_timeout, "UCR_CONNECT_TIMEOUT"),
@@ -199,7 +214,7 @@ impl Engine {
         } else if !exhausted && now >= dial.next_at {
             let route = dial.routes.get(dial.next).cloned();
             let socket = match &route {
-                Some(route) => call(route, silent),
+                Some(route) => call(route, dial.knock.as_ref().and_then(|it| it.from), silent),
                 None => dial.spare.take().ok_or(std::io::ErrorKind::NotConnected.into()),
             };
             dial.next = dial.routes.len().min(dial.next + 1);
@@ -225,7 +240,8 @@ impl Engine {
 
     fn greet(&mut self, id: PeerId, socket: Socket) -> Result<Key> {
         let dial = self.peers[id.0].dial.as_deref();
-        if let Some(knock) = dial.and_then(|dial| dial.knock.clone()) {
+        if let Some(knock) = dial.and_then(|dial| Some(dial.knock.as_ref()?.message.clone())) {
+            self.note_local_address(id, &socket);
             return self.begin_handshake(socket, Stage::Admission, knock, Some(id));
         }
         let ticket = dial.map_or(0, |dial| dial.ticket);

@@ -3,15 +3,17 @@
 //! The listener only introduces the two. Once admitted, the client connects to the accepting worker
 //! over the best transport, and the connection belongs to that one pair of endpoints.
 
+use std::io::ErrorKind::AddrInUse;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use ucs::os::{self, Socket};
 use ucs::slab::Key;
-use ucs::{Result, error};
+use ucs::{OsContext, Result, error};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::Stage;
+use super::dial::Knocking;
 use super::handshake::{Admission, GREETING, Knock, MAX_PRIVATE_DATA, secret_for};
 use crate::address::Address;
 use crate::engine::{Engine, Event, PeerId};
@@ -51,6 +53,20 @@ impl Drop for ConnectionRequest {
     }
 }
 
+/// Fails unless `server` can be called from `local`. A dial would only report that as unreachable.
+fn check_local_address(local: SocketAddr, server: SocketAddr) -> Result<()> {
+    if local.is_ipv4() != server.is_ipv4() {
+        return Err(error!(
+            InvalidInput,
+            "{server} cannot be called from {local}, of another family"
+        ));
+    }
+    match Socket::bound(&local.into()) {
+        Err(error) if error.kind() == AddrInUse => Err(error!(InUse, "{local} is in use")),
+        bound => bound.map(drop).os(format_args!("call from {local}")),
+    }
+}
+
 impl Engine {
     pub fn add_paired_peer(&mut self, name: u64) -> PeerId {
         let id = self.add_peer(name);
@@ -59,9 +75,21 @@ impl Engine {
         id
     }
 
+    /// Notes this end of the call through a listener that introduces the peer.
+    pub(super) fn note_local_address(&mut self, id: PeerId, socket: &Socket) {
+        let address = socket.local_addr().ok().and_then(|address| address.as_socket());
+        self.peers[id.0].local_address = address.map(Box::new);
+    }
+
     /// A handle on the worker that will accept us through the listener at `address`.
-    pub fn knock(&mut self, address: SocketAddr, data: &[u8]) -> Result<PeerId> {
+    pub fn knock(
+        &mut self,
+        from: Option<SocketAddr>,
+        address: SocketAddr,
+        data: &[u8],
+    ) -> Result<PeerId> {
         self.context.check_fork()?;
+        from.map_or(Ok(()), |from| check_local_address(from, address))?;
         let mut knock = Knock { greeting: GREETING, len: data.len() as u16, ..Knock::new_zeroed() };
         let too_long = || {
             error!(
@@ -72,7 +100,8 @@ impl Engine {
         };
         knock.data.get_mut(..data.len()).ok_or_else(too_long)?.copy_from_slice(data);
         let id = self.add_paired_peer(os::random_id()?);
-        self.begin_dial(id, vec![address.into()], Some(knock.as_bytes().to_vec()));
+        let knocking = Knocking { message: knock.as_bytes().to_vec(), from };
+        self.begin_dial(id, vec![address.into()], Some(knocking));
         Ok(id)
     }
 
@@ -102,6 +131,7 @@ impl Engine {
         self.begin_dial(id, Vec::new(), None);
         let socket = request.socket.take().ok_or_else(crate::wire::malformed);
         match socket.and_then(|socket| {
+            self.note_local_address(id, &socket);
             self.begin_handshake(socket, Stage::Hello, admission.as_bytes().to_vec(), Some(id))
         }) {
             Ok(key) => self.peers[id.0]

@@ -31,10 +31,21 @@ impl Socket {
 
     /// Starts to connect to `address`. The socket becomes writable, or fails, later.
     pub fn dial(address: &SockAddr) -> io::Result<Self> {
+        Self::new(address.domain())?.call(address)
+    }
+
+    /// A socket with the local `address`, which one that was closed just now may have had.
+    pub fn bound(address: &SockAddr) -> io::Result<Self> {
         let socket = Self::new(address.domain())?;
-        match socket.0.connect(address) {
+        socket.set_reuse_address(true)?;
+        socket.bind(address).map(|()| socket)
+    }
+
+    /// As [`Socket::dial`], for a socket that is made already.
+    pub fn call(self, address: &SockAddr) -> io::Result<Self> {
+        match self.0.connect(address) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
-            _ => Ok(socket),
+            _ => Ok(self),
         }
     }
 

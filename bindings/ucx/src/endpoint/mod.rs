@@ -139,10 +139,13 @@ unsafe fn reach(
     if let Some(server) = given!(params.sockaddr, UCP_EP_PARAM_FIELD_SOCK_ADDR) {
         // SAFETY: the caller passes a socket address.
         let server = unsafe { socket::from_c(server.addr) }?;
+        let local = given!(params.local_sockaddr, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
+        // SAFETY: as for the server's.
+        let local = local.map(|local| unsafe { socket::from_c(local.addr) }).transpose()?;
         let flags = given!(params.flags, UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
         let id = worker.client_id.to_le_bytes();
         let id = if flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 { &id[..] } else { &[] };
-        return Ok((entered.connect(server, id)?, Some(server)));
+        return Ok((entered.connect_from(local, server, id)?, Some(server)));
     }
     let address = given!(params.address, UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
     let address = required(address, "one of address, sockaddr and conn_request")?;

@@ -4,7 +4,7 @@ use std::ffi::c_uint;
 use std::fmt::Write;
 
 use ucp::Reach;
-use ucs::{MemoryKind::Host, Result, error};
+use ucs::{MemoryKind::Host, Result};
 
 use super::Endpoint;
 use crate::abi::*;
@@ -63,13 +63,12 @@ unsafe extern "C" fn ucp_ep_query(endpoint: &Endpoint, attr: Masked<ucp_ep_attr_
             let Some(remote) = endpoint.remote else { return Ok(UCS_ERR_NOT_CONNECTED) };
             socket::to_c(remote)
         });
-        match attr.with(UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR) {
-            Some(_) if endpoint.remote.is_none() => Ok(UCS_ERR_NOT_CONNECTED),
-            Some(_) => {
-                Err(error!(Unsupported, "an endpoint does not keep its local socket address"))
-            }
-            None => Ok(UCS_OK),
-        }
+        answer!(attr.local_sockaddr, UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, {
+            let local = endpoint.worker().enter().local_address(endpoint.peer);
+            let Some(local) = local else { return Ok(UCS_ERR_NOT_CONNECTED) };
+            socket::to_c(local)
+        });
+        Ok(UCS_OK)
     })
 }
 
