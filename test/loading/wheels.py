@@ -33,17 +33,32 @@ def nixl_side(pipe, me):
     buffers = [pattern(size, me), np.zeros(size, "u1"), np.zeros(size, "u1")]
     mine = [(buffer.ctypes.data, size, 0) for buffer in buffers]
     agent.register_memory([(*place, "") for place in mine], "DRAM")
-    pipe.send((agent.get_agent_metadata(), mine))
-    metadata, theirs = pipe.recv()
+    spare = np.zeros(size, "u1")
+    gone = (spare.ctypes.data, size, 0)
+    registration = agent.register_memory([(*gone, "")], "DRAM")
+    metadata = agent.get_agent_metadata()
+    agent.deregister_memory(registration)
+    pipe.send((metadata, mine, gone))
+    metadata, theirs, gone = pipe.recv()
     peer = agent.add_remote_agent(metadata)
-    for operation, *places in ("READ", mine[2], theirs[0]), ("WRITE", mine[0], theirs[1]):
-        lists = (agent.get_xfer_descs([place], "DRAM") for place in places)
+
+    def run(operation, *places):
+        lists = (agent.get_xfer_descs(each, "DRAM") for each in places)
         transfer = agent.initialize_xfer(operation, *lists, peer, operation.encode())
-        state = agent.transfer(transfer)
-        while state == "PROC":
-            state = agent.check_xfer_state(transfer)
-        assert state == "DONE", state
-        agent.release_xfer_handle(transfer)
+        try:
+            state = agent.transfer(transfer)
+            while state == "PROC":
+                state = agent.check_xfer_state(transfer)
+            return state
+        except nixl.nixlBackendError:
+            return "ERR"
+        finally:
+            agent.release_xfer_handle(transfer)
+
+    # NIXL frees every get but the last, so only its flush can tell of the first.
+    assert run("READ", [mine[2], mine[2]], [gone, theirs[0]]) == "ERR"
+    assert run("READ", [mine[2]], [theirs[0]]) == "DONE"
+    assert run("WRITE", [mine[0]], [theirs[1]]) == "DONE"
     notices = []
     while len(notices) < 2:
         notices += agent.get_new_notifs().get(str(1 - me), [])

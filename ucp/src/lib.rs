@@ -38,6 +38,7 @@
 mod active;
 mod address;
 mod api;
+mod at_once;
 mod context;
 mod data;
 mod engine;

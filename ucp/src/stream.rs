@@ -154,6 +154,35 @@ impl Engine {
         self.connect(peer);
     }
 
+    /// Whether a receive of `least` bytes would be over at once. If the next bytes are still the sender's,
+    /// this fetches some.
+    pub fn stream_holds(&mut self, peer: PeerId, least: usize) -> bool {
+        let has_failed = self.live(peer).is_err();
+        if self.peers.get(peer.0).is_none() {
+            return true;
+        }
+        self.connect(peer);
+        self.feed_stream(peer);
+        let stream = self.stream(peer);
+        if stream.fetching.is_some() || !stream.readers.is_empty() {
+            return false;
+        }
+        let (wanted, mut here) = (stream.offset + least, 0);
+        for message in &stream.messages {
+            if here >= wanted || stream.gap.is_some() {
+                return true;
+            } else if message.is_here() {
+                here += message.len();
+            } else {
+                if here == 0 {
+                    self.fetch_for_stream(peer, None);
+                }
+                return false;
+            }
+        }
+        here >= wanted || stream.gap.is_some() || stream.ended || has_failed
+    }
+
     /// Hands what has arrived to the receives that wait.
     pub fn feed_stream(&mut self, peer: PeerId) {
         loop {

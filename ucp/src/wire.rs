@@ -24,7 +24,7 @@ pub enum Kind {
     /// The next bytes for a receive. Word: the receive.
     Data,
     /// Ends a request of the peer's. Word: the request, or zero for a refused write. Detail: zero or
-    /// an error's kind. Body: the error's message.
+    /// an error's kind. Prefix: the application's code for a rejection, if any. Body: the error's message.
     End,
     /// The sender would like its offer back. Word: the send.
     Cancel,

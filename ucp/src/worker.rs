@@ -127,6 +127,13 @@ impl Worker {
         self.core.signal.set();
     }
 
+    /// As [`Entered::shut_down`]. In a forked child it does nothing, as the connections are the parent's.
+    pub fn shut_down(&self) {
+        if !self.context().is_inherited() {
+            self.enter().shut_down();
+        }
+    }
+
     pub(crate) fn downgrade(&self) -> WeakWorker {
         WeakWorker(Arc::downgrade(&self.owner))
     }

@@ -58,13 +58,13 @@ impl ErrorKind {
 
 /// A failure. It is one pointer wide and cheap to clone, as one cause often fails many requests.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Error(Arc<(ErrorKind, String)>);
+pub struct Error(Arc<(ErrorKind, String, Option<i64>)>);
 
 impl Error {
     /// An error whose message names the cause and, where there is one, the remedy.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new((kind, message.into())))
+        Self(Arc::new((kind, message.into(), None)))
     }
 
     /// What stands for a panic that was caught at the boundary to C.
@@ -78,10 +78,23 @@ impl Error {
         self.0.0
     }
 
+    /// For [`Truncated`](ErrorKind::Truncated), the length of the whole message. For any other kind, the
+    /// application's own code for the failure, if it gave one.
+    pub fn number(&self) -> Option<i64> {
+        self.0.2
+    }
+
+    /// The same error, with a [number](Error::number).
+    #[must_use]
+    pub fn with_number(mut self, number: impl Into<Option<i64>>) -> Self {
+        Arc::make_mut(&mut self.0).2 = number.into();
+        self
+    }
+
     /// The same error, with `subject` in front of its message.
     #[must_use]
     pub fn context(&self, subject: impl fmt::Display) -> Self {
-        Self::new(self.kind(), format!("{subject}: {self}"))
+        Self::new(self.kind(), format!("{subject}: {self}")).with_number(self.number())
     }
 }
 

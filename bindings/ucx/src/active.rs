@@ -9,7 +9,7 @@ use ucp::raw::{ActiveFlags, ActiveMessage, Entered, Handle, Message, Payload, Pe
 use ucs::{Result, error};
 
 use crate::abi::*;
-use crate::call::{Counted, Older, Params, Plain, apart, start};
+use crate::call::{Counted, Older, Params, apart, start, start_on};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary, report, required};
@@ -51,6 +51,10 @@ impl Loans {
         let unknown =
             || error!(InvalidInput, "the data at {pointer:p} is not held from this worker");
         self.open.remove(&pointer).map(|(_, loan)| loan).ok_or_else(unknown)
+    }
+
+    fn is_offered(&self, pointer: Pointer) -> bool {
+        matches!(self.open.get(&pointer), Some((_, Loan::Offered(_))))
     }
 
     fn is_open(&self, pointer: Pointer, number: usize) -> bool {
@@ -128,7 +132,7 @@ impl<R: Receiver> Handle for Callback<R> {
             let loan = worker.loans.borrow_mut().take(data);
             match loan {
                 Ok(Loan::Offered(offer)) if answer == UCS_OK => worker.enter().discard(offer),
-                Ok(Loan::Offered(offer)) => worker.enter().reject(offer),
+                Ok(Loan::Offered(offer)) => worker.enter().reject_with(offer, Some(answer.into())),
                 _ => {}
             }
         }
@@ -222,8 +226,10 @@ unsafe extern "C" fn ucp_am_send_nbx(
             return params.done();
         }
         apart(move || {
-            start::<Plain>(worker, params, |entered, call| {
-                let (id, data) = (checked_id(id)?, params.data(buffer, count, Direction::Send)?);
+            start_on(endpoint, params, |entered, call| {
+                let id = checked_id(id)?;
+                params.check_forced(|| Ok(!flags.contains(ActiveFlags::RENDEZVOUS)))?;
+                let data = call.message(entered, endpoint.peer, header, (buffer, count))?;
                 Ok(entered.send_active(endpoint.peer, id, flags, header, data, call.if_pending()))
             })
         })
@@ -257,9 +263,13 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
 ) -> StatusPtr {
     // SAFETY: the caller lends the buffer.
     start::<Counted>(worker, params, |entered: &Entered<'_>, call| unsafe {
-        // The descriptor is ours even if the call fails.
-        let data = params.data(buffer, count, Direction::Receive);
-        let data = data.inspect_err(|_| ucp_am_data_release(worker, descriptor))?;
+        // The descriptor is ours even if the call fails, unless it is only too early.
+        let data = call.data(buffer, count, Direction::Receive);
+        let mut data = data.inspect_err(|_| ucp_am_data_release(worker, descriptor))?;
+        params.check_forced(|| {
+            let is_offered = worker.loans.borrow().is_offered(descriptor);
+            Ok(!is_offered && entered.is_at_hand(&mut data).unwrap_or(true))
+        })?;
         let loan = worker.loans.borrow_mut().take(descriptor)?;
         Ok(match loan {
             Loan::Bytes(mut bytes, offset) => {

@@ -9,7 +9,7 @@ use ucp::raw::{Atomic, AtomicOp, Data, Started, Width};
 use ucs::{MemoryKind, Result, Span, error};
 
 use crate::abi::*;
-use crate::call::{Older, Params, Plain, apart, block, start};
+use crate::call::{Older, Params, apart, block, start_on};
 use crate::datatype::element_size;
 use crate::endpoint::Endpoint;
 use crate::memory::{Key, usable};
@@ -109,7 +109,7 @@ unsafe fn apply(
 ) -> StatusPtr {
     let (worker, peer) = (endpoint.worker(), endpoint.peer);
     // SAFETY: passed on to the caller.
-    start::<Plain>(worker, params, |entered, call| unsafe {
+    start_on(endpoint, params, |entered, call| unsafe {
         let ((op, width, value), key) = (describe()?, usable(key)?);
         let mut atomic = Atomic { op, width, operand: value, compare: value };
         if op == AtomicOp::CompareSwap {
@@ -121,7 +121,8 @@ unsafe fn apply(
                 done => done,
             });
         };
-        let old = Data::contiguous(Span::new(reply, width as usize));
+        let mut old = Data::contiguous(Span::new(reply, width as usize));
+        params.check_forced(|| entered.is_mapped(peer, key, &mut old))?;
         Ok(entered.atomic(peer, key, address, atomic, old, call.if_pending()))
     })
 }

@@ -125,7 +125,8 @@ impl Pack for Packer {
         // SAFETY: the state is live, and the caller vouches for `from`.
         match unsafe { unpack(self.state, offset, from.address, from.len) } {
             UCS_OK => Ok(()),
-            status => Err(error!(Io, "the datatype's unpack function failed with status {status}")),
+            status => Err(error!(Io, "the datatype's unpack function failed with status {status}")
+                .with_number(i64::from(status))),
         }
     }
 }

@@ -8,7 +8,7 @@ use ucs::{Result, error};
 
 use crate::abi::*;
 use crate::atomic::operation;
-use crate::call::{Params, Plain, Tagged, start};
+use crate::call::{Params, Tagged, start, start_on};
 use crate::datatype::{Direction, memory_kind};
 use crate::endpoint::Endpoint;
 use crate::memory::{Key, usable};
@@ -33,8 +33,9 @@ unsafe fn send_behind(
     params: Params<'_>,
 ) -> StatusPtr {
     // SAFETY: passed on to the caller.
-    start::<Plain>(endpoint.worker(), params, |entered, call| unsafe {
-        let data = params.data(buffer, count, Direction::Send)?.behind(gate?);
+    start_on(endpoint, params, |entered, call| unsafe {
+        params.check_forced(|| Ok(false))?;
+        let data = call.data(buffer, count, Direction::Send)?.behind(gate?);
         Ok(entered.send(endpoint.peer, tag, data, false, call.if_pending()))
     })
 }
@@ -50,7 +51,8 @@ unsafe fn receive_behind(
 ) -> StatusPtr {
     // SAFETY: passed on to the caller.
     start::<Tagged>(worker, params, |entered, call| unsafe {
-        let data = params.data(buffer, count, Direction::Receive)?.behind(gate?);
+        params.check_forced(|| Ok(false))?;
+        let data = call.data(buffer, count, Direction::Receive)?.behind(gate?);
         Ok(entered.receive(Match { tag, mask, peer: None }, data, call.if_pending()))
     })
 }
@@ -120,14 +122,15 @@ pub unsafe extern "C" fn ucr_put_signal_nbx(
     params: Params<'_>,
 ) -> StatusPtr {
     // SAFETY: the caller passes a key in the signal, and lends the buffer.
-    start::<Plain>(endpoint.worker(), params, |entered, call| unsafe {
+    start_on(endpoint, params, |entered, call| unsafe {
+        params.check_forced(|| Ok(false))?;
         let op = operation(signal.op)?;
         if op == AtomicOp::CompareSwap {
             return Err(error!(InvalidInput, "a signal cannot compare and swap"));
         }
         let atomic = Atomic { op, width: Width::U64, operand: signal.value, compare: 0 };
         let signal_key = usable(signal.rkey.cast::<Key>().as_ref())?;
-        let data = params.data(buffer.cast_mut().cast(), count, Direction::Send)?;
+        let data = call.data(buffer.cast_mut().cast(), count, Direction::Send)?;
         let put = (usable(key)?, Remote::At(address), data);
         let signal = (signal_key, signal.remote_addr, atomic);
         Ok(entered.put_with_signal(endpoint.peer, put, signal, call.if_pending()))

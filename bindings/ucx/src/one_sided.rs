@@ -1,16 +1,14 @@
-//! Put, get, fence and flush.
-
-use std::ffi::c_uint;
+//! Put, get and fence.
 
 use ucp::raw::{Completion, Data, Entered, Remote, Started};
 use ucs::{Result, Span};
 
 use crate::abi::*;
-use crate::call::{Older, Params, Plain, apart, block, implicit, start};
+use crate::call::{Older, Params, apart, block, implicit, start_on};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::memory::{Key, usable};
-use crate::status::{StatusPtr, boundary};
+use crate::status::{StatusPtr, boundary, must_wait};
 use crate::worker::Worker;
 
 /// A place in a peer's memory.
@@ -43,6 +41,24 @@ impl Target<'_> {
                 Direction::Send => entered.try_put(endpoint.peer, key, address, span),
                 Direction::Receive => entered.try_get(endpoint.peer, key, address, span),
             }
+        }
+    }
+
+    /// The data for a put or a get that is to be over at once, if it can be.
+    ///
+    /// # Safety
+    /// The data of a put is readable.
+    unsafe fn ready(
+        self,
+        entered: &Entered<'_>,
+        direction: Direction,
+        mut data: Data,
+    ) -> Result<Option<Data>> {
+        let (peer, key) = (self.endpoint.peer, usable(self.key)?);
+        match direction {
+            // SAFETY: passed on to the caller.
+            Direction::Send => unsafe { entered.ready_to_put(peer, key, data) },
+            Direction::Receive => Ok(entered.is_mapped(peer, key, &mut data)?.then_some(data)),
         }
     }
 
@@ -92,8 +108,12 @@ macro_rules! forms {
                     return params.done();
                 }
                 apart(move || {
-                    start::<Plain>(endpoint.worker(), params, |entered, call| {
-                        let data = params.data(buffer, count, $direction)?;
+                    start_on(endpoint, params, |entered, call| {
+                        let mut data = call.data(buffer, count, $direction)?;
+                        if params.is_forced() && !data.is_empty() {
+                            data =
+                                target.ready(entered, $direction, data)?.ok_or_else(must_wait)?;
+                        }
                         target.access(entered, $direction, data, call.if_pending())
                     })
                 })
@@ -157,36 +177,4 @@ extern "C" fn ucp_worker_fence(worker: &Worker) -> Status {
         worker.enter().fence(None);
         Ok(UCS_OK)
     })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucp_ep_flush_nbx(endpoint: &Endpoint, params: Params<'_>) -> StatusPtr {
-    start::<Plain>(endpoint.worker(), params, |entered, call| {
-        Ok(entered.flush(Some(endpoint.peer), call.if_pending()))
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucp_ep_flush_nb(endpoint: &Endpoint, _flags: c_uint, callback: Pointer) -> StatusPtr {
-    ucp_ep_flush_nbx(endpoint, Older::new().cb(callback).params())
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucp_ep_flush(endpoint: &Endpoint) -> Status {
-    block(endpoint.worker(), |params| ucp_ep_flush_nbx(endpoint, params))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucp_worker_flush_nbx(worker: &Worker, params: Params<'_>) -> StatusPtr {
-    start::<Plain>(worker, params, |entered, call| Ok(entered.flush(None, call.if_pending())))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucp_worker_flush_nb(worker: &Worker, _flags: c_uint, callback: Pointer) -> StatusPtr {
-    ucp_worker_flush_nbx(worker, Older::new().cb(callback).params())
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucp_worker_flush(worker: &Worker) -> Status {
-    block(worker, |params| ucp_worker_flush_nbx(worker, params))
 }

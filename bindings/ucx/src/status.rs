@@ -11,7 +11,11 @@ use crate::abi::*;
 
 /// The status that stands for an error.
 pub fn status_of(error: &Error) -> Status {
+    let given = error.number().and_then(|number| Status::try_from(number).ok());
     match error.kind() {
+        _ if let Some(status) = given.filter(|status| (UCS_ERR_LAST..UCS_OK).contains(status)) => {
+            status
+        }
         ErrorKind::InvalidInput => UCS_ERR_INVALID_PARAM,
         ErrorKind::InvalidAddress => UCS_ERR_INVALID_ADDR,
         ErrorKind::Unsupported => UCS_ERR_UNSUPPORTED,
@@ -26,6 +30,12 @@ pub fn status_of(error: &Error) -> Status {
         ErrorKind::InUse => UCS_ERR_BUSY,
         _ => UCS_ERR_IO_ERROR,
     }
+}
+
+/// What a call that had to be over at once gives if it would have had to wait.
+#[cold]
+pub fn must_wait() -> Error {
+    error!(Cancelled, "it cannot complete at once").with_number(i64::from(UCS_ERR_NO_RESOURCE))
 }
 
 /// Notes that the user knows of `error`, and returns whether it is new. One cause fails many

@@ -6,7 +6,7 @@ use ucp::raw::Started;
 
 use crate::abi::*;
 use crate::active::{Loan, ucp_am_data_release};
-use crate::call::{Counted, Older, Params, Plain, start};
+use crate::call::{Counted, Older, Params, start, start_on};
 use crate::datatype::{BYTES, Direction, element_size};
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary};
@@ -20,8 +20,8 @@ unsafe extern "C" fn ucp_stream_send_nbx(
     params: Params<'_>,
 ) -> StatusPtr {
     // SAFETY: the caller lends the buffer.
-    start::<Plain>(endpoint.worker(), params, |entered, call| unsafe {
-        let data = params.data(buffer, count, Direction::Send)?;
+    start_on(endpoint, params, |entered, call| unsafe {
+        let data = call.message(entered, endpoint.peer, &[], (buffer, count))?;
         Ok(entered.write_stream(endpoint.peer, data, call.if_pending()))
     })
 }
@@ -52,9 +52,13 @@ unsafe extern "C" fn ucp_stream_recv_nbx(
 ) -> StatusPtr {
     // SAFETY: the caller lends the buffer.
     start::<Counted>(endpoint.worker(), params, |entered, call| unsafe {
-        let data = params.data(buffer, count, Direction::Receive)?;
+        let mut data = params.data(buffer, count, Direction::Receive)?;
         let unit = element_size(params.datatype().unwrap_or(BYTES)).unwrap_or(1);
         let least = if params.has_flag(UCP_STREAM_RECV_FLAG_WAITALL) { data.len() } else { unit };
+        params.check_forced(|| {
+            Ok(entered.stream_holds(endpoint.peer, least.min(data.len()))
+                && entered.is_at_hand(&mut data)?)
+        })?;
         let started = entered.read_stream(endpoint.peer, data, least, unit, call.if_pending());
         if let (Started::Done(outcome), Some(length)) = (&started, length) {
             length.write(outcome.len);

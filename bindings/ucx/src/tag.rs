@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use ucp::raw::{Match, Message, Probed, Started};
 
 use crate::abi::*;
-use crate::call::{Call, Older, Params, Plain, Tagged, start};
+use crate::call::{Call, Older, Params, Tagged, start, start_on};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary};
@@ -25,14 +25,15 @@ unsafe extern "C" fn send(
     params: Params<'_>,
     synchronous: bool,
 ) -> StatusPtr {
-    start::<Plain>(
-        endpoint.worker(),
+    start_on(
+        endpoint,
         params,
         #[inline(always)]
         |entered, call| {
             // SAFETY: passed on to the caller.
             unsafe {
-                let data = params.data(buffer, count, Direction::Send)?;
+                params.check_forced(|| Ok(!synchronous))?;
+                let data = call.message(entered, endpoint.peer, &[], (buffer, count))?;
                 Ok(entered.send(endpoint.peer, tag, data, synchronous, call.if_pending()))
             }
         },
@@ -168,17 +169,20 @@ unsafe extern "C" fn receive(
         |entered, call| {
             // SAFETY: passed on to the caller.
             unsafe {
-                let data = params.data(buffer, count, Direction::Receive)?;
-                Ok(
-                    match entered.receive(Match { tag, mask, peer: None }, data, call.if_pending())
-                    {
-                        // MPICH hangs if a receive from any source calls back before it has returned.
-                        Started::Done(outcome) if mask != !0 && params.calls_back_at_once() => {
-                            call.defer(entered, outcome)
-                        }
-                        started => started,
-                    },
-                )
+                let (wanted, mut data) = (
+                    Match { tag, mask, peer: None },
+                    call.data(buffer, count, Direction::Receive)?,
+                );
+                params.check_forced(|| {
+                    Ok(entered.has_arrived(wanted) && entered.is_at_hand(&mut data)?)
+                })?;
+                Ok(match entered.receive(wanted, data, call.if_pending()) {
+                    // MPICH hangs if a receive from any source calls back before it has returned.
+                    Started::Done(outcome) if mask != !0 && params.calls_back_at_once() => {
+                        call.defer(entered, outcome)
+                    }
+                    started => started,
+                })
             }
         },
     )
@@ -196,7 +200,7 @@ apart_from_devices! {
         let call = Call::<Tagged>::new(worker, params);
         // SAFETY: the caller lends the buffer.
         unsafe {
-            if let Some((entered, span)) = params.common(worker, (buffer, count), 0)
+            if let Some((entered, span)) = params.common(worker, (buffer, count), UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
                 && let Some(id) = entered.try_post((tag, mask), span, #[inline(always)] || call.try_completion())
             {
                 return call.pending(id);
@@ -277,7 +281,8 @@ unsafe extern "C" fn ucp_tag_msg_recv_nbx(
         }
         // SAFETY: the caller lends the buffer, and gives up the message unless this fails first.
         unsafe {
-            let data = params.data(buffer, count, Direction::Receive)?;
+            let mut data = call.data(buffer, count, Direction::Receive)?;
+            params.check_forced(|| Ok((*claimed).1.is_here() && entered.is_at_hand(&mut data)?))?;
             let (probed, message) = *Box::from_raw(claimed);
             Ok(entered.receive_message(Some(probed), message, data, call.if_pending()))
         }

@@ -17,22 +17,31 @@ use crate::abi::*;
 use crate::active::Loans;
 use crate::context::Context;
 use crate::endpoint::Endpoints;
-use crate::request::Pool;
+use crate::request::{Pool, Unheard};
 use crate::status::{account_for, boundary};
 
 /// Room for any text that `ucp_request_query` gives.
-const MAX_INFO_STRING: usize = 64;
+const MAX_INFO_STRING: usize = 128;
+
+/// How far a worker's destruction has come.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Open,
+    /// As in UCX, only what was on its way out still calls back. NIXL frees its notifications there.
+    Closing,
+    Closed,
+}
 
 /// The cells are guarded by the inner worker's lock, and are never borrowed across a callback.
 pub struct Worker {
     /// Dropped first, as that completes requests, which look at the rest.
     pub inner: ManuallyDrop<ucp::Worker>,
     pub pool: Pool,
-    /// Set once nothing may be called back any more.
-    pub is_closing: Cell<bool>,
+    pub stage: Cell<Stage>,
     pub device: Option<Arc<dyn Device>>,
     pub endpoints: RefCell<Endpoints>,
     pub loans: RefCell<Loans>,
+    pub unheard: RefCell<Unheard>,
     /// The alignment of the data that an active message's handler gets.
     pub alignment: usize,
     pub client_id: u64,
@@ -103,10 +112,11 @@ extern "C" fn ucp_worker_create(
             name: name.unwrap_or_else(|| format!("{:016x}", inner.address().id())),
             inner: ManuallyDrop::new(inner),
             pool: Pool::new(context.slots),
-            is_closing: Cell::new(false),
+            stage: Cell::new(Stage::Open),
             device: context.inner.device().ok().cloned(),
             endpoints: RefCell::default(),
             loans: RefCell::default(),
+            unheard: RefCell::default(),
             alignment,
             client_id: given!(params.client_id, UCP_WORKER_PARAM_FIELD_CLIENT_ID).unwrap_or(0),
         })));
@@ -135,7 +145,9 @@ fn join_epoll_set(
 unsafe extern "C" fn ucp_worker_destroy(worker: *mut Worker) {
     // SAFETY: the caller gives the worker up, and no other thread is using it.
     boundary(|| unsafe {
-        (*worker).is_closing.set(true);
+        (*worker).stage.set(Stage::Closing);
+        (*worker).inner.shut_down();
+        (*worker).stage.set(Stage::Closed);
         drop((&raw const (*worker).inner).cast::<ucp::Worker>().read());
         drop(Box::from_raw(worker));
         Ok(())

@@ -32,15 +32,7 @@ static ucs_status_t handle_old(void *arg, void *data, size_t length, ucp_ep_h re
 
 static void set_handler(struct side *side, unsigned flags)
 {
-    ucp_am_handler_param_t param = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                      UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS,
-        .id = 1,
-        .flags = flags,
-        .cb = handle,
-        .arg = &got,
-    };
-    OK(ucp_worker_set_am_recv_handler(side->worker, &param));
+    handle_active(side, handle, &got, flags);
 }
 
 static void *send_active(ucp_ep_h ep, size_t length, unsigned flags)
@@ -112,9 +104,13 @@ CASE(a_handlers_error_reaches_the_sender_of_a_rendezvous)
 {
     open_pair();
     set_handler(&b, 0);
-    got.answer = UCS_ERR_REJECTED;
-    IS(UCS_ERR_REJECTED, finish(send_active(a.ep, LARGE, UCP_AM_SEND_FLAG_RNDV)));
-    CHECK(logged("rejected the message") == 1);
+    ucs_status_t answers[] = {UCS_ERR_REJECTED, UCS_ERR_UNSUPPORTED, UCS_ERR_NO_MEMORY,
+                              UCS_ERR_CANCELED, UCS_ERR_MESSAGE_TRUNCATED, UCS_ERR_NO_ELEM};
+    for (int i = 0; i < 6; i++) {
+        got.answer = answers[i];
+        IS(answers[i], finish(send_active(a.ep, LARGE, UCP_AM_SEND_FLAG_RNDV)));
+    }
+    CHECK(logged("rejected the message") == 6);
 }
 
 CASE(a_receive_that_is_refused_still_takes_its_descriptor)

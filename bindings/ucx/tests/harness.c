@@ -138,6 +138,46 @@ void open_pair(void)
     b.ep = connect_to(&b, address_of(&a), NULL);
 }
 
+struct window expose(void *address, size_t length, unsigned flags)
+{
+    struct window window;
+    ucp_mem_map_params_t params = {
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
+                      UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+        .address = address,
+        .length = length,
+        .flags = flags,
+    };
+    ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS | UCP_MEM_ATTR_FIELD_LENGTH |
+                                         UCP_MEM_ATTR_FIELD_MEM_TYPE};
+    void *packed;
+    size_t packed_length;
+    OK(ucp_mem_map(b.context, &params, &window.memh));
+    OK(ucp_mem_query(window.memh, &attr));
+    CHECK(attr.length >= length && attr.mem_type == UCS_MEMORY_TYPE_HOST);
+    CHECK(!address || attr.address == address);
+    OK(ucp_rkey_pack(b.context, window.memh, &packed, &packed_length));
+    CHECK(packed_length <= 1024);
+    OK(ucp_ep_rkey_unpack(a.ep, packed, &window.rkey));
+    ucp_rkey_buffer_release(packed);
+    window.bytes = attr.address;
+    window.remote = (uintptr_t)attr.address;
+    return window;
+}
+
+void handle_active(struct side *side, ucp_am_recv_callback_t handler, void *arg, unsigned flags)
+{
+    ucp_am_handler_param_t param = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                      UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS,
+        .id = 1,
+        .flags = flags,
+        .cb = handler,
+        .arg = arg,
+    };
+    OK(ucp_worker_set_am_recv_handler(side->worker, &param));
+}
+
 void progress(void)
 {
     unsigned events = a.worker ? ucp_worker_progress(a.worker) : 0;

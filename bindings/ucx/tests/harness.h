@@ -43,6 +43,14 @@ struct seen {
     ucp_tag_recv_info_t info;
 };
 
+/* Memory of `b`'s, with `a`'s key to it. */
+struct window {
+    ucp_mem_h memh;
+    ucp_rkey_h rkey;
+    unsigned char *bytes;
+    uint64_t remote;
+};
+
 extern struct side a, b;
 extern const ucp_request_param_t plain;
 extern int request_inits, request_cleanups;
@@ -63,6 +71,10 @@ void *address_of(struct side *side);
 ucp_ep_h connect_to(struct side *side, const void *address, struct seen *failure);
 /* Opens `a` and `b`, each with an endpoint to the other. */
 void open_pair(void);
+/* `flags` are those of `ucp_mem_map`. */
+struct window expose(void *address, size_t length, unsigned flags);
+/* Has `handler` take the active messages with id 1. */
+void handle_active(struct side *side, ucp_am_recv_callback_t handler, void *arg, unsigned flags);
 
 void progress(void);
 /* The final status of whatever a call returned. It frees the request. */

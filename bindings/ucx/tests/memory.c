@@ -5,40 +5,6 @@
 #include <sys/mman.h>
 #include <ucr.h>
 
-struct window {
-    ucp_mem_h memh;
-    ucp_rkey_h rkey;
-    unsigned char *bytes;
-    uint64_t remote;
-};
-
-static struct window expose(void *address, size_t length, unsigned flags)
-{
-    struct window window;
-    ucp_mem_map_params_t params = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
-                      UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-        .address = address,
-        .length = length,
-        .flags = flags,
-    };
-    ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS | UCP_MEM_ATTR_FIELD_LENGTH |
-                                         UCP_MEM_ATTR_FIELD_MEM_TYPE};
-    void *packed;
-    size_t packed_length;
-    OK(ucp_mem_map(b.context, &params, &window.memh));
-    OK(ucp_mem_query(window.memh, &attr));
-    CHECK(attr.length >= length && attr.mem_type == UCS_MEMORY_TYPE_HOST);
-    CHECK(!address || attr.address == address);
-    OK(ucp_rkey_pack(b.context, window.memh, &packed, &packed_length));
-    CHECK(packed_length <= 1024);
-    OK(ucp_ep_rkey_unpack(a.ep, packed, &window.rkey));
-    ucp_rkey_buffer_release(packed);
-    window.bytes = attr.address;
-    window.remote = (uintptr_t)attr.address;
-    return window;
-}
-
 static void withdraw(struct window window)
 {
     ucp_rkey_destroy(window.rkey);

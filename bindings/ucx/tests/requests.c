@@ -68,8 +68,8 @@ CASE(a_supplied_request_holds_every_outcome)
             if (early)
                 ucp_tag_recv_nbx(b.worker, text, room, 7, 0xff, &param);
             IS(room < 3 ? UCS_ERR_MESSAGE_TRUNCATED : UCS_OK, ucp_request_test(end, &info));
-            CHECK(info.sender_tag == 0x107 && info.length == (room < 3 ? room : 3));
-            CHECK(memcmp(text, "abc", info.length) == 0 && text[info.length] == 0);
+            CHECK(info.sender_tag == 0x107 && info.length == 3);
+            CHECK(strcmp(text, room < 3 ? "ab" : "abc") == 0);
             CHECK(storage[7] == 0xa5 && end[0] == 0xa5);
         }
     }
@@ -186,6 +186,43 @@ CASE(cancel_calls_back_inside_the_call)
     CHECK(seen.calls == 1 && attr.status == UCS_ERR_CANCELED);
 }
 
+/* ucxx takes an unknown memory type for a failed query, and its tests read the text. */
+static void is_described(void *request, const char *length)
+{
+    ucp_worker_attr_t worker = {.field_mask = UCP_WORKER_ATTR_FIELD_MAX_INFO_STRING};
+    OK(ucp_worker_query(a.worker, &worker));
+    char text[worker.max_debug_string];
+    ucp_request_attr_t attr = {
+        .field_mask = UCP_REQUEST_ATTR_FIELD_MEM_TYPE | UCP_REQUEST_ATTR_FIELD_INFO_STRING |
+                      UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE,
+        .debug_string = text,
+        .debug_string_size = sizeof text,
+    };
+    OK(ucp_request_query(request, &attr));
+    CHECK(attr.mem_type == (length ? UCS_MEMORY_TYPE_HOST : UCS_MEMORY_TYPE_UNKNOWN));
+    CHECK(length ? strstr(text, length) && strstr(text, "host") : !!strstr(text, "no debug info"));
+}
+
+CASE(a_query_gives_a_requests_length_and_memory)
+{
+    unsigned char *room = malloc(LARGE);
+    size_t length;
+    open_pair();
+    settle();
+    void *receive = ucp_tag_recv_nbx(b.worker, room, LARGE, 1, ALL_BITS, &plain);
+    is_described(receive, "length 4194304");
+    void *send = ucp_tag_send_nbx(a.ep, pattern(LARGE, 0), LARGE, 1, &plain);
+    is_described(send, "length 4194304");
+    UNTIL(ucp_request_is_completed(receive));
+    is_described(receive, "length 4194304");
+    OK(finish(send));
+    struct window window = expose(room, LARGE, 0);
+    void *get = ucp_get_nbx(a.ep, malloc(100), 100, window.remote, window.rkey, &plain);
+    is_described(get, "length 100");
+    OK(finish(get));
+    is_described(ucp_stream_recv_nbx(b.ep, room, 1, &length, &plain), NULL);
+}
+
 CASE(cancel_ignores_what_is_no_request)
 {
     char junk[512];
@@ -248,15 +285,19 @@ CASE(threads_share_a_worker_and_its_pool)
 
 CASE(a_worker_is_destroyed_with_requests_and_messages_left)
 {
-    struct seen seen = {0};
+    struct seen seen = {0}, sent = {0};
     ucp_tag_recv_info_t info;
     open_pair();
     ucp_request_param_t param = on_receive(&seen);
     post(&param);
+    param = on_send(&sent);
+    ucp_request_release(ucp_tag_send_sync_nbx(b.ep, "x", 1, 7, &param));
     OK(finish(ucp_tag_send_nbx(a.ep, "left", 4, 8, &plain)));
     CHECK(UCS_PTR_IS_PTR(ucp_tag_send_nbx(a.ep, pattern(LARGE, 0), LARGE, 9, &plain)));
     UNTIL(ucp_tag_probe_nb(b.worker, 9, ALL_BITS, 1, &info));
     close_side(&b);
     close_side(&a);
     CHECK(seen.calls == 0 && request_cleanups == request_inits);
+    /* NIXL frees a notification in its callback. */
+    CHECK(sent.calls == 1 && sent.status == UCS_ERR_CANCELED);
 }

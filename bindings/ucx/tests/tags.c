@@ -6,7 +6,7 @@ static ucp_request_param_t of_type(ucp_datatype_t datatype)
     return (ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = datatype};
 }
 
-CASE(truncation_delivers_what_fits)
+CASE(truncation_delivers_what_fits_and_reports_the_senders_length)
 {
     open_pair();
     for (size_t size = 64; size <= LARGE; size *= 16) {
@@ -16,7 +16,7 @@ CASE(truncation_delivers_what_fits)
         void *receive = ucp_tag_recv_nbx(b.worker, room, size / 2, 0, 0, &param);
         OK(finish(ucp_tag_send_nbx(a.ep, pattern(size, 1), size, 5, &plain)));
         IS(UCS_ERR_MESSAGE_TRUNCATED, finish(receive));
-        CHECK(seen.info.sender_tag == 5 && seen.info.length == size / 2);
+        CHECK(seen.info.sender_tag == 5 && seen.info.length == size);
         CHECK(has_pattern(room, size / 2, 1) && room[size / 2] == 0);
     }
 }
@@ -133,11 +133,12 @@ CASE(a_generic_datatype_starts_and_finishes_once_for_every_operation)
     IS(UCS_ERR_CANCELED, finish(receive));
     CHECK(starts == 9 && finishes == 9);
 
-    unpack_status = UCS_ERR_IO_ERROR;
+    /* MPICH tells in this way that a message ends inside an element. */
+    unpack_status = UCS_ERR_MESSAGE_TRUNCATED;
     receive = ucp_tag_recv_nbx(b.worker, room, 8, 1, ALL_BITS, &param);
     ucp_dt_destroy(datatype);
     OK(finish(ucp_tag_send_nbx(a.ep, data, 8, 1, &plain)));
-    IS(UCS_ERR_IO_ERROR, finish(receive));
+    IS(UCS_ERR_MESSAGE_TRUNCATED, finish(receive));
     CHECK(starts == 10 && finishes == 10 && logged("unpack") == 1);
 }
 

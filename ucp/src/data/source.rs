@@ -22,6 +22,12 @@ pub(crate) enum Source {
 }
 
 impl Data {
+    /// The first byte, and the length of all the data, gaps left out.
+    #[inline(always)]
+    pub fn extent(&self) -> Span {
+        self.span
+    }
+
     /// Replaces short, scattered host data by a contiguous copy, if it is ready, so that it can be sent
     /// as one frame by whoever progresses the worker. Only the owner calls this.
     ///
@@ -30,17 +36,25 @@ impl Data {
     pub(crate) unsafe fn flatten(&mut self) {
         let scattered = self.whole().is_none() && self.kind() == MemoryKind::Host;
         if scattered && self.len() <= FLATTEN && matches!(self.ready(), Poll::Ready(Ok(()))) {
-            let mut flat = Self::heap(self.len());
-            let mut done = 0;
-            while done < self.len() && flat.extra().fault.is_none() {
-                // SAFETY: the caller vouches for the source, and the heap has room for it all.
-                match unsafe { self.gather(done, flat.span.skip(done)) } {
-                    Ok(len) => done += len,
-                    Err(error) => flat.extra().fault = Some(error),
-                }
-            }
-            *self = flat;
+            // SAFETY: passed on to the caller.
+            *self = unsafe { self.copy() };
         }
+    }
+
+    /// A contiguous copy on the heap. Only the owner calls this.
+    ///
+    /// # Safety
+    /// The data is ready, and is readable host memory.
+    pub(crate) unsafe fn copy(&mut self) -> Self {
+        let (mut flat, mut done) = (Self::heap(self.len()), 0);
+        while done < self.len() && flat.extra().fault.is_none() {
+            // SAFETY: the caller vouches for the source, and the heap has room for it all.
+            match unsafe { self.gather(done, flat.span.skip(done)) } {
+                Ok(len) => done += len,
+                Err(error) => flat.extra().fault = Some(error),
+            }
+        }
+        flat
     }
 
     /// Where the bytes in `offset..end` can be had. Channel frames up to number `left` have left.

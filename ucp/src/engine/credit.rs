@@ -91,12 +91,18 @@ impl Allowance {
     pub fn shortage(&mut self, cost: usize) -> Shortage {
         if self.refused.is_some_and(|refused| cost >= refused) {
             Shortage::SendEnvelope
-        } else if self.asked.is_some() {
-            Shortage::Wait
-        } else {
-            self.asked = Some(cost);
+        } else if self.ask(cost) {
             Shortage::Ask
+        } else {
+            Shortage::Wait
         }
+    }
+
+    /// Notes that credit is being asked for, and returns `false` if it has been already.
+    pub fn ask(&mut self, cost: usize) -> bool {
+        let is_first = self.asked.is_none();
+        self.asked.get_or_insert(cost);
+        is_first
     }
 
     pub fn grant(&mut self, credit: usize, grant: Grant) {

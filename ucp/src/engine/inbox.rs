@@ -28,6 +28,10 @@ pub(crate) enum Body {
 }
 
 impl Message {
+    pub fn is_here(&self) -> bool {
+        matches!(self.body, Body::Here(_))
+    }
+
     pub fn len(&self) -> usize {
         match &self.body {
             Body::Here(bytes) => bytes.len(),
@@ -48,6 +52,11 @@ impl Claimed {
     #[expect(clippy::len_without_is_empty, reason = "a message with no data is still a message")]
     pub fn len(&self) -> usize {
         self.message.len()
+    }
+
+    /// Whether its data has arrived.
+    pub fn is_here(&self) -> bool {
+        self.message.is_here()
     }
 
     pub(crate) fn body(&self) -> &Body {
@@ -98,9 +107,11 @@ impl Engine {
         }
     }
 
-    fn on_end(&mut self, peer: PeerId, parts: Parts) -> Result<()> {
-        let failure =
-            (parts.detail != 0).then(|| wire::decode_error(parts.detail, &parts.body.to_vec()));
+    fn on_end(&mut self, peer: PeerId, mut parts: Parts) -> Result<()> {
+        let failure = (parts.detail != 0).then(|| {
+            let code = parts.prefix.read::<i64>().ok();
+            wire::decode_error(parts.detail, &parts.body.to_vec()).with_number(code)
+        });
         if parts.word == 0 {
             self.peers[peer.0].refusal.get_or_insert(failure.ok_or_else(malformed)?);
             return Ok(());

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use ucs::slab::Key;
 use ucs::{Error, ErrorKind, error};
+use zerocopy::IntoBytes;
 
 use super::{Completion, Engine, Event, Outcome, PeerId, Timer};
 use crate::data::Data;
@@ -234,7 +235,7 @@ impl Request {
 
 #[cold]
 pub fn truncated(len: usize, room: usize) -> Error {
-    error!(Truncated, "a message of {len} bytes met a buffer of {room}")
+    error!(Truncated, "a message of {len} bytes met a buffer of {room}").with_number(len as i64)
 }
 
 impl Engine {
@@ -385,7 +386,10 @@ impl Engine {
     pub fn send_end(&mut self, peer: PeerId, remote: u64, failure: Option<&Error>) {
         let message = failure.map(crate::wire::encode_error).unwrap_or_default();
         let detail = failure.map_or(0, |error| error.kind() as u8);
-        self.control(peer, header(Kind::End, detail, 0, remote), &message);
+        let code = failure.filter(|it| it.kind() == ErrorKind::Rejected).and_then(Error::number);
+        let prefix = code.as_ref().map_or(&[][..], IntoBytes::as_bytes);
+        let frame = header(Kind::End, detail, prefix.len(), remote);
+        self.control(peer, frame, &[prefix, &message].concat());
     }
 
     /// Ends the request with `Cancelled` if nothing has come of it, or asks its receiver to.

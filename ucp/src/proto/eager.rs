@@ -175,6 +175,26 @@ impl Engine {
         if is_open { Some(link) } else { None }
     }
 
+    /// Whether a message would go with its data and wait behind no other. If it lacks only the
+    /// connection or credit, those are asked for.
+    pub fn is_ready_for_eager(
+        &mut self,
+        id: PeerId,
+        class: Class,
+        prefix: &[u8],
+        data: Span,
+    ) -> bool {
+        self.connect(id);
+        let cost = cost(class, prefix.len() + data.len);
+        let Some(link) = self.link(id).filter(|link| link.is_eager(prefix, data)) else {
+            return false;
+        };
+        if !link.allowance.covers(cost) && link.allowance.ask(cost) {
+            self.control(id, header(Kind::Want, 0, 0, cost as u64), &[]);
+        }
+        self.open_link_to(id, class, prefix.len() + data.len).is_some()
+    }
+
     /// A message to the worker itself is there for a probe that follows at once.
     #[inline(never)]
     fn after_sending(&mut self, id: PeerId) {

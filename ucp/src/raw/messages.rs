@@ -5,7 +5,8 @@ use ucs::{Error, error};
 use uct::Sent;
 
 use super::{
-    ActiveFlags, Completion, Data, Entered, Handler, MAX_HEADER, Message, PeerId, Started,
+    ActiveFlags, Completion, Data, Entered, Handler, MAX_HEADER, Message, PeerId, RequestId,
+    Started,
 };
 use crate::engine::Engine;
 use crate::engine::inbox::{self, Body};
@@ -184,6 +185,12 @@ impl Entered<'_> {
         }
     }
 
+    /// The length of a request's buffer, unless the request is over.
+    pub fn buffer_len(&self, id: RequestId) -> Option<usize> {
+        let mut engine = self.inspect();
+        engine.open_request(id).map(|id| engine.requests[id].data.len())
+    }
+
     /// The oldest tagged message that matches and has not been received. This makes no progress.
     pub fn probe(&self, wanted: Match) -> Option<Probed> {
         let mut engine = self.inspect();
@@ -251,7 +258,13 @@ impl Entered<'_> {
 
     /// As [`Entered::discard`], but a send that still waits for its receiver fails with `Rejected`.
     pub fn reject(&self, message: Message) {
-        self.dismiss(message, Some(&error!(Rejected, "its receiver rejected the message")));
+        self.reject_with(message, None);
+    }
+
+    /// As [`Entered::reject`], and the sender's error has `code` as its [number](Error::number).
+    pub fn reject_with(&self, message: Message, code: Option<i64>) {
+        let refusal = error!(Rejected, "its receiver rejected the message");
+        self.dismiss(message, Some(&refusal.with_number(code)));
     }
 
     fn dismiss(&self, message: Message, failure: Option<&Error>) {

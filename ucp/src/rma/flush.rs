@@ -39,6 +39,14 @@ impl Engine {
         Some(peer.refusal.take().or(lost).map_or(Ok(()), Err))
     }
 
+    /// Whether a flush of the peer has nothing to wait for. Writes that it would wait for are asked about.
+    pub fn is_flushed(&mut self, id: PeerId) -> bool {
+        if self.link(id).is_some_and(|link| link.remote_memory.asked < link.remote_memory.written) {
+            self.confirm_writes(id);
+        }
+        self.peers.get(id.0).is_none_or(|peer| peer.failure.is_some() || !peer.is_busy())
+    }
+
     /// Makes the request `id` a flush of its peer.
     pub fn flush(&mut self, peer: PeerId, id: Key) {
         self.requests[id].flags |= Flags::FLUSH;

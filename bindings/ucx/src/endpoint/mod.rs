@@ -13,10 +13,11 @@ use ucs::{Result, error};
 
 pub use self::list::Endpoints;
 use crate::abi::*;
-use crate::call::{Older, Params, Plain, block, start};
+use crate::call::flush::{Flushed, check_forced, flush};
+use crate::call::{Older, Params, block, start};
 use crate::services::socket;
 use crate::status::{StatusPtr, account_for, boundary, required, status_of};
-use crate::worker::{Owner, Worker, read_address};
+use crate::worker::{Owner, Stage, Worker, read_address};
 
 /// Its worker's list holds it, and so does the wait for its peer's failure.
 pub struct Endpoint {
@@ -89,7 +90,7 @@ unsafe fn failed(endpoint: *mut (), outcome: Outcome) {
     let endpoint = unsafe { Rc::from_raw(endpoint.cast::<Endpoint>()) };
     endpoint.watch.set(None);
     if let (Some(handler), Err(error)) = (endpoint.handler.take(), outcome.result)
-        && !endpoint.worker().is_closing.get()
+        && endpoint.worker().stage.get() == Stage::Open
     {
         // SAFETY: the caller set this handler for this endpoint, which is still open.
         unsafe { handler(endpoint.user_data, endpoint.handle(), status_of(&error)) };
@@ -157,7 +158,12 @@ unsafe fn reach(
 unsafe extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Params<'_>) -> StatusPtr {
     // SAFETY: the caller gives up an open endpoint, which lives until it leaves the list below.
     let Endpoint { owner, peer, .. } = *unsafe { &*endpoint };
-    start::<Plain>(owner.get(), params, |entered, call| {
+    start::<Flushed>(owner.get(), params, |entered, call| {
+        let is_broken = params.has_flag(UCP_EP_CLOSE_FLAG_FORCE);
+        let has_flush = !is_broken && entered.failure(peer).is_none();
+        if has_flush {
+            check_forced(entered, params, Some(peer))?;
+        }
         let mut endpoints = owner.get().endpoints.borrow_mut();
         let closed = endpoints.remove(peer, |other| std::ptr::eq(other, endpoint));
         if closed.is_none() && endpoints.is_retired(endpoint) {
@@ -165,17 +171,21 @@ unsafe extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Params<
         }
         let closed = closed.ok_or_else(|| error!(InvalidInput, "the endpoint is not open"))?;
         // The worker's own handle must not keep a connection that the caller breaks.
-        let is_forced = params.has_flag(UCP_EP_CLOSE_FLAG_FORCE);
-        if is_forced && endpoints.to(peer).len() == 1 {
+        if is_broken && endpoints.to(peer).len() == 1 {
             endpoints.retire(peer, entered);
         }
+        let is_last = endpoints.to(peer).is_empty();
         drop(endpoints);
         closed.handler.set(None);
         closed.watch.get().into_iter().for_each(|watch| entered.cancel(watch));
-        if !is_forced {
-            return Ok(entered.close(peer, call.if_pending()));
+        if has_flush {
+            let close = || entered.close(peer, call.if_pending());
+            return Ok(flush(owner.get(), (entered, call), Some(peer), close));
         }
-        entered.release(peer, true);
+        if is_last {
+            owner.get().unheard.borrow_mut().forget(peer);
+        }
+        entered.release(peer, is_broken);
         Ok(Ok(()).into())
     })
 }

@@ -1,0 +1,107 @@
+//! Flushes, of which an endpoint's close is one. Each adds the [unheard](crate::request::Unheard) failures before it.
+
+use std::ffi::c_uint;
+
+use ucp::raw::{Entered, Outcome, PeerId, Started};
+use ucs::Result;
+
+use super::{Call, Info, Older, Params, Plain, Report, block, complete, start};
+use crate::abi::*;
+use crate::endpoint::Endpoint;
+use crate::request::{Handle, Place, Request};
+use crate::status::StatusPtr;
+use crate::worker::{Stage, Worker};
+
+/// Reports what [`Plain`] does, for a flush.
+pub struct Flushed;
+
+impl Report for Flushed {
+    const SILENT_FROM: Stage = Plain::SILENT_FROM;
+    const COMPLETE: unsafe fn(*mut (), Outcome) = complete_flush;
+
+    unsafe fn call(callback: Pointer, request: Handle, status: Status, info: &Info, user: Pointer) {
+        // SAFETY: passed on to the caller.
+        unsafe { Plain::call(callback, request, status, info, user) }
+    }
+}
+
+/// # Safety
+/// As for [`complete`].
+unsafe fn complete_flush(request: *mut (), mut outcome: Outcome) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let flush = &*request.cast::<Request>();
+        if let Some(place) = flush.about().and_then(|about| about.place) {
+            add_unheard(&*flush.worker, place, &mut outcome);
+        }
+        complete::<Flushed>(request, outcome)
+    }
+}
+
+fn add_unheard(worker: &Worker, flush: Place, outcome: &mut Outcome) {
+    if let (Some(error), Ok(())) = (worker.unheard.borrow_mut().take(flush), &outcome.result) {
+        outcome.result = Err(error);
+    }
+}
+
+/// Fails a forced flush of `peer`, or of all peers, that would have to wait.
+pub fn check_forced(entered: &Entered<'_>, params: Params<'_>, peer: Option<PeerId>) -> Result<()> {
+    params.check_forced(|| Ok(entered.is_flushed(peer) && !entered.has_completions_due()))
+}
+
+/// Runs `begin`, which starts a flush of `peer` or of all peers.
+pub fn flush(
+    worker: &Worker,
+    (entered, call): (&Entered<'_>, &Call<'_, Flushed>),
+    peer: Option<PeerId>,
+    begin: impl FnOnce() -> Started,
+) -> Started {
+    let place = worker.unheard.borrow_mut().place_flush(peer);
+    call.set_place(place);
+    match begin() {
+        // One of those may be a failure, so the flush takes its turn behind them.
+        Started::Done(outcome) if entered.has_completions_due() => call.defer(entered, outcome),
+        Started::Done(mut outcome) => {
+            add_unheard(worker, place, &mut outcome);
+            Started::Done(outcome)
+        }
+        pending => pending,
+    }
+}
+
+fn start_flush(worker: &Worker, peer: Option<PeerId>, params: Params<'_>) -> StatusPtr {
+    start(worker, params, |entered, call| {
+        check_forced(entered, params, peer)?;
+        Ok(flush(worker, (entered, call), peer, || entered.flush(peer, call.if_pending())))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_ep_flush_nbx(endpoint: &Endpoint, params: Params<'_>) -> StatusPtr {
+    start_flush(endpoint.worker(), Some(endpoint.peer), params)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_ep_flush_nb(endpoint: &Endpoint, _flags: c_uint, callback: Pointer) -> StatusPtr {
+    ucp_ep_flush_nbx(endpoint, Older::new().cb(callback).params())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_ep_flush(endpoint: &Endpoint) -> Status {
+    block(endpoint.worker(), |params| ucp_ep_flush_nbx(endpoint, params))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_flush_nbx(worker: &Worker, params: Params<'_>) -> StatusPtr {
+    start_flush(worker, None, params)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_flush_nb(worker: &Worker, _flags: c_uint, callback: Pointer) -> StatusPtr {
+    ucp_worker_flush_nbx(worker, Older::new().cb(callback).params())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_worker_flush(worker: &Worker) -> Status {
+    block(worker, |params| ucp_worker_flush_nbx(worker, params))
+}

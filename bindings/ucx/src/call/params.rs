@@ -1,0 +1,167 @@
+//! An operation's parameters, as a caller gives them or as the arguments of an older call amount to.
+
+use std::marker::PhantomData;
+use std::mem::MaybeUninit;
+
+use ucp::raw::{Data, Entered};
+use ucs::{MemoryKind, Result, Span};
+
+use super::Info;
+use crate::abi::*;
+use crate::datatype::{BYTES, Direction, describe, element_size};
+use crate::request::{Handle, Request};
+use crate::status::{StatusPtr, must_wait};
+use crate::worker::Worker;
+
+/// A caller's `ucp_request_param_t`, of which only the fields in its mask may be read.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Params<'a>(*const ucp_request_param_t, PhantomData<&'a ()>);
+
+macro_rules! fields {
+    ($($field:ident: $type:ty = $bit:ident;)+) => {$(
+        #[inline(always)]
+        pub fn $field(self) -> Option<$type> {
+            // SAFETY: the mask says that the field exists and is set.
+            self.has($bit).then(|| unsafe { (*self.0).$field })
+        }
+    )+};
+}
+
+impl Params<'_> {
+    /// # Safety
+    /// The pointer is a caller's, and stays valid during the call.
+    pub unsafe fn at(params: *const ucp_request_param_t) -> Self {
+        Self(params, PhantomData)
+    }
+
+    #[inline(always)]
+    pub(super) fn has(self, bits: u32) -> bool {
+        // SAFETY: every version of the structure starts with its mask.
+        unsafe { (*self.0).op_attr_mask & bits != 0 }
+    }
+
+    fields! {
+        request: Pointer = UCP_OP_ATTR_FIELD_REQUEST;
+        cb: Pointer = UCP_OP_ATTR_FIELD_CALLBACK;
+        user_data: Pointer = UCP_OP_ATTR_FIELD_USER_DATA;
+        datatype: u64 = UCP_OP_ATTR_FIELD_DATATYPE;
+        flags: u32 = UCP_OP_ATTR_FIELD_FLAGS;
+        reply_buffer: Pointer = UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+        memory_type: u32 = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+        recv_info: Pointer = UCP_OP_ATTR_FIELD_RECV_INFO;
+    }
+
+    #[inline(always)]
+    pub fn has_flag(self, flag: u32) -> bool {
+        self.flags().is_some_and(|flags| flags & flag != 0)
+    }
+
+    /// Whether the operation must be over at once, or not happen.
+    #[inline(always)]
+    pub fn is_forced(self) -> bool {
+        self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+    }
+
+    /// Fails a [forced](Params::is_forced) operation unless it `is_ready` to be over at once.
+    #[inline(always)]
+    pub fn check_forced(self, is_ready: impl FnOnce() -> Result<bool>) -> Result<()> {
+        if self.is_forced() && !is_ready()? { Err(must_wait()) } else { Ok(()) }
+    }
+
+    /// Whether an operation that is over at once would have its callback run inside the call.
+    #[inline(always)]
+    pub fn calls_back_at_once(self) -> bool {
+        self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && self.cb().is_some()
+    }
+
+    /// The worker's lock and the buffer, in the common case: contiguous host memory, none of the
+    /// `unusual` flags, and a worker that this thread has to itself.
+    #[inline(always)]
+    pub fn common<'w>(
+        self,
+        worker: &'w Worker,
+        (buffer, count): (Pointer, usize),
+        unusual: u32,
+    ) -> Option<(Entered<'w>, Span)> {
+        let len = element_size(self.datatype().unwrap_or(BYTES))?.checked_mul(count)?;
+        if self.has(unusual) {
+            return None;
+        }
+        let span = Span::new(buffer, len);
+        let is_stated = || self.memory_type() == Some(UCS_MEMORY_TYPE_HOST);
+        if worker.device.is_some() && !is_stated() && !worker.is_host(span) {
+            return None;
+        }
+        Some((worker.inner.enter_biased()?, span))
+    }
+
+    /// The answer for a common case that is over. A caller may look at its own request instead.
+    #[inline(always)]
+    pub fn done(self) -> StatusPtr {
+        if let Some(end) = self.request() {
+            // SAFETY: the room is the caller's, and of the size that its context stated.
+            unsafe {
+                Request::publish(Handle(end).request(), UCS_OK, Info { sender_tag: 0, length: 0 })
+            };
+        }
+        StatusPtr::DONE
+    }
+
+    /// The operation's data.
+    ///
+    /// # Safety
+    /// `buffer` holds `count` elements of the datatype.
+    #[inline(always)]
+    pub unsafe fn data(self, buffer: Pointer, count: usize, direction: Direction) -> Result<Data> {
+        // SAFETY: passed on to the caller.
+        let data = unsafe { describe(self.datatype().unwrap_or(BYTES), buffer, count, direction) }?;
+        let is_host = self.memory_type() == Some(UCS_MEMORY_TYPE_HOST);
+        Ok(if is_host { data.with_kind(MemoryKind::Host) } else { data })
+    }
+}
+
+/// The parameters that the arguments of an older call amount to.
+pub struct Older(MaybeUninit<ucp_request_param_t>);
+
+macro_rules! setters {
+    ($($field:ident: $type:ty = $bit:ident;)+) => {$(
+        #[inline(always)]
+        pub fn $field(&mut self, value: $type) -> &mut Self {
+            // SAFETY: the field is written, not read.
+            unsafe { (&raw mut (*self.0.as_mut_ptr()).$field).write(value) };
+            self.set($bit)
+        }
+    )+};
+}
+
+impl Older {
+    #[inline(always)]
+    pub fn new() -> Self {
+        let mut older = Self(MaybeUninit::uninit());
+        // SAFETY: the field is written, not read.
+        unsafe { (&raw mut (*older.0.as_mut_ptr()).op_attr_mask).write(0) };
+        older
+    }
+
+    /// Adds bits to the mask.
+    #[inline(always)]
+    pub fn set(&mut self, bits: u32) -> &mut Self {
+        // SAFETY: the mask is initialised.
+        unsafe { (*self.0.as_mut_ptr()).op_attr_mask |= bits };
+        self
+    }
+
+    // An older callback lacks the last argument, which is passed in a register that it ignores.
+    setters! {
+        request: Pointer = UCP_OP_ATTR_FIELD_REQUEST;
+        cb: Pointer = UCP_OP_ATTR_FIELD_CALLBACK;
+        datatype: u64 = UCP_OP_ATTR_FIELD_DATATYPE;
+        flags: u32 = UCP_OP_ATTR_FIELD_FLAGS;
+    }
+
+    #[inline(always)]
+    pub fn params(&self) -> Params<'_> {
+        Params(self.0.as_ptr(), PhantomData)
+    }
+}

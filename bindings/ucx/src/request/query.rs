@@ -1,0 +1,56 @@
+//! What can be asked about a request beside its status.
+
+use std::ffi::CStr;
+
+use ucs::MemoryKind;
+
+use super::Handle;
+use crate::abi::*;
+use crate::datatype::memory_type;
+use crate::status::{boundary, ucs_status_string};
+
+impl Handle {
+    /// The length and the kind of the operation's data, if it has any.
+    fn data(self) -> Option<(usize, MemoryKind)> {
+        let moved = |status| self.info(status).map(|info| info.length);
+        // Of the caller's own request, a call that is over at once writes no more than this.
+        if self.peek() == UCS_OK && moved(UCS_OK) == Some(0) {
+            return None;
+        }
+        let (worker, entered) = (self.worker(), self.worker().enter());
+        let Some(about) = self.get().about() else {
+            let len = moved(self.peek()).or_else(|| entered.buffer_len(self.get().id.get()?));
+            return Some((len?, MemoryKind::Host));
+        };
+        let data = about.data?;
+        let kind = worker.device.as_ref().and_then(|device| device.locate(data.take(1)).ok());
+        Some((data.len, kind.unwrap_or_default()))
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_request_query(request: Handle, attr: Masked<ucp_request_attr_t>) -> Status {
+    boundary(|| {
+        answer!(attr.status, UCP_REQUEST_ATTR_FIELD_STATUS, request.status());
+        answer!(attr.mem_type, UCP_REQUEST_ATTR_FIELD_MEM_TYPE, {
+            request.data().map_or(UCS_MEMORY_TYPE_UNKNOWN, |(_, kind)| memory_type(kind))
+        });
+        let Some(to) = given!(attr.debug_string, UCP_REQUEST_ATTR_FIELD_INFO_STRING) else {
+            return Ok(UCS_OK);
+        };
+        let Some(room) = given!(attr.debug_string_size, UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE)
+        else {
+            return Ok(UCS_ERR_INVALID_PARAM);
+        };
+        // SAFETY: a status's text is a C string.
+        let status = unsafe { CStr::from_ptr(ucs_status_string(request.peek())) }.to_string_lossy();
+        // ucxx's tests look for these words.
+        let text = match request.data() {
+            Some((len, kind)) => format!("{status}, length {len}, {kind} memory"),
+            None => format!("{status}, no debug info"),
+        };
+        // SAFETY: the caller passes `room` bytes.
+        unsafe { store_text(text.as_bytes(), to, room) };
+        Ok(UCS_OK)
+    })
+}
