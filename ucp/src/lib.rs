@@ -38,7 +38,6 @@
 mod active;
 mod address;
 mod api;
-mod at_once;
 mod context;
 mod data;
 mod engine;

@@ -13,6 +13,7 @@
 //! completion runs; with no completion, until a flush that follows it is over. Meanwhile nothing else
 //! may write it, nor read it if the operation writes it. Ids belong to one worker.
 
+mod at_once;
 mod connections;
 mod core;
 mod messages;

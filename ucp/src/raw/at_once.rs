@@ -9,10 +9,10 @@ use std::task::Poll;
 
 use ucs::{MemoryKind, Result};
 
+use super::{Data, Entered, Match, PeerId, RemoteKey, RequestId};
 use crate::engine::request::State;
 use crate::engine::{Engine, Event};
 use crate::proto::eager::INLINE;
-use crate::raw::{Data, Entered, Match, PeerId, RemoteKey, RequestId};
 use crate::wire::Class;
 
 impl Engine {
