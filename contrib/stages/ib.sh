@@ -54,9 +54,11 @@ if full; then
     # The counts of the long forms are for real processors.
     environment=(-u UCR_TEST_FULL)
     queue_suite protocols 1500 protocols ::rdma --skip gpu_
+    queue_suite holes 300 faults succeeds/rc
 else
     queue_suite conformance 300 conformance rdma::
     queue_suite protocols 300 protocols ::rdma --skip ::rdma:: --skip a_batch_has
+    queue_suite holes 120 faults a_send_from_one_never_succeeds/rc
 fi
 queue_suite groups 300 groups soft_roce
 if selected gpu-staged; then

@@ -3,12 +3,14 @@
 //! Where the processor copies one, its process dies as it would in `memcpy`. Where the kernel or an
 //! adapter does, the operation fails. It never succeeds, and never hangs.
 
+use std::ptr::without_provenance_mut;
+
 use nix::sys::resource::{Resource::RLIMIT_CORE, setrlimit};
 use nix::sys::signal::Signal::SIGSEGV;
 use nix::sys::wait::WaitStatus::{Exited, Signaled};
 use ucp::raw::{Data, Match, Remote};
 use ucp::{Result, Rights, Span, Worker};
-use ucs::os::{Mapping, page_size};
+use ucs::os::page_size;
 
 use crate::process::{Process, skip};
 use crate::rig::*;
@@ -45,26 +47,24 @@ fn a_get_into_one_never_succeeds(transport: &'static str) {
 }
 
 fn try_every_way(transport: &'static str, what: Use) {
-    let device = if transport == "rc" { "lo,rxe0:1" } else { "lo" };
+    let devices = if transport == "rc" { ["lo,rxe0:1", "lo,rxe1:1"] } else { ["lo"; 2] };
     if transport == "rc" && !std::fs::exists("/sys/class/infiniband/rxe0").unwrap() {
-        skip("it needs Soft-RoCE; run it under contrib/with-softroce".into());
+        skip("it needs Soft-RoCE, on which the ib stage runs it".into());
     }
     setrlimit(RLIMIT_CORE, 0, 0).unwrap();
     for protocols in ["all", "eager", "rendezvous", "pipelined"] {
         // The length of the buffer and the place of its hole, in pages.
         for (pages, hole) in [(2, 1), (40, 0), (40, 39), (600, 300)] {
             let mut process = Process::fork(|_| {
-                let settings = [
-                    ("UCR_PROTOCOLS", protocols),
-                    ("UCX_NET_DEVICES", device),
-                    ("UCR_IB_RECEIVE_BUFFERS", "64"),
-                ];
-                let near = ucr_test::worker(&[&[("UCX_TLS", transport)], &settings[..]].concat());
-                let far = if transport == "self" {
-                    near.clone()
-                } else {
-                    near.context().worker().unwrap()
-                };
+                let [near, far] = devices.map(|device| {
+                    ucr_test::worker(&[
+                        ("UCX_TLS", transport),
+                        ("UCR_PROTOCOLS", protocols),
+                        ("UCX_NET_DEVICES", device),
+                        ("UCR_IB_RECEIVE_BUFFERS", "64"),
+                    ])
+                });
+                let far = if transport == "self" { near.clone() } else { far };
                 let result = attempt(what, [&near, &far], pages, hole).unwrap();
                 let error = result.expect_err("it reported success").to_string();
                 assert!(transport != "tcp" || error.contains("not mapped"), "{error}");
@@ -76,6 +76,18 @@ fn try_every_way(transport: &'static str, what: Use) {
                 "{protocols}, page {hole} of {pages}: {status:?}"
             );
         }
+    }
+}
+
+/// `len` bytes that lack the page numbered `hole`, far from where a later mapping could fill that.
+fn with_hole(len: usize, hole: usize) -> Span {
+    let (start, protection) = (without_provenance_mut(1 << 36), libc::PROT_READ | libc::PROT_WRITE);
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE;
+    // SAFETY: the pages are new, and replace nothing.
+    unsafe {
+        let pages = libc::mmap(start, len, protection, flags, -1, 0);
+        assert_eq!((pages, libc::munmap(pages.add(hole * page_size()), page_size())), (start, 0));
+        Span::new(pages, len)
     }
 }
 
@@ -93,12 +105,9 @@ fn attempt(what: Use, [near, far]: [&Worker; 2], pages: usize, hole: usize) -> R
         Use::Put | Use::Get => None,
     };
 
-    let buffer = Mapping::private(len)?;
-    let Span { address, .. } = buffer.span().skip(hole * page_size());
-    let (data, place) = (Data::contiguous(buffer.span()), Remote::At(key.address()));
-    // SAFETY: the page is ours. Beyond that the rules are broken on purpose, in a process that may die.
+    let (data, place) = (Data::contiguous(with_hole(len, hole)), Remote::At(key.address()));
+    // SAFETY: none. The rules are broken on purpose, in a process that may die.
     Ok(result_of([near, far], |near, done| unsafe {
-        assert_eq!(libc::munmap(address.cast(), page_size()), 0);
         match what {
             Use::Send => near.send(peer, 1, data, false, done),
             Use::Receive => near.receive(Match { tag: 1, mask: !0, peer: None }, data, done),
