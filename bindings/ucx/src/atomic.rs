@@ -72,10 +72,7 @@ fn width_of(size: usize) -> Result<Width> {
 /// `at` points to a word of that width.
 #[inline(always)]
 unsafe fn read_operand(worker: &Worker, at: Pointer, width: Width) -> Result<u64> {
-    if worker.device.is_some()
-        && worker.inner.context().device()?.locate(Span::new(at, width as usize))?
-            == MemoryKind::Cuda
-    {
+    if worker.kind_of(Span::new(at, width as usize))? == MemoryKind::Cuda {
         return Err(error!(Unsupported, "an atomic's operands must not be in GPU memory"));
     }
     // SAFETY: passed on to the caller.

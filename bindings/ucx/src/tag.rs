@@ -40,7 +40,7 @@ unsafe extern "C" fn send(
     )
 }
 
-/// Defines a C function twice over. The copy for a worker with no device makes no call in its common
+/// Defines a C function twice over. The copy for a worker that meets no GPU makes no call in its common
 /// case, and so has far fewer registers to save.
 macro_rules! apart_from_devices {
     (fn $name:ident($($argument:ident: $type:ty),+ $(,)?) on $worker:expr => $body:block) => {
@@ -49,7 +49,7 @@ macro_rules! apart_from_devices {
             #[inline(never)]
             extern "C" fn with_device($($argument: $type),+) -> StatusPtr $body
 
-            if $worker.device.is_some() {
+            if $worker.may_meet_gpus {
                 return with_device($($argument),+);
             }
             $body

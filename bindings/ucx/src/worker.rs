@@ -38,7 +38,9 @@ pub struct Worker {
     pub inner: ManuallyDrop<ucp::Worker>,
     pub pool: Pool,
     pub stage: Cell<Stage>,
-    pub device: Option<Arc<dyn Device>>,
+    device: Option<Arc<dyn Device>>,
+    /// Whether a buffer could be in the memory of a GPU of any maker.
+    pub may_meet_gpus: bool,
     pub endpoints: RefCell<Endpoints>,
     pub loans: RefCell<Loans>,
     pub unheard: RefCell<Unheard>,
@@ -57,7 +59,15 @@ impl Worker {
     /// Whether `span` is known to be host memory.
     #[inline(always)]
     pub fn is_host(&self, span: Span) -> bool {
-        self.device.as_ref().is_none_or(|it| matches!(it.locate(span), Ok(MemoryKind::Host)))
+        matches!(self.kind_of(span), Ok(MemoryKind::Host))
+    }
+
+    #[inline(always)]
+    pub fn kind_of(&self, span: Span) -> Result<MemoryKind> {
+        match self.may_meet_gpus && span.len > 0 {
+            true => ucp::raw::kind_of(span, self.device.as_ref()),
+            false => Ok(MemoryKind::Host),
+        }
     }
 }
 
@@ -114,6 +124,7 @@ extern "C" fn ucp_worker_create(
             pool: Pool::new(context.slots),
             stage: Cell::new(Stage::Open),
             device: context.inner.device().ok().cloned(),
+            may_meet_gpus: context.inner.device().is_ok() || ucs::other_gpus::survey(),
             endpoints: RefCell::default(),
             loans: RefCell::default(),
             unheard: RefCell::default(),

@@ -90,7 +90,7 @@ impl Params<'_> {
         }
         let span = Span::new(buffer, len);
         let is_stated = || self.memory_type() == Some(UCS_MEMORY_TYPE_HOST);
-        if worker.device.is_some() && !is_stated() && !worker.is_host(span) {
+        if worker.may_meet_gpus && !is_stated() && !worker.is_host(span) {
             return None;
         }
         Some((worker.inner.enter_biased()?, span))

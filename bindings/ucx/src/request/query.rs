@@ -23,7 +23,7 @@ impl Handle {
             return Some((len?, MemoryKind::Host));
         };
         let data = about.data?;
-        let kind = worker.device.as_ref().and_then(|device| device.locate(data.take(1)).ok());
+        let kind = worker.kind_of(data.take(1)).ok();
         Some((data.len, kind.unwrap_or_default()))
     }
 }
