@@ -3,6 +3,8 @@
  *
  * `driver devices` prints the number of devices and the name of the first. */
 #include "driver_calls.h"
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +15,7 @@
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201 };
 enum { INVALID_HANDLE = 400, NOT_FOUND = 500, NOT_READY = 600 };
 enum { CONTEXT_IS_DESTROYED = 709, ALREADY_REGISTERED = 712, NOT_REGISTERED, NOT_SUPPORTED = 801 };
-enum { CAPTURE_UNSUPPORTED = 900, CAPTURE_IMPLICIT = 906 };
+enum { CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED, CAPTURE_IMPLICIT = 906 };
 enum { CONTEXT = 1, TYPE, SYNC_MEMOPS = 6, BUFFER_ID, MANAGED, ORDINAL, IPC_CAPABLE, START, SIZE };
 enum { HANDLE_TYPES = 14, POOL = 17, MAPPING_SIZE, MAPPING_START };
 enum { ON_HOST = 1, ON_DEVICE };
@@ -48,12 +50,6 @@ static Address allocate(size_t size) {
     return address;
 }
 
-static Stream new_stream(unsigned flags) {
-    Stream stream;
-    MUST(cuStreamCreate(&stream, flags));
-    return stream;
-}
-
 static int byte_at(Address address, Stream stream) {
     unsigned char byte;
     MUST(cuMemcpyAsync((Address)&byte, address, 1, stream));
@@ -74,12 +70,6 @@ static int primary_is_active(void) {
     int active;
     MUST(cuDevicePrimaryCtxGetState(0, &(unsigned){0}, &active));
     return active;
-}
-
-static size_t free_mib(void) {
-    size_t available, total;
-    MUST(cuMemGetInfo(&available, &total));
-    return available / MIB;
 }
 
 static void context_stacks(void) {
@@ -344,6 +334,90 @@ static void stream_order(void) {
     EXPECT(capturing, 2);
 }
 
+static const char EMPTY_MODULE[] = ".version 6.0\n.target sm_50\n.address_size 64\n";
+static Context shared_context;
+static Stream copy_stream;
+static Address doomed, copied;
+static void *module;
+
+static int load_module(void) { return cuModuleLoadData(&module, EMPTY_MODULE); }
+static int unload_module(void) { return cuModuleUnload(module); }
+static int free_memory(void) { return cuMemFree(doomed); }
+static int make_synchronous(void) { return cuCtxSetFlags(CONTEXT_SYNC_MEMOPS); }
+static int copy(void) { return byte_at(copied, copy_stream); }
+
+typedef struct { int (*call)(void); pthread_t thread; atomic_int has_returned; } Caller;
+
+static void *make_call(void *argument) {
+    Caller *caller = argument;
+    MUST(cuCtxSetCurrent(shared_context));
+    caller->call();
+    caller->has_returned = 1;
+    return NULL;
+}
+
+/* Starts the call on a thread, and gives it time to return: long if it is `expected` to. */
+static int returns(Caller *caller, int expected) {
+    MUST(pthread_create(&caller->thread, NULL, make_call, caller));
+    for (int step = 0; step < (expected ? 500 : 30) && !caller->has_returned; step++) usleep(10000);
+    return caller->has_returned;
+}
+
+static void blocking_calls(void) {
+    shared_context = enter_primary();
+    Stream busy = new_stream(NON_BLOCKING);
+    copy_stream = new_stream(NON_BLOCKING), doomed = allocate(4 * MIB), copied = allocate(8);
+    MUST(load_module());
+    MUST(unload_module());
+    struct { int (*call)(void), lets_others_pass; } calls[] = {
+        {load_module, 0}, {unload_module, 1}, {free_memory, 0}, {make_synchronous, 0}};
+    for (size_t index = 0; index < COUNT(calls) - !cuCtxSetFlags; index++) {
+        volatile uint32_t *release = hold(busy);
+        Caller first = {.call = calls[index].call}, second = {.call = copy};
+        int passes = calls[index].lets_others_pass;
+        EXPECT(returns(&first, 0), 0);
+        EXPECT(returns(&second, passes), passes);
+        *release = 1;
+        MUST(pthread_join(first.thread, NULL) || pthread_join(second.thread, NULL));
+    }
+
+    /* Of the two ways to wait for a whole context, one spoils a capture. So does the flag. */
+    MUST(load_module());
+    MUST(cuStreamBeginCapture(busy, 2));
+    EXPECT(unload_module(), OK);
+    EXPECT(cuStreamEndCapture(busy, &(void *){0}), OK);
+    MUST(cuStreamBeginCapture(busy, 2));
+    EXPECT(cuCtxSynchronize(), CAPTURE_UNSUPPORTED);
+    EXPECT(cuStreamEndCapture(busy, &(void *){0}), CAPTURE_INVALIDATED);
+    if (!cuCtxSetFlags) return;
+    MUST(cuCtxSetFlags(0));
+    MUST(cuStreamBeginCapture(busy, 2));
+    make_synchronous();
+    EXPECT(cuStreamEndCapture(busy, &(void *){0}), CAPTURE_INVALIDATED);
+}
+
+/* Behind a held stream in its hardware queue, a stream gives no sign that its own work has ended. */
+static void shared_queue(void) {
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
+    enter_primary();
+    Stream held = new_stream(NON_BLOCKING), other = new_stream(NON_BLOCKING);
+    Address word;
+    Event event;
+    MUST(cuMemAllocHost(&word, 4));
+    MUST(cuEventCreate(&event, NO_TIMING));
+    *(volatile uint32_t *)word = 0;
+    volatile uint32_t *release = hold(held);
+    MUST(cuStreamWriteValue32(other, word, 1, 0));
+    MUST(cuEventRecord(event, other));
+    usleep(300000);
+    EXPECT(*(volatile uint32_t *)word, 0);
+    EXPECT(cuEventQuery(event), NOT_READY);
+    EXPECT(cuStreamQuery(other), NOT_READY);
+    *release = 1;
+    EXPECT(cuStreamSynchronize(other), OK);
+    EXPECT(*(volatile uint32_t *)word, 1);
+}
+
 static void meet(int link) {
     char byte = 0;
     MUST(write(link, &byte, 1) != 1 || read(link, &byte, 1) != 1);
@@ -400,7 +474,7 @@ static void ipc(void) {
     EXPECT(cuIpcOpenMemHandle(&(Address){0}, handle, LAZY_PEER_ACCESS), INVALID_CONTEXT);
     MUST(write(links[0], &handle, sizeof handle) != sizeof handle);
     meet(links[0]);
-    size_t before = free_mib();
+    long before = free_mib();
     MUST(cuMemFree(device));
     EXPECT(free_mib() > before + 128, 0);
     meet(links[0]);
@@ -433,6 +507,7 @@ int main(int count, char **arguments) {
     } topics[] = {
         TOPIC(context_stacks), TOPIC(primary_context), TOPIC(allocations),
         TOPIC(virtual_memory), TOPIC(stream_order),    TOPIC(ipc),
+        TOPIC(blocking_calls), TOPIC(shared_queue),
     };
     int failures = 0;
     for (size_t index = 0; index < COUNT(topics); index++) {

@@ -6,8 +6,10 @@
 #define DEFINE(name, version, ...) int (*name)(__VA_ARGS__);
 DRIVER_CALLS(DEFINE)
 
+static void *library;
+
 int load_driver(void) {
-    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    library = dlopen("libcuda.so.1", RTLD_NOW);
     if (!library) return 0;
 #define LOAD(name, version, ...) name = dlsym(library, #name #version);
     DRIVER_CALLS(LOAD)
@@ -50,4 +52,29 @@ static void doze(void *milliseconds) { usleep(1000 * (uintptr_t)milliseconds); }
 
 void occupy(Stream stream, uintptr_t milliseconds) {
     MUST(cuLaunchHostFunc(stream, doze, (void *)milliseconds));
+}
+
+volatile uint32_t *hold(Stream stream) {
+    Address word;
+    MUST(cuMemAllocHost(&word, sizeof(uint32_t)));
+    *(volatile uint32_t *)word = 0;
+    MUST(cuStreamWaitValue32(stream, word, 1, 0));
+    return (volatile uint32_t *)word;
+}
+
+Stream new_stream(unsigned flags) {
+    Stream stream;
+    MUST(cuStreamCreate(&stream, flags));
+    return stream;
+}
+
+long free_mib(void) {
+    size_t available, total;
+    MUST(cuMemGetInfo(&available, &total));
+    return available / MIB;
+}
+
+long stand_in_count(const char *name) {
+    volatile long *count = dlsym(library, name);
+    return count ? *count : -1;
 }

@@ -18,6 +18,7 @@ typedef struct { int source_order, unused[5]; } CopyAttributes;
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
 enum { NON_BLOCKING = 1, NO_TIMING = 2, ATTACH_GLOBAL = 1, LAZY_PEER_ACCESS = 1 };
+enum { CONTEXT_SYNC_MEMOPS = 0x80 };
 enum { NOT_EXPORTABLE = 0, AS_DESCRIPTOR = 1 };
 
 #define DRIVER_CALLS(X) \
@@ -37,6 +38,10 @@ enum { NOT_EXPORTABLE = 0, AS_DESCRIPTOR = 1 };
     X(cuCtxGetDevice, , int *) \
     X(cuCtxGetId, , Context, uint64_t *) \
     X(cuCtxSynchronize, , void) \
+    X(cuCtxGetFlags, , unsigned *) \
+    X(cuCtxSetFlags, , unsigned) \
+    X(cuModuleLoadData, , void **, const char *) \
+    X(cuModuleUnload, , void *) \
     X(cuMemGetInfo, _v2, size_t *, size_t *) \
     X(cuMemAlloc, _v2, Address *, size_t) \
     X(cuMemAllocManaged, , Address *, size_t, unsigned) \
@@ -104,3 +109,10 @@ void unmap_chunks(Address start, size_t count, size_t chunk_size);
 
 /* Keeps a stream busy for some milliseconds, as a kernel would. */
 void occupy(Stream stream, uintptr_t milliseconds);
+/* Keeps a stream busy until 1 is stored in the result, as a kernel that waits for a message would. */
+volatile uint32_t *hold(Stream stream);
+
+Stream new_stream(unsigned flags);
+long free_mib(void);
+/* One of the stand-in's counters, such as "cuLaunchKernel_calls"; -1 on a real GPU. */
+long stand_in_count(const char *name);

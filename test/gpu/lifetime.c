@@ -3,12 +3,6 @@
 #include <stdio.h>
 #include <unistd.h>
 
-static long free_mib(void) {
-    size_t available, total;
-    MUST(cuMemGetInfo(&available, &total));
-    return available / MIB;
-}
-
 /* Each buffer is larger than the allowance, so that a single mapping left open fails the row. */
 void memory_returned(Context primary) {
     const size_t size = 128 * MIB, count = full ? 32 : 4;

@@ -10,12 +10,13 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 pub const GRANULARITY: usize = 2 << 20;
-const ARENA_SIZE: usize = 32 << 30;
+static ARENA_SIZE: LazyLock<usize> =
+    LazyLock::new(|| (4 * crate::device::capacity()).max(32 << 30));
 
 static ARENA: LazyLock<usize> = LazyLock::new(|| {
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     // SAFETY: a new mapping at an address of the kernel's choosing.
-    let start = unsafe { libc::mmap(0 as _, ARENA_SIZE + GRANULARITY, 0, flags, -1, 0) };
+    let start = unsafe { libc::mmap(0 as _, *ARENA_SIZE + GRANULARITY, 0, flags, -1, 0) };
     assert!(start != libc::MAP_FAILED, "no address space for device memory");
     (start as usize).next_multiple_of(GRANULARITY)
 });
@@ -78,7 +79,7 @@ impl AddressSpace {
             }
             start = (taken + taken_size).next_multiple_of(alignment);
         }
-        require(start.saturating_add(size) <= *ARENA + ARENA_SIZE, Error::OutOfMemory)?;
+        require(start.saturating_add(size) <= *ARENA + *ARENA_SIZE, Error::OutOfMemory)?;
         self.reserved.insert(start, size);
         Ok(start)
     }
@@ -99,7 +100,7 @@ impl AddressSpace {
     }
 
     pub fn is_pageable(&self, address: usize) -> bool {
-        self.find(address).is_none() && !(*ARENA..*ARENA + ARENA_SIZE).contains(&address)
+        self.find(address).is_none() && !(*ARENA..*ARENA + *ARENA_SIZE).contains(&address)
     }
 
     /// The bytes of a range, which may cross from one region to the next only between chunks.

@@ -62,7 +62,7 @@ export! {
         total.set_if_wanted(device::capacity())
     }
     fn cuMemAlloc_v2(result: Out<usize>, size: usize) {
-        let mut driver = driver()?;
+        let mut driver = engine::entered()?;
         let (context, ordinal) = (driver.current()?, driver.current_ordinal()?);
         require(size > 0, Error::InvalidValue)?;
         driver.forbid_during_capture()?;

@@ -7,6 +7,7 @@ use crate::driver::{Driver, Handle, driver};
 use crate::status::{Error, Out, Outcome, require};
 use crate::stream::{LAST_SPECIAL, Stream};
 use std::cell::Cell;
+use std::ffi::{CStr, c_char};
 
 const GLOBAL: u32 = 0;
 const RELAXED: u32 = 2;
@@ -38,6 +39,13 @@ impl Driver {
         outcome
     }
 
+    /// A whole context cannot be waited for while one of its streams is capturing, in any mode.
+    pub fn spoil_captures_in(&mut self, context: Handle) -> Outcome {
+        let streams = self.streams.values_mut().filter(|stream| stream.context == context);
+        let spoiled = streams.filter_map(|it| it.capture.as_mut()).map(|it| it.spoiled = true);
+        require(spoiled.count() == 0, Error::CaptureUnsupported)
+    }
+
     /// The legacy stream cannot be used while a stream that it would wait for is capturing.
     pub fn forbid_implicit_capture(&self, stream: Handle) -> Outcome {
         let context = self.streams[&self.stream(stream)?].context;
@@ -53,6 +61,7 @@ export! {
         let capture = &mut driver.stream_mut(stream)?.capture;
         require(capture.is_none(), Error::IllegalState)?;
         *capture = Some(Capture { mode, thread: this_thread(), spoiled: false });
+        driver.graphs_made += 1;
         Ok(())
     }
     fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) {
@@ -65,6 +74,20 @@ export! {
         driver.forbid_implicit_capture(stream)?;
         let capture = driver.stream_mut(stream)?.capture;
         status.set(capture.map_or(0, |capture| 1 + u32::from(capture.spoiled)))
+    }
+    fn cuGraphCreate(graph: Out<Handle>, _flags: u32) {
+        let mut driver = driver()?;
+        driver.graphs_made += 1;
+        graph.set(driver.graphs_made)
+    }
+    fn cuGraphDestroy(_graph: Handle) {
+        Ok(())
+    }
+    fn cuGraphDebugDotPrint(graph: Handle, path: *const c_char, _flags: u32) {
+        // SAFETY: the caller passes a C string.
+        let path = unsafe { CStr::from_ptr(path) }.to_string_lossy();
+        let drawing = format!("digraph dot {{\nsubgraph cluster_{graph} {{\nlabel=\"graph_{graph}\"\n}}\n}}\n");
+        Ok(std::fs::write(&*path, drawing)?)
     }
     fn cuThreadExchangeStreamCaptureMode(mode: Option<&mut u32>) {
         let mode = mode.ok_or(Error::InvalidValue)?;

@@ -117,8 +117,9 @@ fn destroy(driver: Guard, handle: Handle) {
 }
 
 fn synchronize(handle: Handle) -> Outcome {
-    let driver = driver()?;
+    let mut driver = driver()?;
     let handle = driver.named_or_current(handle)?;
+    driver.spoil_captures_in(handle)?;
     drop(engine::finish_context(driver, handle));
     Ok(())
 }
@@ -230,8 +231,17 @@ export! {
         result.set(engine::entered()?.current_mut()?.flags)
     }
     fn cuCtxSetFlags(flags: u32) {
-        driver()?.current_mut()?.flags = flags;
+        let mut driver = engine::entered()?;
+        if flags & !driver.current_mut()?.flags & SYNC_MEMOPS != 0 {
+            let context = driver.current()?;
+            driver.spoil_captures_in(context)?;
+            driver = engine::finish_holding(driver, context);
+        }
+        driver.current_mut()?.flags = flags;
         Ok(())
+    }
+    fn cuCtxSetLimit(_limit: u32, _value: usize) {
+        driver()?.current().map(drop)
     }
     fn cuCtxGetStreamPriorityRange(least: Out<i32>, greatest: Out<i32>) {
         driver()?.current()?;

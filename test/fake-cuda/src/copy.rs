@@ -9,11 +9,16 @@ use crate::context::SYNC_MEMOPS;
 use crate::driver::{Driver, Guard, Handle, driver};
 use crate::engine::{self, DELAY, Work};
 use crate::status::{Error, In, Out, Outcome, require};
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 /// The synchronous calls are later by this factor, so that other streams overtake them.
 const SYNCHRONOUS_LATENESS: u32 = 50;
+
+#[unsafe(export_name = "copying_streams")]
+static COPYING_STREAMS: AtomicUsize = AtomicUsize::new(0);
 
 /// The stream of an asynchronous call; none for a synchronous one.
 type Order = Option<Handle>;
@@ -251,6 +256,8 @@ export! {
         directed(to, from, size, None, &[to, from])
     }
     fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, size: usize, stream: Handle) {
+        static SEEN: Mutex<BTreeSet<Handle>> = Mutex::new(BTreeSet::new());
+        COPYING_STREAMS.fetch_add(SEEN.lock().unwrap().insert(stream).into(), Ordering::Relaxed);
         [to, from].into_iter().try_for_each(|end| driver()?.check_pool_access(end, stream))?;
         directed(to, from, size, Some(stream), &[to, from])
     }

@@ -1,24 +1,25 @@
-//! The two devices. An ordinal is a process's name for one; its physical index is everyone's.
+//! The devices. An ordinal is a process's name for one; its physical index is everyone's.
 
 use crate::driver::{Driver, driver, setting};
 use crate::status::{Error, Out, Outcome, require};
 use std::ffi::c_char;
 
-pub const COUNT: usize = 2;
+pub const COUNT: usize = 8;
 pub const MULTIPROCESSORS: u32 = 10;
 pub const THREADS_EACH: u32 = 1024;
 
 /// `CUDA_VISIBLE_DEVICES` is read up to the first entry that names no device.
 pub fn visible() -> Vec<usize> {
-    let list = std::env::var("CUDA_VISIBLE_DEVICES").unwrap_or("0,1".into());
+    let count = setting("FAKE_CUDA_DEVICES", 2).min(COUNT);
+    let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") else { return (0..count).collect() };
     let named = |entry: &str| {
-        (0..COUNT).find(|&physical| {
+        (0..count).find(|&physical| {
             let digits: String = uuid(physical).iter().map(|byte| format!("{byte:02x}")).collect();
             let prefix = entry.strip_prefix("GPU-").map(|rest| rest.replace('-', ""));
             entry.parse() == Ok(physical) || prefix.is_some_and(|text| digits.starts_with(&text))
         })
     };
-    list.split(',').map_while(|entry| named(entry.trim())).take(COUNT).collect()
+    list.split(',').map_while(|entry| named(entry.trim())).take(count).collect()
 }
 
 fn uuid(physical: usize) -> [u8; 16] {

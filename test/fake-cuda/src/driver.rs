@@ -31,6 +31,9 @@ pub struct Driver {
     pub queue: Queue,
     /// The contexts in which a thread is freeing memory or loading a module.
     pub held: Vec<Handle>,
+    /// How many streams and graphs have been made.
+    pub streams_made: usize,
+    pub graphs_made: usize,
     last_id: usize,
 }
 

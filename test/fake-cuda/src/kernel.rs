@@ -1,6 +1,6 @@
 //! UCR's own two kernels, known by name and done on the processor. No other kernel runs.
 //!
-//! They follow `transports/cuda/src/kernel.ptx`, and abort where it would fault.
+//! They follow `transports/cuda/src/copy_kernel.ptx`, and abort where it would fault.
 
 use crate::device::{MULTIPROCESSORS, THREADS_EACH};
 use crate::driver::{Handle, driver};
@@ -60,6 +60,26 @@ fn serve(context: Handle, mailbox: usize, gate: u32) -> bool {
 }
 
 export! {
+    fn cuLinkCreate_v2(_count: u32, _options: usize, _values: usize, link: Out<Handle>) {
+        link.set(driver()?.current()?)
+    }
+    fn cuLinkAddData_v2(
+        _link: Handle, _kind: u32, _source: usize, _len: usize, _name: usize, _count: u32,
+        _options: usize, _values: usize,
+    ) {
+        Ok(())
+    }
+    fn cuLinkComplete(_link: Handle, code: Out<usize>, len: Out<usize>) {
+        code.set(c"".as_ptr() as usize)?;
+        len.set(1)
+    }
+    fn cuLinkDestroy(_link: Handle) {
+        Ok(())
+    }
+    fn cuModuleUnload(module: Handle) {
+        drop(engine::finish_context(driver()?, module));
+        Ok(())
+    }
     fn cuModuleLoadData(module: Out<Handle>, _image: usize) {
         let driver = driver()?;
         let context = driver.current()?;

@@ -112,6 +112,10 @@ fn create(result: Out<Handle>, flags: u32) -> Outcome {
     let (context, handle) = (driver.current()?, driver.new_id());
     require(flags <= NON_BLOCKING, Error::InvalidValue)?;
     driver.streams.insert(handle, Stream::new(context, flags));
+    driver.streams_made += 1;
+    if driver.streams_made.is_multiple_of(40) {
+        drop(engine::finish_holding(driver, context));
+    }
     result.set(handle)
 }
 
