@@ -116,3 +116,8 @@ void transfer_on_new_thread(Address address, size_t size) {
     MUST(pthread_create(&thread, NULL, transfer_without_context, (size_t[]){address, size}));
     MUST(pthread_join(thread, NULL));
 }
+
+void exchange(Address out, Address in, size_t size) {
+    MUST(MPI_Sendrecv((void *)out, size, MPI_BYTE, !rank, 0, (void *)in, size, MPI_BYTE, !rank, 0,
+                      MPI_COMM_WORLD, MPI_STATUS_IGNORE));
+}

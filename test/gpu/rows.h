@@ -30,5 +30,7 @@ void verify_bytes(const char *what, const unsigned char *seen, const unsigned ch
 void transfer(int sender, Address address, size_t size, int tag);
 /* The same as rank 0 to rank 1, from a new thread, which has no context. */
 void transfer_on_new_thread(Address address, size_t size);
+/* Both ranks send and receive at once. */
+void exchange(Address out, Address in, size_t size);
 
 uint32_t next_random(uint64_t *state);

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use ucp::raw::Registration;
 use ucp::{Context, Rights};
-use ucr_cuda::{Gpu, PinnedMemory, Veto};
+use ucr_cuda::{Gpu, PinnedMemory};
 use ucs::Result;
 
 use crate::executor::{Executor, Ticket, spin};
@@ -123,7 +123,6 @@ impl Queue {
 pub struct Proxy {
     queue: Arc<Queue>,
     thread: Option<JoinHandle<()>>,
-    _veto: Veto,
 }
 
 impl Proxy {
@@ -137,11 +136,11 @@ impl Proxy {
             }
         }
 
-        let veto = gpu.serve_kernels()?;
+        gpu.serve_kernels()?;
         let (serving, theirs) = (Serving(queue.clone()), executor.clone());
         let thread = ucs::os::thread::spawn("ucr-proxy", move || serving.0.serve(&theirs))?;
         executor.group.0.directory.add_queue(queue);
-        Ok(Self { queue: queue.clone(), thread: Some(thread), _veto: veto })
+        Ok(Self { queue: queue.clone(), thread: Some(thread) })
     }
 }
 

@@ -4,7 +4,6 @@
 
 use std::os::fd::OwnedFd;
 use std::task::{Poll, Waker};
-use std::time::Instant;
 
 use ucs::{MemoryKind, Result, Span, error};
 
@@ -59,7 +58,7 @@ pub trait Device: Send + Sync {
     fn locate(&self, span: Span) -> Result<MemoryKind>;
 
     /// Waits for copies and fills of the device memory `span` that the application believes to be
-    /// finished, because their calls have returned. `None` if there can be none.
+    /// finished, because their calls have returned. `None` if there can be none. The wait has a limit.
     fn settle(&self, span: Span) -> Result<Option<Box<dyn Pending>>>;
 
     /// Puts a gate into `stream`. The result is ready once the work queued before the gate has
@@ -74,7 +73,8 @@ pub trait Device: Send + Sync {
     fn retain(&self, span: Span) -> Result<Box<dyn Send>>;
 
     /// Starts to copy `pieces`, each with device memory on one side at least. When the result is ready
-    /// the bytes are visible to every thread and stream. On an error no copy is left running.
+    /// the bytes are visible to every thread and stream. On an error no copy is left running. The copies
+    /// may not start until the result is polled.
     ///
     /// # Safety
     /// The pieces stay valid until the result is ready, and it is not dropped before that.
@@ -105,12 +105,6 @@ pub trait Device: Send + Sync {
     }
 
     /// Gets ready for transfers of the device memory `span` that running kernels wait for. While the
-    /// result lives, no call is made that would in turn wait for those kernels.
+    /// result lives, they go on whatever the application's threads are waiting for.
     fn serve_kernels(&self, span: Span) -> Result<Box<dyn Send + Sync>>;
-
-    /// Gives back resources that have lain idle. It is called a while after each use, and again at
-    /// the time it returns.
-    fn trim(&self, _now: Instant) -> Option<Instant> {
-        None
-    }
 }

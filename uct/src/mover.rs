@@ -5,11 +5,14 @@
 //! sender. Which of the two does the copying is the mover's business: its ends can talk through
 //! [notices](Report::Notice), which arrive in order.
 
+use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use ucs::{Error, MemoryKind, Result, Span, error};
+
+use crate::Allocation;
 
 /// The longest key that an offer may have, and the longest notice.
 pub const MAX_KEY: usize = 4096;
@@ -42,7 +45,7 @@ pub struct Fetch<'a> {
 }
 
 /// Memory that is open to one-sided operations. Once it is dropped, none of them touches it.
-pub trait Exposure: Send + Sync {
+pub trait Exposure: Any + Send + Sync {
     /// What a peer's mover needs to reach it: at most [`MAX_KEY`] bytes.
     fn key(&self) -> &[u8];
 
@@ -86,7 +89,8 @@ pub struct OneSided<'a> {
     /// This end's bytes: more than none.
     pub local: Buffer,
     /// For a put, what the peer's mover [reports](Report::Signal) once it has all the bytes: before any
-    /// frame that follows the put's success, and never if it is declined. Only one such put is under way.
+    /// frame that follows the put's success, and never if it is declined. Only one such put is under way,
+    /// and only a transport that reaches other hosts is given one.
     pub signal: Option<Signal>,
 }
 
@@ -139,6 +143,23 @@ pub trait Mover: Send {
     /// # Safety
     /// `fetch.to` is writable until that report, or until [`Mover::close`] is ready.
     unsafe fn fetch(&mut self, fetch: Fetch<'_>, reports: &mut Vec<Report>);
+
+    /// Lets the peer reach `exposure`, which is of this mover's transport, and appends the key that its
+    /// end needs. Notices reported here reach the peer before the key does.
+    fn admit(
+        &mut self,
+        exposure: &dyn Exposure,
+        key: &mut Vec<u8>,
+        _reports: &mut Vec<Report>,
+    ) -> Result<()> {
+        key.extend_from_slice(exposure.key());
+        Ok(())
+    }
+
+    /// Maps the device memory that the peer has exposed under `key`, for the calling thread's kernels.
+    fn map(&mut self, _key: &[u8]) -> Result<Box<dyn Allocation>> {
+        Err(error!(Unsupported, "it maps no memory"))
+    }
 
     /// Starts a one-sided operation. It ends as a fetch does, once it is done at the peer, in no order
     /// with other operations. An atomic is declined only if it was certainly not done.

@@ -225,16 +225,17 @@ extern "C" fn ucp_rkey_compare(
 #[unsafe(no_mangle)]
 extern "C" fn ucp_rkey_ptr(key: &Key, address: u64, pointer: Out<Pointer>) -> Status {
     let Key { inner: Ok(inner), owner, peer } = key else { return report(unusable(Some(key))) };
-    if inner.mapping().is_none() {
+    let mapping = inner.mapping().or_else(|| {
         let worker = owner.get();
         block(worker, |params| {
             start::<Plain>(worker, params, |entered, call| {
                 Ok(entered.map(*peer, inner, call.if_pending()))
             })
         });
-    }
+        inner.mapping().or_else(|| worker.enter().map_on_device(*peer, inner))
+    });
     // OpenSHMEM asks about every peer, so having no mapping is an answer and not an error to log.
-    let Some(mapping) = inner.mapping() else { return UCS_ERR_UNREACHABLE };
+    let Some(mapping) = mapping else { return UCS_ERR_UNREACHABLE };
     let rest = mapping.skip(address.wrapping_sub(inner.address()) as usize);
     if rest.len == 0 {
         return UCS_ERR_INVALID_ADDR;

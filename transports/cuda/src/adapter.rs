@@ -5,16 +5,17 @@ use std::os::fd::OwnedFd;
 use cudarc::driver::sys;
 use ucs::{Result, Span, error};
 
-use crate::context::Context;
-use crate::driver::{call, get, own_descriptor};
-use crate::pointer::Place;
+use crate::copy::copier::Copier;
+use crate::driver::call::{call, get, own_descriptor};
+use crate::driver::pointer::Place;
+use crate::stream_order::retained::place_of;
 
 /// A dma-buf of `pages`, which may reach beyond both ends of a short allocation.
 pub fn dma_buf(pages: Span) -> Result<OwnedFd> {
     let place = Place::at(pages.address as u64).ok_or_else(|| {
         error!(Unsupported, "no GPU allocation starts the page {:p}", pages.address)
     })?;
-    let _bound = Context::of(&place)?.bind()?;
+    let _bound = Copier::of(&place)?.context.bind()?;
     let kind = sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD;
     let (address, mut descriptor) = (pages.address as u64, -1);
     // SAFETY: a context is current, and the driver returns a new descriptor for this kind.
@@ -31,12 +32,12 @@ pub fn flush_writes(span: Span) -> Result<()> {
     use sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER as OWNER;
     use sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX as CURRENT;
 
-    let place = Place::of(span)?;
+    let place = place_of(span)?;
     // SAFETY: the call needs no context. Orderings and scopes are numbered alike.
     if unsafe { get!(cuDeviceGetAttribute(ORDERING, place.ordinal)) }? >= OWNER as i32 {
         return Ok(());
     }
-    let _bound = Context::of(&place)?.bind()?;
+    let _bound = Copier::of(&place)?.context.bind()?;
     // SAFETY: a context is current.
     unsafe { call!(cuFlushGPUDirectRDMAWrites(CURRENT, OWNER)) }
 }

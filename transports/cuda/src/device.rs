@@ -3,22 +3,23 @@
 use std::ffi::CStr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Instant;
 
-use ucs::{MemoryKind, Result, Settings, Span};
+use ucs::{MemoryKind, Result, Settings, Span, error};
 use uct::{
     Allocation, Attributes, Capabilities, Cost, Device, Pending, Piece, Reach, Stream, Transport,
 };
 
 use crate::adapter;
-use crate::allocated::Allocated;
-use crate::apart::{self, Apart, context_for};
-use crate::context::{self, Context};
-use crate::driver::{self, call, get};
-use crate::gate::Gate;
-use crate::pointer::{self, Allocator, Place};
-use crate::retained::Retained;
-use crate::staging::{self, Staging};
+use crate::copy::copier::Copier;
+use crate::copy::private_context::{Served, copier_for};
+use crate::copy::{settle, start};
+use crate::driver::call::{call, get, load, version_name};
+use crate::driver::pointer::{Allocator, Place};
+use crate::driver::{context, stream};
+use crate::memory::allocated::Allocated;
+use crate::memory::locate::locate;
+use crate::stream_order::gate::Gate;
+use crate::stream_order::retained::{place_of, retain};
 
 const ATTRIBUTES: Attributes = Attributes {
     name: "cuda_copy",
@@ -37,7 +38,7 @@ pub struct CudaCopy(());
 impl CudaCopy {
     /// Loads the driver without starting it. The error says why there is none to use.
     pub fn new(_settings: &Settings) -> Result<Self> {
-        driver::load().map(|_| Self(()))
+        load().map(|_| Self(()))
     }
 }
 
@@ -47,7 +48,7 @@ impl Transport for CudaCopy {
     }
 
     fn describe(&self) -> Result<Vec<String>> {
-        let version = driver::version_name(driver::load()?);
+        let version = version_name(load()?);
         (0..device_count()?)
             .map(|ordinal| {
                 let mut name = [0u8; 256];
@@ -80,33 +81,54 @@ struct Cuda;
 
 impl Device for Cuda {
     fn locate(&self, span: Span) -> Result<MemoryKind> {
-        pointer::locate(span)
+        locate(span)
     }
 
     fn settle(&self, span: Span) -> Result<Option<Box<dyn Pending>>> {
-        crate::settle::settle(span)
+        settle::settle(span)
     }
 
     unsafe fn gate(&self, stream: Stream) -> Result<Box<dyn Pending>> {
-        // SAFETY: passed on to the caller.
-        Ok(Box::new(unsafe { Gate::new(stream) }?))
+        let (stream, mut owner) = (stream.0 as _, std::ptr::null_mut());
+        // SAFETY: the caller vouches for the stream, which keeps its context alive.
+        unsafe {
+            call!(cuStreamGetCtx(stream, &mut owner)).map_err(|error| {
+                error.context("the stream has no context (a default stream needs a current one)")
+            })?;
+            let Copier { context, deferred, kernels, words, gates, staging, .. } =
+                &*Copier::find(owner)?;
+            let bound = context.bind()?;
+            if stream::is_capturing(stream)? {
+                return Err(error!(
+                    Unsupported,
+                    "the stream is being captured into a graph, which cannot hold a transfer"
+                ));
+            }
+            // The driver may refuse these while a gate is shut. The first time, they wait for the work that
+            // the context has queued, as any kernel's first launch does.
+            let kernels = kernels.load(&bound)?;
+            context.stream(&bound)?;
+            staging.stock(&bound)?;
+            Ok(Box::new(Gate::insert((gates, words, deferred), &bound, kernels, stream)?))
+        }
     }
 
     fn retain(&self, span: Span) -> Result<Box<dyn Send>> {
-        Ok(Box::new(Retained::new(span)?))
+        Ok(Box::new(retain(span)?))
     }
 
     unsafe fn copy(&self, pieces: &[Piece]) -> Result<Box<dyn Pending>> {
         // SAFETY: passed on to the caller.
-        unsafe { crate::copy::start(pieces) }
+        Ok(Box::new(unsafe { start::start(pieces) }?))
     }
 
     fn staging(&self, near: Span) -> Result<Box<dyn Allocation>> {
-        Ok(Box::new(Staging::new(context_for(&Place::of(near)?)?)?))
+        let copier = copier_for(&place_of(near)?)?;
+        copier.staging.take(&copier.deferred)
     }
 
     fn allocate(&self, kind: MemoryKind, len: usize) -> Result<Box<dyn Allocation>> {
-        Ok(Box::new(Allocated::new(kind, len)?))
+        Ok(Box::new(Allocated::reclaiming(&Copier::current_or(0)?.deferred, kind, len)?))
     }
 
     fn identify(&self, span: Span) -> Option<u64> {
@@ -123,11 +145,6 @@ impl Device for Cuda {
     }
 
     fn serve_kernels(&self, span: Span) -> Result<Box<dyn Send + Sync>> {
-        Ok(Box::new(Apart::new(span)?))
-    }
-
-    fn trim(&self, now: Instant) -> Option<Instant> {
-        let contexts = Context::all().into_iter().chain(apart::contexts());
-        contexts.filter_map(|context| staging::trim(&context, now)).min()
+        Ok(Box::new(Served::new(span)?))
     }
 }

@@ -2,41 +2,28 @@
 //!
 //! - [`CudaCopy`] recognises GPU memory, orders transfers with the application's streams, and copies
 //!   between the GPU and the host.
-//! - [`CudaIpc`] moves messages between GPU buffers on one host, without leaving the GPUs.
+//! - [`CudaIpc`] moves data between GPU buffers on one host, without leaving the GPUs.
 //! - [`Gpu`] gives the memory that the application's kernels share with their peers and the host.
 //!
 //! The buffer decides, not the thread: every call finds its context from the pointer, and leaves the
 //! caller's current context as it was.
+//!
+//! Each of these uses only those before it: `driver` wraps libcuda, `deferred` makes the calls that wait
+//! for kernels, `memory` and `stream_order` are the parts of a context's state, `copy` puts them together,
+//! and `ipc` copies between processes.
 
 mod adapter;
-mod allocated;
-mod apart;
-mod context;
+mod background;
 mod copy;
+mod copy_kernel;
+mod deferred;
 mod device;
 mod driver;
-mod engines;
-mod escort;
-mod gate;
-mod held;
-mod host;
 mod ipc;
-mod kernel;
 mod memory;
-mod plan;
-mod pointer;
-mod queue;
-mod relay;
-mod retained;
-mod servant;
-mod settle;
-mod signal;
-mod staging;
-mod stall;
+mod stream_order;
 mod window;
-mod word;
 
 pub use device::CudaCopy;
-pub use ipc::CudaIpc;
-pub use stall::Veto;
+pub use ipc::transport::CudaIpc;
 pub use window::{Gpu, GpuMemory, PinnedMemory};

@@ -7,19 +7,21 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 use ucs::{Result, Span, error};
+use uct::Allocation;
 
-use crate::context::{self, Bound, Context, Uuid};
-use crate::driver::{self, call, get, status};
+use crate::copy::copier::Copier;
+use crate::deferred::Deferred;
+use crate::driver::call::{call, get, load, status};
+use crate::driver::context::{Uuid, ordinal_of};
+use crate::driver::pinned::Pinned;
+use crate::driver::pointer::Place;
+use crate::driver::stream::NON_BLOCKING;
 use crate::ipc::export;
-use crate::memory::{self, Chunk, DESCRIPTOR, PAGE};
-use crate::pointer::Place;
-use crate::queue;
-use crate::staging::{self, Pinned};
-use crate::stall::Veto;
+use crate::memory::chunk::{Chunk, DESCRIPTOR, PAGE};
 
 /// One context on one GPU.
 #[derive(Clone)]
-pub struct Gpu(pub(crate) Arc<Context>);
+pub struct Gpu(Arc<Copier>);
 
 /// Virtual memory, ours or a peer's, mapped for one GPU.
 pub struct GpuMemory {
@@ -31,8 +33,7 @@ pub struct GpuMemory {
 pub struct PinnedMemory {
     /// `None` only while it is dropped.
     pages: Option<Pinned>,
-    context: Arc<Context>,
-    on_device: u64,
+    deferred: Arc<Deferred>,
 }
 
 fn whole_pages(len: usize) -> Result<usize> {
@@ -43,50 +44,37 @@ fn whole_pages(len: usize) -> Result<usize> {
 impl Gpu {
     /// The calling thread's context, else one on the first device. This starts the driver.
     pub fn current() -> Result<Self> {
-        driver::load().and_then(|_| memory::callers_context()).map(Self)
+        load().and_then(|_| Copier::current_or(0)).map(Self)
     }
 
     /// The GPU's name in every process.
     pub fn uuid(&self) -> Uuid {
-        self.0.uuid
+        self.0.context.uuid
     }
 
     /// Whether the application has yet to destroy or reset the context.
     pub fn is_alive(&self) -> bool {
-        self.0.is_alive()
-    }
-
-    /// The handle of a context that is gone must not reach the driver.
-    fn bind(&self) -> Result<Bound> {
-        match self.is_alive() {
-            true => self.0.bind(),
-            false => Err(error!(InvalidUsage, "the CUDA context has been destroyed or reset")),
-        }
+        self.0.context.is_alive()
     }
 
     /// Whether its kernels' atomics on the memory of the GPU `other` are atomic there too, as they
     /// are over NVLink and are not over PCIe.
     pub fn shares_atomics_with(&self, other: Uuid) -> bool {
         let native = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
-        // SAFETY: the calls need no context.
-        other == self.uuid()
-            || unsafe {
-                (0..get!(cuDeviceGetCount()).unwrap_or(0))
-                    .filter(|&ordinal| context::uuid(ordinal) == Ok(other))
-                    .any(|ordinal| {
-                        get!(cuDeviceGetP2PAttribute(native, self.0.ordinal, ordinal)) == Ok(1)
-                    })
-            }
+        // SAFETY: the call needs no context.
+        let ask =
+            |peer| unsafe { get!(cuDeviceGetP2PAttribute(native, self.0.context.ordinal, peer)) };
+        other == self.uuid() || ordinal_of(other).map(ask) == Some(Ok(1))
     }
 
     /// `len` zeroed bytes that can be exported.
     pub fn allocate(&self, len: usize) -> Result<GpuMemory> {
-        let _bound = self.bind()?;
-        let chunk = Chunk::create(self.0.ordinal, whole_pages(len)?)?;
+        let _bound = self.0.context.bind_if_alive()?;
+        let chunk = Chunk::create(self.0.context.ordinal, whole_pages(len)?)?;
         // SAFETY: a context is current, and the stream and the memory are this function's own.
         unsafe {
-            let stream = get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
-            let zeroed = call!(cuMemsetD8Async(chunk.address, 0, len.max(1), stream))
+            let stream = get!(cuStreamCreate(NON_BLOCKING))?;
+            let zeroed = call!(cuMemsetD8Async(chunk.span().address as u64, 0, len.max(1), stream))
                 .and_then(|()| call!(cuStreamSynchronize(stream)));
             status!(cuStreamDestroy_v2(stream));
             zeroed.map(|()| GpuMemory { chunk, len })
@@ -96,35 +84,37 @@ impl Gpu {
     /// Maps the `len` bytes that a peer allocated and [exported](GpuMemory::export). They stay
     /// allocated for as long as they are mapped.
     pub fn import(&self, file: &OwnedFd, len: usize) -> Result<GpuMemory> {
-        let _bound = self.bind()?;
+        let _bound = self.0.context.bind_if_alive()?;
         let shared = file.as_raw_fd() as *mut _;
         // SAFETY: a descriptor is passed by value.
-        let chunk =
-            unsafe { Chunk::import(shared, DESCRIPTOR, self.0.ordinal, whole_pages(len)?) }?;
+        let chunk = unsafe {
+            Chunk::import(shared, DESCRIPTOR, self.0.context.ordinal, whole_pages(len)?)
+        }?;
         Ok(GpuMemory { chunk, len })
     }
 
     /// `len` bytes of host memory for its kernels.
     pub fn pin(&self, len: usize) -> Result<PinnedMemory> {
-        let pages = Pinned::new(&self.bind()?, len)?;
-        Ok(PinnedMemory { on_device: pages.on_device, pages: Some(pages), context: self.0.clone() })
+        let pages = Pinned::new(&self.0.context.bind_if_alive()?, len)?;
+        Ok(PinnedMemory { pages: Some(pages), deferred: self.0.deferred.clone() })
     }
 
-    /// Gets ready to make copies that running kernels wait for. While the result lives, UCR makes no
-    /// driver call that would in turn wait for those kernels.
-    pub fn serve_kernels(&self) -> Result<Veto> {
-        let bound = self.bind()?;
-        queue::check(&self.0)?;
-        staging::stock(&self.0, &bound)?;
-        self.0.kernels.if_at_hand(&bound);
-        Ok(Veto::new())
+    /// Gets ready to make copies that running kernels wait for.
+    pub fn serve_kernels(&self) -> Result<()> {
+        let bound = self.0.context.bind_if_alive()?;
+        self.0.staging.stock(&bound)?;
+        self.0.prepare();
+        // A short copy gains from the kernels, and they can be loaded only before the application's start.
+        _ = self.0.kernels.compile(&bound);
+        self.0.deferred.attend(std::time::Duration::from_secs(1));
+        Ok(())
     }
 }
 
 impl GpuMemory {
     /// Its address and length.
     pub fn span(&self) -> Span {
-        Span::new(self.chunk.address as *const u8, self.len)
+        self.chunk.span().take(self.len)
     }
 
     /// The descriptor by which another process, or this one, can [import](Gpu::import) it.
@@ -141,12 +131,14 @@ impl PinnedMemory {
 
     /// Where kernels see it.
     pub fn on_device(&self) -> u64 {
-        self.on_device
+        self.pages.as_ref().map_or(0, Pinned::on_device)
     }
 }
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        self.pages.take().into_iter().for_each(|pages| pages.release(self.context.clone()));
+        if let Some(pages) = self.pages.take() {
+            self.deferred.defer(|bound| pages.release(bound));
+        }
     }
 }

@@ -43,8 +43,11 @@ struct Extra {
     retained: Vec<Box<dyn Send>>,
     gate: Option<Gate>,
     stage: Option<Stage>,
-    /// Bytes that have arrived, to be written at `written`.
+    /// A device's work that writes it, and cannot be abandoned.
+    filling: Option<Box<dyn Pending>>,
+    /// Bytes that have arrived, to be written at `written`. Those before `stored` have been.
     backlog: Vec<u8>,
+    stored: usize,
     written: usize,
     /// Keeps the memory registered.
     anchor: Option<Arc<dyn Any + Send + Sync>>,
@@ -176,6 +179,12 @@ impl Data {
     fn known_as(mut self, kind: MemoryKind, device: Option<&Arc<dyn Device>>) -> Self {
         self.kind = Some(kind);
         self.extra().stage = device.filter(|_| kind != MemoryKind::Host).cloned().map(Stage::new);
+        self
+    }
+
+    /// Has `work` end before the data has [drained](Data::drain).
+    pub(crate) fn filled_by(mut self, work: Box<dyn Pending>) -> Self {
+        self.extra().filling = Some(work);
         self
     }
 

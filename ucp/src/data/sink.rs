@@ -72,48 +72,60 @@ pub(super) unsafe fn place(from: Span, buffer: Span, offset: usize) {
 }
 
 impl Extra {
-    unsafe fn write(&mut self, span: Span, from: Span, owner: bool) {
-        let may_unpack = owner || !matches!(self.shape, Shape::Packed(_));
+    unsafe fn write(&mut self, span: Span, mut from: Span, owner: bool) {
+        let is_ready = self.ready().is_ready();
+        let may_store = is_ready && (owner || !matches!(self.shape, Shape::Packed(_)));
+        let is_behind = !self.backlog.is_empty();
         // SAFETY: the caller vouches for `from` and for the buffer; the backlog is ours.
         unsafe {
-            match self.ready() {
-                Poll::Ready(Err(_)) => {}
-                Poll::Ready(Ok(())) if may_unpack && self.backlog.is_empty() => {
-                    self.store(span, from)
-                }
-                _ if let Err(error) = make_room(&mut self.backlog, from.len) => {
-                    (self.backlog, self.fault) = (Vec::new(), Some(error));
-                }
-                Poll::Ready(Ok(())) if may_unpack => {
-                    let mut backlog = std::mem::take(&mut self.backlog);
-                    from.append_to(&mut backlog);
-                    self.store(span, backlog[..].into());
-                }
-                _ => from.append_to(&mut self.backlog),
+            if may_store && !is_behind {
+                from = self.store(span, from);
             }
+            if self.fault.is_none() {
+                match make_room(&mut self.backlog, from.len) {
+                    Ok(()) => from.append_to(&mut self.backlog),
+                    Err(error) => self.fault = Some(error),
+                }
+            }
+            if may_store && is_behind {
+                let rest = self.store(span, self.backlog[self.stored..].into());
+                self.stored = self.backlog.len() - rest.len;
+            }
+        }
+        if self.fault.is_some() || self.stored == self.backlog.len() {
+            (self.backlog, self.stored) = (Vec::new(), 0);
         }
     }
 
-    unsafe fn store(&mut self, span: Span, from: Span) {
-        if from.len > 0 && self.fault.is_none() {
-            // SAFETY: as for `write`.
-            let stored = unsafe {
-                match &mut self.stage {
-                    Some(stage) => stage.write(&self.shape, span, self.written, from),
-                    None => self.shape.scatter(span, self.written, from),
-                }
-            };
-            self.written += from.len;
-            self.fault = stored.err();
+    /// Returns what a device has no room for yet.
+    unsafe fn store(&mut self, span: Span, from: Span) -> Span {
+        if from.len == 0 || self.fault.is_some() {
+            return Span::EMPTY;
         }
+        // SAFETY: as for `write`.
+        let stored = unsafe {
+            match &mut self.stage {
+                Some(stage) => stage.write(&self.shape, span, self.written, from),
+                None => self.shape.scatter(span, self.written, from).map(|()| Span::EMPTY),
+            }
+        };
+        let rest = stored.map_err(|error| self.fault = Some(error)).unwrap_or(Span::EMPTY);
+        self.written += from.len - rest.len;
+        rest
     }
 
     unsafe fn drain(&mut self, span: Span, abandon: bool, owner: bool) -> Poll<Result<()>> {
+        if let Some(work) = &mut self.filling {
+            (self.fault, self.filling) = (std::task::ready!(work.poll()).err(), None);
+        }
         if abandon {
-            self.backlog = Vec::new();
+            (self.backlog, self.stored) = (Vec::new(), 0);
         } else if !self.backlog.is_empty() && std::task::ready!(self.ready()).is_ok() {
             // SAFETY: passed on to the caller.
             unsafe { self.write(span, Span::EMPTY, owner) };
+            if self.stage.is_some() && !self.backlog.is_empty() {
+                return Poll::Pending;
+            }
         }
         if let Some(stage) = &mut self.stage {
             let abandon = abandon || self.fault.is_some();

@@ -126,6 +126,8 @@ impl Stage {
         self.filling.as_ref().map(|chunk| chunk.memory.span().skip(chunk.len))
     }
 
+    /// Takes as much of `from` as the pipeline has room for, and returns the rest.
+    ///
     /// # Safety
     /// `from` is readable, and the data stays writable until it has drained.
     pub unsafe fn write(
@@ -134,12 +136,13 @@ impl Stage {
         span: Span,
         mut offset: usize,
         mut from: Span,
-    ) -> Result<()> {
+    ) -> Result<Span> {
         // The next chunk is taken as soon as one is full, so that the channel can land bytes in it.
         while offset < span.len {
             let mut chunk = match self.filling.take() {
                 Some(chunk) => chunk,
-                None => self.next_to_fill(shape, span, offset)?,
+                None if self.has_room()? => self.chunk(shape, span, offset)?,
+                None => break,
             };
             let room = chunk.memory.span().skip(chunk.len).take(from.len);
             // SAFETY: the chunk is ours, and the caller vouches for `from`.
@@ -153,19 +156,17 @@ impl Stage {
             // SAFETY: passed on to the caller.
             unsafe { self.start(chunk, shape, span, true) }?;
         }
-        Ok(())
+        Ok(from)
     }
 
-    /// The copy engine outruns any channel, so a full pipeline is a short wait.
-    fn next_to_fill(&mut self, shape: &Shape, span: Span, offset: usize) -> Result<Chunk> {
-        while let Some(oldest) = self.chunks.front_mut() {
-            if oldest.poll()?.is_ready() {
-                self.chunks.pop_front();
-            } else if self.chunks.len() < DEPTH {
-                break;
-            }
+    /// The copy engine outruns any channel, so a pipeline is full only while the device is held up.
+    fn has_room(&mut self) -> Result<bool> {
+        while let Some(oldest) = self.chunks.front_mut()
+            && oldest.poll()?.is_ready()
+        {
+            self.chunks.pop_front();
         }
-        self.chunk(shape, span, offset)
+        Ok(self.chunks.len() < DEPTH)
     }
 
     /// Copies what is left, unless told to `abandon` it, and is ready when no copy runs.

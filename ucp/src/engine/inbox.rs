@@ -174,8 +174,7 @@ impl Engine {
             Class::Tag => self.tag_arrived(labelled.word, labelled.message),
             Class::Active => self.active_arrived(labelled.word, labelled.prefix, labelled.message),
             Class::Stream => self.stream_arrived(labelled.word, labelled.message),
-            Class::Put => self.put_gathered(labelled.word as usize, labelled.message)?,
-            Class::Reply => return Err(malformed()),
+            Class::Put | Class::Reply => return Err(malformed()),
         }
         Ok(())
     }

@@ -60,7 +60,6 @@ pub enum Timer {
     Accept(u64),
     Trim(u64),
     Mover(u64),
-    TrimDevice,
     Sweep,
     Drain,
 }

@@ -33,7 +33,6 @@ pub struct Pace {
     pub look: bool,
     armed: bool,
     sweeping: bool,
-    trimming_device: bool,
     alarm: Option<Instant>,
     should_yield: bool,
 }
@@ -198,11 +197,6 @@ impl Engine {
                 let next = link.trim_at.map(|time| (time, timer));
                 self.timers.extend(next);
             }
-            Timer::TrimDevice => {
-                let next = self.device.as_ref().and_then(|device| device.trim(now));
-                self.pace.trimming_device = next.is_some();
-                self.timers.extend(next.map(|time| (time, timer)));
-            }
             Timer::Sweep => self.sweep(now),
             Timer::Drain => self.drain_channels(now),
         }
@@ -241,9 +235,6 @@ impl Engine {
         });
         self.pace.sweeping = !self.active.is_empty();
         self.timers.extend(self.pace.sweeping.then_some((now + SWEEP, Timer::Sweep)));
-        if self.device.is_some() && !std::mem::replace(&mut self.pace.trimming_device, true) {
-            self.timers.insert((now, Timer::TrimDevice));
-        }
     }
 
     /// Whether a send has stopped because only the owner may pack its data.

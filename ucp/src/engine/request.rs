@@ -88,6 +88,8 @@ pub enum Then {
     Active,
     /// It was asked for the mapping behind this key.
     Map(crate::rma::RemoteKey),
+    /// Its data is the old value that the peer's atomic waits for.
+    Answer,
 }
 
 /// What few requests have.
@@ -356,6 +358,11 @@ impl Engine {
             }
             (Then::Stream { keep }, Some(peer)) => self.stream_fetched(peer, id, keep),
             (Then::Active, Some(peer)) => self.active_fetched(peer, id),
+            (Then::Answer, Some(peer)) if failure.is_none() => {
+                // SAFETY: the atomic has filled it.
+                let old = unsafe { self.requests[id].data.take_bytes() };
+                self.answer(peer, remote, &old);
+            }
             (Then::Map(key), Some(peer)) => self.mapping_settled(peer, &key),
             _ => {}
         }

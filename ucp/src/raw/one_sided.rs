@@ -6,7 +6,7 @@
 
 use std::sync::atomic::{Ordering::Release, fence};
 
-use ucs::{Span, error};
+use ucs::{MemoryKind, Span, error};
 use uct::Sent;
 
 use super::{Atomic, Completion, Data, Entered, PeerId, Remote, RemoteKey, Started};
@@ -186,7 +186,7 @@ impl Entered<'_> {
         key: &RemoteKey,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        if key.is_settled() {
+        if key.is_settled() && key.kind() == MemoryKind::Host {
             return Ok(()).into();
         }
         // SAFETY: there is no buffer.
@@ -200,6 +200,12 @@ impl Entered<'_> {
                 completion,
             )
         }
+    }
+
+    /// After [`Entered::map`], a peer's GPU memory as the calling thread's kernels see it, if it can be
+    /// mapped. It stays mapped while the key lives.
+    pub fn map_on_device(&self, peer: PeerId, key: &RemoteKey) -> Option<Span> {
+        self.engine().map_on_device(peer, key)
     }
 
     /// Orders the puts and atomics started so far before those that follow, for `peer` or for each peer.

@@ -1,4 +1,5 @@
-//! Puts, gets and atomics that a network adapter does with no work by the target's processor.
+//! Puts, gets and atomics that a mover does with no work by the target's processor: a network adapter,
+//! or the initiator's GPU.
 //!
 //! The first operation with a key asks its owner to expose the memory, so only memory that is reached
 //! this way is pinned. An operation that the mover declines goes again as a message, and the target
@@ -11,8 +12,8 @@ use std::sync::Arc;
 use std::task::{Poll, ready};
 
 use ucs::slab::Key;
-use ucs::{MemoryKind, Result, Span, error, log};
-use uct::{Capabilities, Frame, OneSided, Signal};
+use ucs::{MemoryKind, Result, Span, lock, log};
+use uct::{Capabilities, Frame, OneSided, Reach, Signal};
 
 use super::initiator::{ATOMIC_PREFIX, encode_atomic};
 use super::key::{Exposed, Grant, stale};
@@ -35,6 +36,17 @@ impl Link {
         let index = self.paths.mover_for(key.kind())?;
         let (mover, _) = &self.paths.movers[usize::from(index)];
         mover.capabilities.contains(Capabilities::ONE_SIDED).then_some(index)
+    }
+
+    fn is_near(&self, mover: u8) -> bool {
+        self.paths.movers[usize::from(mover)].0.reach == Reach::Host
+    }
+
+    /// The one-sided mover, if it can map that memory. A mapping cannot hold its holder to fewer rights.
+    fn mapping_mover(&self, key: &RemoteKey) -> Option<u8> {
+        let is_open = key.grant().mappable == 0 && key.grant().rights == Rights::all().bits();
+        self.one_sided_mover(key)
+            .filter(|&it| self.is_near(it) && is_open && key.kind() != MemoryKind::Host)
     }
 }
 
@@ -59,9 +71,29 @@ impl Engine {
     /// Whether operations with `key` are known to travel as messages.
     #[inline]
     pub(super) fn is_emulated(&self, peer: PeerId, key: &RemoteKey) -> bool {
-        let Some(peer) = self.peers.get(peer.0) else { return true };
-        peer.link.as_ref().and_then(|link| link.one_sided_mover(key)).is_none()
-            || matches!(key.exposure(peer.name), Some(None))
+        let link = self.peers.get(peer.0).and_then(|peer| peer.link.as_ref());
+        link.is_none_or(|link| {
+            link.one_sided_mover(key).is_none()
+                || matches!(key.exposure(&link.remote_memory), Some(None))
+        })
+    }
+
+    /// Has the key's device memory exposed, if it is on this host, so that it can be mapped.
+    pub(super) fn expose_for_mapping(&mut self, peer: PeerId, key: &RemoteKey) -> Step {
+        match self.link(peer).and_then(|link| link.mapping_mover(key)) {
+            Some(index) if self.exposure(peer, key, index).is_pending() => Step::Wait,
+            _ => Step::Done,
+        }
+    }
+
+    /// That memory as the calling thread's kernels see it.
+    pub fn map_on_device(&mut self, peer: PeerId, key: &RemoteKey) -> Option<Span> {
+        key.on_device(|| {
+            let link = self.link(peer)?;
+            let (index, exposed) = (link.mapping_mover(key)?, key.exposure(&link.remote_memory)??);
+            let mapped = link.movers[usize::from(index)].as_mut()?.map(&exposed.key);
+            mapped.inspect_err(|cause| log!(Info, "cannot map {key:?}: {cause}")).ok()
+        })
     }
 
     /// Starts the operation at the head of the queue on a mover. `None` if none can do it.
@@ -88,7 +120,7 @@ impl Engine {
         {
             return Some(Step::Wait);
         }
-        let Poll::Ready(signal) = self.signal_to_carry(peer, access) else {
+        let Poll::Ready(signal) = self.signal_to_carry(peer, index, access) else {
             return Some(Step::Wait);
         };
         let is_short_put = action == uct::Action::Put
@@ -117,7 +149,7 @@ impl Engine {
     }
 
     /// The signal behind `put`, if it may go along. It is pending while its word's owner is asked.
-    fn signal_to_carry(&mut self, peer: PeerId, put: &Access) -> Poll<Option<Signal>> {
+    fn signal_to_carry(&mut self, peer: PeerId, mover: u8, put: &Access) -> Poll<Option<Signal>> {
         let Some(Access {
             key,
             remote: Remote::At(address),
@@ -127,7 +159,11 @@ impl Engine {
         else {
             return Poll::Ready(None);
         };
-        let is_valid = key.grant().check(*address, atomic.len(), Rights::all()).is_ok()
+        // On one host the fence costs no round trip.
+        let is_far = self.link(peer).is_some_and(|link| !link.is_near(mover));
+        let is_valid = is_far
+            && key.kind() == MemoryKind::Host
+            && key.grant().check(*address, atomic.len(), Rights::all()).is_ok()
             && atomic.check_alignment(*address).is_ok();
         if !is_valid || self.peers[peer.0].one_sided > 0 || self.peers[peer.0].refusal.is_some() {
             return Poll::Ready(None);
@@ -172,7 +208,7 @@ impl Engine {
 
     /// How the mover at `index` reaches the key's memory, if it does. The first call asks the owner.
     fn exposure(&mut self, peer: PeerId, key: &RemoteKey, index: u8) -> Poll<Option<Arc<Exposed>>> {
-        let known = key.exposure(self.peers[peer.0].name);
+        let known = self.link(peer).and_then(|link| key.exposure(&link.remote_memory));
         if known.is_none() {
             self.ask_about(peer, key, index + 1);
         }
@@ -209,31 +245,31 @@ impl Engine {
 
     /// Answers a peer's request to have memory exposed to the mover that the frame's detail names.
     pub(super) fn expose(&mut self, peer: PeerId, mut parts: Parts) -> Result<()> {
-        let (grant, link) = (parts.body.read::<Grant>()?, self.link(peer).ok_or_else(malformed)?);
-        let mover = link.paths.movers.get(usize::from(parts.detail - 1)).ok_or_else(malformed)?.0;
+        let (grant, index) = (parts.body.read::<Grant>()?, usize::from(parts.detail - 1));
+        let link = self.peers[peer.0].link.as_deref_mut().ok_or_else(malformed)?;
+        let mover = link.paths.movers.get(index).ok_or_else(malformed)?.0;
         let mut transports = self.context.transports.iter();
         let transport = transports.find(|it| it.attributes().name == mover.name);
         let answer = self.context.regions.find(grant.pass).and_then(|region| {
             let transport = transport.filter(|_| region.grant == grant && grant.len > 0);
             let (transport, rights) =
                 (transport.ok_or_else(stale)?, Rights::from_bits_retain(grant.rights));
-            let (name, exposure) = region.exposure.get_or_init(|| {
+            let mut exposures = lock(&region.exposures);
+            let exposure = exposures.entry(mover.name).or_insert_with(|| {
                 let span = Span::new(grant.address as *const u8, grant.len as usize);
                 let [read, write] = [Rights::READ, Rights::WRITE].map(|it| rights.contains(it));
                 // SAFETY: the region ends the exposure before its owner gets the memory back.
-                let exposure = unsafe {
-                    transport.expose(uct::Buffer { span, kind: grant.kind() }, read, write)
-                };
-                let log =
-                    |cause: &_| log!(Info, "one-sided operations travel as messages: {cause}");
-                (mover.name, exposure.inspect_err(log))
+                unsafe { transport.expose(uct::Buffer { span, kind: grant.kind() }, read, write) }
             });
-            match exposure {
-                Ok(it) if *name == mover.name => Ok((it.has_atomics(), it.key().to_vec())),
-                Ok(_) => Err(error!(InUse, "the memory is exposed to {name}")),
-                Err(cause) => Err(cause.clone()),
-            }
+            let (end, mut key) = (link.movers[index].as_mut().ok_or_else(stale)?, Vec::new());
+            let admitted = exposure.as_deref().map_err(Clone::clone).and_then(|exposure| {
+                end.admit(exposure, &mut key, &mut self.reports)
+                    .map(|()| (exposure.has_atomics(), key))
+            });
+            admitted
+                .inspect_err(|cause| log!(Info, "one-sided operations travel as messages: {cause}"))
         });
+        self.take_reports(peer, index as u8);
         match answer {
             Ok((has_atomics, key)) => self.control(
                 peer,

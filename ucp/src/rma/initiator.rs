@@ -11,13 +11,12 @@ use uct::{Capabilities, Sent};
 use zerocopy::IntoBytes;
 
 use super::key::Exposed;
-use super::{Atomic, Remote, RemoteKey, Rights};
+use super::{Atomic, Newest, Remote, RemoteKey, Rights};
 use crate::data::Data;
 use crate::engine::outbox::{Heading, Job, Step};
 use crate::engine::peer::Link;
 use crate::engine::request::{Flags, State, Then};
 use crate::engine::{Engine, PeerId};
-use crate::proto::eager::INLINE;
 use crate::wire::{Class, Kind, Parts, header, malformed};
 
 /// The most segments in one frame. A longer list becomes a group of requests.
@@ -141,10 +140,9 @@ impl Engine {
         address: u64,
         data: Span,
     ) -> Sent {
-        let fits = key.kind() == MemoryKind::Host || data.len <= INLINE;
         if !key.is_settled()
             || key.mapping().is_some()
-            || !fits
+            || key.kind() != MemoryKind::Host
             || !self.is_emulated(peer, key)
             || self.peers.get(peer.0).is_none_or(|peer| peer.one_sided > 0)
             || key.grant().check(address, data.len, Rights::WRITE).is_err()
@@ -274,6 +272,9 @@ impl Engine {
             // A packer or a device has failed since the operation was queued.
             self.fail(id, error);
         } else if matches!(access.action, Action::Map) {
+            if self.expose_for_mapping(peer, &access.key) == Step::Wait {
+                return Step::Wait;
+            }
             self.finish(id);
         } else if access.key.mapping().is_none() || !by_processor {
             let step = self.run_in_hardware(peer, id, access);
@@ -331,7 +332,14 @@ impl Engine {
         }
         let Some(link) = self.peers[peer.0].link.as_deref_mut() else { return Step::Wait };
         let (len, pass) = (request.len, key.grant().pass);
+        // The target does not wait for its device, so it says when that has done an operation.
+        let on_device = key.kind() != MemoryKind::Host;
         match (action, remote) {
+            (Action::Atomic(atomic) | Action::Signal(atomic), &Remote::At(address))
+                if on_device =>
+            {
+                return self.send_device_atomic(peer, id, access, address, atomic);
+            }
             (Action::Atomic(atomic) | Action::Signal(atomic), &Remote::At(address)) => {
                 let reply = if len == 0 { 0 } else { id.to_bits() };
                 if link.send_atomic(
@@ -354,7 +362,7 @@ impl Engine {
             (Action::Get, _) => {
                 // An offer costs a round trip, which pays only if a mover may take the data.
                 let movable = link.paths.mover_for(key.kind()).is_some();
-                let offer = movable && (len >= link.eager_below || key.kind() != MemoryKind::Host);
+                let offer = movable && (len >= link.eager_below || on_device);
                 let prefix = remote.encode(pass);
                 let frame = header(Kind::Get, offer.into(), prefix.len(), id.to_bits());
                 if !link.send_copy(frame, &[&prefix, (len as u64).as_bytes()].concat()) {
@@ -364,16 +372,48 @@ impl Engine {
                     (if offer { State::Awaiting } else { State::Receiving }, len);
             }
             _ => {
-                // The target waits for its device over an eager put, so those stay short.
-                let eager = key.kind() == MemoryKind::Host || len <= INLINE;
+                let (class, prefix) = (Class::Put, remote.encode(pass));
                 return self.run_send(
                     peer,
                     id,
-                    &Heading { class: Class::Put, word: 0, prefix: remote.encode(pass), eager },
+                    &Heading { class, word: 0, prefix, eager: !on_device },
                 );
             }
         }
         self.count_one_sided(peer, id, *action);
+        Step::Done
+    }
+
+    /// Later operations wait for its answer. If the caller does not, another request takes that.
+    fn send_device_atomic(
+        &mut self,
+        peer: PeerId,
+        id: Key,
+        access: &Access,
+        address: u64,
+        atomic: &Atomic,
+    ) -> Step {
+        let fetches = self.requests[id].len > 0;
+        let reply = if fetches { id } else { self.request_for(peer, Data::heap(atomic.len())) };
+        let is_signal = matches!(access.action, Action::Signal(_));
+        let send = |link: &mut Link| {
+            link.send_atomic(&access.key, address, atomic, is_signal, reply.to_bits())
+        };
+        if self.link(peer).map_or(Sent::Full, send) == Sent::Full {
+            if !fetches {
+                self.finish(reply);
+            }
+            return Step::Wait;
+        }
+        let request = &mut self.requests[reply];
+        (request.state, request.end) = (State::Receiving, atomic.len());
+        request.flags |= Flags::WRITES;
+        self.count_one_sided(peer, reply, access.action);
+        self.peers[peer.0].newest = Newest::DeviceAtomic;
+        if !fetches {
+            self.requests[id].flags |= Flags::LENT;
+            self.finish(id);
+        }
         Step::Done
     }
 
@@ -406,13 +446,14 @@ impl Engine {
     }
 
     pub fn on_mapped(&mut self, peer: PeerId, parts: Parts) -> Result<()> {
-        let (name, link) = (self.peers[peer.0].name, self.link(peer).ok_or_else(malformed)?);
+        let link = self.link(peer).ok_or_else(malformed)?;
         let file = (parts.detail == 0).then(|| link.take_descriptor()).transpose()?;
         let (id, request) = self.named_by(peer, parts.word).ok_or_else(malformed)?;
         let Then::Map(key) = &request.rare().then else { return Err(malformed()) };
+        let (key, link) = (key.clone(), self.link(peer).ok_or_else(malformed)?);
         match file {
             Some(file) => key.settle(file),
-            None => key.settle_exposure(name, Some(Exposed::read(parts))),
+            None => key.settle_exposure(&link.remote_memory, Some(Exposed::read(parts))),
         }
         self.finish(id);
         Ok(())
@@ -422,7 +463,7 @@ impl Engine {
         if let Some(link) = self.link(peer) {
             link.remote_memory.mapping = false;
             key.settle(None::<std::os::fd::OwnedFd>);
-            key.settle_exposure(self.peers[peer.0].name, None);
+            key.settle_exposure(&link.remote_memory, None);
             self.touch(peer);
         }
     }

@@ -3,14 +3,14 @@
 use std::fmt;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Acquire};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 
 use ucs::os::{Mapping, page_size};
 use ucs::{MemoryKind, Result, Span, error, lock};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Rights;
 use super::remote::Pass;
+use super::{Ledger, Rights};
 use crate::wire::VERSION;
 
 const MAGIC: [u8; 3] = *b"UCK";
@@ -91,10 +91,12 @@ struct Unpacked {
     /// What the owner of device memory passed, until it is taken.
     descriptor: Mutex<Option<OwnedFd>>,
     exposures: Mutex<Exposures>,
+    /// Device memory, if the application has asked to have it mapped.
+    on_device: OnceLock<Box<dyn uct::Allocation>>,
 }
 
-/// The answer of each peer, by name, that was asked to expose the memory.
-type Exposures = Vec<(u64, Option<Arc<Exposed>>)>;
+/// The answer on each link that was asked to expose the memory. It holds for that link alone.
+type Exposures = Vec<(Weak<()>, Option<Arc<Exposed>>)>;
 
 /// How a mover reaches the memory.
 pub(super) struct Exposed {
@@ -132,8 +134,8 @@ impl RemoteKey {
             return Err(error!(InvalidAddress, "the remote key is garbled"));
         }
         let mapping = if grant.mappable == 0 { OnceLock::from(None) } else { OnceLock::new() };
-        let (descriptor, exposures) = Default::default();
-        Ok(Self(Arc::new(Unpacked { grant, mapping, descriptor, exposures })))
+        let (descriptor, exposures, on_device) = Default::default();
+        Ok(Self(Arc::new(Unpacked { grant, mapping, descriptor, exposures, on_device })))
     }
 
     /// The key as bytes. Two keys to one registration have the same bytes.
@@ -188,16 +190,28 @@ impl RemoteKey {
         lock(&self.0.exposures)
     }
 
-    /// The answer of the peer with this `name`, if it has been asked to expose the memory.
-    pub(super) fn exposure(&self, name: u64) -> Option<Option<Arc<Exposed>>> {
-        self.exposures().iter().find(|(of, _)| *of == name).map(|(_, answer)| answer.clone())
+    /// The answer on the link that has this `ledger`, if it has been asked to expose the memory.
+    pub(super) fn exposure(&self, ledger: &Ledger) -> Option<Option<Arc<Exposed>>> {
+        let is_its = |link: &Weak<()>| link.as_ptr() == Arc::as_ptr(&ledger.identity);
+        self.exposures().iter().find(|(link, _)| is_its(link)).map(|(_, answer)| answer.clone())
     }
 
     /// Keeps that answer, unless there is one.
-    pub(super) fn settle_exposure(&self, name: u64, answer: Option<Exposed>) {
-        if self.exposure(name).is_none() {
-            self.exposures().push((name, answer.map(Arc::new)));
+    pub(super) fn settle_exposure(&self, ledger: &Ledger, answer: Option<Exposed>) {
+        if self.exposure(ledger).is_none() {
+            let mut exposures = self.exposures();
+            exposures.retain(|(link, _)| link.strong_count() > 0);
+            exposures.push((Arc::downgrade(&ledger.identity), answer.map(Arc::new)));
         }
+    }
+
+    /// The mapping of device memory that `map` makes on the first call. It ends with the key.
+    pub(super) fn on_device(
+        &self,
+        map: impl FnOnce() -> Option<Box<dyn uct::Allocation>>,
+    ) -> Option<Span> {
+        let kept = self.0.on_device.get();
+        kept.or_else(|| map().map(|made| self.0.on_device.get_or_init(|| made))).map(|it| it.span())
     }
 
     /// Maps the owner's memfd. If that fails, or there is none, operations are emulated.

@@ -1,11 +1,12 @@
 //! One-sided operations on memory that a peer has registered.
 //!
-//! Memory that UCR allocated on the same host is mapped, and reached by load and store. Over
-//! RDMA an adapter does what it can. Everything else is emulated: the operation travels as a message,
+//! Memory that UCR allocated on the same host is mapped, and reached by load and store. An RDMA adapter
+//! does what it can, and so does the initiator's GPU for GPU memory on its host. Everything else is emulated: the operation travels as a message,
 //! and the target's worker, or its service thread, carries it out. All three ways can share a word,
 //! as an adapter does atomics only if they are atomic with the processor's.
 
 mod atomic;
+mod device_atomic;
 mod flush;
 mod hardware;
 mod initiator;
@@ -35,6 +36,8 @@ pub struct Ledger {
     in_hardware: rustc_hash::FxHashMap<ucs::slab::Key, Access>,
     /// Whether the next signal in the queue has gone with its put.
     signal_carried: bool,
+    /// Stands for the link in the keys that have asked it for an exposure.
+    identity: std::sync::Arc<()>,
     /// Whether a request for a mapping or an exposure is out.
     mapping: bool,
     /// How many of the peer's have been handled, and whether one was refused since its last flush.

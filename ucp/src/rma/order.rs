@@ -23,6 +23,8 @@ pub enum Newest {
     /// The target carries it out before it reads the next frame.
     EmulatedAtomic,
     AdapterAtomic,
+    /// The target carries it out with copies, and meanwhile reads on.
+    DeviceAtomic,
     #[default]
     Nothing,
 }
@@ -56,6 +58,7 @@ impl Peer {
             (Newest::Put { .. }, Action::Get | Action::Atomic(_))
                 | (Newest::Get, Action::Put | Action::Atomic(_))
                 | (Newest::AdapterAtomic, Action::Put | Action::Get)
+                | (Newest::DeviceAtomic, _)
         )
     }
 

@@ -3,6 +3,7 @@
 //! An operation holds its [`Region`] for as long as it touches the memory, so a registration can end
 //! by taking the region out of the table and waiting until it is the last holder.
 
+use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering::Release};
@@ -31,8 +32,8 @@ bitflags::bitflags! {
 
 pub struct Region {
     pub grant: Grant,
-    /// What the transport with this name made of it. It is declared first, so it ends first.
-    pub exposure: OnceLock<(&'static str, Result<Box<dyn uct::Exposure>>)>,
+    /// What each transport that was asked made of it. It is declared first, so it ends first.
+    pub exposures: Mutex<BTreeMap<&'static str, Result<Box<dyn uct::Exposure>>>>,
     _holds: Vec<Box<dyn Send + Sync>>,
     pub backing: Backing,
     /// Set when its registration is dropped: the time by which its holders must have let go.
@@ -88,8 +89,6 @@ impl Region {
 #[derive(Default)]
 pub struct Regions {
     table: RwLock<Slab<Arc<Region>>>,
-    /// Makes the read and the write of an atomic on device memory one step for all workers.
-    pub(super) device_atomics: Mutex<()>,
 }
 
 impl Regions {
@@ -230,8 +229,8 @@ impl Context {
                 memory: kind as u8,
                 mappable: mappable.into(),
             };
-            let (exposure, deadline, owner) = Default::default();
-            Arc::new(Region { grant, exposure, _holds, backing, deadline, owner })
+            let (exposures, deadline, owner) = Default::default();
+            Arc::new(Region { grant, exposures, _holds, backing, deadline, owner })
         });
         table[key].publish(token);
         Ok(Registration { region: ManuallyDrop::new(table[key].clone()), context: self.clone() })

@@ -2,23 +2,21 @@
 //! initiator checked, and a refusal leaves the memory untouched.
 
 use std::os::fd::AsFd;
-use std::sync::Arc;
 use std::sync::atomic::{Ordering::Release, fence};
 use std::time::Instant;
 
-use ucs::{Error, MemoryKind, Result, Span, error, lock};
-use uct::{Frame, Piece};
+use ucs::{Error, MemoryKind, Result, error};
 
+use super::device_atomic::DeviceAtomic;
 use super::region::{Backing, Region};
 use super::remote::Pass;
 use super::{Atomic, Remote, Rights};
 use crate::data::Data;
-use crate::engine::inbox::{Body, Inflow, Labelled, Message};
-use crate::engine::request::{Flags, Request};
+use crate::engine::inbox::Inflow;
+use crate::engine::request::{Flags, Request, Then};
 use crate::engine::{Engine, PeerId};
-use crate::proto::eager::INLINE;
 use crate::proto::rendezvous::Offer;
-use crate::wire::{Class, Kind, Parts, header, malformed};
+use crate::wire::{Kind, Parts, header, malformed};
 
 impl Engine {
     fn registered(&self, pass: Pass, remote: &Remote, len: usize, rights: Rights) -> Result<Data> {
@@ -40,10 +38,6 @@ impl Engine {
     /// Starts on an eager put, and says where its data goes. It is done before the next frame is read.
     pub fn put_arrived(&mut self, peer: PeerId, parts: Parts) -> Result<Inflow> {
         let ((pass, remote), bytes) = (Remote::decode(parts.prefix)?, parts.body.span());
-        let is_on_device = |region: Arc<Region>| region.grant.kind() != MemoryKind::Host;
-        if parts.more > 0 && self.context.regions.find(pass).is_ok_and(is_on_device) {
-            return self.gather_put(peer, parts);
-        }
         // A program may spin on this put and then read an earlier one.
         fence(Release);
         let inflow = self.context.regions.find(pass).and_then(|region| {
@@ -61,50 +55,11 @@ impl Engine {
                     self.link(peer).ok_or_else(malformed)?.remote_memory.last_in_pieces = Some(id);
                     Ok(Inflow::Into(id))
                 }
-                _ => {
-                    let mut data = self.registered(pass, &remote, bytes.len, Rights::WRITE)?;
-                    // SAFETY: the payload is readable, and the data holds its region until it has drained.
-                    unsafe {
-                        data.write(0, bytes, self.is_owner);
-                        loop {
-                            if let std::task::Poll::Ready(written) =
-                                data.drain(false, self.is_owner)
-                            {
-                                return written.map(|()| Inflow::Nowhere);
-                            }
-                        }
-                    }
-                }
+                _ => Err(not_on_host()),
             }
         });
         self.applied(peer, inflow.as_ref().err().cloned());
         Ok(inflow.unwrap_or(Inflow::Nowhere))
-    }
-
-    /// A device is waited for over an eager put, so the pieces of one are gathered first, behind its prefix.
-    fn gather_put(&mut self, peer: PeerId, parts: Parts) -> Result<Inflow> {
-        let (mut frame, len) = (parts.prefix.to_vec(), parts.body.span().len + parts.more);
-        if len > INLINE {
-            return Err(malformed());
-        }
-        let word = frame.len() as u64;
-        frame.reserve_exact(len);
-        let message = Message { peer, epoch: 0, cost: 0, body: Body::Here(frame) };
-        Ok(Inflow::Kept(Box::new(Labelled {
-            class: Class::Put,
-            word,
-            prefix: Vec::new(),
-            message,
-        })))
-    }
-
-    /// Carries out the put that was gathered in `frame`, which starts with a prefix of that length.
-    pub fn put_gathered(&mut self, prefix: usize, frame: Message) -> Result<()> {
-        let Body::Here(bytes) = &frame.body else { return Err(malformed()) };
-        let header = header(Kind::Eager, Class::Put as u8, prefix, 0);
-        // SAFETY: the bytes outlive the parts.
-        let parts = unsafe { Parts::new(Frame { header, payload: bytes[..].into(), more: 0 }) }?;
-        self.put_arrived(frame.peer, parts).map(drop)
     }
 
     pub fn put_offered(&mut self, peer: PeerId, parts: Parts, offer: Offer) -> Result<()> {
@@ -142,44 +97,46 @@ impl Engine {
         };
         let atomic = Atomic::decode(parts.body.read()?)?;
         let is_signal = parts.detail != 0;
-        let old = match self.link(peer).is_some_and(|link| is_signal && link.remote_memory.refused)
-        {
+        let region = match self.link(peer).is_some_and(|it| is_signal && it.remote_memory.refused) {
             true => {
                 Err(error!(AccessDenied, "a signal was withheld, as a write before it was refused"))
             }
-            false => self
-                .context
-                .regions
-                .find(pass)
-                .and_then(|region| self.apply(&region, address, &atomic)),
+            false => self.context.regions.find(pass),
+        };
+        let found = region.and_then(|region| {
+            let word = region.locate(address, atomic.len(), Rights::all())?;
+            atomic.check_alignment(address).map(|()| (region, word))
+        });
+        let old = match (found, self.device.clone()) {
+            (Err(error), _) => Err(error),
+            (Ok((region, word)), _) if region.grant.kind() == MemoryKind::Host => {
+                // SAFETY: the word is aligned, and writable while the region is held.
+                Ok(unsafe { atomic.apply(word.address) })
+            }
+            (Ok((region, word)), Some(device)) if parts.word != 0 => {
+                let old = Data::heap(atomic.len()).registered(MemoryKind::Host, None, region);
+                let to = old.whole().ok_or_else(malformed)?.span;
+                // SAFETY: the request holds the region and the heap until the work has ended.
+                let work = unsafe { DeviceAtomic::new(device, word, atomic, to) };
+                let id = self.request_for(peer, old.filled_by(Box::new(work)));
+                (self.requests[id].remote, self.requests[id].rare().then) =
+                    (parts.word, Then::Answer);
+                self.finish(id);
+                return Ok(());
+            }
+            _ => Err(not_on_host()),
         };
         match (parts.word, old) {
             (0, old) => self.applied(peer, old.err()),
-            (id, Ok(old)) => {
-                self.control(peer, header(Kind::Data, 0, 0, id), &old.to_le_bytes()[..atomic.len()])
-            }
+            (id, Ok(old)) => self.answer(peer, id, &old.to_le_bytes()[..atomic.len()]),
             (id, Err(error)) => self.send_end(peer, id, Some(&error)),
         }
         Ok(())
     }
 
-    fn apply(&self, region: &Region, address: u64, atomic: &Atomic) -> Result<u64> {
-        let word = region.locate(address, atomic.len(), Rights::all())?;
-        atomic.check_alignment(address)?;
-        let Some(device) = self.device.as_ref().filter(|_| region.grant.kind() != MemoryKind::Host)
-        else {
-            // SAFETY: the word is aligned, and writable while the region is held.
-            return Ok(unsafe { atomic.apply(word.address) });
-        };
-        let _alone = lock(&self.context.regions.device_atomics);
-        let staging = device.staging(word)?;
-        let copy: Span = staging.span().take(word.len);
-        // SAFETY: the region and the staging memory, which is page-aligned, outlive both copies.
-        unsafe {
-            device.copy(&[Piece { from: word, to: copy }])?.wait()?;
-            let old = atomic.apply(copy.address);
-            device.copy(&[Piece { from: copy, to: word }])?.wait().map(|()| old)
-        }
+    /// Gives the peer's atomic `id` the word's `old` value.
+    pub fn answer(&mut self, peer: PeerId, id: u64, old: &[u8]) {
+        self.control(peer, header(Kind::Data, 0, 0, id), old);
     }
 
     pub fn on_flush(&mut self, peer: PeerId, id: u64) -> Result<()> {
@@ -230,6 +187,11 @@ impl Engine {
             self.fail_peer(peer, &error!(TimedOut, "{cause}"));
         }
     }
+}
+
+/// An operation that expects no answer is done before the next frame is read, which a device cannot promise.
+fn not_on_host() -> Error {
+    error!(AccessDenied, "the remote key is garbled: it names host memory, and this is a device's")
 }
 
 /// When `request` must have let go of its region.

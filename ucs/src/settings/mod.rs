@@ -149,8 +149,6 @@ settings! {
     /// A directory for the sockets through which workers on one host find each other. Set it for
     /// containers that share a directory but no network namespace.
     socket_directory: Option<PathBuf> = "UCR_SOCKET_DIR", "";
-    /// The most GPU memory of other processes that is kept mapped between transfers.
-    cuda_mapping_cache: Size = "UCR_CUDA_MAPPING_CACHE", "16G";
     /// How long a group waits for a rank to come to a collective call, and by default how long a
     /// communicator's waits last. Rank 0 is given twice as long.
     group_timeout: Duration = "UCR_GROUP_TIMEOUT", "60s";

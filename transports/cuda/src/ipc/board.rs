@@ -1,6 +1,6 @@
-//! The words that a sender shares with its receiver.
+//! The words that the owner of some buffers shares with one peer.
 //!
-//! The first says that the sender has withdrawn its buffers. Each of the others decides who makes one
+//! The first says that the owner has withdrawn its buffers. Each of the next decides who makes one fetch's
 //! copy. The receiver opens it, and whichever side changes it first has the copy to itself:
 //!
 //! ```text
@@ -10,6 +10,9 @@
 //!
 //! A claim is never taken away, so a sender that is stopped after claiming causes a wait, and never a
 //! second or a late write. A word holds its token, so an old request cannot claim its next use.
+//!
+//! The rest stand for exposed memory. Each holds a serial number until that is revoked, and counts the
+//! peer's copies that are under way.
 
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -18,7 +21,12 @@ use ucs::os::{Mapping, create_shared};
 use ucs::{OsContext, Result};
 
 const WORDS: u64 = 2048;
-const SIZE: usize = WORDS as usize * size_of::<u64>();
+/// The word after those holds the board's name.
+const EXPOSURES: u64 = 1 << 16;
+const SIZE: usize = (WORDS + 1 + EXPOSURES) as usize * size_of::<u64>();
+const USER_BITS: u32 = 20;
+const USERS: u64 = (1 << USER_BITS) - 1;
+const LABEL: &str = "ucr-cuda-board";
 
 #[derive(Clone, Copy)]
 enum State {
@@ -33,17 +41,66 @@ pub struct Board(Mapping);
 impl Board {
     /// A new board, and the descriptor for the receiver.
     pub fn create() -> Result<(Self, OwnedFd)> {
-        let file = create_shared("ucr-cuda-board", SIZE)?;
-        Ok((Self::open(&file)?, file))
+        let file = create_shared(LABEL, SIZE)?;
+        let board = Self::open(&file)?;
+        board.at(WORDS).store(ucs::os::random_id()?, SeqCst);
+        Ok((board, file))
     }
 
     pub fn open(file: impl AsFd) -> Result<Self> {
         Mapping::shared(file, 0, SIZE, None).map(Self)
     }
 
+    /// The board with this name, if `process` has it open and lets this one see its descriptors.
+    pub fn find(name: u64, process: u32, descriptor: i32) -> Option<Self> {
+        let path = format!("/proc/{process}/fd/{descriptor}");
+        std::fs::read_link(&path)
+            .ok()
+            .filter(|it| it.to_string_lossy().starts_with(&format!("/memfd:{LABEL}")))?;
+        let file = std::fs::File::options().read(true).write(true).open(path).ok()?;
+        Self::open(file).ok().filter(|board| board.name() == name)
+    }
+
+    pub fn name(&self) -> u64 {
+        self.at(WORDS).load(SeqCst)
+    }
+
+    fn at(&self, index: u64) -> &AtomicU64 {
+        // SAFETY: the callers keep the index inside the mapping, whose words are only used as atomics.
+        unsafe { &*self.0.span().address.cast::<AtomicU64>().add(index as usize) }
+    }
+
     fn word(&self, token: u64) -> &AtomicU64 {
-        // SAFETY: the word is aligned and inside the mapping, and is only used as an atomic.
-        unsafe { &*self.0.span().address.cast::<AtomicU64>().add((token % WORDS) as usize) }
+        self.at(token % WORDS)
+    }
+
+    fn exposure(&self, serial: u64) -> &AtomicU64 {
+        self.at(WORDS + 1 + serial % EXPOSURES)
+    }
+
+    /// The owner gives an exposure the first serial number after `last` whose word is free.
+    pub fn admit(&self, last: u64) -> Option<u64> {
+        let take = |&serial: &u64| {
+            self.exposure(serial).compare_exchange(0, serial << USER_BITS, SeqCst, SeqCst).is_ok()
+        };
+        (last + 1..=last + EXPOSURES).find(take)
+    }
+
+    /// Whether the peer may start a copy, which it then [ends](Board::leave).
+    pub fn enter(&self, serial: u64) -> bool {
+        let count = |word: u64| (word >> USER_BITS == serial && serial != 0).then(|| word + 1);
+        self.exposure(serial).fetch_update(SeqCst, SeqCst, count).is_ok()
+    }
+
+    pub fn leave(&self, serial: u64) {
+        self.exposure(serial).fetch_sub(1, SeqCst);
+    }
+
+    /// Lets no more copies start, and returns whether none is under way.
+    pub fn revoke(&self, serial: u64) -> bool {
+        let clear = |word: u64| (word >> USER_BITS == serial).then_some(word & USERS);
+        _ = self.exposure(serial).fetch_update(SeqCst, SeqCst, clear);
+        !(1..=USERS).contains(&self.exposure(serial).load(SeqCst))
     }
 
     fn is(&self, token: u64, state: State) -> bool {
@@ -126,13 +183,18 @@ impl Tokens {
 pub struct Process(pub OwnedFd);
 
 impl Process {
-    pub fn this() -> Result<Self> {
+    pub fn open(id: u32) -> Result<Self> {
         // SAFETY: the call takes no pointer, and a descriptor that it returns is ours.
-        match unsafe { libc::syscall(libc::SYS_pidfd_open, std::process::id(), 0) } {
+        match unsafe { libc::syscall(libc::SYS_pidfd_open, id, 0) } {
             ..0 => Err(std::io::Error::last_os_error()).os("open a pidfd"),
             // SAFETY: as above.
             descriptor => Ok(Self(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })),
         }
+    }
+
+    pub fn is_gone(id: u32) -> bool {
+        let is_unlisted = |_| !std::path::Path::new(&format!("/proc/{id}")).exists();
+        Self::open(id).map_or_else(is_unlisted, |process| process.has_exited())
     }
 
     pub fn has_exited(&self) -> bool {

@@ -3,17 +3,20 @@
 //! It has two halves, so that the sender fills one while the receiver empties the other. Each is handed
 //! out from its start, and starts again once all of its parts have come back.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use ucs::{Result, Span};
+use ucs::{MemoryKind, Result, Span, error};
+use uct::Allocation;
 
-use super::import::IDLE;
-use crate::context::Context;
-use crate::memory::Chunk;
+use crate::copy::copier::Copier;
+use crate::memory::allocated::Allocated;
+use crate::memory::chunk::Chunk;
 
 /// Two processes on one GPU take 300 µs to swap turns, so each turn must move a lot.
 const HALF: usize = 16 << 20;
 const ALIGNMENT: usize = 256;
+/// How long a buffer is kept after its last use.
+const IDLE: Duration = Duration::from_millis(1500);
 
 #[derive(Clone, Copy, Default)]
 struct Half {
@@ -22,28 +25,29 @@ struct Half {
 }
 
 struct Buffer {
-    ordinal: i32,
-    chunk: Chunk,
+    context: u64,
+    memory: Box<dyn Allocation>,
     halves: [Half; 2],
     used: Instant,
 }
 
-/// One connection's buffers: one for each device on which it has needed one lately.
+/// One connection's buffers: one for each context in which it has needed one lately.
 #[derive(Default)]
 pub struct Bounce(Vec<Buffer>);
 
 impl Bounce {
-    /// Room on the device of `near` for some or all of `len` bytes; `None` while there is none.
-    pub fn take(&mut self, near: &Context, len: usize) -> Result<Option<Span>> {
-        let ordinal = near.ordinal;
-        let index =
-            self.0.iter().position(|buffer| buffer.ordinal == ordinal).unwrap_or(self.0.len());
+    /// Room in the context of `near` for some or all of `len` bytes; `None` while there is none. A sender
+    /// that gets no `descriptors` can map only classic memory.
+    pub fn take(&mut self, near: &Copier, len: usize, descriptors: bool) -> Result<Option<Span>> {
+        let context = near.context.id;
+        let index = self.0.iter().position(|it| it.context == context).unwrap_or(self.0.len());
         if index == self.0.len() {
-            let chunk = near.bind().and_then(|_bound| Chunk::create(ordinal, 2 * HALF));
-            let chunk = chunk.map_err(|error| error.context("cannot make a staging buffer"))?;
+            let memory = allocate(near, descriptors)
+                .map_err(|why| why.context("cannot make a staging buffer"));
+            let Some(memory) = memory? else { return Ok(None) };
             self.0.push(Buffer {
-                ordinal,
-                chunk,
+                context,
+                memory,
                 halves: Default::default(),
                 used: Instant::now(),
             });
@@ -51,7 +55,7 @@ impl Bounce {
         let (buffer, len) = (&mut self.0[index], len.min(HALF));
         let room = buffer.halves.iter_mut().enumerate().find(|(_, half)| half.filled + len <= HALF);
         Ok(room.map(|(index, half)| {
-            let address = buffer.chunk.address as usize + index * HALF + half.filled;
+            let address = buffer.memory.span().address as usize + index * HALF + half.filled;
             *half = Half {
                 filled: half.filled + len.next_multiple_of(ALIGNMENT),
                 parts: half.parts + 1,
@@ -63,7 +67,8 @@ impl Bounce {
     /// Takes back a part that nothing reads or writes any more.
     pub fn give_back(&mut self, part: Span) {
         for buffer in &mut self.0 {
-            let offset = (part.address as usize).wrapping_sub(buffer.chunk.address as usize);
+            let offset =
+                (part.address as usize).wrapping_sub(buffer.memory.span().address as usize);
             if let Some(half) = buffer.halves.get_mut(offset / HALF) {
                 half.parts -= 1;
                 if half.parts == 0 {
@@ -81,5 +86,20 @@ impl Bounce {
         };
         self.0.retain(|buffer| expiry(buffer).is_none_or(|time| now < time));
         self.0.iter().filter_map(expiry).min()
+    }
+}
+
+/// `None` while one of UCR's blocking calls passes.
+fn allocate(near: &Copier, descriptors: bool) -> Result<Option<Box<dyn Allocation>>> {
+    let (_bound, deferred) = (near.context.bind()?, &near.deferred);
+    if descriptors {
+        return Ok(Some(Box::new(Chunk::create(near.context.ordinal, 2 * HALF)?)));
+    }
+    match deferred.unless_held(|| Allocated::new(deferred, MemoryKind::Cuda, 2 * HALF)) {
+        Some(classic) => Ok(Some(Box::new(classic?))),
+        None if deferred.has_gates() || deferred.is_stuck() => {
+            Err(error!(InUse, "the CUDA context may be held up"))
+        }
+        None => Ok(None),
     }
 }

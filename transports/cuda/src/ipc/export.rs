@@ -1,35 +1,42 @@
 //! Describing this process's GPU memory so that a peer can map it. Nothing here keeps memory alive.
+//!
+//! A peer's mapping does, so the peer is told of each block that is freed. The driver says nothing when
+//! that happens, but the address then has another id or none.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUpointer_attribute::*};
 use rustc_hash::FxHashMap;
 use ucs::{Result, Span, error};
 
-use super::wire::{Block, Region, Share};
-use crate::apart::context_for;
-use crate::context::{Context, Uuid};
-use crate::driver::{call, get, own_descriptor, status};
-use crate::memory::{DESCRIPTOR, FABRIC};
-use crate::plan::Way;
-use crate::pointer::{self, Allocator, Place};
+use super::wire::{Block, Notice, Outbox, Region, Share};
+use crate::copy::copier::Copier;
+use crate::copy::plan::way_within;
+use crate::copy::private_context::copier_for;
+use crate::copy::streams::Way;
+use crate::driver::call::{call, get, own_descriptor, status};
+use crate::driver::context::{Context, Uuid};
+use crate::driver::pointer::{self, Allocator, Place};
+use crate::memory::chunk::{DESCRIPTOR, FABRIC};
+use crate::stream_order::retained::place_of;
 
-/// Freed blocks leave their entries behind, so the table starts afresh at this size.
-const MOST_BLOCKS: usize = 1 << 14;
+/// How often the blocks are looked at.
+const SWEEP: Duration = Duration::from_millis(500);
 
 /// A live buffer of this process.
 #[derive(Clone)]
 pub struct Local {
     pub span: Span,
-    pub context: Arc<Context>,
+    pub copier: Arc<Copier>,
     is_owned: bool,
 }
 
 impl Local {
     pub fn new(span: Span) -> Result<(Self, Place)> {
-        let place = Place::of(span)?;
-        Ok((Self { span, context: context_for(&place)?, is_owned: place.is_owned() }, place))
+        let place = place_of(span)?;
+        Ok((Self { span, copier: copier_for(&place)?, is_owned: place.is_owned() }, place))
     }
 
     /// The first `len` bytes of it.
@@ -39,51 +46,60 @@ impl Local {
 
     /// How to copy between it and memory on the GPU `other` that its context's kernels reach.
     pub fn way_to(&self, other: Uuid) -> Way {
-        Way::within(&self.context, self.is_owned, other == self.context.uuid)
+        way_within(&self.copier, self.is_owned, other == self.copier.context.uuid)
     }
 }
 
 /// The blocks described to one peer, by id.
+#[derive(Default)]
 pub struct Exports {
-    blocks: FxHashMap<u64, Option<Block>>,
-    /// Whether the connection carries descriptors.
-    descriptors: bool,
+    blocks: FxHashMap<u64, Block>,
+    next_sweep: Option<Instant>,
+    /// How many blocks the new ones since the last sweep pay for looking at.
+    credit: usize,
 }
 
 impl Exports {
-    pub fn new(descriptors: bool) -> Self {
-        Self { blocks: FxHashMap::default(), descriptors }
-    }
-
-    /// Describes `local`, which starts in `place`.
-    pub fn describe(&mut self, local: &Local, place: Place) -> Region {
-        if self.blocks.len() >= MOST_BLOCKS {
-            self.blocks.clear();
-        }
-        let start = local.span.address as u64;
+    /// Describes `local`, which starts in `place`, to a peer that may not get `descriptors`.
+    pub fn describe(&mut self, local: &Local, place: Place, descriptors: bool) -> Region {
+        let (start, context) = (local.span.address as u64, &local.copier.context);
         let end = start + local.span.len as u64;
         let block = |place: Place| {
             // A classic mapping belongs to an application's context, which holds up the copies on it.
-            if local.context.is_own && place.allocator == Allocator::Plain {
+            if context.is_private && place.allocator == Allocator::Plain {
                 return None;
             }
-            *self.blocks.entry(place.id).or_insert_with(|| {
-                let share = share(&local.context, &place, self.descriptors)?;
-                Some(Block { id: place.id, base: place.base, end: place.base + place.size, share })
+            self.blocks.get(&place.id).copied().or_else(|| {
+                let share = share(context, &place, descriptors)?;
+                let block =
+                    Block { id: place.id, base: place.base, end: place.base + place.size, share };
+                self.blocks.insert(block.id, block);
+                self.credit += 64 + (place.size >> 16) as usize;
+                Some(block)
             })
         };
         let blocks = place.chunks(end).map(block).collect::<Option<_>>().unwrap_or_default();
-        let mut region = Region { uuid: local.context.uuid, start, end, blocks };
+        let mut region = Region { uuid: context.uuid, start, end, blocks };
         if !region.fits() {
             region.blocks.clear();
         }
         region
     }
 
+    /// Tells the peer of the blocks that have been freed, and returns when to look again. It looks sooner
+    /// as new blocks come, or a loop that allocates and frees could fill the GPU.
+    pub fn sweep(&mut self, now: Instant, outbox: &mut Outbox) -> Option<Instant> {
+        if self.credit >= self.blocks.len().max(1) || self.next_sweep.is_some_and(|at| at <= now) {
+            let freed = self.blocks.extract_if(|&id, block| pointer::id_at(block.base as _) != id);
+            freed.for_each(|(id, _)| outbox.post(&Notice::Freed(id)));
+            (self.credit, self.next_sweep) = (0, (!self.blocks.is_empty()).then(|| now + SWEEP));
+        }
+        (!self.blocks.is_empty()).then(|| *self.next_sweep.get_or_insert(now + SWEEP))
+    }
+
     /// The descriptor of a block that was described, and is still allocated.
     pub fn descriptor(&self, id: u64) -> Result<OwnedFd> {
-        let block = self.blocks.get(&id).copied().flatten();
-        let place = block.and_then(|block| Place::at(block.base)).filter(|place| place.id == id);
+        let place = self.blocks.get(&id).and_then(|it| Place::at(it.base)).filter(|it| it.id == id);
         let place = place.ok_or_else(|| error!(InvalidInput, "the GPU memory has been freed"))?;
         descriptor(&place)
     }
@@ -96,6 +112,7 @@ pub fn descriptor(place: &Place) -> Result<OwnedFd> {
 }
 
 fn share(context: &Context, place: &Place, descriptors: bool) -> Option<Share> {
+    matches!(place.allocator, Allocator::Plain | Allocator::Virtual).then_some(())?;
     let [classic, kinds] = pointer::attributes(
         place.base,
         [
@@ -108,17 +125,17 @@ fn share(context: &Context, place: &Place, descriptors: bool) -> Option<Share> {
         Allocator::Plain if classic != 0 => context.bind().and_then(|_bound| {
             // SAFETY: the allocation's context is current.
             let handle = unsafe { get!(cuIpcGetMemHandle(place.base)) }?;
-            Ok(Share::Classic(handle.reserved.map(|byte| byte as u8)))
+            Ok(Share::Classic(handle.reserved.map(|byte| byte as u8).into()))
         }),
         Allocator::Virtual if descriptors && allows(DESCRIPTOR) => Ok(Share::Descriptor),
         // The attribute does not promise that the export works, so it is tried.
         Allocator::Virtual if allows(FABRIC) => {
             // SAFETY: a fabric handle is 64 bytes.
-            unsafe { export(place, FABRIC, [0; 64]) }.map(Share::Fabric)
+            unsafe { export(place, FABRIC, [0; 64]) }.map(|handle| Share::Fabric(handle.into()))
         }
         _ => return None,
     };
-    share.inspect_err(|error| ucs::log!(Info, "GPU memory cannot be shared: {error}")).ok()
+    share.inspect_err(|error| ucs::log!(Debug, "GPU memory cannot be shared: {error}")).ok()
 }
 
 /// # Safety

@@ -11,21 +11,17 @@
 //! pulls only if the invitation has not been claimed after a grace period.
 
 use std::collections::VecDeque;
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use ucs::{Error, Result, Span, error};
 use uct::{Fetch, Report, TransferId};
 
-use super::board::{Board, Process, Tokens};
+use super::board::{Process, Tokens};
 use super::bounce::Bounce;
-use super::connection::{Connection, Held, Purpose};
 use super::export::Local;
-use super::report;
-use super::wire::{Notice, Region, malformed};
-use crate::kernel::Order;
-use crate::plan::Move;
+use super::link::{Link, Purpose};
+use super::wire::{Notice, Region, malformed, read};
 
 /// About what it costs to copy here instead: a switch of the GPU to this process, and one back.
 const GRACE: Duration = Duration::from_micros(300);
@@ -63,7 +59,6 @@ struct Steps {
 
 #[derive(Default)]
 pub struct Receiver {
-    board: Option<Board>,
     /// The sender's process, if it pushes.
     process: Option<Process>,
     /// For how many more fetches traffic counts as two-way.
@@ -73,27 +68,15 @@ pub struct Receiver {
     invitations: FxHashMap<u64, Invitation>,
     /// When each invitation that could be taken back will be.
     deadlines: VecDeque<(Instant, u64)>,
-    pub bounce: Bounce,
+    bounce: Bounce,
     steps: FxHashMap<TransferId, Steps>,
     unconfirmed: FxHashSet<TransferId>,
 }
 
 impl Receiver {
-    /// This and the next get no descriptor in a process that has run out of them.
-    pub fn take_board(&mut self, file: Option<OwnedFd>) -> Result<()> {
-        if self.board.is_some() {
-            return Err(malformed());
-        }
-        self.board = file.map(Board::open).transpose()?;
-        Ok(())
-    }
-
-    pub fn take_process(&mut self, descriptor: Option<OwnedFd>) -> Result<()> {
-        if self.process.is_some() {
-            return Err(malformed());
-        }
-        self.process = descriptor.filter(|_| self.board.is_some()).map(Process);
-        Ok(())
+    /// The sender can be asked to push, as its exit can be seen. It has a board.
+    pub fn watch(&mut self, process: Option<Process>) {
+        self.process = self.process.take().or(process);
     }
 
     /// This side has made an offer, so the peer is about to copy.
@@ -109,79 +92,78 @@ impl Receiver {
     }
 
     /// Takes back every invitation, and returns whether the sender can write nothing any more.
-    pub fn close(&mut self) -> bool {
-        let (Some(board), Some(process)) = (&self.board, &self.process) else { return true };
+    pub fn close(&mut self, link: &Link) -> bool {
+        let (Some(board), Some(process)) = (link.peer_board(), &self.process) else { return true };
         self.invitations.retain(|&token, _| !board.take_back(token) && board.is_claimed(token));
         self.invitations.is_empty() || process.has_exited()
     }
-}
 
-impl Connection {
-    pub fn route(&mut self, fetch: Fetch<'_>) -> Result<()> {
+    pub fn route(&mut self, link: &mut Link, fetch: Fetch<'_>) -> Result<()> {
         let Fetch { id, offer, mut key, offset, to } = fetch;
-        let source = Region::read(&mut key)?.part(offset as u64, to.span.len as u64)?;
+        let source = read::<Region>(&mut key)?.part(offset as u64, to.span.len as u64)?;
         let (to, place) = Local::new(to.span)?;
-        let pushes = self.receiver.process.is_some();
-        let take_turns = self.receiver.two_way > 0 && source.uuid == to.context.uuid;
-        let follows = pushes && take_turns && self.peer.id < self.peer.local_id;
-        self.receiver.two_way = self.receiver.two_way.saturating_sub(1);
+        let pushes = self.process.is_some();
+        let take_turns = self.two_way > 0 && source.uuid == to.copier.context.uuid;
+        let follows = pushes && take_turns && link.peer.id < link.peer.local_id;
+        self.two_way = self.two_way.saturating_sub(1);
         let source = Some(source).filter(Region::is_mappable);
-        let target = (follows || source.is_none()).then(|| self.exports.describe(&to, place));
+        let target = (follows || source.is_none()).then(|| link.describe(&to, place));
         match (source, target.filter(Region::is_mappable)) {
-            (Some(source), None) => self.start(Purpose::Pull(id), to, source),
-            (None, _) if !self.peer.descriptors => return Err(malformed()),
+            (Some(source), None) => link.start(Purpose::Pull(id), to, source),
             (None, _) if !pushes => {
                 let reason =
-                    error!(OutOfResources, "no descriptor was free for the sender's board");
-                self.outbox.report(Report::Declined(id, reason));
+                    "this GPU memory has no IPC handle, and its owner cannot be asked to copy it";
+                link.outbox.end(id, Err(error!(Unsupported, "{reason}")));
             }
             (source, target) => {
                 if target.is_none() {
-                    self.receiver.steps.insert(id, Steps { open: 1, failure: None });
+                    self.steps.insert(id, Steps { open: 1, failure: None });
                 }
-                self.receiver.wishes.push_back(Wish { id, offer, offset, to, target, source });
+                self.wishes.push_back(Wish { id, offer, offset, to, target, source });
             }
         }
         Ok(())
     }
 
+    /// Moves fetches along, and returns when it must do so again.
+    pub fn progress(&mut self, link: &mut Link, now: Instant) -> Option<Instant> {
+        self.invite(link, now);
+        if self.take_back_overdue(link, now) { Some(now) } else { self.bounce.expire(now) }
+    }
+
     /// Turns wishes into invitations, as far as tokens and the bounce buffer last.
-    pub fn invite(&mut self, now: Instant) {
-        while !self.receiver.tokens.is_empty()
-            && let Some(mut wish) = self.receiver.wishes.pop_front()
+    fn invite(&mut self, link: &mut Link, now: Instant) {
+        while !self.tokens.is_empty()
+            && let Some(mut wish) = self.wishes.pop_front()
         {
             if let Some(target) = wish.target.take() {
                 let Wish { id, offer, offset, to, source, .. } = wish;
-                self.post(
-                    Invitation { id, to, source, through: None },
-                    (offer, offset),
-                    target,
-                    now,
-                );
+                let invitation = Invitation { id, to, source, through: None };
+                self.post(link, invitation, (offer, offset), target, now);
                 continue;
             }
-            match self.invite_step(&mut wish, now) {
-                Ok(false) => return self.receiver.wishes.push_front(wish),
-                Ok(true) if wish.to.span.len > 0 => self.receiver.wishes.push_front(wish),
-                outcome => self.step_ended(wish.id, outcome.map(drop)),
+            match self.invite_step(link, &mut wish, now) {
+                Ok(false) => return self.wishes.push_front(wish),
+                Ok(true) if wish.to.span.len > 0 => self.wishes.push_front(wish),
+                outcome => self.step_ended(link, wish.id, outcome.map(drop)),
             }
         }
     }
 
     /// Invites a push of the front of `wish` into the bounce buffer, if that has room.
-    fn invite_step(&mut self, wish: &mut Wish, now: Instant) -> Result<bool> {
-        let steps = self.receiver.steps.get_mut(&wish.id).ok_or_else(malformed)?;
+    fn invite_step(&mut self, link: &mut Link, wish: &mut Wish, now: Instant) -> Result<bool> {
+        let steps = self.steps.get_mut(&wish.id).ok_or_else(malformed)?;
         steps.failure.clone().map_or(Ok(()), Err)?;
-        let Some(part) = self.receiver.bounce.take(&wish.to.context, wish.to.span.len)? else {
+        let Some(part) =
+            self.bounce.take(&wish.to.copier, wish.to.span.len, link.peer.descriptors)?
+        else {
             return Ok(false);
         };
-        let (local, place) =
-            Local::new(part).inspect_err(|_| self.receiver.bounce.give_back(part))?;
+        let target = link.describe_mappable(part).inspect_err(|_| self.bounce.give_back(part))?;
         steps.open += 1;
-        let target = self.exports.describe(&local, place);
         let to = wish.to.take(part.len);
         let invitation = Invitation { id: wish.id, to, source: None, through: Some(part) };
-        self.post(invitation, (wish.offer, wish.offset), target, now);
+        self.post(link, invitation, (wish.offer, wish.offset), target, now);
         wish.offset += part.len;
         wish.to.span = wish.to.span.skip(part.len);
         Ok(true)
@@ -189,93 +171,86 @@ impl Connection {
 
     fn post(
         &mut self,
+        link: &mut Link,
         invitation: Invitation,
         from: (TransferId, usize),
         to: Region,
         now: Instant,
     ) {
-        let Receiver { board, tokens, deadlines, invitations, .. } = &mut self.receiver;
-        let token = tokens.take();
-        board.iter().for_each(|board| board.invite(token));
-        deadlines.extend(invitation.source.as_ref().map(|_| (now + GRACE, token)));
-        invitations.insert(token, invitation);
-        self.outbox.post(&Notice::Push { token, offer: from.0, offset: from.1 as u64, to });
+        let token = self.tokens.take();
+        link.peer_board().inspect(|board| board.invite(token));
+        self.deadlines.extend(invitation.source.as_ref().map(|_| (now + GRACE, token)));
+        self.invitations.insert(token, invitation);
+        link.outbox.post(&Notice::Push { token, offer: from.0, offset: from.1 as u64, to });
     }
 
     /// Pulls what the sender has left unclaimed for too long. Returns whether more may fall due.
-    pub fn take_back_overdue(&mut self, now: Instant) -> bool {
-        while let Some(&(deadline, token)) = self.receiver.deadlines.front() {
-            let invited = self.receiver.invitations.contains_key(&token);
+    fn take_back_overdue(&mut self, link: &mut Link, now: Instant) -> bool {
+        while let Some(&(deadline, token)) = self.deadlines.front() {
+            let invited = self.invitations.contains_key(&token);
             if invited && now < deadline {
                 return true;
             }
-            self.receiver.deadlines.pop_front();
+            self.deadlines.pop_front();
             if invited
-                && self.receiver.board.as_ref().is_some_and(|board| board.take_back(token))
-                && let Some(Invitation { id, to, source: Some(source), .. }) =
-                    self.receiver.retire(token)
+                && link.peer_board().is_some_and(|board| board.take_back(token))
+                && let Some(Invitation { id, to, source: Some(source), .. }) = self.retire(token)
             {
-                self.start(Purpose::Pull(id), to, source);
+                link.start(Purpose::Pull(id), to, source);
             }
         }
         // A token may have come free.
-        !self.receiver.wishes.is_empty() && self.receiver.invitations.is_empty()
+        !self.wishes.is_empty() && self.invitations.is_empty()
     }
 
-    pub fn pushed(&mut self, token: u64, failure: Option<String>) {
+    pub fn pushed(&mut self, link: &mut Link, token: u64, failure: Option<String>) {
         // A refusal may cross with taking the invitation back.
-        let Some(Invitation { id, to, source, through }) = self.receiver.retire(token) else {
+        let Some(Invitation { id, to, source, through }) = self.retire(token) else {
             return;
         };
         let failure = failure.map(|text| error!(Unsupported, "at the sender: {text}"));
         match (failure, source, through) {
-            (None, _, Some(part)) => {
-                let (from, len) = (part.address as u64, part.len as u64);
-                let order = Order { from, to: to.span.address as u64, len };
-                let copy = Move { order, way: to.way_to(to.context.uuid) };
-                let tag = (Purpose::Drain(id, part), Held::new());
-                // SAFETY: the part is not given back, nor the fetch reported, until the copy has ended.
-                unsafe { self.batches.add(&to.context, &[copy], tag) };
-            }
-            (Some(error), _, Some(part)) => self.drained(id, part, Err(error)),
-            (Some(_), Some(source), None) => self.start(Purpose::Pull(id), to, source),
-            (failure, _, None) => self.outbox.report(report(id, failure.map_or(Ok(()), Err))),
+            // SAFETY: the part is not given back, nor the fetch reported, until the copy has ended.
+            (None, _, Some(part)) => unsafe { link.drain(id, part, &to) },
+            (Some(error), _, Some(part)) => self.drained(link, id, part, Err(error)),
+            (Some(_), Some(source), None) => link.start(Purpose::Pull(id), to, source),
+            (failure, _, None) => link.outbox.end(id, failure.map_or(Ok(()), Err)),
         }
     }
 
-    pub fn drained(&mut self, id: TransferId, part: Span, outcome: Result<()>) {
-        self.receiver.bounce.give_back(part);
-        self.step_ended(id, outcome);
+    pub fn drained(&mut self, link: &mut Link, id: TransferId, part: Span, outcome: Result<()>) {
+        self.bounce.give_back(part);
+        self.step_ended(link, id, outcome);
     }
 
-    fn step_ended(&mut self, id: TransferId, outcome: Result<()>) {
-        let Some(steps) = self.receiver.steps.get_mut(&id) else { return };
+    fn step_ended(&mut self, link: &mut Link, id: TransferId, outcome: Result<()>) {
+        let Some(steps) = self.steps.get_mut(&id) else { return };
         steps.open -= 1;
         steps.failure = steps.failure.take().or(outcome.err());
         if steps.open == 0 {
-            self.outbox.report(report(id, steps.failure.take().map_or(Ok(()), Err)));
-            self.receiver.steps.remove(&id);
+            link.outbox.end(id, steps.failure.take().map_or(Ok(()), Err));
+            self.steps.remove(&id);
         }
     }
 
     /// What was read is the message only if the sender had not closed by the end of the copy.
-    pub fn pulled(&mut self, id: TransferId, outcome: Result<()>) {
-        match &self.receiver.board {
+    pub fn pulled(&mut self, link: &mut Link, id: TransferId, outcome: Result<()>) {
+        match link.peer_board() {
             Some(board) if board.is_withdrawn() => {
                 let error = error!(PeerLost, "the sender withdrew its buffer");
-                self.outbox.report(Report::Fetched(id, Err(error)));
+                link.outbox.report(Report::Fetched(id, Err(error)));
             }
             None if outcome.is_ok() => {
-                self.receiver.unconfirmed.insert(id);
-                self.outbox.post(&Notice::Confirm(id));
+                self.unconfirmed.insert(id);
+                link.outbox.post(&Notice::Confirm(id));
             }
-            _ => self.outbox.report(report(id, outcome)),
+            _ => link.outbox.end(id, outcome),
         }
     }
 
-    pub fn confirmed(&mut self, id: TransferId) -> Result<()> {
-        let id = self.receiver.unconfirmed.take(&id).ok_or_else(malformed)?;
-        self.outbox.report(Report::Fetched(id, Ok(())));
+    pub fn confirmed(&mut self, link: &mut Link, id: TransferId) -> Result<()> {
+        let id = self.unconfirmed.take(&id).ok_or_else(malformed)?;
+        link.outbox.report(Report::Fetched(id, Ok(())));
         Ok(())
     }
 }

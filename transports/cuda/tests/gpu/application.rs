@@ -63,6 +63,17 @@ pub fn finish(mut work: Box<dyn Pending>) {
     eventually("the work ends", ended).unwrap();
 }
 
+/// Has UCR meet the current context, and make its blocking calls there.
+pub fn prepare(device: &dyn Device) {
+    let (memory, mut flags) = (Memory::new(Allocator::Plain, 8), 0);
+    device.settle(memory.span()).unwrap().into_iter().for_each(finish);
+    let ask = || (unsafe { sys::cuCtxGetFlags(&mut flags) }, flags & 0x80 != 0).1.then_some(());
+    eventually("the context is synchronous", ask);
+    // Calls are made in order, and this allocation's release is the last.
+    let last = device.allocate(MemoryKind::Cuda, 8).unwrap().span();
+    eventually("it is freed", || device.locate(last).err());
+}
+
 pub fn copy(device: &dyn Device, from: Span, to: Span) {
     finish(unsafe { device.copy(&[Piece { from, to }]) }.unwrap());
 }

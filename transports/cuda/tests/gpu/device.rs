@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 use std::ptr::null_mut;
-use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 use ucs::{ErrorKind, MemoryKind, Span};
@@ -19,11 +18,12 @@ crate::cases! {
     a_chunk_is_copied_on_the_gpu_that_it_is_mapped_for,
     a_thread_with_no_context_copies_and_still_has_none,
     a_fill_that_has_returned_is_seen_on_first_use_and_on_reuse,
-    only_the_first_use_waits_for_the_default_stream,
+    only_a_context_that_has_not_been_idle_follows_its_default_stream,
+    a_copy_passes_a_blocking_call_that_has_met_a_kernel,
     a_graph_capture_survives_transfers_beside_it,
     staging_and_copies_survive_a_reset,
-    staging_that_cannot_be_given_back_yet_is_used_again,
-    allocations_that_cannot_be_freed_yet_are_used_again,
+    pinned_staging_is_bounded_and_used_again,
+    a_dropped_allocation_outlasts_the_streams_and_then_serves_again,
     a_fill_of_allocated_memory_is_over_when_it_returns,
     a_gpu_whose_context_is_gone_refuses_to_allocate,
     copies_of_memory_that_kernels_wait_for_are_exact,
@@ -126,35 +126,47 @@ fn a_fill_that_has_returned_is_seen_on_first_use_and_on_reuse() {
     }
 }
 
-fn only_the_first_use_waits_for_the_default_stream() {
+fn only_a_context_that_has_not_been_idle_follows_its_default_stream() {
     let device = start();
-    for allocator in [Allocator::Plain, Allocator::Pool, Allocator::Private] {
-        let memory = Memory::new(allocator, 100);
-        let busy = Busy::new(DEFAULT_STREAM);
-        let mut first =
-            device.settle(memory.span()).unwrap().expect("there may be a fill to wait for");
-        let second = device.settle(memory.span()).unwrap().expect("the first wait is not over");
-        for_a_while("it waits", || first.poll().is_pending());
-        drop(busy);
-        [first, second].into_iter().for_each(finish);
-        // Virtual memory needs a moment at which the context is idle.
-        assert!(device.settle(memory.span()).unwrap().is_none());
+    let memories = Allocator::ALL.map(|allocator| Memory::new(allocator, 100));
+    let busy = Busy::new(DEFAULT_STREAM);
+    let mut first = device.settle(memories[0].span()).unwrap().expect("there may be a fill");
+    for_a_while("it waits", || first.poll().is_pending());
+    drop(busy);
+    finish(first);
+    prepare(&*device);
+    let _busy = Busy::new(DEFAULT_STREAM);
+    assert!(memories.iter().all(|memory| device.settle(memory.span()).unwrap().is_none()));
+}
 
-        let _busy = Busy::new(DEFAULT_STREAM);
-        assert!(device.settle(memory.span()).unwrap().is_none(), "{allocator:?}");
-    }
+/// With a graph and none of UCR's modules, the context's other streams cannot be seen.
+fn a_copy_passes_a_blocking_call_that_has_met_a_kernel() {
+    let (device, stream) = (start(), new_stream());
+    let [from, to] = [7, 0].map(|value| Memory::holding(Allocator::Plain, &[value; 64]));
+    cu!(cuGraphCreate(&mut null_mut(), 0));
+    let busy = Busy::new(stream);
+    device.settle(from.span()).unwrap().into_iter().for_each(finish);
+    copy(&*device, from.span(), to.span());
+    drop(busy);
+    assert_eq!(to.read(), [7; 64]);
 }
 
 fn a_graph_capture_survives_transfers_beside_it() {
     let (device, bytes) = (start(), pattern(3, 1000));
-    let (memory, mut stream) = (Memory::holding(Allocator::Plain, &bytes), null_mut());
-    cu!(cuStreamCreate(&mut stream, 0));
-    cu!(cuStreamBeginCapture_v2(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL));
-    device.settle(memory.span()).unwrap().into_iter().for_each(finish);
-    let staging = device.staging(memory.span()).unwrap();
-    copy(&*device, memory.span(), staging.span().take(1000));
-    cu!(cuStreamEndCapture(stream, &mut null_mut()));
-    assert!(contents(staging.span().take(1000)) == bytes);
+    for flags in [0, 1] {
+        push_new_context(0);
+        let (memory, mut stream) = (Memory::holding(Allocator::Plain, &bytes), null_mut());
+        cu!(cuStreamCreate(&mut stream, flags));
+        cu!(cuStreamBeginCapture_v2(
+            stream,
+            sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL
+        ));
+        device.settle(memory.span()).unwrap().into_iter().for_each(finish);
+        let staging = device.staging(memory.span()).unwrap();
+        copy(&*device, memory.span(), staging.span().take(1000));
+        cu!(cuStreamEndCapture(stream, &mut null_mut()));
+        assert!(contents(staging.span().take(1000)) == bytes);
+    }
 }
 
 fn staging_and_copies_survive_a_reset() {
@@ -166,33 +178,32 @@ fn staging_and_copies_survive_a_reset() {
         copy(&*device, memory.span(), staging.span().take(1000));
         let _allocation = device.allocate(MemoryKind::Cuda, 8).unwrap();
         cu!(cuDevicePrimaryCtxReset_v2(0));
-        device.trim(Instant::now());
         kept.push((staging, bytes));
     }
     assert!(kept.iter().all(|(staging, bytes)| contents(staging.span().take(1000)) == *bytes));
 }
 
-fn staging_that_cannot_be_given_back_yet_is_used_again() {
-    let (device, memory) = (start(), Memory::new(Allocator::Plain, 8));
-    let (_veto, mut seen) = (ucr_cuda::Gpu::current().unwrap().serve_kernels(), HashSet::new());
+fn pinned_staging_is_bounded_and_used_again() {
+    let (device, memory, mut pinned) = (start(), Memory::new(Allocator::Plain, 8), HashSet::new());
+    let is_pinned = |&it: &*mut u8| unsafe { sys::cuMemHostGetDevicePointer_v2(&mut 0, it.cast(), 0) } as u32 == 0;
     for _ in 0..3 {
-        let burst = Vec::from_iter((0..40).map(|_| device.staging(memory.span()).unwrap()));
-        seen.extend(burst.into_iter().map(|staging| staging.span().address));
-        device.trim(Instant::now() + Duration::from_secs(2));
+        let burst = Vec::from_iter((0..140).map(|_| device.staging(memory.span()).unwrap()));
+        pinned.extend(burst.iter().map(|staging| staging.span().address).filter(is_pinned));
     }
-    assert_eq!(seen.len(), 40);
+    assert_eq!(pinned.len(), 128);
 }
 
-fn allocations_that_cannot_be_freed_yet_are_used_again() {
-    let device = start();
-    let veto = ucr_cuda::Gpu::current().unwrap().serve_kernels();
+fn a_dropped_allocation_outlasts_the_streams_and_then_serves_again() {
+    let (device, busy, mut free) = (start(), Busy::new(new_stream()), 0);
     let allocate = |len| device.allocate(MemoryKind::Cuda, len).unwrap().span();
     let first = allocate(CHUNK);
-    (0..40).for_each(|less| assert_eq!(allocate(CHUNK - less).address, first.address));
-    let busy = Busy::new(DEFAULT_STREAM);
-    assert_ne!(allocate(CHUNK).address, first.address);
-    drop((busy, veto));
+    for_a_while("it is kept", || {
+        allocate(CHUNK).address != first.address && device.locate(first).is_ok()
+    });
+    drop(busy);
     eventually("it is freed", || device.locate(first).err());
+    cu!(cuMemGetInfo_v2(&mut free, &mut 0));
+    (0..40).for_each(|_| _ = allocate(free / 8));
 }
 
 fn a_fill_of_allocated_memory_is_over_when_it_returns() {

@@ -54,17 +54,21 @@ fn for_a_while(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+fn skip(reason: &str) -> ! {
+    eprint!("{reason}");
+    std::process::exit(77)
+}
+
 fn run_alone(name: &str) -> Result<Completion, Failed> {
     let found = ucr_cuda::CudaCopy::new(&Default::default()).and_then(|cuda| cuda.describe());
     if let Err(reason) = found {
         return Ok(Completion::ignored_with(reason.to_string()));
     }
     let output = Command::new(std::env::current_exe()?).env(CASE, name).output()?;
-    match output.status.success() {
-        true => Ok(Completion::Completed),
-        false => {
-            Err(format!("{}\n{}", output.status, String::from_utf8_lossy(&output.stderr)).into())
-        }
+    match output.status.code() {
+        Some(0) => Ok(Completion::Completed),
+        Some(77) => Ok(Completion::ignored_with(String::from_utf8_lossy(&output.stderr))),
+        _ => Err(format!("{}\n{}", output.status, String::from_utf8_lossy(&output.stderr)).into()),
     }
 }
 

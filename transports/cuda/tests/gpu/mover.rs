@@ -1,11 +1,10 @@
-//! The mover between processes: its ways, its claims and its cache.
+//! The mover between processes: its ways, its claims and its mappings.
 
 use std::task::Waker;
-use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
-use ucs::{ErrorKind, Settings};
-use uct::{Fetch, Report, Sleep};
+use ucs::ErrorKind;
+use uct::{Action, Fetch, Report, Transport};
 
 use crate::application::Allocator::{Managed, Pool, Private, Shareable};
 use crate::application::*;
@@ -22,9 +21,10 @@ crate::cases! {
     a_leader_stopped_after_its_claim_is_waited_for,
     closing_withdraws_an_invitation,
     a_pull_from_a_closed_sender_fails,
-    without_descriptors_unmappable_memory_is_refused_with_the_reason,
     a_receiver_that_is_out_of_descriptors_declines,
-    mappings_are_kept_until_idle_closed_or_over_the_limit,
+    mappings_are_kept_until_their_memory_is_freed_or_the_link_is_closed,
+    the_initiator_alone_puts_and_gets_and_an_exposure_outlasts_its_copies,
+    each_busy_peer_has_a_stream,
 }
 
 fn every_pair_of_allocators_stays_on_the_gpu_in_both_directions() {
@@ -161,13 +161,6 @@ fn a_pull_from_a_closed_sender_fails() {
     assert_eq!(outcome.unwrap_err().kind(), ErrorKind::PeerLost);
 }
 
-fn without_descriptors_unmappable_memory_is_refused_with_the_reason() {
-    let (_device, mut pair) = (start(), Pair::with(&Settings::default(), false));
-    let buffer = Memory::new(Shareable, 8);
-    let error = pair.start(LEADER, buffer.buffer(0, 4), buffer.buffer(4, 4)).unwrap_err();
-    assert!(error.to_string().contains("shared-memory transport"), "{error}");
-}
-
 fn a_receiver_that_is_out_of_descriptors_declines() {
     let (_device, mut pair) = (start(), Pair::new());
     let (memory, mut key, mut reports) = (Memory::new(Pool, 8), Vec::new(), Vec::new());
@@ -202,30 +195,45 @@ fn chunks() -> usize {
         .count()
 }
 
-fn mappings_are_kept_until_idle_closed_or_over_the_limit() {
+fn mappings_are_kept_until_their_memory_is_freed_or_the_link_is_closed() {
     const LEN: usize = 5 * CHUNK;
-    start();
-    let (from, to) = (Memory::new(Shareable, LEN), Memory::new(Private, LEN));
+    let (_device, mut pair, to) = (start(), Pair::new(), Memory::new(Private, LEN));
     let before = chunks();
-    let mapped = || chunks() - before;
-    let pull = |limit| {
-        let mut settings = Settings::default();
-        settings.set("UCR_CUDA_MAPPING_CACHE", limit).unwrap();
-        let mut pair = Pair::with(&settings, true);
+    let [kept, freed] = [(); 2].map(|()| Memory::new(Shareable, LEN));
+    for from in [&kept, &freed] {
         pair.pass(FOLLOWER, from.buffer(0, LEN), to.buffer(0, LEN));
-        pair
-    };
-    for (limit, chunks) in [("0", 0), ("5M", 2), ("1G", 5)] {
-        let mut pair = pull(limit);
-        assert_eq!(mapped(), chunks, "with a limit of {limit}");
-        assert!(pair.ends[LEADER].close().is_ready());
-        assert_eq!(mapped(), 0);
     }
-    let mut pair = pull("1G");
-    let deadline = Instant::now() + Duration::from_secs(2);
-    while let Sleep::Until(time) = pair.progress(LEADER) {
-        assert!(time < deadline);
-        std::thread::sleep(time.saturating_duration_since(Instant::now()));
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    pair.step();
+    assert_eq!(chunks() - before, 20);
+    drop(freed);
+    eventually("its mappings end", || (pair.step(), chunks() - before == 10).1.then_some(()));
+    assert!(pair.ends[LEADER].close().is_ready());
+    assert_eq!(chunks() - before, 5);
+}
+
+fn the_initiator_alone_puts_and_gets_and_an_exposure_outlasts_its_copies() {
+    let (_device, mut pair) = (start(), Pair::new());
+    let [theirs, mine] = [1, 2].map(|value| Memory::holding(Shareable, &[value; 8]));
+    let ipc = ucr_cuda::CudaIpc::new(&Default::default()).unwrap();
+    let exposure = unsafe { ipc.expose(theirs.buffer(0, 8), true, true) }.unwrap();
+    let first = pair.access(&*exposure, Action::Get, mine.buffer(0, 4));
+    pair.finish(first);
+    let put = pair.access(&*exposure, Action::Put, mine.buffer(0, 8));
+    let ending = std::thread::spawn(move || drop(exposure));
+    for_a_while("the exposure waits for the put", || !ending.is_finished());
+    eventually("the put ends", || (pair.progress(LEADER), pair.outcomes.remove(&put)).1).unwrap();
+    ending.join().unwrap();
+    assert_eq!(theirs.read(), [1, 1, 1, 1, 2, 2, 2, 2]);
+}
+
+fn each_busy_peer_has_a_stream() {
+    let (device, memory) = (start(), Memory::new(Shareable, 64));
+    let streams = unsafe { sys::culib().get::<*const usize>("copying_streams") };
+    let Ok(streams) = streams else { crate::skip("only the stand-in counts streams") };
+    prepare(&*device);
+    for at in 0..7 {
+        Pair::new().pass(FOLLOWER, memory.buffer(0, 8), memory.buffer(8 + 8 * at, 8));
     }
-    assert_eq!(mapped(), 0);
+    assert_eq!(unsafe { streams.read_volatile() }, 7);
 }

@@ -6,7 +6,10 @@ use std::collections::HashMap;
 use std::task::Waker;
 
 use ucs::{Result, Settings};
-use uct::{Buffer, Fetch, Mover, Peer, Reach, Report, Sleep, TransferId, Transport};
+use uct::{
+    Action, Buffer, Exposure, Fetch, Mover, OneSided, Peer, Reach, Report, Sleep, TransferId,
+    Transport,
+};
 
 use crate::eventually;
 
@@ -24,15 +27,11 @@ pub struct Pair {
 
 impl Pair {
     pub fn new() -> Self {
-        Self::with(&Settings::default(), true)
-    }
-
-    pub fn with(settings: &Settings, descriptors: bool) -> Self {
         let open = |local_id, id| {
-            let reach = Reach::Host;
+            let (reach, descriptors) = (Reach::Host, true);
             let peer =
                 Peer { local_id, id, reach, same_process: false, process: None, descriptors };
-            ucr_cuda::CudaIpc::new(settings).unwrap().mover(&peer).unwrap()
+            ucr_cuda::CudaIpc::new(&Settings::default()).unwrap().mover(&peer).unwrap()
         };
         let (reports, outcomes) = Default::default();
         Self { ends: [open(1, 2), open(2, 1)], reports, outcomes, last_id: 0 }
@@ -49,13 +48,28 @@ impl Pair {
         Ok(id)
     }
 
+    /// Starts a put or a get by the leader, on memory that the follower has exposed.
+    pub fn access(&mut self, exposure: &dyn Exposure, action: Action, local: Buffer) -> TransferId {
+        self.last_id += 1;
+        let (id, mut key) = (self.last_id, Vec::new());
+        self.ends[FOLLOWER].admit(exposure, &mut key, &mut self.reports[FOLLOWER]).unwrap();
+        self.deliver(FOLLOWER);
+        let access = OneSided { id, key: &key, offset: 0, action, local, signal: None };
+        unsafe { self.ends[LEADER].access(access, &mut self.reports[LEADER]) };
+        id
+    }
+
     /// Lets `side` make progress, and keeps its notices back.
     pub fn progress(&mut self, side: usize) -> Sleep {
         let sleep = self.ends[side].progress(Waker::noop(), &mut self.reports[side]);
         for report in
             self.reports[side].extract_if(.., |report| !matches!(report, Report::Notice(..)))
         {
-            let Report::Fetched(id, outcome) = report else { panic!("{report:?}") };
+            let (id, outcome) = match report {
+                Report::Fetched(id, outcome) => (id, outcome),
+                Report::Declined(id, reason) => (id, Err(reason)),
+                report => panic!("{report:?}"),
+            };
             assert!(self.outcomes.insert(id, outcome).is_none(), "fetch {id} ended twice");
         }
         sleep

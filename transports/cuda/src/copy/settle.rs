@@ -1,0 +1,104 @@
+//! Waiting for the copies and fills that the application takes to be finished.
+//!
+//! `cudaMemset`, and `cudaMemcpy` from pageable or device memory, return while their work is still on
+//! the default stream. A flag makes them wait. It is set on a context at its first idle moment after UCR
+//! meets it, and on each allocation at its first use, for calls made under other contexts. Only while both
+//! are missing does a transfer follow the default stream.
+
+use std::sync::{LazyLock, Mutex};
+use std::task::{Poll, Waker, ready};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashSet;
+use ucs::{Result, Span, lock};
+use uct::Pending;
+
+use super::copier::Copier;
+use crate::deferred;
+use crate::driver::binding;
+use crate::driver::pointer::{self, Allocator};
+use crate::stream_order::default_stream::{PATIENCE, Progress};
+use crate::stream_order::retained::place_of;
+use crate::stream_order::signal::Signal;
+
+/// Freed allocations leave their ids behind, so the set starts afresh at this size.
+const MOST_SETTLED: usize = 1 << 16;
+
+/// The ids of the allocations that have the flag, and no work left from before they had it.
+static SETTLED: LazyLock<Mutex<FxHashSet<u64>>> = LazyLock::new(Mutex::default);
+
+struct Settling {
+    signal: Signal,
+    deadline: Instant,
+    /// The id that is settled for good once the wait is over.
+    lasting: Option<u64>,
+}
+
+/// The longest that starting a transfer is put off for the blocking calls that can be made at once.
+const ATTENDANCE: Duration = Duration::from_millis(20);
+
+/// The wait that `span` needs, if any. The application's thread calls this for each transfer.
+pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
+    if deferred::any_jobs() {
+        Copier::all().iter().for_each(|copier| copier.deferred.attend(ATTENDANCE));
+    }
+    if lock(&SETTLED).contains(&pointer::id_at(span.address)) {
+        return Ok(None);
+    }
+    let place = place_of(span)?;
+    let owner = Copier::of(&place)?;
+    // The work is on the default stream of the context under which it was asked for.
+    let other = binding::current().filter(|current| !owner.context.is(*current));
+    // SAFETY: the context is live.
+    let other = other.map(|other| unsafe { Copier::find(other) }).transpose()?;
+    let (mut words, mut deadline) = (Vec::new(), Instant::now());
+    // Virtual memory cannot have the flag.
+    let is_flagged = place.allocator != Allocator::Virtual
+        && owner.context.bind().and_then(|_bound| pointer::make_synchronous(place.base)).is_ok();
+    let mut lasting = is_flagged.then_some(place.id);
+    for copier in [owner].into_iter().chain(other) {
+        copier.prepare();
+        copier.deferred.attend(ATTENDANCE);
+        let bound = copier.context.bind()?;
+        if copier.is_synchronous(&bound) {
+            continue;
+        }
+        match copier.default_stream.follow(&copier.words, &bound)? {
+            Progress::Idle => {}
+            Progress::Busy(word, end) => {
+                words.push(word);
+                deadline = deadline.max(end);
+            }
+            Progress::Unknown => lasting = None,
+        }
+    }
+    let mut settling = Settling { signal: Signal::new(words), deadline, lasting };
+    match settling.poll() {
+        Poll::Ready(outcome) => outcome.map(|()| None),
+        Poll::Pending => Ok(Some(Box::new(settling))),
+    }
+}
+
+impl Pending for Settling {
+    fn poll(&mut self) -> Poll<Result<()>> {
+        let polled = self.signal.poll();
+        if polled.is_pending() && Instant::now() >= self.deadline {
+            ucs::log!(
+                Info,
+                "a transfer stopped waiting for CUDA's default stream after {PATIENCE:?}"
+            );
+            return Poll::Ready(Ok(()));
+        }
+        ready!(polled)?;
+        let mut settled = lock(&SETTLED);
+        if settled.len() >= MOST_SETTLED {
+            settled.clear();
+        }
+        settled.extend(self.lasting);
+        Poll::Ready(Ok(()))
+    }
+
+    fn wake(&mut self, waker: &Waker) -> bool {
+        self.signal.wake(waker)
+    }
+}

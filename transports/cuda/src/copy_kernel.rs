@@ -1,0 +1,148 @@
+//! Loading and launching the kernels of `copy_kernel.ptx`.
+//!
+//! The driver's own copy within a GPU is a kernel launch for each piece, 5 µs apart even in a
+//! `cuMemcpyBatchAsync`. One launch that takes a list makes many short copies in the time of one.
+
+use std::ffi::{CStr, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys;
+use ucs::Result;
+
+use crate::driver::binding::Bound;
+use crate::driver::call::{Handle, call, get, status};
+
+const SOURCE: &str = concat!(include_str!("copy_kernel.ptx"), "\0");
+const THREADS: u32 = 512;
+/// The most moves in one launch.
+pub const LIST: usize = 128;
+/// The blocks of a gate's kernel.
+pub const GATE_BLOCKS: usize = 32;
+
+/// A copy as the kernels read it.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Order {
+    pub from: u64,
+    pub to: u64,
+    pub len: u64,
+}
+
+/// The kernels in one context.
+#[derive(Default)]
+pub struct Kernels {
+    code: OnceLock<Result<Vec<u8>>>,
+    loaded: OnceLock<Result<Loaded>>,
+}
+
+pub struct Loaded {
+    copy_list: Handle<sys::CUfunc_st>,
+    serve: Handle<sys::CUfunc_st>,
+    /// The threads in each block of a gate's kernel.
+    gate_threads: u32,
+}
+
+impl Kernels {
+    pub fn loaded(&self) -> Option<&Loaded> {
+        self.loaded.get()?.as_ref().ok()
+    }
+
+    /// Compiles them. That is the slow part of loading, and waits for nothing.
+    pub fn compile(&self, _bound: &Bound) -> Result<&[u8]> {
+        let (none, ptx) = (ptr::null_mut(), sys::CUjitInputType::CU_JIT_INPUT_PTX);
+        let (source, name) = (SOURCE.as_ptr() as *mut _, c"ucr".as_ptr());
+        let (mut link, mut code, mut len) = (ptr::null_mut(), ptr::null_mut(), 0);
+        // SAFETY: a context is current, the source is only read, and the code lasts as long as the link.
+        let compiled = self.code.get_or_init(|| unsafe {
+            call!(cuLinkCreate_v2(0, none, none.cast(), &mut link))?;
+            let copy = call!(cuLinkAddData_v2(
+                link,
+                ptx,
+                source,
+                SOURCE.len(),
+                name,
+                0,
+                none,
+                none.cast()
+            ))
+            .and_then(|()| call!(cuLinkComplete(link, &mut code, &mut len)))
+            .map(|()| std::slice::from_raw_parts(code.cast(), len).to_vec());
+            status!(cuLinkDestroy(link));
+            copy
+        });
+        compiled.as_deref().map_err(Clone::clone)
+    }
+
+    /// Loads them, which is a [blocking call](crate::deferred).
+    pub fn load(&self, bound: &Bound) -> Result<&Loaded> {
+        // SAFETY: a context is current, and the code was made for its GPU.
+        let load = || unsafe {
+            let module = get!(cuModuleLoadData(self.compile(bound)?.as_ptr().cast()))?;
+            let find = |name: &CStr| get!(cuModuleGetFunction(module, name.as_ptr())).map(Handle);
+            let (copy_list, serve) = (find(c"ucr_copy_list")?, find(c"ucr_serve")?);
+            Ok(Loaded { copy_list, serve, gate_threads: gate_threads(bound)? })
+        };
+        let loaded = self.loaded.get_or_init(load).as_ref();
+        loaded.map_err(|error| error.context("cannot load UCR's GPU kernels"))
+    }
+}
+
+/// A gate's blocks wait for each other, so all must fit on the GPU at once. They take at most half.
+fn gate_threads(_bound: &Bound) -> Result<u32> {
+    use sys::CUdevice_attribute::*;
+    const WARP: u32 = 32;
+    // SAFETY: a context is current.
+    let room = unsafe {
+        let ordinal = get!(cuCtxGetDevice())?;
+        let ask = |name| get!(cuDeviceGetAttribute(name, ordinal));
+        ask(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
+            * ask(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?
+    };
+    Ok(1 << (room as u32 / 2 / GATE_BLOCKS as u32).clamp(WARP, THREADS).ilog2())
+}
+
+impl Loaded {
+    /// Makes up to [`LIST`] copies on `stream`.
+    ///
+    /// # Safety
+    /// The stream's context is current, and its kernels reach the memory until they end.
+    pub unsafe fn copy_list(&self, stream: sys::CUstream, orders: &[Order]) -> Result<()> {
+        const BYTES_PER_BLOCK: u64 = 16 << 10;
+        /// The kernel counts its threads in 32 bits.
+        const MOST_BLOCKS: u64 = 1 << 16;
+        let mut list = [Order::default(); LIST];
+        list[..orders.len()].copy_from_slice(orders);
+        let longest = orders.iter().map(|order| order.len).max().unwrap_or(1);
+        let grid = [longest.div_ceil(BYTES_PER_BLOCK).min(MOST_BLOCKS) as u32, orders.len() as u32];
+        // SAFETY: passed on to the caller.
+        unsafe { launch(&self.copy_list, grid, THREADS, stream, list.as_mut_ptr().cast()) }
+    }
+
+    /// Queues the kernel of the gate with this number on `stream`.
+    ///
+    /// # Safety
+    /// The stream's context is current, and `mailbox` stays mapped in it.
+    pub unsafe fn serve(&self, stream: sys::CUstream, mailbox: u64, gate: u32) -> Result<()> {
+        let mut argument = [mailbox, gate.into()];
+        let grid = [GATE_BLOCKS as u32, 1];
+        // SAFETY: passed on to the caller.
+        unsafe {
+            launch(&self.serve, grid, self.gate_threads, stream, argument.as_mut_ptr().cast())
+        }
+    }
+}
+
+/// # Safety
+/// The stream's context is current, and `argument` points to what the kernel takes.
+unsafe fn launch(
+    &Handle(kernel): &Handle<sys::CUfunc_st>,
+    [x, y]: [u32; 2],
+    threads: u32,
+    stream: sys::CUstream,
+    mut argument: *mut c_void,
+) -> Result<()> {
+    let (arguments, extra) = (&raw mut argument, ptr::null_mut());
+    // SAFETY: each kernel has one parameter, which the driver copies before it returns.
+    unsafe { call!(cuLaunchKernel(kernel, x, y, 1, threads, 1, 1, 0, stream, arguments, extra)) }
+}

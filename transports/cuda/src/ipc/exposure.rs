@@ -1,0 +1,80 @@
+//! GPU memory that peers put to and get from with copies of their own.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use ucs::{Result, Span, error, lock};
+
+use super::board::{Board, Process};
+use super::shelf::Shelf;
+
+/// Its one buffer's id on its shelf.
+pub const ID: u64 = 0;
+
+/// A peer in another process: the board shared with it, the memory's serial number there, and its id.
+type Admission = (Arc<Board>, u64, Option<u32>);
+
+pub struct Exposed {
+    /// For peers in this process.
+    shelf: Arc<Shelf>,
+    admitted: Mutex<Vec<Admission>>,
+    /// How long a peer that is stopped in mid-copy is waited for.
+    patience: Duration,
+}
+
+impl Exposed {
+    pub fn new(span: Span, patience: Duration) -> Result<Self> {
+        let shelf = Shelf::new()?;
+        shelf.lock().put(ID, span);
+        Ok(Self { shelf, admitted: Mutex::default(), patience })
+    }
+
+    pub fn span(&self) -> Result<Span> {
+        self.shelf.lock().get(ID)
+    }
+
+    /// Its serial number on `board`, where `last` was the latest given out.
+    pub fn admit(&self, board: &Arc<Board>, last: &mut u64, process: Option<u32>) -> Result<u64> {
+        let mut admitted = lock(&self.admitted);
+        admitted.retain(|(board, serial, _)| !(board.is_withdrawn() && board.revoke(*serial)));
+        if let Some((_, serial, _)) = admitted.iter().find(|it| Arc::ptr_eq(&it.0, board)) {
+            return Ok(*serial);
+        }
+        let full = || error!(OutOfResources, "too many GPU buffers are open to one peer");
+        *last = board.admit(*last).ok_or_else(full)?;
+        admitted.push((board.clone(), *last, process));
+        Ok(*last)
+    }
+}
+
+impl uct::Exposure for Exposed {
+    fn key(&self) -> &[u8] {
+        self.shelf.name()
+    }
+
+    fn has_atomics(&self) -> bool {
+        false
+    }
+}
+
+impl Drop for Exposed {
+    fn drop(&mut self) {
+        let (mut admitted, start) = (lock(&self.admitted), Instant::now());
+        loop {
+            admitted.retain(|(board, serial, id)| {
+                !board.revoke(*serial) && !id.is_some_and(Process::is_gone)
+            });
+            if self.shelf.lock().close() && (admitted.is_empty() || start.elapsed() > self.patience)
+            {
+                break;
+            }
+            std::thread::sleep(Duration::from_micros(20));
+        }
+        if !admitted.is_empty() {
+            ucs::log!(
+                Warn,
+                "a peer has not finished its copy with GPU memory that is being deregistered (UCR_CLOSE_TIMEOUT)"
+            );
+        }
+    }
+}
