@@ -39,11 +39,13 @@ fi
 if require python-lint; then
     mapfile -t python < <(sources py python)
     mapfile -t typed < <(printf '%s\n' "${python[@]}" | grep -vE '^\./test/|/tests/')
+    check import-cycles "$DEP_PYTHON_LINT/bin/python" contrib/import-cycles transports/cuda/src
     check ruff "$DEP_PYTHON_LINT/bin/ruff" check --no-cache --line-length 100 \
         --select E,F,W,B,I,UP "${python[@]}"
     check mypy "$DEP_PYTHON_LINT/bin/mypy" --strict --scripts-are-modules \
         --cache-dir "$target/mypy" "${typed[@]}"
 else
+    skip import-cycles "$reason"
     skip ruff "$reason"
     skip mypy "$reason"
 fi
