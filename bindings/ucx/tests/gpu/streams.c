@@ -53,3 +53,22 @@ CASE(cancelling_lets_the_stream_go_on)
     DRIVER(cuStreamSynchronize, stream);
     IS(UCS_ERR_CANCELED, finish(receive));
 }
+
+CASE(gpu_memory_shows_in_a_query_and_is_never_moved_at_once)
+{
+    ucp_request_param_t forced = {.op_attr_mask = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL};
+    ucp_request_attr_t attr = {.field_mask = UCP_REQUEST_ATTR_FIELD_MEM_TYPE};
+    open_gpu();
+    void *buffer = new_buffer();
+    void *receive = ucp_tag_recv_nbx(b.worker, buffer, LARGE, 1, ALL_BITS, &plain);
+    OK(ucp_request_query(receive, &attr));
+    CHECK(attr.mem_type == UCS_MEMORY_TYPE_CUDA);
+    OK(finish(ucp_tag_send_nbx(a.ep, "x", 1, 1, &plain)));
+    OK(finish(receive));
+
+    OK(finish(ucp_tag_send_nbx(a.ep, "x", 1, 1, &plain)));
+    settle();
+    IS(UCS_ERR_NO_RESOURCE, finish(ucp_tag_recv_nbx(b.worker, buffer, 1, 1, ALL_BITS, &forced)));
+    IS(UCS_ERR_NO_RESOURCE, finish(ucp_tag_send_nbx(a.ep, buffer, 1, 1, &forced)));
+    OK(finish(ucp_tag_recv_nbx(b.worker, buffer, 1, 1, ALL_BITS, &plain)));
+}
