@@ -14,7 +14,11 @@ pub const TRANSPORTS: &[(&str, Open)] = &[
     ("cma", |_| Ok(Arc::new(ucr_shm::CrossMemory::new()))),
     ("tcp", |settings| Ok(Arc::new(ucr_tcp::Tcp::new(settings)))),
     ("rc_verbs", |settings| {
-        ucr_ib::open(settings, || ucr_cuda::CudaCopy::new(settings).ok()?.device())
+        ucr_ib::open(
+            settings,
+            |it| Box::new(ucr_tcp::Tcp::new(it)),
+            || ucr_cuda::CudaCopy::new(settings).ok()?.device(),
+        )
     }),
     ("cuda_copy", |settings| Ok(Arc::new(ucr_cuda::CudaCopy::new(settings)?))),
     ("cuda_ipc", |settings| Ok(Arc::new(ucr_cuda::CudaIpc::new(settings)?))),

@@ -92,6 +92,11 @@ pub trait Channel: Any + Send {
     /// The next frame or piece. An error is final; a hang-up is `PeerLost`.
     fn receive(&mut self) -> Result<Option<Frame>>;
 
+    /// After that error, whether the network merely went silent, so that the peer may live.
+    fn went_silent(&self) -> bool {
+        false
+    }
+
     /// Offers a place for the next `place.len` bytes of the frame that is arriving in pieces, at most
     /// its `more`. The channel may put them there, and then hands back pieces that point into it.
     ///

@@ -53,7 +53,10 @@ fn rdma_subjects() -> ucs::Result<Vec<Subject>> {
                 .concat();
         changes.into_iter().try_for_each(|(name, value)| settings.set(name, value))?;
         let gpu: Arc<dyn uct::Device> = Arc::new(Pinnable);
-        let mut subject = Subject::shared(name, ucr_ib::open(&settings, || Some(gpu.clone()))?);
+        let mut subject = Subject::shared(
+            name,
+            ucr_ib::open(&settings, |it| Box::new(ucr_tcp::Tcp::new(it)), || Some(gpu.clone()))?,
+        );
         subject.device = Some(gpu);
         Ok::<_, ucs::Error>(subject)
     };

@@ -50,7 +50,9 @@ impl Transport {
         let no_rdma = || {
             let mut settings = ucs::Settings::default();
             settings.set("UCX_NET_DEVICES", RDMA_PORTS[0]).unwrap();
-            ucr_ib::open(&settings, || None).err().map(|it| it.to_string())
+            ucr_ib::open(&settings, |it| Box::new(ucr_tcp::Tcp::new(it)), || None)
+                .err()
+                .map(|it| it.to_string())
         };
         (self == Self::Rdma).then(|| NO_RDMA.get_or_init(no_rdma).clone())?
     }

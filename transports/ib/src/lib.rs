@@ -44,11 +44,13 @@ pub fn is_adapter(name: &str) -> bool {
     devices.any(|it| it.file_name().eq_ignore_ascii_case(device))
 }
 
-/// Opens the ports that `settings` select, or says why none can be used. `gpu` is asked for the
-/// device whose memory the adapters may be able to reach.
+/// Opens the ports that `settings` select, or says why none can be used. `sockets` is asked for the
+/// transport whose channel runs on a connection's socket, which sets the rails up and is the path of last resort.
+/// `gpu` is asked for the device whose memory the adapters may be able to reach.
 #[cfg_attr(not(feature = "verbs"), expect(unused_variables))]
 pub fn open(
     settings: &Settings,
+    sockets: impl FnOnce(&Settings) -> Box<dyn Transport>,
     gpu: impl FnOnce() -> Option<Arc<dyn Device>>,
 ) -> Result<Arc<dyn Transport>> {
     let names = &settings.transports;
@@ -59,7 +61,7 @@ pub fn open(
         return Err(error!(Unsupported, "this host has no RDMA device"));
     }
     #[cfg(feature = "verbs")]
-    let opened = transport::open(settings, gpu());
+    let opened = transport::open(settings, sockets, gpu());
     #[cfg(not(feature = "verbs"))]
     let opened: Result<_> = Err(error!(
         Unsupported,

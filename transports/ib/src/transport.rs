@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use ucr_tcp::Tcp;
 use ucs::os::{self, Event, Poller};
 use ucs::{MemoryKind, Result, Settings, Span, error};
 use uct::{
@@ -32,7 +31,7 @@ const NEWS: u64 = 2;
 struct Verbs {
     attributes: Attributes,
     fabric: Arc<Fabric>,
-    tcp: Tcp,
+    sockets: Box<dyn Transport>,
     /// Whether the control socket may carry a connection's data once its rails have failed.
     falls_back: bool,
     stop: Event,
@@ -77,7 +76,11 @@ impl Drop for Holding {
     }
 }
 
-pub fn open(settings: &Settings, gpu: Option<Arc<dyn Device>>) -> Result<Arc<dyn Transport>> {
+pub fn open(
+    settings: &Settings,
+    sockets: impl FnOnce(&Settings) -> Box<dyn Transport>,
+    gpu: Option<Arc<dyn Device>>,
+) -> Result<Arc<dyn Transport>> {
     let (fabric, stop, poller) =
         (Arc::new(Fabric::open(settings, gpu)?), Event::new()?, Poller::new()?);
     poller.watch(&stop, STOP, false)?;
@@ -109,8 +112,8 @@ pub fn open(settings: &Settings, gpu: Option<Arc<dyn Device>>) -> Result<Arc<dyn
         max_frame: WHOLE_FRAME,
         fragment: WHOLE_FRAME,
     };
-    let (tcp, thread, forks) = (Tcp::new(&for_socket), Some(thread), os::fork_generation());
-    Ok(Arc::new(Verbs { attributes, fabric, tcp, falls_back, stop, thread, forks }))
+    let (sockets, thread, forks) = (sockets(&for_socket), Some(thread), os::fork_generation());
+    Ok(Arc::new(Verbs { attributes, fabric, sockets, falls_back, stop, thread, forks }))
 }
 
 impl Transport for Verbs {
@@ -135,7 +138,7 @@ impl Transport for Verbs {
     }
 
     fn channel(&self, control: Control) -> Result<Box<dyn Channel>> {
-        let socket = self.tcp.channel(control)?;
+        let socket = self.sockets.channel(control)?;
         Ok(Box::new(RcChannel::new(self.fabric.clone(), socket, self.falls_back)?))
     }
 

@@ -39,6 +39,7 @@ pub struct TcpChannel {
     active: bool,
     liveness: Liveness,
     failure: Option<Error>,
+    went_silent: bool,
     /// Whether the failure was reported, after which nothing more is read.
     ended: bool,
     closing: bool,
@@ -58,6 +59,7 @@ impl TcpChannel {
             active: false,
             liveness,
             failure: None,
+            went_silent: false,
             ended: false,
             closing: false,
         }
@@ -98,14 +100,14 @@ impl TcpChannel {
         }
         self.active = true;
         if let Err(cause) = self.output.write(&self.socket) {
-            self.fail(describe(cause));
+            self.fail_on(cause);
         }
     }
 
     /// Reads until there is a frame or piece, or the socket is empty.
     fn read(&mut self) -> Result<Option<Frame>> {
         while !mem::take(&mut self.drained) {
-            match self.input.fill(&self.socket).map_err(describe)? {
+            match self.input.fill(&self.socket).map_err(|cause| self.fail_on(cause))? {
                 Found::End => return Err(error!(PeerLost, "the peer closed the TCP connection")),
                 Found::Nothing => break,
                 found => (self.drained, self.active) = (found == Found::Rest, true),
@@ -115,6 +117,26 @@ impl TcpChannel {
             }
         }
         Ok(None)
+    }
+
+    #[cold]
+    fn fail_on(&mut self, cause: io::Error) -> Error {
+        let error = match cause.raw_os_error() {
+            Some(libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EHOSTDOWN) => {
+                self.went_silent |= self.failure.is_none();
+                error!(
+                    PeerLost,
+                    "the peer's host stopped answering over TCP: {cause}; UCR_NETWORK_TIMEOUT sets how long it \
+                     may be silent"
+                )
+            }
+            _ if system::is_bad_buffer(&cause) => error!(
+                Io,
+                "the TCP connection broke on a buffer of which a part is not mapped; has it been freed?"
+            ),
+            _ => Err::<(), _>(cause).os("use the TCP connection").unwrap_err(),
+        };
+        self.fail(error)
     }
 
     /// Breaks the channel, and returns the first cause. Shutting down tells the peer, and is news
@@ -141,28 +163,6 @@ impl TcpChannel {
             self.socket.shutdown(Shutdown::Write)?;
         }
         Ok(false)
-    }
-}
-
-const SILENT: &str = "the peer's host stopped answering over TCP";
-
-/// Whether a channel ended with `error` because the network went silent, so that its peer may live.
-pub fn is_silence(error: &Error) -> bool {
-    error.to_string().starts_with(SILENT)
-}
-
-#[cold]
-fn describe(cause: io::Error) -> Error {
-    match cause.raw_os_error() {
-        Some(libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EHOSTDOWN) => error!(
-            PeerLost,
-            "{SILENT}: {cause}; UCR_NETWORK_TIMEOUT sets how long it may be silent"
-        ),
-        _ if system::is_bad_buffer(&cause) => error!(
-            Io,
-            "the TCP connection broke on a buffer of which a part is not mapped; has it been freed?"
-        ),
-        _ => Err::<(), _>(cause).os("use the TCP connection").unwrap_err(),
     }
 }
 
@@ -220,6 +220,10 @@ impl Channel for TcpChannel {
         unsafe { self.input.land(place) }
     }
 
+    fn went_silent(&self) -> bool {
+        self.went_silent
+    }
+
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.socket.as_fd())
     }
@@ -245,7 +249,7 @@ impl Channel for TcpChannel {
         let peeked =
             unsafe { system::read(&self.socket, &[(&mut [0][..]).into()], libc::MSG_PEEK) };
         // The kernel reports an error only once.
-        matches!(peeked.map_err(|cause| self.fail(describe(cause))), Ok(None))
+        matches!(peeked.map_err(|cause| self.fail_on(cause)), Ok(None))
     }
 
     fn trim(&mut self, now: Instant) -> Option<Instant> {
@@ -260,7 +264,7 @@ impl Channel for TcpChannel {
             return release;
         }
         let check = self.liveness.check(&self.socket, now).unwrap_or_else(|cause| {
-            self.fail(describe(cause));
+            self.fail_on(cause);
             None
         });
         release.into_iter().chain(check).min()

@@ -19,7 +19,6 @@ use ucs::{MemoryKind, OsContext, Result, Settings, error, log};
 use uct::{Attributes, Capabilities, Channel, Control, Cost, Reach, Transport};
 
 use crate::channel::TcpChannel;
-pub use crate::channel::is_silence;
 use crate::liveness::Liveness;
 
 const ATTRIBUTES: Attributes = Attributes {

@@ -43,7 +43,7 @@ impl RcChannel {
             }
         };
         self.socket.ended = true;
-        if !ucr_tcp::is_silence(&cause) || self.active.is_none() {
+        if !self.socket.channel.went_silent() || self.active.is_none() {
             return self.fail(cause);
         }
         log!(Warn, "a connection goes on without its control socket: {cause}");
