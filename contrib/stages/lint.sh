@@ -25,6 +25,11 @@ fi
 for version in cuda-12000 cuda-13040; do
     check $version cargo check -p ucr-ucp --no-default-features --features $version
 done
+without_cuda() {
+    cargo clippy -p ucr-ucp --no-default-features --features tokio --all-targets -- -D warnings
+    ! cargo tree -p ucr-ucp --no-default-features | grep cuda
+}
+check without-cuda without_cuda
 # The C library and the Rust one are both called ucp, so their pages would collide.
 check rustdoc env RUSTDOCFLAGS='-D warnings' \
     cargo doc --workspace --exclude ucr-ucx --no-deps --features "$features"

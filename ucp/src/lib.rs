@@ -32,7 +32,7 @@
 //! | serve calls | [`Endpoint::send_active`], [`Worker::inbox`], [`Worker::on_active`] |
 //! | move a stream of bytes | [`Endpoint::write`], [`Endpoint::read`], [`ByteStream`] |
 //! | meet at a socket address | [`Worker::listen`], [`Worker::connect`] |
-//! | order transfers with GPU work | [`StreamGroup`] |
+//! | order transfers with GPU work | `StreamGroup`, with the feature `cuda` |
 //! | pass raw pointers, or bind another language | [`raw`] |
 
 mod active;
@@ -60,6 +60,7 @@ mod worker;
 pub use address::Address;
 pub use api::*;
 pub use context::Context;
+#[cfg(feature = "any-cuda")]
 pub use cudarc;
 pub use proto::counters::Counter;
 pub use proto::select::{Case, Paths, Protocol, Range, Table};
@@ -68,7 +69,7 @@ pub use ucs::{Error, ErrorKind, MemoryKind, Result, Settings, Span};
 pub use uct::Reach;
 pub use worker::Worker;
 
-#[cfg(all(doctest, feature = "tokio"))]
+#[cfg(all(doctest, feature = "any-cuda", feature = "tokio"))]
 #[doc = include_str!("../../docs/rust.md")]
 struct Guide;
 

@@ -17,12 +17,27 @@ pub const TRANSPORTS: &[(&str, Open)] = &[
         ucr_ib::open(
             settings,
             |it| Box::new(ucr_tcp::Tcp::new(it)),
-            || ucr_cuda::CudaCopy::new(settings).ok()?.device(),
+            || cuda::COPY(settings).ok()?.device(),
         )
     }),
-    ("cuda_copy", |settings| Ok(Arc::new(ucr_cuda::CudaCopy::new(settings)?))),
-    ("cuda_ipc", |settings| Ok(Arc::new(ucr_cuda::CudaIpc::new(settings)?))),
+    ("cuda_copy", cuda::COPY),
+    ("cuda_ipc", cuda::IPC),
 ];
+
+#[cfg(feature = "any-cuda")]
+mod cuda {
+    use super::{Arc, Open};
+
+    pub const COPY: Open = |settings| Ok(Arc::new(ucr_cuda::CudaCopy::new(settings)?));
+    pub const IPC: Open = |settings| Ok(Arc::new(ucr_cuda::CudaIpc::new(settings)?));
+}
+
+#[cfg(not(feature = "any-cuda"))]
+mod cuda {
+    pub const COPY: super::Open =
+        |_| Err(ucs::error!(Unsupported, "this UCR was built without the Cargo feature `cuda`"));
+    pub const IPC: super::Open = COPY;
+}
 
 /// The channel whose [shortcuts](uct::Shortcuts) are compiled into the short paths.
 pub type Quickest = ucr_shm::Rings;

@@ -5,14 +5,14 @@
 //! their arguments, so these files are all that has to keep to that.
 
 use std::sync::Arc;
+use std::task::Poll;
 
 use bytes::{Bytes, BytesMut};
-use cudarc::driver::CudaSlice;
 use ucs::{MemoryKind, Result, Span};
+use uct::Pending;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Memory;
-use super::gpu::Queued;
 use crate::Context;
 use crate::raw::{Data, Gate};
 
@@ -47,7 +47,7 @@ pub struct Notes {
     /// Whether a part is a [`Memory`], which others may be using.
     pub is_shared: bool,
     /// GPU work that must end before the buffer is touched.
-    pub queued: Option<Box<Queued>>,
+    pub queued: Vec<Box<dyn Pending>>,
 }
 
 impl Notes {
@@ -59,7 +59,7 @@ impl Notes {
 
     /// Blocks until the GPU work has ended.
     pub fn wait(self) -> Result<()> {
-        self.queued.map_or(Ok(()), |queued| <dyn uct::Pending>::wait(queued))
+        self.queued.into_iter().try_for_each(<dyn Pending>::wait)
     }
 }
 
@@ -69,11 +69,23 @@ pub fn describe<B>(context: &Context, buffer: &mut B, how: Describe<B>) -> Resul
     let mut notes = Notes::default();
     let data = how(buffer, &mut notes)?;
     notes.check(context)?;
-    Ok(match notes.queued {
-        Some(queued) => data.behind(Gate::new(queued)),
-        None if notes.on_device => data,
-        None => data.with_kind(MemoryKind::Host),
+    Ok(match notes.queued.is_empty() {
+        false => data.behind(Gate::new(Box::new(All(notes.queued)))),
+        true if notes.on_device => data,
+        true => data.with_kind(MemoryKind::Host),
     })
+}
+
+struct All(Vec<Box<dyn Pending>>);
+
+impl Pending for All {
+    fn poll(&mut self) -> Poll<Result<()>> {
+        while let Some(work) = self.0.last_mut() {
+            std::task::ready!(work.poll())?;
+            self.0.pop();
+        }
+        Poll::Ready(Ok(()))
+    }
 }
 
 /// Contiguous bytes that can be read through a shared reference.
@@ -122,7 +134,7 @@ each!(Writable for
 each!(Source for
     [C: Readable + ?Sized] &C, [C: Readable + ?Sized] &mut C,
     [C: Readable + ?Sized] Box<C>, [C: Readable + ?Sized] Arc<C>,
-    [T: Plain] Vec<T>, [T: Plain] CudaSlice<T>, [B: Send + Sync] Memory<B>,
+    [T: Plain] Vec<T>, [B: Send + Sync] Memory<B>,
     [] String, [] Bytes, [] BytesMut
 => {
     #[inline(always)]
@@ -133,7 +145,7 @@ each!(Source for
 
 each!(Sink for
     [C: Writable + ?Sized] &mut C, [C: Writable + ?Sized] Box<C>,
-    [T: FromBytes + Send] Vec<T>, [T: FromBytes + Send] CudaSlice<T>, [B: Send] Memory<B>,
+    [T: FromBytes + Send] Vec<T>, [B: Send] Memory<B>,
     [] BytesMut
 => {
     #[inline(always)]

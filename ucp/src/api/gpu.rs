@@ -16,7 +16,7 @@ use ucs::{Error, Result, Span, error};
 use uct::{Pending, Stream};
 use zerocopy::FromBytes;
 
-use super::buffer::{Notes, Plain, Readable, Writable};
+use super::buffer::{Notes, Plain, Readable, Sink, Source, Writable};
 use super::operation::Action;
 use super::{Endpoint, Envelope, Request, Tags};
 use crate::Worker;
@@ -50,27 +50,23 @@ impl Drop for KeepContext {
     }
 }
 
-/// The points in streams that a transfer must wait for. It does not hold the streams up.
-#[derive(Default)]
-pub struct Queued(Vec<CudaEvent>);
+/// A point in a stream that a transfer must wait for. It does not hold the stream up.
+struct Queued(Option<CudaEvent>);
 
 impl Pending for Queued {
     fn poll(&mut self) -> Poll<Result<()>> {
         let _context = KeepContext::new()?;
-        while let Some(event) = self.0.last() {
-            if !event.try_is_complete().map_err(refused)? {
-                return Poll::Pending;
-            }
-            self.0.pop();
+        match self.0.as_ref().map_or(Ok(true), CudaEvent::try_is_complete).map_err(refused)? {
+            true => Poll::Ready(Ok(())),
+            false => Poll::Pending,
         }
-        Poll::Ready(Ok(()))
     }
 }
 
 impl Drop for Queued {
     fn drop(&mut self) {
         let _context = KeepContext::new();
-        self.0.clear();
+        self.0 = None;
     }
 }
 
@@ -83,8 +79,7 @@ impl Notes {
         // SAFETY: the stream is alive.
         match unsafe { sys::cuStreamQuery(stream.cu_stream()) } {
             CUresult::CUDA_ERROR_NOT_READY => {
-                let event = stream.record_event(None)?;
-                self.queued.get_or_insert_default().0.push(event);
+                self.queued.push(Box::new(Queued(Some(stream.record_event(None)?))));
                 Ok(())
             }
             code => code.result(),
@@ -108,6 +103,18 @@ impl<T: FromBytes + Send> Writable for CudaSlice<T> {
         let (address, _use) = self.device_ptr_mut(&stream);
         notes.follow(&stream).map_err(refused)?;
         Ok(Span::new(address as *const u8, len))
+    }
+}
+
+impl<T: Plain> Source for CudaSlice<T> {
+    fn data(&mut self, notes: &mut Notes) -> Result<Data> {
+        self.extent(notes).map(Data::contiguous)
+    }
+}
+
+impl<T: FromBytes + Send> Sink for CudaSlice<T> {
+    fn room(&mut self, notes: &mut Notes) -> Result<Data> {
+        self.extent_mut(notes).map(Data::contiguous)
     }
 }
 

@@ -5,6 +5,7 @@
 mod active;
 mod buffer;
 mod endpoint;
+#[cfg(feature = "any-cuda")]
 mod gpu;
 mod layout;
 mod listener;
@@ -23,6 +24,7 @@ mod widths;
 pub use active::{ActiveMessage, Handler, Inbox};
 pub use buffer::{Sink, Source};
 pub use endpoint::Endpoint;
+#[cfg(feature = "any-cuda")]
 pub use gpu::StreamGroup;
 pub use layout::{List, Packed, Part, Strided};
 pub use listener::Listener;

@@ -12,7 +12,6 @@ use std::time::Instant;
 use maybe_dangling::MaybeDangling;
 use ucs::{Error, Result};
 
-use super::gpu::KeepContext;
 use super::operation::{Action, Report};
 use crate::Worker;
 use crate::raw::{Completion, Data, Entered, Outcome, RequestId, Started};
@@ -48,7 +47,8 @@ impl Slot {
         let (waker, orphan) = (slot.waker.take(), slot.orphan.take());
         if let Some(orphan) = orphan {
             // This may be any thread, and dropping a GPU buffer binds it to that buffer's context.
-            let _context = KeepContext::if_needed();
+            #[cfg(feature = "any-cuda")]
+            let _context = super::gpu::KeepContext::if_needed();
             drop(orphan);
         }
         waker.into_iter().for_each(Waker::wake);
