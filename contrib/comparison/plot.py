@@ -8,6 +8,7 @@ from statistics import median
 
 from .rows import PATHS, size_text
 from .runner import Samples
+from .states import ALIKE
 
 COLOURS = {"UCR": "#d55e00", "UCX": "#0072b2", "ob1": "#777777"}
 LEFT, RIGHT, TOP, BOTTOM = 60, 610, 40, 320
@@ -51,7 +52,10 @@ def chart(title: str, series: Series) -> str:
 
 
 def write_plots(samples: Samples, folder: Path) -> None:
-    """Writes PATH-pingpong.svg and PATH-stream.svg wherever two or more sizes were measured."""
+    """Writes PATH-pingpong.svg and PATH-stream.svg wherever two or more sizes were measured.
+
+    They show the usual state of the cores, and leave out a size that was not sampled in it."""
+    usual = median(it.most_line for row in samples.values() for own in row.values() for it in own)
     quantities = {"pingpong": "one-way latency, µs", "stream": "bandwidth, GB/s"}
     for path, path_title in PATHS.items():
         for pattern, quantity in quantities.items():
@@ -61,8 +65,16 @@ def write_plots(samples: Samples, folder: Path) -> None:
             series: Series = {name: [] for name in COLOURS if name in samples[rows[0]]}
             for library, points in series.items():
                 for row in rows:
-                    seconds = median(samples[row][library])
+                    times = [
+                        it.seconds
+                        for it in samples[row][library]
+                        if usual / ALIKE <= it.least_line and it.most_line <= usual * ALIKE
+                    ]
+                    if not times:
+                        continue
+                    seconds = median(times)
                     value = seconds * 1e6 if pattern == "pingpong" else row.size / seconds / 1e9
                     points.append((row.size, value))
+            series = {name: points for name, points in series.items() if points}
             drawing = chart(f"{path_title}: {quantity}", series)
             (folder / f"{path}-{pattern}.svg").write_text(drawing, encoding="utf-8")

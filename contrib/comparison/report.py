@@ -1,5 +1,5 @@
-"""Turns samples into a Markdown table and JSON. A ratio is the peer's time over UCR's, taken within
-each round, so above 1 means that UCR is faster."""
+"""Turns samples into a Markdown table and JSON. A ratio is the peer's time over UCR's, between
+samples of one state of the cores, so above 1 means that UCR is faster."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ import platform
 import re
 import shutil
 import subprocess
+from collections.abc import Callable
+from dataclasses import astuple
 from pathlib import Path
 from statistics import median
 
-from .rows import TARGETS, Row
+from .rows import Row
 from .runner import Samples, cores
+from .states import State, sort
 
 PEERS = ("UCX", "ob1")
 
@@ -29,43 +32,42 @@ def machine(with_gpu: bool) -> str:
 def ratios(times: dict[str, list[float]], peer: str) -> list[float]:
     if peer not in times or "UCR" not in times:
         return []
-    return [theirs / ours for theirs, ours in zip(times[peer], times["UCR"], strict=True)]
+    return [theirs / ours for theirs, ours in zip(times[peer], times["UCR"], strict=False)]
 
 
 def spread(values: list[float]) -> str:
     return f"{median(values):.2f} ({min(values):.2f}–{max(values):.2f})" if values else ""
 
 
-def verdicts(row: Row, times: dict[str, list[float]]) -> dict[str, bool]:
-    over_ucx = ratios(times, "UCX")
-    goals = zip(("First", "Tuned"), TARGETS.get(row, (None, None)), strict=True)
-    return {name: median(over_ucx) >= goal for name, goal in goals if goal and over_ucx}
-
-
-def cells(row: Row, times: dict[str, list[float]]) -> dict[str, str]:
-    figures = {name: row.figure(median(values)) for name, values in times.items()}
-    line = {"Case": row.title} | {name: figures.pop(name, "") for name in ("UCR", *PEERS)}
+def cells(row: Row, state: State) -> dict[str, str]:
+    figures = {name: row.figure(median(values)) for name, values in state.times.items()}
+    line = {"Case": row.title, "Cache line": f"{state.line * 1e9:.0f} ns" if state.line else ""}
+    line |= {name: figures.pop(name, "") for name in ("UCR", *PEERS)}
     line["Floor"] = "; ".join(f"{floor}: {figure}" for floor, figure in figures.items())
-    line |= {f"{peer} ÷ UCR": spread(ratios(times, peer)) for peer in PEERS}
-    met = verdicts(row, times)
-    for name, goal in zip(("First", "Tuned"), TARGETS.get(row, (None, None)), strict=True):
-        line[name] = f"{goal:g} {'met' if met[name] else '**missed**'}" if name in met else ""
-    return line
+    line |= {f"{peer} ÷ UCR": spread(ratios(state.times, peer)) for peer in PEERS}
+    pairs = max(len(ratios(state.times, peer)) for peer in PEERS)
+    return line | {"Pairs": str(pairs) if pairs and state.line else ""}
 
 
-def losses(samples: Samples) -> list[str]:
-    clearly_slower = [
-        row.name for row, times in samples.items() if max(ratios(times, "UCX"), default=1) < 0.95
-    ]
-    behind_ob1 = [
-        row.name for row, times in samples.items() if median(ratios(times, "ob1") or [1]) < 1
-    ]
-    lists = {"Below 0.95 of UCX in every round": clearly_slower, "Slower than ob1": behind_ob1}
+def remarks(states: dict[Row, list[State]]) -> list[str]:
+    def rows(test: Callable[[dict[str, list[float]]], bool]) -> list[str]:
+        return [row.name for row in states if any(test(state.times) for state in states[row])]
+
+    lists = {
+        "Below 0.95 of UCX in every pair of some state": rows(
+            lambda times: max(ratios(times, "UCX"), default=1) < 0.95
+        ),
+        "Slower than ob1 in some state": rows(lambda it: median(ratios(it, "ob1") or [1]) < 1),
+        "No samples in one state; use more rounds": [row.name for row in states if not states[row]],
+    }
     return [f"{label}: {', '.join(names)}." for label, names in lists.items() if names]
 
 
 def markdown(samples: Samples, rounds: int, hardware: str) -> str:
-    lines = [cells(row, times) for row, times in samples.items()]
+    states = {row: sort(values) for row, values in samples.items()}
+    lines = [cells(row, state) for row in states for state in states[row]]
+    if not lines:
+        return "\n\n".join(remarks(states))
     columns = [name for name in lines[0] if any(line[name] for line in lines)]
     widths = {name: max(len(name), *(len(line[name]) for line in lines)) for name in columns}
     heading = [{name: name for name in columns}, {name: "-" * widths[name] for name in columns}]
@@ -74,7 +76,7 @@ def markdown(samples: Samples, rounds: int, hardware: str) -> str:
         for line in heading + lines
     )
     note = f"Medians of {rounds} alternated rounds; ratios of time with their range. {hardware}."
-    return "\n\n".join([table, note, *losses(samples)])
+    return "\n\n".join([table, note, *remarks(states)])
 
 
 def as_json(samples: Samples, rounds: int, hardware: str) -> str:
@@ -82,10 +84,12 @@ def as_json(samples: Samples, rounds: int, hardware: str) -> str:
         {
             "name": row.name,
             "bytes": row.size,
-            "seconds_per_message": times,
-            "ratio": {peer: median(values) for peer in PEERS if (values := ratios(times, peer))},
-            "met": verdicts(row, times),
+            "samples": {name: list(map(astuple, values)) for name, values in taken.items()},
+            "states": [
+                {"line": it.line, "ratios": {peer: ratios(it.times, peer) for peer in PEERS}}
+                for it in sort(taken)
+            ],
         }
-        for row, times in samples.items()
+        for row, taken in samples.items()
     ]
     return json.dumps({"machine": hardware, "rounds": rounds, "rows": rows}, indent=1) + "\n"

@@ -1,4 +1,4 @@
-"""What is measured: rows, their names, their floors and their targets."""
+"""What is measured: rows, their names and their floors."""
 
 from __future__ import annotations
 
@@ -138,43 +138,30 @@ def parse(name: str) -> Row | None:
     return row
 
 
-# The ratio of UCX's time to UCR's that each row aims at: (First, Tuned).
-TARGETS: dict[Row, tuple[float | None, float]] = {
-    Row("shm", "pingpong", 8): (1.0, 1.1),
-    Row("shm", "pingpong", 3000): (0.95, 1.1),
-    Row("shm", "pingpong", 100_000): (1.0, 1.3),
-    Row("shm", "stream", 8): (1.0, 1.5),
-    Row("shm", "stream", 64 * KIB): (1.5, 2.5),
-    Row("shm", "stream", MIB): (1.5, 2.5),
-    Row("shm", "stream", 48 * MIB): (1.5, 2),
-    Row("shm", "reverse", 8): (1.0, 1.5),
-    Row("tcp", "pingpong", 8): (1.0, 1.1),
-    Row("tcp", "stream", 8): (3, 10),
-    Row("tcp", "stream", 64 * KIB): (2, 3),
-    Row("tcp", "stream", MIB): (3, 4),
-    Row("api", "single", 8): (None, 2),
-    Row("api", "multi", 8): (None, 2),
-    Row("gpu", "pingpong", 8): (1.0, 8),
-    Row("gpu", "pingpong", 64 * KIB): (1.0, 8),
-    Row("gpu", "pingpong", MIB): (1.0, 8),
-    Row("gpu", "stream", 8): (None, 3),
-    Row("gpu", "stream", 256 * MIB): (0.95, 0.98),
-    Row("gputcp", "stream", 16 * MIB): (2, 5),
-}
-HOST = [row for row in TARGETS if row.memory == "host"]
-GPU = [row for row in TARGETS if row.memory == "gpu"]
-APPLICATION = {
-    Row("shm", pattern, size): (None, 1.5 if size == MIB and pattern != "touch" else 1.0)
+HOST = [
+    *(Row("shm", "pingpong", size) for size in (8, 3000, 100_000)),
+    *(Row("shm", "stream", size) for size in (8, 64 * KIB, MIB, 48 * MIB)),
+    Row("shm", "reverse", 8),
+    Row("tcp", "pingpong", 8),
+    *(Row("tcp", "stream", size) for size in (8, 64 * KIB, MIB)),
+    *(Row("api", pattern, 8) for pattern in ("single", "multi")),
+]
+GPU = [
+    *(Row("gpu", "pingpong", size) for size in (8, 64 * KIB, MIB)),
+    *(Row("gpu", "stream", size) for size in (8, 256 * MIB)),
+    Row("gputcp", "stream", 16 * MIB),
+]
+APPLICATION = [
+    Row("shm", pattern, size)
     for pattern in ("touch", "halo", *COLLECTIVES)
     for size in (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB)
-}
-OPERATIONS = {
-    Row(path, pattern, size): (None, 1.0)
+]
+OPERATIONS = [
+    Row(path, pattern, size)
     for path in ("api", "apitcp")
     for pattern, size in [(name, 8) for name in list(PERFTEST)[2:]]
     + [(name, MIB) for name in ("put", "get", "am")]
-}
-TARGETS |= APPLICATION | OPERATIONS
+]
 
 SWEEP_SIZES = [0, 1, 8, 33, 64, 100, 256, 777, 2 * KIB, 4 * KIB + 1, 8 * KIB, 8 * KIB + 1, 12_345]
 SWEEP_SIZES += [16 * KIB, 32 * KIB + 1, 64 * KIB, 100_000, 256 * KIB, 500_001, MIB, 4 * MIB - 1]
@@ -185,8 +172,7 @@ SWEEP = [
     for pattern in ("pingpong", "stream")
     for size in SWEEP_SIZES
 ]
-GROUPS = {"host": HOST, "gpu": GPU, "application": list(APPLICATION)}
-GROUPS["operations"] = list(OPERATIONS)
+GROUPS = {"host": HOST, "gpu": GPU, "application": APPLICATION, "operations": OPERATIONS}
 
 
 def choose(words: list[str], sweep: bool) -> list[Row]:

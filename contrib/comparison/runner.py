@@ -8,16 +8,18 @@ import shlex
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .rows import PERFTEST, Row
+from .states import Sample
 
 # For each row, the samples of each library and floor, one a round.
-Samples = dict[Row, dict[str, list[float]]]
+Samples = dict[Row, dict[str, list[Sample]]]
 
 
 class BenchmarkError(Exception):
@@ -100,18 +102,31 @@ class Runner:
 
     def time_cases(
         self, launcher: list[str], program: str, memory: str, cases: list[str], library: str = ""
-    ) -> list[float]:
-        command = [*launcher, str(self.programs / program), memory, str(self.seconds), *cases]
-        with started(self.announce(command)) as process:
-            lines = output_of(process, command, 60 + len(cases) * (20 + 3 * self.seconds))
+    ) -> list[Sample]:
+        with tempfile.NamedTemporaryFile(dir="/dev/shm") as line:
+            line.truncate(64)
+            command = ["env", *[f"UCR_TEST_LINE={line.name}"] * (memory == "host"), *launcher]
+            command += [str(self.programs / program), memory, str(self.seconds), *cases]
+            with started(self.announce(command)) as process:
+                lines = output_of(process, command, 60 + len(cases) * (20 + 3 * self.seconds))
         if expected := {"UCR": self.ucr / "lib/ucr", "UCX": self.ucx / "lib"}.get(library):
-            mapped = [line[8:] for line in lines.splitlines() if line.startswith("library ")]
+            mapped = [it[8:] for it in lines.splitlines() if it.startswith("library ")]
             if {Path(file).parent for file in mapped} != {expected.resolve()}:
                 raise BenchmarkError(f"{library} is in {expected}, but the run mapped {mapped}")
-        times = [float(line.split()[2]) for line in lines.splitlines() if line.startswith("time ")]
+        figures = [it.split()[2:] for it in lines.splitlines() if it.startswith("time ")]
+        times = [Sample(*map(float, words)) for words in figures]
         if len(times) != len(cases):
             raise BenchmarkError(f"unexpected output from {shlex.join(command)}\n{lines}")
         return times
+
+    def time_line(self) -> float:
+        quick = replace(self, seconds=0.001)
+        return quick.time_cases(pinned(), "line", "host", ["pingpong:8"])[0].least_line
+
+    def sample_perftest(self, library: str, row: Row) -> Sample:
+        before, seconds = self.time_line(), self.time_perftest(library, row)
+        after = self.time_line()
+        return Sample(seconds, min(before, after), max(before, after))
 
     def time_perftest(self, library: str, row: Row) -> float:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -138,11 +153,11 @@ class Runner:
         # The last column counts both directions of a latency test.
         return 1 / float(table.split(",")[-1])
 
-    def time_rows(self, library: str, rows: list[Row]) -> list[float]:
+    def time_rows(self, library: str, rows: list[Row]) -> list[Sample]:
         """Times rows that share a path and a program."""
         path, program, memory = rows[0].path, rows[0].program, rows[0].memory
         if program == "ucx_perftest":
-            return [self.time_perftest(library, row) for row in rows]
+            return [self.sample_perftest(library, row) for row in rows]
         launcher = self.on_library(library, path)
         if program == "ucp":
             launcher += pinned()
@@ -163,8 +178,8 @@ class Runner:
             for job in jobs.values():
                 for library in libraries[turn:] + libraries[:turn]:
                     if part := [row for row in job if library != "ob1" or row.suits_ob1]:
-                        for row, seconds in zip(part, self.time_rows(library, part), strict=True):
-                            samples[row][library].append(seconds)
+                        for row, sample in zip(part, self.time_rows(library, part), strict=True):
+                            samples[row][library].append(sample)
                 for row in job if floors else []:
                     for floor in row.floors:
                         case = [f"{floor.pattern}:{row.size}"]

@@ -44,6 +44,13 @@ for example in ucp/examples/*.rs; do
     limit=60 check "example/$example" run_example "$example"
 done
 
+if require python-lint; then
+    check comparison env PYTHONPATH=contrib "$DEP_PYTHON_LINT/bin/python" -B -m unittest \
+        contrib/comparison/tests/test_states.py
+else
+    skip comparison "$reason"
+fi
+
 # A target folder of its own, or the flag would rebuild everything else on each run.
 check_cargo loom env RUSTFLAGS='--cfg loom' \
     cargo test --profile checked --target-dir "$target/loom" --lib -p ucr-ucs -p ucr-shm loom

@@ -30,7 +30,7 @@ void link_receive(void *buffer, size_t size, int tag);
 void link_post_send(const void *buffer, size_t size, int tag);
 void link_post_receive(void *buffer, size_t size, int tag);
 void link_wait_all(void);
-/* Rank 0's value, on every rank. */
+/* Rank 0's value, on every rank. It is also a barrier. */
 long link_share(long value);
 
 /* pair.c: starts the two ranks where there is no mpirun. */
@@ -50,7 +50,13 @@ void buffer_fill(void *buffer, size_t size, uint64_t seed);
 void buffer_check(const void *buffer, size_t size, uint64_t seed);
 
 /* measure.c */
-/* Seconds per call of `step`, over about `budget` seconds. Every rank calls it equally often. */
-double measure(void (*step)(void), double budget);
+/* Seconds per call of a step, and the least and most that a cache line took between ranks 0 and 1
+ * meanwhile. Those are 0 unless UCR_TEST_LINE names a zeroed file for the line. */
+struct sample {
+    double seconds, least_line, most_line;
+};
+/* Times `step` for about `budget` seconds. Every rank calls it equally often. */
+struct sample measure(void (*step)(void), double budget);
+void print_sample(const char *name, struct sample sample, int messages);
 /* Prints the UCX-named libraries that are mapped, so that the caller can tell what it measured. */
 void print_libraries(void);

@@ -59,14 +59,14 @@ int main(int argc, char **argv)
         stride = 1;
         step();
         stride = count > 1 ? count - 1 : 1;
-        double seconds = measure(step, atof(argv[2]));
+        struct sample sample = measure(step, atof(argv[2]));
         stride = 1;
         step();
 
         buffer_free(outgoing);
         buffer_free(incoming);
         if (rank == 0)
-            printf("time %s %.6e\n", argv[i], seconds);
+            print_sample(argv[i], sample, 1);
     }
     link_close();
     return 0;

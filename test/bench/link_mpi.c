@@ -46,6 +46,7 @@ void link_wait_all(void)
 
 long link_share(long value)
 {
-    MPI_Bcast(&value, 1, MPI_LONG, 0, MPI_COMM_WORLD);
+    value = rank == 0 ? value : 0;
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_LONG, MPI_SUM, MPI_COMM_WORLD);
     return value;
 }

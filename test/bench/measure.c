@@ -1,7 +1,10 @@
 /* The clock. Rank 0 decides every count, and its figure is the one reported. */
 #include "bench.h"
 
+#include <fcntl.h>
+#include <stdatomic.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 
 enum { BATCHES = 5 };
@@ -27,7 +30,34 @@ static int ascending(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-double measure(void (*step)(void), double budget)
+/* One trip of a cache line, as the best of a few runs, so that an interrupt does not count. */
+static double time_line(void)
+{
+    enum { RUNS = 4, TRIPS = 400 };
+    static atomic_ulong *line;
+    static unsigned long turn;
+    const char *file = getenv("UCR_TEST_LINE");
+    if (!file || rank > 1)
+        return 0;
+    if (!line)
+        line = mmap(NULL, sizeof *line, PROT_READ | PROT_WRITE, MAP_SHARED, open(file, O_RDWR), 0);
+    REQUIRE(line != MAP_FAILED, "cannot map %s", file);
+    double best = 1;
+    for (int run = 0; run < RUNS; run++) {
+        double start = now();
+        for (int trip = 0; trip < TRIPS; trip++) {
+            if (++turn % 2 == (unsigned)rank)
+                atomic_store_explicit(line, turn, memory_order_release);
+            while (atomic_load_explicit(line, memory_order_acquire) < turn)
+                continue;
+        }
+        double each = (now() - start) / TRIPS;
+        best = each < best ? each : best;
+    }
+    return best;
+}
+
+struct sample measure(void (*step)(void), double budget)
 {
     /* Finding a count that fills a batch is also the warm-up. */
     double batch = budget / BATCHES, each;
@@ -39,12 +69,24 @@ double measure(void (*step)(void), double budget)
     }
 
     /* The median batch discards one that was preempted. */
-    double times[BATCHES];
+    double times[BATCHES], lines[BATCHES + 1];
     count = link_share(1 + (long)(batch / each));
-    for (int i = 0; i < BATCHES; i++)
+    lines[BATCHES] = time_line();
+    for (int i = 0; i < BATCHES; i++) {
         times[i] = time_steps(step, count);
+        /* A rank that waits for the line makes no progress, which the other may still need. */
+        link_share(0);
+        lines[i] = time_line();
+    }
     qsort(times, BATCHES, sizeof *times, ascending);
-    return times[BATCHES / 2];
+    qsort(lines, BATCHES + 1, sizeof *lines, ascending);
+    return (struct sample){times[BATCHES / 2], lines[0], lines[BATCHES]};
+}
+
+void print_sample(const char *name, struct sample sample, int messages)
+{
+    printf("time %s %.6e %.3e %.3e\n", name, sample.seconds / messages, sample.least_line,
+           sample.most_line);
 }
 
 void print_libraries(void)

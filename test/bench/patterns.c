@@ -2,8 +2,8 @@
  *
  *   PROGRAM host|gpu SECONDS PATTERN:BYTES...
  *
- * prints "time PATTERN:BYTES SECONDS_PER_MESSAGE" for each case. Every message in flight has a
- * buffer of its own at each end. While the clock runs, each host message carries a fresh number in
+ * prints "time PATTERN:BYTES SECONDS_PER_MESSAGE LEAST_LINE MOST_LINE" for each case. Every
+ * message in flight has a buffer of its own at each end. While the clock runs, each host message carries a fresh number in
  * its first and last word, which the receiver checks. Every byte is checked in one step before the
  * clock starts and in one after it stops. */
 #include "bench.h"
@@ -159,7 +159,7 @@ static void run_case(const char *text, double budget)
     every_byte = true;
     pattern->step();
     every_byte = false;
-    double seconds = measure(pattern->step, budget);
+    struct sample sample = measure(pattern->step, budget);
     every_byte = true;
     pattern->step();
 
@@ -171,7 +171,7 @@ static void run_case(const char *text, double budget)
             buffer_free(incoming[slot]);
     }
     if (rank == 0)
-        printf("time %s %.6e\n", text, seconds / pattern->messages);
+        print_sample(text, sample, pattern->messages);
 }
 
 int main(int argc, char **argv)
