@@ -5,6 +5,7 @@
 //! So the settings travel under such names, and Open MPI is told to start each rank through
 //! `ucr rank`, which unpacks them and adds the libraries to whatever `LD_PRELOAD` the rank was given.
 
+mod inherited;
 mod parameter_files;
 
 use std::env::{self, var_os};
@@ -188,6 +189,7 @@ fn preload(tool: &Path) -> Result<OsString> {
 
 /// Returns only if the command cannot be started, with the status that a shell would give.
 fn become_command(mut command: Command, options: &Options) -> ExitCode {
+    inherited::keep_signals(&mut command);
     let error = command.args(&options.command[1..]).exec();
     let _ = writeln!(io::stderr(), "ucr: cannot run {}: {error}", options.command[0].display());
     ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })

@@ -123,6 +123,23 @@ fn arguments_the_exit_code_and_signals_pass() {
 }
 
 #[test]
+fn ignored_signals_closed_streams_and_limits_are_inherited() {
+    let prefix = Prefix::new("inherited");
+    // The higher signals include the C library's own.
+    let report = "sed -nE 's/^Sig(Ign|Blk).*(.{7})$/\\1 \\2/p' /proc/self/status; ulimit -n; umask
+        for stream in 0 1 2; do if [ -e /proc/$$/fd/$stream ]; then echo $stream; fi; done";
+    for setup in [":", "trap '' PIPE HUP", "exec <&- 2>&-", "ulimit -Sn 100; umask 27"] {
+        let seen = |words: &[&str]| {
+            let start = ["-c", &format!("{setup}; exec \"$@\""), "sh"];
+            output(clean("sh").args(start).args(words).args(["sh", "-c", report]))
+        };
+        for word in ["run", "rank"] {
+            assert_eq!(seen(&[&prefix.tool(), word]), seen(&[]), "{word} after {setup}");
+        }
+    }
+}
+
+#[test]
 fn an_option_or_a_variable_in_place_of_the_command_is_explained() {
     for arguments in ["run -n 2 true", "run UCX_TLS=tcp true", "run UCR_SOCKET_DIR=/a true"] {
         assert_says(&complaint(&mut crate::ucr(arguments)), "ucr run mpirun -n 2 PROGRAM");
