@@ -255,7 +255,8 @@ impl Registration {
 
     /// `len` bytes from `offset` on, as the buffer of an operation, which this registration then
     /// outlasts. The operation waits for no stream of a device, so a running kernel can ask for it.
-    /// One that starts after the registration has ended fails.
+    /// One that starts after the registration has ended fails, and a receive that is still waiting for
+    /// its message then is cancelled.
     pub fn data(&self, offset: usize, len: usize) -> Result<Data> {
         let address = self.region.grant.address.wrapping_add(offset as u64);
         let data = Data::contiguous(self.region.locate(address, len, Rights::empty())?);

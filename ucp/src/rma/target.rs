@@ -13,7 +13,7 @@ use super::remote::Pass;
 use super::{Atomic, Remote, Rights};
 use crate::data::Data;
 use crate::engine::inbox::Inflow;
-use crate::engine::request::{Flags, Request, Then};
+use crate::engine::request::{Flags, Request, State, Then};
 use crate::engine::{Engine, PeerId};
 use crate::proto::rendezvous::Offer;
 use crate::wire::{Kind, Parts, header, malformed};
@@ -163,14 +163,16 @@ impl Engine {
     }
 
     /// Works on the operations that hold a region whose registration has been dropped. It tries to cancel
-    /// the application's own, and ends the connections of those that are overdue.
+    /// all on memory that is only the application's own, and elsewhere the receives, whose message may
+    /// never come. It ends the connections of those that are overdue.
     pub fn vacate(&mut self) {
         let holders = self.requests.keys_where(|request| deadline(request).is_some());
         for &id in &holders {
             let Some(request) = self.requests.get_mut(id) else { continue };
             let is_own = |region: &Region| matches!(region.backing, Backing::Own { .. });
-            if request.data.anchor().is_some_and(is_own) && !request.flags.contains(Flags::EVICTED)
-            {
+            let is_unwanted = request.data.anchor().is_some_and(is_own)
+                || matches!(request.state, State::Posted(_) | State::Reading { .. });
+            if is_unwanted && !request.flags.contains(Flags::EVICTED) {
                 request.flags |= Flags::EVICTED;
                 self.cancel(self.outermost(id));
             }

@@ -64,6 +64,27 @@ fn memory_ends_without_waiting_for_data_that_no_operation_has() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn the_end_of_any_registration_cancels_its_unmatched_receives() -> Result<()> {
+    let context = context("shm");
+    let worker = context.worker()?;
+    let allocated = context.allocate(8, MemoryKind::Host, Rights::all())?;
+    let registered = context.register(vec![0u8; 8], Rights::all())?;
+    for registration in [allocated.registration(), registered.registration()] {
+        let (wanted, data) = (Match { tag: 1, mask: !0, peer: None }, registration.data(0, 8)?);
+        // SAFETY: the data of a registration looks after its own memory.
+        let started = unsafe { worker.enter().receive(wanted, data, || None) };
+        assert!(matches!(started, Started::Pending(_)));
+    }
+    let (done, ended) = mpsc::channel();
+    thread::spawn(move || {
+        drop((allocated, registered));
+        done.send(()).unwrap();
+    });
+    ended.recv_timeout(Duration::from_secs(60)).expect("the drop waits for ever");
+    Ok(())
+}
+
 /// Gives zeroes, and tells which threads asked for them.
 struct Witness(mpsc::Sender<ThreadId>);
 
