@@ -10,7 +10,7 @@ fi
 install_ucr
 tests=test/loading
 
-for name in plain address thread leak profiled static-tls malloc-wrapper; do
+for name in plain fork address thread leak profiled static-tls malloc-wrapper; do
     limit=60 check bystanders/$name $tests/bystanders "$prefix" $name
 done
 if require valgrind; then

@@ -3,6 +3,8 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::ptr::NonNull;
 
+use super::walks::Walk;
+
 /// Goes on while `visit` returns true. It runs under the loader's lock, and so must load nothing.
 pub fn each_library<F: FnMut(&libc::dl_phdr_info) -> bool>(mut visit: F) {
     unsafe extern "C" fn step<F: FnMut(&libc::dl_phdr_info) -> bool>(
@@ -13,6 +15,7 @@ pub fn each_library<F: FnMut(&libc::dl_phdr_info) -> bool>(mut visit: F) {
         // SAFETY: the first is the loader's record, and the second is what `each_library` passed.
         c_int::from(!unsafe { (*visit.cast::<F>())(&*loaded) })
     }
+    let _walk = Walk::begin();
     // SAFETY: `step` takes the pointer for what it is.
     unsafe { libc::dl_iterate_phdr(Some(step::<F>), (&raw mut visit).cast()) };
 }

@@ -8,6 +8,7 @@ pub(crate) mod sanitizer;
 mod shared_memory;
 mod socket;
 pub mod thread;
+mod walks;
 
 use nix::errno::Errno;
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
