@@ -15,8 +15,10 @@ for name in plain fork address thread leak profiled static-tls malloc-wrapper; d
 done
 if require valgrind; then
     limit=120 check bystanders/valgrind $tests/bystanders "$prefix" valgrind
+    limit=120 check bystanders/many-libraries $tests/many-libraries "$prefix"
 else
     skip bystanders/valgrind "$reason"
+    skip bystanders/many-libraries "$reason"
 fi
 
 if ! require wheels iproute2; then

@@ -1,7 +1,7 @@
 /* A program, or a library, that opens the libraries named in its arguments, each from within the one
  * before it, and prints the file from which the last of them gets UCX's calls.
  *
- *   opener [plain|deep|apart LIBRARY]...
+ *   opener [plain|deep|apart|closed LIBRARY]...
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -40,6 +40,8 @@ static int open_rest(char **words)
         fprintf(stderr, "%s\n", dlerror());
         return 1;
     }
+    if (!strcmp(words[0], "closed"))
+        return dlclose(library) || open_rest(words + 2);
     if (!words[2])
         return report(dlsym(library, "ucp_get_version_string"));
     return ((int (*)(char **))dlsym(library, "go_on"))(words + 2);

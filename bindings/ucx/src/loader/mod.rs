@@ -19,15 +19,16 @@ mod next;
 mod object;
 mod restart;
 mod search;
+mod survey;
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use object::Object;
+use survey::Survey;
 
 /// For each of UCX's four layers, names that its libraries define (1.13 to 1.22) and that neither UCR
 /// nor a wrapper of the public calls does. The second of `ucs` is for `libucs_signal`.
@@ -56,19 +57,13 @@ pub fn process_defines(name: &str) -> bool {
 
 /// Warns, once for each, of the loaded files that hold UCX.
 pub fn report_copies() {
-    static LOADS_SEEN: AtomicU64 = AtomicU64::new(0);
     static REPORTED: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
-    let loads = ucs::os::libraries_loaded();
-    if LOADS_SEEN.swap(loads, Relaxed) == loads {
-        return;
-    }
-    let mut copies = Vec::new();
-    object::each_loaded(|path, object| {
+    static COPIES: Survey<Vec<PathBuf>> = Survey::new(|copies, path, object| {
         if layers_in(object) > 0 {
             copies.push(file_of(path));
         }
     });
-    for path in copies {
+    for path in COPIES.with(Vec::clone) {
         if REPORTED.lock().is_ok_and(|mut reported| reported.insert(path.clone())) {
             ucs::log!(
                 Warn,

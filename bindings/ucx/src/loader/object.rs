@@ -93,7 +93,7 @@ impl<'a> Object<'a> {
             Place::File(bytes) => bytes.get(segment.p_offset as usize..)?.get(..len),
             Place::Loaded { base } => (segment.p_flags & abi::PF_R != 0).then(|| {
                 let start = ptr::with_exposed_provenance(base.wrapping_add(segment.p_vaddr) as _);
-                // SAFETY: the segment is mapped while `each_loaded` shows the object, and the
+                // SAFETY: the segment is mapped while the loader shows the object, and the
                 // loader's tables, which are all that is read, do not change.
                 unsafe { slice::from_raw_parts(start, len) }
             }),
@@ -105,15 +105,23 @@ impl<'a> Object<'a> {
 /// call the loader.
 pub fn each_loaded(mut visit: impl FnMut(&Path, &Object<'_>)) {
     each_library(|loaded| {
-        let len = usize::from(loaded.dlpi_phnum) * size_of::<libc::Elf64_Phdr>();
-        // SAFETY: the loader gives that many headers, and a name.
-        let (headers, name) = unsafe {
-            (slice::from_raw_parts(loaded.dlpi_phdr.cast(), len), CStr::from_ptr(loaded.dlpi_name))
-        };
-        let segments = SegmentTable::new(NativeEndian, ELF64, headers);
-        visit(path_of(name), &Object { segments, place: Place::Loaded { base: loaded.dlpi_addr } });
+        // SAFETY: the loader is showing it.
+        let (path, object) = unsafe { of_loaded(loaded) };
+        visit(path, &object);
         true
     });
+}
+
+/// # Safety
+/// The record is one that [`each_library`] is showing.
+pub unsafe fn of_loaded(loaded: &libc::dl_phdr_info) -> (&Path, Object<'_>) {
+    let len = usize::from(loaded.dlpi_phnum) * size_of::<libc::Elf64_Phdr>();
+    // SAFETY: the loader gives that many headers, and a name.
+    let (headers, name) = unsafe {
+        (slice::from_raw_parts(loaded.dlpi_phdr.cast(), len), CStr::from_ptr(loaded.dlpi_name))
+    };
+    let segments = SegmentTable::new(NativeEndian, ELF64, headers);
+    (path_of(name), Object { segments, place: Place::Loaded { base: loaded.dlpi_addr } })
 }
 
 /// What `dladdr1` can point to.

@@ -15,7 +15,10 @@ use elf::abi::{DT_NEEDED, DT_RPATH, DT_RUNPATH, DT_SONAME};
 use memmap2::Mmap;
 
 use super::object::{self, Detail, Object};
+use super::survey::Survey;
 use super::{file_of, is_replaceable, path_of};
+
+type Names = BTreeSet<Box<OsStr>>;
 
 /// A library to find, and where the libraries that led to it say to look.
 struct Wanted {
@@ -29,19 +32,24 @@ struct Wanted {
 /// The names under which copies would be asked for, if the code at `caller` opened `name` in this
 /// library's namespace (`here`) or in an empty one.
 pub fn copies(name: &Path, caller: *const c_void, here: bool) -> Vec<PathBuf> {
-    let mut known = BTreeSet::<Box<OsStr>>::new();
-    if here {
-        object::each_loaded(|path, object| {
-            known.extend(object.names(DT_SONAME).chain([path]).map(|it| it.as_os_str().into()));
-        });
+    static LOADED: Survey<Names> = Survey::new(|names, path, object| {
+        names.extend(object.names(DT_SONAME).chain([path]).map(|it| it.as_os_str().into()));
+    });
+    match here {
+        true => LOADED.with(|loaded| copies_beside(loaded, name, caller)),
+        false => copies_beside(&Names::new(), name, caller),
     }
+}
+
+fn copies_beside(loaded: &Names, name: &Path, caller: *const c_void) -> Vec<PathBuf> {
+    let mut asked = Names::new();
     let caller = LazyLock::new(|| Caller::at(caller));
     let cache = LazyLock::new(|| map(Path::new("/etc/ld.so.cache")));
     let mut queue =
         VecDeque::from([Wanted { name: name.into(), inherited: vec![], instead: None }]);
     let mut copies = Vec::new();
     while let Some(Wanted { name, inherited, instead }) = queue.pop_front() {
-        if !known.insert(name.as_os_str().into()) {
+        if loaded.contains(name.as_os_str()) || !asked.insert(name.as_os_str().into()) {
             continue;
         }
         let found = if bytes(&name).contains(&b'/') {
