@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/prctl.h>
 
 #ifdef USES_UCX
 const char *ucp_get_version_string(void);
@@ -20,6 +21,8 @@ static int report(void *function)
     if (!dladdr(function, &found))
         return 1;
     printf("calls %s\npreload %s\n", found.dli_fname, getenv("LD_PRELOAD"));
+    prctl(PR_GET_NAME, line);
+    printf("name %s\n", line);
     FILE *maps = fopen("/proc/self/maps", "r");
     while (fgets(line, sizeof line, maps))
         if (strchr(line, '/'))

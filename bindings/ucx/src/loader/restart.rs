@@ -4,15 +4,15 @@
 //! are then taken out of `LD_PRELOAD` again, so children do not see them.
 
 use std::collections::BTreeSet;
-use std::ffi::{CString, OsStr};
+use std::ffi::{CStr, CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::{env, fs, io};
+use std::{env, fs, io, ptr};
 
 use nix::sys::memfd::MFdFlags;
 
-use super::{alias, is_replaceable, object, own_path};
+use super::{alias, is_replaceable, object, own_path, path_of};
 
 const PRELOAD: &[u8] = b"LD_PRELOAD=";
 
@@ -56,9 +56,20 @@ fn restart(names: &BTreeSet<PathBuf>) -> io::Result<()> {
     }
     changed.extend(list);
     *variable = CString::new(changed)?;
-    let program = CString::new(env::current_exe()?.as_os_str().as_bytes())?;
+    let program = CString::new(program()?.as_os_str().as_bytes())?;
     let Err(error) = nix::unistd::execve(&program, &strings("/proc/self/cmdline")?, &variables);
     Err(error.into())
+}
+
+/// The path by which the program was started, from which the process takes its name, unless that is a
+/// script's or leads elsewhere.
+fn program() -> io::Result<PathBuf> {
+    let file = env::current_exe()?;
+    // SAFETY: the kernel gives every process that string.
+    let started = path_of(unsafe {
+        CStr::from_ptr(ptr::with_exposed_provenance(libc::getauxval(libc::AT_EXECFN) as usize))
+    });
+    Ok(if started.canonicalize().is_ok_and(|it| it == file) { started.into() } else { file })
 }
 
 fn strings(path: &str) -> io::Result<Vec<CString>> {
