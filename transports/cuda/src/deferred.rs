@@ -87,7 +87,10 @@ impl Deferred {
 
     /// Has `call` made next, idle or not.
     pub fn hurry(self: &Arc<Self>, call: impl FnOnce(&Bound) + Send + 'static) {
-        self.run(|this| this.block(call));
+        self.run(|this| {
+            this.block_if(|| true);
+            _ = this.context.bind_if_alive().map(|bound| call(&bound));
+        });
     }
 
     /// Has `work` done in its turn. It is slow, and blocks nothing.
@@ -114,38 +117,38 @@ impl Deferred {
 
     fn when_idle(&self, overdue: Instant, call: impl FnOnce(&Bound)) {
         let is_attended = || self.attendants.load(SeqCst) > 0;
+        let mut pause = Duration::ZERO;
         for attempt in 0u32.. {
             let (mut phase, left) =
                 (lock(&self.phase), overdue.saturating_duration_since(Instant::now()));
             *phase = Phase::Ready;
-            drop(self.attended.wait_timeout_while(phase, left, |_| !is_attended()));
+            drop(self.attended.wait_timeout_while(phase, left.max(pause), |_| !is_attended()));
             let (Ok(bound), graphs) = (self.context.bind_if_alive(), has_graphs()) else { return };
             let asked = Instant::now();
             *lock(&self.phase) = Phase::Waiting(asked);
             // A slow machine must get its turn too.
             let recently = Duration::from_micros(if attempt < 20 { 30 } else { 300 });
             let is_idle = !self.has_gates() && self.modules.is_idle(&bound, graphs, recently);
-            if is_idle && (is_attended() || left.is_zero()) {
-                return self.block(|bound| {
-                    call(bound);
-                    is_attended().then(|| self.modules.restock(bound));
-                });
+            if is_idle && self.block_if(|| !self.has_gates() && (is_attended() || left.is_zero())) {
+                call(&bound);
+                return self.modules.restock(&bound, graphs, is_attended);
             }
             drop(bound);
             *lock(&self.phase) = Phase::Resting;
             // The next launch is likeliest just after work has ended, so long pauses are tried first.
+            pause = Duration::from_micros(12_800 >> (attempt / 2 % 10));
             // The driver spins while it waits, perhaps on the application's core, so a long wait earns a rest.
-            let pause = Duration::from_micros(12_800 >> (attempt % 10));
-            std::thread::sleep((8 * asked.elapsed()).clamp(pause, OVERDUE / 2));
+            // But it has ended with the work, and the idle time that follows gets its attempt first.
+            if attempt % 2 == 1 {
+                std::thread::sleep((8 * asked.elapsed()).clamp(pause, OVERDUE / 2));
+            }
         }
     }
 
-    /// Makes `call` now, while UCR's own copies keep out of the driver.
-    fn block(&self, call: impl FnOnce(&Bound)) {
-        let issuing = lock(&self.issuing);
-        *lock(&self.phase) = Phase::Blocking(Instant::now());
-        drop(issuing);
-        _ = self.context.bind_if_alive().map(|bound| call(&bound));
+    /// Whether a blocking call may be made now. UCR's own copies then keep out of the driver until the job ends.
+    fn block_if(&self, may: impl FnOnce() -> bool) -> bool {
+        let _issuing = lock(&self.issuing);
+        may().then(|| *lock(&self.phase) = Phase::Blocking(Instant::now())).is_some()
     }
 
     /// Makes a call that a blocking one would hold up, unless UCR is making one or a gate is shut.

@@ -21,6 +21,8 @@ pub struct Batch {
     unissued: Vec<Move>,
     on_stream: Option<Arc<Word>>,
     at_gate: Option<Posted>,
+    /// Whether a context of UCR's own has been tried.
+    has_moved: bool,
     outcome: Result<()>,
     pulse: Pulse,
 }
@@ -32,7 +34,9 @@ impl Batch {
     /// The context is alive, and the memory stays valid until the batch is ready.
     pub unsafe fn start(copier: Arc<Copier>, lane: Lane, unissued: Vec<Move>) -> Self {
         let (on_stream, at_gate, pulse) = (None, None, Pulse::new());
-        let mut batch = Self { copier, lane, unissued, on_stream, at_gate, outcome: Ok(()), pulse };
+        let (has_moved, outcome) = (false, Ok(()));
+        let mut batch =
+            Self { copier, lane, unissued, on_stream, at_gate, has_moved, outcome, pulse };
         batch.issue();
         batch
     }
@@ -63,11 +67,6 @@ impl Batch {
         };
         let issued = if let Some(issued) = deferred.unless_held(|| to_driver(&self.unissued)) {
             issued.map(Some)
-        } else if deferred.is_stuck() {
-            match self.move_to_private_context() {
-                Ok(()) => return self.issue(),
-                Err(error) => Err(error),
-            }
         } else if deferred.has_gates() {
             let by_driver = |copy: &Move| matches!(copy.way, Way::Driver | Way::Engines);
             let (rest, theirs): (Vec<_>, Vec<_>) =
@@ -78,6 +77,10 @@ impl Batch {
             }
             (!rest.is_empty()).then(|| to_driver(&rest)).transpose()
         } else {
+            if deferred.is_stuck() && !std::mem::replace(&mut self.has_moved, true) {
+                let log = |error| ucs::log!(Info, "a copy waits for the running kernels: {error}");
+                _ = self.move_to_private_context().map_err(log);
+            }
             return;
         };
         self.unissued.clear();
@@ -89,15 +92,15 @@ impl Batch {
     fn move_to_private_context(&mut self) -> Result<()> {
         let private = private_context::on_device(self.copier.context.ordinal)?;
         private.kernels.load(&private.context.bind()?)?;
-        for Move { order, way } in &mut self.unissued {
+        for Move { order, .. } in &self.unissued {
             for start in [order.from, order.to] {
                 let reaches = |place| private.context.reaches(&place, start + order.len);
                 if !Place::at(start).map_or(Ok(false), reaches)? {
-                    return Err(error!(Unsupported, "the CUDA context is waiting for a kernel"));
+                    return Err(error!(Unsupported, "only their context reaches its memory"));
                 }
             }
-            *way = Way::Kernel;
         }
+        self.unissued.iter_mut().for_each(|copy| copy.way = Way::Kernel);
         self.copier = private;
         Ok(())
     }

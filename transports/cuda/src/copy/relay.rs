@@ -5,7 +5,7 @@
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
-use ucs::{Result, lock};
+use ucs::{Result, error, lock};
 use uct::{Pending, Piece};
 
 use super::batch::Batch;
@@ -45,18 +45,19 @@ unsafe fn relay(copier: &Copier, pieces: Vec<Piece>) -> Result<()> {
 
 /// Makes copies that each have the pinned buffer at one end.
 unsafe fn step(pieces: &[Piece]) -> Result<()> {
-    let mut plans = Vec::new();
+    let mut issued = Vec::new();
     for piece in pieces {
         match (End::of(piece.from)?, End::of(piece.to)?) {
-            (End::Device(_), _) | (_, End::Device(_)) => plans.push(plan(piece)?),
+            (End::Device(_), _) | (_, End::Device(_)) => match plan(piece)? {
+                Plan::Issue(copier, lane, copy) => issued.push((copier, lane, copy)),
+                Plan::Relay(_) => {
+                    return Err(error!(Unsupported, "the staging buffer is not pinned"));
+                }
+            },
             // SAFETY: passed on to the caller.
             _ => _ = unsafe { piece.from.copy_to(piece.to) },
         }
     }
-    let issued = plans.into_iter().filter_map(|plan| match plan {
-        Plan::Issue(copier, lane, copy) => Some((copier, lane, copy)),
-        Plan::Relay(_) => None,
-    });
     // SAFETY: passed on to the caller. Every batch is waited for.
     let batches = unsafe { Batch::start_each(issued) };
     batches.map(|batch| (Box::new(batch) as Box<dyn Pending>).wait()).fold(Ok(()), Result::and)

@@ -5,9 +5,9 @@
 //! meets it, and on each allocation at its first use, for calls made under other contexts. Only while both
 //! are missing does a transfer follow the default stream.
 
-use std::sync::{LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::task::{Poll, Waker, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustc_hash::FxHashSet;
 use ucs::{Result, Span, lock};
@@ -20,6 +20,7 @@ use crate::driver::pointer::{self, Allocator};
 use crate::stream_order::default_stream::{PATIENCE, Progress};
 use crate::stream_order::retained::place_of;
 use crate::stream_order::signal::Signal;
+use crate::stream_order::word::Word;
 
 /// Freed allocations leave their ids behind, so the set starts afresh at this size.
 const MOST_SETTLED: usize = 1 << 16;
@@ -29,7 +30,7 @@ static SETTLED: LazyLock<Mutex<FxHashSet<u64>>> = LazyLock::new(Mutex::default);
 
 struct Settling {
     signal: Signal,
-    deadline: Instant,
+    followed: Vec<(Arc<Copier>, Arc<Word>)>,
     /// The id that is settled for good once the wait is over.
     lasting: Option<u64>,
 }
@@ -51,7 +52,7 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
     let other = binding::current().filter(|current| !owner.context.is(*current));
     // SAFETY: the context is live.
     let other = other.map(|other| unsafe { Copier::find(other) }).transpose()?;
-    let (mut words, mut deadline) = (Vec::new(), Instant::now());
+    let mut followed = Vec::new();
     // Virtual memory cannot have the flag.
     let is_flagged = place.allocator != Allocator::Virtual
         && owner.context.bind().and_then(|_bound| pointer::make_synchronous(place.base)).is_ok();
@@ -65,14 +66,12 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
         }
         match copier.default_stream.follow(&copier.words, &bound)? {
             Progress::Idle => {}
-            Progress::Busy(word, end) => {
-                words.push(word);
-                deadline = deadline.max(end);
-            }
+            Progress::Busy(word) => followed.push((copier.clone(), word)),
             Progress::Unknown => lasting = None,
         }
     }
-    let mut settling = Settling { signal: Signal::new(words), deadline, lasting };
+    let signal = Signal::new(followed.iter().map(|(_, word)| word.clone()).collect());
+    let mut settling = Settling { signal, followed, lasting };
     match settling.poll() {
         Poll::Ready(outcome) => outcome.map(|()| None),
         Poll::Pending => Ok(Some(Box::new(settling))),
@@ -82,10 +81,12 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
 impl Pending for Settling {
     fn poll(&mut self) -> Poll<Result<()>> {
         let polled = self.signal.poll();
-        if polled.is_pending() && Instant::now() >= self.deadline {
+        let mut awaited = self.followed.iter().filter(|(_, word)| !word.is_reached()).peekable();
+        if awaited.peek().is_some() && awaited.all(|(it, _)| it.default_stream.stands_still()) {
             ucs::log!(
-                Info,
-                "a transfer stopped waiting for CUDA's default stream after {PATIENCE:?}"
+                Warn,
+                "a transfer goes ahead of CUDA's default stream, which has stood still for {PATIENCE:?}: \
+                 it misses any cudaMemcpy or cudaMemset that is still queued there"
             );
             return Poll::Ready(Ok(()));
         }

@@ -43,11 +43,14 @@ impl Modules {
         is_over_within(10 * recently) && is_over_within(recently)
     }
 
-    /// Loads more if few are left, for a short while.
-    pub fn restock(&self, _bound: &Bound) {
-        let mut modules = lock(&self.0);
-        let (wanted, start) = (if modules.len() < STOCK / 2 { STOCK } else { 0 }, Instant::now());
+    /// Loads more if few are left, for a short while. Each load may meet a new kernel unless the application
+    /// [attends](crate::deferred), so then it only keeps a few ahead of what `graphs` use.
+    pub fn restock(&self, _bound: &Bound, graphs: bool, is_attended: impl Fn() -> bool) {
+        let (mut modules, start) = (lock(&self.0), Instant::now());
+        let wanted = if modules.len() < STOCK / 2 { STOCK } else { 0 };
+        let needed = if graphs { modules.len() + 4 } else { 4 };
         while modules.len() < wanted
+            && (modules.len() < needed || is_attended())
             && start.elapsed() < Duration::from_millis(10)
             // SAFETY: a context is current, and the text ends in NUL.
             && let Ok(module) = unsafe { get!(cuModuleLoadData(EMPTY.as_ptr().cast())) }

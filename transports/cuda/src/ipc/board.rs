@@ -21,9 +21,9 @@ use ucs::os::{Mapping, create_shared};
 use ucs::{OsContext, Result};
 
 const WORDS: u64 = 2048;
-/// The word after those holds the board's name.
+/// The word after those holds the board's name, and the next the id of a process that has found it.
 const EXPOSURES: u64 = 1 << 16;
-const SIZE: usize = (WORDS + 1 + EXPOSURES) as usize * size_of::<u64>();
+const SIZE: usize = (WORDS + 2 + EXPOSURES) as usize * size_of::<u64>();
 const USER_BITS: u32 = 20;
 const USERS: u64 = (1 << USER_BITS) - 1;
 const LABEL: &str = "ucr-cuda-board";
@@ -58,7 +58,13 @@ impl Board {
             .ok()
             .filter(|it| it.to_string_lossy().starts_with(&format!("/memfd:{LABEL}")))?;
         let file = std::fs::File::options().read(true).write(true).open(path).ok()?;
-        Self::open(file).ok().filter(|board| board.name() == name)
+        let board = Self::open(file).ok().filter(|board| board.name() == name)?;
+        board.at(WORDS + 1).store(std::process::id().into(), SeqCst);
+        Some(board)
+    }
+
+    pub fn finder(&self) -> u32 {
+        self.at(WORDS + 1).load(SeqCst) as u32
     }
 
     pub fn name(&self) -> u64 {
@@ -75,7 +81,7 @@ impl Board {
     }
 
     fn exposure(&self, serial: u64) -> &AtomicU64 {
-        self.at(WORDS + 1 + serial % EXPOSURES)
+        self.at(WORDS + 2 + serial % EXPOSURES)
     }
 
     /// The owner gives an exposure the first serial number after `last` whose word is free.

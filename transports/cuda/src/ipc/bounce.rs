@@ -29,6 +29,9 @@ struct Buffer {
     memory: Box<dyn Allocation>,
     halves: [Half; 2],
     used: Instant,
+    /// Classic memory is freed by a blocking call and stays mapped in a busy peer, so a new buffer for each
+    /// burst could pile up.
+    is_kept: bool,
 }
 
 /// One connection's buffers: one for each context in which it has needed one lately.
@@ -50,6 +53,7 @@ impl Bounce {
                 memory,
                 halves: Default::default(),
                 used: Instant::now(),
+                is_kept: !descriptors,
             });
         }
         let (buffer, len) = (&mut self.0[index], len.min(HALF));
@@ -82,7 +86,8 @@ impl Bounce {
     /// Frees the buffers that have lain idle, and returns when the next one will have.
     pub fn expire(&mut self, now: Instant) -> Option<Instant> {
         let expiry = |buffer: &Buffer| {
-            buffer.halves.iter().all(|half| half.parts == 0).then(|| buffer.used + IDLE)
+            let is_unused = buffer.halves.iter().all(|half| half.parts == 0);
+            (is_unused && !buffer.is_kept).then(|| buffer.used + IDLE)
         };
         self.0.retain(|buffer| expiry(buffer).is_none_or(|time| now < time));
         self.0.iter().filter_map(expiry).min()

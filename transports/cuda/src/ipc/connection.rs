@@ -144,6 +144,9 @@ impl Mover for Connection {
         reports: &mut Vec<Report>,
     ) -> Result<()> {
         let exposed: &Exposed = (exposure as &dyn Any).downcast_ref().ok_or_else(malformed)?;
+        if self.link.peer.descriptors && self.link.peer.process.is_none() {
+            return Err(error!(Unsupported, "the peer's exit could not be seen from here"));
+        }
         let (region, board) =
             (self.link.describe_mappable(exposed.span()?)?, self.link.introduce(reports)?);
         let serial = exposed.admit(&board, &mut self.serial, self.link.peer.process)?;

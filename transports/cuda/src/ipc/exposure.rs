@@ -11,14 +11,15 @@ use super::shelf::Shelf;
 /// Its one buffer's id on its shelf.
 pub const ID: u64 = 0;
 
-/// A peer in another process: the board shared with it, the memory's serial number there, and its id.
+/// A peer in another process: the board shared with it, the memory's serial number there, and its id
+/// unless the board holds that.
 type Admission = (Arc<Board>, u64, Option<u32>);
 
 pub struct Exposed {
     /// For peers in this process.
     shelf: Arc<Shelf>,
     admitted: Mutex<Vec<Admission>>,
-    /// How long a peer that is stopped in mid-copy is waited for.
+    /// How long a peer that is stopped in mid-copy is waited for in silence.
     patience: Duration,
 }
 
@@ -57,24 +58,24 @@ impl uct::Exposure for Exposed {
     }
 }
 
+/// A copy that has started cannot be called back, and would land in whatever the memory is used for next.
 impl Drop for Exposed {
     fn drop(&mut self) {
-        let (mut admitted, start) = (lock(&self.admitted), Instant::now());
+        let (mut admitted, mut start) = (lock(&self.admitted), Some(Instant::now()));
         loop {
             admitted.retain(|(board, serial, id)| {
-                !board.revoke(*serial) && !id.is_some_and(Process::is_gone)
+                !board.revoke(*serial) && !Process::is_gone(id.unwrap_or_else(|| board.finder()))
             });
-            if self.shelf.lock().close() && (admitted.is_empty() || start.elapsed() > self.patience)
-            {
+            if self.shelf.lock().close() && admitted.is_empty() {
                 break;
             }
+            if start.take_if(|start| start.elapsed() > self.patience).is_some() {
+                ucs::log!(
+                    Warn,
+                    "deregistering GPU memory waits for a peer to end its copy or exit"
+                );
+            }
             std::thread::sleep(Duration::from_micros(20));
-        }
-        if !admitted.is_empty() {
-            ucs::log!(
-                Warn,
-                "a peer has not finished its copy with GPU memory that is being deregistered (UCR_CLOSE_TIMEOUT)"
-            );
         }
     }
 }

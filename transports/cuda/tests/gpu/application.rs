@@ -35,6 +35,11 @@ pub fn start() -> Arc<dyn Device> {
     device
 }
 
+/// The stand-in's count of the streams that have made copies. On a real driver the case is skipped.
+pub fn stand_in(reason: &str) -> *const usize {
+    *unsafe { sys::culib().get("copying_streams") }.unwrap_or_else(|_| crate::skip(reason))
+}
+
 pub fn push_new_context(ordinal: i32) {
     // cudarc names this call differently for each version of CUDA.
     type Create = unsafe extern "C" fn(*mut sys::CUcontext, u32, i32) -> u32;
@@ -104,11 +109,15 @@ impl Busy {
         cu!(cuStreamWaitValue32_v2(stream, on_device, 1, 0));
         Self(word)
     }
+
+    pub fn end(&self) {
+        self.0.store(1, SeqCst);
+    }
 }
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        self.0.store(1, SeqCst);
+        self.end();
     }
 }
 

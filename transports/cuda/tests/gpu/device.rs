@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 use std::ptr::null_mut;
+use std::thread::sleep;
+use std::time::Duration;
 
 use cudarc::driver::sys;
 use ucs::{ErrorKind, MemoryKind, Span};
@@ -19,7 +21,12 @@ crate::cases! {
     a_thread_with_no_context_copies_and_still_has_none,
     a_fill_that_has_returned_is_seen_on_first_use_and_on_reuse,
     only_a_context_that_has_not_been_idle_follows_its_default_stream,
+    a_default_stream_that_moves_is_waited_for_afresh,
+    a_short_idle_time_between_long_kernels_is_used,
+    many_releases_beside_graphs_leave_all_streams_in_sight,
     a_copy_passes_a_blocking_call_that_has_met_a_kernel,
+    a_copy_on_a_full_gpu_waits_for_such_a_call,
+    a_context_may_end_straight_after_its_first_transfer,
     a_graph_capture_survives_transfers_beside_it,
     staging_and_copies_survive_a_reset,
     pinned_staging_is_bounded_and_used_again,
@@ -139,6 +146,71 @@ fn only_a_context_that_has_not_been_idle_follows_its_default_stream() {
     assert!(memories.iter().all(|memory| device.settle(memory.span()).unwrap().is_none()));
 }
 
+fn a_default_stream_that_moves_is_waited_for_afresh() {
+    let device = start();
+    let memories = [(); 2].map(|()| Memory::new(Allocator::Plain, 8));
+    let _side = Busy::new(new_stream());
+    let [(earlier, first), (later, mut second)] = memories
+        .each_ref()
+        .map(|it| (Busy::new(DEFAULT_STREAM), device.settle(it.span()).unwrap().unwrap()));
+    sleep(Duration::from_secs(2));
+    drop(earlier);
+    finish(first);
+    sleep(Duration::from_millis(1100));
+    assert!(second.poll().is_pending());
+    drop(later);
+    finish(second);
+}
+
+fn a_short_idle_time_between_long_kernels_is_used() {
+    let (device, stream, memory) = (start(), new_stream(), Memory::new(Allocator::Plain, 8));
+    prepare(&*device);
+    let (allocation, mut busy) = (device.allocate(MemoryKind::Cuda, 8).unwrap(), Busy::new(stream));
+    let span = allocation.span();
+    drop(allocation);
+    eventually("it is freed", || {
+        sleep(Duration::from_millis(1200));
+        busy.end();
+        for _ in 0..20 {
+            device.settle(memory.span()).unwrap();
+            sleep(Duration::from_millis(5));
+        }
+        busy = Busy::new(stream);
+        device.locate(span).err()
+    });
+}
+
+fn many_releases_beside_graphs_leave_all_streams_in_sight() {
+    let (device, stream, other) = (start(), new_stream(), new_stream());
+    let memory = Memory::new(Allocator::Plain, 16);
+    prepare(&*device);
+    device.settle(memory.span()).unwrap();
+    cu!(cuGraphCreate(&mut null_mut(), 0));
+    let mut all = Vec::from_iter((0..60).map(|_| device.allocate(MemoryKind::Cuda, 8).unwrap()));
+    let (kept, last) = (all.pop(), all[58].span());
+    drop(all);
+    eventually("they are freed", || device.locate(last).err());
+    let _busy = Busy::new(stream);
+    drop(kept);
+    sleep(Duration::from_millis(1500));
+    // This would not return while a blocking call waits for the other stream.
+    cu!(cuMemcpyDtoDAsync_v2(memory.address, memory.address + 8, 8, other));
+}
+
+fn a_context_may_end_straight_after_its_first_transfer() {
+    let device = start();
+    for round in 0..12 {
+        push_new_context(0);
+        let [from, to] = [7, 0].map(|value| Memory::holding(Allocator::Plain, &[value; 64]));
+        device.settle(from.span()).unwrap().into_iter().for_each(finish);
+        copy(&*device, from.span(), to.span());
+        assert_eq!(to.read(), [7; 64]);
+        std::mem::forget((from, to));
+        sleep(Duration::from_micros(50 << round));
+        cu!(cuCtxDestroy_v2(current()));
+    }
+}
+
 /// With a graph and none of UCR's modules, the context's other streams cannot be seen.
 fn a_copy_passes_a_blocking_call_that_has_met_a_kernel() {
     let (device, stream) = (start(), new_stream());
@@ -146,8 +218,28 @@ fn a_copy_passes_a_blocking_call_that_has_met_a_kernel() {
     cu!(cuGraphCreate(&mut null_mut(), 0));
     let busy = Busy::new(stream);
     device.settle(from.span()).unwrap().into_iter().for_each(finish);
+    // The calls are overdue by then, however late their thread has started.
+    sleep(Duration::from_millis(1200));
     copy(&*device, from.span(), to.span());
     drop(busy);
+    assert_eq!(to.read(), [7; 64]);
+}
+
+fn a_copy_on_a_full_gpu_waits_for_such_a_call() {
+    let (device, stream) = (start(), new_stream());
+    stand_in("a real GPU's memory is shared with the other cases");
+    let [from, to] = [7, 0].map(|value| Memory::holding(Allocator::Plain, &[value; 64]));
+    cu!(cuGraphCreate(&mut null_mut(), 0));
+    for bits in (20..36).rev() {
+        while unsafe { sys::cuMemAlloc_v2(&mut 0, 1 << bits) } as u32 == 0 {}
+    }
+    let busy = Busy::new(stream);
+    device.settle(from.span()).unwrap().into_iter().for_each(finish);
+    sleep(Duration::from_millis(1600));
+    let mut work = unsafe { device.copy(&[Piece { from: from.span(), to: to.span() }]) }.unwrap();
+    for_a_while("it waits", || work.poll().is_pending());
+    drop(busy);
+    finish(work);
     assert_eq!(to.read(), [7; 64]);
 }
 

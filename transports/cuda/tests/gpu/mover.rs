@@ -215,7 +215,9 @@ fn mappings_are_kept_until_their_memory_is_freed_or_the_link_is_closed() {
 fn the_initiator_alone_puts_and_gets_and_an_exposure_outlasts_its_copies() {
     let (_device, mut pair) = (start(), Pair::new());
     let [theirs, mine] = [1, 2].map(|value| Memory::holding(Shareable, &[value; 8]));
-    let ipc = ucr_cuda::CudaIpc::new(&Default::default()).unwrap();
+    let mut settings = ucs::Settings::default();
+    settings.set("UCR_CLOSE_TIMEOUT", "1ms").unwrap();
+    let ipc = ucr_cuda::CudaIpc::new(&settings).unwrap();
     let exposure = unsafe { ipc.expose(theirs.buffer(0, 8), true, true) }.unwrap();
     let first = pair.access(&*exposure, Action::Get, mine.buffer(0, 4));
     pair.finish(first);
@@ -229,8 +231,7 @@ fn the_initiator_alone_puts_and_gets_and_an_exposure_outlasts_its_copies() {
 
 fn each_busy_peer_has_a_stream() {
     let (device, memory) = (start(), Memory::new(Shareable, 64));
-    let streams = unsafe { sys::culib().get::<*const usize>("copying_streams") };
-    let Ok(streams) = streams else { crate::skip("only the stand-in counts streams") };
+    let streams = stand_in("only the stand-in counts streams");
     prepare(&*device);
     for at in 0..7 {
         Pair::new().pass(FOLLOWER, memory.buffer(0, 8), memory.buffer(8 + 8 * at, 8));

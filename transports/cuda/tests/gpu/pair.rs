@@ -28,9 +28,8 @@ pub struct Pair {
 impl Pair {
     pub fn new() -> Self {
         let open = |local_id, id| {
-            let (reach, descriptors) = (Reach::Host, true);
-            let peer =
-                Peer { local_id, id, reach, same_process: false, process: None, descriptors };
+            let (reach, descriptors, process) = (Reach::Host, true, Some(std::process::id()));
+            let peer = Peer { local_id, id, reach, same_process: false, process, descriptors };
             ucr_cuda::CudaIpc::new(&Settings::default()).unwrap().mover(&peer).unwrap()
         };
         let (reports, outcomes) = Default::default();
