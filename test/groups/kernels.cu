@@ -73,8 +73,9 @@ KERNEL(ping_pong) {
         __syncthreads();
         if (arguments.choice) {
             SUCCEEDS(channel.signal(block));
+            // Longer than the turn that a process gets on a shared GPU.
             for (u64 start = ucr::detail::nanoseconds();
-                 ucr::detail::nanoseconds() - start < 200000;)
+                 ucr::detail::nanoseconds() - start < 10000000;)
                 ucr::detail::acquire(window.local<u64>(offset));
             SUCCEEDS(channel.put(block, window, offset, window, offset, size));
         } else if (by_block) {
