@@ -32,6 +32,8 @@ pub enum Kind {
     Credit,
     /// The sender is out of credit. Word: the bytes that its next message needs.
     Want,
+    /// Writes a device's registered memory. Word: the request. Detail: whether a signal precedes the data.
+    Put,
     /// Reads registered memory. Word: the request. Detail: whether to answer with an offer.
     Get,
     /// Changes a word of registered memory. Word: the request, or zero if it wants no result.

@@ -2,13 +2,14 @@
 //! where it can be, by store, so each case mixes the two.
 
 use ucp::MemoryKind::Host;
+use ucp::Rights;
 use ucp::raw::AtomicOp::{Add, Swap};
 use ucp::raw::Remote;
 use ucr_test::{Layout, POISON, Region, assert_same};
 
 use crate::atomics::wide;
 use crate::pair::{ANY, LONG, Pair, Side, eventually, pattern};
-use crate::setup::Setup;
+use crate::setup::{Setup, Transport};
 
 crate::cases! {
     a_flag_behind_a_fence_follows_its_data: Protocols, Memory;
@@ -20,6 +21,7 @@ crate::cases! {
     a_worker_flush_covers_every_peer: Others;
     a_flush_does_not_wait_for_receives: Protocols;
     a_signalled_put_takes_any_layout: Protocols, Memory;
+    a_short_put_and_its_signal_need_no_answer: Memory;
     a_signal_never_shows_stale_data: Memory;
 }
 
@@ -201,6 +203,38 @@ fn a_signalled_put_takes_any_layout(setup: &Setup) {
             assert_same(&region.part(16, size), &pattern(count, size), format_args!("{layout:?}"));
         }
     }
+}
+
+/// The data comes from the host and the signal goes there, whatever the target's memory is.
+fn a_short_put_and_its_signal_need_no_answer(setup: &Setup) {
+    let pair @ Pair { near, far, .. } = &Pair::new(setup);
+    let [mut region, _] = far.regions(&[0; 3000]);
+    let signal = Region::register(far.context(), Host, &[0; 16], Rights::all());
+    let (keys, word, place) =
+        ([&region, &signal].map(Region::key), signal.first_word(), region.address(0));
+    let put = |seed| {
+        let buffer = Side { kind: Host, ..near.clone() }.message(seed, 3000);
+        let data = (&keys[0], Remote::At(place), buffer);
+        near.put_with_signal(data, (&keys[1], signal.address(word), wide(Add, 1)))
+    };
+    for count in 1..4 {
+        let operation = put(count);
+        near.progress();
+        // The first one connects.
+        if count > 1 && setup.transport == Transport::Tcp {
+            let _stopped = near.enter();
+            eventually("the signal comes", || {
+                (far.progress(), signal.word(word) == count).1.then_some(())
+            });
+        }
+        pair.until("the signal comes", || (signal.word(word) == count).then_some(()));
+        assert_same(&region.read(), &pattern(count, 3000), "the data");
+        pair.succeed(&operation);
+        pair.succeed(&near.flush());
+    }
+    region.deregister();
+    let refused = [pair.end(&put(9)), pair.end(&near.flush())];
+    assert!(refused.contains(&Some(ucp::ErrorKind::AccessDenied)) && signal.word(word) == 3);
 }
 
 /// Two threads play ping-pong. The data and the signal word change between the two sorts of memory.

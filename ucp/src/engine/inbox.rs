@@ -96,6 +96,7 @@ impl Engine {
             Kind::Data => self.on_data(peer, parts),
             Kind::End => self.on_end(peer, parts),
             Kind::Cancel => self.on_cancel(peer, parts.word),
+            Kind::Put => self.on_short_put(peer, parts),
             Kind::Get => self.on_get(peer, parts),
             Kind::Atomic => self.on_atomic(peer, parts),
             Kind::Flush => self.on_flush(peer, parts.word),

@@ -90,6 +90,8 @@ pub enum Then {
     Map(crate::rma::RemoteKey),
     /// Its data is the old value that the peer's atomic waits for.
     Answer,
+    /// It is the peer's put, which brought this signal.
+    Signal(Box<uct::Signal>),
 }
 
 /// What few requests have.
@@ -129,6 +131,8 @@ bitflags::bitflags! {
         const DELIVERED = 1 << 9;
         /// The end of its buffer's registration has tried to cancel it.
         const EVICTED = 1 << 10;
+        /// It is a put whose frame has taken its signal along.
+        const SIGNALS = 1 << 11;
     }
 }
 
@@ -342,10 +346,16 @@ impl Engine {
         if let Some(deadline) = deadline {
             self.timers.remove(&(deadline, Timer::Request(id.to_bits())));
         }
+        if let (Then::Signal(signal), Some(peer), None) = (&then, peer, &failure) {
+            self.on_signal(peer, signal);
+        }
         // The other end of a transfer must hear of a failure, even if it expects no word.
         let tell = remote != 0 && (flags.contains(Flags::CONFIRM) || failure.is_some());
         if let Some(peer) = peer.filter(|_| tell) {
             self.send_end(peer, remote, failure.as_ref());
+        }
+        if let Some(peer) = peer.filter(|_| flags.contains(Flags::SIGNALS) && failure.is_none()) {
+            self.signal_was_carried(peer);
         }
         match (then, peer) {
             (Then::Group(group), _) => {

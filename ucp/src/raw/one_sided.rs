@@ -162,7 +162,8 @@ impl Entered<'_> {
             };
             // As a message, short data is in order with its signal without a round trip.
             let by_message = data.len() <= INLINE;
-            let carried = (!by_message).then(|| Box::new(signal.clone()));
+            let follows_by_itself = by_message && key.kind() == MemoryKind::Host;
+            let carried = (!follows_by_itself).then(|| Box::new(signal.clone()));
             let put = Access {
                 key: key.clone(),
                 remote,

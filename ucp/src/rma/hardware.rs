@@ -27,7 +27,7 @@ use crate::proto::eager::INLINE;
 use crate::wire::{Kind, Parts, header, malformed};
 
 /// The most that are under way to one peer, which bounds the copies of short puts.
-const UNDER_WAY: usize = 512;
+pub(super) const UNDER_WAY: usize = 512;
 
 impl Link {
     /// The place of the mover that would reach the key's memory, if it were exposed.
@@ -120,7 +120,10 @@ impl Engine {
         {
             return Some(Step::Wait);
         }
-        let Poll::Ready(signal) = self.signal_to_carry(peer, index, access) else {
+        // On one host the fence costs no round trip.
+        let is_far = self.link(peer).is_some_and(|link| !link.is_near(index));
+        let signal = if is_far { self.signal_to_carry(peer, access) } else { Poll::Ready(None) };
+        let Poll::Ready(signal) = signal else {
             return Some(Step::Wait);
         };
         let is_short_put = action == uct::Action::Put
@@ -149,7 +152,7 @@ impl Engine {
     }
 
     /// The signal behind `put`, if it may go along. It is pending while its word's owner is asked.
-    fn signal_to_carry(&mut self, peer: PeerId, mover: u8, put: &Access) -> Poll<Option<Signal>> {
+    pub(super) fn signal_to_carry(&mut self, peer: PeerId, put: &Access) -> Poll<Option<Signal>> {
         let Some(Access {
             key,
             remote: Remote::At(address),
@@ -159,10 +162,7 @@ impl Engine {
         else {
             return Poll::Ready(None);
         };
-        // On one host the fence costs no round trip.
-        let is_far = self.link(peer).is_some_and(|link| !link.is_near(mover));
-        let is_valid = is_far
-            && key.kind() == MemoryKind::Host
+        let is_valid = key.kind() == MemoryKind::Host
             && key.grant().check(*address, atomic.len(), Rights::all()).is_ok()
             && atomic.check_alignment(*address).is_ok();
         if !is_valid || self.peers[peer.0].one_sided > 0 || self.peers[peer.0].refusal.is_some() {

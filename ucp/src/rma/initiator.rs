@@ -372,6 +372,9 @@ impl Engine {
                     (if offer { State::Awaiting } else { State::Receiving }, len);
             }
             _ => {
+                if let Some(step) = self.send_short_put(peer, id, access) {
+                    return step;
+                }
                 let (class, prefix) = (Class::Put, remote.encode(pass));
                 return self.run_send(
                     peer,

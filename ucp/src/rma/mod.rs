@@ -14,6 +14,7 @@ mod key;
 mod order;
 mod region;
 mod remote;
+mod short_put;
 mod target;
 
 pub use atomic::{Atomic, AtomicOp, Width};

@@ -19,7 +19,13 @@ use crate::proto::rendezvous::Offer;
 use crate::wire::{Kind, Parts, header, malformed};
 
 impl Engine {
-    fn registered(&self, pass: Pass, remote: &Remote, len: usize, rights: Rights) -> Result<Data> {
+    pub(super) fn registered(
+        &self,
+        pass: Pass,
+        remote: &Remote,
+        len: usize,
+        rights: Rights,
+    ) -> Result<Data> {
         let region = self.context.regions.find(pass)?;
         let data = remote.data(len, |address, len| region.locate(address, len, rights))?;
         Ok(data.registered(region.grant.kind(), self.device.as_ref(), region))
