@@ -46,7 +46,8 @@ fn every_range_is_written_and_read_back_and_nothing_around_it() -> Result<()> {
 
 #[test]
 fn memory_ends_without_waiting_for_data_that_no_operation_has() -> Result<()> {
-    let Pair { alice, bob, .. } = pair("shm");
+    // The endpoints keep the connection open, so that the send has its turn at once.
+    let Pair { alice, bob, .. } = &pair("shm");
     let memory = alice.context().allocate(8, MemoryKind::Host, Rights::all())?;
     let (data, (done, ended)) = (memory.registration().data(0, 8)?, mpsc::channel());
     thread::spawn(move || {
