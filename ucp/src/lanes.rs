@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use ucs::settings::Names;
 use ucs::{Error, MemoryKind, Result, Settings, error, lock, log};
-use uct::{Attributes, Capabilities, Channel, Control, Mover, Peer, Reach, Transport};
+use uct::{
+    Attributes, Capabilities, Channel, Control, Interface, Mover, Peer, Reach, Token, Transport,
+};
 
 use crate::context::Shared;
 use crate::proto::select::{Paths, Protocol};
@@ -14,6 +16,21 @@ use crate::wireup::handshake::{MAX_TRANSPORTS, Profile};
 /// The transports that a context cannot or may not use, each with the reason.
 pub type Unusable = Vec<(&'static str, Error)>;
 type Opened = (Box<dyn Channel>, Arc<Paths>, Vec<Option<Box<dyn Mover>>>);
+
+/// The interfaces that one worker has opened, by their transports' names.
+#[derive(Default)]
+pub struct Interfaces(Vec<(&'static str, Box<dyn Interface>)>);
+
+impl Interfaces {
+    fn of(&mut self, transport: &dyn Transport) -> Result<&mut dyn Interface> {
+        let name = transport.attributes().name;
+        let index = self.0.iter().position(|it| it.0 == name).unwrap_or(self.0.len());
+        if index == self.0.len() {
+            self.0.push((name, transport.interface()?));
+        }
+        Ok(&mut *self.0[index].1)
+    }
+}
 
 /// Stands for a transport's name in the handshake, and gives both ends one order.
 fn code(attributes: &Attributes) -> u32 {
@@ -141,7 +158,14 @@ impl Shared {
     }
 
     /// Opens the transports that the worker `local_id` shares with the other end of `control`.
-    pub fn open(&self, local_id: u64, control: Control, theirs: &Profile) -> Result<Opened> {
+    pub fn open(
+        &self,
+        interfaces: &mut Interfaces,
+        token: Token,
+        local_id: u64,
+        control: Control,
+        theirs: &Profile,
+    ) -> Result<Opened> {
         let (link, process) = match &control {
             Control::Myself => (Reach::Worker, None),
             Control::Socket(socket)
@@ -172,11 +196,12 @@ impl Shared {
         for transport in self.offering(Capabilities::MOVER).filter(|transport| {
             common(transport.attributes()) && transport.attributes().reach >= reach
         }) {
-            let mover = transport.mover(&peer);
+            let mover = interfaces.of(&**transport).and_then(|it| it.mover(&peer, token));
             described.push((*transport.attributes(), mover.as_ref().err().map(Error::to_string)));
             movers.push(mover.ok());
         }
-        let (opened, paths) = (transport.channel(control)?, self.paths(channel, described));
+        let opened = interfaces.of(&**transport)?.channel(control, token)?;
+        let paths = self.paths(channel, described);
         let kinds = if self.device.is_some() { &MemoryKind::ALL[..] } else { &[MemoryKind::Host] };
         self.report.add(&paths, kinds, &self.settings);
         Ok((opened, paths, movers))
@@ -202,7 +227,8 @@ impl Shared {
             .offering(Capabilities::MOVER)
             .filter(|transport| transport.attributes().reach >= reach);
         let movers = movers.map(|transport| {
-            (*transport.attributes(), transport.mover(&peer).err().map(|error| error.to_string()))
+            let mover = transport.interface().and_then(|mut it| it.mover(&peer, 0));
+            (*transport.attributes(), mover.err().map(|error| error.to_string()))
         });
         Some(self.paths(*channel, movers.collect()))
     }

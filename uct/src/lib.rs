@@ -6,15 +6,19 @@
 //! - a [`Mover`]: moves whole messages between two workers' buffers, beside the channel;
 //! - a [`Device`]: tells its memory from the host's, and copies between the two.
 //!
+//! Each worker opens its channels and movers from its own [`Interface`], which owns what they share.
+//!
 //! Nothing here blocks, and nothing depends on which thread calls it.
 
 mod channel;
 mod device;
+mod interface;
 mod mover;
 mod transport;
 
 pub use channel::{Channel, Frame, Header, Sent, Shortcuts, WHOLE_FRAME};
 pub use device::{Allocation, Device, Pending, Piece, Stream};
+pub use interface::{Interface, Token};
 pub use mover::{
     Action, Buffer, Exposure, Fetch, MAX_KEY, Mover, OneSided, Report, Signal, Sleep, TransferId,
 };

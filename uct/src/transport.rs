@@ -5,15 +5,15 @@ use std::sync::Arc;
 use ucs::os::Socket;
 use ucs::{MemoryKind, Result, Span, error};
 
-use crate::{Buffer, Channel, Device, Exposure, Mover};
+use crate::{Buffer, Device, Exposure, Interface};
 
 bitflags::bitflags! {
     /// What a transport offers and guarantees.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Capabilities: u32 {
-        /// It has a [`Channel`].
+        /// It has a [`Channel`](crate::Channel).
         const CHANNEL = 1;
-        /// It has a [`Mover`].
+        /// It has a [`Mover`](crate::Mover).
         const MOVER = 1 << 1;
         /// It has a [`Device`].
         const DEVICE = 1 << 2;
@@ -25,9 +25,11 @@ bitflags::bitflags! {
         /// Its mover finishes a fetch inside the call, so the receiver can use it to take over the
         /// rest of a message from a sender that has gone quiet.
         const IMMEDIATE = 1 << 5;
-        /// Its mover can [reach](Mover::access) memory that the peer has [exposed](Transport::expose),
+        /// Its mover can [reach](crate::Mover::access) memory that the peer has [exposed](Transport::expose),
         /// with no work by the peer's processor.
         const ONE_SIDED = 1 << 6;
+        /// One [poll](Interface::poll) of its interface says which connections have work.
+        const MULTIPLEXED = 1 << 7;
     }
 }
 
@@ -121,15 +123,11 @@ pub trait Transport: Send + Sync {
         Vec::new()
     }
 
-    /// Opens one end of a channel. The peer does the same, perhaps later.
-    fn channel(&self, _control: Control) -> Result<Box<dyn Channel>> {
-        Err(error!(Unsupported, "{} has no channel", self.attributes().name))
-    }
-
-    /// Opens one end of a mover, or says why it cannot serve this peer. It runs for every
-    /// connection, so it must be cheap and start no driver.
-    fn mover(&self, _peer: &Peer) -> Result<Box<dyn Mover>> {
-        Err(error!(Unsupported, "{} has no mover", self.attributes().name))
+    /// Opens it for one worker, if it has a channel or a mover. An interface is also opened just to
+    /// forecast a peer's paths, so this must be cheap: hardware resources are taken only with the
+    /// first channel or mover that needs them.
+    fn interface(&self) -> Result<Box<dyn Interface>> {
+        Err(error!(Unsupported, "{} has no channel and no mover", self.attributes().name))
     }
 
     /// Opens a non-empty `buffer` to the one-sided operations of peers that are given the key. An

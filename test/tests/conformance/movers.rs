@@ -114,7 +114,7 @@ pub struct Movers {
 impl Movers {
     pub fn new(subject: &Subject) -> Self {
         let open = |side| {
-            let mover = subject.transport().mover(&subject.peer(side)).unwrap();
+            let mover = subject.interface().mover(&subject.peer(side), 0).unwrap();
             End {
                 mover,
                 reports: Vec::new(),

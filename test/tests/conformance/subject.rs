@@ -8,7 +8,8 @@ use ucr_test::memory::{Options, Wire};
 use ucs::os::Socket;
 use ucs::{ErrorKind, MemoryKind};
 use uct::{
-    Attributes, Capabilities, Channel, Control, Device, Peer, Reach, Transport, WHOLE_FRAME,
+    Attributes, Capabilities, Channel, Control, Device, Interface, Peer, Reach, Transport,
+    WHOLE_FRAME,
 };
 
 use crate::eventually;
@@ -126,12 +127,17 @@ impl Subject {
         }
     }
 
+    /// The transport as a new worker has it.
+    pub fn interface(&self) -> Box<dyn Interface> {
+        self.transport().interface().unwrap()
+    }
+
     /// The ends of a new channel.
     pub fn channels(&self) -> Vec<Box<dyn Channel>> {
         if let Source::Memory(options) = self.source {
             return Wire::new(1, options).1.into();
         }
-        let open = |control| self.transport().channel(control).unwrap();
+        let open = |control| self.interface().channel(control, 0).unwrap();
         let mut channels: Vec<Box<dyn Channel>> = self.controls().into_iter().map(open).collect();
         if let Some((counter, rise)) = self.warm_up {
             static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
@@ -189,11 +195,17 @@ fn the_description_is_consistent(subject: &Subject) {
 fn what_is_not_promised_is_refused(subject: &Subject) {
     let transport = subject.transport();
     assert_eq!(transport.device().is_some(), subject.has(Capabilities::DEVICE));
+    if !subject.has(Capabilities::CHANNEL) && !subject.has(Capabilities::MOVER) {
+        let refusal = transport.interface().err().map(|error| error.kind());
+        return assert_eq!(refusal, Some(ErrorKind::Unsupported));
+    }
+    let mut interface = subject.interface();
+    assert!(interface.descriptor().is_some() || !subject.has(Capabilities::MULTIPLEXED));
     let refusal = |capability| (!subject.has(capability)).then_some(ErrorKind::Unsupported);
-    let mover = transport.mover(&subject.peer(0));
+    let mover = interface.mover(&subject.peer(0), 0);
     assert_eq!(mover.err().map(|error| error.kind()), refusal(Capabilities::MOVER));
     if !subject.has(Capabilities::CHANNEL) {
-        let channel = transport.channel(subject.controls().remove(0));
+        let channel = interface.channel(subject.controls().remove(0), 0);
         assert_eq!(channel.err().map(|error| error.kind()), Some(ErrorKind::Unsupported));
     }
 }

@@ -15,6 +15,8 @@ mod counters;
 #[cfg(feature = "verbs")]
 mod fabric;
 #[cfg(feature = "verbs")]
+mod interface;
+#[cfg(feature = "verbs")]
 mod mover;
 #[cfg(feature = "verbs")]
 mod transport;

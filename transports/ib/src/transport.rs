@@ -9,14 +9,14 @@ use std::time::{Duration, Instant};
 use ucs::os::{self, Event, Poller};
 use ucs::{MemoryKind, Result, Settings, Span, error};
 use uct::{
-    Attributes, Buffer, Capabilities, Channel, Control, Cost, Device, Exposure, Mover, Peer, Reach,
-    Transport, WHOLE_FRAME,
+    Attributes, Buffer, Capabilities, Cost, Device, Exposure, Interface, Reach, Transport,
+    WHOLE_FRAME,
 };
 
 use crate::cache::HoldId;
-use crate::channel::RcChannel;
 use crate::fabric::Fabric;
-use crate::mover::{Grant, RdmaMover};
+use crate::interface::RcInterface;
+use crate::mover::Grant;
 
 /// How long a control socket that may carry no data stays silent before the rails are asked instead.
 const SOCKET_SILENCE: Duration = Duration::from_secs(5);
@@ -137,16 +137,9 @@ impl Transport for Verbs {
         counters
     }
 
-    fn channel(&self, control: Control) -> Result<Box<dyn Channel>> {
-        let socket = self.sockets.channel(control)?;
-        Ok(Box::new(RcChannel::new(self.fabric.clone(), socket, self.falls_back)?))
-    }
-
-    fn mover(&self, peer: &Peer) -> Result<Box<dyn Mover>> {
-        if peer.reach == Reach::Worker || peer.descriptors {
-            return Err(error!(Unsupported, "the peer is reached through memory"));
-        }
-        Ok(Box::new(RdmaMover::new(self.fabric.clone())))
+    fn interface(&self) -> Result<Box<dyn Interface>> {
+        let (fabric, sockets) = (self.fabric.clone(), self.sockets.interface()?);
+        Ok(Box::new(RcInterface::new(fabric, sockets, self.falls_back)))
     }
 
     unsafe fn expose(&self, buffer: Buffer, read: bool, write: bool) -> Result<Box<dyn Exposure>> {

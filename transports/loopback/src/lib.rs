@@ -4,7 +4,10 @@ mod copier;
 mod queue;
 
 use ucs::{MemoryKind, Result, error};
-use uct::{Attributes, Capabilities, Channel, Control, Cost, Mover, Peer, Reach, Transport};
+use uct::{
+    Attributes, Capabilities, Channel, Control, Cost, Interface, Mover, Peer, Reach, Token,
+    Transport,
+};
 
 const ATTRIBUTES: Attributes = Attributes {
     name: "self",
@@ -34,14 +37,20 @@ impl Transport for Loopback {
         &ATTRIBUTES
     }
 
-    fn channel(&self, control: Control) -> Result<Box<dyn Channel>> {
+    fn interface(&self) -> Result<Box<dyn Interface>> {
+        Ok(Box::new(Self))
+    }
+}
+
+impl Interface for Loopback {
+    fn channel(&mut self, control: Control, _: Token) -> Result<Box<dyn Channel>> {
         match control {
             Control::Myself => Ok(Box::new(queue::Queue::new()?)),
             Control::Socket(_) => Err(error!(Unreachable, "the peer is another worker")),
         }
     }
 
-    fn mover(&self, peer: &Peer) -> Result<Box<dyn Mover>> {
+    fn mover(&mut self, peer: &Peer, _: Token) -> Result<Box<dyn Mover>> {
         match peer.reach {
             Reach::Worker => Ok(Box::<copier::Copier>::default()),
             _ => Err(error!(Unreachable, "the peer is another worker")),

@@ -10,7 +10,7 @@ use std::task::Poll;
 
 use ucs::{Error, MemoryKind, Result, Span, error};
 use uct::{Attributes, Buffer, Capabilities, Cost, Fetch, Mover, Peer, Reach, Report};
-use uct::{TransferId, Transport};
+use uct::{Interface, Token, TransferId, Transport};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The most that is asked of one call. The kernel stops short of 2 GiB.
@@ -47,7 +47,13 @@ impl Transport for CrossMemory {
         &ATTRIBUTES
     }
 
-    fn mover(&self, peer: &Peer) -> Result<Box<dyn Mover>> {
+    fn interface(&self) -> Result<Box<dyn Interface>> {
+        Ok(Box::new(Self))
+    }
+}
+
+impl Interface for CrossMemory {
+    fn mover(&mut self, peer: &Peer, _: Token) -> Result<Box<dyn Mover>> {
         if peer.reach > Reach::Host {
             return Err(error!(Unreachable, "the peer is on another host"));
         }
@@ -199,7 +205,7 @@ mod tests {
         let reach = Reach::Host;
         let peer =
             Peer { local_id: 1, id: 2, reach, same_process: false, process, descriptors: true };
-        CrossMemory::new().mover(&peer)
+        CrossMemory::new().mover(&peer, 0)
     }
 
     /// An end that offers `from`, and the key.

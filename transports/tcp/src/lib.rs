@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use ucs::os::Socket;
 use ucs::{MemoryKind, OsContext, Result, Settings, error, log};
-use uct::{Attributes, Capabilities, Channel, Control, Cost, Reach, Transport};
+use uct::{Attributes, Capabilities, Channel, Control, Cost, Interface, Reach, Token, Transport};
 
 use crate::channel::TcpChannel;
 use crate::liveness::Liveness;
@@ -33,6 +33,7 @@ const ATTRIBUTES: Attributes = Attributes {
 };
 
 /// The transport.
+#[derive(Clone)]
 pub struct Tcp {
     network_timeout: Duration,
 }
@@ -50,7 +51,13 @@ impl Transport for Tcp {
         &ATTRIBUTES
     }
 
-    fn channel(&self, control: Control) -> Result<Box<dyn Channel>> {
+    fn interface(&self) -> Result<Box<dyn Interface>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Interface for Tcp {
+    fn channel(&mut self, control: Control, _: Token) -> Result<Box<dyn Channel>> {
         let Control::Socket(socket) = control else {
             return Err(error!(Unsupported, "tcp does not connect a worker to itself"));
         };

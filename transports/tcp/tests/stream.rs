@@ -10,7 +10,7 @@ use socket2::{SockFilter, SockRef};
 use ucr_tcp::Tcp;
 use ucs::os::Socket;
 use ucs::{Error, ErrorKind, Settings, Span};
-use uct::{Channel, Control, Header, Sent, Transport, WHOLE_FRAME};
+use uct::{Channel, Control, Header, Interface, Sent, WHOLE_FRAME};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -27,7 +27,7 @@ fn connect(network_timeout: Duration) -> (Box<dyn Channel>, TcpStream) {
     peer.set_read_timeout(Some(PATIENCE)).unwrap();
     let mut settings = Settings::default();
     settings.network_timeout = network_timeout;
-    (Tcp::new(&settings).channel(Control::Socket(socket)).unwrap(), peer)
+    (Tcp::new(&settings).channel(Control::Socket(socket), 0).unwrap(), peer)
 }
 
 fn head(len: u32) -> Vec<u8> {

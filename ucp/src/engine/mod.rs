@@ -113,6 +113,7 @@ pub struct Engine {
     pub pool: credit::Pool,
     pub handlers: Handlers,
     pub wiring: Wiring,
+    pub interfaces: crate::lanes::Interfaces,
     pub counters: Counters,
     /// How many messages have been kept for a later receive.
     pub arrivals: u64,
@@ -170,6 +171,7 @@ impl Engine {
             pool: credit::Pool::new(context.settings.unexpected_memory.0),
             handlers: Handlers::default(),
             wiring,
+            interfaces: Default::default(),
             counters: Counters::default(),
             arrivals: 0,
             offers: 0,

@@ -288,7 +288,8 @@ impl Engine {
             // It would end the connection to a peer that is only stopped. A Unix socket has none.
             let _ = socket.set_tcp_user_timeout(None);
         }
-        let opened = self.context.open(self.wiring.address.id, control, theirs);
+        let (token, id) = (peer.0.to_bits(), self.wiring.address.id);
+        let opened = self.context.open(&mut self.interfaces, token, id, control, theirs);
         if let Err(error) =
             opened.and_then(|(channel, paths, movers)| self.open_link(peer, channel, paths, movers))
         {

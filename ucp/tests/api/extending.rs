@@ -10,7 +10,7 @@ use ucp::{Context, ErrorKind, Result, Settings, Span};
 use ucr_tcp::Tcp;
 use ucs::error;
 use ucs::os::{Event, sleep_on};
-use uct::{Attributes, Channel, Control, Frame, Header, Sent, Transport};
+use uct::{Attributes, Channel, Frame, Header, Interface, Sent, Transport};
 
 use crate::{LONG, Pair, kind, pairs, pattern};
 
@@ -25,8 +25,8 @@ impl Transport for Renamed {
         &self.0
     }
 
-    fn channel(&self, control: Control) -> Result<Box<dyn Channel>> {
-        self.1.channel(control)
+    fn interface(&self) -> Result<Box<dyn Interface>> {
+        self.1.interface()
     }
 }
 

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use ucs::{MemoryKind, Result, Settings};
-use uct::{Attributes, Buffer, Capabilities, Cost, Exposure, Mover, Peer, Reach, Transport};
+use uct::{
+    Attributes, Buffer, Capabilities, Cost, Exposure, Interface, Mover, Peer, Reach, Token,
+    Transport,
+};
 
 use super::connection::Connection;
 use super::exposure::Exposed;
@@ -39,15 +42,24 @@ impl Transport for CudaIpc {
         &ATTRIBUTES
     }
 
-    fn mover(&self, peer: &Peer) -> Result<Box<dyn Mover>> {
-        Ok(match peer.same_process {
-            true => Box::new(InProcess::new()),
-            false => Box::new(Connection::new(*peer)),
-        })
+    fn interface(&self) -> Result<Box<dyn Interface>> {
+        Ok(Box::new(Connections))
     }
 
     unsafe fn expose(&self, buffer: Buffer, _: bool, _: bool) -> Result<Box<dyn Exposure>> {
         Ok(Box::new(Exposed::new(buffer.span, self.close_timeout)?))
+    }
+}
+
+/// What a worker's movers share belongs to the process, so this holds nothing.
+struct Connections;
+
+impl Interface for Connections {
+    fn mover(&mut self, peer: &Peer, _: Token) -> Result<Box<dyn Mover>> {
+        Ok(match peer.same_process {
+            true => Box::new(InProcess::new()),
+            false => Box::new(Connection::new(*peer)),
+        })
     }
 }
 

@@ -30,7 +30,8 @@ impl Pair {
         let open = |local_id, id| {
             let (reach, descriptors, process) = (Reach::Host, true, Some(std::process::id()));
             let peer = Peer { local_id, id, reach, same_process: false, process, descriptors };
-            ucr_cuda::CudaIpc::new(&Settings::default()).unwrap().mover(&peer).unwrap()
+            let transport = ucr_cuda::CudaIpc::new(&Settings::default()).unwrap();
+            transport.interface().unwrap().mover(&peer, 0).unwrap()
         };
         let (reports, outcomes) = Default::default();
         Self { ends: [open(1, 2), open(2, 1)], reports, outcomes, last_id: 0 }

@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use ucs::os::{Mapping, Socket, create_shared, page_size};
 use ucs::{Error, MemoryKind, Result, Settings, Span, error};
 use uct::{
-    Attributes, Capabilities, Channel, Control, Cost, Frame, Header, Reach, Sent, Shortcuts,
-    Transport,
+    Attributes, Capabilities, Channel, Control, Cost, Frame, Header, Interface, Reach, Sent,
+    Shortcuts, Token, Transport,
 };
 
 use crate::doorbell::Doorbell;
@@ -38,7 +38,7 @@ const ATTRIBUTES: Attributes = Attributes {
 };
 
 /// Frames between processes on one host, through shared memory.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct SharedMemory {
     /// Whether no service thread flushes a burst whose sender has stopped calling.
     is_unserved: bool,
@@ -56,7 +56,13 @@ impl Transport for SharedMemory {
         &ATTRIBUTES
     }
 
-    fn channel(&self, control: Control) -> Result<Box<dyn Channel>> {
+    fn interface(&self) -> Result<Box<dyn Interface>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Interface for SharedMemory {
+    fn channel(&mut self, control: Control, _: Token) -> Result<Box<dyn Channel>> {
         match control {
             Control::Socket(socket) => Ok(Box::new(Rings::new(socket, self.is_unserved)?)),
             Control::Myself => Err(error!(Unsupported, "shm needs a Unix socket to its peer")),
