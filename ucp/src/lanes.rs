@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use ucs::os::Poller;
 use ucs::settings::Names;
 use ucs::{Error, MemoryKind, Result, Settings, error, lock, log};
 use uct::{
@@ -17,18 +18,40 @@ use crate::wireup::handshake::{MAX_TRANSPORTS, Profile};
 pub type Unusable = Vec<(&'static str, Error)>;
 type Opened = (Box<dyn Channel>, Arc<Paths>, Vec<Option<Box<dyn Mover>>>);
 
-/// The interfaces that one worker has opened, by their transports' names.
-#[derive(Default)]
-pub struct Interfaces(Vec<(&'static str, Box<dyn Interface>)>);
+/// The interfaces that one worker has opened.
+pub struct Interfaces {
+    opened: Vec<(Attributes, Box<dyn Interface>)>,
+    /// What watches those that are multiplexed, and under which token.
+    poller: (Arc<Poller>, u64),
+    /// Whether they are polled or armed, and whether there was traffic since the last sweep.
+    pub polled: bool,
+    pub heard: bool,
+    pub ready: Vec<Token>,
+}
 
 impl Interfaces {
+    pub fn new(poller: Arc<Poller>, token: u64) -> Self {
+        let (opened, polled, heard, ready) = Default::default();
+        Self { opened, poller: (poller, token), polled, heard, ready }
+    }
+
     fn of(&mut self, transport: &dyn Transport) -> Result<&mut dyn Interface> {
-        let name = transport.attributes().name;
-        let index = self.0.iter().position(|it| it.0 == name).unwrap_or(self.0.len());
-        if index == self.0.len() {
-            self.0.push((name, transport.interface()?));
+        let attributes = *transport.attributes();
+        let known = self.opened.iter().position(|it| it.0.name == attributes.name);
+        let index = known.unwrap_or(self.opened.len());
+        if known.is_none() {
+            let (interface, (poller, token)) = (transport.interface()?, &self.poller);
+            interface.descriptor().map(|it| poller.watch(it, *token, false)).transpose()?;
+            self.opened.push((attributes, interface));
         }
-        Ok(&mut *self.0[index].1)
+        Ok(&mut *self.opened[index].1)
+    }
+
+    pub fn multiplexed(&mut self) -> impl Iterator<Item = &mut Box<dyn Interface>> {
+        let opened = self.opened.iter_mut();
+        opened
+            .filter(|it| it.0.capabilities.contains(Capabilities::MULTIPLEXED))
+            .map(|it| &mut it.1)
     }
 }
 

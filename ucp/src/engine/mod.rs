@@ -11,6 +11,7 @@ pub mod credit;
 mod fork;
 mod group;
 pub mod inbox;
+mod multiplexed;
 pub mod outbox;
 pub mod peer;
 mod progress;
@@ -72,10 +73,12 @@ pub enum Source {
     Listener,
     Waker,
     Alarm,
+    Interface,
 }
 
 impl Source {
-    const ALL: [Self; 5] = [Self::Link, Self::Handshake, Self::Listener, Self::Waker, Self::Alarm];
+    const ALL: [Self; 6] =
+        [Self::Link, Self::Handshake, Self::Listener, Self::Waker, Self::Alarm, Self::Interface];
     /// No slab comes near 2^29 slots, so these bits of a key are free.
     const SHIFT: u32 = 29;
 
@@ -171,7 +174,10 @@ impl Engine {
             pool: credit::Pool::new(context.settings.unexpected_memory.0),
             handlers: Handlers::default(),
             wiring,
-            interfaces: Default::default(),
+            interfaces: crate::lanes::Interfaces::new(
+                poller.clone(),
+                Source::Interface.token(Key::from_bits(1)),
+            ),
             counters: Counters::default(),
             arrivals: 0,
             offers: 0,

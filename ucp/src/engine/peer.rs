@@ -83,6 +83,7 @@ pub struct Link {
     pub full: bool,
     pub stalled: bool,
     pub kernel: bool,
+    pub multiplexed: bool,
     pub myself: bool,
     /// The numbers of the last frame that the channel held, and of the last that has left.
     pub held: u64,
@@ -225,6 +226,7 @@ impl Engine {
             full: false,
             stalled: false,
             kernel,
+            multiplexed: paths.channel.capabilities.contains(Capabilities::MULTIPLEXED),
             myself: paths.channel.reach == Reach::Worker,
             held: 0,
             left: 0,

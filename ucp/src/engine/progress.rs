@@ -67,6 +67,9 @@ impl Engine {
         let look =
             pace.look || crowded || pace.rounds.is_multiple_of(BUSY_LOOK) || pace.idle >= IDLE_LOOK;
         let mut worked = look && self.look();
+        if self.interfaces.polled {
+            self.poll_interfaces();
+        }
         let mut index = 0;
         while let Some(&peer) = self.active.get(index) {
             worked |= self.serve(peer);
@@ -155,6 +158,11 @@ impl Engine {
                 self.touch(PeerId(key));
                 return false;
             }
+            (Source::Interface, _) => {
+                self.interfaces.multiplexed().for_each(|interface| interface.notified());
+                self.wake_interfaces();
+                return false;
+            }
             (Source::Handshake, key) => self.on_handshake(key),
             (Source::Listener, key) => self.on_listener(key),
             (Source::Alarm, _) => return false,
@@ -214,10 +222,17 @@ impl Engine {
                 Timer::Trim(id.0.to_bits()),
             ));
         }
+        if link.multiplexed {
+            self.wake_interfaces();
+        }
+        self.start_sweeping();
+        self.active.push(id);
+    }
+
+    pub fn start_sweeping(&mut self) {
         if !std::mem::replace(&mut self.pace.sweeping, true) {
             self.timers.insert((Instant::now() + SWEEP, Timer::Sweep));
         }
-        self.active.push(id);
     }
 
     /// Stops polling the peers that have been quiet since the last sweep.
@@ -233,7 +248,9 @@ impl Engine {
             link.dirty &= link.active;
             link.active
         });
-        self.pace.sweeping = !self.active.is_empty();
+        self.interfaces.polled =
+            std::mem::take(&mut self.interfaces.heard) || !self.arm_interfaces();
+        self.pace.sweeping = !self.active.is_empty() || self.interfaces.polled;
         self.timers.extend(self.pace.sweeping.then_some((now + SWEEP, Timer::Sweep)));
     }
 
@@ -268,6 +285,9 @@ impl Engine {
             {
                 return false;
             }
+        }
+        if !self.arm_interfaces() {
+            return false;
         }
         if let Some(&(time, _)) = self.timers.first()
             && self.pace.alarm.replace(time) != Some(time)
