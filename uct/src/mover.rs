@@ -109,7 +109,8 @@ pub enum Report {
     Signal(Signal),
 }
 
-/// How soon a mover needs [`Mover::progress`] again, if no other call comes first.
+/// How soon a mover needs [`Mover::progress`] again, if no other call comes first and its
+/// [interface](crate::Interface::poll) does not report it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sleep {
     /// At once: work is in flight and about to end.

@@ -116,8 +116,7 @@ fn a_frame_that_has_left_needs_no_further_call(subject: &Subject) {
 
 fn an_end_can_send_before_the_other_is_opened(subject: &Subject) {
     let mut controls = subject.controls();
-    let mut open =
-        || End::new(subject, subject.interface().channel(controls.remove(0), 0).unwrap());
+    let mut open = || subject.open(controls.remove(0));
     let mut near = open();
     near.send(&Message::new(1, 100));
     assert_eq!(near.poll().unwrap(), None);

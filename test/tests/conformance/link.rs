@@ -4,16 +4,14 @@
 //! later delivers wrong bytes.
 
 use std::collections::VecDeque;
-use std::os::fd::AsFd;
-use std::time::Instant;
 
 use ucr_test::Random;
-use ucs::os::{Poller, sleep_on};
 use ucs::{Error, Result, Span};
-use uct::{Capabilities, Channel, Header, Reach, Sent, WHOLE_FRAME};
+use uct::{Capabilities, Channel, Header, Interface, Reach, Sent, WHOLE_FRAME};
 
+use crate::eventually;
 use crate::subject::Subject;
-use crate::{PATIENCE, eventually};
+use crate::watch::Watch;
 
 /// A whole frame.
 #[derive(Clone, PartialEq)]
@@ -50,7 +48,8 @@ pub enum Way {
 pub struct End {
     /// Declared first, so that it is dropped before the memory that it was given.
     pub channel: Box<dyn Channel>,
-    poller: Poller,
+    interface: Option<Box<dyn Interface>>,
+    watch: Watch,
     /// The payloads of held frames, by number.
     held: VecDeque<(u64, Vec<u8>)>,
     last_held: u64,
@@ -66,15 +65,23 @@ pub struct End {
 }
 
 impl End {
-    pub fn new(subject: &Subject, channel: Box<dyn Channel>) -> Self {
-        let poller = Poller::new().unwrap();
-        if let Some(descriptor) = channel.descriptor() {
-            poller.watch(descriptor, 0, subject.has(Capabilities::KERNEL)).unwrap();
-        }
+    /// With the `interface` if the channel is its only one.
+    pub fn new(
+        subject: &Subject,
+        channel: Box<dyn Channel>,
+        interface: Option<Box<dyn Interface>>,
+    ) -> Self {
+        let watch = Watch::new();
+        channel
+            .descriptor()
+            .into_iter()
+            .for_each(|it| watch.add(it, subject.has(Capabilities::KERNEL)));
+        interface.iter().filter_map(|it| it.descriptor()).for_each(|it| watch.add(it, false));
         let (held, arriving) = Default::default();
         Self {
             channel,
-            poller,
+            interface,
+            watch,
             held,
             last_held: 0,
             last_flushed: 0,
@@ -167,18 +174,44 @@ impl End {
         self.held.len()
     }
 
-    /// Passes on the descriptor's news, and returns whether there was any.
+    /// Passes on the descriptors' news, and returns whether there was any.
     pub fn take_news(&mut self) -> bool {
-        let news = self.poller.ready().count() > 0;
-        if news {
-            self.channel.notified();
-        }
+        let news = self.watch.take_news();
+        self.pass_on(news);
         news
     }
 
-    /// Arms the channel, and if it agrees sleeps until the descriptor has news.
+    /// Tells the channel of the descriptors' `news`, and of a report by its interface. Returns whether
+    /// there was such a report.
+    fn pass_on(&mut self, news: bool) -> bool {
+        let mut tokens = Vec::new();
+        if let Some(interface) = &mut self.interface {
+            if news {
+                interface.notified();
+            }
+            interface.poll(&mut tokens);
+        }
+        if !tokens.is_empty() || (news && self.channel.descriptor().is_some()) {
+            self.channel.notified();
+        }
+        !tokens.is_empty()
+    }
+
+    pub fn can_sleep(&self) -> bool {
+        self.channel.descriptor().is_some()
+            || self.interface.iter().any(|it| it.descriptor().is_some())
+    }
+
+    /// Returns whether both the channel and its interface agree to sleep.
+    pub fn arm(&mut self, blocked: bool) -> bool {
+        self.channel.arm(blocked)
+            && !self.pass_on(false)
+            && self.interface.iter_mut().all(|it| it.arm())
+    }
+
+    /// Arms the end, and if it agrees sleeps until a descriptor has news.
     pub fn sleep(&mut self, blocked: bool) {
-        if self.channel.arm(blocked) {
+        if self.arm(blocked) {
             self.await_news();
         }
         self.channel.disarm();
@@ -186,11 +219,8 @@ impl End {
     }
 
     pub fn await_news(&mut self) {
-        let deadline = Instant::now() + PATIENCE;
-        eventually("the descriptor has news", || {
-            sleep_on(&[self.poller.as_fd()], Some(deadline));
-            self.take_news().then_some(())
-        });
+        self.watch.await_news();
+        self.pass_on(true);
     }
 
     /// The next whole message, if it has arrived. News on the descriptor is left there.
@@ -254,8 +284,7 @@ pub struct Link(Vec<End>, Reach);
 
 impl Link {
     pub fn new(subject: &Subject) -> Self {
-        let ends = subject.channels().into_iter().map(|channel| End::new(subject, channel));
-        Self(ends.collect(), subject.attributes.reach)
+        Self(subject.ends_of_a_channel(), subject.attributes.reach)
     }
 
     pub fn near(&mut self) -> &mut End {

@@ -5,12 +5,14 @@
 
 mod channel;
 mod ending;
+mod interface;
 mod link;
 mod mover;
 mod movers;
 mod pinnable;
 mod sleeping;
 mod subject;
+mod watch;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -113,7 +115,14 @@ fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
 }
 
 fn main() -> ExitCode {
-    let modules = [subject::CASES, channel::CASES, sleeping::CASES, ending::CASES, mover::CASES];
+    let modules = [
+        subject::CASES,
+        channel::CASES,
+        sleeping::CASES,
+        interface::CASES,
+        ending::CASES,
+        mover::CASES,
+    ];
     let mut trials = Vec::new();
     let mut subjects = subjects();
     for (name, found) in [("gpu", gpu_subjects()), ("rdma", rdma_subjects())] {

@@ -1,6 +1,7 @@
 //! A mover's ends, driven as a worker drives them, and buffers of every kind that it works on.
 //!
-//! An end makes progress only when it has asked to, so one that forgets to ask hangs its case.
+//! An end makes progress only when it has asked to, or its interface has woken and reports it. So one
+//! that forgets to ask hangs its case.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -9,10 +10,14 @@ use std::task::{Poll, Wake, Waker};
 use std::time::Instant;
 
 use ucs::{MemoryKind, Result, Span};
-use uct::{Allocation, Buffer, Device, Fetch, MAX_KEY, Mover, Piece, Report, Sleep, TransferId};
+use uct::{
+    Allocation, Buffer, Device, Fetch, Interface, MAX_KEY, Mover, Piece, Report, Sleep, Token,
+    TransferId,
+};
 
 use crate::eventually;
 use crate::subject::Subject;
+use crate::watch::Watch;
 
 /// Memory of any kind.
 pub struct Memory {
@@ -78,8 +83,13 @@ impl Wake for Flag {
     }
 }
 
+const TOKEN: Token = 7;
+
 struct End {
     mover: Box<dyn Mover>,
+    interface: Box<dyn Interface>,
+    watch: Watch,
+    is_armed: bool,
     reports: Vec<Report>,
     /// Set by the waker, and by each call that must be followed by progress.
     due: Arc<Flag>,
@@ -88,6 +98,20 @@ struct End {
 }
 
 impl End {
+    /// Whether the interface reports the mover. It is left armed as soon as it agrees.
+    fn is_reported(&mut self) -> bool {
+        let mut tokens = Vec::new();
+        if self.watch.take_news() {
+            self.interface.notified();
+            self.is_armed = false;
+        }
+        if !self.is_armed {
+            self.interface.poll(&mut tokens);
+            self.is_armed = self.interface.arm();
+        }
+        tokens.contains(&TOKEN)
+    }
+
     fn touch(&mut self) -> (&mut dyn Mover, &mut Vec<Report>) {
         self.due.0.store(true, SeqCst);
         (&mut *self.mover, &mut self.reports)
@@ -114,9 +138,16 @@ pub struct Movers {
 impl Movers {
     pub fn new(subject: &Subject) -> Self {
         let open = |side| {
-            let mover = subject.interface().mover(&subject.peer(side), 0).unwrap();
+            let (mut interface, watch) = (subject.interface(), Watch::new());
+            interface.descriptor().into_iter().for_each(|it| watch.add(it, false));
+            // As a worker does whose other connections are idle.
+            let is_armed = interface.arm();
+            let mover = interface.mover(&subject.peer(side), TOKEN).unwrap();
             End {
                 mover,
+                interface,
+                watch,
+                is_armed,
                 reports: Vec::new(),
                 due: Arc::default(),
                 sleep: Sleep::Yes,
@@ -201,7 +232,7 @@ impl Movers {
     pub fn step(&mut self) -> bool {
         let mut busy = false;
         for end in self.ends.iter_mut().filter(|end| !end.closed) {
-            let due = end.due.0.swap(false, SeqCst) || end.sleep == Sleep::No;
+            let due = end.is_reported() | end.due.0.swap(false, SeqCst) || end.sleep == Sleep::No;
             if due || matches!(end.sleep, Sleep::Until(time) if time <= Instant::now()) {
                 end.sleep = end.mover.progress(&Waker::from(end.due.clone()), &mut end.reports);
             }

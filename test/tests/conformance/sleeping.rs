@@ -24,7 +24,7 @@ fn put_to_sleep(end: &mut End, blocked: bool) {
     eventually("the end agrees to sleep", || {
         assert_eq!(end.poll().unwrap(), None);
         end.flush();
-        (end.channel.arm(blocked) && !end.take_news()).then_some(())
+        (end.arm(blocked) && !end.take_news()).then_some(())
     });
 }
 
@@ -87,7 +87,7 @@ fn block(end: &mut End, len: usize) -> usize {
     let mut count = 0;
     eventually("the blocked end agrees to sleep", || {
         count += end.fill(len).len();
-        (end.channel.arm(true) && !end.take_news()).then_some(count)
+        (end.arm(true) && !end.take_news()).then_some(count)
     })
 }
 

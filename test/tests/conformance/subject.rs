@@ -8,11 +8,11 @@ use ucr_test::memory::{Options, Wire};
 use ucs::os::Socket;
 use ucs::{ErrorKind, MemoryKind};
 use uct::{
-    Attributes, Capabilities, Channel, Control, Device, Interface, Peer, Reach, Transport,
-    WHOLE_FRAME,
+    Attributes, Capabilities, Control, Device, Interface, Peer, Reach, Transport, WHOLE_FRAME,
 };
 
 use crate::eventually;
+use crate::link::End;
 
 crate::cases! {
     the_description_is_consistent:;
@@ -27,10 +27,11 @@ pub enum Need {
     Mover,
     /// The peer is another worker, which can go away.
     TwoEnds,
-    /// The channel has a descriptor to sleep on.
+    /// The channel or its interface has a descriptor to sleep on.
     Sleep,
     Descriptors,
     Immediate,
+    Multiplexed,
 }
 
 enum Source {
@@ -100,12 +101,14 @@ impl Subject {
                 .or_else(|| self.lacks_network()),
             Need::Mover => unless(self.has(Capabilities::MOVER), "it has no mover"),
             Need::TwoEnds => unless(self.ends() == 2, "its peer is the worker itself"),
-            Need::Sleep => unless(
-                self.channels()[0].descriptor().is_some(),
-                "it has no descriptor to sleep on",
-            ),
+            Need::Sleep => {
+                unless(self.ends_of_a_channel()[0].can_sleep(), "it has no descriptor to sleep on")
+            }
             Need::Descriptors => {
                 unless(self.has(Capabilities::DESCRIPTORS), "it carries no descriptors")
+            }
+            Need::Multiplexed => {
+                unless(self.has(Capabilities::MULTIPLEXED), "each connection is polled by itself")
             }
             Need::Immediate => unless(self.has(Capabilities::IMMEDIATE), "its fetches end later"),
         }
@@ -132,24 +135,32 @@ impl Subject {
         self.transport().interface().unwrap()
     }
 
-    /// The ends of a new channel.
-    pub fn channels(&self) -> Vec<Box<dyn Channel>> {
+    /// One end of a channel, in a worker of its own.
+    pub fn open(&self, control: Control) -> End {
+        let mut interface = self.interface();
+        End::new(self, interface.channel(control, 0).unwrap(), Some(interface))
+    }
+
+    pub fn ends_of_a_channel(&self) -> Vec<End> {
         if let Source::Memory(options) = self.source {
-            return Wire::new(1, options).1.into();
+            return Wire::new(1, options).1.map(|channel| End::new(self, channel, None)).into();
         }
-        let open = |control| self.interface().channel(control, 0).unwrap();
-        let mut channels: Vec<Box<dyn Channel>> = self.controls().into_iter().map(open).collect();
-        if let Some((counter, rise)) = self.warm_up {
-            static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-            let _alone = ONE_AT_A_TIME.lock();
-            let count = || self.transport().counters().iter().find(|it| it.0 == counter).unwrap().1;
-            let goal = count() + rise;
-            eventually("the channel is warm", || {
-                channels.iter_mut().for_each(|end| assert!(end.receive().unwrap().is_none()));
-                (count() >= goal).then_some(())
-            });
-        }
-        channels
+        let mut ends = Vec::from_iter(self.controls().into_iter().map(|it| self.open(it)));
+        self.warm(&mut ends);
+        ends
+    }
+
+    /// Brings the `ends` of a new channel to where they are meant to run.
+    pub fn warm(&self, ends: &mut [End]) {
+        let Some((counter, rise)) = self.warm_up else { return };
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _alone = ONE_AT_A_TIME.lock();
+        let count = || self.transport().counters().iter().find(|it| it.0 == counter).unwrap().1;
+        let goal = count() + rise;
+        eventually("the channel is warm", || {
+            ends.iter_mut().for_each(|end| assert_eq!(end.poll().unwrap(), None));
+            (count() >= goal).then_some(())
+        });
     }
 
     /// The ends of the kind of link that the transport's reach calls for.

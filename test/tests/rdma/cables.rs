@@ -197,7 +197,6 @@ fn with_a_failed_adapter(rails: &str, then: fn(&Lab)) {
     let changes = [("UCX_TLS", "rc,tcp"), ("UCX_RC_TIMEOUT", "1h"), ("UCX_MAX_RNDV_RAILS", rails)];
     let (near, before) = (worker(0, &changes), events());
     let far = worker(1, &changes);
-    // A device opens that descriptor first, and then its completion channel.
     let descriptor = *events().difference(&before).next().unwrap();
     let lab = Lab::between(&near, &far);
     lab.pass(200_000);

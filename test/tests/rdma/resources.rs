@@ -2,12 +2,17 @@
 
 use ucp::Worker;
 
-use crate::lab::{Lab, ONE_RAIL, count, counter, run, worker};
+use crate::lab::{
+    Changes, Lab, ONE_RAIL, count, counter, device_counter, pattern, run, until, worker,
+};
 use crate::process::Usage;
 
 crate::cases! {
     connections_leave_nothing_behind,
     queue_pairs_are_made_on_first_use,
+    a_worker_has_one_completion_queue_on_each_rail,
+    completions_fit_while_their_worker_is_away,
+    a_completion_queue_that_cannot_grow_is_joined_by_another,
     receive_memory_does_not_grow_with_the_peers,
 }
 
@@ -57,6 +62,53 @@ fn queue_pairs_are_made_on_first_use() {
     assert_eq!(objects(1, "qp"), 2);
     lab.pass(100_000);
     assert_eq!(objects(1, "qp"), 3);
+}
+
+/// Connects one far worker to so many `peers`.
+fn star(peers: usize, changes: Changes<'_>) -> Vec<Lab> {
+    let [near, far] = [0, 1].map(|side| worker(side, changes));
+    (0..peers).map(|_| Lab::between(&near.context().worker().unwrap(), &far)).collect()
+}
+
+fn a_worker_has_one_completion_queue_on_each_rail() {
+    let held = |kind| [1, 3].map(|device| objects(device, kind) - 1);
+    let labs = star(6, &[]);
+    labs.iter().for_each(|lab| lab.pass(200_000));
+    assert_eq!((held("qp"), held("cq")), ([12, 12], [1, 1]));
+    let other = Lab::between(&labs[0].near.worker, &labs[0].far.worker.context().worker().unwrap());
+    other.pass(200_000);
+    assert_eq!(held("cq"), [2, 2]);
+    let before = Usage::here().descriptors;
+    let one_more = Lab::between(&labs[1].near.worker, &other.far.worker);
+    one_more.pass(200_000);
+    one_more.until("each end has only its socket", || Usage::here().descriptors <= before + 2);
+}
+
+/// With buffers of its own, a connection claims 160 entries, and the first gets a queue of 255.
+fn completions_fit_while_their_worker_is_away() {
+    const PEERS: usize = 40;
+    const EACH: usize = 7;
+    let unserved = [ONE_RAIL, ("UCR_IB_SHARED_RECEIVES", "n"), ("UCR_SERVICE_THREAD", "n")];
+    let (labs, bytes) = (star(PEERS, &unserved), pattern(1, 8));
+    let before = device_counter(1, "rdma_recvs");
+    let senders: Vec<_> = labs.iter().map(|lab| &lab.near.worker).collect();
+    let started: Vec<_> = labs.iter().map(|lab| [(); EACH].map(|()| lab.start(&bytes))).collect();
+    let arrived = || (device_counter(1, "rdma_recvs") - before) as usize;
+    until(&senders, "the adapter has every message", || arrived() >= PEERS * EACH);
+    started.iter().flatten().for_each(|operations| labs[0].finish(operations, &bytes));
+    assert_eq!((objects(1, "cq") - 1, counter(&labs[0].far, "failed_paths")), (1, 0));
+}
+
+/// Soft-RoCE allows 32,767 entries, and each peer here claims 2,176.
+fn a_completion_queue_that_cannot_grow_is_joined_by_another() {
+    let mut labs = star(16, &[ONE_RAIL, ("UCR_IB_QUEUE_PAIRS", "16"), ("UCX_RC_TIMEOUT", "8s")]);
+    labs.iter().for_each(|lab| lab.pass(100_000));
+    assert_eq!((objects(1, "qp") - 1, objects(1, "cq") - 1), (16 * 17, 2));
+    labs.iter().for_each(|lab| lab.pass(100_000));
+    let far = labs[0].far.worker.clone();
+    assert_eq!(counter(&labs[0].far, "failed_paths"), 0);
+    labs.clear();
+    until(&[&far], "the queues are gone", || objects(1, "cq") == 1);
 }
 
 fn receive_memory_does_not_grow_with_the_peers() {

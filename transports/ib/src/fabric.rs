@@ -39,7 +39,7 @@ pub struct Fabric {
     pub counters: Arc<Counters>,
     /// A line about each port that was found.
     pub description: Vec<String>,
-    /// Has an edge when an adapter fails, for the channels that sleep.
+    /// Has an edge when an adapter fails, for the workers that sleep.
     pub adapter_failed: Event,
 }
 

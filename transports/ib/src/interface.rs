@@ -1,37 +1,110 @@
-//! One worker's use of the rails.
+//! One worker's use of the rails: a completion queue on each, which all its channels and movers share.
+//!
+//! Its descriptor is a set of the completion channels and of the channels' control sockets. So a channel
+//! needs no descriptor of its own, and learns of its socket's news with no system call.
 
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use rustc_hash::FxHashMap;
+use ucs::os::Poller;
 use ucs::{Result, error};
 use uct::{Channel, Control, Interface, Mover, Peer, Reach, Token};
 
-use crate::channel::RcChannel;
+use crate::channel::{RcChannel, SocketPath};
 use crate::fabric::Fabric;
 use crate::mover::RdmaMover;
+use crate::verbs::Completions;
+
+/// The poller's keys for a failed adapter, and for the first rail. A socket's is its descriptor.
+const ADAPTERS: u64 = 1 << 32;
+const RAILS: u64 = ADAPTERS + 1;
+
+/// A socket with news is usually wiring up, or standing in for the rails, so more is about to come.
+/// This many polls then look at the sockets too.
+const SOCKET_POLLS: u32 = 1024;
 
 pub struct RcInterface {
-    fabric: Arc<Fabric>,
+    /// By rail.
+    completions: Arc<[Arc<Completions>]>,
+    poller: Arc<Poller>,
+    /// By key, each socket's connection and the flag that tells its channel of news. The entry of one
+    /// that has closed lasts until its descriptor's number is used for another.
+    watched: FxHashMap<u64, (Token, Arc<AtomicBool>)>,
+    /// The connections whose sockets have news that is not yet reported.
+    rung: Vec<Token>,
+    socket_polls: u32,
     sockets: Box<dyn Interface>,
     /// Whether the control socket may carry a connection's data once its rails have failed.
     falls_back: bool,
+    fabric: Arc<Fabric>,
 }
 
 impl RcInterface {
-    pub fn new(fabric: Arc<Fabric>, sockets: Box<dyn Interface>, falls_back: bool) -> Self {
-        Self { fabric, sockets, falls_back }
+    pub fn new(fabric: Arc<Fabric>, sockets: Box<dyn Interface>, falls_back: bool) -> Result<Self> {
+        let poller = Arc::new(Poller::new()?);
+        poller.watch(&fabric.adapter_failed, ADAPTERS, false)?;
+        let completions = (RAILS..)
+            .zip(&fabric.rails)
+            .map(|(key, rail)| Completions::new(&rail.port.device, Some((poller.clone(), key))))
+            .collect();
+        let (watched, rung, socket_polls) = Default::default();
+        Ok(Self { completions, poller, watched, rung, socket_polls, sockets, falls_back, fabric })
     }
 }
 
 impl Interface for RcInterface {
     fn channel(&mut self, control: Control, token: Token) -> Result<Box<dyn Channel>> {
-        let socket = self.sockets.channel(control, token)?;
-        Ok(Box::new(RcChannel::new(self.fabric.clone(), socket, self.falls_back)?))
+        let (socket, has_rung) =
+            (self.sockets.channel(control, token)?, Arc::<AtomicBool>::default());
+        if let Some(descriptor) = socket.descriptor() {
+            let key = descriptor.as_raw_fd() as u64;
+            self.poller.watch(descriptor, key, true)?;
+            self.watched.insert(key, (token, has_rung.clone()));
+        }
+        let (fabric, socket) = (self.fabric.clone(), SocketPath::new(socket, has_rung));
+        Ok(Box::new(RcChannel::new(fabric, &self.completions, token, socket, self.falls_back)))
     }
 
-    fn mover(&mut self, peer: &Peer, _: Token) -> Result<Box<dyn Mover>> {
+    fn mover(&mut self, peer: &Peer, token: Token) -> Result<Box<dyn Mover>> {
         if peer.reach == Reach::Worker || peer.descriptors {
             return Err(error!(Unsupported, "the peer is reached through memory"));
         }
-        Ok(Box::new(RdmaMover::new(self.fabric.clone())))
+        Ok(Box::new(RdmaMover::new(self.fabric.clone(), self.completions.clone(), token)))
+    }
+
+    fn poll(&mut self, ready: &mut Vec<Token>) {
+        if self.socket_polls > 0 {
+            self.socket_polls -= 1;
+            self.notified();
+        }
+        ready.append(&mut self.rung);
+        self.completions.iter().for_each(|rail| rail.poll(ready));
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.poller.as_fd())
+    }
+
+    fn notified(&mut self) {
+        let mut has_more = true;
+        while std::mem::take(&mut has_more) {
+            for key in self.poller.ready() {
+                has_more = true;
+                if let Some(rail) = key.checked_sub(RAILS) {
+                    self.completions[rail as usize].take_events();
+                } else if let Some((token, has_rung)) = self.watched.get(&key) {
+                    has_rung.store(true, Relaxed);
+                    self.rung.push(*token);
+                    self.socket_polls = SOCKET_POLLS;
+                }
+            }
+        }
+    }
+
+    fn arm(&mut self) -> bool {
+        self.notified();
+        self.rung.is_empty() && self.completions.iter().all(|rail| rail.arm())
     }
 }

@@ -1,5 +1,4 @@
-//! The transport, and its thread, which hears of ports that change, of memory that is unmapped and of
-//! long transfers that end.
+//! The transport, and its thread, which hears of ports that change and of memory that is unmapped.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -25,8 +24,7 @@ const SOCKET_SILENCE: Duration = Duration::from_secs(5);
 const GPU_LOOK: Duration = Duration::from_secs(1);
 
 const STOP: u64 = 0;
-const COMPLETIONS: u64 = 1;
-const NEWS: u64 = 2;
+const NEWS: u64 = 1;
 
 struct Verbs {
     attributes: Attributes,
@@ -47,7 +45,6 @@ fn watch(fabric: &Fabric, poller: &Poller) {
         for token in poller.ready() {
             match token {
                 STOP => return,
-                COMPLETIONS => fabric.rails.iter().for_each(|it| it.port.device.wake_sleepers()),
                 _ => has_news = true,
             }
         }
@@ -90,7 +87,6 @@ pub fn open(
     for source in devices.iter().map(|device| device.events()).chain(fabric.cache.changes()) {
         poller.watch(source, NEWS, false)?;
     }
-    devices.iter().try_for_each(|it| poller.watch(it.completions(), COMPLETIONS, false))?;
     let watched = fabric.clone();
     let thread = os::thread::spawn("ucr-ib", move || watch(&watched, &poller))?;
     let falls_back = settings.transports.selects_transport("tcp", &[]);
@@ -102,7 +98,10 @@ pub fn open(
     let attributes = Attributes {
         name: crate::NAME,
         aliases: crate::ALIASES,
-        capabilities: Capabilities::CHANNEL | Capabilities::MOVER | Capabilities::ONE_SIDED,
+        capabilities: Capabilities::CHANNEL
+            | Capabilities::MOVER
+            | Capabilities::ONE_SIDED
+            | Capabilities::MULTIPLEXED,
         reach: Reach::Network,
         memory: match fabric.cache.gpu {
             Some(_) => &[MemoryKind::Host, MemoryKind::Cuda],
@@ -139,7 +138,7 @@ impl Transport for Verbs {
 
     fn interface(&self) -> Result<Box<dyn Interface>> {
         let (fabric, sockets) = (self.fabric.clone(), self.sockets.interface()?);
-        Ok(Box::new(RcInterface::new(fabric, sockets, self.falls_back)))
+        Ok(Box::new(RcInterface::new(fabric, sockets, self.falls_back)?))
     }
 
     unsafe fn expose(&self, buffer: Buffer, read: bool, write: bool) -> Result<Box<dyn Exposure>> {

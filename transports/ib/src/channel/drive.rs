@@ -56,7 +56,7 @@ impl RcChannel {
     pub(super) fn poll_paths(&mut self) {
         for rail in 0..self.paths.len() {
             let Some(path) = &mut self.paths[rail] else { continue };
-            while path.pair.poll(&mut self.completions) {}
+            path.pair.poll(&mut self.completions);
             if !self.completions.is_empty() {
                 let mut completions = mem::take(&mut self.completions);
                 completions.drain(..).for_each(|completion| self.complete(rail, completion));

@@ -10,31 +10,27 @@ mod path;
 mod socket;
 
 use std::collections::VecDeque;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use ucs::os::Poller;
 use ucs::{Error, Result, Span};
-use uct::{Channel, Frame, Header, Sent};
+use uct::{Channel, Frame, Header, Sent, Token};
 use zerocopy::IntoBytes;
 
 use self::packet::{
     FIRST_WINDOW, FRAME, HEAD, HELLO, Head, Home, Inbox, MAX_WINDOW, RIDDEN, Rider,
 };
 use self::path::{Path, State};
-use self::socket::SocketPath;
+pub use self::socket::SocketPath;
 use crate::fabric::Fabric;
-use crate::verbs::{CHAIN, Completion};
+use crate::verbs::{CHAIN, Completion, Completions};
 
 /// This many frames of a burst are posted as they come, and the rest in chains.
 const UNCHAINED: usize = 8;
 /// How often the rails ask after a peer whose socket has gone silent.
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// The poller's tokens for the socket and for an adapter's failure. A rail's is its number.
-const SOCKET: u64 = u64::MAX;
-const ADAPTERS: u64 = SOCKET - 1;
 
 pub struct RcChannel {
     /// By rail. One that never connected is `None`.
@@ -76,23 +72,25 @@ pub struct RcChannel {
     failure: Option<Error>,
     /// Whether the failure has been reported, or only the socket's close remains.
     finished: bool,
-    poller: Poller,
     fabric: Arc<Fabric>,
 }
 
 impl RcChannel {
-    pub fn new(fabric: Arc<Fabric>, socket: Box<dyn Channel>, falls_back: bool) -> Result<Self> {
-        let (poller, mut paths, mut cause) = (Poller::new()?, Vec::new(), None);
-        socket.descriptor().map(|it| poller.watch(it, SOCKET, true)).transpose()?;
-        poller.watch(&fabric.adapter_failed, ADAPTERS, false)?;
+    /// Its queue pairs report to `completions`, which are by rail, under `token`.
+    pub fn new(
+        fabric: Arc<Fabric>,
+        completions: &[Arc<Completions>],
+        token: Token,
+        socket: SocketPath,
+        falls_back: bool,
+    ) -> Self {
+        let (mut paths, mut cause) = (Vec::new(), None);
         let (mut dead, mut window, mut endpoints) = (u8::MAX, MAX_WINDOW, Vec::new());
         for (index, rail) in fabric.rails.iter().enumerate() {
-            let path = Path::new(rail, &fabric.settings).and_then(|path| {
-                let events = path.pair.descriptor();
-                events.map(|it| poller.watch(it, index as u64, false)).transpose()?;
-                (dead, window) = (dead & !(1 << index), window.min(path.window()));
-                Ok(path)
-            });
+            let path =
+                Path::new(rail, &completions[index], token, &fabric.settings).inspect(|path| {
+                    (dead, window) = (dead & !(1 << index), window.min(path.window()));
+                });
             endpoints.push(path.as_ref().map(|path| path.pair.endpoint).unwrap_or_default());
             paths.push(path.map_err(|error| cause = Some(error.context(&rail.port.name))).ok());
         }
@@ -101,7 +99,7 @@ impl RcChannel {
             active: None,
             dead,
             cause,
-            socket: SocketPath::new(socket),
+            socket,
             falls_back,
             connected: false,
             settled: false,
@@ -122,13 +120,12 @@ impl RcChannel {
             completions: Vec::new(),
             failure: None,
             finished: false,
-            poller,
             fabric,
         };
         let hello = channel.head(HELLO, Header::default());
         channel.socket.send(&[hello.as_bytes(), endpoints.as_bytes()].concat());
         channel.review();
-        Ok(channel)
+        channel
     }
 
     /// The head of the next packet.
@@ -258,37 +255,25 @@ impl Channel for RcChannel {
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.poller.as_fd())
+        None
     }
 
     fn notified(&mut self) {
-        for token in self.poller.ready() {
-            match self.paths.get(token as usize) {
-                Some(path) => path.iter().for_each(|path| path.pair.take_events()),
-                None => self.socket.has_news |= token == SOCKET,
-            }
-        }
+        self.socket.notified();
     }
 
     fn arm(&mut self, blocked: bool) -> bool {
         self.end_loan();
-        let was_held = self.left < self.sent;
+        let (was_held, dead) = (self.left < self.sent, self.dead);
         self.notified();
-        for rail in 0..self.paths.len() {
-            if let Some(Err(cause)) = self.paths[rail].as_ref().map(|path| path.pair.arm()) {
-                self.lose(rail, Some(cause));
-            }
-        }
-        let dead = self.dead;
         self.drive();
-        let stalled = self.socket.is_stalled();
-        self.socket.has_news = !self.socket.ended && !self.socket.channel.arm(stalled);
+        let socket_is_quiet = self.socket.arm();
         let unblocked = self.count_left() && (was_held || self.has_room());
-        !(self.socket.has_news
-            || self.inbox.is_ready()
-            || self.failure.is_some()
-            || self.dead != dead
-            || (blocked && unblocked))
+        socket_is_quiet
+            && !(self.inbox.is_ready()
+                || self.failure.is_some()
+                || self.dead != dead
+                || (blocked && unblocked))
     }
 
     fn trim(&mut self, now: Instant) -> Option<Instant> {
@@ -299,7 +284,7 @@ impl Channel for RcChannel {
             self.ask_every_path();
             Some(now + HEARTBEAT)
         } else {
-            self.socket.channel.trim(now)
+            self.socket.trim(now)
         }
     }
 

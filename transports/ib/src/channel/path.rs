@@ -5,11 +5,12 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use ucs::{Result, Settings, Span};
+use uct::Token;
 
 use super::packet::{FIRST_WINDOW, MAX_WINDOW};
 use crate::buffers::{Loan, Receives};
 use crate::fabric::Rail;
-use crate::verbs::{CHAIN, Completion, Operation, QueuePair, Receiving, Shape, Work};
+use crate::verbs::{CHAIN, Completion, Completions, Operation, QueuePair, Receiving, Shape, Work};
 
 /// The longest packet that may go inline.
 const INLINE: usize = 256;
@@ -61,16 +62,17 @@ pub struct Path {
 }
 
 impl Path {
-    pub fn new(rail: &Arc<Rail>, settings: &Settings) -> Result<Self> {
+    pub fn new(
+        rail: &Arc<Rail>,
+        completions: &Arc<Completions>,
+        token: Token,
+        settings: &Settings,
+    ) -> Result<Self> {
         let (port, receives) = (rail.live_port()?, rail.receives(settings)?);
-        let receiving = match &receives.queue {
-            // A window of new frames, one that is sent again, and the packets without a frame; or
-            // every buffer, when it is drained.
-            Some(queue) => Receiving::Shared(queue, receives.count.max(3 * DEPTH)),
-            None => Receiving::Own(receives.count),
-        };
+        let receiving =
+            receives.queue.as_ref().map_or(Receiving::Own(receives.count), Receiving::Shared);
         let inline = settings.ib_inline.0.min(INLINE);
-        let shape = Shape { sends: DEPTH, receiving, inline, one_sided: false, sleeps: true };
+        let shape = Shape { sends: DEPTH, receiving, inline, one_sided: false, completions, token };
         let unposted = if receives.queue.is_some() { 0 } else { receives.count as u32 };
         let mut path = Self {
             pair: QueuePair::new(port, shape)?,

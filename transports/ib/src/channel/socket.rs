@@ -2,6 +2,9 @@
 //! where TCP is allowed, all of them once the rails have failed.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use ucs::{Result, Span, error};
 use uct::{Channel, Header, Sent, WHOLE_FRAME};
@@ -14,6 +17,10 @@ pub struct SocketPath {
     pub channel: Box<dyn Channel>,
     /// Whether it may have input.
     pub has_news: bool,
+    /// Set by the interface, which watches it.
+    has_rung: Arc<AtomicBool>,
+    /// Whether it has been left alone since it was armed.
+    is_armed: bool,
     /// Whether it has ended. After mere silence the rails go on without it.
     pub ended: bool,
     /// The number of the packet that the kernel has not taken, if there is one.
@@ -24,9 +31,30 @@ pub struct SocketPath {
 }
 
 impl SocketPath {
-    pub fn new(channel: Box<dyn Channel>) -> Self {
+    pub fn new(channel: Box<dyn Channel>, has_rung: Arc<AtomicBool>) -> Self {
         let (unconfirmed, arriving) = Default::default();
-        Self { channel, has_news: true, ended: false, held: None, unconfirmed, arriving }
+        let (has_news, is_armed, ended, held) = (true, false, false, None);
+        Self { channel, has_news, has_rung, is_armed, ended, held, unconfirmed, arriving }
+    }
+
+    /// Takes in what the interface has heard.
+    #[inline]
+    pub fn notified(&mut self) {
+        self.has_news |= self.has_rung.load(Relaxed) && self.has_rung.swap(false, Relaxed);
+    }
+
+    /// Returns whether the interface will hear of its next news. That takes a system call only after a use.
+    pub fn arm(&mut self) -> bool {
+        if !self.ended && !self.is_armed {
+            self.is_armed = self.channel.arm(self.is_stalled());
+        }
+        self.has_news = !self.ended && !self.is_armed;
+        !self.has_news
+    }
+
+    pub fn trim(&mut self, now: Instant) -> Option<Instant> {
+        self.is_armed = false;
+        self.channel.trim(now)
     }
 
     /// Whether a packet waits for the kernel.
@@ -36,6 +64,7 @@ impl SocketPath {
     }
 
     pub fn flush(&mut self) {
+        self.is_armed = false;
         let left = self.channel.flush();
         self.held.take_if(|held| *held <= left);
     }
@@ -59,6 +88,7 @@ impl SocketPath {
     }
 
     pub fn receive(&mut self) -> Result<Option<Vec<u8>>> {
+        self.is_armed = false;
         while let Some(piece) = self.channel.receive()? {
             if self.arriving.len() + piece.payload.len + piece.more > LONGEST {
                 return Err(error!(Protocol, "the peer sent a packet that is too long"));

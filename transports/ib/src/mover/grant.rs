@@ -12,7 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::cache::Registered;
 use crate::fabric::{Fabric, MAX_RAILS, Rail};
-use crate::verbs::{Access, Completion, QueuePair, Receiving, Region, Shape, Window};
+use crate::verbs::{Access, Completion, Completions, QueuePair, Receiving, Region, Shape, Window};
 
 /// Binding sends no packet, so only a broken adapter takes this long.
 const BIND_TIMEOUT: Duration = Duration::from_secs(5);
@@ -65,7 +65,9 @@ impl Rail {
         let (kept, _) = &mut *lock(&self.binder.0);
         let mut pair = kept.take().map(Ok).unwrap_or_else(|| {
             let receiving = Receiving::Own(1);
-            let shape = Shape { sends: 1, receiving, inline: 0, one_sided: false, sleeps: false };
+            let (completions, token) = (&Completions::new(&self.port.device, None), 0);
+            let shape =
+                Shape { sends: 1, receiving, inline: 0, one_sided: false, completions, token };
             let pair = QueuePair::new(&self.port, shape)?;
             pair.connect(pair.endpoint, settings).map(|()| pair)
         })?;

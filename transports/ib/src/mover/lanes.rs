@@ -90,7 +90,8 @@ impl RdmaMover {
         let (lane, inline) = (&mut self.lanes[index], self.fabric.settings.ib_inline.0.min(256));
         (lane.name.generation, lane.state) = (generation, State::Opened);
         let receiving = Receiving::Own(RECEIVES);
-        let shape = Shape { sends: DEPTH, receiving, inline, one_sided: true, sleeps: false };
+        let (completions, token) = (&self.queues[usize::from(lane.name.rail)], self.token);
+        let shape = Shape { sends: DEPTH, receiving, inline, one_sided: true, completions, token };
         let port = self.fabric.rails[usize::from(lane.name.rail)].live_port();
         let made = port.and_then(|port| QueuePair::new(port, shape)).and_then(|pair| {
             let opening = Opening { name: lane.name, endpoint: pair.endpoint };
@@ -159,7 +160,7 @@ impl RdmaMover {
     pub(super) fn poll(&mut self, index: usize, reports: &mut Vec<Report>) -> bool {
         let mut completions = std::mem::take(&mut self.completions);
         if let Some(pair) = &mut self.lanes[index].pair {
-            while pair.poll(&mut completions) {}
+            pair.poll(&mut completions);
         }
         let (worked, mut failure) = (!completions.is_empty(), None);
         for completion in completions.drain(..) {

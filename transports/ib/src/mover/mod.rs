@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use ucs::slab::{self, Slab};
 use ucs::{Error, MemoryKind, Result, error};
-use uct::{Action, Buffer, Fetch, Mover, OneSided, Report, Signal, Sleep, TransferId};
+use uct::{Action, Buffer, Fetch, Mover, OneSided, Report, Signal, Sleep, Token, TransferId};
 use zerocopy::IntoBytes;
 
 use self::grant::Key;
@@ -31,11 +31,11 @@ use self::signal::Signals;
 use self::transfer::{Purpose, Transfer};
 use crate::cache::Registered;
 use crate::fabric::Fabric;
-use crate::verbs::{Access, Completion};
+use crate::verbs::{Access, Completion, Completions};
 
 /// Up to this many bytes are quicker to copy than to find a registration for.
 const COPIED: usize = 8 << 10;
-/// Work that has made no completion for this long is left to the completion channel.
+/// Work that has made no completion for this long is left for the interface to report.
 const SPIN: Duration = Duration::from_millis(1);
 
 /// A fetch that the sender was asked to write.
@@ -63,11 +63,14 @@ pub struct RdmaMover {
     completions: Vec<Completion>,
     /// Since when work has been in flight with no completion.
     quiet_since: Option<Instant>,
+    /// Where the lanes report, by rail, and what they report under.
+    queues: Arc<[Arc<Completions>]>,
+    token: Token,
     fabric: Arc<Fabric>,
 }
 
 impl RdmaMover {
-    pub fn new(fabric: Arc<Fabric>) -> Self {
+    pub fn new(fabric: Arc<Fabric>, queues: Arc<[Arc<Completions>]>, token: Token) -> Self {
         let (lanes, transfers, waiting, offers, awaited, completions) = Default::default();
         let (ticket, signals, turn, cause, quiet_since) = Default::default();
         Self {
@@ -82,6 +85,8 @@ impl RdmaMover {
             cause,
             completions,
             quiet_since,
+            queues,
+            token,
             fabric,
         }
     }
@@ -269,28 +274,16 @@ impl Mover for RdmaMover {
         Ok(())
     }
 
-    fn progress(&mut self, waker: &Waker, reports: &mut Vec<Report>) -> Sleep {
-        let (worked, now) = (self.step(reports), Instant::now());
-        let asleep = self.offers.expire(now).map_or(Sleep::Yes, Sleep::Until);
+    fn progress(&mut self, _: &Waker, reports: &mut Vec<Report>) -> Sleep {
+        // This is called for every message of its connection, so an idle mover reads no clock.
+        let worked = self.step(reports);
+        let asleep = self.offers.expire().map_or(Sleep::Yes, Sleep::Until);
         let is_idle =
             !(self.can_deal() || self.awaits_immediates() || self.lanes.iter().any(Lane::is_busy));
         self.quiet_since.take_if(|_| worked || is_idle);
-        if is_idle {
-            return asleep;
-        } else if now - *self.quiet_since.get_or_insert(now) < SPIN {
-            return Sleep::No;
-        }
-        for index in 0..self.lanes.len() {
-            if let Some(Err(cause)) = self.lanes[index].pair.as_ref().map(|pair| pair.wake(waker)) {
-                self.lose(index, cause, true, reports);
-            }
-        }
-        // What came before the queues were armed wakes nobody.
-        if self.step(reports) || self.can_deal() {
-            self.quiet_since = None;
-            return Sleep::No;
-        }
-        asleep
+        let is_recent =
+            !is_idle && self.quiet_since.get_or_insert_with(Instant::now).elapsed() < SPIN;
+        if is_recent || self.can_deal() { Sleep::No } else { asleep }
     }
 
     fn close(&mut self) -> Poll<()> {

@@ -72,8 +72,9 @@ impl Offers {
     }
 
     /// Ends the grants whose time is up, and returns when the next one's is.
-    pub fn expire(&mut self, now: Instant) -> Option<Instant> {
-        if self.next_end? <= now {
+    pub fn expire(&mut self) -> Option<Instant> {
+        let (next_end, now) = (self.next_end?, Instant::now());
+        if next_end <= now {
             self.lingering.retain(|_, (_, end)| *end > now);
             self.next_end = self.lingering.values().map(|(_, end)| *end).min();
         }

@@ -1,17 +1,14 @@
 //! An open adapter, and the objects that its queue pairs share: regions, windows, receive queues.
 
-use std::collections::HashMap;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
-use std::task::Waker;
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use rdma_sys::*;
 use ucs::os::page_size;
-use ucs::{OsContext, Result, Span, error, lock};
+use ucs::{OsContext, Result, Span, error};
 
 use super::library::{AsyncEvent, Library, Owned, RegisterDmaBuf, check, text, zeroed};
 use super::work::post_receives;
@@ -52,9 +49,6 @@ pub enum PortEvent {
 /// An adapter with one protection domain.
 pub struct Device {
     pub(super) domain: Owned<ibv_pd>,
-    /// For the completion queues that have no channel of their own, and whom each, by address, wakes.
-    pub(super) channel: CompletionChannel,
-    pub(super) sleepers: Mutex<HashMap<usize, Waker>>,
     pub(super) context: Owned<ibv_context>,
     pub(super) library: &'static Library,
     pub(super) limits: ibv_device_attr,
@@ -64,39 +58,8 @@ pub struct Device {
     has_failed: AtomicBool,
 }
 
-fn set_nonblocking(descriptor: BorrowedFd<'_>) -> Result<()> {
+pub(super) fn set_nonblocking(descriptor: BorrowedFd<'_>) -> Result<()> {
     fcntl(descriptor, FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(drop).os("set O_NONBLOCK")
-}
-
-/// Where armed completion queues announce their next entry.
-pub(super) struct CompletionChannel(pub(super) Owned<ibv_comp_channel>, &'static Library);
-
-impl CompletionChannel {
-    pub(super) fn new(library: &'static Library, context: &Owned<ibv_context>) -> Result<Self> {
-        // SAFETY: the context is live, and the channel is paired with its destructor.
-        let raw = unsafe {
-            let raw = (library.create_comp_channel)(context.raw());
-            Owned::new(raw, library.destroy_comp_channel, "make a completion channel")?
-        };
-        let channel = Self(raw, library);
-        set_nonblocking(channel.descriptor()).map(|()| channel)
-    }
-
-    pub(super) fn descriptor(&self) -> BorrowedFd<'_> {
-        // SAFETY: the channel keeps it open.
-        unsafe { BorrowedFd::borrow_raw((*self.0.raw()).fd) }
-    }
-
-    /// Takes an announcement, and returns the address of its queue.
-    pub(super) fn next(&self) -> Option<usize> {
-        let mut queue = null_mut();
-        // SAFETY: a queue is not destroyed until the events that were taken are acknowledged.
-        unsafe {
-            ((self.1.get_cq_event)(self.0.raw(), &mut queue, &mut null_mut()) == 0)
-                .then(|| (self.1.ack_cq_events)(queue, 1))?;
-        }
-        Some(queue.addr())
-    }
 }
 
 impl Device {
@@ -116,9 +79,7 @@ impl Device {
             let domain = (library.alloc_pd)(context.raw());
             let domain = Owned::new(domain, library.dealloc_pd, "make a protection domain")?;
             let name = text((*listed).name.as_ptr());
-            let channel = CompletionChannel::new(library, &context)?;
-            let (sleepers, has_failed) = Default::default();
-            Self { domain, channel, sleepers, context, library, limits, name, counters, has_failed }
+            Self { domain, context, library, limits, name, counters, has_failed: false.into() }
         };
         set_nonblocking(device.events())?;
         Ok(device)
@@ -153,26 +114,12 @@ impl Device {
         unsafe { BorrowedFd::borrow_raw((*self.context.raw()).async_fd) }
     }
 
-    /// The descriptor that is readable while [`Device::wake_sleepers`] has work.
-    pub fn completions(&self) -> BorrowedFd<'_> {
-        self.channel.descriptor()
-    }
-
-    /// Wakes those who [wait](super::QueuePair::wake) for a completion that has come.
-    pub fn wake_sleepers(&self) {
-        while let Some(queue) = self.channel.next() {
-            let sleeper = lock(&self.sleepers).remove(&queue);
-            sleeper.into_iter().for_each(Waker::wake);
-        }
-    }
-
-    /// Has each of its queue pairs report a failure at its next poll, and wakes those who wait for one.
+    /// Has each of its queue pairs report a failure at its next poll.
     pub fn fail(&self) {
         self.has_failed.store(true, SeqCst);
-        let sleepers = std::mem::take(&mut *lock(&self.sleepers));
-        sleepers.into_values().for_each(Waker::wake);
     }
 
+    #[inline]
     pub fn has_failed(&self) -> bool {
         self.has_failed.load(SeqCst)
     }
@@ -255,7 +202,7 @@ impl Device {
             let raw = (self.library.create_srq)(self.domain.raw(), &mut wanted);
             Owned::new(raw, self.library.destroy_srq, "make a shared receive queue")?
         };
-        Ok(SharedQueue { raw, device: self.clone() })
+        Ok(SharedQueue { raw, depth, device: self.clone() })
     }
 }
 
@@ -276,6 +223,8 @@ pub struct Window {
 /// Receives that any of several queue pairs may fill.
 pub struct SharedQueue {
     pub(super) raw: Owned<ibv_srq>,
+    /// The most buffers that are ever posted to it.
+    pub(super) depth: usize,
     device: Arc<Device>,
 }
 

@@ -67,6 +67,7 @@ library! {
     create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
     destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
     create_cq(*mut ibv_context, c_int, *mut c_void, *mut ibv_comp_channel, c_int) -> *mut ibv_cq;
+    resize_cq(*mut ibv_cq, c_int) -> c_int;
     destroy_cq(*mut ibv_cq) -> c_int;
     get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
     ack_cq_events(*mut ibv_cq, c_uint);

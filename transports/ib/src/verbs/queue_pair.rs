@@ -1,22 +1,24 @@
-//! A reliable-connected queue pair with a completion queue of its own.
+//! A reliable-connected queue pair.
 //!
 //! It counts its own work, so the send queue cannot overrun however the device has rounded its
-//! size, and the completion queue has an entry for every request and every receive.
+//! size, and it claims a completion entry for every request and every receive.
 
 use std::mem::MaybeUninit;
-use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::task::Waker;
 
 use rdma_sys::*;
-use ucs::{Result, Settings, Span, error, lock};
+use ucs::{Result, Settings, Span, error};
+use uct::Token;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::device::CompletionChannel;
+use super::completion_queue::{Claim, Entry};
+use super::completions::Member;
 use super::library::{Owned, check, text, zeroed};
 use super::work::{RECEIVE, post_receives};
-use super::{Access, Address, CHAIN, Completion, Port, Region, SharedQueue, Window, Work};
+use super::{
+    Access, Address, CHAIN, Completion, Completions, Port, Region, SharedQueue, Window, Work,
+};
 
 /// Seven would be one more, but Soft-RoCE reads it as "for ever".
 const RETRIES: u8 = 6;
@@ -31,8 +33,8 @@ const SOFT_ROCE: u32 = 0xff_ffff;
 pub enum Receiving<'a> {
     /// Its own queue, of this depth.
     Own(usize),
-    /// A queue that outlives it, and the most that it takes from there between two polls.
-    Shared(&'a SharedQueue, usize),
+    /// A queue that outlives it.
+    Shared(&'a SharedQueue),
 }
 
 pub struct Shape<'a> {
@@ -42,8 +44,9 @@ pub struct Shape<'a> {
     pub inline: usize,
     /// Whether the peer may read and write memory through it.
     pub one_sided: bool,
-    /// Whether it has a descriptor of its own to sleep on.
-    pub sleeps: bool,
+    /// Where its completions go, which is on its port's device, and what they are reported under.
+    pub completions: &'a Arc<Completions>,
+    pub token: Token,
 }
 
 /// What a peer needs to connect to a queue pair.
@@ -57,17 +60,13 @@ pub struct Endpoint {
 
 /// Once it is dropped, the device touches no memory on its behalf.
 pub struct QueuePair {
-    raw: Owned<ibv_qp>,
-    completions: Owned<ibv_cq>,
-    events: Option<CompletionChannel>,
+    member: Member,
     pub port: Arc<Port>,
     pub endpoint: Endpoint,
     pub inline: usize,
     depth: usize,
     posted: u64,
     completed: u64,
-    /// Whether it has reported that its device has failed.
-    is_orphan: bool,
 }
 
 impl QueuePair {
@@ -76,50 +75,36 @@ impl QueuePair {
         let mut wanted = zeroed!(ibv_qp_init_attr);
         wanted.qp_type = ibv_qp_type::IBV_QPT_RC;
         (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (shape.sends as u32, 1);
-        let (Receiving::Own(receives) | Receiving::Shared(_, receives)) = shape.receiving;
-        match shape.receiving {
-            Receiving::Shared(queue, _) => wanted.srq = queue.raw.raw(),
-            Receiving::Own(_) => {
-                (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) = (receives as u32, 1)
+        let claim = match shape.receiving {
+            Receiving::Shared(queue) => {
+                wanted.srq = queue.raw.raw();
+                Claim { own: shape.sends, shared: Some((wanted.srq.addr(), queue.depth)) }
             }
-        }
-        let (context, mut inline) = (device.context.raw(), shape.inline);
-        let first_packet = ucs::os::random_id()? as u32 & 0xff_ffff;
-        let events = shape.sleeps.then(|| CompletionChannel::new(library, &device.context));
-        let events = events.transpose()?;
-        let channel = events.as_ref().unwrap_or(&device.channel).0.raw();
-        // SAFETY: each call gets live objects, and its result is paired with its destructor.
-        let pair = unsafe {
-            let entries = (shape.sends + receives) as i32;
-            let completions = (library.create_cq)(context, entries, null_mut(), channel, 0);
-            let completions =
-                Owned::new(completions, library.destroy_cq, "make a completion queue")?;
-            (wanted.send_cq, wanted.recv_cq) = (completions.raw(), completions.raw());
-            // A device tells its inline limit only by refusing.
-            let raw = loop {
-                wanted.cap.max_inline_data = inline as u32;
-                let raw = (library.create_qp)(device.domain.raw(), &mut { wanted });
-                match Owned::new(raw, library.destroy_qp, "make a queue pair") {
-                    Err(_) if inline > 0 => inline /= 2,
-                    made => break made?,
-                }
-            };
-            let number = (*raw.raw()).qp_num;
-            let endpoint = Endpoint { address: port.address, number, first_packet };
-            let (port, depth, posted, completed) = (port.clone(), shape.sends, 0, 0);
-            Self {
-                raw,
-                completions,
-                events,
-                port,
-                endpoint,
-                inline,
-                depth,
-                posted,
-                completed,
-                is_orphan: false,
+            Receiving::Own(receives) => {
+                (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) = (receives as u32, 1);
+                Claim { own: shape.sends + receives, shared: None }
             }
         };
+        let (mut inline, first_packet) = (shape.inline, ucs::os::random_id()? as u32 & 0xff_ffff);
+        let member = shape.completions.join(claim, shape.token, |queue| {
+            (wanted.send_cq, wanted.recv_cq) = (queue, queue);
+            // A device tells its inline limit only by refusing.
+            loop {
+                wanted.cap.max_inline_data = inline as u32;
+                // SAFETY: the call gets live objects, and its result is paired with its destructor.
+                let made = unsafe {
+                    let raw = (library.create_qp)(device.domain.raw(), &mut { wanted });
+                    Owned::new(raw, library.destroy_qp, "make a queue pair")
+                };
+                match made {
+                    Err(_) if inline > 0 => inline /= 2,
+                    made => break made,
+                }
+            }
+        })?;
+        let endpoint = Endpoint { address: port.address, number: member.number(), first_packet };
+        let (depth, posted, completed) = (shape.sends, 0, 0);
+        let pair = Self { member, port: port.clone(), endpoint, inline, depth, posted, completed };
         let mut state = zeroed!(ibv_qp_attr);
         (state.port_num, state.pkey_index) = (port.number, port.partition_index);
         state.qp_access_flags = Access::NONE
@@ -138,7 +123,7 @@ impl QueuePair {
         let (modify, fields) =
             (self.port.device.library.modify_qp, fields | ibv_qp_attr_mask::IBV_QP_STATE);
         // SAFETY: the queue pair is live, and the kernel checks the values.
-        check(unsafe { modify(self.raw.raw(), &mut with, fields.0) }, "connect a queue pair")
+        check(unsafe { modify(self.member.raw(), &mut with, fields.0) }, "connect a queue pair")
     }
 
     /// Makes it ready to receive from `peer` and to send to it.
@@ -204,9 +189,9 @@ impl QueuePair {
     /// until it is reset.
     pub fn drain(&mut self) -> Vec<Completion> {
         let mut completions = Vec::new();
-        while self.poll(&mut completions) {}
+        self.poll(&mut completions);
         let _ = self.enter(ibv_qp_state::IBV_QPS_RESET, zeroed!(ibv_qp_attr), ibv_qp_attr_mask(0));
-        while self.poll(&mut completions) {}
+        self.poll(&mut completions);
         completions
     }
 
@@ -237,7 +222,7 @@ impl QueuePair {
         }
         let post = device.calls().post_send.expect("every device posts");
         // SAFETY: the chain is complete, and the caller vouches for its memory.
-        check(unsafe { post(self.raw.raw(), first, &mut null_mut()) }, "post a work request")
+        check(unsafe { post(self.member.raw(), first, &mut null_mut()) }, "post a work request")
     }
 
     /// Posts numbered buffers of the region with `key` to its own receive queue.
@@ -247,7 +232,7 @@ impl QueuePair {
     pub unsafe fn receive(&self, into: impl Iterator<Item = (u32, Span)>, key: u32) -> Result<()> {
         let post = self.port.device.calls().post_recv.expect("every device posts");
         // SAFETY: passed on to the caller.
-        post_receives(into, key, |first, bad| unsafe { post(self.raw.raw(), first, bad) })
+        post_receives(into, key, |first, bad| unsafe { post(self.member.raw(), first, bad) })
     }
 
     /// Posts a signalled request that opens `span` of `region` through `window`, or with an empty
@@ -274,89 +259,42 @@ impl QueuePair {
         device.counters.work_requests.add(1);
         // SAFETY: the objects are live, and the call stores the new key in the window.
         unsafe {
-            check(bind(self.raw.raw(), window.raw.raw(), &mut request), "bind a memory window")?;
+            check(bind(self.member.raw(), window.raw.raw(), &mut request), "bind a memory window")?;
             Ok((*window.raw.raw()).rkey)
         }
     }
 
-    /// Appends a batch of completions to `into`, and returns whether there may be more.
+    /// Appends its completions to `into`.
     #[inline]
-    pub fn poll(&mut self, into: &mut Vec<Completion>) -> bool {
-        let mut batch = [const { MaybeUninit::<ibv_wc>::uninit() }; CHAIN];
-        let poll = self.port.device.calls().poll_cq.expect("every device polls");
-        // SAFETY: the batch has room for that many.
-        let count =
-            unsafe { poll(self.completions.raw(), CHAIN as i32, batch.as_mut_ptr().cast()) };
-        let is_orphaned = count == 0 && !self.is_orphan && self.port.device.has_failed();
-        if count < 0 || is_orphaned {
-            self.is_orphan |= is_orphaned;
-            let cause =
-                error!(Io, "its {} failed", if count < 0 { "completion queue" } else { "adapter" });
+    pub fn poll(&mut self, into: &mut Vec<Completion>) {
+        let failure = self.member.poll(|it| into.push(decode(it, &mut self.completed, &self.port)));
+        if let Some(cause) = failure {
             into.push(Completion::Failed { buffer: None, done: 0, refused: false, cause });
         }
-        for entry in &batch[..count.max(0) as usize] {
-            // SAFETY: the device has filled `count` entries.
-            into.push(unsafe { self.decode(entry.as_ptr()) });
-        }
-        count == CHAIN as i32
-    }
-
-    /// # Safety
-    /// The device has filled `entry`, which is to say the fields that have a meaning for it.
-    #[inline]
-    unsafe fn decode(&mut self, entry: *const ibv_wc) -> Completion {
-        use ibv_wc_status::*;
-        // SAFETY: every completion has these.
-        let (id, status) = unsafe { ((*entry).wr_id, (*entry).status) };
-        let buffer = (id & RECEIVE != 0).then_some(id as u32);
-        let mut done = 0;
-        if buffer.is_none() && id > self.completed {
-            done = (id - std::mem::replace(&mut self.completed, id)) as usize;
-        }
-        match (status, buffer) {
-            (IBV_WC_SUCCESS, None) => Completion::Done(done),
-            // SAFETY: a receive that succeeded has a length and flags, which tell of an immediate.
-            (IBV_WC_SUCCESS, Some(buffer)) => unsafe {
-                let immediate = ((*entry).wc_flags & ibv_wc_flags::IBV_WC_WITH_IMM.0 != 0)
-                    .then(|| u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data));
-                Completion::Received { buffer, len: (*entry).byte_len as usize, immediate }
-            },
-            (status, _) => {
-                // SAFETY: the library has a text for every number.
-                let why = unsafe { text((self.port.device.library.wc_status_str)(status)) };
-                let refused = matches!(status, IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_INV_REQ_ERR);
-                let cause = error!(PeerLost, "{why}");
-                Completion::Failed { buffer, done: done.saturating_sub(1), refused, cause }
-            }
-        }
-    }
-
-    /// What [`QueuePair::arm`] makes readable.
-    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.events.as_ref().map(CompletionChannel::descriptor)
-    }
-
-    /// Has the next completion make the descriptor readable. Earlier ones must still be polled.
-    pub fn arm(&self) -> Result<()> {
-        let notify = self.port.device.calls().req_notify_cq.expect("every device notifies");
-        // SAFETY: the completion queue is live.
-        check(unsafe { notify(self.completions.raw(), 0) }, "arm a completion queue")
-    }
-
-    /// As [`QueuePair::arm`], for a pair with no descriptor: the transport's thread uses `waker`.
-    pub fn wake(&self, waker: &Waker) -> Result<()> {
-        lock(&self.port.device.sleepers).insert(self.completions.raw().addr(), waker.clone());
-        self.arm()
-    }
-
-    /// Empties the descriptor.
-    pub fn take_events(&self) {
-        while self.events.as_ref().and_then(CompletionChannel::next).is_some() {}
     }
 }
 
-impl Drop for QueuePair {
-    fn drop(&mut self) {
-        lock(&self.port.device.sleepers).remove(&self.completions.raw().addr());
+/// What `entry` says of a queue pair on `port`, of whose requests so many had `completed`.
+#[inline]
+fn decode(entry: Entry, completed: &mut u64, port: &Port) -> Completion {
+    use ibv_wc_status::*;
+    let Entry { id, status, len, immediate } = entry;
+    let buffer = (id & RECEIVE != 0).then_some(id as u32);
+    let mut done = 0;
+    if buffer.is_none() && id > *completed {
+        done = (id - std::mem::replace(completed, id)) as usize;
+    }
+    match (status, buffer) {
+        (IBV_WC_SUCCESS, None) => Completion::Done(done),
+        (IBV_WC_SUCCESS, Some(buffer)) => {
+            Completion::Received { buffer, len: len as usize, immediate }
+        }
+        (status, _) => {
+            // SAFETY: the library has a text for every number.
+            let why = unsafe { text((port.device.library.wc_status_str)(status)) };
+            let refused = matches!(status, IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_INV_REQ_ERR);
+            let cause = error!(PeerLost, "{why}");
+            Completion::Failed { buffer, done: done.saturating_sub(1), refused, cause }
+        }
     }
 }
