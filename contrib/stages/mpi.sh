@@ -313,6 +313,10 @@ if ! require openmpi; then
     return
 fi
 ucx_tools
+# The cases that claim to show UCX's behaviour are held to UCX, whichever library is under test.
+for name in shm tcp; do
+    limit=300 job c-interface/on-ucx/$name bindings/ucx/tests/run ucx "$DEP_OPENMPI" $name
+done
 if ! require pkg-config; then
     skip c-interface "$reason"
 elif [[ $library == ucr ]]; then

@@ -2,7 +2,9 @@
 
 use std::time::Instant;
 
-use ucp::raw::{ActiveFlags, Atomic, Entered, Match, Message, PeerId, Probed, Remote, RemoteKey};
+use ucp::raw::{
+    ActiveFlags, Atomic, EndpointId, Entered, Match, Message, Probed, Remote, RemoteKey,
+};
 use ucp::{Context, Settings, Span, Worker};
 
 use crate::buffer::IS_APPLICATION;
@@ -40,7 +42,7 @@ pub struct Endpoint {
     /// The worker.
     pub worker: Worker,
     /// Its handle.
-    pub peer: PeerId,
+    pub peer: EndpointId,
 }
 
 /// Starts an operation through an unsafe method of [`Entered`], with the names given for its data and
@@ -58,6 +60,12 @@ impl Endpoint {
     /// The endpoint from `worker` to `peer`.
     pub fn new(worker: &Worker, peer: &Worker) -> Self {
         Self { worker: worker.clone(), peer: worker.enter().endpoint(peer.address()).unwrap() }
+    }
+
+    /// An endpoint from `worker` to itself, which pairs up with the next or the last such one.
+    pub fn without_loopback(worker: &Worker) -> Self {
+        let peer = worker.enter().endpoint_without_loopback(worker.address()).unwrap();
+        Self { worker: worker.clone(), peer }
     }
 
     /// The worker, for the calls that are safe as they are.

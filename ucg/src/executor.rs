@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use ucp::raw::{Atomic, AtomicOp, Completion, Data, Outcome, PeerId, Remote, Started, Width};
+use ucp::raw::{Atomic, AtomicOp, Completion, Data, EndpointId, Outcome, Remote, Started, Width};
 use ucp::{Address, RemoteKey, Worker};
 use ucs::{Error, Result, Span, error};
 
@@ -87,7 +87,7 @@ pub struct Executor {
     pub worker: Worker,
     pub group: Group,
     pub timeout: Duration,
-    peers: Vec<PeerId>,
+    peers: Vec<EndpointId>,
     /// Where each peer has the counters that take our signals.
     counters: Vec<RemoteKey>,
     /// The first failure, which is for good. Each ticket holds it, so it also counts them.

@@ -4,20 +4,29 @@
 
 #[path = "../src/tag/buckets.rs"]
 mod buckets;
+#[path = "../src/data/mod.rs"]
+mod data;
 #[path = "../src/tag/lists.rs"]
 mod lists;
 #[path = "../src/tag/matcher.rs"]
 mod matcher;
 #[path = "../src/tag/posted.rs"]
 mod posted;
+#[path = "../src/request/mod.rs"]
+mod request;
 #[path = "../src/tag/unexpected.rs"]
 mod unexpected;
+#[path = "../src/wire.rs"]
+mod wire;
 
 use std::hint::black_box;
 use std::num::NonZeroU64;
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use matcher::{Envelope, Posted, Selector, Unexpected};
+use matcher::Envelope;
+use posted::Posted;
+use request::{Pool, Record, Selector};
+use unexpected::Unexpected;
 
 /// Open MPI keeps the tag in the top 24 bits, the rank in the next 20 and the communicator below.
 const ANY_SOURCE: u64 = !(0xf_ffff << 20);
@@ -52,21 +61,34 @@ fn sweep<Q: Default>(criterion: &mut Criterion, name: &str, round: impl Fn(&mut 
     }
 }
 
-fn match_posted(queue: &mut Posted<u64>, order: &[u64]) {
+fn post(queue: &mut Posted, pool: &Pool, wanted: Selector) -> Record {
+    let receive = pool.take();
+    receive.post(wanted, None, data::Run::EMPTY);
+    queue.push(receive);
+    receive
+}
+
+fn match_posted(queue: &mut Posted, pool: &Pool, order: &[u64]) {
     for tag in 0..order.len() as u64 {
-        queue.push(selector(tag), tag);
+        post(queue, pool, selector(tag));
     }
     for &tag in order {
-        assert_eq!(queue.take_match(envelope(tag)), Some(tag));
+        let receive = queue.take_match(envelope(tag)).unwrap();
+        assert_eq!(receive.selector().tag, envelope(tag).tag);
+        // SAFETY: it is pooled, and in no queue.
+        unsafe { receive.recycle() };
     }
 }
 
 fn matching(criterion: &mut Criterion) {
-    sweep(criterion, "posted", match_posted);
-    sweep(criterion, "posted behind a wildcard", |queue: &mut Posted<u64>, order| {
-        let wildcard = queue.push(Selector { tag: 1, mask: COMMUNICATOR, source: None }, 0);
-        match_posted(queue, order);
-        assert!(queue.cancel(wildcard).is_some());
+    let pool = Pool::new();
+    sweep(criterion, "posted", |queue, order| match_posted(queue, &pool, order));
+    sweep(criterion, "posted behind a wildcard", |queue, order| {
+        let wildcard = post(queue, &pool, Selector { tag: 1, mask: COMMUNICATOR, source: None });
+        match_posted(queue, &pool, order);
+        queue.remove(wildcard);
+        // SAFETY: it is pooled, and in no queue.
+        unsafe { wildcard.recycle() };
     });
     sweep(criterion, "unexpected", |queue: &mut Unexpected<u64>, order| {
         for tag in 0..order.len() as u64 {

@@ -38,20 +38,19 @@
 mod active;
 mod address;
 mod api;
+mod connection;
 mod context;
 mod data;
-mod engine;
-mod interfaces;
-mod lanes;
-mod pause;
+mod endpoint;
+mod link;
+mod memory;
 mod proto;
 pub mod raw;
-mod registry;
+mod reactor;
+mod request;
+mod resources;
 mod rma;
-#[cfg(feature = "tokio")]
-mod runtime;
-mod service;
-mod stream;
+mod select;
 mod tag;
 mod wire;
 mod wireup;
@@ -62,12 +61,10 @@ pub use api::*;
 pub use context::Context;
 #[cfg(feature = "any-cuda")]
 pub use cudarc;
-pub use proto::counters::Counter;
-pub use proto::select::{Case, Paths, Protocol, Range, Table};
 pub use raw::{ConnectionRequest, Path, RemoteKey, Rights};
+pub use select::{Case, Counter, Paths, Protocol, Range, Table};
 pub use ucs::{Error, ErrorKind, MemoryKind, Result, Settings, Span};
 pub use uct::Reach;
-pub use worker::Worker;
 
 #[cfg(all(doctest, feature = "any-cuda", feature = "tokio"))]
 #[doc = include_str!("../../docs/rust.md")]

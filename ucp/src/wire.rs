@@ -1,14 +1,19 @@
 //! The frames that workers exchange, and the copies made of them before anything is believed.
 //!
 //! A frame's header holds its [`Kind`], one byte of detail, the length of its prefix and one word.
-//! Requests are named by slab keys, which the owner checks; no pointer is ever an id.
+//! Transfers are named by slab keys, which the owner checks; no pointer is ever an id.
 
-use ucs::{Error, ErrorKind, MemoryKind, Result, Span, error};
-use uct::{Frame, Header, WHOLE_FRAME};
+use ucs::{Error, ErrorKind, MemoryKind, Result};
+use uct::{Header, WHOLE_FRAME};
 use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
+use crate::data::Bytes;
+pub(crate) use crate::data::malformed;
+
 /// The version of addresses, keys, the handshake and these frames.
-pub const VERSION: u8 = 1;
+pub const VERSION: u8 = 2;
+/// The most transports that a context may have.
+pub const MAX_TRANSPORTS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 #[repr(u8)]
@@ -26,7 +31,7 @@ pub enum Kind {
     /// Ends a request of the peer's. Word: the request, or zero for a refused write. Detail: zero or
     /// an error's kind. Prefix: the application's code for a rejection, if any. Body: the error's message.
     End,
-    /// The sender would like its offer back. Word: the send.
+    /// The sender would like its offer back. Word: the send. Detail: whether even from whoever has claimed it.
     Cancel,
     /// More room for eager messages. Word: bytes. Detail: why it was sent.
     Credit,
@@ -62,9 +67,9 @@ pub enum Kind {
 pub enum Class {
     /// Word: the tag.
     Tag,
-    /// Word: the handler's id and flags. Prefix: the application's header.
+    /// Word: the handler's id, the flags, and in its high half the receiving endpoint. Prefix: the application's header.
     Active,
-    /// The next bytes of the connection's stream. Word: whether they are the last.
+    /// The next bytes of a stream. Word: whether they are the last, and in its high half the receiving endpoint.
     Stream,
     /// Prefix: the memory to write.
     Put,
@@ -120,6 +125,47 @@ pub struct PullFields {
     pub memory: u8,
 }
 
+/// What each end tells the other about itself in the handshake.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Profile {
+    pub id: u64,
+    pub kernel: u64,
+    pub process: u64,
+    /// A hash of each transport's name, then zeros.
+    pub transports: [u32; MAX_TRANSPORTS],
+}
+
+/// An envelope whose data is still the sender's.
+pub struct Offer {
+    /// The sender's transfer; zero if that has failed.
+    pub id: u64,
+    pub len: usize,
+    pub memory: MemoryKind,
+    pub data: Offered,
+}
+
+pub enum Offered {
+    /// It can be pulled, or fetched with this mover and key.
+    Ready(Option<(u8, Vec<u8>)>),
+    Later,
+    Failed(Error),
+}
+
+impl Offer {
+    pub fn read(mut body: Bytes) -> Result<Self> {
+        let OfferFields { id, len, memory, readiness, detail } = body.read()?;
+        let data = match decode(readiness)? {
+            Readiness::Ready => Offered::Ready(detail.checked_sub(1).map(|it| (it, body.to_vec()))),
+            Readiness::Later => Offered::Later,
+            Readiness::Failed if detail == ErrorKind::Truncated as u8 => return Err(malformed()),
+            Readiness::Failed => Offered::Failed(decode_error(detail, &body.to_vec())),
+        };
+        let len = isize::try_from(len).map_err(|_| malformed())? as usize;
+        Ok(Self { id, len, memory: decode_memory(memory)?, data })
+    }
+}
+
 /// Reads a one-byte enum that a peer sent.
 pub fn decode<T: TryFromBytes>(byte: u8) -> Result<T> {
     T::try_read_from_bytes(&[byte]).map_err(|_| malformed())
@@ -141,58 +187,36 @@ pub fn encode_error(error: &Error) -> Vec<u8> {
     error.to_string().bytes().take(1024).collect()
 }
 
-#[cold]
-pub fn malformed() -> Error {
-    error!(Protocol, "a malformed frame arrived")
-}
-
-/// The unread part of a frame's payload. It must not outlive the handling of that frame.
+/// A frame that has arrived, or one piece of it.
 #[derive(Clone, Copy)]
-pub struct Reader(Span);
-
-impl Reader {
-    pub fn read<T: FromBytes>(&mut self) -> Result<T> {
-        // SAFETY: the span is readable, by `Parts::new`.
-        let (value, rest) = unsafe { self.0.split() }.ok_or_else(malformed)?;
-        self.0 = rest;
-        Ok(value)
-    }
-
-    #[inline(always)]
-    pub fn span(self) -> Span {
-        self.0
-    }
-
-    #[inline]
-    pub fn to_vec(self) -> Vec<u8> {
-        // SAFETY: the span is readable, by `Parts::new`.
-        unsafe { self.0.to_vec() }
-    }
+pub struct Piece<'a> {
+    pub header: Header,
+    pub bytes: Bytes<'a>,
+    /// How many bytes of the frame are still to come.
+    pub more: usize,
 }
 
 /// The first or only piece of a frame, taken apart.
 #[derive(Clone, Copy)]
-pub struct Parts {
+pub struct Frame<'a> {
     pub kind: Kind,
     pub detail: u8,
     pub word: u64,
-    pub prefix: Reader,
-    pub body: Reader,
+    pub prefix: Bytes<'a>,
+    pub body: Bytes<'a>,
     /// Bytes of the body that are still to come.
     pub more: usize,
 }
 
-impl Parts {
-    /// # Safety
-    /// The frame's payload is readable for as long as the parts are used.
-    #[inline]
-    pub unsafe fn new(Frame { header, payload, more }: Frame) -> Result<Self> {
+impl<'a> Frame<'a> {
+    #[inline(always)]
+    pub fn new(Piece { header, bytes, more }: Piece<'a>) -> Result<Self> {
         let (kind, prefix) = (decode(header.code as u8)?, (header.code >> 16) as usize);
         let may_be_long = matches!(kind, Kind::Eager | Kind::Data);
-        if prefix > payload.len || (!may_be_long && (more > 0 || payload.len > WHOLE_FRAME)) {
+        if prefix > bytes.len() || (!may_be_long && (more > 0 || bytes.len() > WHOLE_FRAME)) {
             return Err(malformed());
         }
-        let (prefix, body) = (Reader(payload.take(prefix)), Reader(payload.skip(prefix)));
+        let (prefix, body) = (bytes.take(prefix), bytes.skip(prefix));
         Ok(Self { kind, detail: (header.code >> 8) as u8, word: header.word, prefix, body, more })
     }
 }

@@ -5,7 +5,7 @@ use std::num::NonZeroU64;
 use std::ops::{Index, IndexMut};
 
 /// Names one value in a [`Slab`]: a slot, and the generation of its tenant.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(NonZeroU64);
 
 impl Key {
@@ -21,8 +21,9 @@ impl Key {
         Self(if let Some(bits) = NonZeroU64::new(bits) { bits } else { NonZeroU64::MAX })
     }
 
+    /// Its place, which is small and which no other live key has.
     #[inline]
-    fn slot(self) -> usize {
+    pub fn slot(self) -> usize {
         self.to_bits() as u32 as usize
     }
 }
@@ -108,6 +109,11 @@ impl<T> Slab<T> {
     /// Every value, with its key.
     pub fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
         self.slots.iter().filter_map(|slot| Some((slot.key, slot.value.as_ref()?)))
+    }
+
+    /// Every value.
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.slots.iter_mut().filter_map(|slot| slot.value.as_mut())
     }
 
     /// The keys of the values that pass `test`, for a loop that changes the slab.

@@ -69,6 +69,12 @@ pub trait Channel: Any + Send {
         }
     }
 
+    /// Sends a frame of bytes that are copied at once.
+    fn send_copy(&mut self, header: Header, bytes: &[u8]) -> Sent {
+        // SAFETY: there is no payload to outlive the call.
+        unsafe { self.send(header, bytes, Span::EMPTY) }
+    }
+
     /// Room for a payload to be written in place: `len` bytes, at most the transport's `fragment`,
     /// or `None` if the channel is full. Any call but [`Channel::commit`] gives the room up.
     fn reserve(&mut self, len: usize) -> Option<Span>;
@@ -89,6 +95,12 @@ pub trait Channel: Any + Send {
     /// Returns the highest [`Sent::Held`] number that has left. Every burst is followed by a call.
     fn flush(&mut self) -> u64;
 
+    /// Whether that call may wait for a lull, because all that it would do now is to wake a peer that fell
+    /// asleep at the very moment of a send.
+    fn may_flush_late(&self) -> bool {
+        false
+    }
+
     /// The next frame or piece. An error is final; a hang-up is `PeerLost`.
     fn receive(&mut self) -> Result<Option<Frame>>;
 
@@ -104,7 +116,8 @@ pub trait Channel: Any + Send {
     /// `place` is writable host memory until those bytes have been received.
     unsafe fn land(&mut self, _place: Span) {}
 
-    /// The descriptor to sleep on, watched for edges. A channel that only its own worker feeds has none.
+    /// The descriptor to sleep on, watched for edges. A channel that only its own worker feeds has none, and
+    /// one whose interface tells of its work need have none.
     fn descriptor(&self) -> Option<BorrowedFd<'_>>;
 
     /// Tells the channel that its descriptor had news, or may have had.
@@ -140,29 +153,4 @@ pub trait Channel: Any + Send {
     fn close(&mut self) -> Poll<()> {
         Poll::Ready(())
     }
-}
-
-/// A channel so quick that a call through a pointer would be much of a short frame's cost. A caller that
-/// knows its type has these shortcuts compiled into its own loops. Where one declines, nothing has
-/// happened, and the [`Channel`]'s methods take over.
-pub trait Shortcuts: Channel {
-    /// As [`Channel::send`], for a frame that is copied and has left at once. Returns whether it has.
-    ///
-    /// # Safety
-    /// `payload` is readable host memory.
-    unsafe fn try_send(&mut self, header: Header, prefix: &[u8], payload: Span) -> bool;
-
-    /// Whether [`Channel::receive`] would find nothing, and has nothing else to do.
-    fn is_quiet(&self) -> bool;
-
-    /// Shows `place` the header and length of the next frame, if one begins here, and copies the frame to
-    /// the address that it gives. Returns how many bytes of it are still to come, as pieces for
-    /// [`Channel::receive`]; `None` if there was no frame or no address.
-    ///
-    /// # Safety
-    /// The address has room for that length of writable host memory.
-    unsafe fn receive_into(
-        &mut self,
-        place: impl FnOnce(Header, usize) -> Option<*mut u8>,
-    ) -> Option<usize>;
 }

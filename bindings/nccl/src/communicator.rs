@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustc_hash::FxHashMap;
 use ucp::Worker;
-use ucp::raw::{ActiveMessage, Entered, PeerId};
+use ucp::raw::{ActiveMessage, EndpointId, Entered};
 use ucs::{Result, error, lock, log};
 
 use crate::connection::{Connection, End, Name};
@@ -105,7 +105,7 @@ impl Communicator {
         lock(&self.directory).open.remove(&name);
     }
 
-    fn on_notice(self: &Arc<Self>, peer: PeerId, header: &[u8]) -> Result<()> {
+    fn on_notice(self: &Arc<Self>, peer: EndpointId, header: &[u8]) -> Result<()> {
         let (number, notice) = Notice::read(header)?;
         let end = match notice {
             Notice::Connect(_) | Notice::SenderClosed => End::Receiving,

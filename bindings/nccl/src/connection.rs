@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use smallvec::SmallVec;
-use ucp::raw::{Completion, Data, Entered, Match, Outcome, PeerId, RequestId, Started};
+use ucp::raw::{Completion, Data, EndpointId, Entered, Match, Outcome, RequestId, Started};
 use ucs::slab::Key;
 use ucs::{Error, ErrorKind, Result, Span, error, lock};
 
@@ -25,7 +25,7 @@ pub enum End {
 /// Tells an end from every other on its worker.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Name {
-    pub peer: PeerId,
+    pub peer: EndpointId,
     /// Chosen by the sending end.
     pub number: u32,
     pub end: End,

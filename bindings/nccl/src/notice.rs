@@ -4,7 +4,7 @@
 //! that kind's fields. Notices keep their order with each other and with the data.
 
 use smallvec::SmallVec;
-use ucp::raw::{ActiveFlags, Data, Entered, PeerId, Started};
+use ucp::raw::{ActiveFlags, Data, EndpointId, Entered, Started};
 use ucs::{Result, error};
 use zerocopy::IntoBytes;
 
@@ -32,7 +32,7 @@ pub enum Notice {
 
 impl Notice {
     /// A failure that comes later is the peer's, and every request hears of that.
-    pub fn send(&self, entered: &Entered, peer: PeerId, connection: u32) -> Result<()> {
+    pub fn send(&self, entered: &Entered, peer: EndpointId, connection: u32) -> Result<()> {
         let mut words = SmallVec::<[u32; 2 + 2 * MAX_GROUP]>::from_slice(&[connection]);
         match self {
             Self::Connect(listener) => words.extend([0, *listener]),

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use rustc_hash::FxHashMap;
-use ucp::raw::{ActiveFlags, ActiveMessage, Entered, Handle, Message, Payload, PeerId, Started};
-use ucs::{Result, error};
+use ucp::raw::{ActiveFlags, ActiveMessage, EndpointId, Handle, Message, Payload, Started};
+use ucs::{Result, Span, error};
 
 use crate::abi::*;
-use crate::call::{Counted, Older, Params, apart, start, start_on};
+use crate::call::{Counted, Older, Params, start, start_on};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary, report, required};
@@ -78,10 +78,10 @@ fn align(bytes: Vec<u8>, alignment: usize) -> Result<(Vec<u8>, usize)> {
 
 /// A handler in the shape of the new interface, less its argument.
 trait Receiver:
-    Fn(&[u8], Pointer, usize, &ucp_am_recv_param_t) -> Status + Send + Sync + 'static
+    Fn(Span, Pointer, usize, &ucp_am_recv_param_t) -> Status + Send + Sync + 'static
 {
 }
-impl<T: Fn(&[u8], Pointer, usize, &ucp_am_recv_param_t) -> Status + Send + Sync + 'static> Receiver
+impl<T: Fn(Span, Pointer, usize, &ucp_am_recv_param_t) -> Status + Send + Sync + 'static> Receiver
     for T
 {
 }
@@ -95,7 +95,7 @@ struct Callback<R> {
 
 impl<R> Callback<R> {
     #[inline(always)]
-    fn param(&self, peer: PeerId, flags: ActiveFlags) -> ucp_am_recv_param_t {
+    fn param(&self, peer: EndpointId, flags: ActiveFlags) -> ucp_am_recv_param_t {
         if flags.contains(ActiveFlags::REPLY)
             && let Ok(reply_ep) = Endpoint::for_reply(self.owner.get(), peer).map_err(report)
         {
@@ -119,7 +119,7 @@ impl<R: Receiver> Handle for Callback<R> {
                 };
                 if !self.persistent {
                     let data = bytes[offset..].as_mut_ptr().cast();
-                    (self.receiver)(&message.header, data, len, &param);
+                    (self.receiver)(message.header[..].into(), data, len, &param);
                     return;
                 }
                 (len, Loan::Bytes(bytes, offset), UCP_AM_RECV_ATTR_FLAG_DATA)
@@ -127,7 +127,7 @@ impl<R: Receiver> Handle for Callback<R> {
         };
         param.recv_attr |= flag;
         let (data, number) = worker.loans.borrow_mut().lend(loan);
-        let answer = (self.receiver)(&message.header, data, len, &param);
+        let answer = (self.receiver)(message.header[..].into(), data, len, &param);
         if answer != UCS_INPROGRESS && worker.loans.borrow().is_open(data, number) {
             let loan = worker.loans.borrow_mut().take(data);
             match loan {
@@ -138,11 +138,12 @@ impl<R: Receiver> Handle for Callback<R> {
         }
     }
 
-    fn borrow(&self, peer: PeerId, flags: ActiveFlags, header: &[u8], data: &mut [u8]) {
-        if self.persistent || self.owner.get().alignment > 16 {
-            return self.take(ActiveMessage::copy(peer, flags, header, data));
-        }
-        (self.receiver)(header, data.as_mut_ptr().cast(), data.len(), &self.param(peer, flags));
+    fn borrows(&self) -> bool {
+        !self.persistent && self.owner.get().alignment == 1
+    }
+
+    fn borrow(&self, peer: EndpointId, flags: ActiveFlags, header: Span, data: Span) {
+        (self.receiver)(header, data.address.cast(), data.len, &self.param(peer, flags));
     }
 }
 
@@ -152,8 +153,12 @@ fn set_handler(worker: &Worker, id: u16, flags: u32, whole: bool, receiver: Opti
     worker.enter().set_handler(id, handler, whole);
 }
 
+#[inline(always)]
 fn checked_id(id: c_uint) -> Result<u16> {
-    id.try_into().map_err(|_| error!(InvalidInput, "active message id {id} is above {}", u16::MAX))
+    id.try_into().map_err(
+        #[cold]
+        move |_| error!(InvalidInput, "active message id {id} is above {}", u16::MAX),
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -167,9 +172,9 @@ unsafe extern "C" fn ucp_worker_set_am_recv_handler(
         let flags = given!(params.flags, UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
         let arg = Argument(given!(params.arg, UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or_default());
         let receiver = handler.map(|handler| {
-            move |header: &[u8], data, len, param: &ucp_am_recv_param_t| {
+            move |header: Span, data, len, param: &ucp_am_recv_param_t| {
                 // SAFETY: the caller set this handler, and everything lives until it returns.
-                unsafe { handler(arg.get(), header.as_ptr(), header.len(), data, len, param) }
+                unsafe { handler(arg.get(), header.address, header.len, data, len, param) }
             }
         });
         set_handler(worker, id, flags, false, receiver);
@@ -188,7 +193,7 @@ unsafe extern "C" fn ucp_worker_set_am_handler(
 ) -> Status {
     let arg = Argument(arg);
     let receiver = handler.map(|handler| {
-        move |_: &[u8], data, len, param: &ucp_am_recv_param_t| {
+        move |_: Span, data, len, param: &ucp_am_recv_param_t| {
             let may_keep = param.recv_attr & UCP_AM_RECV_ATTR_FLAG_DATA != 0;
             let flags = if may_keep { UCP_CB_PARAM_FLAG_DATA } else { 0 };
             // SAFETY: the caller set this handler, and everything lives until it returns.
@@ -211,28 +216,24 @@ unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     params: Params<'_>,
 ) -> StatusPtr {
-    let (worker, mut flags) = (endpoint.worker(), ActiveFlags::empty());
+    let mut flags = ActiveFlags::empty();
     flags.set(ActiveFlags::REPLY, params.has_flag(UCP_AM_SEND_FLAG_REPLY));
     flags.set(ActiveFlags::WHOLE, params.has_flag(UCP_AM_SEND_FLAG_EAGER));
     flags.set(ActiveFlags::RENDEZVOUS, params.has_flag(UCP_AM_SEND_FLAG_RNDV));
     // SAFETY: the caller passes the header, and lends the buffer.
     unsafe {
         let header = if header_len > 0 { slice::from_raw_parts(header, header_len) } else { &[] };
-        if let Ok(id) = id.try_into()
-            && let Some((entered, span)) =
-                params.common(worker, (buffer, count), UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-            && entered.try_send_active(endpoint.peer, (id, flags), header, span)
-        {
-            return params.done();
-        }
-        apart(move || {
-            start_on(endpoint, params, |entered, call| {
+        start_on(
+            endpoint,
+            params,
+            #[inline(always)]
+            |entered, call| {
                 let id = checked_id(id)?;
                 params.check_forced(|| Ok(!flags.contains(ActiveFlags::RENDEZVOUS)))?;
                 let data = call.message(entered, endpoint.peer, header, (buffer, count))?;
                 Ok(entered.send_active(endpoint.peer, id, flags, header, data, call.if_pending()))
-            })
-        })
+            },
+        )
     }
 }
 
@@ -262,7 +263,7 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
     params: Params<'_>,
 ) -> StatusPtr {
     // SAFETY: the caller lends the buffer.
-    start::<Counted>(worker, params, |entered: &Entered<'_>, call| unsafe {
+    start::<Counted>(worker, params, |entered, call| unsafe {
         // The descriptor is ours even if the call fails, unless it is only too early.
         let data = call.data(buffer, count, Direction::Receive);
         let mut data = data.inspect_err(|_| ucp_am_data_release(worker, descriptor))?;

@@ -9,7 +9,7 @@ use ucp::raw::{Atomic, AtomicOp, Data, Started, Width};
 use ucs::{MemoryKind, Result, Span, error};
 
 use crate::abi::*;
-use crate::call::{Older, Params, apart, block, start_on};
+use crate::call::{Older, Params, block, start_on};
 use crate::datatype::element_size;
 use crate::endpoint::Endpoint;
 use crate::memory::{Key, usable};
@@ -72,24 +72,16 @@ fn width_of(size: usize) -> Result<Width> {
 /// `at` points to a word of that width.
 #[inline(always)]
 unsafe fn read_operand(worker: &Worker, at: Pointer, width: Width) -> Result<u64> {
-    if worker.kind_of(Span::new(at, width as usize))? == MemoryKind::Cuda {
+    if worker.inner.context().kind_of(Span::new(at, width as usize))? == MemoryKind::Cuda {
         return Err(error!(Unsupported, "an atomic's operands must not be in GPU memory"));
     }
     // SAFETY: passed on to the caller.
-    Ok(unsafe { read_word(at, width) })
-}
-
-/// # Safety
-/// `at` points to a word of that width in host memory.
-#[inline(always)]
-unsafe fn read_word(at: Pointer, width: Width) -> u64 {
-    // SAFETY: passed on to the caller.
-    unsafe {
+    Ok(unsafe {
         match width {
             Width::U32 => at.cast::<u32>().read_unaligned().into(),
             Width::U64 => at.cast::<u64>().read_unaligned(),
         }
-    }
+    })
 }
 
 /// Starts the atomic that `describe` gives. To compare and swap, its value is the one to compare
@@ -106,22 +98,31 @@ unsafe fn apply(
 ) -> StatusPtr {
     let (worker, peer) = (endpoint.worker(), endpoint.peer);
     // SAFETY: passed on to the caller.
-    start_on(endpoint, params, |entered, call| unsafe {
-        let ((op, width, value), key) = (describe()?, usable(key)?);
-        let mut atomic = Atomic { op, width, operand: value, compare: value };
-        if op == AtomicOp::CompareSwap {
-            atomic.operand = read_operand(worker, required(reply, "reply_buffer")?, width)?;
-        }
-        let Some(reply) = reply else {
-            return Ok(match entered.atomic(peer, key, address, atomic, Data::empty(), || None) {
-                Started::Pending(_) => Ok(()).into(),
-                done => done,
-            });
-        };
-        let mut old = Data::contiguous(Span::new(reply, width as usize));
-        params.check_forced(|| entered.is_mapped(peer, key, &mut old))?;
-        Ok(entered.atomic(peer, key, address, atomic, old, call.if_pending()))
-    })
+    start_on(
+        endpoint,
+        params,
+        #[inline(always)]
+        |entered, call| unsafe {
+            let ((op, width, value), key) = (describe()?, usable(key)?);
+            let mut atomic = Atomic { op, width, operand: value, compare: value };
+            if op == AtomicOp::CompareSwap {
+                atomic.operand = read_operand(worker, required(reply, "reply_buffer")?, width)?;
+            }
+            let mut old = reply
+                .map_or(Data::empty(), |reply| Data::contiguous(Span::new(reply, width as usize)));
+            params
+                .check_forced(|| Ok(reply.is_none() || entered.is_mapped(peer, key, &mut old)?))?;
+            let completion = call.if_pending();
+            Ok(
+                match entered.atomic(peer, key, address, atomic, old, move || {
+                    reply.and_then(|_| completion())
+                }) {
+                    Started::Pending(_) if reply.is_none() => Ok(()).into(),
+                    started => started,
+                },
+            )
+        },
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -137,48 +138,18 @@ unsafe extern "C" fn ucp_atomic_op_nbx(
     let target = (endpoint, address, key);
     // SAFETY: the caller passes the operand, and lends the reply buffer.
     unsafe {
-        if count == 1 && try_apply(target, code, buffer, params).is_some() {
-            return params.done();
-        }
-        apart(move || {
-            apply(target, params.reply_buffer(), params, || {
+        apply(
+            target,
+            params.reply_buffer(),
+            params,
+            #[inline(always)]
+            || {
                 let size = params.datatype().and_then(element_size).filter(|_| count == 1);
                 let width = width_of(size.unwrap_or(0))?;
                 Ok((operation(code)?, width, read_operand(endpoint.worker(), buffer, width)?))
-            })
-        })
+            },
+        )
     }
-}
-
-/// Does an atomic with one operand, if the peer's memory is mapped and all else is as usual.
-///
-/// # Safety
-/// `operand`, and the reply buffer if there is one, hold one element of the datatype.
-#[inline(always)]
-unsafe fn try_apply(
-    (endpoint, address, key): (&Endpoint, u64, Option<&Key>),
-    code: c_uint,
-    operand: Pointer,
-    params: Params<'_>,
-) -> Option<()> {
-    let (worker, key) = (endpoint.worker(), key?.usable()?);
-    let (entered, word) = params.common(worker, (operand, 1), UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
-    let (op, width) = (operation(code).ok()?, width_of(word.len).ok()?);
-    let reply = params.reply_buffer().map(|reply| Span::new(reply, word.len));
-    if op == AtomicOp::CompareSwap || reply.is_some_and(|it| !worker.is_host(it)) {
-        return None;
-    }
-    // SAFETY: passed on to the caller, and both are host memory.
-    unsafe {
-        let atomic = Atomic { op, width, operand: read_word(operand, width), compare: 0 };
-        let old = entered.try_atomic(endpoint.peer, key, address, atomic)?;
-        match (reply, width) {
-            (None, _) => {}
-            (Some(reply), Width::U32) => reply.address.cast::<u32>().write_unaligned(old as u32),
-            (Some(reply), Width::U64) => reply.address.cast::<u64>().write_unaligned(old),
-        }
-    }
-    Some(())
 }
 
 #[unsafe(no_mangle)]

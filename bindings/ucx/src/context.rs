@@ -4,16 +4,16 @@ use std::ffi::c_uint;
 use std::fmt::Write;
 
 use ucp::Reach;
+use ucp::raw::{Record, Room};
 use ucs::{Settings, error};
 
 use crate::abi::*;
 use crate::datatype::memory_type;
-use crate::request::{Request, Slots};
 use crate::status::boundary;
 
 pub struct Context {
     pub inner: ucp::Context,
-    pub slots: Slots,
+    pub room: Room,
     name: String,
 }
 
@@ -31,11 +31,11 @@ extern "C" fn ucp_init_version(
             let ours = format!("{UCP_API_MAJOR}.{UCP_API_MINOR}");
             return Err(error!(Unsupported, "the program wants UCX {major}.{minor}, not {ours}"));
         }
-        let slots = Slots::new(
-            given!(params.request_size, UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
-            given!(params.request_init, UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
-            given!(params.request_cleanup, UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),
-        )?;
+        let len = given!(params.request_size, UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0);
+        let init = given!(params.request_init, UCP_PARAM_FIELD_REQUEST_INIT).flatten();
+        let cleanup = given!(params.request_cleanup, UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten();
+        // SAFETY: the hooks take the caller's room in a request.
+        let room = unsafe { Room::new(len, init, cleanup) }?;
         let name = given!(params.name, UCP_PARAM_FIELD_NAME).and_then(Text::get);
         let settings = config.cloned().map_or_else(Settings::from_environment, Ok)?;
         // Each of a rank's workers takes a descriptor for each peer, and the usual limit is 1,024.
@@ -43,7 +43,7 @@ extern "C" fn ucp_init_version(
         let inner = ucp::Context::with_settings(settings)?;
         crate::loader::report_copies();
         crate::mpich::explain_local_traffic();
-        context.write(Box::new(Context { inner, slots, name: name.unwrap_or("ucr".into()) }));
+        context.write(Box::new(Context { inner, room, name: name.unwrap_or("ucr".into()) }));
         Ok(UCS_OK)
     })
 }
@@ -58,7 +58,7 @@ extern "C" fn ucp_cleanup(context: Box<Context>) {
 
 #[unsafe(no_mangle)]
 extern "C" fn ucp_context_query(context: &Context, attr: Masked<ucp_context_attr_t>) -> Status {
-    answer!(attr.request_size, UCP_ATTR_FIELD_REQUEST_SIZE, size_of::<Request>());
+    answer!(attr.request_size, UCP_ATTR_FIELD_REQUEST_SIZE, Record::SIZE);
     answer!(attr.thread_mode, UCP_ATTR_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI);
     answer!(attr.name, UCP_ATTR_FIELD_NAME, entity_name(&context.name));
     answer!(attr.device_counter_size, UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, 0);

@@ -40,7 +40,7 @@ unsafe extern "C" fn ucp_listener_create(
             let subject = if accepts_all {
                 let (worker, client) = (owner.get(), request.client_address());
                 let Ok(peer) = worker.enter().accept(request).map_err(report) else { return };
-                Endpoint::new(worker, peer, Some(client)).open().handle()
+                Endpoint::open(worker, peer, Some(client)).handle()
             } else {
                 Box::into_raw(Box::new(request)).cast()
             };

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::{ptr, slice};
 
-use ucp::raw::{PeerId, Registration, RemoteKey, Rights};
+use ucp::raw::{EndpointId, Registration, RemoteKey, Rights};
 use ucs::os::Place;
 use ucs::{MemoryKind, Result, Span, error};
 
@@ -21,7 +21,7 @@ pub struct Key {
     /// discards the result, in each `MPI_Rget` and `MPI_Rput` on a dynamic window.
     inner: Result<RemoteKey>,
     owner: Owner,
-    peer: PeerId,
+    peer: EndpointId,
 }
 
 /// The key behind a caller's handle.

@@ -4,7 +4,7 @@ use ucp::raw::{Completion, Data, Entered, Remote, Started};
 use ucs::{Result, Span};
 
 use crate::abi::*;
-use crate::call::{Older, Params, apart, block, implicit, start_on};
+use crate::call::{Older, Params, block, implicit, start_on};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::memory::{Key, usable};
@@ -20,30 +20,6 @@ struct Target<'a> {
 }
 
 impl Target<'_> {
-    /// Puts or gets if the peer's memory is mapped and all else is as usual. Returns whether it did.
-    ///
-    /// # Safety
-    /// `buffer` holds `count` elements of the datatype.
-    #[inline(always)]
-    unsafe fn try_access(
-        self,
-        direction: Direction,
-        buffer: (Pointer, usize),
-        params: Params<'_>,
-    ) -> bool {
-        let Self { endpoint, address, key } = self;
-        let Some(key) = key.and_then(Key::usable) else { return false };
-        let common = params.common(endpoint.worker(), buffer, UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-        let Some((entered, span)) = common else { return false };
-        // SAFETY: passed on to the caller.
-        unsafe {
-            match direction {
-                Direction::Send => entered.try_put(endpoint.peer, key, address, span),
-                Direction::Receive => entered.try_get(endpoint.peer, key, address, span),
-            }
-        }
-    }
-
     /// The data for a put or a get that is to be over at once, if it can be.
     ///
     /// # Safety
@@ -104,19 +80,19 @@ macro_rules! forms {
             let target = Target { endpoint, address, key };
             // SAFETY: the buffer is lent until the request completes.
             unsafe {
-                if target.try_access($direction, (buffer, count), params) {
-                    return params.done();
-                }
-                apart(move || {
-                    start_on(endpoint, params, |entered, call| {
+                start_on(
+                    endpoint,
+                    params,
+                    #[inline(always)]
+                    |entered, call| {
                         let mut data = call.data(buffer, count, $direction)?;
                         if params.is_forced() && !data.is_empty() {
                             data =
                                 target.ready(entered, $direction, data)?.ok_or_else(must_wait)?;
                         }
                         target.access(entered, $direction, data, call.if_pending())
-                    })
-                })
+                    },
+                )
             }
         }
 
@@ -144,11 +120,11 @@ macro_rules! forms {
             let target = Target { endpoint, address, key };
             // SAFETY: the buffer is lent until a flush.
             unsafe {
-                if target.try_access($direction, (buffer, len), Older::new().params()) {
-                    return UCS_OK;
-                }
                 let data = Data::contiguous(Span::new(buffer, len));
-                implicit(|| target.access(&endpoint.worker().enter(), $direction, data, || None))
+                implicit(
+                    #[inline(always)]
+                    || target.access(&endpoint.worker().enter(), $direction, data, || None),
+                )
             }
         }
 

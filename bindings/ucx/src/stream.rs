@@ -109,10 +109,10 @@ unsafe extern "C" fn ucp_stream_worker_poll(
 ) -> isize {
     boundary(|| {
         let (entered, endpoints) = (worker.enter(), worker.endpoints.borrow());
-        let readable = endpoints.iter().filter(|endpoint| entered.is_readable(endpoint.peer));
+        let readable = endpoints.made().filter(|endpoint| entered.is_readable(endpoint.peer));
         let mut count = 0;
         for endpoint in readable.take(most) {
-            let (ep, user_data) = (endpoint.handle(), endpoint.user_data);
+            let (ep, user_data) = (endpoint.handle(), endpoint.user_data.get());
             let entry = ucp_stream_poll_ep_t { ep, user_data, flags: 0, reserved: [0; _] };
             // SAFETY: the caller passes room for `most` entries.
             unsafe { ready.offset(count).write(entry) };

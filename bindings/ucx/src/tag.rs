@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use ucp::raw::{Match, Message, Probed, Started};
 
 use crate::abi::*;
-use crate::call::{Call, Older, Params, Tagged, start, start_on};
+use crate::call::{Older, Params, Tagged, start, start_on};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary};
@@ -16,8 +16,8 @@ type Claimed = (Probed, Message);
 
 /// # Safety
 /// The buffer stays valid and unchanged until the send completes.
-#[inline(never)]
-unsafe extern "C" fn send(
+#[inline(always)]
+unsafe fn send(
     endpoint: &Endpoint,
     buffer: Pointer,
     count: usize,
@@ -40,42 +40,16 @@ unsafe extern "C" fn send(
     )
 }
 
-/// Defines a C function twice over. The copy for a worker that meets no GPU makes no call in its common
-/// case, and so has far fewer registers to save.
-macro_rules! apart_from_devices {
-    (fn $name:ident($($argument:ident: $type:ty),+ $(,)?) on $worker:expr => $body:block) => {
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),+) -> StatusPtr {
-            #[inline(never)]
-            extern "C" fn with_device($($argument: $type),+) -> StatusPtr $body
-
-            if $worker.may_meet_gpus {
-                return with_device($($argument),+);
-            }
-            $body
-        }
-    };
-}
-
-apart_from_devices! {
-    fn ucp_tag_send_nbx(
-        endpoint: &Endpoint,
-        buffer: Pointer,
-        count: usize,
-        tag: u64,
-        params: Params<'_>,
-    ) on endpoint.worker() => {
-        let (worker, unusual) = (endpoint.worker(), UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
-        // SAFETY: the caller lends the buffer.
-        unsafe {
-            if let Some((entered, span)) = params.common(worker, (buffer, count), unusual)
-                && entered.try_send(endpoint.peer, tag, span)
-            {
-                return params.done();
-            }
-            send(endpoint, buffer, count, tag, params, false)
-        }
-    }
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_send_nbx(
+    endpoint: &Endpoint,
+    buffer: Pointer,
+    count: usize,
+    tag: u64,
+    params: Params<'_>,
+) -> StatusPtr {
+    // SAFETY: the caller lends the buffer.
+    unsafe { send(endpoint, buffer, count, tag, params, false) }
 }
 
 #[unsafe(no_mangle)]
@@ -151,10 +125,8 @@ unsafe extern "C" fn ucp_tag_send_nbr(
         .unwrap_or(UCS_INPROGRESS)
 }
 
-/// # Safety
-/// The buffer stays valid and untouched until the receive completes.
-#[inline(never)]
-unsafe extern "C" fn receive(
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_recv_nbx(
     worker: &Worker,
     buffer: Pointer,
     count: usize,
@@ -167,7 +139,7 @@ unsafe extern "C" fn receive(
         params,
         #[inline(always)]
         |entered, call| {
-            // SAFETY: passed on to the caller.
+            // SAFETY: the caller lends the buffer.
             unsafe {
                 let (wanted, mut data) = (
                     Match { tag, mask, peer: None },
@@ -186,28 +158,6 @@ unsafe extern "C" fn receive(
             }
         },
     )
-}
-
-apart_from_devices! {
-    fn ucp_tag_recv_nbx(
-        worker: &Worker,
-        buffer: Pointer,
-        count: usize,
-        tag: u64,
-        mask: u64,
-        params: Params<'_>,
-    ) on worker => {
-        let call = Call::<Tagged>::new(worker, params);
-        // SAFETY: the caller lends the buffer.
-        unsafe {
-            if let Some((entered, span)) = params.common(worker, (buffer, count), UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-                && let Some(id) = entered.try_post((tag, mask), span, #[inline(always)] || call.try_completion())
-            {
-                return call.pending(id);
-            }
-            receive(worker, buffer, count, tag, mask, params)
-        }
-    }
 }
 
 #[unsafe(no_mangle)]
@@ -282,7 +232,9 @@ unsafe extern "C" fn ucp_tag_msg_recv_nbx(
         // SAFETY: the caller lends the buffer, and gives up the message unless this fails first.
         unsafe {
             let mut data = call.data(buffer, count, Direction::Receive)?;
-            params.check_forced(|| Ok((*claimed).1.is_here() && entered.is_at_hand(&mut data)?))?;
+            params.check_forced(|| {
+                Ok((*claimed).1.bytes().is_some() && entered.is_at_hand(&mut data)?)
+            })?;
             let (probed, message) = *Box::from_raw(claimed);
             Ok(entered.receive_message(Some(probed), message, data, call.if_pending()))
         }

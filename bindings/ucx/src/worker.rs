@@ -6,18 +6,16 @@ use std::io;
 use std::mem::ManuallyDrop;
 use std::os::fd::AsRawFd;
 use std::slice;
-use std::sync::Arc;
 
 use ucp::Address;
 use ucp::raw::{Entered, MAX_HEADER};
-use ucs::{Error, MemoryKind, OsContext, Result, Span, error, log};
-use uct::Device;
+use ucs::{Error, OsContext, Result, error, log};
 
 use crate::abi::*;
 use crate::active::Loans;
 use crate::context::Context;
 use crate::endpoint::Endpoints;
-use crate::request::{Pool, Unheard};
+use crate::request::Unheard;
 use crate::status::{account_for, boundary};
 
 /// Room for any text that `ucp_request_query` gives.
@@ -36,11 +34,7 @@ pub enum Stage {
 pub struct Worker {
     /// Dropped first, as that completes requests, which look at the rest.
     pub inner: ManuallyDrop<ucp::Worker>,
-    pub pool: Pool,
     pub stage: Cell<Stage>,
-    device: Option<Arc<dyn Device>>,
-    /// Whether a buffer could be in the memory of a GPU of any maker.
-    pub may_meet_gpus: bool,
     pub endpoints: RefCell<Endpoints>,
     pub loans: RefCell<Loans>,
     pub unheard: RefCell<Unheard>,
@@ -54,20 +48,6 @@ impl Worker {
     #[inline(always)]
     pub fn enter(&self) -> Entered<'_> {
         self.inner.enter()
-    }
-
-    /// Whether `span` is known to be host memory.
-    #[inline(always)]
-    pub fn is_host(&self, span: Span) -> bool {
-        matches!(self.kind_of(span), Ok(MemoryKind::Host))
-    }
-
-    #[inline(always)]
-    pub fn kind_of(&self, span: Span) -> Result<MemoryKind> {
-        match self.may_meet_gpus && span.len > 0 {
-            true => ucp::raw::kind_of(span, self.device.as_ref()),
-            false => Ok(MemoryKind::Host),
-        }
     }
 }
 
@@ -114,6 +94,7 @@ extern "C" fn ucp_worker_create(
         }
         let inner = context.inner.worker()?;
         inner.enter().on_peer_failure(note_peer_failure);
+        inner.enter().shape_records(context.room);
         if let Some(set) = given!(params.event_fd, UCP_WORKER_PARAM_FIELD_EVENT_FD) {
             join_epoll_set(&inner, set, &params)?;
         }
@@ -121,10 +102,7 @@ extern "C" fn ucp_worker_create(
         worker.write(Box::into_raw(Box::new(Worker {
             name: name.unwrap_or_else(|| format!("{:016x}", inner.address().id())),
             inner: ManuallyDrop::new(inner),
-            pool: Pool::new(context.slots),
             stage: Cell::new(Stage::Open),
-            device: context.inner.device().ok().cloned(),
-            may_meet_gpus: context.inner.device().is_ok() || ucs::other_gpus::survey(),
             endpoints: RefCell::default(),
             loans: RefCell::default(),
             unheard: RefCell::default(),
@@ -167,7 +145,10 @@ unsafe extern "C" fn ucp_worker_destroy(worker: *mut Worker) {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn ucp_worker_progress(worker: &Worker) -> c_uint {
-    boundary(|| Ok(worker.inner.progress().into()))
+    boundary(
+        #[inline(always)]
+        || Ok(worker.inner.progress().into()),
+    )
 }
 
 /// A copy for the caller to hand back to a function that frees it.

@@ -115,19 +115,23 @@ void note_failure(void *seen, ucp_ep_h ep, ucs_status_t status)
     ((struct seen *)seen)->status = status;
 }
 
-ucp_ep_h connect_to(struct side *side, const void *address, struct seen *failure)
+ucp_ep_h connect_with(struct side *side, const void *address, struct seen *failure,
+                      ucp_ep_params_t params)
 {
     ucp_ep_h ep;
-    ucp_ep_params_t params = {
-        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
-        .address = address,
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {note_failure, failure},
-    };
+    params.field_mask |= UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
+    params.address = address;
+    params.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+    params.err_handler = (ucp_err_handler_t){note_failure, failure};
     if (failure)
         params.field_mask |= UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER;
     OK(ucp_ep_create(side->worker, &params, &ep));
     return ep;
+}
+
+ucp_ep_h connect_to(struct side *side, const void *address, struct seen *failure)
+{
+    return connect_with(side, address, failure, (ucp_ep_params_t){0});
 }
 
 void open_pair(void)

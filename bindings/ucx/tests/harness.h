@@ -69,6 +69,9 @@ void close_side(struct side *side);
 void *address_of(struct side *side);
 /* With `failure`, the endpoint has an error handler that fills it in. */
 ucp_ep_h connect_to(struct side *side, const void *address, struct seen *failure);
+/* The same, with the further fields that `params` has. */
+ucp_ep_h connect_with(struct side *side, const void *address, struct seen *failure,
+                      ucp_ep_params_t params);
 /* Opens `a` and `b`, each with an endpoint to the other. */
 void open_pair(void);
 /* `flags` are those of `ucp_mem_map`. */

@@ -51,24 +51,17 @@ fn a_send_wakes_a_receiver_that_falls_asleep_with_no_further_call(transport: &'s
     let [sender, receiver] = [(); 2].map(|()| worker_with(transport, &[UNSERVED]));
     let (page, peer) = (Mapping::private(1024).unwrap(), receiver.address());
     let (endpoint, peer) = (sender.endpoint(peer).unwrap(), sender.enter().endpoint(peer).unwrap());
-    for (len, by_shortcut) in [(8, true), (8, false), (1024, false)] {
+    for len in [8, 1024] {
         let data = page.span().take(len);
-        // The shortcut is open only while the receiver is known to be awake.
+        // A short frame takes its quickest way only while the receiver is known to be awake.
         until(&sender, || {
             let mut both = (endpoint.send(0, ()).start(), receiver.receive(0, ()).start());
             until(&sender, || both.0.is_done() & both.1.is_done());
             let receiver = receiver.clone();
             set_trap(page.span(), move || _ = until(&receiver, || receiver.enter().arm()));
             // SAFETY: the page can be read once the trap has sprung.
-            unsafe {
-                match sender.enter() {
-                    entered if by_shortcut => entered.try_send(peer, 1, data),
-                    entered => {
-                        let started = entered.send(peer, 1, Data::host(data), false, || None);
-                        matches!(started, Started::Done(_))
-                    }
-                }
-            }
+            let started = unsafe { sender.enter().send(peer, 1, Data::host(data), false, || None) };
+            matches!(started, Started::Done(_))
         });
         assert!(has_sprung());
         let descriptors = [receiver.descriptor().unwrap()];

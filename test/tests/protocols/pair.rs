@@ -126,8 +126,10 @@ impl Pair {
     }
 
     pub fn towards(setup: &Setup, far: &Worker, settings: &[(&str, &str)]) -> Self {
-        let is_myself = setup.transport == Transport::Myself;
-        let near = if is_myself { far.clone() } else { setup.worker(settings) };
+        if setup.transport == Transport::Myself {
+            return Self::of(setup, [(); 2].map(|()| Endpoint::without_loopback(far)));
+        }
+        let near = setup.worker(settings);
         if setup.transport != Transport::Wire {
             return Self::of(setup, [Endpoint::new(&near, far), Endpoint::new(far, &near)]);
         }

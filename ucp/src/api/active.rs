@@ -12,7 +12,8 @@ use super::next::{Next, Origin, Queue};
 use super::operation::{Action, Operation};
 use super::{Endpoint, Message, Source};
 use crate::Worker;
-use crate::raw::{self, Entered, Payload, PeerId, Probed};
+use crate::active::Delivery;
+use crate::raw::{self, EndpointId, Entered, Payload, Probed};
 
 /// An active message that has arrived. It may be kept for as long as is needed.
 #[derive(Debug)]
@@ -21,13 +22,13 @@ pub struct ActiveMessage {
     pub header: Vec<u8>,
     /// Its data. A long message's stays with the sender until it is received.
     pub data: Message,
-    peer: PeerId,
+    peer: EndpointId,
     _use: Option<Use>,
 }
 
 impl ActiveMessage {
-    /// A handle on the sender, to reply to, whether or not that has kept its own endpoint. It fails once
-    /// a listener's connection has been closed.
+    /// The counterpart of the sender's endpoint, to reply on, whether or not either side has kept its own. It
+    /// fails once a listener's connection has been closed.
     pub fn sender(&self) -> Result<Endpoint> {
         let worker = self.data.worker();
         worker.enter().retain(self.peer).map(|()| Endpoint::new(worker, self.peer))
@@ -38,20 +39,20 @@ impl ActiveMessage {
 #[derive(Debug)]
 struct Use {
     worker: Worker,
-    peer: PeerId,
+    peer: EndpointId,
 }
 
 impl Use {
     /// A listener's connection has none, as it ends with its endpoints.
-    fn of(worker: &Worker, entered: &Entered, peer: PeerId) -> Option<Self> {
-        entered.inspect().peers.get_mut(peer.0).filter(|it| !it.paired)?.uses += 1;
+    fn of(worker: &Worker, entered: &Entered, peer: EndpointId) -> Option<Self> {
+        entered.inspect().connections.get(peer.connection()).filter(|it| !it.is_paired())?.pin();
         Some(Self { worker: worker.clone(), peer })
     }
 }
 
 impl Drop for Use {
     fn drop(&mut self) {
-        self.worker.enter().engine().unuse(self.peer);
+        self.worker.enter().engine().on(self.peer.connection(), |it, parts| it.unpin(parts));
     }
 }
 
@@ -66,7 +67,6 @@ pub struct Handler {
 impl Drop for Handler {
     fn drop(&mut self) {
         let entered = self.worker.enter();
-        entered.inspect().handlers.held.remove(&self.id);
         let handler = entered.set_handler(self.id, None, false);
         drop(entered);
         drop(handler);
@@ -134,11 +134,10 @@ impl Worker {
             worker.waiters(&entered).announce_handler();
         };
         let entered = self.enter();
-        if entered.inspect().handlers.by_id.contains_key(&id) {
+        if entered.inspect().parts.actives.has_handler(id) {
             return Err(error!(InUse, "active messages with id {id} already have a receiver"));
         }
-        entered.set_handler(id, Some(Arc::new(handler)), false);
-        entered.inspect().handlers.held.insert(id);
+        entered.inspect().parts.actives.set_handler(id, Some((Arc::new(handler), Delivery::Held)));
         Ok(Handler { worker: self.clone(), id })
     }
 }

@@ -7,21 +7,21 @@ use ucs::{Error, MemoryKind, Result};
 
 use super::buffer::{Sink, Source};
 use super::operation::{Action, Operation, Report};
-use crate::raw::{Path, PeerId};
+use crate::raw::{EndpointId, Path};
 use crate::{Address, Counter, Worker};
 
 /// A handle on another worker, or on this one.
 ///
-/// All handles that a worker has on one address share one connection, one order of messages and one
-/// byte stream. Dropping the last cancels the receives that name the peer, discards the stream's unread
-/// bytes, and lets sends go on.
+/// All endpoints to one worker share one connection and one order of messages. Each has a byte stream of its own
+/// with its counterpart: the endpoint that the peer made to this worker after as many others. Clones are one
+/// endpoint. Dropping the last cancels its receives, discards its stream's unread bytes, and lets its sends go on.
 pub struct Endpoint {
     worker: Worker,
-    pub(super) peer: PeerId,
+    pub(super) peer: EndpointId,
 }
 
 impl Worker {
-    /// A handle on the worker at `address`. It connects when it is first used, and the peer need do
+    /// A new endpoint to the worker at `address`. It connects when it is first used, and the peer need do
     /// nothing for that.
     pub fn endpoint(&self, address: &Address) -> Result<Endpoint> {
         self.enter().endpoint(address).map(|peer| Endpoint::new(self, peer))
@@ -45,16 +45,16 @@ impl Worker {
 
 impl Endpoint {
     /// Takes over one of the request machine's handles.
-    pub(super) fn new(worker: &Worker, peer: PeerId) -> Self {
+    pub(super) fn new(worker: &Worker, peer: EndpointId) -> Self {
         Self { worker: worker.clone(), peer }
     }
 
     /// Gives the handle to the request machine.
-    pub(super) fn into_raw(self) -> PeerId {
+    pub(super) fn into_raw(self) -> EndpointId {
         self.another_handle()
     }
 
-    fn another_handle(&self) -> PeerId {
+    fn another_handle(&self) -> EndpointId {
         // It cannot fail while we hold a handle.
         let _ = self.worker.enter().retain(self.peer);
         self.peer
@@ -104,7 +104,8 @@ impl Endpoint {
         Operation::new(Cow::Owned(self.worker.clone()), Action::Close(self), (), Source::data)
     }
 
-    /// Gives up the handle. If it is the last, what is under way is cancelled and the connection broken.
+    /// Gives up the handle. If it has no clone, what is under way on it is cancelled. If no other endpoint leads
+    /// to that worker, the connection is broken.
     pub fn abort(self) {
         self.worker.clone().enter().release(self.into_raw(), true);
     }

@@ -16,10 +16,13 @@ mod operation;
 #[cfg(test)]
 mod races;
 mod request;
+#[cfg(feature = "tokio")]
+mod runtime;
 mod stream;
 mod tagged;
-pub(crate) mod wait;
+mod wait;
 mod widths;
+mod worker;
 
 pub use active::{ActiveMessage, Handler, Inbox};
 pub use buffer::{Sink, Source};
@@ -34,6 +37,5 @@ pub use one_sided::{Place, Update, Word};
 pub use operation::{Operation, Report};
 pub use request::{Failed, Request};
 pub use stream::ByteStream;
-#[cfg(feature = "tokio")]
-pub(crate) use stream::Waiting;
 pub use tagged::{Envelope, Message, Tags};
+pub use worker::Worker;

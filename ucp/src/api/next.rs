@@ -53,7 +53,7 @@ impl<'a, T> Next<'a, T> {
 
     pub(crate) fn take(&mut self, entered: &Entered, waker: Option<&Waker>) -> Option<Result<T>> {
         let worker = self.watch.worker;
-        if let Err(error) = worker.context().shared().check_fork() {
+        if let Err(error) = worker.context().resources().check_fork() {
             return Some(Err(error));
         }
         let (found, wanted) = match self.origin {

@@ -5,14 +5,14 @@ use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
 use maybe_dangling::MaybeDangling;
-use ucs::{Result, Span};
+use ucs::Result;
 
 use super::buffer::{Describe, describe};
-use super::request::{Request, Slot};
+use super::request::{Over, Request, Slot};
 use super::{Endpoint, Envelope, Message, Source};
 use crate::Worker;
 use crate::raw::{
-    ActiveFlags, Atomic, Data, Entered, Match, Outcome, PeerId, Remote, RemoteKey, RequestId,
+    ActiveFlags, Atomic, Data, EndpointId, Entered, Match, Outcome, Remote, RemoteKey, RequestId,
     Started,
 };
 
@@ -70,20 +70,20 @@ reports! {
 
 /// A call of the request machine, with all of its arguments but the buffer.
 pub enum Action<'a> {
-    Send { peer: PeerId, tag: u64, synchronous: bool },
+    Send { peer: EndpointId, tag: u64, synchronous: bool },
     Receive(Match),
     ReceiveMessage(Message),
-    SendActive(PeerId, u16, &'a [u8]),
-    Write(PeerId),
-    Read { peer: PeerId, least: usize },
-    EndStream(PeerId),
-    Put(PeerId, &'a RemoteKey, Remote),
-    Get(PeerId, &'a RemoteKey, Remote),
-    PutWithSignal(PeerId, &'a RemoteKey, Remote, (&'a RemoteKey, u64, Atomic)),
-    Atomic { peer: PeerId, key: &'a RemoteKey, address: u64, atomic: Atomic, fetch: bool },
-    Map(PeerId, &'a RemoteKey),
-    Flush(Option<PeerId>),
-    Watch(PeerId),
+    SendActive(EndpointId, u16, &'a [u8]),
+    Write(EndpointId),
+    Read { peer: EndpointId, least: usize },
+    EndStream(EndpointId),
+    Put(EndpointId, &'a RemoteKey, Remote),
+    Get(EndpointId, &'a RemoteKey, Remote),
+    PutWithSignal(EndpointId, &'a RemoteKey, Remote, (&'a RemoteKey, u64, Atomic)),
+    Atomic { peer: EndpointId, key: &'a RemoteKey, address: u64, atomic: Atomic, fetch: bool },
+    Map(EndpointId, &'a RemoteKey),
+    Flush(Option<EndpointId>),
+    Watch(EndpointId),
     Close(Endpoint),
 }
 
@@ -93,13 +93,15 @@ impl Action<'_> {
         matches!(self, Self::Receive(_) | Self::Read { .. } | Self::Watch(_))
     }
 
+    /// Returns how it ended, or if it is pending, the id of its [`Slot`].
+    ///
     /// # Safety
-    /// `data` and `slot` stay valid until the operation is over.
+    /// `data` stays valid until the operation is over.
     #[inline(always)]
-    pub unsafe fn start(self, entered: &Entered, data: Data, slot: &Slot) -> Started {
-        let done = || Some(slot.completion());
+    pub unsafe fn start(self, entered: &Entered, data: Data) -> Result<Over, RequestId> {
+        let (done, mut word) = (|| Slot::new(entered).completion(), 0);
         // SAFETY: passed on to the caller. Each id came from a handle on this worker.
-        unsafe {
+        let started = unsafe {
             match self {
                 Self::Send { peer, tag, synchronous } => {
                     entered.send(peer, tag, data, synchronous, done)
@@ -121,15 +123,25 @@ impl Action<'_> {
                     entered.put_with_signal(peer, (key, remote, data), signal, done)
                 }
                 Self::Atomic { peer, key, address, atomic, fetch } => {
-                    let len = if fetch { atomic.width as usize } else { 0 };
-                    let old = Data::host(Span::new(slot.word.as_ptr(), len));
-                    entered.atomic(peer, key, address, atomic, old, done)
+                    let (slot, len) =
+                        (Slot::new(entered), if fetch { atomic.width as usize } else { 0 });
+                    let old = Data::host(slot.word().take(len));
+                    let started =
+                        entered.atomic(peer, key, address, atomic, old, || slot.completion());
+                    if let Started::Done(_) = started {
+                        word = slot.end().1;
+                    }
+                    started
                 }
                 Self::Map(peer, key) => entered.map(peer, key, done),
                 Self::Flush(peer) => entered.flush(peer, done),
                 Self::Watch(peer) => entered.watch(peer, done),
                 Self::Close(endpoint) => entered.close(endpoint.into_raw(), done),
             }
+        };
+        match started {
+            Started::Done(outcome) => Ok(Over(outcome, word)),
+            Started::Pending(id) => Err(id),
         }
     }
 }
@@ -171,16 +183,9 @@ impl<'a, B, T: Report> Operation<'a, B, T> {
     #[inline(always)]
     pub fn wait(mut self) -> Result<T> {
         let data = describe(self.worker.context(), &mut self.buffer, self.how)?;
-        let slot = Slot::default();
-        // SAFETY: `Lent` keeps this frame, with the buffer and the slot, until the operation is over.
-        let started = unsafe { self.action.start(&self.worker.enter(), data, &slot) };
-        let outcome = match started {
-            Started::Done(outcome) => outcome,
-            Started::Pending(id) => {
-                Lent { worker: &self.worker, id, slot: &slot }.wait(self.timeout)
-            }
-        };
-        slot.report(outcome)
+        // SAFETY: `Lent` keeps this frame, with the buffer, until the operation is over.
+        let started = unsafe { self.action.start(&self.worker.enter(), data) };
+        started.unwrap_or_else(|id| Lent { worker: &self.worker, id }.wait(self.timeout)).report()
     }
 
     /// Starts it without blocking. The request owns the buffer until the operation is over.
@@ -205,16 +210,15 @@ impl<'a, B, T: Report> Operation<'a, B, T> {
 struct Lent<'a> {
     worker: &'a Worker,
     id: RequestId,
-    slot: &'a Slot,
 }
 
 impl Lent<'_> {
     #[inline(never)]
-    fn wait(self, timeout: Option<Duration>) -> Outcome {
+    fn wait(self, timeout: Option<Duration>) -> Over {
         if let Some(deadline) = deadline(timeout) {
             self.worker.enter().set_deadline(self.id, deadline);
         }
-        let outcome = self.worker.block(|entered, waker| self.slot.poll(entered, waker));
+        let outcome = self.worker.block(|entered, waker| Slot::of(self.id).poll(entered, waker));
         std::mem::forget(self);
         outcome
     }
@@ -224,6 +228,6 @@ impl Lent<'_> {
 impl Drop for Lent<'_> {
     fn drop(&mut self) {
         self.worker.enter().cancel(self.id);
-        self.worker.block(|entered, waker| self.slot.poll(entered, waker));
+        self.worker.block(|entered, waker| Slot::of(self.id).poll(entered, waker));
     }
 }

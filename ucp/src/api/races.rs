@@ -33,7 +33,7 @@ fn connected(transport: &str) -> [Endpoint; 2] {
     let mut receives = ends.each_ref().map(|end| end.receive(u64::MAX, ()).start());
     while (0..2).filter(|&it| sends[it].is_done() & receives[it].is_done()).count() < 2 {}
     // The periodic ones are set again only when they fire.
-    workers.iter().for_each(|worker| worker.enter().inspect().timers.clear());
+    workers.iter().for_each(|worker| _ = worker.enter().inspect().parts.reactor.clear_timers());
     ends
 }
 
@@ -103,7 +103,8 @@ fn race(waiters: &[Waiter], full: u64) {
             assert!(now.1 - last.1 < PATIENCE, "{transport}: wake-up {} was lost", now.0 + 1);
         }
         players.into_iter().for_each(|player| player.join().unwrap());
-        let has_timers = |end: &Endpoint| !end.worker().enter().inspect().timers.is_empty();
+        let has_timers =
+            |end: &Endpoint| end.worker().enter().inspect().parts.reactor.clear_timers();
         assert!(!ends.iter().any(has_timers), "{transport}: a timer could have hidden a loss");
     }
 }

@@ -1,51 +1,83 @@
 //! An operation that is under way and owns its buffer.
 //!
-//! The handle holds the buffer, and the completion writes to a [`Slot`]. A handle that is dropped early
-//! leaves the buffer in the slot, and the completion frees both. One that is forgotten leaks both.
+//! The handle holds the buffer, and waits at a [`Slot`] in its record. A handle that is dropped early leaves the
+//! buffer in the slot, and the completion frees both. One that is forgotten leaks both.
 
 use std::cell::Cell;
 use std::fmt;
-use std::ptr::{self, NonNull};
 use std::task::Waker;
 use std::time::Instant;
 
 use maybe_dangling::MaybeDangling;
-use ucs::{Error, Result};
+use ucs::{Error, Result, Span};
 
 use super::operation::{Action, Report};
 use crate::Worker;
-use crate::raw::{Completion, Data, Entered, Outcome, RequestId, Started};
+use crate::raw::{Completion, Data, Entered, Outcome, Record, RequestId};
 
-/// Where an outcome is left. It is touched only under its worker's lock while the operation lasts.
 #[derive(Default)]
-pub struct Slot {
-    outcome: Cell<Option<Outcome>>,
+struct Area {
+    is_over: Cell<bool>,
     waker: Cell<Option<Waker>>,
     /// What an atomic fetched, with its low byte first.
-    pub word: Cell<u64>,
-    orphan: Cell<Option<Orphan>>,
+    word: Cell<u64>,
+    /// The buffer of a handle that was dropped.
+    orphan: Cell<Option<Box<dyn Send>>>,
 }
 
-/// What a dropped handle leaves behind: its buffer, and the allocation of the slot itself.
-struct Orphan {
-    _buffer: Box<dyn Send>,
-    _slot: HeapSlot,
+/// An outcome, with the word that an atomic fetched.
+pub struct Over(pub Outcome, pub u64);
+
+impl Over {
+    #[inline(always)]
+    pub fn report<T: Report>(self) -> Result<T> {
+        let report = T::new(&self.0, self.1);
+        self.0.result.map(|()| report)
+    }
 }
+
+/// The record of an operation of this interface. It is used only under its worker's lock, and not after it has
+/// given its outcome.
+pub struct Slot(Record);
 
 impl Slot {
     #[inline(always)]
-    pub fn completion(&self) -> Completion {
-        // SAFETY: only `Action::start` asks for it, whose caller keeps the slot until it has run.
-        unsafe { Completion::new(Self::notify, ptr::from_ref(self).cast_mut().cast()) }
+    pub fn new(entered: &Entered) -> Self {
+        let record = entered.record();
+        // SAFETY: the area is ours.
+        unsafe { record.area::<Area>().write(Area::default()) };
+        Self(record)
     }
 
-    unsafe fn notify(slot: *mut (), outcome: Outcome) {
-        // SAFETY: a slot lives until its completion has run, which is under the lock.
-        let slot = unsafe { &*slot.cast::<Self>() };
-        slot.outcome.set(Some(outcome));
-        // Either of these may free the slot.
-        let (waker, orphan) = (slot.waker.take(), slot.orphan.take());
+    /// That of a request which was given its [completion](Slot::completion).
+    #[inline(always)]
+    pub fn of(id: RequestId) -> Self {
+        Self(id.record())
+    }
+
+    #[inline(always)]
+    fn area(&self) -> &Area {
+        // SAFETY: `new` has set it up, and the record has not been recycled.
+        unsafe { &*self.0.area() }
+    }
+
+    /// Where an atomic leaves the old value.
+    pub fn word(&self) -> Span {
+        Span::new(self.area().word.as_ptr(), size_of::<u64>())
+    }
+
+    #[inline(always)]
+    pub fn completion(&self) -> Option<Completion> {
+        // SAFETY: the record is this worker's, and serves the one operation that asks for this.
+        Some(unsafe { Completion::in_record(self.0, |record| Self(record).notify()) })
+    }
+
+    fn notify(self) {
+        let Area { is_over, waker, orphan, .. } = self.area();
+        is_over.set(true);
+        let (waker, orphan) = (waker.take(), orphan.take());
         if let Some(orphan) = orphan {
+            self.end();
             // This may be any thread, and dropping a GPU buffer binds it to that buffer's context.
             #[cfg(feature = "any-cuda")]
             let _context = super::gpu::KeepContext::if_needed();
@@ -54,50 +86,28 @@ impl Slot {
         waker.into_iter().for_each(Waker::wake);
     }
 
+    /// Gives the record back, when its operation is over or has not needed it.
+    #[inline(always)]
+    pub fn end(&self) -> Over {
+        // SAFETY: nothing else has the record, and its area holds nothing that needs dropping.
+        unsafe {
+            let over = Over(self.0.take_outcome(), u64::from_le(self.area().word.get()));
+            self.0.recycle();
+            over
+        }
+    }
+
     /// Takes the outcome, or else leaves `waker` to be used when there is one.
     #[inline]
-    pub fn poll(&self, _: &Entered, waker: Option<&Waker>) -> Option<Outcome> {
-        let outcome = self.outcome.take();
-        if let (None, Some(waker)) = (&outcome, waker) {
-            let kept = self.waker.take().filter(|kept| kept.will_wake(waker));
-            self.waker.set(Some(kept.unwrap_or_else(|| waker.clone())));
+    pub fn poll(&self, _: &Entered, waker: Option<&Waker>) -> Option<Over> {
+        if self.area().is_over.get() {
+            return Some(self.end());
         }
-        outcome
-    }
-
-    #[inline(always)]
-    pub fn report<T: Report>(&self, outcome: Outcome) -> Result<T> {
-        let report = T::new(&outcome, u64::from_le(self.word.get()));
-        outcome.result.map(|()| report)
-    }
-}
-
-/// A boxed slot. It is no `Box`, as that would claim to be the only pointer to it.
-pub struct HeapSlot(NonNull<Slot>);
-
-// SAFETY: what a slot holds is `Send`, and the worker's lock orders its uses.
-unsafe impl Send for HeapSlot {}
-// SAFETY: as above.
-unsafe impl Sync for HeapSlot {}
-
-impl Default for HeapSlot {
-    fn default() -> Self {
-        Self(Box::leak(Box::<Slot>::default()).into())
-    }
-}
-
-impl HeapSlot {
-    #[inline(always)]
-    fn get(&self) -> &Slot {
-        // SAFETY: it is freed only when `self` is dropped.
-        unsafe { self.0.as_ref() }
-    }
-}
-
-impl Drop for HeapSlot {
-    fn drop(&mut self) {
-        // SAFETY: it came from a box, and no completion is left that points to it.
-        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+        if let Some(waker) = waker {
+            let kept = self.area().waker.take().filter(|kept| kept.will_wake(waker));
+            self.area().waker.set(Some(kept.unwrap_or_else(|| waker.clone())));
+        }
+        None
     }
 }
 
@@ -119,7 +129,6 @@ pub struct Request<B: Send + 'static = (), T = ()> {
 struct Pending {
     worker: Worker,
     id: RequestId,
-    slot: HeapSlot,
     cancel_on_drop: bool,
 }
 
@@ -141,31 +150,22 @@ impl<B: Send + 'static, T: Report> Request<B, T> {
         deadline: Option<Instant>,
     ) -> Self {
         let entered = worker.enter();
-        // A slot is kept ready, so that only an operation which turns out to be pending allocates.
-        let spare = &worker.waiters(&entered).spare;
-        let slot = spare.take().unwrap_or_default();
-        // SAFETY: from here on the buffer and the slot are kept until the operation is over.
-        match unsafe { action.start(&entered, data, slot.get()) } {
-            Started::Done(outcome) => {
-                let result = slot.get().report(outcome);
-                spare.set(Some(slot));
-                Self::over(buffer, result)
-            }
-            Started::Pending(id) => {
-                spare.set(Some(HeapSlot::default()));
+        // SAFETY: from here on the buffer is kept until the operation is over.
+        match unsafe { action.start(&entered, data) } {
+            Ok(over) => Self::over(buffer, over.report()),
+            Err(id) => {
                 deadline.into_iter().for_each(|deadline| entered.set_deadline(id, deadline));
-                let pending = Pending { worker: worker.clone(), id, slot, cancel_on_drop };
+                let pending = Pending { worker: worker.clone(), id, cancel_on_drop };
                 Self { buffer: Some(buffer), pending: Some(pending), result: None }
             }
         }
     }
 
     /// Takes in the outcome, if `wait` finds that there is one, and returns whether it is over.
-    pub(crate) fn settle(&mut self, wait: impl FnOnce(&Worker, &Slot) -> Option<Outcome>) -> bool {
-        if let Some(Pending { worker, slot, .. }) = &self.pending {
-            let Some(outcome) = wait(worker, slot.get()) else { return false };
-            self.result = Some(slot.get().report(outcome));
-            self.pending = None;
+    pub(crate) fn settle(&mut self, wait: impl FnOnce(&Worker, &Slot) -> Option<Over>) -> bool {
+        if let Some(Pending { worker, id, .. }) = &self.pending {
+            let Some(over) = wait(worker, &Slot::of(*id)) else { return false };
+            (self.result, self.pending) = (Some(over.report()), None);
         }
         true
     }
@@ -219,10 +219,9 @@ impl<B: Send + 'static, T> Drop for Request<B, T> {
 impl Pending {
     fn abandon(self, buffer: Box<dyn Send>) {
         let entered = self.worker.enter();
-        if self.slot.get().poll(&entered, None).is_none() {
-            // SAFETY: the orphan keeps the slot until the completion takes it out.
-            let slot = unsafe { self.slot.0.as_ref() };
-            slot.orphan.set(Some(Orphan { _buffer: buffer, _slot: self.slot }));
+        let slot = Slot::of(self.id);
+        if slot.poll(&entered, None).is_none() {
+            slot.area().orphan.set(Some(buffer));
             // This comes last, as inside a packer it panics, and the buffer must be safe by then.
             if self.cancel_on_drop {
                 entered.cancel(self.id);

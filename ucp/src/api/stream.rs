@@ -1,4 +1,4 @@
-//! The byte stream that each connection has in each direction, and an adapter for `std::io`.
+//! The byte stream that each endpoint has in each direction, and an adapter for `std::io`.
 
 use std::io;
 use std::task::{Context, Poll, ready};

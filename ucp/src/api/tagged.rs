@@ -10,8 +10,7 @@ use super::next::{Next, Origin};
 use super::operation::{Action, Operation, Report};
 use super::{Endpoint, Request, Sink, Source};
 use crate::Worker;
-use crate::engine::inbox::Body;
-use crate::raw::{self, Entered, Match, PeerId, Probed};
+use crate::raw::{self, EndpointId, Entered, Match, Probed};
 
 /// The tags that a receive accepts. A plain `u64` stands for that tag alone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +26,7 @@ impl Tags {
     pub const ANY: Self = Self { tag: 0, mask: 0 };
 
     #[inline(always)]
-    pub(super) fn sent_by(self, peer: Option<PeerId>) -> Match {
+    pub(super) fn sent_by(self, peer: Option<EndpointId>) -> Match {
         Match { tag: self.tag, mask: self.mask, peer }
     }
 }
@@ -91,10 +90,7 @@ impl Message {
 
     /// Its data, if that came along with it, as a short message's usually does.
     pub fn bytes(&self) -> Option<&[u8]> {
-        match self.raw.as_ref()?.body() {
-            Body::Here(bytes) => Some(bytes),
-            Body::Offered(_) => None,
-        }
+        self.raw.as_ref()?.bytes()
     }
 
     /// Receives the data into `buffer`.

@@ -16,9 +16,9 @@ use std::time::{Duration, Instant};
 
 use ucs::slab::{Key, Slab};
 
-use super::request::HeapSlot;
 use crate::Worker;
 use crate::raw::{Entered, Match};
+use crate::worker::Round;
 
 /// How long a waiter polls after the last work. It is a few times the cost of a sleep.
 pub const SPIN: Duration = Duration::from_micros(50);
@@ -33,9 +33,8 @@ pub struct Waiters {
     watchers: RefCell<Slab<(Option<Match>, Waker)>>,
     /// The count of arrivals that the watchers have been told of.
     announced: Cell<u64>,
-    pub spare: Cell<Option<HeapSlot>>,
     #[cfg(feature = "tokio")]
-    pub drivers: crate::runtime::Drivers,
+    pub drivers: super::runtime::Drivers,
 }
 
 // SAFETY: it is reached only through `Worker::waiters`, under the lock, and what it holds is `Send`.
@@ -48,7 +47,6 @@ impl Waiters {
             followers: RefCell::default(),
             watchers: RefCell::default(),
             announced: Cell::new(0),
-            spare: Cell::new(Some(HeapSlot::default())),
             #[cfg(feature = "tokio")]
             drivers: Default::default(),
         }
@@ -236,15 +234,15 @@ impl Worker {
         loop {
             for _ in 0..ROUNDS {
                 let entered = self.enter();
-                let (worked, should_yield) = entered.round();
+                let round = entered.round();
                 self.waiters(&entered).announce_arrivals(&entered);
                 if let Some(found) = poll(&entered, None) {
                     return Some(found);
                 }
                 drop(entered);
-                if worked {
+                if round == Round::Worked {
                     quiet_since = None;
-                } else if should_yield {
+                } else if round == Round::Yield {
                     thread::yield_now();
                 }
             }

@@ -1,8 +1,12 @@
 //! The buffer of one request: its shape, its kind of memory, and what must happen before it may be
 //! touched.
 //!
-//! Contiguous host memory needs nothing but its span. Everything else lives in a boxed [`Extra`].
+//! Contiguous host memory needs nothing but its span. Everything else lives in a boxed [`Extra`]. The
+//! protocols see only a [`Buffer`], a [`Run`] of one, or [`Bytes`], and so need no raw pointer.
 
+mod buffer;
+mod bytes;
+mod devices;
 mod gate;
 mod ready;
 mod shape;
@@ -13,14 +17,16 @@ mod staged;
 use std::any::Any;
 use std::sync::{Arc, Weak};
 
+pub(crate) use buffer::{Buffer, Run};
+pub(crate) use bytes::{Bytes, malformed};
+pub(crate) use devices::{Devices, Residence};
 pub use gate::Gate;
-pub use ready::kind_of;
 pub use shape::Pack;
 pub(crate) use shape::Shape;
 pub(crate) use source::Source;
 use staged::Stage;
-use ucs::{Error, MemoryKind, Result, Span, make_room};
-use uct::{Device, Pending};
+use ucs::{Error, MemoryKind, Result, Span};
+use uct::Pending;
 
 /// A run of a scattered buffer shorter than this is gathered with its neighbours.
 const LONG_RUN: usize = 8 * 1024;
@@ -114,6 +120,12 @@ impl Data {
         self.span.len
     }
 
+    /// The first byte, and the length of all the data, gaps left out.
+    #[inline(always)]
+    pub fn extent(&self) -> Span {
+        self.span
+    }
+
     /// Whether there are no bytes.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
@@ -129,94 +141,31 @@ impl Data {
         data
     }
 
-    /// Room for `len` bytes on the heap, to be filled and then [taken](Data::take_bytes).
-    pub(crate) fn heap(len: usize) -> Self {
-        let mut bytes = Vec::new();
-        let room = make_room(&mut bytes, len);
-        let span = Span::new(bytes.as_mut_ptr(), len);
-        Self::shaped(span, room.map(|()| Shape::Heap(bytes))).with_kind(MemoryKind::Host)
-    }
-
-    /// # Safety
-    /// The data came from [`Data::heap`], and all of it has been written.
-    pub(crate) unsafe fn take_bytes(&mut self) -> Vec<u8> {
-        let Shape::Heap(mut bytes) = std::mem::take(&mut self.extra().shape) else {
-            return Vec::new();
-        };
-        // SAFETY: the caller says that the reserved room is filled.
-        unsafe { bytes.set_len(self.span.len) };
-        *self = Self::empty();
-        bytes
-    }
-
     fn extra(&mut self) -> &mut Extra {
         self.extra.get_or_insert_default()
     }
 
-    /// Declares registered memory, which `anchor` keeps alive and whose kind is known.
+    /// Declares registered memory that the application holds. Until an operation starts it keeps nothing
+    /// alive, so the end of the registration need not wait for it.
     pub(crate) fn registered(
         mut self,
-        kind: MemoryKind,
-        device: Option<&Arc<dyn Device>>,
-        anchor: Arc<dyn Any + Send + Sync>,
-    ) -> Self {
-        self.extra().anchor = Some(anchor);
-        self.known_as(kind, device)
-    }
-
-    /// As [`Data::registered`], for data that the application holds. Until it is [resolved](Data::resolve)
-    /// it keeps nothing alive, so the end of the registration need not wait for it.
-    pub(crate) fn registered_later(
-        mut self,
-        kind: MemoryKind,
-        device: Option<&Arc<dyn Device>>,
+        residence: &Residence,
         anchor: Weak<impl Any + Send + Sync>,
     ) -> Self {
         self.extra().later_anchor = Some(anchor);
-        self.known_as(kind, device)
+        self.known_as(residence)
     }
 
-    fn known_as(mut self, kind: MemoryKind, device: Option<&Arc<dyn Device>>) -> Self {
-        self.kind = Some(kind);
-        self.extra().stage = device.filter(|_| kind != MemoryKind::Host).cloned().map(Stage::new);
+    fn known_as(mut self, Residence { kind, device }: &Residence) -> Self {
+        self.kind = Some(*kind);
+        self.extra().stage = device.clone().map(Stage::new);
         self
     }
 
-    /// Has `work` end before the data has [drained](Data::drain).
-    pub(crate) fn filled_by(mut self, work: Box<dyn Pending>) -> Self {
-        self.extra().filling = Some(work);
-        self
-    }
-
-    pub(crate) fn kind(&self) -> MemoryKind {
-        self.kind.unwrap_or_default()
-    }
-
-    /// The span of contiguous host memory that needs no care at all.
-    #[inline(always)]
-    pub(crate) fn plain(&self) -> Option<Span> {
-        self.extra.is_none().then_some(self.span)
-    }
-
-    /// The span, if the data is contiguous, in whatever memory.
+    /// All of it, if it is contiguous, in whatever memory.
     pub(crate) fn whole(&self) -> Option<uct::Buffer> {
         let contiguous = self.extra.as_ref().is_none_or(|extra| extra.shape.is_contiguous());
-        contiguous.then(|| uct::Buffer { span: self.span, kind: self.kind() })
-    }
-
-    pub(crate) fn is_packed(&self) -> bool {
-        self.extra.as_ref().is_some_and(|extra| matches!(extra.shape, Shape::Packed(_)))
-    }
-
-    /// Whether it has an unpacker that minds where its bytes are cut.
-    pub(crate) fn has_elements(&self) -> bool {
-        let shape = self.extra.as_ref().map(|extra| &extra.shape);
-        matches!(shape, Some(Shape::Packed(packer)) if packer.has_elements())
-    }
-
-    /// What keeps it [registered](Data::registered).
-    pub(crate) fn anchor<T: Any>(&self) -> Option<&T> {
-        self.extra.as_ref()?.anchor.as_ref()?.downcast_ref()
+        contiguous.then(|| uct::Buffer { span: self.span, kind: self.kind.unwrap_or_default() })
     }
 
     /// The contiguous runs that make up `len` bytes from `offset` on. The data is not packed.
@@ -227,22 +176,5 @@ impl Data {
             None => spans.push(self.span.skip(offset).take(len)),
         }
         spans
-    }
-
-    /// Those bytes as a buffer of its own, which is not yet resolved.
-    pub(crate) fn slice(&self, offset: usize, len: usize) -> Self {
-        let kind = self.kind.filter(|&kind| kind == MemoryKind::Host);
-        let part = Self { kind, ..Self::list(self.runs(offset, len)) };
-        self.extra.iter().flat_map(|extra| extra.gate.clone()).fold(part, Self::behind)
-    }
-
-    /// Lets go of the stream, the staging memory and the registration of a drained buffer.
-    #[inline]
-    pub(crate) fn release(&mut self) {
-        if let Some(extra) = &mut self.extra {
-            extra.retained.clear();
-            (extra.gate, extra.stage, extra.anchor) = (None, None, None);
-            extra.settling.clear();
-        }
     }
 }

@@ -1,101 +1,89 @@
 //! What comes before a buffer may be touched: finding its kind of memory, and waiting for the device's
 //! work on it.
 
-use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use ucs::{MemoryKind, Result, Span, error, other_gpus};
-use uct::Device;
+use ucs::{Result, Span, error};
 
 use super::staged::Stage;
-use super::{Data, Extra};
-
-/// What kind of memory a `span` that is not empty is. That of a GPU which UCR cannot use is an error.
-#[inline]
-pub fn kind_of(span: Span, device: Option<&Arc<dyn Device>>) -> Result<MemoryKind> {
-    match device.map_or(Ok(MemoryKind::Host), |device| device.locate(span)) {
-        unknown @ (Ok(MemoryKind::Host) | Err(_)) => other_gpus::check(span).and(unknown),
-        known => known,
-    }
-}
+use super::{Data, Devices, Extra, Residence};
 
 impl Data {
     /// Takes hold of the memory's registration, or finds out its kind. A bad buffer shows when it is asked
     /// whether it is [ready](Data::ready).
     #[inline(always)]
-    pub(crate) fn resolve(&mut self, device: Option<&Arc<dyn Device>>) {
-        if let Some(extra) = &mut self.extra
-            && extra.later_anchor.is_some()
-        {
-            extra.take_hold();
-        } else if self.kind.is_none()
-            && (device.is_some() || other_gpus::is_checked(self.len()))
-            && let Err(error) = self.locate(device)
-        {
-            self.extra().fault.get_or_insert(error);
+    pub(super) fn resolve(&mut self, devices: &Devices) {
+        if self.extra.is_some() || (self.kind.is_none() && devices.may_hold(self.len())) {
+            // By value, so that plain data can stay in registers.
+            *self = std::mem::replace(self, Self::empty()).resolved(devices);
         }
-    }
-
-    fn locate(&mut self, device: Option<&Arc<dyn Device>>) -> Result<()> {
-        match &self.extra {
-            None if self.is_empty() => {}
-            None => match kind_of(self.span, device)? {
-                MemoryKind::Host => {}
-                kind => self.add_extent(device, self.span, kind)?,
-            },
-            Some(extra) => {
-                for extent in extra.shape.extents(self.span) {
-                    self.add_extent(device, extent, kind_of(extent, device)?)?;
-                }
-            }
-        }
-        Ok(())
     }
 
     #[inline(never)]
-    fn add_extent(
-        &mut self,
-        device: Option<&Arc<dyn Device>>,
-        span: Span,
-        kind: MemoryKind,
-    ) -> Result<()> {
-        if self.kind.replace(kind).is_some_and(|first| first != kind) {
-            return Err(error!(InvalidInput, "one buffer mixes kinds of memory; send them apart"));
-        }
-        if let Some(device) = device.filter(|_| kind != MemoryKind::Host) {
-            let extra = self.extra();
-            // A gate orders the buffer by itself, and waiting for another stream could deadlock.
-            match extra.gate {
-                Some(_) => extra.retained.push(device.retain(span)?),
-                None => extra.settling.extend(device.settle(span)?),
+    fn resolved(mut self, devices: &Devices) -> Self {
+        let located = match &mut self.extra {
+            Some(extra) if extra.later_anchor.is_some() => extra.take_hold(),
+            _ if self.kind.is_some() || !devices.may_hold(self.span.len) => Ok(()),
+            None => self.add_extent(devices, self.span),
+            Some(extra) => {
+                let mut extents = extra.shape.extents(self.span).into_iter();
+                extents.try_for_each(|extent| self.add_extent(devices, extent))
             }
-            extra.stage.get_or_insert_with(|| Stage::new(device.clone()));
+        };
+        if let Err(error) = located {
+            self.extra().fault.get_or_insert(error);
         }
-        Ok(())
+        self
+    }
+
+    #[inline(always)]
+    fn add_extent(&mut self, devices: &Devices, span: Span) -> Result<()> {
+        let Residence { kind, device } = devices.locate(span)?;
+        let mixed = || error!(InvalidInput, "one buffer mixes kinds of memory; send them apart");
+        if self.kind.replace(kind).is_some_and(|first| first != kind) {
+            return Err(mixed());
+        }
+        let Some(device) = device else { return Ok(()) };
+        let extra = self.extra();
+        // A gate orders the buffer by itself, and waiting for another stream could deadlock.
+        match extra.gate {
+            Some(_) => extra.retained.push(device.retain(span)?),
+            None => extra.settling.extend(device.settle(span)?),
+        }
+        let stage = extra.stage.get_or_insert_with(|| Stage::new(device.clone()));
+        if stage.is_on(&device) { Ok(()) } else { Err(mixed()) }
     }
 
     /// Whether the memory may be touched yet.
-    #[inline]
-    pub(crate) fn ready(&mut self) -> Poll<Result<()>> {
+    #[inline(always)]
+    pub(super) fn ready(&mut self) -> Poll<Result<()>> {
         self.extra.as_mut().map_or(Poll::Ready(Ok(())), |extra| extra.ready())
     }
 
-    /// Asks for `waker` to be used when the wait is over. On `false` it must be polled.
-    pub(crate) fn wake(&mut self, waker: &Waker) -> bool {
-        let Some(extra) = &mut self.extra else { return false };
-        match (extra.settling.last_mut(), &extra.gate) {
-            (Some(settling), _) => settling.wake(waker),
-            (None, Some(gate)) => gate.wake(waker),
-            (None, None) => false,
-        }
+    /// Whether it is host memory that may be touched now.
+    pub(crate) fn is_at_hand(&mut self, devices: &Devices) -> Result<bool> {
+        self.resolve(devices);
+        Ok(self.ready()?.is_ready() && self.kind.unwrap_or_default() == ucs::MemoryKind::Host)
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_packed(&self) -> bool {
+        self.extra.as_ref().is_some_and(|extra| matches!(extra.shape, super::Shape::Packed(_)))
     }
 }
 
 impl Extra {
-    fn take_hold(&mut self) {
+    fn take_hold(&mut self) -> Result<()> {
         self.anchor = self.later_anchor.take().and_then(|anchor| anchor.upgrade());
-        if self.anchor.is_none() {
-            self.fault = Some(error!(InvalidInput, "the buffer's registration has ended"));
+        let ended = || error!(InvalidInput, "the buffer's registration has ended");
+        self.anchor.as_ref().map(drop).ok_or_else(ended)
+    }
+
+    pub(super) fn wake(&mut self, waker: &Waker) -> bool {
+        match (self.settling.last_mut(), &self.gate) {
+            (Some(settling), _) => settling.wake(waker),
+            (None, Some(gate)) => gate.wake(waker),
+            (None, None) => false,
         }
     }
 

@@ -4,17 +4,26 @@
 use std::task::Poll;
 
 use ucs::{Result, Span, make_room};
+use uct::Channel;
 
-use super::{Data, Extra, LONG_RUN, Shape};
+use super::{Buffer, Bytes, Extra, LONG_RUN, Shape};
 
 /// What a message has beyond this many bytes would only push the rest of it out of a core's caches.
 const CACHEABLE: usize = 4 << 20;
 
-impl Data {
-    /// Host memory in which up to `len` bytes for `offset` may be put ahead of [`Data::write`].
-    pub(crate) fn landing(&mut self, offset: usize, len: usize) -> Option<Span> {
-        let Some(extra) = self.extra.as_deref_mut() else {
-            return Some(self.span.skip(offset).take(len));
+impl Buffer {
+    /// Lets `channel` put up to `len` bytes for `offset` in their place, ahead of [`Buffer::write`].
+    pub fn land(&mut self, offset: usize, len: usize, channel: &mut dyn Channel) {
+        if let Some(place) = self.landing(offset, len) {
+            // SAFETY: its request stays open until it has all that it expects, or the channel is gone.
+            unsafe { channel.land(place) };
+        }
+    }
+
+    fn landing(&mut self, offset: usize, len: usize) -> Option<Span> {
+        let span = self.0.span;
+        let Some(extra) = self.0.extra.as_deref_mut() else {
+            return Some(span.skip(offset).take(len));
         };
         if !extra.backlog.is_empty() || !matches!(extra.ready(), Poll::Ready(Ok(()))) {
             return None;
@@ -23,37 +32,31 @@ impl Data {
             (Some(stage), _) => stage.room().map(|room| room.take(len)),
             (None, Shape::Packed(_)) => None,
             (None, shape) => {
-                Some(shape.run(self.span, offset).take(len)).filter(|run| run.len >= LONG_RUN)
+                Some(shape.run(span, offset).take(len)).filter(|it| it.len >= LONG_RUN)
             }
         }
     }
 
     /// Stores the next bytes, which belong at `offset` and fit. A failure shows when it is drained.
-    ///
-    /// # Safety
-    /// `from` is readable, and the memory stays writable until it has [drained](Data::drain).
-    #[inline]
-    pub(crate) unsafe fn write(&mut self, offset: usize, from: Span, owner: bool) {
-        // SAFETY: passed on to the caller.
+    #[inline(always)]
+    pub fn write(&mut self, offset: usize, from: Bytes, owner: bool) {
+        // SAFETY: the memory is valid until it has drained.
         unsafe {
-            match &mut self.extra {
-                None => place(from, self.span, offset),
-                Some(extra) => extra.write(self.span, from, owner),
+            match &mut self.0.extra {
+                None => place(from.span(), self.0.span, offset),
+                Some(extra) => extra.write(self.0.span, from.span(), owner),
             }
         }
     }
 
     /// Finishes every write, or with `abandon` drops those not yet begun. Once this is ready no device
     /// touches the memory. Unpacking may be left for a call by the `owner`.
-    ///
-    /// # Safety
-    /// As for [`Data::write`].
     #[inline]
-    pub(crate) unsafe fn drain(&mut self, abandon: bool, owner: bool) -> Poll<Result<()>> {
-        match &mut self.extra {
+    pub fn drain(&mut self, abandon: bool, owner: bool) -> Poll<Result<()>> {
+        match &mut self.0.extra {
             None => Poll::Ready(Ok(())),
-            // SAFETY: passed on to the caller.
-            Some(extra) => unsafe { extra.drain(self.span, abandon, owner) },
+            // SAFETY: the memory is valid until this is ready.
+            Some(extra) => unsafe { extra.drain(self.0.span, abandon, owner) },
         }
     }
 }

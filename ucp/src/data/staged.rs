@@ -60,6 +60,10 @@ impl Stage {
         }
     }
 
+    pub fn is_on(&self, device: &Arc<dyn Device>) -> bool {
+        Arc::ptr_eq(&self.device, device)
+    }
+
     fn chunk(&self, shape: &Shape, span: Span, offset: usize) -> Result<Chunk> {
         let memory = self.device.staging(shape.run(span, offset))?;
         Ok(Chunk { memory, offset, len: 0, copy: None, lent: 0 })

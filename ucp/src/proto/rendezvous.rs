@@ -12,222 +12,184 @@
 
 use std::task::Poll;
 
+use rustc_hash::FxHashSet;
 use ucs::slab::Key;
 use ucs::{Error, ErrorKind, MemoryKind, Result, error};
 use uct::Capabilities;
 use zerocopy::IntoBytes;
 
-use super::select::{Case, Protocol};
-use crate::engine::inbox::{Body, Labelled, Message};
-use crate::engine::outbox::{Heading, Step};
-use crate::engine::request::{Flags, State};
-use crate::engine::{Engine, PeerId};
-use crate::wire::{self, Class, Kind, OfferFields, Parts, Readiness, header, malformed};
+use super::{Heading, direct};
+use crate::link::Link;
+use crate::request::{Flags, Receiving, Requests, Sending, State};
+use crate::select::{Case, Protocol};
+use crate::wire::{
+    self, Class, Frame, Kind, Offer, OfferFields, Offered, Readiness, header, malformed,
+};
 
-/// An envelope whose data is still the sender's.
-pub struct Offer {
-    /// The sender's request; zero if that has failed.
-    pub id: u64,
-    pub len: usize,
-    pub memory: MemoryKind,
-    pub data: Offered,
-}
-
-pub enum Offered {
-    /// It can be pulled, or fetched with this mover and key.
-    Ready(Option<(u8, Vec<u8>)>),
-    Later,
-    Failed(Error),
-}
-
-impl Offer {
-    /// What is kept of an eager message whose `len` bytes were not, to fail the receive that it matches.
-    pub fn lost(len: usize, cause: Error) -> Body {
-        let data = Offered::Failed(cause);
-        Body::Offered(Box::new(Self { id: 0, len, memory: MemoryKind::Host, data }))
+/// Sends the envelope of the transfer `id`. If the channel is full it waits with the control frames.
+pub fn offer(link: &mut Link, requests: &mut Requests, id: Key, heading: &Heading) {
+    let ready = requests[id].buffer().ready();
+    let (readiness, detail, rest) = match &ready {
+        Poll::Ready(Ok(())) => {
+            let (mover, key) = direct::offer(link, requests, id).unzip();
+            (Readiness::Ready, mover.map_or(0, |mover| mover + 1), key.unwrap_or_default())
+        }
+        Poll::Ready(Err(error)) => {
+            (Readiness::Failed, error.kind() as u8, wire::encode_error(error))
+        }
+        Poll::Pending => (Readiness::Later, 0, Vec::new()),
+    };
+    let transfer = &mut requests[id];
+    let (len, memory) = (transfer.len() as u64, transfer.buffer().kind() as u8);
+    let named = if readiness == Readiness::Failed { 0 } else { id.to_bits() };
+    let fields = OfferFields { id: named, len, memory, readiness: readiness as u8, detail };
+    let frame = header(Kind::Offer, heading.class as u8, heading.prefix.len(), heading.word);
+    link.control(frame, &[&heading.prefix, fields.as_bytes(), &rest].concat());
+    transfer.offered(heading.class);
+    if let Poll::Ready(Err(error)) = ready {
+        requests.end(id, Err(error));
     }
+}
 
-    fn read(mut parts: Parts) -> Result<Self> {
-        let fields: OfferFields = parts.body.read()?;
-        let rest = parts.body.to_vec();
-        let data = match wire::decode(fields.readiness)? {
-            Readiness::Ready => {
-                Offered::Ready(fields.detail.checked_sub(1).map(|mover| (mover, rest)))
-            }
-            Readiness::Later => Offered::Later,
-            Readiness::Failed if fields.detail == ErrorKind::Truncated as u8 => {
-                return Err(malformed());
-            }
-            Readiness::Failed => Offered::Failed(wire::decode_error(fields.detail, &rest)),
+/// Offers the data of a transfer that is wanted, as soon as it is ready.
+pub fn offer_again(link: &mut Link, requests: &mut Requests, id: Key) {
+    let (class, word) = (Class::Reply, requests[id].remote());
+    match requests[id].buffer().ready() {
+        Poll::Pending => requests.wait(id),
+        _ => offer(link, requests, id, &Heading { class, word, prefix: Vec::new(), eager: false }),
+    }
+}
+
+/// Asks for the offer of the send `id` back.
+pub fn withdraw(link: &mut Link, requests: &Requests, id: Key) {
+    let by_force = requests[id].has(Flags::ABORTED);
+    link.control(header(Kind::Cancel, by_force.into(), 0, id.to_bits()), &[]);
+}
+
+pub fn on_await(link: &Link, requests: &mut Requests, mut frame: Frame) -> Result<()> {
+    let (id, transfer) = requests.named_by(link.connection(), frame.word).ok_or_else(malformed)?;
+    let State::Sending(Sending::Offered(_)) = transfer.state() else { return Err(malformed()) };
+    transfer.wanted(frame.body.read()?);
+    requests.resume(id);
+    Ok(())
+}
+
+/// Takes an offer that is addressed to the transfer `awaiting`.
+pub fn on_reply(link: &Link, requests: &mut Requests, awaiting: u64, offer: Offer) -> Result<()> {
+    let (id, transfer) = requests.named_by(link.connection(), awaiting).ok_or_else(malformed)?;
+    if transfer.state() != State::Receiving(Receiving::Awaiting) || offer.len < transfer.len() {
+        return Err(malformed());
+    }
+    requests.match_offer(id, link.connection(), offer);
+    Ok(())
+}
+
+/// The peer has ended the transfer `id`.
+pub fn on_end(
+    link: &mut Link,
+    requests: &mut Requests,
+    id: Key,
+    failure: Option<Error>,
+) -> Result<()> {
+    let transfer = &mut requests[id];
+    match (transfer.state(), transfer.mover(), &failure) {
+        (State::Sending(Sending::Offered(_)), Some(mover), None) => {
+            link.tally().mover(mover).add(transfer.len());
+        }
+        (State::Sending(_), ..) => {}
+        // Only the data itself may complete a receive.
+        (State::Receiving(Receiving::Awaiting | Receiving::ByChannel), _, Some(error))
+            if error.kind() != ErrorKind::Truncated => {}
+        _ => return Err(malformed()),
+    }
+    transfer.set_remote(0);
+    requests.end(id, failure.map_or(Ok(()), Err));
+    Ok(())
+}
+
+/// How a matched receive gets its data.
+pub enum Choice {
+    /// Through the channel. A mover may take over if the sender stalls.
+    Pull {
+        may_take_over: bool,
+    },
+    Fetch,
+    /// Either: the mover is the better only because this processor is busy.
+    Trial,
+}
+
+/// The receiving side of one link.
+#[derive(Default)]
+pub struct Rendezvous {
+    /// Offers that their sender has taken back by force, though someone here may have them.
+    revoked: FxHashSet<u64>,
+}
+
+impl Rendezvous {
+    /// The sender wants the offer `send` back. It gets it if that `was_waiting` for a receive, or else if it
+    /// insists and no transfer has begun.
+    pub fn on_cancel(
+        &mut self,
+        link: &mut Link,
+        requests: &Requests,
+        frame: Frame,
+        was_waiting: bool,
+    ) {
+        let (send, connection) = (frame.word, link.connection());
+        let has_begun = || {
+            let others = requests.of(connection, |it| it.remote() == send);
+            others.iter().any(|&id| !(requests[id].is_over() && requests[id].has(Flags::PART)))
         };
-        let len = usize::try_from(fields.len)
-            .ok()
-            .filter(|&len| len <= isize::MAX as usize)
-            .ok_or_else(malformed)?;
-        Ok(Self { id: fields.id, len, memory: wire::decode_memory(fields.memory)?, data })
-    }
-}
-
-impl Engine {
-    /// Sends the envelope of the request `id`. If the channel is full it waits with the control frames.
-    pub fn send_offer(&mut self, peer: PeerId, id: Key, heading: &Heading) -> Step {
-        let request = &mut self.requests[id];
-        let (ready, len, memory) =
-            (request.data.ready(), request.len as u64, request.data.kind() as u8);
-        if heading.class == Class::Put {
-            self.count_one_sided(peer, id, crate::rma::Action::Put);
+        if was_waiting || (frame.detail != 0 && !has_begun() && self.revoked.insert(send)) {
+            link.send_end(send, Some(&error!(Cancelled, "the send was cancelled")));
         }
-        let (readiness, detail, rest) = match &ready {
-            Poll::Ready(Ok(())) => {
-                let (mover, key) = self.offer_key(peer, id).unzip();
-                (Readiness::Ready, mover.map_or(0, |mover| mover + 1), key.unwrap_or_default())
-            }
-            Poll::Ready(Err(error)) => {
-                (Readiness::Failed, error.kind() as u8, wire::encode_error(error))
-            }
-            Poll::Pending => (Readiness::Later, 0, Vec::new()),
-        };
-        let named = if readiness == Readiness::Failed { 0 } else { id.to_bits() };
-        let fields = OfferFields { id: named, len, memory, readiness: readiness as u8, detail };
-        let frame = header(Kind::Offer, heading.class as u8, heading.prefix.len(), heading.word);
-        self.control(peer, frame, &[&heading.prefix, fields.as_bytes(), &rest].concat());
-        let request = &mut self.requests[id];
-        request.remote = 0;
-        match ready {
-            Poll::Ready(Err(error)) => self.fail(id, error),
-            _ => request.state = State::Offered(heading.class),
-        }
-        Step::Done
     }
 
-    pub fn on_offer(&mut self, peer: PeerId, parts: Parts) -> Result<()> {
-        let (class, offer) = (wire::decode(parts.detail)?, Offer::read(parts)?);
-        match class {
-            Class::Put => self.put_offered(peer, parts, offer)?,
-            Class::Reply => match self.named_by(peer, parts.word) {
-                Some((id, request))
-                    if matches!(request.state, State::Awaiting) && offer.len >= request.len =>
-                {
-                    self.take_offer(peer, id, offer);
-                }
-                _ => return Err(malformed()),
-            },
-            _ => {
-                let epoch = self.link(peer).ok_or_else(malformed)?.epoch;
-                let message =
-                    Message { peer, epoch, cost: 0, body: Body::Offered(Box::new(offer)) };
-                self.keep(Labelled {
-                    class,
-                    word: parts.word,
-                    prefix: parts.prefix.to_vec(),
-                    message,
-                })?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Starts to receive a matched offer into the request `id`, whose length is set.
-    pub fn take_offer(&mut self, peer: PeerId, id: Key, offer: Offer) {
-        self.bind(id, peer);
-        let request = &mut self.requests[id];
-        (request.state, request.remote) = (State::Matched, offer.id);
-        request.flags.remove(Flags::PASSIVE);
+    /// Chooses the protocol for a matched receive, unless that is over or has to wait.
+    pub fn choose(&mut self, link: &mut Link, requests: &mut Requests, id: Key) -> Option<Choice> {
+        let (loaded, is_starting) = (requests.has_offers(), requests.is_starting(id));
+        let transfer = &mut requests[id];
+        let (ready, len, remote) = (transfer.buffer().ready(), transfer.len(), transfer.remote());
+        let (buffer, offer) = transfer.with_offer()?;
         // A caller that posts its receive and then its send is about to be busy, which changes the choice.
         let has_choice =
             offer.memory == MemoryKind::Host && matches!(offer.data, Offered::Ready(Some(_)));
-        let too_soon = has_choice && self.offers == 0 && self.starting == Some(id);
-        request.rare().offer = Some(offer);
-        if too_soon || !self.fetch_when_ready(id) {
-            self.waiting.push(id);
-        }
-    }
-
-    /// Chooses the protocol for a matched receive, unless its own buffer is not ready yet.
-    pub fn fetch_when_ready(&mut self, id: Key) -> bool {
-        let loaded = self.offers > 0;
-        let request = &mut self.requests[id];
-        let (Some(peer), Poll::Ready(ready)) = (request.peer, request.data.ready()) else {
-            return false;
-        };
-        let (len, remote, to, whole) =
-            (request.len, request.remote, request.data.kind(), request.data.whole());
-        let is_part = request.flags.contains(Flags::PART);
-        // Without its link the request is about to fail with its peer.
-        let Some(link) = self.peers[peer.0].link.as_deref_mut() else { return true };
-        let Some(offer) = &request.rare().offer else { return true };
-        let case = Case { from: offer.memory, to, loaded, offered: true };
-        match (ready, &offer.data) {
-            (_, Offered::Failed(error)) => {
-                let error = error.clone();
-                self.fail(id, error);
+        let result = match (ready, &offer.data) {
+            _ if !self.revoked.is_empty() && self.revoked.remove(&remote) => {
+                Err(error!(PeerLost, "the sender's endpoint was closed by force"))
             }
-            (Err(error), _) => self.fail(id, error),
-            (Ok(()), _) if len == 0 => {
-                request.flags |= Flags::CONFIRM;
-                self.finish(id);
+            (ready, _) if ready.is_pending() || (has_choice && is_starting && !loaded) => {
+                requests.wait(id);
+                return None;
             }
-            (Ok(()), Offered::Later) => {
-                request.state = State::Awaiting;
-                self.control(peer, header(Kind::Await, 0, 0, remote), id.to_bits().as_bytes());
+            (_, Offered::Failed(error)) => Err(error.clone()),
+            (Poll::Ready(Err(error)), _) => Err(error),
+            _ if len == 0 => Ok(()),
+            (_, Offered::Later) => {
+                transfer.receive(Receiving::Awaiting, 0);
+                link.control(header(Kind::Await, 0, 0, remote), id.to_bits().as_bytes());
+                return None;
             }
-            (Ok(()), Offered::Ready(key)) => {
-                let key = key.as_ref().filter(|_| !is_part);
-                let mover = key.and_then(|&(mover, _)| link.usable_mover(mover, whole?.kind));
+            (_, Offered::Ready(key)) => {
+                let key = key.as_ref().filter(|_| !transfer.has(Flags::PART));
+                let mover =
+                    key.and_then(|&(mover, _)| link.usable_mover(mover, buffer.whole()?.kind));
                 let is_immediate =
                     mover.is_some_and(|it| it.capabilities.contains(Capabilities::IMMEDIATE));
-                let chosen = |loaded| link.paths.table(Case { loaded, ..case }).at(len);
-                if mover.is_none() || chosen(loaded).protocol != Protocol::Rendezvous {
-                    self.pull(peer, id, is_immediate);
-                } else if !is_immediate || chosen(false).protocol == Protocol::Rendezvous {
-                    self.fetch(peer, id);
-                } else {
-                    self.fetch_on_trial(peer, id);
-                }
+                let is_best = |loaded| {
+                    let case =
+                        Case { from: offer.memory, to: buffer.kind(), loaded, offered: true };
+                    link.paths().table(case).at(len).protocol == Protocol::Rendezvous
+                };
+                return Some(match mover.is_some() && is_best(loaded) {
+                    false => Choice::Pull { may_take_over: is_immediate },
+                    true if !is_immediate || is_best(false) => Choice::Fetch,
+                    true => Choice::Trial,
+                });
             }
-        }
-        true
-    }
-
-    pub fn on_await(&mut self, peer: PeerId, mut parts: Parts) -> Result<()> {
-        let remote = parts.body.read()?;
-        let offered = self
-            .named_by(peer, parts.word)
-            .filter(|(_, request)| matches!(request.state, State::Offered(_)));
-        let id = offered.ok_or_else(malformed)?.0;
-        self.reply_with_offer(id, remote);
-        Ok(())
-    }
-
-    /// Offers the data of the request `id` to the peer's request `remote`, as soon as it is ready.
-    pub fn reply_with_offer(&mut self, id: Key, remote: u64) {
-        let request = &mut self.requests[id];
-        (request.state, request.remote) = (State::Wanted, remote);
-        if !self.offer_when_ready(id) {
-            self.waiting.push(id);
-        }
-    }
-
-    pub fn offer_when_ready(&mut self, id: Key) -> bool {
-        let request = &mut self.requests[id];
-        let (Some(peer), Poll::Ready(_)) = (request.peer, request.data.ready()) else {
-            return false;
         };
-        let heading =
-            Heading { class: Class::Reply, word: request.remote, prefix: Vec::new(), eager: false };
-        self.send_offer(peer, id, &heading);
-        true
-    }
-
-    /// The sender wants an offer back, and gets it if no receive or probe has taken it.
-    pub fn on_cancel(&mut self, peer: PeerId, remote: u64) -> Result<()> {
-        let name = |message: &Message| match &message.body {
-            Body::Offered(offer) => Some([message.peer.0.to_bits(), offer.id]),
-            Body::Here(_) => None,
-        };
-        if self.unexpected.remove_named([peer.0.to_bits(), remote], name).is_some() {
-            self.send_end(peer, remote, Some(&error!(Cancelled, "the send was cancelled")));
-        }
-        Ok(())
+        transfer.mark(Flags::CONFIRM);
+        requests.end(id, result);
+        None
     }
 }

@@ -6,7 +6,7 @@
 //! therefore try the ways in one order, and later on every process of a host tries each way at the same
 //! times of its clock.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 /// How often both ways are tried, and for how long each.
 const PERIOD: Duration = Duration::from_millis(64);
@@ -46,11 +46,6 @@ pub struct Trial {
     batch: Option<Batch>,
     /// How many receives have begun and not ended.
     open: usize,
-}
-
-/// The time on a clock that every process of the host shares.
-pub fn now() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 impl Trial {

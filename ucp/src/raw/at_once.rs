@@ -5,23 +5,20 @@
 //! sets going what was missing, such as a connection, credit or a mapping, so a caller may progress the
 //! worker and ask again.
 
-use std::task::Poll;
+use ucs::Result;
 
-use ucs::{MemoryKind, Result};
-
-use super::{Data, Entered, Match, PeerId, RemoteKey, RequestId};
-use crate::engine::request::State;
-use crate::engine::{Engine, Event};
-use crate::proto::eager::INLINE;
+use super::streams::with_stream;
+use super::{Data, EndpointId, Entered, Match, RemoteKey, RequestId};
+use crate::data::Buffer;
+use crate::link::cost;
+use crate::request::State;
+use crate::select::INLINE;
 use crate::wire::Class;
 
-impl Engine {
-    fn is_at_hand(&self, data: &mut Data) -> Result<bool> {
-        data.resolve(self.device.as_ref());
-        match data.ready() {
-            Poll::Ready(ready) => ready.map(|()| data.kind() == MemoryKind::Host),
-            Poll::Pending => Ok(false),
-        }
+impl Entered<'_> {
+    /// Whether `data` can be read or written without waiting for a device.
+    pub fn is_at_hand(&self, data: &mut Data) -> Result<bool> {
+        data.is_at_hand(self.inspect().parts.resources.devices())
     }
 
     /// The channel may keep a frame's payload for a while, so it gets a copy.
@@ -29,24 +26,29 @@ impl Engine {
     /// # Safety
     /// `data` is readable.
     unsafe fn copy_for_eager(
-        &mut self,
-        peer: PeerId,
+        &self,
+        peer: EndpointId,
         (class, prefix): (Class, &[u8]),
         mut data: Data,
     ) -> Result<Option<Data>> {
-        self.live(peer)?;
-        let is_ready = self.is_at_hand(&mut data)?
-            && data.len() <= INLINE
-            && self.is_ready_for_eager(peer, class, prefix, data.extent());
-        // SAFETY: the caller says that the data is readable, and it is ready host memory.
-        Ok(is_ready.then(|| unsafe { data.copy() }))
-    }
-}
-
-impl Entered<'_> {
-    /// Whether `data` can be read or written without waiting for a device.
-    pub fn is_at_hand(&self, data: &mut Data) -> Result<bool> {
-        self.inspect().is_at_hand(data)
+        self.inspect().live(peer)?;
+        if !self.is_at_hand(&mut data)? || data.len() > INLINE {
+            return Ok(None);
+        }
+        let (mut engine, len) = (self.engine(), data.len());
+        engine.on(peer.connection(), |connection, parts| {
+            connection.connect(parts);
+            if let Some(link) = connection.link().filter(|link| link.is_eager(prefix, len)) {
+                link.wake();
+                link.credit_for(cost(class, prefix.len() + len), false);
+            }
+        });
+        let is_ready =
+            engine.live(peer).is_ok_and(|connection| connection.is_ready_for(class, prefix, len));
+        // SAFETY: the caller says that the data is readable, and it is copied here.
+        Ok(is_ready.then(|| {
+            unsafe { Buffer::new(data, engine.parts.resources.devices()) }.copy().into_data()
+        }))
     }
 
     /// What to send in place of `data`, if a message with this `header` need not wait for its receiver.
@@ -55,12 +57,12 @@ impl Entered<'_> {
     /// `data` is readable.
     pub unsafe fn ready_to_send(
         &self,
-        peer: PeerId,
+        peer: EndpointId,
         header: &[u8],
         data: Data,
     ) -> Result<Option<Data>> {
         // SAFETY: passed on to the caller.
-        unsafe { self.engine().copy_for_eager(peer, (Class::Tag, header), data) }
+        unsafe { self.copy_for_eager(peer, (Class::Tag, header), data) }
     }
 
     /// What to put in place of `data`, if the put need not wait for its target.
@@ -69,7 +71,7 @@ impl Entered<'_> {
     /// `data` is readable.
     pub unsafe fn ready_to_put(
         &self,
-        peer: PeerId,
+        peer: EndpointId,
         key: &RemoteKey,
         mut data: Data,
     ) -> Result<Option<Data>> {
@@ -77,12 +79,12 @@ impl Entered<'_> {
             return Ok(Some(data));
         }
         // SAFETY: passed on to the caller.
-        unsafe { self.engine().copy_for_eager(peer, (Class::Put, &[]), data) }
+        unsafe { self.copy_for_eager(peer, (Class::Put, &[]), data) }
     }
 
     /// Whether loads and stores can move bytes between `data` and the key's memory.
-    pub fn is_mapped(&self, peer: PeerId, key: &RemoteKey, data: &mut Data) -> Result<bool> {
-        if !self.engine().live(peer)?.queue.is_empty() {
+    pub fn is_mapped(&self, peer: EndpointId, key: &RemoteKey, data: &mut Data) -> Result<bool> {
+        if self.inspect().live(peer)?.has_queued() {
             return Ok(false);
         }
         _ = self.map(peer, key, || None);
@@ -91,39 +93,42 @@ impl Entered<'_> {
 
     /// Whether a tagged receive would match a message whose data has arrived.
     pub fn has_arrived(&self, wanted: Match) -> bool {
-        let mut engine = self.inspect();
-        let selector = engine.selector(wanted.tag, wanted.mask, wanted.peer);
-        engine.unexpected.peek(selector).is_some_and(|(_, message)| message.is_here())
+        let engine = &mut *self.inspect();
+        let selector = wanted.selector(engine);
+        engine.parts.tags.peek(selector).is_some_and(|(_, message)| message.bytes().is_some())
     }
 
     /// Whether a read of `least` bytes from the stream need not wait.
-    pub fn stream_holds(&self, peer: PeerId, least: usize) -> bool {
-        self.engine().stream_holds(peer, least)
+    pub fn stream_holds(&self, peer: EndpointId, least: usize) -> bool {
+        with_stream(&mut self.engine(), peer, |stream, feed| stream.holds(feed, least))
+            .unwrap_or(true)
     }
 
     /// Whether a flush of `peer`, or of all peers, need not wait.
-    pub fn is_flushed(&self, peer: Option<PeerId>) -> bool {
+    pub fn is_flushed(&self, peer: Option<EndpointId>) -> bool {
         let mut engine = self.engine();
-        let mut peers =
-            peer.map_or_else(|| engine.unflushed.iter().copied().collect(), |it| vec![it]);
-        peers.retain(|&peer| !engine.is_flushed(peer));
-        peers.is_empty()
-    }
-
-    /// Whether an operation is over whose completion has yet to run.
-    pub fn has_completions_due(&self) -> bool {
-        self.inspect().due.iter().any(|event| matches!(event, Event::Completed(_)))
+        let mut keys = peer.map_or_else(
+            || engine.parts.unflushed.iter().copied().collect(),
+            |it| vec![it.connection()],
+        );
+        keys.retain(|&key| {
+            engine.on(key, |connection, parts| connection.is_flushed(parts)) == Some(false)
+        });
+        keys.is_empty()
     }
 
     /// Cancels a request to `peer` if it has not begun, and returns whether it did. One that has is only leaving,
     /// and is hastened.
-    pub fn withdraw(&self, peer: PeerId, id: RequestId) -> bool {
+    pub fn withdraw(&self, peer: EndpointId, id: RequestId) -> bool {
         let mut engine = self.engine();
-        let open = engine.open_request(id);
-        let queued = open.filter(|&id| matches!(engine.requests[id].state, State::Queued));
+        let queued = engine
+            .parts
+            .requests
+            .find(id)
+            .filter(|&id| engine.parts.requests[id].state() == State::Queued);
         match queued {
             Some(id) => engine.cancel(id),
-            None => _ = engine.pump(peer),
+            None => _ = engine.on(peer.connection(), |connection, parts| connection.pump(parts)),
         }
         queued.is_some()
     }

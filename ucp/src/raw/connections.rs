@@ -1,20 +1,23 @@
-//! Handles on peers, listeners, and questions about paths.
+//! Endpoints, listeners, and questions about paths.
 //!
-//! A [`PeerId`] is valid while the application holds a handle on it. Each call that returns one adds a
-//! handle, and all handles on one worker address share one connection, one order and one byte stream.
+//! An [`EndpointId`] is valid while the application holds a handle on it. All endpoints to one worker share one
+//! connection and one order of messages. Each has its own counterpart there, its own stream and its own requests.
 
 use std::net::SocketAddr;
-use std::time::Instant;
 
 use ucs::slab::Key;
-use ucs::{Error, MemoryKind, OsContext, Result, error};
+use ucs::{Error, MemoryKind, Result, error, os};
 use uct::{Attributes, Channel, Reach};
 
-use super::{Completion, ConnectionHandler, ConnectionRequest, Data, Entered, PeerId, Started};
-use crate::engine::Timer;
-use crate::engine::request::{Flags, State};
-use crate::proto::select::Case;
-use crate::{Address, Counter, Protocol};
+use super::{Completion, ConnectionHandler, ConnectionRequest, EndpointId, Entered, Started};
+use crate::address::Address;
+use crate::connection::Connection;
+use crate::data::Buffer;
+use crate::link::Lanes;
+use crate::reactor::Timer;
+use crate::select::{Case, Counter, Protocol};
+use crate::wireup::Wiring;
+use crate::worker::Engine;
 
 /// Names a listener on its worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,14 +41,45 @@ pub struct Path {
 }
 
 impl Entered<'_> {
-    /// A handle on the worker at `address`. Nothing is opened until it is used.
-    pub fn endpoint(&self, address: &Address) -> Result<PeerId> {
-        self.inspect().endpoint(address)
+    /// A handle on a new endpoint to the worker at `address`. Nothing is opened until it is used.
+    ///
+    /// Its counterpart is the endpoint that the peer makes to this worker after as many others. One that leads to its
+    /// own worker is its own counterpart.
+    pub fn endpoint(&self, address: &Address) -> Result<EndpointId> {
+        self.new_endpoint(address, false)
+    }
+
+    /// As [`Entered::endpoint`], but such endpoints to their own worker pair up: the first with the second, and so on.
+    pub fn endpoint_without_loopback(&self, address: &Address) -> Result<EndpointId> {
+        self.new_endpoint(address, address.id == self.worker_id())
+    }
+
+    fn new_endpoint(&self, address: &Address, is_crossed: bool) -> Result<EndpointId> {
+        let Engine { connections, parts } = &mut *self.inspect();
+        parts.resources.check_fork()?;
+        parts.wiring.check_routes(address)?;
+        Ok(connections.add_endpoint(address, is_crossed, parts))
+    }
+
+    /// A handle on a new connection's one endpoint, once `begin` has set about making that.
+    fn new_pair(
+        &self,
+        name: u64,
+        begin: impl FnOnce(&mut Connection, &mut crate::connection::Parts, Key) -> Result<()>,
+    ) -> Result<EndpointId> {
+        let engine = &mut *self.engine();
+        engine.parts.resources.check_fork()?;
+        let peer = engine.connections.add_paired(name, &mut engine.parts);
+        let begun = engine.on(peer.connection(), |connection, parts| {
+            begin(connection, parts, peer.connection())
+                .inspect_err(|error| connection.fail(error, parts))
+        });
+        begun.unwrap_or(Ok(())).map(|()| peer).inspect_err(|_| engine.release(peer, false))
     }
 
     /// A handle on whichever worker accepts us through the listener at `address`. Operations wait for
     /// that, and fail if the server rejects us.
-    pub fn connect(&self, address: SocketAddr, private_data: &[u8]) -> Result<PeerId> {
+    pub fn connect(&self, address: SocketAddr, private_data: &[u8]) -> Result<EndpointId> {
         self.connect_from(None, address, private_data)
     }
 
@@ -55,18 +89,20 @@ impl Entered<'_> {
         local: Option<SocketAddr>,
         address: SocketAddr,
         private_data: &[u8],
-    ) -> Result<PeerId> {
-        self.engine().knock(local, address, private_data)
-    }
-
-    /// This end's socket address, if the connection was made through a listener.
-    pub fn local_address(&self, peer: PeerId) -> Option<SocketAddr> {
-        self.inspect().peers.get(peer.0)?.local_address.as_deref().copied()
+    ) -> Result<EndpointId> {
+        let knock = Wiring::prepare_knock(local, address, private_data)?;
+        self.new_pair(os::random_id()?, |connection, parts, key| {
+            parts.wiring.knock((key, connection.label()), knock, &mut parts.reactor);
+            Ok(())
+        })
     }
 
     /// Admits a client, and returns a handle on it. When either side closes, the other sees `Closed`.
-    pub fn accept(&self, request: ConnectionRequest) -> Result<PeerId> {
-        self.engine().admit(request)
+    pub fn accept(&self, request: ConnectionRequest) -> Result<EndpointId> {
+        self.new_pair(os::random_id()?, |connection, parts, key| {
+            parts.wiring.admit((key, connection.name().get()), request, &mut parts.reactor);
+            Ok(())
+        })
     }
 
     /// A handle on the worker at the other end of a `channel` that the application has set up itself.
@@ -79,45 +115,50 @@ impl Entered<'_> {
         name: u64,
         channel: Box<dyn Channel>,
         attributes: Attributes,
-    ) -> Result<PeerId> {
-        let mut engine = self.engine();
-        let (id, paths) =
-            (engine.add_paired_peer(name), engine.context.paths(attributes, Vec::new()));
-        engine
-            .open_link(id, channel, paths, Vec::new())
-            .inspect_err(|_| engine.release(id, false))
-            .map(|()| id)
+    ) -> Result<EndpointId> {
+        self.new_pair(name, |connection, parts, _| {
+            let paths = parts.resources.paths(attributes, Vec::new());
+            connection.open_link(Lanes { channel, paths, movers: Vec::new() }, parts)
+        })
     }
 
-    /// Adds a handle on a peer, such as the sender of an active message.
-    pub fn retain(&self, peer: PeerId) -> Result<()> {
-        let mut engine = self.inspect();
-        engine
-            .peers
-            .get_mut(peer.0)
-            .map(|peer| peer.handles += 1)
-            .ok_or_else(|| error!(PeerLost, "the endpoint is closed"))
+    fn ask<T>(&self, peer: EndpointId, question: impl FnOnce(&mut Connection) -> T) -> Option<T> {
+        self.inspect().connections.get(peer.connection()).map(question)
     }
 
-    /// Gives up a handle. With the last, receives that name the peer are cancelled, while sends go on,
-    /// unless `force` cancels them and breaks the connection.
-    pub fn release(&self, peer: PeerId, force: bool) {
+    /// This end's socket address, if the connection was made through a listener.
+    pub fn local_address(&self, peer: EndpointId) -> Option<SocketAddr> {
+        self.ask(peer, |connection| connection.local_address())?
+    }
+
+    /// Adds a handle on an endpoint, such as the one that an active message came to.
+    pub fn retain(&self, peer: EndpointId) -> Result<()> {
+        self.ask(peer, |connection| connection.endpoints().retain(peer.number()))
+            .ok_or_else(|| self.inspect().closed())
+    }
+
+    /// Gives up a handle. With an endpoint's last, its receives and its watches are cancelled, and its unread bytes are
+    /// dropped. Its sends go on, unless `force` cancels them. If no other endpoint leads to that worker, that breaks
+    /// the connection.
+    pub fn release(&self, peer: EndpointId, force: bool) {
         self.engine().release(peer, force);
     }
 
     /// Flushes `peer` and gives up a handle. It fails if that takes longer than `UCR_CLOSE_TIMEOUT`, and
     /// succeeds if the peer had failed before the call.
-    pub fn close(&self, peer: PeerId, completion: impl FnOnce() -> Option<Completion>) -> Started {
-        let mut engine = self.engine();
-        let at_once =
-            if engine.live(peer).is_err() { Some(Ok(())) } else { engine.flush_at_once(peer) };
+    pub fn close(
+        &self,
+        peer: EndpointId,
+        completion: impl FnOnce() -> Option<Completion>,
+    ) -> Started {
+        let engine = &mut *self.engine();
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        let at_once = engine.live(peer).map_or(Some(Ok(())), Connection::flush_at_once);
         let started = at_once.map(Started::from).unwrap_or_else(|| {
-            engine.start_on(peer, Data::empty(), completion, |engine, id| {
-                engine.timers.insert((
-                    Instant::now() + engine.context.settings.close_timeout,
-                    Timer::Close(id.to_bits()),
-                ));
-                engine.flush(peer, id);
+            engine.start_on(peer, Buffer::empty(), completion, |connection, parts, id| {
+                let deadline = parts.reactor.now() + parts.resources.settings().close_timeout;
+                parts.reactor.set_timer(deadline, Timer::Close(id));
+                connection.flush(id, parts);
             })
         });
         engine.release(peer, false);
@@ -126,34 +167,37 @@ impl Entered<'_> {
 
     /// Connects, and completes with the cause when the peer fails or closes its worker. It ends with
     /// `Cancelled` if it is cancelled, or the last handle is given up.
-    pub fn watch(&self, peer: PeerId, completion: impl FnOnce() -> Option<Completion>) -> Started {
-        self.engine().start_on(peer, Data::empty(), completion, |engine, id| {
-            let request = &mut engine.requests[id];
-            (request.state, request.flags) = (State::Watching, Flags::PASSIVE);
-            engine.connect(peer);
+    pub fn watch(
+        &self,
+        peer: EndpointId,
+        completion: impl FnOnce() -> Option<Completion>,
+    ) -> Started {
+        self.engine().start_on(peer, Buffer::empty(), completion, |connection, parts, id| {
+            parts.requests[id].watch();
+            connection.connect(parts);
         })
     }
 
     /// Sets what logs each peer's failure, on any thread. It must not enter the worker. Its flag says that
     /// the connection was closed on purpose, or is [watched](Entered::watch).
     pub fn on_peer_failure(&self, hook: fn(&Error, bool)) {
-        self.inspect().on_failure = hook;
+        self.inspect().parts.on_failure = hook;
     }
 
     /// Why the peer has failed, if it has.
-    pub fn failure(&self, peer: PeerId) -> Option<Error> {
+    pub fn failure(&self, peer: EndpointId) -> Option<Error> {
         self.inspect().live(peer).err()
     }
 
     /// Whether the connection to the peer is open.
-    pub fn is_connected(&self, peer: PeerId) -> bool {
-        self.inspect().link(peer).is_some()
+    pub fn is_connected(&self, peer: EndpointId) -> bool {
+        self.ask(peer, |connection| connection.is_open()) == Some(true)
     }
 
     /// The number that stands for the peer as a message's source: the [id](Address::id) in its address,
     /// or a random one for a connection made through a listener.
-    pub fn name(&self, peer: PeerId) -> u64 {
-        self.inspect().peers.get(peer.0).map_or(0, |peer| peer.name)
+    pub fn name(&self, peer: EndpointId) -> u64 {
+        self.ask(peer, |connection| connection.name().get()).unwrap_or(0)
     }
 
     /// Listens for clients on `address`, and returns the address that was bound.
@@ -162,41 +206,44 @@ impl Entered<'_> {
         address: SocketAddr,
         handler: ConnectionHandler,
     ) -> Result<(ListenerId, SocketAddr)> {
-        let engine = &mut *self.engine();
-        engine.context.check_fork()?;
-        let key = engine.wiring.listen(&address.into(), Some(handler), &engine.poller)?;
-        let bound =
-            engine.wiring.listeners[key].socket.local_addr().os("find a listener's address")?;
-        Ok((ListenerId(key), bound.as_socket().unwrap_or(address)))
+        let parts = &mut self.engine().parts;
+        parts.resources.check_fork()?;
+        parts
+            .wiring
+            .listen(address, handler, &parts.reactor)
+            .map(|(key, bound)| (ListenerId(key), bound))
     }
 
     /// Stops listening. Clients that the handler has not been given yet are rejected.
     pub fn stop_listening(&self, ListenerId(key): ListenerId) {
-        let listening = self.engine().wiring.listeners.remove(key);
+        let handler = self.engine().parts.wiring.stop_listening(Some(key));
         // The handler may hold things that enter the worker as they go.
-        drop(listening);
+        drop(handler);
     }
 
     /// The way that `size` bytes take from memory of one kind here to memory of another at `peer`.
     pub fn path(
         &self,
-        peer: PeerId,
+        peer: EndpointId,
         size: usize,
         from: MemoryKind,
         to: MemoryKind,
     ) -> Result<Path> {
         let engine = &mut *self.inspect();
-        let (me, context) = (engine.wiring.address.clone(), engine.context.clone());
-        let peer = engine.live(peer)?;
-        let reach = match peer.address.as_deref() {
+        let (me, resources) =
+            (engine.parts.wiring.address().clone(), engine.parts.resources.clone());
+        let connection = engine.live(peer)?;
+        let reach = match connection.address() {
             Some(address) if address.id == me.id => Reach::Worker,
             Some(address) if address.kernel == me.kernel && address.local => Reach::Host,
             _ => Reach::Network,
         };
-        let link = peer.link.as_deref();
-        let paths = link.map(|link| link.paths.clone()).or_else(|| context.likely_paths(reach));
-        let paths =
-            paths.ok_or_else(|| error!(Unreachable, "{} is not connected yet", peer.label()))?;
+        let (label, link) = (connection.label(), connection.link());
+        let paths = link
+            .as_ref()
+            .map(|link| link.paths().clone())
+            .or_else(|| resources.likely_paths(reach));
+        let paths = paths.ok_or_else(|| error!(Unreachable, "{label} is not connected yet"))?;
         let table = paths.table(Case::new(from, to));
         let range = table.at(size);
         Ok(Path {
@@ -204,26 +251,29 @@ impl Entered<'_> {
             transport: range.transport,
             estimate: range.estimate(size),
             rejected: table.rejected.clone(),
-            fallback: link.and_then(|link| link.fallback.clone()),
             connected: link.is_some(),
+            fallback: link.and_then(|link| link.fallback().cloned()),
         })
     }
 
     /// How many of this worker's connections are open, and how many it has opened in all.
     pub fn connections(&self) -> (usize, u32) {
-        let engine = self.inspect();
-        (engine.peers.iter().filter(|(_, peer)| peer.link.is_some()).count(), engine.links_opened)
+        let engine = &mut *self.inspect();
+        (
+            engine.connections.iter().filter(|connection| connection.is_open()).count(),
+            engine.parts.links_opened,
+        )
     }
 
     /// What this worker has sent, for each transport and protocol that it has used.
     pub fn counters(&self) -> Vec<Counter> {
-        let engine = self.inspect();
-        let mut counters = engine.counters.clone();
+        let engine = &mut *self.inspect();
+        let mut counters = engine.parts.counters.clone();
         engine
-            .peers
+            .connections
             .iter()
-            .filter_map(|(_, peer)| peer.link.as_ref())
-            .for_each(|link| counters.absorb(&link.tally));
+            .filter_map(Connection::link)
+            .for_each(|link| counters.absorb(link.tally()));
         counters.into_vec()
     }
 }

@@ -1,19 +1,22 @@
-//! Tagged messages, active messages and byte streams.
+//! Tagged messages and active messages, and the one way in which any message is sent.
 
-use ucs::slab::Key;
-use ucs::{Error, error};
+use std::num::NonZeroU64;
+
+use ucs::{Error, Result, error};
 use uct::Sent;
 
 use super::{
-    ActiveFlags, Completion, Data, Entered, Handler, MAX_HEADER, Message, PeerId, RequestId,
+    ActiveFlags, Completion, Data, EndpointId, Entered, Handler, MAX_HEADER, Message, Outcome,
     Started,
 };
-use crate::engine::Engine;
-use crate::engine::inbox::{self, Body};
-use crate::engine::outbox::Heading;
-
-use crate::tag::matcher::{Envelope, Selector};
+use crate::active::Delivery;
+use crate::connection::{Connection, Job};
+use crate::data::{Buffer, Run};
+use crate::proto::{self, Heading};
+use crate::request::{Selector, truncated};
+use crate::tag::Envelope;
 use crate::wire::Class;
+use crate::worker::Engine;
 
 /// Which tagged messages a receive or a probe accepts.
 #[derive(Clone, Copy, Debug)]
@@ -22,8 +25,8 @@ pub struct Match {
     pub tag: u64,
     /// The bits of the tag that count.
     pub mask: u64,
-    /// The one sender that counts. A receive then fails if that peer does.
-    pub peer: Option<PeerId>,
+    /// An endpoint to the one worker whose messages count. A receive then fails if that peer does.
+    pub peer: Option<EndpointId>,
 }
 
 /// A tagged message that waits to be received.
@@ -38,104 +41,174 @@ pub struct Probed {
 }
 
 impl Probed {
-    fn new(envelope: Envelope, message: &inbox::Message) -> Self {
+    fn new(envelope: Envelope, message: &proto::Message) -> Self {
         Self { tag: envelope.tag, len: message.len(), source: envelope.source.get() }
     }
 }
 
-impl Engine {
-    /// What is left to do after an inline send: nothing, or to wait until it has left.
-    #[inline(always)]
-    pub(crate) fn after_inline(
-        &mut self,
-        peer: PeerId,
-        sent: Sent,
-        completion: impl FnOnce() -> Option<Completion>,
-    ) -> Started {
-        match sent {
-            Sent::Left => Ok(()).into(),
-            _ => self.start_held(peer, completion),
+/// Sends a message with no request, if nothing is in its way. `Full` means that nothing happened.
+#[inline(always)]
+pub(super) fn send_at_once(
+    connection: Option<&mut Connection>,
+    (class, word, prefix): (Class, u64, &[u8]),
+    run: Run,
+) -> Sent {
+    match connection.and_then(Connection::link) {
+        Some(link) if link.is_open_for(class, prefix, run.len()) => {
+            link.send_eager(class, word, prefix, run)
+        }
+        _ => Sent::Full,
+    }
+}
+
+/// Gives a request to a message whose frame the channel holds.
+#[inline(never)]
+pub(super) fn await_leaving(
+    engine: &mut Engine,
+    peer: EndpointId,
+    buffer: Buffer,
+    completion: impl FnOnce() -> Option<Completion>,
+) -> Started {
+    engine.start_on(peer, buffer, completion, |connection, parts, id| {
+        connection.await_leaving(id, parts)
+    })
+}
+
+/// Sends a message that could not go at once as it was.
+#[inline(never)]
+fn send_slowly(
+    engine: &mut Engine,
+    peer: EndpointId,
+    (class, word, prefix, eager): (Class, u64, &[u8], bool),
+    mut buffer: Buffer,
+    completion: impl FnOnce() -> Option<Completion>,
+) -> Started {
+    let key = peer.connection();
+    if eager {
+        buffer.flatten();
+    }
+    // Its link may only have been quiet, or its buffer may only have needed a look.
+    if let Some(run) = eager.then(|| buffer.run()).flatten()
+        && let Some(connection) = engine.connections.get(key)
+        && let Some(link) = connection.link().filter(|link| link.is_eager(prefix, run.len()))
+    {
+        link.wake();
+        connection.settle(&mut engine.parts);
+        match send_at_once(Some(connection), (class, word, prefix), run) {
+            Sent::Left => return Ok(()).into(),
+            Sent::Held(_) => return await_leaving(engine, peer, buffer, completion),
+            Sent::Full => {}
         }
     }
+    let heading = Heading { class, word, prefix: prefix.to_vec(), eager };
+    engine.start_on(peer, buffer, completion, |connection, parts, id| {
+        connection.submit(Job::Send(id, heading), parts)
+    })
+}
 
-    #[inline(never)]
-    fn start_held(
-        &mut self,
-        peer: PeerId,
-        completion: impl FnOnce() -> Option<Completion>,
-    ) -> Started {
-        self.start_on(peer, Data::empty(), completion, |engine, id| engine.wait_to_leave(peer, id))
+/// Receives a message that was kept. It needs no transfer if it is here and `buffer` needs no care.
+#[inline(always)]
+fn receive_kept(
+    engine: &mut Engine,
+    (Probed { tag, source, .. }, mut message): (Probed, proto::Message),
+    buffer: Buffer,
+    completion: impl FnOnce() -> Option<Completion>,
+) -> Started {
+    let key = message.connection();
+    if let Some((bytes, run)) = message.bytes().zip(buffer.plain()) {
+        let len = run.fill(bytes.into());
+        let result = if len == bytes.len() { Ok(()) } else { Err(truncated(bytes.len(), len)) };
+        engine.with_origin(key, |origin, _| origin.release(&mut message));
+        return Started::Done(Outcome { result, tag, len, source });
     }
+    engine.start(buffer, completion, |engine, id| {
+        engine.parts.requests[id].set_envelope(tag, source);
+        engine.with_origin(key, |origin, requests| origin.accept(requests, id, message));
+    })
+}
 
-    #[inline(never)]
-    unsafe fn start_send(
-        &mut self,
-        peer: PeerId,
-        heading: Heading,
-        data: Data,
-        completion: impl FnOnce() -> Option<Completion>,
-    ) -> Started {
-        // SAFETY: the callers pass on the module's contract.
-        self.start_on(peer, data, completion, |engine, id| unsafe {
-            engine.send(peer, id, heading)
-        })
-    }
-
-    #[inline(always)]
-    unsafe fn send_message(
-        &mut self,
-        peer: PeerId,
-        (class, word, prefix, eager): (Class, u64, &[u8], bool),
-        mut data: Data,
-        completion: impl FnOnce() -> Option<Completion>,
-    ) -> Started {
-        data.resolve(self.device.as_ref());
-        // SAFETY: the callers pass on the module's contract.
-        unsafe {
-            let sent = match data.plain() {
-                Some(span) if eager => self.send_inline(peer, class, word, prefix, span),
-                _ => Sent::Full,
-            };
-            match sent {
-                Sent::Full => self.start_send(
-                    peer,
-                    Heading { class, word, prefix: prefix.to_vec(), eager },
-                    data,
-                    completion,
-                ),
-                sent => self.after_inline(peer, sent, completion),
-            }
+/// Receives the oldest waiting message that is `wanted`, or else posts the receive.
+#[inline(never)]
+fn receive_or_post(
+    engine: &mut Engine,
+    wanted: Match,
+    buffer: Buffer,
+    completion: impl FnOnce() -> Option<Completion>,
+) -> Started {
+    let selector = wanted.selector(engine);
+    match engine.parts.tags.take(selector) {
+        Some((envelope, message)) => {
+            receive_kept(engine, (Probed::new(envelope, &message), message), buffer, completion)
         }
+        None => post(engine, wanted, buffer, completion),
     }
+}
 
-    #[inline(never)]
-    fn start_receive(
-        &mut self,
-        probed: Probed,
-        message: inbox::Message,
-        data: Data,
-        completion: impl FnOnce() -> Option<Completion>,
-    ) -> Started {
-        self.start(data, completion, |engine, id| {
-            let request = &mut engine.requests[id];
-            (request.tag, request.source) = (probed.tag, probed.source);
-            engine.accept(id, message);
-        })
+/// Has a receive wait that no waiting message fits.
+#[inline(always)]
+fn post(
+    engine: &mut Engine,
+    wanted: Match,
+    buffer: Buffer,
+    completion: impl FnOnce() -> Option<Completion>,
+) -> Started {
+    #[cold]
+    fn connect(engine: &mut Engine, peer: EndpointId) -> Result<()> {
+        engine.on(peer.connection(), |connection, parts| connection.connect(parts));
+        engine.live(peer).map(|connection| _ = connection.await_message())
     }
+    if let Some(peer) = wanted.peer
+        && !engine.connections.get(peer.connection()).is_some_and(Connection::await_message)
+        && let Err(error) = connect(engine, peer)
+    {
+        return Err(error).into();
+    }
+    let wanted = (wanted.selector(engine), wanted.peer.map(EndpointId::number));
+    let receive = engine.parts.requests.open_receive(wanted, buffer, completion());
+    engine.parts.tags.post(receive);
+    Started::Pending(receive.id())
+}
 
-    #[inline(never)]
-    fn post_for(
-        &mut self,
-        peer: PeerId,
-        selector: Selector,
-        data: Data,
-        completion: impl FnOnce() -> Option<Completion>,
-    ) -> Started {
-        self.start_on(peer, data, completion, |engine, id| engine.post_from(peer, selector, id))
+impl Match {
+    #[inline(always)]
+    pub(super) fn selector(self, engine: &mut Engine) -> Selector {
+        let mut name =
+            |peer: EndpointId| engine.connections.get(peer.connection()).map(|it| it.name());
+        Selector {
+            tag: self.tag,
+            mask: self.mask,
+            source: self.peer.map(|peer| name(peer).unwrap_or(NonZeroU64::MAX)),
+        }
     }
 }
 
 impl Entered<'_> {
+    /// # Safety
+    /// See the [module](super#safety).
+    #[inline(always)]
+    pub(super) unsafe fn send_message(
+        &self,
+        peer: EndpointId,
+        (class, word, prefix, eager): (Class, u64, &[u8], bool),
+        data: Data,
+        completion: impl FnOnce() -> Option<Completion>,
+    ) -> Started {
+        let engine = &mut *self.engine();
+        // SAFETY: passed on to the caller.
+        let buffer = unsafe { Buffer::new(data, engine.parts.resources.devices()) };
+        let Some(run) = buffer.plain().filter(|_| eager) else {
+            return send_slowly(engine, peer, (class, word, prefix, eager), buffer, completion);
+        };
+        std::mem::forget(buffer);
+        match send_at_once(engine.connections.get(peer.connection()), (class, word, prefix), run) {
+            Sent::Left => Ok(()).into(),
+            Sent::Held(_) => await_leaving(engine, peer, run.into(), completion),
+            Sent::Full => {
+                send_slowly(engine, peer, (class, word, prefix, true), run.into(), completion)
+            }
+        }
+    }
+
     /// Sends a tagged message. With `synchronous` it completes only once a receive has matched it.
     ///
     /// # Safety
@@ -143,16 +216,14 @@ impl Entered<'_> {
     #[inline(always)]
     pub unsafe fn send(
         &self,
-        peer: PeerId,
+        peer: EndpointId,
         tag: u64,
         data: Data,
         synchronous: bool,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
         // SAFETY: passed on to the caller.
-        unsafe {
-            self.engine().send_message(peer, (Class::Tag, tag, &[], !synchronous), data, completion)
-        }
+        unsafe { self.send_message(peer, (Class::Tag, tag, &[], !synchronous), data, completion) }
     }
 
     /// Receives the oldest tagged message that matches. A buffer that is no good fails the receive, and
@@ -164,46 +235,31 @@ impl Entered<'_> {
     pub unsafe fn receive(
         &self,
         wanted: Match,
-        mut data: Data,
+        data: Data,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
         let engine = &mut *self.engine();
-        data.resolve(engine.device.as_ref());
-        let selector = engine.selector(wanted.tag, wanted.mask, wanted.peer);
-        match (engine.unexpected.take_match(selector), wanted.peer) {
-            // SAFETY: passed on to the caller.
-            (Some((envelope, mut message)), _) => match unsafe {
-                engine.receive_at_once(envelope, &mut message, &data)
-            } {
-                Some(outcome) => Started::Done(outcome),
-                None => {
-                    engine.start_receive(Probed::new(envelope, &message), message, data, completion)
-                }
-            },
-            (None, Some(peer)) => engine.post_for(peer, selector, data, completion),
-            (None, None) => Started::Pending(engine.post(selector, data, completion())),
+        // SAFETY: passed on to the caller.
+        let buffer = unsafe { Buffer::new(data, engine.parts.resources.devices()) };
+        match engine.parts.tags.has_messages() {
+            true => receive_or_post(engine, wanted, buffer, completion),
+            false => post(engine, wanted, buffer, completion),
         }
-    }
-
-    /// The length of a request's buffer, unless the request is over.
-    pub fn buffer_len(&self, id: RequestId) -> Option<usize> {
-        let mut engine = self.inspect();
-        engine.open_request(id).map(|id| engine.requests[id].data.len())
     }
 
     /// The oldest tagged message that matches and has not been received. This makes no progress.
     pub fn probe(&self, wanted: Match) -> Option<Probed> {
-        let mut engine = self.inspect();
-        let selector = engine.selector(wanted.tag, wanted.mask, wanted.peer);
-        engine.unexpected.peek(selector).map(|(envelope, message)| Probed::new(envelope, message))
+        let engine = &mut *self.inspect();
+        let selector = wanted.selector(engine);
+        engine.parts.tags.peek(selector).map(|(envelope, message)| Probed::new(envelope, message))
     }
 
     /// As [`Entered::probe`], and takes the message, which counts as a match.
     pub fn claim(&self, wanted: Match) -> Option<(Probed, Message)> {
-        let mut engine = self.inspect();
-        let selector = engine.selector(wanted.tag, wanted.mask, wanted.peer);
-        let (envelope, message) = engine.unexpected.take_match(selector)?;
-        Some((Probed::new(envelope, &message), engine.hand_out(message)))
+        let engine = &mut *self.inspect();
+        let selector = wanted.selector(engine);
+        let (envelope, message) = engine.parts.tags.take(selector)?;
+        Some((Probed::new(envelope, &message), Message::new(self.worker_id(), message)))
     }
 
     /// Receives a claimed message, or an active message's data. The outcome repeats the tag and the
@@ -215,21 +271,17 @@ impl Entered<'_> {
         &self,
         probed: Option<Probed>,
         message: Message,
-        mut data: Data,
+        data: Data,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        let engine = &mut *self.engine();
-        let message = match engine.take_back(message) {
-            Ok(message) => message,
-            Err(error) => return Err(error).into(),
-        };
-        data.resolve(engine.device.as_ref());
-        engine.start_receive(
-            probed.unwrap_or(Probed { tag: 0, len: 0, source: 0 }),
-            message,
-            data,
-            completion,
-        )
+        let (engine, probed) =
+            (&mut *self.engine(), probed.unwrap_or(Probed { tag: 0, len: 0, source: 0 }));
+        // SAFETY: passed on to the caller.
+        let buffer = unsafe { Buffer::new(data, engine.parts.resources.devices()) };
+        match message.give_back(self.worker_id()) {
+            Ok(message) => receive_kept(engine, (probed, message), buffer, completion),
+            Err(error) => Err(error).into(),
+        }
     }
 
     /// Copies an active message's data that is [here](super::Payload::Here) into any buffer.
@@ -242,8 +294,7 @@ impl Entered<'_> {
         data: Data,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        let (peer, body) = (PeerId(Key::from_bits(0)), Body::Here(bytes));
-        let message = self.inspect().hand_out(inbox::Message { peer, epoch: 0, cost: 0, body });
+        let message = Message::new(self.worker_id(), proto::Message::of(bytes));
         // SAFETY: passed on to the caller.
         unsafe { self.receive_message(None, message, data, completion) }
     }
@@ -268,119 +319,42 @@ impl Entered<'_> {
     }
 
     fn dismiss(&self, message: Message, failure: Option<&Error>) {
-        let mut engine = self.engine();
-        let message = engine.take_back(message).unwrap_or_else(|error| panic!("{error}"));
-        engine.dismiss(message, failure);
+        let message = message.give_back(self.worker_id()).unwrap_or_else(|error| panic!("{error}"));
+        self.engine()
+            .with_origin(message.connection(), |origin, _| origin.dismiss(message, failure));
     }
 
     /// Sets or removes the handler for the active messages with `id`, and returns the old one. One that
     /// takes them `whole` always gets their data. A message with no handler is dropped with a warning.
     pub fn set_handler(&self, id: u16, handler: Option<Handler>, whole: bool) -> Option<Handler> {
-        let handlers = &mut self.inspect().handlers.by_id;
-        let old = handlers.remove(&id);
-        handlers.extend(handler.map(|handler| (id, (handler.into(), whole))));
-        old.map(|(old, _)| std::rc::Rc::unwrap_or_clone(old))
+        let delivery = if whole { Delivery::Whole } else { Delivery::AsSent };
+        self.inspect().parts.actives.set_handler(id, handler.map(|handler| (handler, delivery)))
     }
 
     /// Sends an active message. The header, of at most [`MAX_HEADER`] bytes, is copied.
     ///
     /// # Safety
     /// See the [module](super#safety).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn send_active(
         &self,
-        peer: PeerId,
+        peer: EndpointId,
         id: u16,
         flags: ActiveFlags,
         header: &[u8],
         data: Data,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
+        #[cold]
+        fn too_long(len: usize) -> Error {
+            error!(InvalidInput, "a header of {len} bytes is longer than {MAX_HEADER}")
+        }
         if header.len() > MAX_HEADER {
-            return Err(error!(
-                InvalidInput,
-                "a header of {} bytes is longer than {MAX_HEADER}",
-                header.len()
-            ))
-            .into();
+            return Err(too_long(header.len())).into();
         }
-        let heading = (
-            Class::Active,
-            crate::active::word(id, flags),
-            header,
-            !flags.contains(ActiveFlags::RENDEZVOUS),
-        );
+        let (word, eager) =
+            (crate::active::word(id, flags, peer), !flags.contains(ActiveFlags::RENDEZVOUS));
         // SAFETY: passed on to the caller.
-        unsafe { self.engine().send_message(peer, heading, data, completion) }
-    }
-
-    /// Appends to the byte stream to `peer`. A long send completes once the peer reads it.
-    ///
-    /// # Safety
-    /// See the [module](super#safety).
-    pub unsafe fn write_stream(
-        &self,
-        peer: PeerId,
-        data: Data,
-        completion: impl FnOnce() -> Option<Completion>,
-    ) -> Started {
-        // SAFETY: passed on to the caller.
-        unsafe { self.engine().send_message(peer, (Class::Stream, 0, &[], true), data, completion) }
-    }
-
-    /// Ends the byte stream to `peer`. Once it has read what came before, its reads succeed with no bytes.
-    pub fn end_stream(
-        &self,
-        peer: PeerId,
-        completion: impl FnOnce() -> Option<Completion>,
-    ) -> Started {
-        let mut engine = self.engine();
-        engine.note_stream_end(peer);
-        // SAFETY: there is no buffer.
-        unsafe {
-            engine.send_message(peer, (Class::Stream, 1, &[], true), Data::empty(), completion)
-        }
-    }
-
-    /// Reads at least `least` bytes from the stream, and at least one, in multiples of `unit`. What
-    /// arrived before the peer was lost can still be read. A read that is cancelled, or meets the end,
-    /// after taking some bytes succeeds with those.
-    ///
-    /// # Safety
-    /// See the [module](super#safety).
-    pub unsafe fn read_stream(
-        &self,
-        peer: PeerId,
-        mut data: Data,
-        least: usize,
-        unit: usize,
-        completion: impl FnOnce() -> Option<Completion>,
-    ) -> Started {
-        let engine = &mut *self.engine();
-        if let (None, Err(error)) = (engine.peers.get(peer.0).map(drop), engine.live(peer)) {
-            return Err(error).into();
-        }
-        data.resolve(engine.device.as_ref());
-        engine
-            .start(data, completion, |engine, id| engine.read_stream(peer, id, least, unit.max(1)))
-    }
-
-    /// The next bytes of the stream, if some have arrived and no read waits for them. After `None`, more
-    /// can only come once [`Entered::arrivals`] has changed or the peer has failed.
-    pub fn take_from_stream(&self, peer: PeerId) -> ucs::Result<Option<Vec<u8>>> {
-        let mut engine = self.engine();
-        match engine.peers.get(peer.0) {
-            Some(_) => engine.take_from_stream(peer),
-            None => engine.live(peer).map(|_| None),
-        }
-    }
-
-    /// Whether the stream from `peer` has bytes that no read waits for, or has ended.
-    pub fn is_readable(&self, peer: PeerId) -> bool {
-        self.inspect()
-            .peers
-            .get(peer.0)
-            .and_then(|peer| peer.stream.as_ref())
-            .is_some_and(|stream| stream.is_unclaimed())
+        unsafe { self.send_message(peer, (Class::Active, word, header, eager), data, completion) }
     }
 }

@@ -15,37 +15,20 @@
 
 mod at_once;
 mod connections;
-mod core;
 mod messages;
 mod one_sided;
-mod short;
-
-use ucs::Result;
+mod requests;
+mod streams;
 
 pub use self::connections::{ListenerId, Path};
-pub use self::core::Entered;
-pub(crate) use self::core::{Core, Visit};
 pub use self::messages::{Match, Probed};
-pub use crate::active::{ActiveFlags, ActiveMessage, Handle, Handler, MAX_HEADER, Payload};
-pub use crate::data::{Data, Gate, Pack, kind_of};
-pub use crate::engine::inbox::Claimed as Message;
-pub use crate::engine::{Completion, Outcome, PeerId, RequestId};
-pub use crate::rma::{Atomic, AtomicOp, Registration, Remote, RemoteKey, Rights, Width};
-pub use crate::wireup::handshake::MAX_PRIVATE_DATA;
-pub use crate::wireup::{ConnectionHandler, ConnectionRequest};
-
-/// What starting an operation came to.
-#[must_use]
-pub enum Started {
-    /// It is over, and no completion was made.
-    Done(Outcome),
-    /// Its completion will run, and has not yet.
-    Pending(RequestId),
-}
-
-impl From<Result<()>> for Started {
-    #[inline(always)]
-    fn from(result: Result<()>) -> Self {
-        Self::Done(result.into())
-    }
-}
+pub use crate::active::{
+    ActiveFlags, ActiveMessage, Claimed as Message, Handle, Handler, MAX_HEADER, Payload,
+};
+pub use crate::context::Registration;
+pub use crate::data::{Data, Gate, Pack};
+pub use crate::endpoint::EndpointId;
+pub use crate::memory::{Atomic, AtomicOp, Remote, RemoteKey, Rights, Width};
+pub use crate::request::{Completion, Outcome, Record, RequestId, Room, RoomHook, Started};
+pub use crate::wireup::{ConnectionHandler, ConnectionRequest, MAX_PRIVATE_DATA};
+pub use crate::worker::Entered;

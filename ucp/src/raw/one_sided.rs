@@ -4,36 +4,72 @@
 //! a fetching atomic itself; for a put or a plain atomic, which may have completed by then, it fails
 //! the next flush.
 
-use std::sync::atomic::{Ordering::Release, fence};
+use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use ucs::{MemoryKind, Span, error};
 use uct::Sent;
+use zerocopy::IntoBytes;
 
-use super::{Atomic, Completion, Data, Entered, PeerId, Remote, RemoteKey, Started};
-use crate::engine::Engine;
-use crate::proto::eager::INLINE;
-use crate::rma::{Access, Action};
+use super::messages::{await_leaving, send_at_once};
+use super::{Atomic, Completion, Data, EndpointId, Entered, Remote, RemoteKey, Started};
+use crate::data::Buffer;
+use crate::rma::{Access, Action, by_processor};
+use crate::select::INLINE;
+use crate::wire::Class;
+use crate::worker::Engine;
 
-impl Engine {
-    #[inline(never)]
-    unsafe fn start_access(
-        &mut self,
-        peer: PeerId,
-        key: &RemoteKey,
-        remote: Remote,
+/// Starts an operation that the processor cannot simply do now.
+#[inline(never)]
+fn access_slowly(
+    engine: &mut Engine,
+    (peer, key, remote): (EndpointId, &RemoteKey, Remote),
+    action: Action,
+    buffer: Buffer,
+    completion: impl FnOnce() -> Option<Completion>,
+) -> Started {
+    if let (Action::Put, &Remote::At(address), Some(run)) = (action, &remote, buffer.plain())
+        && let Some(connection) = engine.connections.get(peer.connection())
+        && let Some(prefix) = connection.put_prefix(key, address, run.len())
+        && let sent @ (Sent::Left | Sent::Held(_)) =
+            send_at_once(Some(connection), (Class::Put, 0, prefix.as_bytes()), run)
+    {
+        connection.note_put(&mut engine.parts);
+        return if sent == Sent::Left {
+            Ok(()).into()
+        } else {
+            await_leaving(engine, peer, buffer, completion)
+        };
+    }
+    let access = Access::new(key, remote, action);
+    engine.start_on(peer, buffer, completion, |connection, parts, id| {
+        connection.access(id, access, parts)
+    })
+}
+
+impl Entered<'_> {
+    /// # Safety
+    /// See the [module](super#safety).
+    #[inline(always)]
+    unsafe fn access(
+        &self,
+        (peer, key, remote): (EndpointId, &RemoteKey, Remote),
         action: Action,
         data: Data,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        let access = Access { key: key.clone(), remote, action, by_message: false, signal: None };
-        // SAFETY: the callers pass on the module's contract.
-        self.start_on(peer, data, completion, |engine, id| unsafe {
-            engine.access(peer, id, access)
-        })
+        let engine = &mut *self.engine();
+        // SAFETY: passed on to the caller.
+        let buffer = unsafe { Buffer::new(data, engine.parts.resources.devices()) };
+        if let (&Remote::At(address), Some(run), Some(_)) = (&remote, buffer.plain(), key.mapping())
+            && engine.connections.get(peer.connection()).is_some_and(|it| it.is_clear_for(action))
+        {
+            // A caller that polls memory between its accesses is not idle, though progress finds nothing.
+            engine.parts.reactor.note_work();
+            return by_processor(key, &Remote::At(address), action, &mut run.into()).into();
+        }
+        access_slowly(engine, (peer, key, remote), action, buffer, completion)
     }
-}
 
-impl Entered<'_> {
     /// Writes `data` into a peer's memory. It completes when the buffer may be reused; a flush tells
     /// that it has arrived.
     ///
@@ -42,28 +78,14 @@ impl Entered<'_> {
     #[inline(always)]
     pub unsafe fn put(
         &self,
-        peer: PeerId,
+        peer: EndpointId,
         key: &RemoteKey,
         remote: Remote,
-        mut data: Data,
+        data: Data,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        let engine = &mut *self.engine();
-        data.resolve(engine.device.as_ref());
-        // SAFETY: passed on to the caller; the key keeps its mapping.
-        unsafe {
-            if let (&Remote::At(address), Some(span)) = (&remote, data.plain()) {
-                if let Some(mapped) = engine.mapped_now(peer, key, address, span.len, Action::Put) {
-                    fence(Release);
-                    return mapped.map(|mapped| _ = span.store_to(mapped)).into();
-                }
-                match engine.put_inline(peer, key, address, span) {
-                    Sent::Full => {}
-                    sent => return engine.after_inline(peer, sent, completion),
-                }
-            }
-            engine.start_access(peer, key, remote, Action::Put, data, completion)
-        }
+        // SAFETY: passed on to the caller.
+        unsafe { self.access((peer, key, remote), Action::Put, data, completion) }
     }
 
     /// Reads a peer's memory into `data`.
@@ -73,23 +95,14 @@ impl Entered<'_> {
     #[inline(always)]
     pub unsafe fn get(
         &self,
-        peer: PeerId,
+        peer: EndpointId,
         key: &RemoteKey,
         remote: Remote,
-        mut data: Data,
+        data: Data,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        let engine = &mut *self.engine();
-        data.resolve(engine.device.as_ref());
-        // SAFETY: passed on to the caller; the key keeps its mapping.
-        unsafe {
-            if let (&Remote::At(address), Some(span)) = (&remote, data.plain())
-                && let Some(mapped) = engine.mapped_now(peer, key, address, span.len, Action::Get)
-            {
-                return mapped.map(|mapped| _ = mapped.copy_to(span)).into();
-            }
-            engine.start_access(peer, key, remote, Action::Get, data, completion)
-        }
+        // SAFETY: passed on to the caller.
+        unsafe { self.access((peer, key, remote), Action::Get, data, completion) }
     }
 
     /// Changes the word at `address`. Unless `old` is empty it has the word's length, and takes the
@@ -100,41 +113,23 @@ impl Entered<'_> {
     #[inline(always)]
     pub unsafe fn atomic(
         &self,
-        peer: PeerId,
+        peer: EndpointId,
         key: &RemoteKey,
         address: u64,
         atomic: Atomic,
-        mut old: Data,
+        old: Data,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        if !old.is_empty() && old.len() != atomic.width as usize {
-            return Err(error!(
-                InvalidInput,
-                "an atomic's result needs {} bytes, not {}",
-                atomic.width as usize,
-                old.len()
-            ))
-            .into();
+        #[cold]
+        fn misfit(width: usize, len: usize) -> ucs::Error {
+            error!(InvalidInput, "an atomic's result needs {width} bytes, not {len}")
         }
-        let engine = &mut *self.engine();
-        old.resolve(engine.device.as_ref());
+        if !old.is_empty() && old.len() != atomic.len() {
+            return Err(misfit(atomic.len(), old.len())).into();
+        }
         // SAFETY: passed on to the caller.
         unsafe {
-            if let Some(span) = old.plain()
-                && let Some(value) = engine.atomic_now(peer, key, address, &atomic)
-            {
-                return value
-                    .map(|value| _ = Span::from(&value.to_le_bytes()[..]).copy_to(span))
-                    .into();
-            }
-            engine.start_access(
-                peer,
-                key,
-                Remote::At(address),
-                Action::Atomic(atomic),
-                old,
-                completion,
-            )
+            self.access((peer, key, Remote::At(address)), Action::Atomic(atomic), old, completion)
         }
     }
 
@@ -145,75 +140,81 @@ impl Entered<'_> {
     /// See the [module](super#safety).
     pub unsafe fn put_with_signal(
         &self,
-        peer: PeerId,
+        peer: EndpointId,
         (key, remote, data): (&RemoteKey, Remote, Data),
         (signal_key, address, signal): (&RemoteKey, u64, Atomic),
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
+        let engine = &mut *self.engine();
         // SAFETY: passed on to the caller.
-        self.engine().start_on(peer, Data::empty(), completion, |engine, group| unsafe {
-            engine.open_group(group);
-            let signal = Access {
-                key: signal_key.clone(),
-                remote: Remote::At(address),
-                action: Action::Signal(signal),
-                by_message: false,
-                signal: None,
-            };
-            // As a message, short data is in order with its signal without a round trip.
-            let by_message = data.len() <= INLINE;
-            let follows_by_itself = by_message && key.kind() == MemoryKind::Host;
-            let carried = (!follows_by_itself).then(|| Box::new(signal.clone()));
-            let put = Access {
-                key: key.clone(),
-                remote,
-                action: Action::Put,
-                by_message,
-                signal: carried,
-            };
-            engine.access_in_group(peer, group, data, put);
-            if engine.requests[group].error.is_none() {
-                engine.fence(peer);
-                engine.access_in_group(peer, group, Data::empty(), signal);
+        let buffer = unsafe { Buffer::new(data, engine.parts.resources.devices()) };
+        let signal = Access::new(signal_key, Remote::At(address), Action::Signal(signal));
+        // As a message, short data is in order with its signal without a round trip.
+        let by_message = buffer.len() <= INLINE;
+        let follows_by_itself = by_message && key.kind() == MemoryKind::Host;
+        let carried = (!follows_by_itself).then(|| Box::new(signal.clone()));
+        let put = Access { by_message, signal: carried, ..Access::new(key, remote, Action::Put) };
+        engine.start_on(peer, Buffer::empty(), completion, |connection, parts, group| {
+            parts.requests.open_group(group);
+            connection.access(
+                parts.requests.open_part(group, peer.connection(), buffer),
+                put,
+                parts,
+            );
+            connection.settle(parts);
+            if parts.requests[group].error().is_none() && connection.failure().is_none() {
+                connection.fence(parts);
+                connection.access(
+                    parts.requests.open_part(group, peer.connection(), Buffer::empty()),
+                    signal,
+                    parts,
+                );
             }
-            engine.leave(group, None);
+            parts.requests.leave(group, connection.failure().cloned());
         })
     }
 
     /// Finds out whether the key's memory can be mapped. Afterwards [`RemoteKey::mapping`] says.
     pub fn map(
         &self,
-        peer: PeerId,
+        peer: EndpointId,
         key: &RemoteKey,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
         if key.is_settled() && key.kind() == MemoryKind::Host {
             return Ok(()).into();
         }
-        // SAFETY: there is no buffer.
-        unsafe {
-            self.engine().start_access(
-                peer,
-                key,
-                Remote::At(key.address()),
-                Action::Map,
-                Data::empty(),
-                completion,
-            )
-        }
+        access_slowly(
+            &mut self.engine(),
+            (peer, key, Remote::At(key.address())),
+            Action::Map,
+            Buffer::empty(),
+            completion,
+        )
     }
 
     /// After [`Entered::map`], a peer's GPU memory as the calling thread's kernels see it, if it can be
     /// mapped. It stays mapped while the key lives.
-    pub fn map_on_device(&self, peer: PeerId, key: &RemoteKey) -> Option<Span> {
-        self.engine().map_on_device(peer, key)
+    pub fn map_on_device(&self, peer: EndpointId, key: &RemoteKey) -> Option<Span> {
+        self.engine().on(peer.connection(), |connection, _| connection.map_on_device(key))?
     }
 
     /// Orders the puts and atomics started so far before those that follow, for `peer` or for each peer.
-    pub fn fence(&self, peer: Option<PeerId>) {
-        match peer {
-            Some(peer) => self.engine().fence(peer),
-            None => self.engine().fence_all(),
+    pub fn fence(&self, peer: Option<EndpointId>) {
+        let mut engine = self.engine();
+        fence(SeqCst);
+        let all = if peer.is_none() {
+            engine.parts.unflushed.iter().copied().collect()
+        } else {
+            Vec::new()
+        };
+        for key in all.into_iter().chain(peer.map(EndpointId::connection)) {
+            engine.on(key, |connection, parts| {
+                // A program that flushes its endpoints one by one must not pay here for each that it ever used.
+                if peer.is_some() || !connection.leave_unflushed(false, parts) {
+                    connection.fence(parts);
+                }
+            });
         }
     }
 
@@ -221,17 +222,37 @@ impl Entered<'_> {
     /// one-sided operation is done at its target. It does not wait for receives to be posted.
     pub fn flush(
         &self,
-        peer: Option<PeerId>,
+        peer: Option<EndpointId>,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        let mut engine = self.engine();
-        let Some(peer) = peer else {
-            return engine.start(Data::empty(), completion, Engine::flush_all);
-        };
-        match engine.flush_at_once(peer) {
+        let engine = &mut *self.engine();
+        // Stores into mapped memory are done once they have left this processor.
+        fence(SeqCst);
+        let Some(peer) = peer else { return engine.start(Buffer::empty(), completion, flush_all) };
+        match engine
+            .connections
+            .get(peer.connection())
+            .and_then(|connection| connection.flush_at_once())
+        {
             Some(result) => result.into(),
-            None => engine
-                .start_on(peer, Data::empty(), completion, |engine, id| engine.flush(peer, id)),
+            None => engine.start_on(peer, Buffer::empty(), completion, |connection, parts, id| {
+                connection.flush(id, parts)
+            }),
         }
     }
+}
+
+/// Makes the transfer `group` a flush of every connection.
+fn flush_all(engine: &mut Engine, group: ucs::slab::Key) {
+    engine.parts.requests.open_group(group);
+    for key in Vec::from_iter(engine.parts.unflushed.iter().copied()) {
+        engine.on(key, |connection, parts| match connection.flush_at_once() {
+            Some(result) => {
+                connection.leave_unflushed(true, parts);
+                result.unwrap_or_else(|error| parts.requests[group].set_failure(error));
+            }
+            None => connection.flush(parts.requests.open_part(group, key, Buffer::empty()), parts),
+        });
+    }
+    engine.parts.requests.leave(group, None);
 }

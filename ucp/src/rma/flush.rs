@@ -12,7 +12,7 @@ use crate::data::Data;
 use crate::engine::outbox::{Job, Step};
 use crate::engine::peer::{Link, Peer};
 use crate::engine::request::{Flags, State};
-use crate::engine::{Engine, PeerId};
+use crate::engine::{Engine, EndpointId};
 use crate::wire::{Kind, header};
 
 impl Peer {
@@ -28,7 +28,7 @@ impl Peer {
 impl Engine {
     /// The result of a flush that has nothing to wait for. A peer that nothing kept has taken the record
     /// of its losses with it, and so has none.
-    pub fn flush_at_once(&mut self, id: PeerId) -> Option<Result<()>> {
+    pub fn flush_at_once(&mut self, id: EndpointId) -> Option<Result<()>> {
         // Stores into mapped memory are done once they have left this processor.
         fence(SeqCst);
         let peer = self.peers.get_mut(id.0)?;
@@ -40,7 +40,7 @@ impl Engine {
     }
 
     /// Whether a flush of the peer has nothing to wait for. Writes that it would wait for are asked about.
-    pub fn is_flushed(&mut self, id: PeerId) -> bool {
+    pub fn is_flushed(&mut self, id: EndpointId) -> bool {
         if self.link(id).is_some_and(|link| link.remote_memory.asked < link.remote_memory.written) {
             self.confirm_writes(id);
         }
@@ -48,7 +48,7 @@ impl Engine {
     }
 
     /// Makes the request `id` a flush of its peer.
-    pub fn flush(&mut self, peer: PeerId, id: Key) {
+    pub fn flush(&mut self, peer: EndpointId, id: Key) {
         self.requests[id].flags |= Flags::FLUSH;
         self.submit(peer, Job::Flush(id));
     }
@@ -71,7 +71,7 @@ impl Engine {
         self.leave(group, None);
     }
 
-    pub fn run_flush(&mut self, peer: PeerId, id: Key) -> Step {
+    pub fn run_flush(&mut self, peer: EndpointId, id: Key) -> Step {
         if self.peers[peer.0].one_sided > 0 {
             return Step::Wait;
         }
@@ -85,13 +85,13 @@ impl Engine {
     }
 
     /// Has the writes to `peer` so far confirmed, and leaves a refusal to the application's next flush.
-    pub fn confirm_writes(&mut self, peer: PeerId) {
+    pub fn confirm_writes(&mut self, peer: EndpointId) {
         let id = self.request_for(peer, Data::empty());
         self.requests[id].flags |= Flags::FLUSH | Flags::PASSIVE;
         self.ask_to_confirm(peer, id);
     }
 
-    fn ask_to_confirm(&mut self, peer: PeerId, id: Key) {
+    fn ask_to_confirm(&mut self, peer: EndpointId, id: Key) {
         let Some(link) = self.peers[peer.0].link.as_deref_mut() else { return };
         link.remote_memory.asked = link.remote_memory.written;
         let request = &mut self.requests[id];
@@ -100,7 +100,7 @@ impl Engine {
     }
 
     /// The peer has done the writes that the flush `id` asked about.
-    pub fn flush_confirmed(&mut self, peer: PeerId, id: Key) {
+    pub fn flush_confirmed(&mut self, peer: EndpointId, id: Key) {
         let (count, reports) =
             (self.requests[id].end as u64, !self.requests[id].flags.contains(Flags::PASSIVE));
         self.link(peer).into_iter().for_each(|link| link.remote_memory.confirm(count));
@@ -110,7 +110,7 @@ impl Engine {
     }
 
     /// Orders the puts and atomics to `peer` so far before those that follow.
-    pub fn fence(&mut self, id: PeerId) {
+    pub fn fence(&mut self, id: EndpointId) {
         fence(SeqCst);
         let Ok(peer) = self.live(id) else { return };
         if !peer.queue.is_empty() || self.run_fence(id) == Step::Wait {
@@ -135,7 +135,7 @@ impl Engine {
     }
 
     /// Frames keep their order, so only a transfer beside them or a mapped write could overtake.
-    pub fn run_fence(&mut self, peer: PeerId) -> Step {
+    pub fn run_fence(&mut self, peer: EndpointId) -> Step {
         if self.peers[peer.0].one_sided > 0 {
             return Step::Wait;
         }

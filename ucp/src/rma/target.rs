@@ -3,206 +3,222 @@
 
 use std::os::fd::AsFd;
 use std::sync::atomic::{Ordering::Release, fence};
-use std::time::Instant;
 
-use ucs::{Error, MemoryKind, Result, error};
+use ucs::slab::Key;
+use ucs::{Error, MemoryKind, Result, error, log};
+use uct::Signal;
 
-use super::device_atomic::DeviceAtomic;
-use super::region::{Backing, Region};
-use super::remote::Pass;
-use super::{Atomic, Remote, Rights};
-use crate::data::Data;
-use crate::engine::inbox::Inflow;
-use crate::engine::request::{Flags, Request, State, Then};
-use crate::engine::{Engine, PeerId};
-use crate::proto::rendezvous::Offer;
-use crate::wire::{Kind, Parts, header, malformed};
+use super::emulated::ATOMIC_PREFIX;
+use crate::data::Bytes;
+use crate::link::Link;
+use crate::memory::{Atomic, Grant, Regions, Remote, Rights, stale};
+use crate::proto::pipelined::Pipelined;
+use crate::request::{Flags, Requests, Then};
+use crate::resources::Resources;
+use crate::wire::{Frame, Kind, Offer, header, malformed};
 
-impl Engine {
-    pub(super) fn registered(
-        &self,
-        pass: Pass,
-        remote: &Remote,
-        len: usize,
-        rights: Rights,
-    ) -> Result<Data> {
-        let region = self.context.regions.find(pass)?;
-        let data = remote.data(len, |address, len| region.locate(address, len, rights))?;
-        Ok(data.registered(region.grant.kind(), self.device.as_ref(), region))
+/// The serving side of one link.
+#[derive(Default)]
+pub struct Target {
+    /// How many of the peer's writes without an answer have been handled, and whether one was refused since its
+    /// last flush.
+    applied: u64,
+    refused: bool,
+    /// The transfer of the last one that came in pieces. It is counted from its first.
+    last_in_pieces: Option<Key>,
+}
+
+/// A transfer on the `len` bytes that `prefix` names. If they are refused, the peer's transfer `remote` is told.
+fn open(
+    (link, requests, regions): (&mut Link, &mut Requests, &Regions),
+    (prefix, len, rights): (Bytes, usize, Rights),
+    remote: u64,
+) -> Result<Option<Key>> {
+    let (pass, place) = Remote::decode(prefix)?;
+    let buffer = regions.find(pass).and_then(|region| region.buffer(&place, len, rights));
+    let buffer = buffer.inspect_err(|error| link.send_end(remote, Some(error))).ok();
+    Ok(buffer.map(|buffer| requests.open_on(link.connection(), buffer)))
+}
+
+impl Target {
+    /// How many writes are done, if the frame of the transfer `unfinished` is not.
+    pub fn done(&self, unfinished: Option<Key>) -> u64 {
+        self.applied - u64::from(unfinished.is_some() && unfinished == self.last_in_pieces)
     }
 
     /// Counts a write that has no answer of its own, and tells the peer if it failed.
-    fn applied(&mut self, peer: PeerId, failure: Option<Error>) {
-        let Some(link) = self.link(peer) else { return };
-        link.remote_memory.applied += 1;
+    fn note_write(&mut self, link: &mut Link, failure: Option<&Error>) {
+        self.applied += 1;
         // The peer keeps only the first refusal, so a flood of them needs no flood of answers.
-        if failure.is_some() && !std::mem::replace(&mut link.remote_memory.refused, true) {
-            self.send_end(peer, 0, failure.as_ref());
+        if failure.is_some() && !std::mem::replace(&mut self.refused, true) {
+            link.send_end(0, failure);
         }
     }
 
-    /// Starts on an eager put, and says where its data goes. It is done before the next frame is read.
-    pub fn put_arrived(&mut self, peer: PeerId, parts: Parts) -> Result<Inflow> {
-        let ((pass, remote), bytes) = (Remote::decode(parts.prefix)?, parts.body.span());
+    /// Starts on an eager put, and returns the transfer for its data, if it needs one. It is done before the next
+    /// frame is read.
+    pub fn on_eager_put(
+        &mut self,
+        (link, requests, regions): (&mut Link, &mut Requests, &Regions),
+        Frame { prefix, body, more, .. }: Frame,
+    ) -> Result<Option<Key>> {
+        let ((pass, remote), len) = (Remote::decode(prefix)?, body.len() + more);
         // A program may spin on this put and then read an earlier one.
         fence(Release);
-        let inflow = self.context.regions.find(pass).and_then(|region| {
-            match (&remote, region.grant.kind(), parts.more) {
-                (&Remote::At(address), MemoryKind::Host, 0) => {
-                    // SAFETY: the payload is readable, and the region is writable while it is held.
-                    unsafe { bytes.store_to(region.locate(address, bytes.len, Rights::WRITE)?) };
-                    Ok(Inflow::Nowhere)
-                }
-                (_, MemoryKind::Host, _) => {
-                    let data =
-                        self.registered(pass, &remote, bytes.len + parts.more, Rights::WRITE)?;
-                    let id = self.request_for(peer, data);
-                    self.expect(peer, id, bytes.len + parts.more);
-                    self.link(peer).ok_or_else(malformed)?.remote_memory.last_in_pieces = Some(id);
-                    Ok(Inflow::Into(id))
-                }
-                _ => Err(not_on_host()),
+        let into = regions.find(pass).and_then(|region| {
+            if let (&Remote::At(address), 0) = (&remote, more) {
+                region.mapped(address, len, Rights::WRITE)?.store(body);
+                return Ok(None);
             }
+            region.check_on_host()?;
+            let id = requests.open(region.buffer(&remote, len, Rights::WRITE)?);
+            requests.expect(id, link.connection(), len);
+            self.last_in_pieces = Some(id);
+            Ok(Some(id))
         });
-        self.applied(peer, inflow.as_ref().err().cloned());
-        Ok(inflow.unwrap_or(Inflow::Nowhere))
+        self.note_write(link, into.as_ref().err());
+        Ok(into.unwrap_or(None))
     }
 
-    pub fn put_offered(&mut self, peer: PeerId, parts: Parts, offer: Offer) -> Result<()> {
-        let (pass, remote) = Remote::decode(parts.prefix)?;
-        match self.registered(pass, &remote, offer.len, Rights::WRITE) {
-            Ok(data) => {
-                let id = self.request_for(peer, data);
-                self.requests[id].flags |= Flags::CONFIRM;
-                self.take_offer(peer, id, offer);
-            }
-            Err(error) => self.send_end(peer, offer.id, Some(&error)),
+    pub fn on_offered_put(
+        (link, requests, regions): (&mut Link, &mut Requests, &Regions),
+        prefix: Bytes,
+        offer: Offer,
+    ) -> Result<()> {
+        if let Some(id) =
+            open((link, requests, regions), (prefix, offer.len, Rights::WRITE), offer.id)?
+        {
+            requests[id].mark(Flags::CONFIRM);
+            requests.match_offer(id, link.connection(), offer);
         }
         Ok(())
     }
 
-    pub fn on_get(&mut self, peer: PeerId, mut parts: Parts) -> Result<()> {
-        let ((pass, remote), len) =
-            (Remote::decode(parts.prefix)?, parts.body.read::<u64>()? as usize);
-        match self.registered(pass, &remote, len, Rights::READ) {
-            Ok(data) => {
-                let id = self.request_for(peer, data);
-                match parts.detail {
-                    0 => self.push(peer, id, (parts.word, MemoryKind::Host), len, false),
-                    _ => self.reply_with_offer(id, parts.word),
-                }
-            }
-            Err(error) => self.send_end(peer, parts.word, Some(&error)),
+    /// Takes a short put to a device's memory, which is answered when the device has the data.
+    pub fn on_short_put(
+        (link, requests, regions): (&mut Link, &mut Requests, &Regions),
+        mut frame: Frame,
+    ) -> Result<()> {
+        let signal = (frame.detail != 0).then(|| frame.body.read::<Signal>()).transpose()?;
+        let place = (frame.prefix, frame.body.len(), Rights::WRITE);
+        if let Some(id) = open((link, requests, regions), place, frame.word)? {
+            requests.expect(id, link.connection(), frame.body.len());
+            requests[id].set_remote(frame.word);
+            requests[id].mark(Flags::CONFIRM);
+            signal.into_iter().for_each(|signal| requests[id].then(Then::Signal(Box::new(signal))));
+            link.fill(requests, id, frame.body, 0);
         }
         Ok(())
     }
 
-    pub fn on_atomic(&mut self, peer: PeerId, mut parts: Parts) -> Result<()> {
-        let (pass, Remote::At(address)) = Remote::decode(parts.prefix)? else {
-            return Err(malformed());
-        };
-        let atomic = Atomic::decode(parts.body.read()?)?;
-        let is_signal = parts.detail != 0;
-        let region = match self.link(peer).is_some_and(|it| is_signal && it.remote_memory.refused) {
+    pub fn on_get(
+        (link, requests, regions): (&mut Link, &mut Requests, &Regions),
+        pipelined: &mut Pipelined,
+        mut frame: Frame,
+    ) -> Result<()> {
+        let len = frame.body.read::<u64>()? as usize;
+        match open((link, requests, regions), (frame.prefix, len, Rights::READ), frame.word)? {
+            Some(id) if frame.detail == 0 => {
+                requests[id].push(frame.word, len, false);
+                pipelined.push(link, &mut requests[id], id, MemoryKind::Host);
+            }
+            Some(id) => {
+                requests[id].wanted(frame.word);
+                requests.resume(id);
+            }
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn on_atomic(
+        &mut self,
+        (link, requests, regions): (&mut Link, &mut Requests, &Regions),
+        Frame { detail, word: reply, prefix, mut body, .. }: Frame,
+    ) -> Result<()> {
+        let (pass, Remote::At(address)) = Remote::decode(prefix)? else { return Err(malformed()) };
+        let atomic = Atomic::decode(body.read()?)?;
+        let region = match detail != 0 && self.refused {
             true => {
                 Err(error!(AccessDenied, "a signal was withheld, as a write before it was refused"))
             }
-            false => self.context.regions.find(pass),
+            false => regions.find(pass),
         };
-        let found = region.and_then(|region| {
-            let word = region.locate(address, atomic.len(), Rights::all())?;
-            atomic.check_alignment(address).map(|()| (region, word))
+        let old = region.and_then(|region| {
+            if reply == 0 || region.check_on_host().is_ok() {
+                return region
+                    .mapped(address, atomic.len(), Rights::all())?
+                    .apply(&atomic)
+                    .map(Some);
+            }
+            let id = requests.open_on(link.connection(), region.atomic_on_device(address, atomic)?);
+            requests[id].set_remote(reply);
+            requests[id].then(Then::Answer);
+            requests.end(id, Ok(()));
+            Ok(None)
         });
-        let old = match (found, self.device.clone()) {
-            (Err(error), _) => Err(error),
-            (Ok((region, word)), _) if region.grant.kind() == MemoryKind::Host => {
-                // SAFETY: the word is aligned, and writable while the region is held.
-                Ok(unsafe { atomic.apply(word.address) })
-            }
-            (Ok((region, word)), Some(device)) if parts.word != 0 => {
-                let old = Data::heap(atomic.len()).registered(MemoryKind::Host, None, region);
-                let to = old.whole().ok_or_else(malformed)?.span;
-                // SAFETY: the request holds the region and the heap until the work has ended.
-                let work = unsafe { DeviceAtomic::new(device, word, atomic, to) };
-                let id = self.request_for(peer, old.filled_by(Box::new(work)));
-                (self.requests[id].remote, self.requests[id].rare().then) =
-                    (parts.word, Then::Answer);
-                self.finish(id);
-                return Ok(());
-            }
-            _ => Err(not_on_host()),
+        match (reply, old) {
+            (0, old) => self.note_write(link, old.as_ref().err()),
+            (_, Ok(Some(old))) => Self::answer(link, reply, &old.to_le_bytes()[..atomic.len()]),
+            (_, Ok(None)) => {}
+            (_, Err(error)) => link.send_end(reply, Some(&error)),
+        }
+        Ok(())
+    }
+
+    /// Gives the peer's atomic `reply` the word's `old` value.
+    pub fn answer(link: &mut Link, reply: u64, old: &[u8]) {
+        link.control(header(Kind::Data, 0, 0, reply), old);
+    }
+
+    /// Gives the signal that came with a peer's put.
+    pub fn on_signal(
+        &mut self,
+        (link, requests, regions): (&mut Link, &mut Requests, &Regions),
+        signal: &Signal,
+    ) {
+        let (prefix, body) = (signal[..ATOMIC_PREFIX].into(), signal[ATOMIC_PREFIX..].into());
+        let frame =
+            Frame { kind: Kind::Atomic, detail: true.into(), word: 0, prefix, body, more: 0 };
+        self.on_atomic((link, requests, regions), frame)
+            .unwrap_or_else(|error| link.set_broken(error));
+    }
+
+    pub fn on_flush(&mut self, link: &mut Link, flush: u64) {
+        self.refused = false;
+        link.send_end(flush, None);
+    }
+
+    /// Answers with the descriptor behind a key, or has its memory exposed to the mover that the frame names.
+    pub fn on_map(link: &mut Link, resources: &Resources, mut frame: Frame) -> Result<()> {
+        let region = resources.regions().find_exactly(frame.body.read::<Grant>()?);
+        let answer = match frame.detail.checked_sub(1) {
+            None => region.and_then(|region| match region.descriptor() {
+                Some(file) => link.send_descriptor(file.as_fd()).map(|()| (0, Vec::new())),
+                None => Err(error!(Unsupported, "the memory cannot be mapped")),
+            }),
+            Some(index) => region.and_then(|region| {
+                let name = link.paths().movers.get(usize::from(index)).ok_or_else(stale)?.0.name;
+                let transport =
+                    resources.transports().iter().find(|it| it.attributes().name == name);
+                let transport = transport.filter(|_| region.span().len > 0).ok_or_else(stale)?;
+                let admitted = region.exposed(&**transport, |exposure| {
+                    let mut key = Vec::new();
+                    let admitted =
+                        link.with_mover(index, |it, reports| it.admit(exposure, &mut key, reports));
+                    admitted
+                        .ok_or_else(stale)?
+                        .map(|()| (1 + u8::from(exposure.has_atomics()), key))
+                });
+                admitted.inspect_err(|cause| {
+                    log!(Info, "one-sided operations travel as messages: {cause}")
+                })
+            }),
         };
-        match (parts.word, old) {
-            (0, old) => self.applied(peer, old.err()),
-            (id, Ok(old)) => self.answer(peer, id, &old.to_le_bytes()[..atomic.len()]),
-            (id, Err(error)) => self.send_end(peer, id, Some(&error)),
+        match answer {
+            Ok((detail, key)) => link.control(header(Kind::Mapped, detail, 0, frame.word), &key),
+            Err(cause) => link.send_end(frame.word, Some(&cause)),
         }
         Ok(())
     }
-
-    /// Gives the peer's atomic `id` the word's `old` value.
-    pub fn answer(&mut self, peer: PeerId, id: u64, old: &[u8]) {
-        self.control(peer, header(Kind::Data, 0, 0, id), old);
-    }
-
-    pub fn on_flush(&mut self, peer: PeerId, id: u64) -> Result<()> {
-        self.link(peer).ok_or_else(malformed)?.remote_memory.refused = false;
-        self.send_end(peer, id, None);
-        Ok(())
-    }
-
-    pub fn on_map(&mut self, peer: PeerId, mut parts: Parts) -> Result<()> {
-        if parts.detail != 0 {
-            return self.expose(peer, parts);
-        }
-        let region = self.context.regions.find_exactly(parts.body.read()?);
-        let link = self.link(peer).ok_or_else(malformed)?;
-        let passed = region.and_then(|region| match region.descriptor() {
-            Some(file) => link.channel.send_descriptor(file.as_fd()),
-            None => Err(error!(Unsupported, "the memory cannot be mapped")),
-        });
-        match passed {
-            Ok(()) => self.control(peer, header(Kind::Mapped, 0, 0, parts.word), &[]),
-            Err(error) => self.send_end(peer, parts.word, Some(&error)),
-        }
-        Ok(())
-    }
-
-    /// Works on the operations that hold a region whose registration has been dropped. It tries to cancel
-    /// all on memory that is only the application's own, and elsewhere the receives, whose message may
-    /// never come. It ends the connections of those that are overdue.
-    pub fn vacate(&mut self) {
-        let holders = self.requests.keys_where(|request| deadline(request).is_some());
-        for &id in &holders {
-            let Some(request) = self.requests.get_mut(id) else { continue };
-            let is_own = |region: &Region| matches!(region.backing, Backing::Own { .. });
-            let is_unwanted = request.data.anchor().is_some_and(is_own)
-                || matches!(request.state, State::Posted(_) | State::Reading { .. });
-            if is_unwanted && !request.flags.contains(Flags::EVICTED) {
-                request.flags |= Flags::EVICTED;
-                self.cancel(self.outermost(id));
-            }
-        }
-        self.progress();
-        let now = Instant::now();
-        let overdue = holders
-            .into_iter()
-            .filter_map(|id| self.requests.get(id))
-            .filter(|request| deadline(request).is_some_and(|it| it <= now));
-        for peer in overdue.filter_map(|request| request.peer).collect::<Vec<_>>() {
-            let cause =
-                "it did not finish with memory that is being deregistered (UCR_CLOSE_TIMEOUT)";
-            self.fail_peer(peer, &error!(TimedOut, "{cause}"));
-        }
-    }
-}
-
-/// An operation that expects no answer is done before the next frame is read, which a device cannot promise.
-fn not_on_host() -> Error {
-    error!(AccessDenied, "the remote key is garbled: it names host memory, and this is a device's")
-}
-
-/// When `request` must have let go of its region.
-fn deadline(request: &Request) -> Option<Instant> {
-    request.data.anchor::<Region>()?.deadline.get().copied()
 }

@@ -7,19 +7,7 @@
 
 use std::num::NonZeroU64;
 
-pub use super::posted::{Posted, Ticket};
-pub use super::unexpected::Unexpected;
-
-/// Which messages a receive accepts.
-#[derive(Clone, Copy, Debug)]
-pub struct Selector {
-    /// The wanted tag.
-    pub tag: u64,
-    /// The bits of the tag that count.
-    pub mask: u64,
-    /// The wanted sender, or any.
-    pub source: Option<NonZeroU64>,
-}
+use crate::request::Selector;
 
 /// What a message is matched by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,21 +18,11 @@ pub struct Envelope {
     pub source: NonZeroU64,
 }
 
-impl Selector {
+impl Envelope {
     #[inline(always)]
-    pub(super) fn accepts(self, envelope: Envelope) -> bool {
-        (self.tag ^ envelope.tag) & self.mask == 0
-            && self.source.is_none_or(|source| source == envelope.source)
-    }
-
-    #[inline(always)]
-    pub(super) fn class(self) -> Class {
-        Class { mask: self.mask, has_source: self.source.is_some() }
-    }
-
-    #[inline(always)]
-    pub(super) fn key(self) -> Key {
-        Key { tag: self.tag & self.mask, mask: self.mask, source: self.source }
+    pub(super) fn fits(self, wanted: Selector) -> bool {
+        (wanted.tag ^ self.tag) & wanted.mask == 0
+            && wanted.source.is_none_or(|it| it == self.source)
     }
 }
 
@@ -56,11 +34,16 @@ pub(super) struct Class {
 }
 
 impl Class {
+    #[inline(always)]
+    pub(super) fn of(wanted: Selector) -> Self {
+        Self { mask: wanted.mask, has_source: wanted.source.is_some() }
+    }
+
     /// The key of the selectors of this class that accept `envelope`.
     #[inline(always)]
     pub(super) fn key(self, envelope: Envelope) -> Key {
         let source = self.has_source.then_some(envelope.source);
-        Selector { tag: envelope.tag, mask: self.mask, source }.key()
+        Key::of(Selector { tag: envelope.tag, mask: self.mask, source })
     }
 }
 
@@ -73,6 +56,11 @@ pub(super) struct Key {
 }
 
 impl Key {
+    #[inline(always)]
+    pub(super) fn of(Selector { tag, mask, source }: Selector) -> Self {
+        Self { tag: tag & mask, mask, source }
+    }
+
     /// A product carries differences only upwards, and MPI's tags differ in their top bits. Folding
     /// a full product brings them down.
     #[inline(always)]
@@ -91,7 +79,10 @@ mod tests {
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
+    use super::super::{Posted, Unexpected};
     use super::*;
+    use crate::data::Run;
+    use crate::request::Pool;
 
     /// Few tags and sources, so that matches are common, and more classes than there are indexes.
     fn steps() -> impl Strategy<Value = Vec<(u8, Selector, Envelope, usize)>> {
@@ -120,28 +111,29 @@ mod tests {
 
         #[test]
         fn posted_receives_behave_as_a_plain_list(steps in steps(), pushes in 2..5u8) {
-            let (mut queue, mut model, mut tickets) = (Posted::default(), Vec::new(), Vec::new());
+            let (pool, mut queue, mut model) = (Pool::new(), Posted::default(), Vec::new());
             for (action, selector, envelope, pick) in steps {
                 if action < pushes {
-                    model.push((selector, tickets.len()));
-                    tickets.push(queue.push(selector, tickets.len()));
+                    let receive = pool.take();
+                    receive.post(selector, None, Run::EMPTY);
+                    model.push(receive);
+                    queue.push(receive);
                 } else if action < 7 {
-                    let expected = take_first(&mut model, |entry| entry.0.accepts(envelope));
-                    prop_assert_eq!(queue.take_match(envelope), expected.map(|entry| entry.1));
-                } else if let Some(id) = tickets.len().checked_sub(1 + pick % 20) {
-                    let expected = take_first(&mut model, |entry| entry.1 == id);
-                    prop_assert_eq!(queue.cancel(tickets[id]), expected.map(|entry| entry.1));
+                    let expected = take_first(&mut model, |it| envelope.fits(it.selector()));
+                    prop_assert_eq!(queue.take_match(envelope), expected);
+                } else if let Some(place) = model.len().checked_sub(1 + pick % 20) {
+                    queue.remove(model.remove(place));
                 }
                 prop_assert_eq!(queue.is_empty(), model.is_empty());
             }
-            prop_assert_eq!(queue.tickets(), Vec::from_iter(model.iter().map(|it| tickets[it.1])));
+            prop_assert_eq!(queue.take_where(|_| true), model);
         }
 
         #[test]
         fn unexpected_messages_behave_as_a_plain_list(steps in steps(), pushes in 2..5u8) {
             let (mut queue, mut model) = (Unexpected::default(), Vec::new());
             for (id, (action, selector, envelope, pick)) in steps.into_iter().enumerate() {
-                let accepted = |entry: &(Envelope, usize)| selector.accepts(entry.0);
+                let accepted = |entry: &(Envelope, usize)| entry.0.fits(selector);
                 if action < pushes {
                     model.push((envelope, id));
                     queue.push(envelope, id);
@@ -164,7 +156,7 @@ mod tests {
     #[test]
     fn tags_spread_over_the_table_whichever_bits_they_differ_in() {
         for shift in 0..=52 {
-            let key = |tag: u64| Selector { tag: tag << shift, mask: !0, source: None }.key();
+            let key = |tag: u64| Key::of(Selector { tag: tag << shift, mask: !0, source: None });
             let hashes = (0..4096).map(|tag| key(tag).hash());
             let places: rustc_hash::FxHashSet<_> = hashes.map(|hash| hash % 8192).collect();
             assert!(places.len() > 2048, "{} places at shift {shift}", places.len());

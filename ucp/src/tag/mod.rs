@@ -3,78 +3,163 @@
 
 mod buckets;
 mod lists;
-pub mod matcher;
+mod matcher;
 mod posted;
-mod receives;
-mod short;
 mod unexpected;
 
 use std::num::NonZeroU64;
 
+use ucs::Result;
 use ucs::slab::Key;
 
-use self::matcher::{Envelope, Selector};
-pub use self::receives::Receive;
-pub use self::short::is_short;
-use crate::data::Data;
-use crate::engine::inbox::{Body, Message};
-use crate::engine::request::State;
-use crate::engine::{Engine, Outcome, PeerId};
+pub use self::matcher::Envelope;
+use self::posted::Posted;
+use self::unexpected::Unexpected;
+use crate::data::Bytes;
+use crate::link::{Link, cost};
+use crate::proto::eager::Eager;
+use crate::proto::{Message, Origin};
+use crate::request::{Record, Requests, Selector};
+use crate::wire::Class;
 
-#[inline(always)]
-fn envelope(tag: u64, name: u64) -> Envelope {
-    Envelope { tag, source: NonZeroU64::new(name).unwrap_or(NonZeroU64::MAX) }
+/// What became of an eager message.
+pub enum Arrival {
+    /// It is kept, or has filled a receive while others wait.
+    Taken,
+    /// It has filled the last receive.
+    Last,
+    /// A transfer has it.
+    InTransfer,
 }
 
-impl Engine {
-    /// The selector for messages from `peer` alone, or from anyone.
+/// A worker's two queues.
+#[derive(Default)]
+pub struct Tags {
+    posted: Posted,
+    unexpected: Unexpected<Message>,
+    /// How many messages have been kept.
+    kept: u64,
+}
+
+impl Tags {
+    /// Takes the first or only piece of an eager message.
     #[inline(always)]
-    pub fn selector(&self, tag: u64, mask: u64, peer: Option<PeerId>) -> Selector {
-        let name = |peer: PeerId| self.peers.get(peer.0).map_or(0, |peer| peer.name);
-        Selector { tag, mask, source: peer.map(|peer| envelope(tag, name(peer)).source) }
-    }
-
-    /// Takes the oldest posted receive that a message from `peer` fits.
-    pub fn match_posted(&mut self, peer: PeerId, tag: u64) -> Option<Key> {
-        let source = self.peers[peer.0].name;
-        let receive = self.posted.take_match(envelope(tag, source))?;
-        Some(self.matched(receive, tag, source))
-    }
-
-    fn matched(&mut self, receive: Receive, tag: u64, source: u64) -> Key {
-        let id = self.request_of(receive, State::Queued);
-        let request = &mut self.requests[id];
-        (request.tag, request.source) = (tag, source);
-        id
-    }
-
-    pub fn tag_arrived(&mut self, tag: u64, message: Message) {
-        match self.match_posted(message.peer, tag) {
-            Some(id) => self.accept(id, message),
-            None => self.unexpected.push(envelope(tag, self.peers[message.peer.0].name), message),
+    pub fn on_eager(
+        &mut self,
+        (link, eager): (&mut Link, &mut Eager),
+        requests: &mut Requests,
+        tag: u64,
+        (first, more): (Bytes, usize),
+    ) -> Result<Arrival> {
+        link.admit(cost(Class::Tag, first.len() + more))?;
+        let envelope = Envelope { tag, source: link.peer().name };
+        let receive = self.posted.take_match(envelope);
+        match receive {
+            Some(receive) if more == 0 && receive.fill(tag, envelope.source.get(), first) => {
+                requests.due().push(receive);
+                Ok(if self.posted.is_empty() { Arrival::Last } else { Arrival::Taken })
+            }
+            _ => Ok(self.divert((link, eager), requests, (tag, receive), first, more)),
         }
     }
 
-    /// Receives a kept message with no request, if it is here and `data` needs no care.
-    ///
-    /// # Safety
-    /// `data` is writable.
-    #[inline(always)]
-    pub unsafe fn receive_at_once(
+    /// Keeps a message that found no receive, or has a transfer take it to the one that it found.
+    #[inline(never)]
+    fn divert(
         &mut self,
-        envelope: Envelope,
-        message: &mut Message,
-        data: &Data,
-    ) -> Option<Outcome> {
-        let (Body::Here(bytes), Some(buffer)) = (&message.body, data.plain()) else { return None };
-        // SAFETY: the bytes are ours, and the caller vouches for the buffer.
-        let len = unsafe { ucs::Span::from(&bytes[..]).copy_to(buffer) };
-        let result = if len == bytes.len() {
-            Ok(())
-        } else {
-            Err(crate::engine::request::truncated(bytes.len(), len))
-        };
-        self.release_credit(message);
-        Some(Outcome { result, tag: envelope.tag, len, source: envelope.source.get() })
+        (link, eager): (&mut Link, &mut Eager),
+        requests: &mut Requests,
+        (tag, receive): (u64, Option<Record>),
+        first: Bytes,
+        more: usize,
+    ) -> Arrival {
+        let (envelope, heading) =
+            (Envelope { tag, source: link.peer().name }, (Class::Tag, tag, [][..].into()));
+        if let Some(receive) = receive {
+            let id = matched(requests, receive, envelope);
+            requests.expect(id, link.connection(), first.len() + more);
+            eager.take(link, requests, Some(id), (first, more));
+        } else if let Some(message) = eager.keep(link, requests, heading, (first, more)) {
+            self.keep(envelope, message);
+            return Arrival::Taken;
+        }
+        Arrival::InTransfer
     }
+
+    /// Takes an offer, or a message that has been assembled.
+    pub fn on_message(
+        &mut self,
+        origin: &mut Origin,
+        requests: &mut Requests,
+        envelope: Envelope,
+        message: Message,
+    ) {
+        match self.posted.take_match(envelope) {
+            Some(receive) => {
+                let id = matched(requests, receive, envelope);
+                origin.accept(requests, id, message);
+            }
+            None => self.keep(envelope, message),
+        }
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, envelope: Envelope, message: Message) {
+        self.unexpected.push(envelope, message);
+        self.kept += 1;
+    }
+
+    pub fn kept(&self) -> u64 {
+        self.kept
+    }
+
+    /// Whether any message waits for a receive.
+    #[inline(always)]
+    pub fn has_messages(&self) -> bool {
+        !self.unexpected.is_empty()
+    }
+
+    /// The oldest waiting message that is `wanted`.
+    pub fn peek(&mut self, wanted: Selector) -> Option<(Envelope, &Message)> {
+        self.unexpected.peek(wanted)
+    }
+
+    #[inline(always)]
+    pub fn take(&mut self, wanted: Selector) -> Option<(Envelope, Message)> {
+        self.unexpected.take_match(wanted)
+    }
+
+    /// Drops the offer of the peer's transfer `send`, and returns whether it was waiting.
+    pub fn withdraw(&mut self, connection: Key, send: u64) -> bool {
+        let name = |message: &Message| Some([message.connection().to_bits(), message.offer()?]);
+        self.unexpected.remove_named([connection.to_bits(), send], name).is_some()
+    }
+
+    /// Has a receive wait that no waiting message fits.
+    #[inline(always)]
+    pub fn post(&mut self, receive: Record) {
+        self.posted.push(receive);
+    }
+
+    /// Takes a posted receive out, and returns its transfer.
+    pub fn unpost(&mut self, requests: &mut Requests, receive: Record) -> Key {
+        self.posted.remove(receive);
+        requests.unpost(receive)
+    }
+
+    /// Takes out all receives, or those that name the sender `from`, through one endpoint or any.
+    pub fn take_posted(&mut self, from: Option<(NonZeroU64, Option<u32>)>) -> Vec<Record> {
+        self.posted.take_where(|receive| {
+            from.is_none_or(|(name, endpoint)| {
+                receive.selector().source == Some(name)
+                    && endpoint.is_none_or(|it| it == receive.endpoint())
+            })
+        })
+    }
+}
+
+fn matched(requests: &mut Requests, receive: Record, Envelope { tag, source }: Envelope) -> Key {
+    let id = requests.unpost(receive);
+    requests[id].set_envelope(tag, source.get());
+    id
 }

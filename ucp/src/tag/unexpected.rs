@@ -6,7 +6,8 @@ use rustc_hash::FxHashMap;
 
 use super::buckets::Buckets;
 use super::lists::{List, NONE, Pool};
-use super::matcher::{Class, Envelope, Selector};
+use super::matcher::{Class, Envelope, Key};
+use crate::request::Selector;
 
 /// The most classes by which waiting messages are filed at once. MPI has up to four: with or without
 /// a source, and with or without a tag.
@@ -103,7 +104,7 @@ impl<T> Unexpected<T> {
     /// Whether the oldest message is fresh and `selector` accepts it; `None` if none waits.
     #[inline(always)]
     fn is_next(&self, selector: Selector) -> Option<bool> {
-        Some(self.arrived.first == NONE && selector.accepts(self.fresh.front()?.0))
+        Some(self.arrived.first == NONE && self.fresh.front()?.0.fits(selector))
     }
 
     fn pool_fresh(&mut self) {
@@ -116,12 +117,12 @@ impl<T> Unexpected<T> {
     #[inline(never)]
     fn search(&mut self, selector: Selector) -> Option<u32> {
         self.pool_fresh();
-        if selector.accepts(self.pool.get(self.arrived.first)?.0) {
+        if self.pool.get(self.arrived.first)?.0.fits(selector) {
             return Some(self.arrived.first);
         }
-        let Some(place) = self.index_for(selector.class()) else { return self.scan(selector) };
+        let Some(place) = self.index_for(Class::of(selector)) else { return self.scan(selector) };
         let index = &mut self.indexes[place];
-        let (class, wanted) = (index.class, selector.key());
+        let (class, wanted) = (index.class, Key::of(selector));
         let key_of = |slot| self.pool.get(slot).map(|&(envelope, _)| class.key(envelope));
         if let Some(slot) = index.filed.first(wanted.hash(), |it| key_of(it) == Some(wanted)) {
             return Some(slot);
@@ -130,7 +131,7 @@ impl<T> Unexpected<T> {
             let last = self.pool.nodes.get(index.last as usize);
             let slot = last.map_or(self.arrived.first, |last| last.link.next);
             let envelope = self.pool.get(slot)?.0;
-            if selector.accepts(envelope) {
+            if envelope.fits(selector) {
                 return Some(slot);
             }
             let key = class.key(envelope);
@@ -163,7 +164,7 @@ impl<T> Unexpected<T> {
     fn scan(&mut self, selector: Selector) -> Option<u32> {
         self.pool.find(self.arrived, |(envelope, _)| {
             self.passed += 1;
-            selector.accepts(*envelope)
+            envelope.fits(selector)
         })
     }
 

@@ -14,13 +14,14 @@ use socket2::{SockAddr, TcpKeepalive};
 use ucs::os::{self, Socket};
 use ucs::slab::Key;
 use ucs::{Error, ErrorKind, OsContext, Result, error, log};
-use uct::{Control, Reach};
-use zerocopy::IntoBytes;
+use uct::Reach;
+use zerocopy::{FromZeros, IntoBytes};
 
-use super::handshake::{Admission, Challenge, GREETING, Hello, Profile, Verdict};
-use super::{Stage, check_room, local};
+use super::handshake::{Admission, Challenge, GREETING, Hello, Knock, MAX_PRIVATE_DATA, Verdict};
+use super::{Exchange, News, Stage, Wiring, check_room, local};
 use crate::address::Address;
-use crate::engine::{Engine, PeerId, Timer};
+use crate::reactor::{Reactor, Timer};
+use crate::wire::{Profile, malformed};
 
 /// How long one network address has to itself.
 const STAGGER: Duration = Duration::from_millis(100);
@@ -32,6 +33,9 @@ const HANG_UPS: u32 = 8;
 
 /// A connection that is being made, by us or, with no routes, by an admitted client.
 pub struct Dial {
+    /// How messages refer to the peer, and its address once that is known.
+    label: String,
+    address: Option<Address>,
     deadline: Instant,
     /// The time that it was given, and the setting that says so.
     limit: (Duration, &'static str),
@@ -45,7 +49,7 @@ pub struct Dial {
     /// Whether a route failed in a way that another round might not.
     again: bool,
     /// The handshakes under way, each with the name of its route.
-    pub(super) attempts: Vec<(Key, String)>,
+    attempts: Vec<(Key, String)>,
     /// Why each route last failed.
     reasons: BTreeMap<String, Error>,
     /// How to call a listener; and, once admitted, our ticket and the socket that it came on.
@@ -55,9 +59,10 @@ pub struct Dial {
 }
 
 /// What to say to a listener, and the local address to call it from, if the application chose one.
-pub(super) struct Knocking {
-    pub message: Vec<u8>,
-    pub from: Option<SocketAddr>,
+pub struct Knocking {
+    message: Vec<u8>,
+    from: Option<SocketAddr>,
+    to: SocketAddr,
 }
 
 const UNIX: &str = "its Unix socket";
@@ -82,22 +87,39 @@ fn call(route: &SockAddr, from: Option<SocketAddr>, silent: Duration) -> std::io
     Ok(socket)
 }
 
-impl Engine {
+/// Fails unless `server` can be called from `local`. A dial would only report that as unreachable.
+fn check_local_address(local: SocketAddr, server: SocketAddr) -> Result<()> {
+    if local.is_ipv4() != server.is_ipv4() {
+        return Err(error!(
+            InvalidInput,
+            "{server} cannot be called from {local}, of another family"
+        ));
+    }
+    match Socket::bound(&local.into()) {
+        Err(error) if error.kind() == std::io::ErrorKind::AddrInUse => {
+            Err(error!(InUse, "{local} is in use"))
+        }
+        bound => bound.map(drop).os(format_args!("call from {local}")),
+    }
+}
+
+impl Wiring {
     fn routes(&self, address: &Address) -> Vec<SockAddr> {
-        let me = &self.wiring.address;
+        let me = &self.address;
         let (same_host, same_network) = (
             me.kernel == address.kernel,
             (me.kernel, me.network) == (address.kernel, address.network),
         );
-        let directories =
-            [None].into_iter().chain(self.settings().socket_directory.as_deref().map(Some));
+        let directories = [None]
+            .into_iter()
+            .chain(self.resources.settings().socket_directory.as_deref().map(Some));
         let local = directories.filter(|_| same_host && me.local && address.local);
         let mut routes: Vec<_> =
             local.filter_map(|directory| local::socket(address, directory).ok()).collect();
         let has_loopback = address.sockets.iter().any(|socket| socket.ip().is_loopback());
         let reachable =
             |socket: &&SocketAddr| socket.ip().is_loopback() == (same_network && has_loopback);
-        if self.context.has_channel(Reach::Network) {
+        if self.resources.has_channel(Reach::Network) {
             // An address that both hosts have, as a container bridge's often is, leads back here.
             let mut sockets: Vec<_> = address.sockets.iter().filter(reachable).collect();
             sockets.sort_by_key(|it| me.sockets.iter().any(|mine| mine.ip() == it.ip()));
@@ -108,11 +130,11 @@ impl Engine {
 
     /// Fails if it is plain without dialling that no transport leads to `address`.
     pub fn check_routes(&self, address: &Address) -> Result<()> {
-        if address.id == self.wiring.address.id || !self.routes(address).is_empty() {
+        if address.id == self.address.id || !self.routes(address).is_empty() {
             return Ok(());
         }
         let place =
-            if address.kernel == self.wiring.address.kernel { "this host" } else { "another host" };
+            if address.kernel == self.address.kernel { "this host" } else { "another host" };
         let offers = match (
             address.local,
             address.sockets.iter().any(|socket| !socket.ip().is_loopback()),
@@ -128,41 +150,76 @@ impl Engine {
             Unreachable,
             "no transport leads to worker {:016x}: it is on {place} and listens to {offers}, and here UCX_TLS={}; check UCX_TLS and UCX_NET_DEVICES on both",
             address.id,
-            self.settings().transports
+            self.resources.settings().transports
         ))
     }
 
-    /// Starts to connect, unless the peer is connected, connecting or failed.
-    pub fn connect(&mut self, id: PeerId) {
-        let peer = &self.peers[id.0];
-        if peer.link.is_some() || peer.dial.is_some() || peer.failure.is_some() {
-            return;
-        }
-        match peer.address.as_deref().filter(|_| !peer.paired) {
-            Some(address) if address.id == self.wiring.address.id => {
-                self.establish(id, Control::Myself, &self.profile());
-                self.serve(id);
-            }
-            Some(address) => self.begin_dial(id, self.routes(address), None),
-            None => self.fail_peer(id, &error!(Closed, "it closed its endpoint")),
-        }
+    /// Starts to make `connection`, to the peer with this `label` at `address`.
+    pub fn dial(
+        &mut self,
+        (connection, label): (Key, String),
+        address: &Address,
+        reactor: &mut Reactor,
+    ) {
+        let routes = self.routes(address);
+        self.begin_dial((connection, label), routes, reactor).address = Some(address.clone());
+        self.on_dial_timer(connection, reactor);
     }
 
-    pub(super) fn begin_dial(
+    /// Checks a call to the listener at `address`, and returns what to say.
+    pub fn prepare_knock(
+        from: Option<SocketAddr>,
+        address: SocketAddr,
+        data: &[u8],
+    ) -> Result<Knocking> {
+        from.map_or(Ok(()), |from| check_local_address(from, address))?;
+        let len = data.len();
+        let too_long =
+            || error!(InvalidInput, "{len} bytes of private data are more than {MAX_PRIVATE_DATA}");
+        let mut knock = Knock { greeting: GREETING, len: len as u16, ..Knock::new_zeroed() };
+        knock.data.get_mut(..len).ok_or_else(too_long)?.copy_from_slice(data);
+        Ok(Knocking { message: knock.as_bytes().to_vec(), from, to: address })
+    }
+
+    /// Starts to make `connection` through a listener.
+    pub fn knock(
         &mut self,
-        id: PeerId,
-        routes: Vec<SockAddr>,
-        knock: Option<Knocking>,
+        (connection, label): (Key, String),
+        knock: Knocking,
+        reactor: &mut Reactor,
     ) {
-        let (now, has_routes, settings) = (Instant::now(), !routes.is_empty(), self.settings());
-        let limit = match has_routes {
-            true => (settings.connect_timeout, "UCR_CONNECT_TIMEOUT"),
-            false => (settings.network_timeout, "UCR_NETWORK_TIMEOUT"),
+        let routes = vec![knock.to.into()];
+        self.begin_dial((connection, label), routes, reactor).knock = Some(knock);
+        self.on_dial_timer(connection, reactor);
+    }
+
+    /// Waits for a client that has been admitted in the handshake `key`.
+    pub(super) fn await_client(
+        &mut self,
+        (id, ticket): (Key, u64),
+        (key, from): (Key, SocketAddr),
+        reactor: &mut Reactor,
+    ) {
+        let dial = self.begin_dial((id, format!("peer {ticket:016x}")), Vec::new(), reactor);
+        dial.attempts.push((key, from.to_string()));
+    }
+
+    fn begin_dial(
+        &mut self,
+        (id, label): (Key, String),
+        routes: Vec<SockAddr>,
+        reactor: &mut Reactor,
+    ) -> &mut Dial {
+        let (now, settings) = (reactor.now(), self.resources.settings());
+        let limit = match routes.is_empty() {
+            false => (settings.connect_timeout, "UCR_CONNECT_TIMEOUT"),
+            true => (settings.network_timeout, "UCR_NETWORK_TIMEOUT"),
         };
         let (deadline, warn_at) = (now + limit.0, now + 2 * settings.network_timeout);
-        self.timers.extend([deadline, warn_at].map(|time| (time, Timer::Dial(id.0.to_bits()))));
-        let (attempts, reasons) = Default::default();
+        [deadline, warn_at].into_iter().for_each(|time| reactor.set_timer(time, Timer::Dial(id)));
         let dial = Dial {
+            label,
+            address: None,
             deadline,
             limit,
             warn_at: Some(warn_at),
@@ -172,24 +229,26 @@ impl Engine {
             pause: PAUSE,
             hang_ups: 0,
             again: false,
-            attempts,
-            reasons,
-            knock,
+            attempts: Vec::new(),
+            reasons: BTreeMap::new(),
+            knock: None,
             ticket: 0,
             spare: None,
         };
-        self.peers[id.0].dial = Some(Box::new(dial));
-        if has_routes {
-            self.dial(id, now);
-        }
+        self.dials.entry(id).insert_entry(dial).into_mut()
+    }
+
+    /// Whether we have sent our proof for `connection`.
+    pub(super) fn has_proved(&self, connection: Key) -> bool {
+        let mut attempts = self.dials.get(&connection).into_iter().flat_map(|dial| &dial.attempts);
+        attempts.any(|&(key, _)| matches!(self.exchanges[key].stage(), Stage::Verdict(_)))
     }
 
     /// Starts the next attempt if one is due, or gives up.
-    pub fn dial(&mut self, id: PeerId, now: Instant) {
-        let (silent, timer) = (self.settings().network_timeout, Timer::Dial(id.0.to_bits()));
-        let Some(peer) = self.peers.get_mut(id.0) else { return };
-        let label = peer.label();
-        let Some(dial) = peer.dial.as_deref_mut() else { return };
+    pub fn on_dial_timer(&mut self, id: Key, reactor: &mut Reactor) {
+        let (silent, timer, now) =
+            (self.resources.settings().network_timeout, Timer::Dial(id), reactor.now());
+        let Some(dial) = self.dials.get_mut(&id) else { return };
         let is_open = |route| dial.attempts.iter().any(|(_, name)| *name == describe(route));
         while dial.routes.get(dial.next).is_some_and(is_open) {
             dial.next += 1;
@@ -202,15 +261,17 @@ impl Engine {
             let late =
                 (now >= dial.deadline).then(|| format!("gave up after {limit:?} ({setting})"));
             let reasons: Vec<_> = failed.chain(silent).chain(late).collect();
-            return self.fail_peer(id, &error!(Unreachable, "unreachable: {}", reasons.join("; ")));
+            let cause = error!(Unreachable, "unreachable: {}", reasons.join("; "));
+            return self.give_up(id, cause, reactor);
         }
         if dial.warn_at.take_if(|time| now >= *time).is_some() {
+            let label = &dial.label;
             log!(Warn, "{label} does not answer, and may be stopped; it has {limit:?} ({setting})");
         }
         if exhausted && dial.again {
             (dial.next, dial.next_at, dial.again) = (0, now + dial.pause, false);
             dial.pause = (dial.pause * 2).min(LONGEST_PAUSE);
-            self.timers.insert((dial.next_at, timer));
+            reactor.set_timer(dial.next_at, timer);
         } else if !exhausted && now >= dial.next_at {
             let route = dial.routes.get(dial.next).cloned();
             let socket = match &route {
@@ -223,35 +284,48 @@ impl Engine {
             } else {
                 now + STAGGER
             };
-            self.timers.insert((dial.next_at, timer));
+            reactor.set_timer(dial.next_at, timer);
             // A Unix listener with a full backlog refuses in this way.
             let crowded =
                 socket.as_ref().is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock);
             let name = route.as_ref().map_or("its listener".into(), describe);
-            match socket.os("connect").and_then(|socket| self.greet(id, socket)) {
-                Ok(key) => self.peers[id.0]
-                    .dial
-                    .iter_mut()
-                    .for_each(|dial| dial.attempts.push((key, name.clone()))),
-                Err(error) => self.route_failed(id, name, error, crowded),
+            match socket.os("connect").and_then(|socket| self.greet(id, socket, reactor)) {
+                Ok(key) => self
+                    .dials
+                    .get_mut(&id)
+                    .into_iter()
+                    .for_each(|it| it.attempts.push((key, name.clone()))),
+                Err(error) => self.route_failed(id, (name, error), crowded, reactor),
             }
         }
     }
 
-    fn greet(&mut self, id: PeerId, socket: Socket) -> Result<Key> {
-        let dial = self.peers[id.0].dial.as_deref();
-        if let Some(knock) = dial.and_then(|dial| Some(dial.knock.as_ref()?.message.clone())) {
-            self.note_local_address(id, &socket);
-            return self.begin_handshake(socket, Stage::Admission, knock, Some(id));
-        }
-        let ticket = dial.map_or(0, |dial| dial.ticket);
-        let hello =
-            Hello { greeting: GREETING, ticket, nonce: os::random()?, profile: self.profile() };
-        self.begin_handshake(socket, Stage::Challenge(hello), hello.as_bytes().to_vec(), Some(id))
+    fn greet(&mut self, id: Key, socket: Socket, reactor: &mut Reactor) -> Result<Key> {
+        let Dial { knock, ticket, .. } = &self.dials[&id];
+        let (stage, message) =
+            if let Some(message) = knock.as_ref().map(|knock| knock.message.clone()) {
+                self.note_local_address(id, &socket);
+                (Stage::Admission, message)
+            } else {
+                let hello = Hello {
+                    greeting: GREETING,
+                    ticket: *ticket,
+                    nonce: os::random()?,
+                    profile: self.profile(),
+                };
+                (Stage::Challenge(hello), hello.as_bytes().to_vec())
+            };
+        self.begin_exchange(Exchange::new(socket, stage, message, Some(id)), reactor)
     }
 
-    pub(super) fn attempt_failed(&mut self, id: PeerId, key: Key, error: &Error) {
-        let Some(dial) = self.peers[id.0].dial.as_deref_mut() else { return };
+    pub(super) fn attempt_failed(
+        &mut self,
+        id: Key,
+        key: Key,
+        error: &Error,
+        reactor: &mut Reactor,
+    ) {
+        let Some(dial) = self.dials.get_mut(&id) else { return };
         let Some(index) = dial.attempts.iter().position(|&(attempt, _)| attempt == key) else {
             return;
         };
@@ -263,42 +337,47 @@ impl Engine {
             ErrorKind::TimedOut => error!(TimedOut, "its host is silent (UCR_NETWORK_TIMEOUT)"),
             _ => error.clone(),
         };
-        self.route_failed(id, route, error, again);
+        self.route_failed(id, (route, error), again, reactor);
     }
 
     /// Goes on to the next route, and if this one may work `again`, comes back to it. A Unix socket
     /// that may is not given up for the network.
-    fn route_failed(&mut self, id: PeerId, route: String, error: Error, again: bool) {
+    fn route_failed(
+        &mut self,
+        id: Key,
+        (route, error): (String, Error),
+        again: bool,
+        reactor: &mut Reactor,
+    ) {
         use ErrorKind::{InvalidAddress, OutOfResources, Rejected};
         if matches!(error.kind(), Rejected | InvalidAddress | OutOfResources) {
-            return self.fail_peer(id, &error.context(route));
+            return self.give_up(id, error.context(route), reactor);
         }
-        let (Some(dial), now) = (self.peers[id.0].dial.as_deref_mut(), Instant::now()) else {
-            return;
-        };
+        let Some(dial) = self.dials.get_mut(&id) else { return };
         if again && route == UNIX {
             dial.next = dial.routes.len();
         }
         dial.again |= again && !dial.routes.is_empty();
-        dial.next_at = now;
+        dial.next_at = reactor.now();
         dial.reasons.insert(route, error);
-        self.dial(id, now);
+        self.on_dial_timer(id, reactor);
     }
 
-    /// Drops the attempts to reach a peer.
-    pub fn abandon_dial(&mut self, id: PeerId) {
-        let Some(dial) = self.peers[id.0].dial.take() else { return };
+    /// Drops the attempts to make a connection.
+    pub fn abandon(&mut self, id: Key, reactor: &mut Reactor) {
+        let Some(dial) = self.dials.remove(&id) else { return };
         for time in [dial.deadline, dial.next_at].into_iter().chain(dial.warn_at) {
-            self.timers.remove(&(time, Timer::Dial(id.0.to_bits())));
+            reactor.cancel_timer(time, Timer::Dial(id));
         }
-        dial.attempts.into_iter().for_each(|(key, _)| _ = self.end_handshake(key));
+        dial.attempts.into_iter().for_each(|(key, _)| _ = self.end_exchange(key, reactor));
     }
 
     pub(super) fn on_admission(
         &mut self,
         key: Key,
-        id: PeerId,
+        id: Key,
         admission: &Admission,
+        reactor: &mut Reactor,
     ) -> Result<()> {
         if admission.ticket == 0 {
             return Err(error!(Rejected, "the server rejected the connection"));
@@ -306,45 +385,42 @@ impl Engine {
         let address = Address::from_bytes(&admission.address)?;
         // The listener's address is known to work, which the worker's own may not behind a NAT.
         let routes = self.routes(&address).into_iter().filter(SockAddr::is_unix).collect();
-        let spare = self.end_handshake(key).map(|handshake| handshake.socket);
-        let peer = &mut self.peers[id.0];
-        peer.address = Some(Box::new(address));
-        if let Some(dial) = peer.dial.as_deref_mut() {
-            (dial.routes, dial.next, dial.next_at, dial.spare) = (routes, 0, Instant::now(), spare);
+        let spare = self.end_exchange(key, reactor).map(Exchange::into_socket);
+        self.news.push_back(News::Admitted(id, address.clone()));
+        if let Some(dial) = self.dials.get_mut(&id) {
+            (dial.routes, dial.next, dial.next_at, dial.spare) = (routes, 0, reactor.now(), spare);
             (dial.knock, dial.ticket, dial.attempts) = (None, admission.ticket, Vec::new());
-            dial.again = false;
+            (dial.address, dial.again) = (Some(address), false);
         }
-        self.dial(id, Instant::now());
+        self.on_dial_timer(id, reactor);
         Ok(())
     }
 
     pub(super) fn on_challenge(
         &mut self,
         key: Key,
-        id: PeerId,
+        id: Key,
         hello: &Hello,
         challenge: &Challenge,
     ) -> Result<()> {
-        let address = self.peers[id.0].address.as_deref().ok_or_else(crate::wire::malformed)?;
-        let handshake = &mut self.wiring.handshakes[key];
-        handshake.output = challenge.answer(address, hello)?.to_vec();
-        handshake.stage = Stage::Verdict(challenge.profile);
+        let address =
+            self.dials.get(&id).and_then(|dial| dial.address.as_ref()).ok_or_else(malformed)?;
+        self.exchanges[key]
+            .answer(&challenge.answer(address, hello)?, Stage::Verdict(challenge.profile));
         check_room()
     }
 
     pub(super) fn on_verdict(
         &mut self,
-        key: Key,
-        id: PeerId,
-        theirs: &Profile,
+        (key, id): (Key, Key),
+        theirs: Profile,
         verdict: u8,
+        reactor: &mut Reactor,
     ) -> Result<()> {
         if verdict != Verdict::Accepted as u8 {
             return Err(error!(InUse, "it has another connection to this worker"));
         }
-        if let Some(handshake) = self.end_handshake(key) {
-            self.establish(id, Control::Socket(handshake.socket), theirs);
-        }
+        self.establish(key, Some(id), theirs, reactor);
         Ok(())
     }
 }

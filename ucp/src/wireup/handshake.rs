@@ -16,10 +16,8 @@ use ucs::{Result, error};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::address::{Address, Secret};
-use crate::wire::VERSION;
+use crate::wire::{Profile, VERSION};
 
-/// The most transports that a context may have.
-pub const MAX_TRANSPORTS: usize = 16;
 /// The most bytes that a client may attach to its request to connect.
 pub const MAX_PRIVATE_DATA: usize = 1024;
 
@@ -44,17 +42,6 @@ pub fn check_greeting(greeting: &Greeting) -> Result<()> {
         )),
         _ => Err(error!(Protocol, "it does not speak UCR")),
     }
-}
-
-/// What each end tells the other about itself.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C, packed)]
-pub struct Profile {
-    pub id: u64,
-    pub kernel: u64,
-    pub process: u64,
-    /// A hash of each transport's name, then zeros.
-    pub transports: [u32; MAX_TRANSPORTS],
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -1,41 +1,78 @@
 //! Opening connections: listening, dialling, and stepping each socket through its handshake.
 //!
-//! Whoever progresses the worker does this, so a first send does not wait for the peer's application.
+//! Whoever progresses the worker does this, so a first send does not wait for the peer's application. It knows
+//! connections only by their keys, and tells the worker what comes of them as [`News`].
 
 mod accept;
 mod dial;
-pub mod handshake;
+mod exchange;
+mod handshake;
 mod listener;
 mod local;
 mod ports;
 
 use std::collections::VecDeque;
-use std::io::ErrorKind::{BrokenPipe, ConnectionReset, Interrupted, WouldBlock};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Instant;
 
-use socket2::SockAddr;
-use ucs::os::{self, Event, Mapping, Poller, Socket, host};
+use rustc_hash::FxHashMap;
+use ucs::os::{self, Event, Mapping, Socket, host};
 use ucs::slab::{Key, Slab};
-use ucs::{Error, OsContext, Result, error, log};
-use uct::{Control, Reach};
+use ucs::{Error, ErrorKind, OsContext, Result, log};
+use uct::Reach;
 use zerocopy::FromBytes;
 
-pub use self::dial::Dial;
-use self::handshake::{Admission, Challenge, Hello, Knock, Profile, Proof, check_greeting};
+use self::dial::Dial;
+use self::exchange::{Exchange, Stage};
+pub use self::handshake::MAX_PRIVATE_DATA;
 pub use self::listener::{ConnectionHandler, ConnectionRequest};
 use crate::address::{Address, MAX_SOCKETS};
-use crate::context::Shared;
-use crate::engine::{Engine, PeerId, Source};
+use crate::reactor::{Reactor, Source};
+use crate::resources::Resources;
+use crate::wire::Profile;
+
+pub enum News {
+    /// Both ends have proven themselves on this socket. A caller that was not expected has no connection yet.
+    Proven {
+        connection: Option<Key>,
+        socket: Socket,
+        theirs: Profile,
+    },
+    Failed(Key, Error),
+    /// Its peer has called again, so the link that it has may be one that the peer has just closed.
+    CalledAgain(Key),
+    /// This end of the call through a listener that introduces its peer.
+    CalledFrom(Key, SocketAddr),
+    /// A listener has admitted us to the worker with this address.
+    Admitted(Key, Address),
+    /// A client waits to be [taken](Wiring::take_knock).
+    Knock,
+}
+
+/// What an acceptor needs to know of the live connection that has a caller's name.
+#[derive(Clone, Copy)]
+pub struct Known {
+    pub connection: Key,
+    pub is_paired: bool,
+    pub is_open: bool,
+}
+
+pub type Directory<'a> = &'a dyn Fn(u64) -> Option<Known>;
 
 /// A worker's listening sockets and the handshakes under way.
 pub struct Wiring {
-    pub address: Address,
-    pub listeners: Slab<Listening>,
-    handshakes: Slab<Handshake>,
+    address: Address,
+    resources: Arc<Resources>,
+    listeners: Slab<Listening>,
+    exchanges: Slab<Exchange>,
+    dials: FxHashMap<Key, Dial>,
     /// The handshakes that others began, oldest first. Some may be over.
     strangers: VecDeque<(Key, Instant)>,
+    /// The clients that wait for their listener's handler.
+    knocks: VecDeque<(Key, ConnectionRequest)>,
+    news: VecDeque<News>,
     /// Given up for a moment, to tell a caller that there is no descriptor for it.
     spare: Option<Event>,
     /// Whether that has been logged.
@@ -43,80 +80,12 @@ pub struct Wiring {
     socket_file: Option<PathBuf>,
 }
 
-pub struct Listening {
-    pub socket: Socket,
+struct Listening {
+    socket: Socket,
     /// The application's, if this is its listener and not the worker's own.
-    pub handler: Option<ConnectionHandler>,
+    handler: Option<ConnectionHandler>,
     /// When accepting is next tried, if callers had to be left waiting.
     retry: Option<Instant>,
-}
-
-struct Handshake {
-    socket: Socket,
-    /// What the next message will be.
-    stage: Stage,
-    input: Vec<u8>,
-    output: Vec<u8>,
-    /// The peer whose connection it is meant to be, where that is known from the start.
-    peer: Option<PeerId>,
-}
-
-#[derive(Clone, Copy)]
-enum Stage {
-    Knock { listener: Key, from: Option<SocketAddr> },
-    Admission,
-    Hello,
-    Challenge(Hello),
-    Proof(Hello, Challenge),
-    Verdict(Profile),
-}
-
-impl Stage {
-    fn len(&self) -> usize {
-        match self {
-            Self::Knock { .. } => size_of::<Knock>(),
-            Self::Admission => size_of::<Admission>(),
-            Self::Hello => size_of::<Hello>(),
-            Self::Challenge(_) => size_of::<Challenge>(),
-            Self::Proof(..) => size_of::<Proof>(),
-            Self::Verdict(_) => 1,
-        }
-    }
-
-    fn is_dialling(&self) -> bool {
-        matches!(self, Self::Admission | Self::Challenge(_) | Self::Verdict(_))
-    }
-}
-
-impl Handshake {
-    /// Writes what is waiting, and returns the next message once it is whole. It reads no further,
-    /// as what follows a verdict is the channel's.
-    fn step(&mut self) -> Result<Option<Vec<u8>>> {
-        loop {
-            let has_greeting = !matches!(self.stage, Stage::Proof(..) | Stage::Verdict(_));
-            self.input.first_chunk().filter(|_| has_greeting).map_or(Ok(()), check_greeting)?;
-            let mut missing = vec![0; self.stage.len() - self.input.len()];
-            let step = if !self.output.is_empty() {
-                self.socket.write(&self.output, None).map(|len| _ = self.output.drain(..len))
-            } else if missing.is_empty() {
-                return Ok(Some(std::mem::take(&mut self.input)));
-            } else {
-                match self.socket.read_bytes(&mut missing) {
-                    Ok(0) => return Err(error!(PeerLost, "it hung up during the handshake")),
-                    read => read.map(|len| self.input.extend(&missing[..len])),
-                }
-            };
-            match step {
-                Err(error) if error.kind() == WouldBlock => return Ok(None),
-                // The other end may have said why it hung up.
-                Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
-                    self.output.clear()
-                }
-                Err(error) if error.kind() != Interrupted => return Err(error).os("connect"),
-                _ => {}
-            }
-        }
-    }
 }
 
 fn parse<T: FromBytes>(message: &[u8]) -> T {
@@ -132,31 +101,36 @@ fn check_room() -> Result<()> {
 }
 
 impl Wiring {
-    pub fn new(context: &Shared, poller: &Poller) -> Result<Self> {
-        let (id, secret) = (os::random_id()?, os::random()?);
-        let (kernel, network, local) =
-            (context.kernel, host::network_id()?, context.has_channel(Reach::Host));
+    pub fn new(resources: Arc<Resources>, reactor: &Reactor) -> Result<Self> {
+        let (id, secret, kernel) = (os::random_id()?, os::random()?, resources.profile(0).kernel);
+        let (network, local) = (host::network_id()?, resources.has_channel(Reach::Host));
         let address = Address { id, secret, kernel, network, local, sockets: Vec::new() };
-        let mut wiring = Self { spare: Some(Event::new()?), ..Self::closed(address) };
+        let mut wiring =
+            Self { spare: Some(Event::new()?), ..Self::closed(address, resources.clone()) };
         if local {
-            wiring.listen(&local::socket(&wiring.address, None)?, None, poller)?;
+            wiring.add_listener(
+                ports::listen_at(&local::socket(&wiring.address, None)?)?,
+                None,
+                reactor,
+            )?;
         }
-        if let Some(directory) = context.settings.socket_directory.as_deref().filter(|_| local) {
+        if let Some(directory) = resources.settings().socket_directory.as_deref().filter(|_| local)
+        {
             local::remove_stale(directory, kernel);
             let file = local::socket(&wiring.address, Some(directory))?;
-            wiring.listen(&file, None, poller).map_err(|error| {
+            let added = ports::listen_at(&file)
+                .and_then(|socket| wiring.add_listener(socket, None, reactor));
+            added.map_err(|error| {
                 error.context(format_args!("UCR_SOCKET_DIR={}", directory.display()))
             })?;
             wiring.socket_file = file.as_pathname().map(Path::to_owned);
         }
-        for interface in context.interfaces.iter().take(MAX_SOCKETS) {
+        for interface in resources.interfaces().iter().take(MAX_SOCKETS) {
             // An address that is still being configured cannot be bound, and the others may do.
-            let socket = ports::listen_within(interface.address, context.settings.port_range);
-            match socket.and_then(|socket| wiring.add_listener(socket, None, poller)) {
-                Ok(key) => wiring.address.sockets.extend(
-                    wiring.listeners[key].socket.local_addr().ok().and_then(|at| at.as_socket()),
-                ),
-                Err(error) if error.kind() == ucs::ErrorKind::OutOfResources => return Err(error),
+            let socket = ports::listen_within(interface.address, resources.settings().port_range);
+            match socket.and_then(|socket| wiring.add_listener(socket, None, reactor)) {
+                Ok((_, bound)) => wiring.address.sockets.extend(bound),
+                Err(error) if error.kind() == ErrorKind::OutOfResources => return Err(error),
                 Err(error) => log!(Info, "{} is not used: {error}", interface.name),
             }
         }
@@ -164,136 +138,165 @@ impl Wiring {
     }
 
     /// One that listens nowhere.
-    pub fn closed(address: Address) -> Self {
-        let (listeners, handshakes, strangers) = Default::default();
+    pub fn closed(address: Address, resources: Arc<Resources>) -> Self {
+        let (listeners, exchanges, dials, strangers, knocks, news) = Default::default();
         let (spare, starved, socket_file) = Default::default();
-        Self { address, listeners, handshakes, strangers, spare, starved, socket_file }
+        #[rustfmt::skip]
+        return Self {
+            address, resources, listeners, exchanges, dials, strangers, knocks, news, spare, starved, socket_file,
+        };
     }
 
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    pub fn profile(&self) -> Profile {
+        self.resources.profile(self.address.id)
+    }
+
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        !self.news.is_empty()
+    }
+
+    #[inline]
+    pub fn take_news(&mut self) -> Option<News> {
+        self.news.pop_front()
+    }
+
+    /// Listens for the application's clients, and returns the address that was bound.
     pub fn listen(
         &mut self,
-        address: &SockAddr,
-        handler: Option<ConnectionHandler>,
-        poller: &Poller,
-    ) -> Result<Key> {
-        self.add_listener(ports::listen_at(address)?, handler, poller)
+        address: SocketAddr,
+        handler: ConnectionHandler,
+        reactor: &Reactor,
+    ) -> Result<(Key, SocketAddr)> {
+        let (key, bound) =
+            self.add_listener(ports::listen_at(&address.into())?, Some(handler), reactor)?;
+        Ok((key, bound.unwrap_or(address)))
     }
 
     fn add_listener(
         &mut self,
         socket: Socket,
         handler: Option<ConnectionHandler>,
-        poller: &Poller,
-    ) -> Result<Key> {
+        reactor: &Reactor,
+    ) -> Result<(Key, Option<SocketAddr>)> {
+        let bound = socket.local_addr().os("find a listener's address")?.as_socket();
         let key = self.listeners.insert(Listening { socket, handler, retry: None });
-        let watched = poller.watch(&self.listeners[key].socket, Source::Listener.token(key), false);
-        watched.map(|()| key).inspect_err(|_| _ = self.listeners.remove(key))
+        let watched = reactor.watch(&self.listeners[key].socket, (Source::Listener, key), false);
+        watched.map(|()| (key, bound)).inspect_err(|_| _ = self.listeners.remove(key))
+    }
+
+    /// Closes one of the application's listeners, or all of them, and returns their handlers.
+    pub fn stop_listening(&mut self, which: Option<Key>) -> Vec<ConnectionHandler> {
+        let keys = which
+            .map_or_else(|| self.listeners.keys_where(|it| it.handler.is_some()), |key| vec![key]);
+        keys.into_iter().filter_map(|key| self.listeners.remove(key)?.handler).collect()
+    }
+
+    /// The client that has waited longest, with its handler. If its listener has gone, it is rejected.
+    pub fn take_knock(&mut self) -> Option<(ConnectionHandler, ConnectionRequest)> {
+        let (listener, request) = self.knocks.pop_front()?;
+        Some((self.listeners.get(listener)?.handler.clone()?, request))
     }
 
     /// Stops listening, and drops every handshake.
     pub fn stop(&mut self) {
-        (self.listeners, self.handshakes, self.strangers) = Default::default();
+        (self.listeners, self.exchanges, self.strangers, self.knocks) = Default::default();
         if let Some(file) = self.socket_file.take() {
             // Someone else may have cleaned the directory.
             let _ = std::fs::remove_file(file);
         }
     }
-}
 
-impl Engine {
-    fn begin_handshake(
-        &mut self,
-        socket: Socket,
-        stage: Stage,
-        output: Vec<u8>,
-        peer: Option<PeerId>,
-    ) -> Result<Key> {
-        let key = self.wiring.handshakes.insert(Handshake {
-            socket,
-            stage,
-            input: Vec::new(),
-            output,
-            peer,
-        });
+    fn begin_exchange(&mut self, exchange: Exchange, reactor: &mut Reactor) -> Result<Key> {
+        let key = self.exchanges.insert(exchange);
         // A socket that is ready when it is added is reported, which gives the handshake its first step.
-        self.pace.look = true;
-        let watched = self.poller.watch(
-            &self.wiring.handshakes[key].socket,
-            Source::Handshake.token(key),
-            true,
-        );
-        watched.map(|()| key).inspect_err(|_| _ = self.wiring.handshakes.remove(key))
+        reactor.look_soon();
+        let watched = reactor.watch(self.exchanges[key].socket(), (Source::Handshake, key), true);
+        watched.map(|()| key).inspect_err(|_| _ = self.exchanges.remove(key))
     }
 
-    fn end_handshake(&mut self, key: Key) -> Option<Handshake> {
-        self.wiring
-            .handshakes
-            .remove(key)
-            .inspect(|handshake| self.poller.forget(&handshake.socket))
+    fn end_exchange(&mut self, key: Key, reactor: &Reactor) -> Option<Exchange> {
+        self.exchanges.remove(key).inspect(|exchange| reactor.forget(exchange.socket()))
     }
 
-    pub fn on_handshake(&mut self, key: Key) {
-        while let Some(handshake) = self.wiring.handshakes.get_mut(key) {
-            let (stage, peer) = (handshake.stage, handshake.peer);
-            let stepped = match (handshake.step(), stage, peer) {
-                (Ok(None), ..) => return,
-                (Ok(Some(message)), Stage::Knock { listener, from }, _) => {
-                    self.on_knock(key, listener, from, &parse(&message))
-                }
-                (Ok(Some(message)), Stage::Hello, _) => self.on_hello(key, parse(&message)),
-                (Ok(Some(message)), Stage::Proof(hello, challenge), _) => {
-                    self.on_proof(key, &hello, &challenge, &parse(&message))
-                }
-                (Ok(Some(message)), Stage::Admission, Some(peer)) => {
-                    self.on_admission(key, peer, &parse(&message))
-                }
-                (Ok(Some(message)), Stage::Challenge(hello), Some(peer)) => {
-                    self.on_challenge(key, peer, &hello, &parse(&message))
-                }
-                (Ok(Some(message)), Stage::Verdict(profile), Some(peer)) => {
-                    self.on_verdict(key, peer, &profile, message[0])
-                }
-                (stepped, ..) => stepped.map(drop),
+    /// Takes the handshake `key` as far as it can go.
+    pub fn on_handshake(&mut self, key: Key, directory: Directory, reactor: &mut Reactor) {
+        while let Some(exchange) = self.exchanges.get_mut(key) {
+            let (stage, connection) = (exchange.stage(), exchange.connection());
+            let message = match exchange.step() {
+                Ok(Some(message)) => message,
+                Ok(None) => return,
+                Err(error) => return self.exchange_failed(key, &error, reactor),
             };
-            if let Err(error) = stepped {
-                self.handshake_failed(key, &error);
-            }
+            let stepped = match (stage, connection) {
+                (Stage::Knock { listener, from }, _) => {
+                    self.on_knock(key, (listener, from), &parse(&message), reactor)
+                }
+                (Stage::Hello, _) => self.on_hello(key, parse(&message)),
+                (Stage::Proof(hello, challenge), _) => {
+                    self.on_proof(key, (&hello, &challenge, &parse(&message)), directory, reactor)
+                }
+                (Stage::Admission, Some(id)) => {
+                    self.on_admission(key, id, &parse(&message), reactor)
+                }
+                (Stage::Challenge(hello), Some(id)) => {
+                    self.on_challenge(key, id, &hello, &parse(&message))
+                }
+                (Stage::Verdict(theirs), Some(id)) => {
+                    self.on_verdict((key, id), theirs, message[0], reactor)
+                }
+                (_, None) => Ok(()),
+            };
+            stepped.unwrap_or_else(|error| self.exchange_failed(key, &error, reactor));
         }
     }
 
-    fn handshake_failed(&mut self, key: Key, error: &Error) {
-        let Some(handshake) = self.end_handshake(key) else { return };
-        match handshake.peer {
-            Some(peer) if handshake.stage.is_dialling() => self.attempt_failed(peer, key, error),
+    fn exchange_failed(&mut self, key: Key, error: &Error, reactor: &mut Reactor) {
+        let Some(exchange) = self.end_exchange(key, reactor) else { return };
+        match exchange.connection() {
+            Some(id) if exchange.stage().is_dialling() => {
+                self.attempt_failed(id, key, error, reactor)
+            }
             // An admitted client keeps this socket until it has a better one.
-            Some(peer) => self.fail_peer(peer, error),
+            Some(id) => self.give_up(id, error.clone(), reactor),
             None => {
                 log!(Debug, "a stranger's connection was dropped: {error}");
-                if error.kind() == ucs::ErrorKind::InvalidAddress {
+                if error.kind() == ErrorKind::InvalidAddress {
                     // It learns our version, so that it can say what is wrong.
-                    let _ = handshake.socket.write(&handshake::GREETING, None);
+                    let _ = exchange.socket().write(&handshake::GREETING, None);
                 }
             }
         }
     }
 
-    fn profile(&self) -> Profile {
-        self.context.profile(self.wiring.address.id)
+    /// Hands on the socket of a handshake that has succeeded.
+    fn establish(
+        &mut self,
+        key: Key,
+        connection: Option<Key>,
+        theirs: Profile,
+        reactor: &mut Reactor,
+    ) {
+        let Some(socket) = self.end_exchange(key, reactor).map(Exchange::into_socket) else {
+            return;
+        };
+        connection.into_iter().for_each(|id| self.abandon(id, reactor));
+        // It would end the connection to a peer that is only stopped. A Unix socket has none.
+        let _ = socket.set_tcp_user_timeout(None);
+        self.news.push_back(News::Proven { connection, socket, theirs });
     }
 
-    /// Opens the link to `peer` over a control link whose other end is `theirs`.
-    fn establish(&mut self, peer: PeerId, control: Control, theirs: &Profile) {
-        self.abandon_dial(peer);
-        if let Control::Socket(socket) = &control {
-            // It would end the connection to a peer that is only stopped. A Unix socket has none.
-            let _ = socket.set_tcp_user_timeout(None);
-        }
-        let (token, id) = (peer.0.to_bits(), self.wiring.address.id);
-        let opened = self.context.open(&mut self.interfaces, token, id, control, theirs);
-        if let Err(error) =
-            opened.and_then(|(channel, paths, movers)| self.open_link(peer, channel, paths, movers))
-        {
-            self.fail_peer(peer, &error);
-        }
+    fn give_up(&mut self, connection: Key, error: Error, reactor: &mut Reactor) {
+        self.abandon(connection, reactor);
+        self.news.push_back(News::Failed(connection, error));
+    }
+
+    fn note_local_address(&mut self, connection: Key, socket: &Socket) {
+        let address = socket.local_addr().ok().and_then(|address| address.as_socket());
+        self.news.extend(address.map(|address| News::CalledFrom(connection, address)));
     }
 }

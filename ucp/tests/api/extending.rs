@@ -133,7 +133,8 @@ fn a_packer_that_reports_a_truncation_fails_the_receive() -> Result<()> {
 
 #[test]
 fn a_raw_read_takes_only_whole_units_whatever_its_buffer() -> Result<()> {
-    let Pair { bob, to_bob, to_alice, .. } = crate::pair("shm");
+    let Pair { alice, bob, to_alice, .. } = crate::pair("shm");
+    let to_bob = alice.endpoint(bob.address())?;
     (0..2).try_for_each(|_| to_bob.write(&[7u8; 12]).wait())?;
     to_bob.send(1, ()).wait()?;
     to_alice.receive(1, ()).wait()?;

@@ -143,7 +143,7 @@ fn the_end_of_one_stream_does_not_end_the_next() -> Result<()> {
     let (_send, mut after) = (to_alice.send(1, ()).start(), alice.receive(1, ()).start());
     until([&alice, &bob], || after.is_done());
 
-    let to_bob = alice.endpoint(bob.address())?;
+    let (to_bob, to_alice) = (alice.endpoint(bob.address())?, bob.endpoint(alice.address())?);
     let mut read = to_bob.read(vec![0u8; 8]).start();
     to_alice.write("again").wait()?;
     until([&alice, &bob], || read.is_done());

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use ucp::raw::{Completion, Data, Match, Outcome, PeerId, Started};
+use ucp::raw::{Completion, Data, EndpointId, Match, Outcome, Started};
 use ucp::{Address, Context, Error, Settings, Span, Worker};
 
 pub const TRANSPORTS: [&str; 2] = ["shm,cma", "tcp"];
@@ -24,7 +24,7 @@ pub fn worker(transports: &str) -> Worker {
     context(transports, &[]).worker().unwrap()
 }
 
-pub fn endpoint(from: &Worker, to: &Address) -> PeerId {
+pub fn endpoint(from: &Worker, to: &Address) -> EndpointId {
     from.enter().endpoint(to).unwrap()
 }
 
@@ -82,30 +82,30 @@ pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
     (0..len as u64).map(|index| (index % 251 + seed) as u8).collect()
 }
 
-pub fn send(worker: &Worker, peer: PeerId, tag: u64, len: usize) -> Op {
+pub fn send(worker: &Worker, peer: EndpointId, tag: u64, len: usize) -> Op {
     // SAFETY: the operation keeps its buffer.
     Op::start(pattern(tag, len), |data, done| unsafe {
         worker.enter().send(peer, tag, data, false, done)
     })
 }
 
-pub fn receive(worker: &Worker, peer: Option<PeerId>, tag: u64, len: usize) -> Op {
+pub fn receive(worker: &Worker, peer: Option<EndpointId>, tag: u64, len: usize) -> Op {
     // SAFETY: the operation keeps its buffer.
     Op::start(vec![0; len], |data, done| unsafe {
         worker.enter().receive(Match { tag, mask: !0, peer }, data, done)
     })
 }
 
-pub fn close(worker: &Worker, peer: PeerId) -> Op {
+pub fn close(worker: &Worker, peer: EndpointId) -> Op {
     Op::start(Vec::new(), |_, done| worker.enter().close(peer, done))
 }
 
-pub fn watch(worker: &Worker, peer: PeerId) -> Op {
+pub fn watch(worker: &Worker, peer: EndpointId) -> Op {
     Op::start(Vec::new(), |_, done| worker.enter().watch(peer, done))
 }
 
 /// Sends one message, and checks that it arrives.
-pub fn deliver(from: &Worker, peer: PeerId, to: &Worker, tag: u64, len: usize) {
+pub fn deliver(from: &Worker, peer: EndpointId, to: &Worker, tag: u64, len: usize) {
     let (sent, received) = (send(from, peer, tag, len), receive(to, None, tag, len));
     assert!(received.wait(&[from, to]).unwrap() == pattern(tag, len));
     sent.wait(&[from, to]).unwrap();

@@ -156,6 +156,7 @@ constants! {
         UCS_CONFIG_PRINT_HEADER = 1 << 1,
         UCS_CONFIG_PRINT_DOC = 1 << 2,
         UCP_WAKEUP_EDGE = 1 << 16,
+        UCP_EP_PARAMS_FLAGS_NO_LOOPBACK = 1 << 1,
         UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID = 1 << 2,
         UCP_EP_CLOSE_FLAG_FORCE = 1,
         UCP_EP_CLOSE_MODE_FORCE = 0,

@@ -12,7 +12,6 @@ pub type Status = i8;
 pub type Pointer = *mut c_void;
 pub type EntityName = [c_char; UCP_ENTITY_NAME_MAX];
 
-pub type RequestHook = unsafe extern "C" fn(request: Pointer);
 pub type ErrorHandler = unsafe extern "C" fn(arg: Pointer, ep: Pointer, status: Status);
 /// Takes a new endpoint, or a connection request.
 pub type ListenerHandler = unsafe extern "C" fn(subject: Pointer, arg: Pointer);
@@ -38,8 +37,8 @@ structures! {
         field_mask: u64,
         features: u64,
         request_size: usize,
-        request_init: Option<RequestHook>,
-        request_cleanup: Option<RequestHook>,
+        request_init: Option<ucp::raw::RoomHook>,
+        request_cleanup: Option<ucp::raw::RoomHook>,
         tag_sender_mask: u64,
         mt_workers_shared: c_int,
         estimated_num_eps: usize,

@@ -2,13 +2,13 @@
 
 use std::ffi::c_uint;
 
-use ucp::raw::{Entered, Outcome, PeerId, Started};
+use ucp::raw::{EndpointId, Entered, Outcome, Record, Started};
 use ucs::Result;
 
-use super::{Call, Info, Older, Params, Plain, Report, block, complete, start};
+use super::{Call, Info, Older, Params, Plain, Report, block, conclude, start};
 use crate::abi::*;
 use crate::endpoint::Endpoint;
-use crate::request::{Handle, Place, Request};
+use crate::request::{Handle, Place};
 use crate::status::StatusPtr;
 use crate::worker::{Stage, Worker};
 
@@ -17,7 +17,7 @@ pub struct Flushed;
 
 impl Report for Flushed {
     const SILENT_FROM: Stage = Plain::SILENT_FROM;
-    const COMPLETE: unsafe fn(*mut (), Outcome) = complete_flush;
+    const COMPLETE: unsafe fn(Record) = complete_flush;
 
     unsafe fn call(callback: Pointer, request: Handle, status: Status, info: &Info, user: Pointer) {
         // SAFETY: passed on to the caller.
@@ -26,16 +26,13 @@ impl Report for Flushed {
 }
 
 /// # Safety
-/// As for [`complete`].
-unsafe fn complete_flush(request: *mut (), mut outcome: Outcome) {
+/// `record` is a flush's, and is being notified.
+unsafe fn complete_flush(record: Record) {
     // SAFETY: passed on to the caller.
-    unsafe {
-        let flush = &*request.cast::<Request>();
-        if let Some(place) = flush.about().and_then(|about| about.place) {
-            add_unheard(&*flush.worker, place, &mut outcome);
-        }
-        complete::<Flushed>(request, outcome)
-    }
+    let (flush, mut outcome) = (Handle::of(record), unsafe { record.take_outcome() });
+    flush.place().into_iter().for_each(|place| add_unheard(flush.worker(), place, &mut outcome));
+    // SAFETY: as above.
+    unsafe { conclude::<Flushed>(record, outcome) }
 }
 
 fn add_unheard(worker: &Worker, flush: Place, outcome: &mut Outcome) {
@@ -45,20 +42,24 @@ fn add_unheard(worker: &Worker, flush: Place, outcome: &mut Outcome) {
 }
 
 /// Fails a forced flush of `peer`, or of all peers, that would have to wait.
-pub fn check_forced(entered: &Entered<'_>, params: Params<'_>, peer: Option<PeerId>) -> Result<()> {
+pub fn check_forced(
+    entered: &Entered<'_>,
+    params: Params<'_>,
+    peer: Option<EndpointId>,
+) -> Result<()> {
     params.check_forced(|| Ok(entered.is_flushed(peer) && !entered.has_completions_due()))
 }
 
 /// Runs `begin`, which starts a flush of `peer` or of all peers.
 pub fn flush(
     worker: &Worker,
-    (entered, call): (&Entered<'_>, &Call<'_, Flushed>),
-    peer: Option<PeerId>,
-    begin: impl FnOnce() -> Started,
+    (entered, call): (&Entered<'_>, &mut Call<'_, Flushed>),
+    peer: Option<EndpointId>,
+    begin: impl FnOnce(&Call<'_, Flushed>) -> Started,
 ) -> Started {
     let place = worker.unheard.borrow_mut().place_flush(peer);
-    call.set_place(place);
-    match begin() {
+    call.place = Some(place);
+    match begin(call) {
         // One of those may be a failure, so the flush takes its turn behind them.
         Started::Done(outcome) if entered.has_completions_due() => call.defer(entered, outcome),
         Started::Done(mut outcome) => {
@@ -69,10 +70,10 @@ pub fn flush(
     }
 }
 
-fn start_flush(worker: &Worker, peer: Option<PeerId>, params: Params<'_>) -> StatusPtr {
+fn start_flush(worker: &Worker, peer: Option<EndpointId>, params: Params<'_>) -> StatusPtr {
     start(worker, params, |entered, call| {
         check_forced(entered, params, peer)?;
-        Ok(flush(worker, (entered, call), peer, || entered.flush(peer, call.if_pending())))
+        Ok(flush(worker, (entered, call), peer, |call| entered.flush(peer, call.if_pending())))
     })
 }
 

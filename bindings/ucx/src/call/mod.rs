@@ -3,26 +3,21 @@
 //! An operation that is over at once returns its status and takes no request. One that is not gets a
 //! request whose callback runs in later progress. With `NO_IMM_CMPL` the first kind gets a request
 //! too, and its callback runs inside the call. With `FORCE_IMM_CMPL` the second kind does not happen.
-//!
-//! Each short operation first tries its [common case](Params::common). That runs outside a [`boundary`],
-//! which would cost a fifth of its time: it only moves numbers and bytes, and has no failure to report.
 
 pub mod flush;
 mod params;
 
-use std::cell::Cell;
 use std::marker::PhantomData;
 use std::mem::{MaybeUninit, transmute};
-use std::ptr;
 
-use ucp::raw::{Completion, Data, Entered, Outcome, PeerId, RequestId, Started};
-use ucs::{Error, ErrorKind, Result};
+use ucp::raw::{Completion, Data, EndpointId, Entered, Outcome, Record, Started};
+use ucs::{Error, ErrorKind, Result, Span};
 
 pub use self::params::{Older, Params};
 use crate::abi::*;
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
-use crate::request::{About, Handle, Place, Request, ucp_request_check_status};
+use crate::request::{Handle, Place, Request, ucp_request_check_status};
 use crate::status::{Returned, StatusPtr, account_for, boundary, must_wait, report};
 use crate::worker::{Stage, Worker};
 
@@ -32,7 +27,7 @@ pub trait Report: Sized {
     const SILENT_FROM: Stage = Stage::Closing;
 
     /// What completes its request.
-    const COMPLETE: unsafe fn(*mut (), Outcome) = complete::<Self>;
+    const COMPLETE: unsafe fn(Record) = complete::<Self>;
 
     /// # Safety
     /// `callback` has the type that goes with this report.
@@ -99,34 +94,30 @@ impl Report for Counted {
 /// One operation on its way in. It makes a request only if asked.
 pub struct Call<'a, R> {
     worker: &'a Worker,
+    entered: &'a Entered<'a>,
     params: Params<'a>,
-    request: Cell<*mut Request>,
-    about: Cell<About>,
+    data: Option<Span>,
+    /// The endpoint whose flushes answer for it, or its own place if it is a flush.
+    endpoint: Option<&'a Endpoint>,
+    place: Option<Place>,
     report: PhantomData<R>,
 }
 
 impl<'a, R: Report> Call<'a, R> {
-    #[inline(always)]
-    pub fn new(worker: &'a Worker, params: Params<'a>) -> Self {
-        Self {
-            worker,
-            params,
-            request: Cell::default(),
-            about: Cell::default(),
-            report: PhantomData,
-        }
-    }
-
     /// As [`Params::data`], which a query of the request then describes.
     ///
     /// # Safety
     /// `buffer` holds `count` elements of the datatype.
     #[inline(always)]
-    pub unsafe fn data(&self, buffer: Pointer, count: usize, direction: Direction) -> Result<Data> {
+    pub unsafe fn data(
+        &mut self,
+        buffer: Pointer,
+        count: usize,
+        direction: Direction,
+    ) -> Result<Data> {
         // SAFETY: passed on to the caller.
-        let data = unsafe { self.params.data(buffer, count, direction) }?;
-        self.about.update(|about| About { data: Some(data.extent()), ..about });
-        Ok(data)
+        unsafe { self.params.data(buffer, count, direction) }
+            .inspect(|data| self.data = Some(data.extent()))
     }
 
     /// The data of a message to `peer` with this `header`.
@@ -135,9 +126,9 @@ impl<'a, R: Report> Call<'a, R> {
     /// `buffer` holds `count` elements of the datatype.
     #[inline(always)]
     pub unsafe fn message(
-        &self,
+        &mut self,
         entered: &Entered<'_>,
-        peer: PeerId,
+        peer: EndpointId,
         header: &[u8],
         (buffer, count): (Pointer, usize),
     ) -> Result<Data> {
@@ -151,54 +142,35 @@ impl<'a, R: Report> Call<'a, R> {
         }
     }
 
-    #[inline(always)]
-    fn set_place(&self, place: Place) {
-        self.about.update(|about| About { place: Some(place), ..about });
-    }
-
-    /// The answer for an operation that has made its request, which has not completed.
-    #[inline(always)]
-    pub fn pending(&self, id: RequestId) -> StatusPtr {
-        // SAFETY: the request is live.
-        unsafe { (*self.request.get()).id.set(Some(id)) };
-        self.handle()
-    }
-
     /// Makes the request, and what completes it.
     #[inline(always)]
-    pub fn completion(&self) -> Completion {
-        loop {
-            match self.try_completion() {
-                Some(completion) => {
-                    // SAFETY: the request has just been made.
-                    unsafe { (*self.request.get()).set_about(self.about.get()) };
-                    return completion;
-                }
-                None => self.worker.pool.grow(),
-            }
-        }
-    }
-
-    /// As [`Call::completion`], for a short receive, unless the pool would have to grow.
-    #[inline(always)]
-    pub fn try_completion(&self) -> Option<Completion> {
+    fn completion(&self) -> (Handle, Completion) {
         let Self { worker, params, .. } = *self;
-        let supplied = params.request().map(|end| Handle(end).request());
-        let (callback, user_data) = (params.cb(), params.user_data());
-        let (callback, user_data) = (callback.unwrap_or_default(), user_data.unwrap_or_default());
-        let request = supplied.or_else(|| worker.pool.take())?;
-        // SAFETY: the room is the pool's, or the caller's of the size that its context stated.
-        unsafe { request.write(Request::new(worker, supplied.is_none(), callback, user_data)) };
-        self.request.set(request);
-        // SAFETY: the request has just been made for an `R`, and stays until it completes.
-        Some(unsafe { Completion::new(R::COMPLETE, request.cast()) })
+        let supplied = params.request().map(|end| Handle(end).record());
+        let told = (params.cb().unwrap_or_default(), params.user_data().unwrap_or_default());
+        let place =
+            self.place.or(self.endpoint.map(|it| worker.unheard.borrow().place_operation(it.peer)));
+        // SAFETY: the room is the pool's, or the caller's of the size that its context stated, which stays until
+        // the request completes. That is made for an `R`.
+        unsafe {
+            let record =
+                supplied.inspect(|it| it.supply()).unwrap_or_else(|| self.entered.record());
+            record.area::<Request>().write(Request::new(
+                worker,
+                supplied.is_none(),
+                told,
+                (self.data, place),
+            ));
+            (Handle::of(record), Completion::in_record(record, R::COMPLETE))
+        }
     }
 
     /// What an operation of the engine takes. A forced one gets no request.
     #[inline(always)]
     pub fn if_pending(&self) -> impl FnOnce() -> Option<Completion> {
+        let call = Self { ..*self };
         #[inline(always)]
-        || (!self.params.is_forced()).then(|| self.completion())
+        move || (!call.params.is_forced()).then(|| call.completion().1)
     }
 
     /// Turns an operation that is over into one that completes in later progress, unless it is forced.
@@ -207,24 +179,34 @@ impl<'a, R: Report> Call<'a, R> {
         if self.params.is_forced() {
             return Started::Done(outcome);
         }
-        Started::Pending(entered.defer(outcome, self.completion()))
+        Started::Pending(entered.defer(outcome, self.completion().1))
     }
 
-    #[inline(always)]
-    fn handle(&self) -> StatusPtr {
-        StatusPtr(Handle::of(self.request.get()).0)
-    }
-
-    /// Reports an outcome for which the caller gets no request. MPI_Recv looks only at its own.
+    /// Reports an outcome for which the caller gets no request, unless it insists. MPI_Recv looks only at its own.
     #[inline(always)]
     fn over(&self, outcome: Outcome) -> StatusPtr {
+        if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
+            let (request, completion) = self.completion();
+            // SAFETY: the request was just made, and the lock is held.
+            unsafe { completion.run(outcome) };
+            return StatusPtr(request.0);
+        }
+        self.tell(outcome)
+    }
+
+    #[inline(always)]
+    fn tell(&self, outcome: Outcome) -> StatusPtr {
         let (status, info) = split(outcome);
         // SAFETY: both pointers are the caller's, to room of the right size.
         unsafe {
-            if let Some(end) = self.params.request() {
-                let request = Handle(end).request();
-                request.write(Request::new(self.worker, false, ptr::null_mut(), ptr::null_mut()));
-                Request::publish(request, status, info);
+            if let Some(request) = self.params.request().map(Handle) {
+                if status != UCS_OK || info.length > 0 {
+                    let made =
+                        Request::new(self.worker, false, Default::default(), (self.data, None));
+                    request.record().area::<Request>().write(made);
+                }
+                request.record().set_envelope(info.sender_tag, info.length);
+                request.publish(status);
             }
             if let Some(to) = self.params.recv_info() {
                 R::store(to, info);
@@ -243,119 +225,105 @@ fn split(Outcome { result, tag, len, .. }: Outcome) -> (Status, Info) {
 }
 
 /// # Safety
-/// `request` was made by a [`Call`] with this report, and the worker's lock is held.
-unsafe fn complete<R: Report>(request: *mut (), outcome: Outcome) {
-    /// Apart, so that a success saves no registers for the call that reports an error.
-    #[cold]
-    #[inline(never)]
-    unsafe fn failed<R: Report>(request: *mut Request, outcome: Outcome) {
-        // SAFETY: passed on to the caller.
-        unsafe {
-            if let Err(error) = &outcome.result {
-                let worker = &*(*request).worker;
-                (*request).leave_to_flush(worker, error);
-                if worker.stage.get() != Stage::Open {
-                    // A caller that destroys its worker has given the operation up, and needs no log.
-                    account_for(error);
-                }
-            }
-            let (status, info) = split(outcome);
-            conclude::<R>(request, status, info)
-        }
-    }
-
-    let request = request.cast::<Request>();
+/// `record` was made by a [`Call`] with this report, and is being notified.
+unsafe fn complete<R: Report>(record: Record) {
     // SAFETY: passed on to the caller.
-    unsafe {
-        if (*(*request).worker).stage.get() >= R::SILENT_FROM {
-        } else if outcome.result.is_ok() {
-            conclude::<R>(request, UCS_OK, Info { sender_tag: outcome.tag, length: outcome.len })
-        } else {
-            failed::<R>(request, outcome)
-        }
-    }
+    unsafe { conclude::<R>(record, record.take_outcome()) }
 }
 
 /// # Safety
 /// As for [`complete`].
 #[inline(always)]
-unsafe fn conclude<R: Report>(request: *mut Request, status: Status, info: Info) {
-    // SAFETY: the request is live until it is published, and a pooled one until it is retired.
-    unsafe {
-        let (Request { is_pooled, user_data, .. }, callback) =
-            (&*request, (*request).callback.get());
-        let (is_pooled, user_data) = (*is_pooled, *user_data);
-        Request::publish(request, status, info);
-        if !callback.is_null() {
-            R::call(callback, Handle::of(request), status, &info, user_data);
+unsafe fn conclude<R: Report>(record: Record, Outcome { result, tag, len, .. }: Outcome) {
+    /// Apart, so that a success saves no registers for the call that reports an error.
+    #[cold]
+    #[inline(never)]
+    unsafe fn failed<R: Report>(request: Handle, error: Error, tag: u64, len: usize) {
+        request.leave_to_flush(&error);
+        if request.worker().stage.get() != Stage::Open {
+            // A caller that destroys its worker has given the operation up, and needs no log.
+            account_for(&error);
         }
-        if is_pooled {
-            (*(*request).worker).pool.retire(request);
+        let (status, info) = split(Outcome { result: Err(error), tag, len, source: 0 });
+        // SAFETY: passed on to the caller.
+        unsafe {
+            request.record().set_envelope(info.sender_tag, info.length);
+            request
+                .conclude(status, |callback, user| R::call(callback, request, status, &info, user));
+        }
+    }
+
+    let (request, info) = (Handle::of(record), Info { sender_tag: tag, length: len });
+    // SAFETY: passed on to the caller.
+    unsafe {
+        match result {
+            _ if request.worker().stage.get() >= R::SILENT_FROM => {}
+            Ok(()) => request
+                .conclude(UCS_OK, |callback, user| R::call(callback, request, UCS_OK, &info, user)),
+            Err(error) => failed::<R>(request, error, tag, len),
         }
     }
 }
 
 /// Starts an operation under the worker's lock. An error from `operation` is one of its arguments.
 #[inline(always)]
-pub fn start<R: Report>(
+pub fn start<'a, R: Report>(
+    worker: &'a Worker,
+    params: Params<'a>,
+    operation: impl for<'b> FnOnce(&'b Entered<'b>, &mut Call<'b, R>) -> Result<Started>,
+) -> StatusPtr {
+    start_for(worker, None, params, operation)
+}
+
+/// As [`start`], for an operation towards `endpoint`, whose flushes answer for it.
+#[inline(always)]
+pub fn start_on<'a>(
+    endpoint: &'a Endpoint,
+    params: Params<'a>,
+    operation: impl for<'b> FnOnce(&'b Entered<'b>, &mut Call<'b, Plain>) -> Result<Started>,
+) -> StatusPtr {
+    start_for(endpoint.worker(), Some(endpoint), params, operation)
+}
+
+#[inline(always)]
+fn start_for<R: Report>(
     worker: &Worker,
+    endpoint: Option<&Endpoint>,
     params: Params<'_>,
-    operation: impl FnOnce(&Entered<'_>, &Call<'_, R>) -> Result<Started>,
+    operation: impl for<'b> FnOnce(&'b Entered<'b>, &mut Call<'b, R>) -> Result<Started>,
 ) -> StatusPtr {
     boundary(
         #[inline(always)]
         || {
-            let entered = worker.enter();
-            let call = Call::new(worker, params);
-            Ok(match operation(&entered, &call) {
-                Ok(Started::Pending(id)) => call.pending(id),
-                Ok(Started::Done(outcome)) if params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) => {
-                    // SAFETY: the request was just made, and the lock is held.
-                    unsafe { call.completion().run(outcome) };
-                    call.handle()
+            let entered = &worker.enter();
+            let mut call = Call {
+                worker,
+                entered,
+                params,
+                data: None,
+                endpoint,
+                place: None,
+                report: PhantomData,
+            };
+            Ok(match (operation(entered, &mut call), endpoint) {
+                (Ok(Started::Pending(id)), Some(endpoint)) if params.is_forced() => {
+                    match entered.withdraw(endpoint.peer, id) {
+                        true => call.tell(Err(must_wait()).into()),
+                        false => call.over(Ok(()).into()),
+                    }
                 }
-                Ok(Started::Done(outcome)) => call.over(outcome),
-                Err(error) => call.over(Err(error).into()),
+                (Ok(Started::Pending(id)), _) => StatusPtr(Handle::of(id.record()).0),
+                (Ok(Started::Done(outcome)), _) => call.over(outcome),
+                (Err(error), _) => call.tell(Err(error).into()),
             })
         },
     )
 }
 
-/// As [`start`], for an operation towards `endpoint`, whose flushes answer for it.
-#[inline(always)]
-pub fn start_on(
-    endpoint: &Endpoint,
-    params: Params<'_>,
-    operation: impl FnOnce(&Entered<'_>, &Call<'_, Plain>) -> Result<Started>,
-) -> StatusPtr {
-    let (worker, peer) = (endpoint.worker(), endpoint.peer);
-    start(
-        worker,
-        params,
-        #[inline(always)]
-        |entered, call| {
-            call.set_place(worker.unheard.borrow().place_operation(peer));
-            match operation(entered, call)? {
-                Started::Pending(id) if params.is_forced() => match entered.withdraw(peer, id) {
-                    true => Err(must_wait()),
-                    false => Ok(Ok(()).into()),
-                },
-                started => Ok(started),
-            }
-        },
-    )
-}
-
-/// Keeps the general case of an operation from weighing on the common one's registers and stack.
-#[inline(never)]
-pub fn apart(general: impl FnOnce() -> StatusPtr) -> StatusPtr {
-    general()
-}
-
 /// Runs an operation to its end, progressing the worker.
 pub fn block(worker: &Worker, operation: impl FnOnce(Params<'_>) -> StatusPtr) -> Status {
-    let mut room = MaybeUninit::<Request>::uninit();
-    let request = Handle::of(room.as_mut_ptr());
+    let mut room = MaybeUninit::<[u128; Record::SIZE / size_of::<u128>()]>::uninit();
+    let request = Handle(room.as_mut_ptr().wrapping_add(1).cast());
     if let Some(status) = operation(Older::new().request(request.0).params()).status() {
         return status;
     }

@@ -3,15 +3,12 @@
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
-use ucp::raw::{Data, Entered};
-use ucs::{MemoryKind, Result, Span};
+use ucp::raw::Data;
+use ucs::{MemoryKind, Result};
 
-use super::Info;
 use crate::abi::*;
-use crate::datatype::{BYTES, Direction, describe, element_size};
-use crate::request::{Handle, Request};
-use crate::status::{StatusPtr, must_wait};
-use crate::worker::Worker;
+use crate::datatype::{BYTES, Direction, describe};
+use crate::status::must_wait;
 
 /// A caller's `ucp_request_param_t`, of which only the fields in its mask may be read.
 #[derive(Clone, Copy)]
@@ -73,39 +70,6 @@ impl Params<'_> {
     #[inline(always)]
     pub fn calls_back_at_once(self) -> bool {
         self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && self.cb().is_some()
-    }
-
-    /// The worker's lock and the buffer, in the common case: contiguous host memory, none of the
-    /// `unusual` flags, and a worker that this thread has to itself.
-    #[inline(always)]
-    pub fn common<'w>(
-        self,
-        worker: &'w Worker,
-        (buffer, count): (Pointer, usize),
-        unusual: u32,
-    ) -> Option<(Entered<'w>, Span)> {
-        let len = element_size(self.datatype().unwrap_or(BYTES))?.checked_mul(count)?;
-        if self.has(unusual) {
-            return None;
-        }
-        let span = Span::new(buffer, len);
-        let is_stated = || self.memory_type() == Some(UCS_MEMORY_TYPE_HOST);
-        if worker.may_meet_gpus && !is_stated() && !worker.is_host(span) {
-            return None;
-        }
-        Some((worker.inner.enter_biased()?, span))
-    }
-
-    /// The answer for a common case that is over. A caller may look at its own request instead.
-    #[inline(always)]
-    pub fn done(self) -> StatusPtr {
-        if let Some(end) = self.request() {
-            // SAFETY: the room is the caller's, and of the size that its context stated.
-            unsafe {
-                Request::publish(Handle(end).request(), UCS_OK, Info { sender_tag: 0, length: 0 })
-            };
-        }
-        StatusPtr::DONE
     }
 
     /// The operation's data.

@@ -1,11 +1,10 @@
-//! A worker's endpoints by peer, and the end of those that it made itself for replies.
+//! A worker's endpoints, and the end of those that it made itself for replies.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::ffi::{CString, c_char};
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
-use ucp::raw::{Entered, PeerId};
+use ucp::raw::{EndpointId, Entered};
 
 use super::Endpoint;
 
@@ -15,63 +14,72 @@ const RETIRED: usize = 4096;
 /// A worker's open endpoints.
 #[derive(Default)]
 pub struct Endpoints {
-    by_peer: FxHashMap<PeerId, Vec<Rc<Endpoint>>>,
+    open: BTreeMap<EndpointId, Rc<Endpoint>>,
     /// The texts that queries have given out.
     names: Vec<CString>,
     /// The worker's own that are over. A handler may have kept one, whose use should fail and not crash.
     retired: VecDeque<Rc<Endpoint>>,
-    /// The number of peers at which the next review is due.
+    /// The number of them at which the next review is due.
     review_at: usize,
 }
 
 impl Endpoints {
-    /// The newest endpoint to each peer.
-    pub fn iter(&self) -> impl Iterator<Item = &Endpoint> {
-        self.by_peer.values().filter_map(|endpoints| endpoints.last()).map(Rc::as_ref)
+    /// Those that the caller has made.
+    pub fn made(&self) -> impl Iterator<Item = &Endpoint> {
+        self.open.values().filter(|endpoint| !endpoint.is_own.get()).map(Rc::as_ref)
     }
 
-    /// The endpoints to `peer`, oldest first.
-    pub(super) fn to(&self, peer: PeerId) -> &[Rc<Endpoint>] {
-        self.by_peer.get(&peer).map_or(&[], Vec::as_slice)
+    #[inline]
+    pub(super) fn get(&self, peer: EndpointId) -> Option<&Rc<Endpoint>> {
+        self.open.get(&peer)
     }
 
     pub(super) fn add(&mut self, endpoint: Rc<Endpoint>) {
-        self.by_peer.entry(endpoint.peer).or_default().push(endpoint);
+        self.open.insert(endpoint.peer, endpoint);
+    }
+
+    /// Takes `endpoint` out, if it is open.
+    pub(super) fn remove(
+        &mut self,
+        peer: EndpointId,
+        endpoint: *const Endpoint,
+    ) -> Option<Rc<Endpoint>> {
+        self.get(peer).filter(|open| Rc::as_ptr(open) == endpoint)?;
+        self.open.remove(&peer)
     }
 
     pub(super) fn is_retired(&self, endpoint: *const Endpoint) -> bool {
         self.retired.iter().any(|it| Rc::as_ptr(it) == endpoint)
     }
 
-    /// Gives up the worker's own endpoint to `peer`, if it has one.
-    pub(super) fn retire(&mut self, peer: PeerId, entered: &Entered<'_>) {
-        let Some(own) = self.remove(peer, |endpoint| endpoint.is_own) else { return };
+    /// Gives up the worker's own endpoints on the connection of `peer`, unless the caller has one there.
+    pub(super) fn retire_beside(&mut self, peer: EndpointId, entered: &Entered<'_>) {
+        let is_beside = |(other, _): &(&EndpointId, _)| other.shares_connection(peer);
+        let before = self.open.range(..peer).rev().take_while(is_beside);
+        let others = before.chain(self.open.range(peer..).take_while(is_beside));
+        let own: Option<Vec<_>> =
+            others.map(|(&id, other)| other.is_own.get().then_some(id)).collect();
+        own.into_iter().flatten().for_each(|id| self.retire(id, entered));
+    }
+
+    fn retire(&mut self, peer: EndpointId, entered: &Entered<'_>) {
         entered.release(peer, false);
         self.retired.truncate(RETIRED - 1);
-        self.retired.push_front(own);
+        self.open.remove(&peer).into_iter().for_each(|own| self.retired.push_front(own));
     }
 
-    /// Retires those whose peers have failed, each time that the list has doubled.
+    /// Retires the worker's own whose peers have failed, each time that the list has doubled.
     pub(super) fn review(&mut self, entered: &Entered<'_>) {
-        if self.by_peer.len() < self.review_at {
-            return;
+        if self.open.len() >= self.review_at {
+            let failed = self
+                .open
+                .values()
+                .filter(|it| it.is_own.get() && entered.failure(it.peer).is_some());
+            Vec::from_iter(failed.map(|it| it.peer))
+                .into_iter()
+                .for_each(|peer| self.retire(peer, entered));
+            self.review_at = 2 * self.open.len();
         }
-        let failed = self.by_peer.keys().copied().filter(|&peer| entered.failure(peer).is_some());
-        Vec::from_iter(failed).into_iter().for_each(|peer| self.retire(peer, entered));
-        self.review_at = 2 * self.by_peer.len();
-    }
-
-    pub(super) fn remove(
-        &mut self,
-        peer: PeerId,
-        is_it: impl Fn(&Endpoint) -> bool,
-    ) -> Option<Rc<Endpoint>> {
-        let others = self.by_peer.get_mut(&peer)?;
-        let removed = others.extract_if(.., |other| is_it(other)).next();
-        if others.is_empty() {
-            self.by_peer.remove(&peer);
-        }
-        removed
     }
 
     pub(super) fn keep_name(&mut self, name: &str) -> *const c_char {

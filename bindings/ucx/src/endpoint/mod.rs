@@ -1,14 +1,14 @@
-//! `ucp_ep_h`: a handle on a peer, with the caller's error handler.
+//! `ucp_ep_h`: an endpoint, with the caller's error handler.
 
 mod list;
 mod query;
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::ffi::c_uint;
 use std::net::SocketAddr;
 use std::rc::Rc;
 
-use ucp::raw::{Completion, ConnectionRequest, Entered, Outcome, PeerId, RequestId, Started};
+use ucp::raw::{Completion, ConnectionRequest, EndpointId, Entered, Outcome, RequestId, Started};
 use ucs::{Result, error};
 
 pub use self::list::Endpoints;
@@ -22,42 +22,45 @@ use crate::worker::{Owner, Stage, Worker, read_address};
 /// Its worker's list holds it, and so does the wait for its peer's failure.
 pub struct Endpoint {
     owner: Owner,
-    pub peer: PeerId,
-    pub user_data: Pointer,
-    name: Option<String>,
+    pub peer: EndpointId,
+    pub user_data: Cell<Pointer>,
+    name: OnceCell<String>,
     /// The other end of a connection that was made through a listener.
     remote: Option<SocketAddr>,
-    /// Whether the worker made it, for replies.
-    is_own: bool,
+    /// Whether the worker made it, for replies, and the caller has not asked for it since.
+    is_own: Cell<bool>,
     handler: Cell<Option<ErrorHandler>>,
     watch: Cell<Option<RequestId>>,
 }
 
 impl Endpoint {
-    /// Takes over a handle on `peer`.
-    pub fn new(worker: &Worker, peer: PeerId, remote: Option<SocketAddr>) -> Self {
-        let (owner, user_data) = (Owner::new(worker), Pointer::default());
-        let (handler, watch) = Default::default();
-        Self { owner, peer, user_data, name: None, remote, is_own: false, handler, watch }
-    }
-
-    /// Adds it to its worker, whose lock is held.
-    pub fn open(self) -> Rc<Self> {
-        let endpoint = Rc::new(self);
-        endpoint.worker().endpoints.borrow_mut().add(endpoint.clone());
+    /// Takes over a handle on `peer`, and joins its worker, whose lock is held.
+    pub fn open(worker: &Worker, peer: EndpointId, remote: Option<SocketAddr>) -> Rc<Self> {
+        let (user_data, name, is_own, handler, watch) = Default::default();
+        let endpoint = Rc::new(Self {
+            owner: Owner::new(worker),
+            peer,
+            user_data,
+            name,
+            remote,
+            is_own,
+            handler,
+            watch,
+        });
+        worker.endpoints.borrow_mut().add(endpoint.clone());
         endpoint
     }
 
-    /// An endpoint on which to answer `peer`. If the caller has none, the worker makes and owns one.
-    pub fn for_reply(worker: &Worker, peer: PeerId) -> Result<Pointer> {
-        let mut endpoints = worker.endpoints.borrow_mut();
-        if let Some(endpoint) = endpoints.to(peer).last() {
+    /// The endpoint that a message came to. If the caller has not made it, the worker does, and owns it.
+    pub fn for_reply(worker: &Worker, peer: EndpointId) -> Result<Pointer> {
+        if let Some(endpoint) = worker.endpoints.borrow().get(peer) {
             return Ok(endpoint.handle());
         }
-        endpoints.review(&worker.enter());
-        drop(endpoints);
+        worker.endpoints.borrow_mut().review(&worker.enter());
         worker.enter().retain(peer)?;
-        Ok(Self { is_own: true, ..Self::new(worker, peer, None) }.open().handle())
+        let endpoint = Self::open(worker, peer, None);
+        endpoint.is_own.set(true);
+        Ok(endpoint.handle())
     }
 
     #[inline(always)]
@@ -93,7 +96,7 @@ unsafe fn failed(endpoint: *mut (), outcome: Outcome) {
         && endpoint.worker().stage.get() == Stage::Open
     {
         // SAFETY: the caller set this handler for this endpoint, which is still open.
-        unsafe { handler(endpoint.user_data, endpoint.handle(), status_of(&error)) };
+        unsafe { handler(endpoint.user_data.get(), endpoint.handle(), status_of(&error)) };
     }
 }
 
@@ -109,14 +112,19 @@ unsafe extern "C" fn ucp_ep_create(
         let (peer, remote) = unsafe { reach(worker, &entered, &params) }?;
         let handler = given!(params.err_handler, UCP_EP_PARAM_FIELD_ERR_HANDLER);
         let user_data = given!(params.user_data, UCP_EP_PARAM_FIELD_USER_DATA);
-        let endpoint = Endpoint {
-            // UCX's header has the one override the other.
-            user_data: user_data.or(handler.map(|handler| handler.arg)).unwrap_or_default(),
-            name: given!(params.name, UCP_EP_PARAM_FIELD_NAME).and_then(Text::get),
-            handler: Cell::new(handler.and_then(|handler| handler.cb)),
-            ..Endpoint::new(worker, peer, remote)
-        };
-        let endpoint = endpoint.open();
+        // A message that came early has made it already.
+        let early =
+            worker.endpoints.borrow().get(peer).cloned().inspect(|_| entered.release(peer, false));
+        let endpoint = early.unwrap_or_else(|| Endpoint::open(worker, peer, remote));
+        endpoint.is_own.set(false);
+        // UCX's header has the one override the other.
+        endpoint
+            .user_data
+            .set(user_data.or(handler.map(|handler| handler.arg)).unwrap_or_default());
+        endpoint.handler.set(handler.and_then(|handler| handler.cb));
+        given!(params.name, UCP_EP_PARAM_FIELD_NAME)
+            .and_then(Text::get)
+            .map(|name| endpoint.name.set(name));
         if endpoint.handler.get().is_some() {
             endpoint.watch(&entered);
         }
@@ -130,7 +138,8 @@ unsafe fn reach(
     worker: &Worker,
     entered: &Entered<'_>,
     params: &Masked<ucp_ep_params_t>,
-) -> Result<(PeerId, Option<SocketAddr>)> {
+) -> Result<(EndpointId, Option<SocketAddr>)> {
+    let flags = given!(params.flags, UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
     if let Some(request) = given!(params.conn_request, UCP_EP_PARAM_FIELD_CONN_REQUEST) {
         // SAFETY: a listener's handler was given this request, and accepting uses it up.
         let request = unsafe { Box::from_raw(request.cast::<ConnectionRequest>()) };
@@ -143,7 +152,6 @@ unsafe fn reach(
         let local = given!(params.local_sockaddr, UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
         // SAFETY: as for the server's.
         let local = local.map(|local| unsafe { socket::from_c(local.addr) }).transpose()?;
-        let flags = given!(params.flags, UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
         let id = worker.client_id.to_le_bytes();
         let id = if flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0 { &id[..] } else { &[] };
         return Ok((entered.connect_from(local, server, id)?, Some(server)));
@@ -151,7 +159,11 @@ unsafe fn reach(
     let address = given!(params.address, UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
     let address = required(address, "one of address, sockaddr and conn_request")?;
     // SAFETY: the caller passes a worker's address.
-    Ok((entered.endpoint(&unsafe { read_address(address) }?)?, None))
+    let address = unsafe { read_address(address) }?;
+    match flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK {
+        0 => Ok((entered.endpoint(&address)?, None)),
+        _ => Ok((entered.endpoint_without_loopback(&address)?, None)),
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -165,26 +177,24 @@ unsafe extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Params<
             check_forced(entered, params, Some(peer))?;
         }
         let mut endpoints = owner.get().endpoints.borrow_mut();
-        let closed = endpoints.remove(peer, |other| std::ptr::eq(other, endpoint));
+        let closed = endpoints.remove(peer, endpoint);
         if closed.is_none() && endpoints.is_retired(endpoint) {
             return Ok(Ok(()).into());
         }
         let closed = closed.ok_or_else(|| error!(InvalidInput, "the endpoint is not open"))?;
-        // The worker's own handle must not keep a connection that the caller breaks.
-        if is_broken && endpoints.to(peer).len() == 1 {
-            endpoints.retire(peer, entered);
+        // The worker's own handles must not keep a connection that the caller breaks.
+        if is_broken {
+            endpoints.retire_beside(peer, entered);
         }
-        let is_last = endpoints.to(peer).is_empty();
         drop(endpoints);
         closed.handler.set(None);
         closed.watch.get().into_iter().for_each(|watch| entered.cancel(watch));
         if has_flush {
-            let close = || entered.close(peer, call.if_pending());
-            return Ok(flush(owner.get(), (entered, call), Some(peer), close));
+            return Ok(flush(owner.get(), (entered, call), Some(peer), |call| {
+                entered.close(peer, call.if_pending())
+            }));
         }
-        if is_last {
-            owner.get().unheard.borrow_mut().forget(peer);
-        }
+        owner.get().unheard.borrow_mut().forget(peer);
         entered.release(peer, is_broken);
         Ok(Ok(()).into())
     })

@@ -17,7 +17,7 @@ const SAMPLE_SIZES: [usize; 2] = [0, 1 << 30];
 impl Endpoint {
     fn name(&self) -> String {
         let peer = || format!("to {:016x}", self.worker().enter().name(self.peer));
-        self.name.clone().unwrap_or_else(peer)
+        self.name.get().cloned().unwrap_or_else(peer)
     }
 
     /// Fills the caller's list with the transports that carry host memory.
@@ -53,7 +53,7 @@ impl Endpoint {
 unsafe extern "C" fn ucp_ep_query(endpoint: &Endpoint, attr: Masked<ucp_ep_attr_t>) -> Status {
     boundary(|| {
         answer!(attr.name, UCP_EP_ATTR_FIELD_NAME, entity_name(&endpoint.name()));
-        answer!(attr.user_data, UCP_EP_ATTR_FIELD_USER_DATA, endpoint.user_data);
+        answer!(attr.user_data, UCP_EP_ATTR_FIELD_USER_DATA, endpoint.user_data.get());
         if let Some(list) = given!(attr.transports, UCP_EP_ATTR_FIELD_TRANSPORTS) {
             // SAFETY: the caller passes such a list.
             let list = unsafe { endpoint.list_transports(list) }?;

@@ -12,18 +12,13 @@ use crate::status::{boundary, ucs_status_string};
 impl Handle {
     /// The length and the kind of the operation's data, if it has any.
     fn data(self) -> Option<(usize, MemoryKind)> {
-        let moved = |status| self.info(status).map(|info| info.length);
         // Of the caller's own request, a call that is over at once writes no more than this.
-        if self.peek() == UCS_OK && moved(UCS_OK) == Some(0) {
+        if self.peek() == UCS_OK && self.info(UCS_OK).is_some_and(|info| info.length == 0) {
             return None;
         }
-        let (worker, entered) = (self.worker(), self.worker().enter());
-        let Some(about) = self.get().about() else {
-            let len = moved(self.peek()).or_else(|| entered.buffer_len(self.get().id.get()?));
-            return Some((len?, MemoryKind::Host));
-        };
-        let data = about.data?;
-        let kind = worker.kind_of(data.take(1)).ok();
+        // SAFETY: the flag is set with it.
+        let data = self.get().has_data.then(|| unsafe { self.get().data.assume_init() })?;
+        let kind = self.worker().inner.context().kind_of(data.take(1)).ok();
         Some((data.len, kind.unwrap_or_default()))
     }
 }

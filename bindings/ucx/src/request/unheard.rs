@@ -4,16 +4,16 @@
 //! their operations ended, so a failure gets here before any flush that waited for its operation.
 
 use rustc_hash::FxHashMap;
-use ucp::raw::PeerId;
+use ucp::raw::EndpointId;
 use ucs::Error;
 
-use super::Request;
+use super::Handle;
 
 /// Where an operation stands among its worker's flushes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Place {
     /// `None` for a flush of the whole worker.
-    peer: Option<PeerId>,
+    peer: Option<EndpointId>,
     /// How many flushes had begun with it.
     flushes: u64,
     is_flush: bool,
@@ -31,7 +31,7 @@ impl Place {
 pub struct Unheard {
     flushes: u64,
     /// The latest of each slot of the pool.
-    by_slot: FxHashMap<*const Request, (Place, Error)>,
+    by_slot: FxHashMap<Handle, (Place, Error)>,
     /// Those whose slots have failed again. One for each place is enough.
     earlier: FxHashMap<Place, Error>,
 }
@@ -39,28 +39,27 @@ pub struct Unheard {
 impl Unheard {
     /// The place of an operation that begins now.
     #[inline(always)]
-    pub fn place_operation(&self, peer: PeerId) -> Place {
+    pub fn place_operation(&self, peer: EndpointId) -> Place {
         Place { peer: Some(peer), flushes: self.flushes, is_flush: false }
     }
 
     /// The place of a flush that begins now.
-    pub fn place_flush(&mut self, peer: Option<PeerId>) -> Place {
+    pub fn place_flush(&mut self, peer: Option<EndpointId>) -> Place {
         self.flushes += 1;
         Place { peer, flushes: self.flushes, is_flush: true }
     }
 
-    /// # Safety
-    /// `request` is a slot of this worker's pool.
-    pub unsafe fn add(&mut self, request: *const Request, place: Place, error: Error) {
+    /// `request` is a pooled one of this worker's.
+    pub fn add(&mut self, request: Handle, place: Place, error: Error) {
         self.earlier.extend(self.by_slot.insert(request, (place, error)));
     }
 
-    pub fn hear(&mut self, request: *const Request) {
+    pub fn hear(&mut self, request: Handle) {
         self.by_slot.remove(&request);
     }
 
-    /// Drops the failures of a peer that the caller has given up on.
-    pub fn forget(&mut self, peer: PeerId) {
+    /// Drops the failures of an endpoint that the caller has given up on.
+    pub fn forget(&mut self, peer: EndpointId) {
         self.by_slot.retain(|_, (place, _)| place.peer != Some(peer));
         self.earlier.retain(|place, _| place.peer != Some(peer));
     }
@@ -72,8 +71,7 @@ impl Unheard {
         }
         // Flushes that are under way together each answer for their own operations, unless one is freed.
         let latest = self.by_slot.extract_if(|&request, (place, _)| {
-            // SAFETY: slots live as long as their worker.
-            place.precedes(flush) && !(place.is_flush && unsafe { (*request).may_be_heard() })
+            place.precedes(flush) && !(place.is_flush && request.may_be_heard())
         });
         let earlier = self.earlier.extract_if(|place, _| place.precedes(flush));
         latest.map(|(_, failure)| failure).chain(earlier).last().map(|(_, error)| error)

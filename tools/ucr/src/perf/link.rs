@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use ucp::raw::{Completion, Data, Match, Outcome, PeerId, Started};
+use ucp::raw::{Completion, Data, EndpointId, Match, Outcome, Started};
 use ucp::{Address, Context, Worker};
 use ucs::{Error, Result, Settings, error};
 
@@ -70,7 +70,7 @@ pub struct Tallies {
 pub struct Link {
     /// First, so that its completions have run before the tallies go.
     pub worker: Worker,
-    pub peer: PeerId,
+    pub peer: EndpointId,
     pub tallies: Arc<Tallies>,
     /// `None` when the worker is its own peer.
     control: Option<Control>,

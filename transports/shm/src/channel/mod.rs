@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 use ucs::os::{Mapping, Socket, create_shared, page_size};
 use ucs::{Error, MemoryKind, Result, Settings, Span, error};
 use uct::{
-    Attributes, Capabilities, Channel, Control, Cost, Frame, Header, Interface, Reach, Sent,
-    Shortcuts, Token, Transport,
+    Attributes, Capabilities, Channel, Control, Cost, Frame, Header, Interface, Reach, Sent, Token,
+    Transport,
 };
 
 use crate::doorbell::Doorbell;
-use crate::ring::{self, Memory, Reader, Writer};
+use crate::ring::{self, Memory, Polled, Reader, Writer};
 use crate::stores::Stores;
 
 /// How long a ring lies unused before its pages are given back.
@@ -136,6 +136,24 @@ impl Rings {
     }
 
     #[inline(never)]
+    fn receive_slowly(&mut self) -> Result<Option<Frame>> {
+        if self.incoming.is_none() {
+            self.notified();
+        }
+        match self.reader.as_mut().map(|reader| reader.receive(&self.doorbell)) {
+            Some(Ok(Some(frame))) => {
+                self.writer.expect_reply();
+                return Ok(Some(frame));
+            }
+            Some(Err(cause)) => self.fail(cause),
+            Some(Ok(None)) | None => {}
+        }
+        let Some(failure) = &self.failure else { return Ok(None) };
+        self.reader = None;
+        Err(failure.clone())
+    }
+
+    #[inline(never)]
     unsafe fn send_slowly(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
         let Some(room) = self.reserve(prefix.len() + payload.len) else { return Sent::Full };
         if self.failure.is_some() {
@@ -165,34 +183,12 @@ impl Rings {
     }
 }
 
-impl Shortcuts for Rings {
-    #[inline(always)]
-    unsafe fn try_send(&mut self, header: Header, prefix: &[u8], payload: Span) -> bool {
-        // SAFETY: the caller vouches for the payload.
-        unsafe { self.writer.send_short(header, prefix, payload, &self.doorbell) }
-    }
-
-    #[inline(always)]
-    fn is_quiet(&self) -> bool {
-        self.failure.is_none() && self.reader.as_ref().is_some_and(Reader::is_quiet)
-    }
-
-    #[inline(always)]
-    unsafe fn receive_into(
-        &mut self,
-        place: impl FnOnce(Header, usize) -> Option<*mut u8>,
-    ) -> Option<usize> {
-        self.writer.expect_reply();
-        // SAFETY: passed on to the caller.
-        unsafe { self.reader.as_mut()?.receive_into(place, &self.doorbell) }
-    }
-}
-
 impl Channel for Rings {
+    #[inline(always)]
     unsafe fn send(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
         // SAFETY: the caller vouches for the payload.
         unsafe {
-            if self.try_send(header, prefix, payload) {
+            if self.writer.send_short(header, prefix, payload, &self.doorbell) {
                 return Sent::Left;
             }
             self.send_slowly(header, prefix, payload)
@@ -232,18 +228,26 @@ impl Channel for Rings {
         0
     }
 
+    /// A flush also claims cache lines for the reply that follows bulk payloads.
+    #[inline(always)]
+    fn may_flush_late(&self) -> bool {
+        self.writer.is_bulk_flushed()
+    }
+
+    #[inline(always)]
     fn receive(&mut self) -> Result<Option<Frame>> {
-        if self.incoming.is_none() {
-            self.notified();
+        match self.reader.as_mut().map_or(Polled::Unusual, Reader::poll) {
+            Polled::Nothing if self.failure.is_none() => Ok(None),
+            Polled::Frame(frame) => {
+                self.writer.expect_reply();
+                Ok(Some(frame))
+            }
+            _ => Ok(self.receive_slowly()?.map(|Frame { header, payload, more }| Frame {
+                header,
+                payload,
+                more,
+            })),
         }
-        match self.reader.as_mut().map(|reader| reader.receive(&self.doorbell)) {
-            Some(Ok(Some(frame))) => return Ok(Some(frame)),
-            Some(Err(cause)) => self.fail(cause),
-            Some(Ok(None)) | None => {}
-        }
-        let Some(failure) = &self.failure else { return Ok(None) };
-        self.reader = None;
-        Err(failure.clone())
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -32,7 +32,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 #[cfg(loom)]
 use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
-pub(crate) use reader::Reader;
+pub(crate) use reader::{Polled, Reader};
 use ucs::Span;
 use uct::Header;
 pub(crate) use writer::Writer;

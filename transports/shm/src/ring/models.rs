@@ -7,7 +7,7 @@ use loom::thread;
 use ucs::Span;
 use uct::Header;
 
-use super::{Apart, AtomicU32, AtomicU64, CACHE_LINE, INLINE, SIZE};
+use super::{Apart, AtomicU32, AtomicU64, CACHE_LINE, INLINE, Polled, SIZE};
 use super::{Memory, Reader, Shared, Slot, Wake, Writer};
 
 /// A doorbell, which remembers a ring until it is heard and never rings by itself.
@@ -120,16 +120,12 @@ impl Model {
                 assert_eq!((found, bytes), (header(number), &vec![number; len][..]));
             };
             loop {
-                let (mut found, mut copy) = (Header::default(), [0; INLINE]);
-                let place = |header, len| {
-                    found = header;
-                    (number % 2 == 0 && len <= INLINE).then_some(copy.as_mut_ptr())
+                let frame = match reader.poll() {
+                    Polled::Nothing => None,
+                    Polled::Frame(frame) => Some(frame),
+                    Polled::Unusual => reader.receive(&self.writer_bell).unwrap(),
                 };
-                if reader.is_quiet() {
-                    // SAFETY: the copy has room.
-                } else if unsafe { reader.receive_into(place, &self.writer_bell) }.is_some() {
-                    break check(found, &copy[..len]);
-                } else if let Some(frame) = reader.receive(&self.writer_bell).unwrap() {
+                if let Some(frame) = frame {
                     self.lines(frame.payload).iter().for_each(|line| line.with(|_| ()));
                     // SAFETY: the frame is on loan.
                     break check(frame.header, &unsafe { frame.payload.to_vec() });

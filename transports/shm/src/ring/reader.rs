@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use ucs::{Result, Span, error};
-use uct::{Frame, Header};
+use uct::Frame;
 
 use super::{BATCH, IN_BULK, INLINE, MAX_FRAME, STAMPED};
 use super::{Memory, Position, Wake, after, fence, following, stamp};
@@ -30,6 +30,14 @@ impl Piece {
     }
 }
 
+/// What a poll found.
+pub(crate) enum Polled {
+    Nothing,
+    Frame(Frame),
+    /// It is for [`Reader::receive`] to say.
+    Unusual,
+}
+
 pub(crate) struct Reader {
     memory: Memory,
     next: Position,
@@ -51,68 +59,31 @@ impl Reader {
         self.next.slot
     }
 
-    /// Whether [`Reader::receive`] would do nothing but find no frame.
+    /// The usual cases of [`Reader::receive`]: no frame or one that lies behind its mark, and no room to hand back.
     #[inline(always)]
-    pub(crate) fn is_quiet(&self) -> bool {
-        self.contents().is_none() && !self.unfenced && !self.should_free()
-    }
-
-    /// See [`uct::Shortcuts::receive_into`]. Nothing stays on loan.
-    ///
-    /// # Safety
-    /// As there.
-    #[inline(always)]
-    pub(crate) unsafe fn receive_into(
-        &mut self,
-        place: impl FnOnce(Header, usize) -> Option<*mut u8>,
-        peer: &impl Wake,
-    ) -> Option<usize> {
-        let (memory, number) = (self.memory, self.next.slot);
-        let contents = self.contents().filter(|_| self.more == 0)?;
-        let mut bulk = None;
-        let len = match contents as usize {
-            len @ ..=INLINE => len,
-            _ => bulk.insert(self.look(contents)?).len(),
-        };
-        let to = place(memory.slot(number).header(), len)?;
-        // SAFETY: the payload is in the ring, and the caller vouches for the room.
-        unsafe {
-            if let Some(first) = bulk {
-                return Some(self.copy_pieces(first, Span::new(to, len), peer));
+    pub(crate) fn poll(&mut self) -> Polled {
+        let number = self.next.slot;
+        match self.contents() {
+            _ if self.should_free() => Polled::Unusual,
+            None if !self.unfenced => Polled::Nothing,
+            Some(len) if len <= INLINE as u32 && self.more == 0 => {
+                self.next.slot = following(number, len as usize);
+                let payload = Span::new(self.memory.body(number), len as usize);
+                Polled::Frame(Frame { header: self.memory.slot(number).header(), payload, more: 0 })
             }
-            Span::new(memory.body(number), len).copy_short(to);
+            _ => Polled::Unusual,
         }
-        self.next.slot = following(number, len);
-        if self.should_free() {
-            self.hand_back(peer);
-        }
-        Some(0)
-    }
-
-    /// Copies `piece` and as many of the next as come at once, and returns the bytes that are left.
-    #[inline(never)]
-    unsafe fn copy_pieces(&mut self, mut piece: Piece, mut to: Span, peer: &impl Wake) -> usize {
-        loop {
-            // SAFETY: the payload is in the ring, and the caller vouches for the room.
-            to = to.skip(unsafe { piece.payload.relay_to(to) });
-            (self.next, self.more) = (piece.next, piece.more);
-            // The writer is in the middle of the frame, unless it has just lost its processor.
-            let polls = if self.more > 0 { PATIENCE } else { 0 };
-            let contents = (0..polls).find_map(|_| self.contents());
-            let Some(next) = contents.and_then(|contents| self.look(contents)) else { break };
-            piece = next;
-        }
-        self.hand_back(peer);
-        self.more
     }
 
     /// The next frame or piece.
     #[inline]
     pub(crate) fn receive(&mut self, peer: &impl Wake) -> Result<Option<Frame>> {
+        // After a piece the writer is in the middle of its frame, unless it has just lost its processor.
+        let polls = if self.should_free() && self.more > 0 { PATIENCE } else { 1 };
         if self.should_free() {
             self.hand_back(peer);
         }
-        let Some(contents) = self.contents() else {
+        let Some(contents) = (0..polls).find_map(|_| self.contents()) else {
             if self.unfenced {
                 self.settle(peer);
             }

@@ -8,7 +8,7 @@ use ucs::os::Mapping;
 use ucs::{ErrorKind, Span};
 use uct::Header;
 
-use super::{BODY, BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, NARROW_BYTES, SIZE, SLOTS};
+use super::{BODY, BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, NARROW_BYTES, Polled, SIZE, SLOTS};
 use super::{Memory, Reader, Slot, Wake, Writer, stamp};
 
 impl Wake for () {
@@ -75,19 +75,11 @@ proptest! {
                     let found = unsafe { Span::to_vec(payload) };
                     prop_assert!(found == expected);
                 }
-                let mut copy = vec![0; waiting.front().map_or(0, |&(_, len)| len)];
-                let place = |header: Header, len| {
-                    assert_eq!((header.word, len), waiting[0]);
-                    header.word.is_multiple_of(3).then_some(copy.as_mut_ptr())
+                let frame = match reader.poll() {
+                    Polled::Nothing => None,
+                    Polled::Frame(frame) => Some(frame),
+                    Polled::Unusual => reader.receive(&()).unwrap(),
                 };
-                // SAFETY: the copy has that length.
-                if unsafe { reader.receive_into(place, &()) }.is_some() {
-                    prop_assert!(copy == bytes(waiting[0].0, waiting[0].1));
-                    (_, loan) = (waiting.pop_front(), None);
-                    continue;
-                }
-                prop_assert!(waiting.is_empty() || !reader.is_quiet());
-                let frame = reader.receive(&()).unwrap();
                 let found = frame.map(|frame| (frame.header.word, frame.payload.len));
                 prop_assert_eq!(found, waiting.pop_front());
                 loan = frame.map(|frame| (frame.payload, bytes(frame.header.word, frame.payload.len)));
@@ -148,17 +140,18 @@ fn a_frame_on_loan_leaves_room_for_any_other() {
 }
 
 #[test]
-fn a_frame_whose_writer_pauses_is_copied_as_far_as_it_goes() {
+fn a_frame_whose_writer_pauses_arrives_as_far_as_it_goes() {
     let (_mapping, mut writer, mut reader) = ring();
-    let (sent, mut copy) = (Vec::from_iter((0..3 * 4096).map(|at| at as u8)), [0; 3 * 4096]);
-    // SAFETY: the room and the copy are as long as the frame.
+    let sent = Vec::from_iter((0..3 * 4096).map(|at| at as u8));
+    // SAFETY: the room is as long as the frame, and each piece is read while it is on loan.
     unsafe {
         Span::from(&sent[..]).copy_to(writer.reserve(sent.len()).unwrap().unwrap());
         [8192, 4096].into_iter().for_each(|more| writer.commit(Header::default(), 4096, more, &()));
-        assert_eq!(reader.receive_into(|_, _| Some(copy.as_mut_ptr()), &()), Some(4096));
+        let mut next = || reader.receive(&()).unwrap().map(|piece| piece.payload.to_vec());
+        let first = [next().unwrap(), next().unwrap()].concat();
+        assert_eq!(next(), None);
         writer.commit(Header::default(), 4096, 0, &());
-        let last = reader.receive(&()).unwrap().unwrap();
-        assert_eq!([&copy[..8192], &last.payload.to_vec()].concat(), sent);
+        assert_eq!([first, next().unwrap()].concat(), sent);
     }
 }
 
@@ -174,8 +167,7 @@ fn pieces_that_do_not_add_up_are_an_error() {
             let frame = reader.receive(&()).unwrap().unwrap();
             assert_eq!((frame.payload.len, frame.more), (len, more));
         }
-        // SAFETY: no address is given.
-        unsafe { reader.receive_into(|_, _| panic!("it passed for a frame"), &()) };
+        assert!(matches!(reader.poll(), Polled::Unusual));
         assert_eq!(reader.receive(&()).unwrap_err().kind(), ErrorKind::Protocol);
     }
 }

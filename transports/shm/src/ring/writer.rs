@@ -109,8 +109,7 @@ impl Writer {
     /// Whether the reader is likely to be waiting for the reserved payload, and there are slots to
     /// send it in pieces.
     pub(crate) fn should_cut(&self, pieces: usize) -> bool {
-        self.flushed.byte == self.next.byte
-            && self.limit.slot.wrapping_sub(self.next.slot) as usize >= pieces
+        self.is_bulk_flushed() && self.limit.slot.wrapping_sub(self.next.slot) as usize >= pieces
     }
 
     /// Sends the next `len` bytes of the reserved room. If `more` follow, they are whole cache lines.
@@ -131,6 +130,12 @@ impl Writer {
             true => wake_reader_surely(self.memory, peer),
             false => wake_reader(self.memory, peer),
         }
+    }
+
+    /// Whether no bulk payload has been sent since the last flush.
+    #[inline(always)]
+    pub(crate) fn is_bulk_flushed(&self) -> bool {
+        self.flushed.byte == self.next.byte
     }
 
     /// Makes sure that a reader who went to sleep during the last burst is woken. If the burst was

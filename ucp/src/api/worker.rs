@@ -1,0 +1,161 @@
+//! A worker: one address, one set of connections, one queue of unmatched messages.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Instant;
+
+use ucs::Result;
+use ucs::os::{self, Poller};
+
+use super::wait::Waiters;
+use crate::worker::{Core, Entered, Round, share_processor};
+use crate::{Address, Context};
+
+/// The place where messages are sent and received. Clones share it.
+///
+/// Any threads may use it at once. One that has it to itself pays for no locked instruction, so there
+/// are no thread modes to choose from. Dropping the last clone closes its connections in order.
+#[derive(Clone)]
+pub struct Worker {
+    core: Arc<Core>,
+    owner: Arc<Owner>,
+}
+
+/// What the application's clones share.
+struct Owner {
+    /// `None` only while it is dropped.
+    running: Option<Running>,
+    context: Context,
+    descriptor: OnceLock<Poller>,
+    waiters: Waiters,
+}
+
+/// Shuts the worker down when it is dropped.
+struct Running {
+    core: Arc<Core>,
+    context: Context,
+}
+
+/// A worker that is not kept open, for the handlers and tasks that it holds itself.
+pub(crate) struct WeakWorker(Weak<Owner>);
+
+impl WeakWorker {
+    pub fn upgrade(&self) -> Option<Worker> {
+        let owner = self.0.upgrade()?;
+        Some(Worker { core: owner.running.as_ref()?.core.clone(), owner })
+    }
+}
+
+impl Context {
+    /// A new worker, which listens for peers at once.
+    pub fn worker(&self) -> Result<Worker> {
+        let core = Core::new(self.resources().clone(), self.service().event())?;
+        self.service().add(core.clone());
+        let owner = Owner {
+            running: Some(Running { core: core.clone(), context: self.clone() }),
+            context: self.clone(),
+            descriptor: OnceLock::new(),
+            waiters: Waiters::new(),
+        };
+        Ok(Worker { core, owner: Arc::new(owner) })
+    }
+}
+
+impl Worker {
+    /// What a peer needs to reach this worker.
+    pub fn address(&self) -> &Address {
+        self.core.address()
+    }
+
+    /// Its context.
+    pub fn context(&self) -> &Context {
+        &self.owner.context
+    }
+
+    /// Locks the worker, for the calls of the [`raw`](crate::raw) interface.
+    #[inline(always)]
+    pub fn enter(&self) -> Entered<'_> {
+        Entered::new(&self.core)
+    }
+
+    /// Moves every operation along, and runs the completions and handlers that are due. Returns whether
+    /// anything happened. A caller that spins on it in vain lets others have the processor now and then.
+    #[inline(always)]
+    pub fn progress(&self) -> bool {
+        let round = self.enter().round();
+        round == Round::Worked || (round == Round::Yield && share_processor(&self.core))
+    }
+
+    /// Sleeps, after [`Entered::arm`] and outside the lock, until there may be progress to make, the
+    /// worker is [signalled](Worker::signal), or `deadline` passes.
+    pub fn sleep(&self, deadline: Option<Instant>) {
+        os::sleep_on(&self.core.descriptors(), deadline);
+    }
+
+    /// The descriptor that becomes readable where [`Worker::sleep`] would return.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        if let Some(poller) = self.owner.descriptor.get() {
+            return Ok(poller.as_fd());
+        }
+        let poller = Poller::new()?;
+        self.core.descriptors().into_iter().try_for_each(|it| poller.follow(it))?;
+        Ok(self.owner.descriptor.get_or_init(|| poller).as_fd())
+    }
+
+    /// Ends the current sleep, or else makes the next [`Entered::arm`] fail. It takes no lock.
+    pub fn signal(&self) {
+        self.core.signal();
+    }
+
+    /// As [`Entered::shut_down`]. In a forked child it does nothing, as the connections are the parent's.
+    pub fn shut_down(&self) {
+        if !self.context().is_inherited() {
+            self.enter().shut_down();
+        }
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakWorker {
+        WeakWorker(Arc::downgrade(&self.owner))
+    }
+
+    /// Who waits on it. `entered` is this worker's lock.
+    #[inline(always)]
+    pub(crate) fn waiters<'a>(&'a self, _entered: &'a Entered) -> &'a Waiters {
+        &self.owner.waiters
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) fn core(&self) -> &Arc<Core> {
+        &self.core
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Worker({:016x})", self.address().id())
+    }
+}
+
+/// Closing can take as long as a peer does, which a runtime's own threads must not wait for. A runtime
+/// that ends waits for the closure, or drops it unrun, so the worker is closed in order either way.
+#[cfg(feature = "tokio")]
+impl Drop for Owner {
+    fn drop(&mut self) {
+        if let Some(runtime) = self.waiters.drivers.current() {
+            let running = self.running.take();
+            runtime.spawn_blocking(move || drop(running));
+        }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        if self.context.is_inherited() {
+            // Its rings and its poller are shared with the parent, which is still using them.
+            return std::mem::forget(self.core.clone());
+        }
+        Entered::new(&self.core).shut_down();
+        self.context.service().remove(&self.core);
+    }
+}

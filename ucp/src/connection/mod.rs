@@ -1,0 +1,393 @@
+//! What a worker keeps for another worker, for as long as anything refers to it. All endpoints to that worker
+//! share it, and it has a [link](crate::link) while they are connected.
+//!
+//! This is the only layer that knows every protocol. It decodes frames for them (`open.rs`), keeps the order of what
+//! is sent, and takes on each transfer that they have left ready (`traffic.rs`), until it ends (`close.rs`).
+//! Every call that changes a connection is followed by [`Connection::settle`].
+
+mod close;
+mod draining;
+mod open;
+mod parts;
+mod table;
+mod traffic;
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::num::NonZeroU64;
+
+use ucs::slab::Key;
+use ucs::{Error, Result, Span, error, log};
+use uct::{Control, Mover};
+
+pub use self::draining::{DRAIN_POLL, overdue};
+use self::open::{Open, Parting};
+pub use self::parts::Parts;
+pub use self::table::Connections;
+pub use self::traffic::{BATCH, Turn, cancel, resume};
+use crate::address::Address;
+use crate::endpoint::{EndpointId, Endpoints, Feed, Stream};
+use crate::link::{AnyChannel, Lanes, Link, Peer};
+use crate::memory::RemoteKey;
+use crate::proto::{Heading, Origin, Step};
+use crate::request::Flags;
+use crate::rma::{Access, Action};
+use crate::wire::{Class, Profile};
+
+/// With this much waiting, a caller that never progresses does some of that work as it submits.
+const BACKLOG: usize = 256;
+
+enum Phase {
+    Idle,
+    Dialling,
+    Open(Box<Open>),
+    Failed(Box<Failure>),
+}
+
+struct Failure {
+    error: Error,
+    /// Whether it took data or unconfirmed writes with it.
+    lost_data: bool,
+    /// Movers that a device may still be working for.
+    movers: Vec<Box<dyn Mover>>,
+    /// The channel while a handler has one of its frames, and whether what it has sent must still arrive.
+    channel: Option<(AnyChannel, bool)>,
+    /// Whether the transfers wait for those two.
+    is_closing: bool,
+}
+
+/// What waits to be sent, with its transfer.
+pub enum Job {
+    Send(Key, Heading),
+    Access(Key, Box<Access>),
+    Flush(Key),
+    Fence,
+}
+
+pub struct Connection {
+    phase: Phase,
+    key: Key,
+    /// The peer's incarnation id, or the ticket of a connection made through a listener.
+    name: NonZeroU64,
+    /// Whether it belongs to one pair of endpoints, and ends with either.
+    is_paired: bool,
+    /// Unknown for a peer that dialled us.
+    address: Option<Box<Address>>,
+    /// This end's socket address, for a connection made through a listener.
+    local_address: Option<Box<SocketAddr>>,
+    outbox: VecDeque<Job>,
+    endpoints: Endpoints,
+    /// The active messages that refer to it.
+    pins: usize,
+    /// Whether a posted receive may name its peer.
+    is_awaited: bool,
+    /// A failed one-sided operation, for the next flush to report.
+    refusal: Option<Error>,
+    /// Whether it is among the worker's unflushed ones.
+    is_unflushed: bool,
+}
+
+impl Connection {
+    fn new(key: Key, name: NonZeroU64, is_paired: bool) -> Self {
+        let (address, local_address, outbox, endpoints, pins, is_awaited, refusal, is_unflushed) =
+            Default::default();
+        #[rustfmt::skip]
+        return Self {
+            phase: Phase::Idle,
+            key, name, is_paired, address, local_address, outbox, endpoints, pins, is_awaited, refusal, is_unflushed,
+        };
+    }
+
+    #[inline(always)]
+    pub fn name(&self) -> NonZeroU64 {
+        self.name
+    }
+
+    /// How messages refer to its peer.
+    pub fn label(&self) -> String {
+        let mut sockets = self.address.iter().flat_map(|address| &address.sockets);
+        let place = sockets.find(|it| !it.ip().is_loopback()).map(|it| format!(" at {}", it.ip()));
+        format!("peer {:016x}{}", self.name, place.unwrap_or_default())
+    }
+
+    pub fn is_paired(&self) -> bool {
+        self.is_paired
+    }
+
+    pub fn address(&self) -> Option<&Address> {
+        self.address.as_deref()
+    }
+
+    pub fn set_address(&mut self, address: Address) {
+        self.address = Some(address.into());
+    }
+
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.local_address.as_deref().copied()
+    }
+
+    pub fn set_local_address(&mut self, address: SocketAddr) {
+        self.local_address = Some(address.into());
+    }
+
+    pub fn endpoints(&mut self) -> &mut Endpoints {
+        &mut self.endpoints
+    }
+
+    #[inline(always)]
+    pub fn failure(&self) -> Option<&Error> {
+        if let Phase::Failed(failure) = &self.phase { Some(&failure.error) } else { None }
+    }
+
+    #[inline(always)]
+    fn open(&mut self) -> Option<&mut Open> {
+        self.phase.open()
+    }
+
+    #[inline(always)]
+    pub fn link(&mut self) -> Option<&mut Link> {
+        self.open().map(|open| &mut open.link)
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.phase, Phase::Open(_))
+    }
+
+    /// Keeps it from being closed as idle, until it is [unpinned](Connection::unpin).
+    #[inline(always)]
+    pub fn pin(&mut self) {
+        self.pins += 1;
+    }
+
+    #[inline(always)]
+    pub fn unpin(&mut self, parts: &mut Parts) {
+        self.pins -= 1;
+        self.note_less_use(parts);
+    }
+
+    fn is_used(&self, parts: &Parts) -> bool {
+        self.pins > 0 || parts.requests.count(self.key) > 0
+    }
+
+    #[inline(always)]
+    fn note_less_use(&mut self, parts: &mut Parts) {
+        let may_go =
+            self.endpoints.handles() == 0 && self.open().is_none_or(|it| it.parting != Parting::No);
+        if may_go && !self.is_used(parts) {
+            parts.reactor.review(self.key);
+        }
+    }
+
+    /// Starts to connect, unless it is connected, connecting or failed.
+    pub fn connect(&mut self, parts: &mut Parts) {
+        let Phase::Idle = self.phase else { return };
+        match self.address.as_deref().filter(|_| !self.is_paired) {
+            Some(address) if address.id == parts.wiring.address().id => {
+                self.establish(Control::Myself, &parts.wiring.profile(), parts);
+                self.serve_now(parts);
+            }
+            Some(address) => {
+                parts.wiring.dial((self.key, self.label()), address, &mut parts.reactor);
+                self.phase = Phase::Dialling;
+            }
+            None => self.fail(&error!(Closed, "it closed its endpoint"), parts),
+        }
+    }
+
+    /// Notes that a receive which names its peer is being posted, and connects, so that a failure is noticed.
+    #[inline(always)]
+    pub fn await_message(&mut self) -> bool {
+        self.is_awaited = true;
+        self.is_open()
+    }
+
+    /// Opens its link over a control link whose other end is `theirs`.
+    pub fn establish(&mut self, control: Control, theirs: &Profile, parts: &mut Parts) {
+        if self.failure().is_none() {
+            let Parts { interfaces, resources, reactor, wiring, .. } = parts;
+            let lanes = interfaces.open(
+                (self.key, wiring.address().id),
+                (control, theirs),
+                resources,
+                reactor,
+            );
+            lanes
+                .and_then(|lanes| self.open_link(lanes, parts))
+                .unwrap_or_else(|error| self.fail(&error, parts));
+        }
+    }
+
+    pub fn open_link(&mut self, lanes: Lanes, parts: &mut Parts) -> Result<()> {
+        let (label, epoch) = (self.label(), parts.links_opened + 1);
+        let peer = Peer { connection: self.key, name: self.name, label, epoch };
+        let link = Link::open(peer, lanes, parts.credit.clone(), &mut parts.reactor)?;
+        log!(Info, "connected to {} over {}", link.peer().label, link.paths());
+        // An endpoint may have been closed while its sends waited for the connection.
+        let is_unwanted =
+            self.endpoints.handles() == 0 && (self.is_paired || self.address.is_some());
+        let parting = if is_unwanted { Parting::Wanted } else { Parting::No };
+        (self.phase, parts.links_opened) = (Phase::Open(Open::new(link, parting).into()), epoch);
+        Ok(())
+    }
+
+    /// Puts a job behind the others, and starts it if it can.
+    pub fn submit(&mut self, job: Job, parts: &mut Parts) {
+        self.mark_unflushed(parts);
+        self.outbox.push_back(job);
+        let queued = self.outbox.len();
+        let Some(link) = self.link() else { return self.connect(parts) };
+        link.touch();
+        // A message to the worker itself is there for a probe that follows at once.
+        let must_serve = (queued + link.leaving()) % BACKLOG == 0 || link.is_myself();
+        if queued == 1 {
+            self.run_outbox(parts);
+        }
+        if must_serve {
+            self.serve_now(parts);
+        }
+    }
+
+    /// Ends the transfer `id`, whose frame the channel holds, once that has left.
+    pub fn await_leaving(&mut self, id: Key, parts: &mut Parts) {
+        self.mark_unflushed(parts);
+        self.link().into_iter().for_each(|link| link.await_leaving(&mut parts.requests, id));
+    }
+
+    #[inline]
+    fn mark_unflushed(&mut self, parts: &mut Parts) {
+        if !std::mem::replace(&mut self.is_unflushed, true) {
+            parts.unflushed.insert(self.key);
+        }
+    }
+
+    /// Checks and queues the one-sided operation of the transfer `id`.
+    pub fn access(&mut self, id: Key, access: Access, parts: &mut Parts) {
+        if let Some(error) = self.failure() {
+            return parts.requests.end(id, Err(error.clone()));
+        }
+        let mut queued = Vec::new();
+        access.prepare((id, self.key), &mut parts.requests, parts.resources.devices(), &mut queued);
+        for (id, access) in queued {
+            // A failure meanwhile has ended them all.
+            if self.failure().is_none() {
+                self.submit(Job::Access(id, access.into()), parts);
+            }
+        }
+    }
+
+    /// Whether `action` on mapped memory would overtake nothing.
+    #[inline(always)]
+    pub fn is_clear_for(&mut self, action: Action) -> bool {
+        self.outbox.is_empty()
+            && self.open().is_some_and(|open| open.initiator.order().is_clear_for(action))
+    }
+
+    pub fn has_queued(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    /// Whether a message of `len` bytes would go with its data, and wait behind no other.
+    pub fn is_ready_for(&mut self, class: Class, prefix: &[u8], len: usize) -> bool {
+        let is_next = !self.has_queued();
+        self.link().is_some_and(|link| {
+            link.is_open_for(class, prefix, len)
+                || (is_next && link.is_ready_for_own(class, prefix, len))
+        })
+    }
+
+    /// The prefix with which a put of `len` bytes may go as an eager message at once, if it may.
+    pub fn put_prefix(&mut self, key: &RemoteKey, address: u64, len: usize) -> Option<[u64; 3]> {
+        self.open().and_then(|open| open.initiator.eager_prefix(&open.link, key, address, len))
+    }
+
+    /// Counts a put that has gone so.
+    pub fn note_put(&mut self, parts: &mut Parts) {
+        self.mark_unflushed(parts);
+        self.open().into_iter().for_each(|open| open.initiator.order().note_write());
+    }
+
+    pub fn map_on_device(&mut self, key: &RemoteKey) -> Option<Span> {
+        self.open().and_then(|open| open.initiator.map_on_device(&mut open.link, key))
+    }
+
+    /// Whether a flush would have to wait.
+    fn is_busy(&mut self) -> bool {
+        let is_busy = |open: &mut Open| {
+            let order = open.initiator.order();
+            !open.link.is_drained() || !order.is_confirmed() || order.open() > 0
+        };
+        self.has_queued() || self.open().is_some_and(is_busy)
+    }
+
+    /// The result of a flush that has nothing to wait for.
+    pub fn flush_at_once(&mut self) -> Option<Result<()>> {
+        let lost = match &self.phase {
+            Phase::Failed(it) => (it.lost_data || it.is_closing).then(|| it.error.clone()),
+            _ => None,
+        };
+        (!self.is_busy()).then(|| self.refusal.take().or(lost).map_or(Ok(()), Err))
+    }
+
+    /// Whether a flush has nothing to wait for. Writes that it would wait for are asked about.
+    pub fn is_flushed(&mut self, parts: &mut Parts) -> bool {
+        if let Some(Open { link, initiator, .. }) = self.open() {
+            initiator.order().confirm_writes(link, &mut parts.requests);
+        }
+        !self.is_busy()
+    }
+
+    /// Makes the transfer `id` a flush.
+    pub fn flush(&mut self, id: Key, parts: &mut Parts) {
+        parts.requests[id].mark(Flags::FLUSH);
+        self.submit(Job::Flush(id), parts);
+    }
+
+    /// Leaves the unflushed connections if a flush would have nothing to wait for, and none to report unless
+    /// that `was_reported`. Returns whether it has.
+    pub fn leave_unflushed(&mut self, was_reported: bool, parts: &mut Parts) -> bool {
+        let has_news = !was_reported && (self.refusal.is_some() || self.failure().is_some());
+        self.is_unflushed = has_news || self.is_busy();
+        !self.is_unflushed && parts.unflushed.remove(&self.key)
+    }
+
+    /// Orders the puts and atomics so far before those that follow.
+    pub fn fence(&mut self, parts: &mut Parts) {
+        let waits = self.has_queued()
+            || self.open().is_some_and(|it| it.initiator.order().fence() == Step::Wait);
+        if waits {
+            self.submit(Job::Fence, parts);
+        }
+    }
+
+    /// Where its kept messages came from.
+    #[inline(always)]
+    pub fn origin<'a>(&'a mut self, pool: &'a crate::link::CreditPool) -> Origin<'a> {
+        Origin { link: self.link(), pool }
+    }
+
+    /// Works on the stream of `endpoint`.
+    pub fn with_stream<T>(
+        &mut self,
+        endpoint: EndpointId,
+        parts: &mut Parts,
+        work: impl FnOnce(&mut Stream, &mut Feed) -> T,
+    ) -> T {
+        let (link, failure) = match &mut self.phase {
+            Phase::Open(open) => (Some(&mut open.link), None),
+            Phase::Failed(failure) => (None, Some(&failure.error)),
+            _ => (None, None),
+        };
+        let (origin, requests) = (Origin { link, pool: &parts.credit }, &mut parts.requests);
+        work(
+            self.endpoints.stream(endpoint.number()),
+            &mut Feed { endpoint, origin, requests, failure },
+        )
+    }
+}
+
+impl Phase {
+    #[inline(always)]
+    fn open(&mut self) -> Option<&mut Open> {
+        if let Self::Open(open) = self { Some(open) } else { None }
+    }
+}

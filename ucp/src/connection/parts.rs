@@ -1,0 +1,69 @@
+//! The parts of a worker that its connections share. A connection gives each handler only those that it needs.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+use ucs::slab::Key;
+use ucs::{Error, log};
+
+use super::draining::Draining;
+use crate::active::{Actives, Loan};
+use crate::link::{CreditPool, Interfaces};
+use crate::proto::direct::Direct;
+use crate::reactor::Reactor;
+use crate::request::Requests;
+use crate::resources::Resources;
+use crate::select::Counters;
+use crate::tag::Tags;
+use crate::wireup::Wiring;
+
+pub struct Parts {
+    pub requests: Requests,
+    pub tags: Tags,
+    pub actives: Actives,
+    pub reactor: Reactor,
+    pub wiring: Wiring,
+    pub interfaces: Interfaces,
+    pub direct: Direct,
+    pub draining: Draining,
+    pub credit: Arc<CreditPool>,
+    pub resources: Arc<Resources>,
+    /// The active message that a handler has, or is about to have, in place.
+    pub loan: Option<Loan>,
+    /// Connections that a flush or a fence of the whole worker may have to wait for.
+    pub unflushed: FxHashSet<Key>,
+    /// What was sent on the links that have ended, how many have been opened, and how often a stream has grown.
+    pub counters: Counters,
+    pub links_opened: u32,
+    pub stream_arrivals: u64,
+    /// Hears of each peer's failure, and whether the application expects it or will hear of it.
+    pub on_failure: fn(&Error, bool),
+}
+
+impl Parts {
+    pub fn new(
+        resources: Arc<Resources>,
+        requests: Requests,
+        reactor: Reactor,
+        wiring: Wiring,
+    ) -> Self {
+        Self {
+            requests,
+            tags: Tags::default(),
+            actives: Actives::default(),
+            reactor,
+            wiring,
+            interfaces: Interfaces::default(),
+            direct: Direct::default(),
+            draining: Draining::default(),
+            credit: CreditPool::new(resources.settings().unexpected_memory.0).into(),
+            resources,
+            loan: None,
+            unflushed: FxHashSet::default(),
+            counters: Counters::default(),
+            links_opened: 0,
+            stream_arrivals: 0,
+            on_failure: |failure, _| log!(Debug, "{failure}"),
+        }
+    }
+}

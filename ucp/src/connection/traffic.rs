@@ -1,0 +1,395 @@
+//! One connection's turn in a round: its frames come in, its transfers go on, and what waits goes out.
+//!
+//! Control frames go first, then the outbox in order, and pulled data takes what room is left, so a long transfer
+//! never holds up a short message.
+
+use std::time::Instant;
+
+use ucs::Result;
+use ucs::slab::Key;
+use uct::Report;
+
+use super::open::{Decoded, Open};
+use super::{Connection, Job, Parts};
+use crate::endpoint::EndpointId;
+use crate::proto::rendezvous::{self, Choice};
+use crate::proto::{Message, Step, direct, eager};
+use crate::reactor::Timer;
+use crate::request::{Ending, Finished, Flags, Receiving, Sending, State, Then};
+use crate::rma::Target;
+use crate::tag::Envelope;
+use crate::wire::Class;
+
+/// Frames taken from one peer before the next has its turn.
+pub const BATCH: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    Idle,
+    Worked,
+    /// It has stopped at a message that is to be lent.
+    Lent,
+}
+
+impl Connection {
+    /// Takes in a batch of frames, and sends what waits. Reading stops at a message that takes the last receive:
+    /// the application is waiting for it, and will post for the next ones before they have to be copied aside.
+    #[inline(always)]
+    pub fn serve(&mut self, parts: &mut Parts, may_lend: bool) -> Turn {
+        let Some(mut open) = self.phase.open() else { return Turn::Idle };
+        let (mut must_pump, mut frames) = (open.link.has_chores(), 0);
+        while frames < BATCH && !(must_pump && open.link.is_lent()) {
+            let decoded = match open.link.receive() {
+                Ok(Some(piece)) => open.decode(piece, (parts, &mut self.refusal), may_lend),
+                Ok(None) => break,
+                Err(error) => Err(error),
+            };
+            frames += 1;
+            match decoded {
+                Ok(Decoded::Taken) => continue,
+                Ok(Decoded::Last) => break,
+                Ok(Decoded::Lent) => {
+                    self.pin();
+                    return Turn::Lent;
+                }
+                other => self.follow_up(other, parts),
+            }
+            let Some(still) = self.phase.open() else { return Turn::Worked };
+            (open, must_pump) = (still, true);
+        }
+        if (must_pump && self.pump(parts)) || frames > 0 { Turn::Worked } else { Turn::Idle }
+    }
+
+    /// Gives it a turn outside a round.
+    #[inline(never)]
+    pub fn serve_now(&mut self, parts: &mut Parts) {
+        self.serve(parts, false);
+    }
+
+    #[inline(never)]
+    fn follow_up(&mut self, decoded: Result<Decoded>, parts: &mut Parts) {
+        match decoded {
+            Ok(Decoded::Message(whole)) => self.on_message(*whole, parts),
+            Ok(Decoded::Parting(frame)) => self.on_parting(frame, parts),
+            Ok(_) => {}
+            Err(error) => self.link_ended(&error, parts),
+        }
+        self.settle(parts);
+    }
+
+    /// Hands a whole message that nobody was waiting for to its class.
+    fn on_message(
+        &mut self,
+        (class, word, prefix, message): (Class, u64, Vec<u8>, Message),
+        parts: &mut Parts,
+    ) {
+        let endpoint = EndpointId::addressed(self.key, word);
+        match class {
+            Class::Tag => {
+                let envelope = Envelope { tag: word, source: self.name };
+                parts.tags.on_message(
+                    &mut self.origin(&parts.credit),
+                    &mut parts.requests,
+                    envelope,
+                    message,
+                );
+            }
+            Class::Active => {
+                self.pin();
+                parts.actives.on_message(&mut parts.requests, word, prefix, message);
+            }
+            _ if self.endpoints.may_read(endpoint.number()) => {
+                let is_held = self.endpoints.is_held(endpoint.number());
+                parts.stream_arrivals += 1;
+                self.with_stream(endpoint, parts, |it, feed| {
+                    it.on_message(feed, message, word & 1 != 0, is_held)
+                });
+            }
+            _ => self.origin(&parts.credit).dismiss(message, None),
+        }
+    }
+
+    /// Ends the loan of its last frame.
+    #[inline(always)]
+    pub fn end_loan(&mut self, parts: &mut Parts) {
+        self.link().into_iter().for_each(|link| link.set_lent(false));
+        self.unpin(parts);
+    }
+
+    /// Sends what can be sent, ends the burst, and returns whether anything moved.
+    #[inline(never)]
+    pub fn pump(&mut self, parts: &mut Parts) -> bool {
+        let Some(link) = self.link().filter(|link| link.has_chores()) else { return false };
+        let mut worked = link.run_movers(&mut parts.reactor);
+        if worked {
+            self.settle(parts);
+        }
+        match self.link().map_or(Ok(false), |link| link.begin_pump()) {
+            Ok(sent) => worked |= sent | self.run_outbox(parts),
+            Err(error) => self.fail(&error, parts),
+        }
+        if let Some(Open { link, pipelined, .. }) =
+            self.open().filter(|open| open.pipelined.has_pushes())
+        {
+            worked |= pipelined.run(link, &mut parts.requests);
+            self.settle(parts);
+        }
+        self.part_if_idle(parts);
+        let Some(Open { link, pipelined, .. }) = self.open() else { return true };
+        worked |= link.end_pump(pipelined.has_pushes(), &mut parts.requests);
+        pipelined.shed(link, &mut parts.requests);
+        self.settle(parts);
+        worked
+    }
+
+    #[inline(always)]
+    pub(super) fn run_outbox(&mut self, parts: &mut Parts) -> bool {
+        let mut worked = false;
+        while self.has_queued() && self.run_job(parts) == Step::Done {
+            worked = true;
+        }
+        worked
+    }
+
+    #[inline(never)]
+    fn run_job(&mut self, parts: &mut Parts) -> Step {
+        // A mover's notices must not be overtaken by the offers that rely on them.
+        let open =
+            self.phase.open().filter(|open| !open.is_parting() && !open.link.has_control_frames());
+        let (Some(Open { link, initiator, .. }), Some(job)) = (open, self.outbox.front()) else {
+            return Step::Wait;
+        };
+        let requests = &mut parts.requests;
+        let step = match *job {
+            // It has been cancelled.
+            Job::Send(id, _) | Job::Access(id, _) | Job::Flush(id)
+                if requests.state(id) != Some(State::Queued) =>
+            {
+                Step::Done
+            }
+            Job::Send(id, ref heading) => {
+                eager::send(link, requests, id, heading).map_or(Step::Wait, |_| Step::Done)
+            }
+            Job::Access(id, ref access) => initiator.run(
+                link,
+                requests,
+                (id, access),
+                (parts.resources.regions(), self.refusal.as_ref()),
+            ),
+            Job::Flush(id) => initiator.order().flush(link, requests, id, &mut self.refusal),
+            Job::Fence => initiator.order().fence(),
+        };
+        self.outbox.pop_front_if(|_| step == Step::Done);
+        self.settle(parts);
+        step
+    }
+
+    /// Takes on its movers' reports and the transfers that are ready, and has it polled if it then has work.
+    pub fn settle(&mut self, parts: &mut Parts) {
+        loop {
+            if let Some((mover, report)) = self.link().and_then(|link| link.take_report()) {
+                self.on_report(mover, report, parts);
+            } else if let Some(id) = parts.requests.take_ready(Some(self.key)) {
+                let is_mine = parts.requests.get(id).is_some_and(|it| it.connection().is_some());
+                resume(Some(&mut *self).filter(|_| is_mine), id, parts);
+            } else {
+                break;
+            }
+        }
+        let has_queued = self.has_queued();
+        if let Some(open) = self.open() {
+            open.link.settle(has_queued || open.is_parting(), &mut parts.reactor);
+        }
+        if parts.requests.has_unfinished_steps() || parts.wiring.has_news() {
+            parts.reactor.attend_soon();
+        }
+    }
+
+    fn on_report(&mut self, mover: u8, report: Report, parts: &mut Parts) {
+        let Some(Open { link, pipelined, initiator, target, .. }) = self.phase.open() else {
+            return;
+        };
+        let requests = &mut parts.requests;
+        match report {
+            Report::Fetched(id, result) => {
+                initiator.on_done(Key::from_bits(id));
+                requests.end(Key::from_bits(id), result);
+            }
+            Report::Declined(id, reason) => {
+                let id = Key::from_bits(id);
+                link.fall_back(mover, reason);
+                match initiator.on_declined(requests, id) {
+                    Some(access) => self.outbox.push_front(Job::Access(id, access.into())),
+                    None => pipelined.pull(link, requests, id, false),
+                }
+            }
+            Report::Signal(signal) => {
+                target.on_signal((link, requests, parts.resources.regions()), &signal)
+            }
+            Report::Notice(..) => unreachable!("the link sends its movers' notices"),
+        }
+    }
+
+    /// Does what its transfer `id` leaves to be done as it finishes.
+    fn on_finished(
+        &mut self,
+        id: Key,
+        Finished { then, mover, for_flush, .. }: Finished,
+        parts: &mut Parts,
+    ) {
+        self.refusal = self.refusal.take().or(for_flush);
+        let (requests, regions) = (&mut parts.requests, parts.resources.regions());
+        let (failure, remote) = (requests[id].failure().cloned(), requests[id].remote());
+        if let Some(Open { link, initiator, target, .. }) = self.phase.open() {
+            if let Some(mover) = mover {
+                link.with_mover(mover, |mover, _| mover.release(id.to_bits()));
+            }
+            match (&then, &failure) {
+                (Then::Signal(signal), None) => target.on_signal((link, requests, regions), signal),
+                (Then::Answer, None) => {
+                    Target::answer(link, remote, &requests[id].take_bytes().unwrap_or_default())
+                }
+                (Then::Map, _) => initiator.on_answered(link),
+                _ => {}
+            }
+            let transfer = &requests[id];
+            // The other end of a transfer must hear of a failure, even if it expects no word.
+            if remote != 0 && (transfer.has(Flags::CONFIRM) || failure.is_some()) {
+                link.send_end(remote, failure.as_ref());
+            }
+            if transfer.has(Flags::ONE_SIDED) {
+                initiator.order().note_over(transfer.has(Flags::SIGNALS) && failure.is_none());
+            }
+            // The head of the outbox may have been waiting for it.
+            if !self.outbox.is_empty() {
+                link.touch();
+            }
+        }
+        match then {
+            Then::Keep(label) => {
+                let message = eager::assembled(self.key, &mut requests[id], &label);
+                // Only a tagged receive can be failed by a message that was cut off.
+                match label.class == Class::Tag || self.is_open() {
+                    true => {
+                        self.on_message((label.class, label.word, label.prefix, message), parts)
+                    }
+                    false => self.origin(&parts.credit).dismiss(message, None),
+                }
+            }
+            Then::Stream { endpoint, keep }
+                if self.endpoints.find_stream(endpoint).is_some_and(|it| it.awaits(id)) =>
+            {
+                parts.stream_arrivals += u64::from(keep);
+                let endpoint = EndpointId::addressed(self.key, u64::from(endpoint) << 32);
+                self.with_stream(endpoint, parts, |stream, feed| stream.on_fetched(feed, id, keep));
+            }
+            // Its stream was discarded, and the rest of its send can now be too.
+            Then::Stream { .. }
+                if requests[id].has(Flags::PART) && requests[id].error().is_none() =>
+            {
+                self.link().into_iter().for_each(|link| link.send_end(remote, None));
+            }
+            Then::Active => {
+                let data = requests[id].take_bytes();
+                self.pins -= usize::from(parts.actives.on_fetched(requests, self.key, data));
+            }
+            _ => {}
+        }
+        self.note_less_use(parts);
+    }
+
+    /// Reads the tail of a message whose sender has stopped pushing, and returns whether it tried.
+    pub fn take_over(&mut self, now: Instant, parts: &mut Parts) -> bool {
+        self.open()
+            .is_some_and(|open| open.pipelined.take_over(&mut open.link, &mut parts.requests, now))
+    }
+
+    /// Whether a send has stopped because only the owner may pack its data.
+    pub fn needs_owner(&mut self) -> bool {
+        self.open().is_some_and(|open| open.pipelined.needs_owner(&open.link))
+    }
+
+    /// Prepares for a sleep. On `false` there is more to do first.
+    pub fn arm(&mut self) -> bool {
+        self.open().is_none_or(|Open { link, pipelined, .. }| {
+            !pipelined.is_busy(link) && link.arm(pipelined.has_pushes())
+        })
+    }
+
+    /// Stops being polled if it has had no traffic since the last such call, and returns whether it has.
+    pub fn rest(&mut self) -> bool {
+        self.open().is_none_or(|Open { link, pipelined, .. }| {
+            !link.take_traffic() && !pipelined.is_busy(link) && link.rest()
+        })
+    }
+}
+
+/// Takes the transfer `id` as far as it can go. It is on `connection`, or on none.
+pub fn resume(mut connection: Option<&mut Connection>, id: Key, parts: &mut Parts) {
+    let Parts { requests, direct, reactor, .. } = parts;
+    // Without its link, one that has not ended is about to fail with its connection.
+    match (requests.state(id), connection.as_mut().and_then(|connection| connection.open())) {
+        (Some(State::Sending(Sending::Wanted)), Some(open)) => {
+            rendezvous::offer_again(&mut open.link, requests, id)
+        }
+        (
+            Some(State::Receiving(Receiving::Matched)),
+            Some(Open { link, rendezvous, pipelined, .. }),
+        ) => match rendezvous.choose(link, requests, id) {
+            None => {}
+            Some(Choice::Pull { may_take_over }) => {
+                pipelined.pull(link, requests, id, may_take_over)
+            }
+            Some(Choice::Trial) if !direct.is_tried(&mut requests[id], reactor.clock()) => {
+                pipelined.pull(link, requests, id, true);
+            }
+            Some(Choice::Fetch | Choice::Trial) => direct::fetch(link, &mut requests[id], id),
+        },
+        (Some(State::Ending(Ending::Ended)), Some(Open { link, .. }))
+            if requests[id].has(Flags::LENT) && link.holds_frames() =>
+        {
+            link.await_leaving(requests, id);
+        }
+        (Some(State::Ending(Ending::Ended | Ending::Draining)), _) => {
+            let Some(finished) = requests.finish(id) else { return };
+            direct.note_finished(&requests[id], reactor.clock());
+            finished
+                .deadline
+                .into_iter()
+                .for_each(|time| reactor.cancel_timer(time, Timer::Request(id)));
+            if let Some(connection) = connection {
+                connection.on_finished(id, finished, parts);
+            }
+            parts.requests.hand_over(id);
+        }
+        _ => {}
+    }
+}
+
+/// Ends the transfer `id` with `Cancelled` if nothing has come of it, or asks its receiver to.
+pub fn cancel(
+    connection: Option<&mut Connection>,
+    id: Key,
+    Parts { requests, tags, .. }: &mut Parts,
+) {
+    let link = connection.and_then(Connection::link);
+    match (requests.get(id).map(|it| (it.state(), it.record())), link) {
+        (Some((State::Posted, Some(receive))), _) => {
+            tags.unpost(requests, receive);
+            requests.cancel(id);
+        }
+        // Queues skip a transfer that is no longer in the state that put it there.
+        (Some((State::Queued | State::Watching | State::Reading { .. }, _)), _) => {
+            requests.cancel(id)
+        }
+        (Some((State::Sending(Sending::Offered(class)), _)), Some(link))
+            if class == Class::Tag || requests[id].has(Flags::ABORTED) =>
+        {
+            rendezvous::withdraw(link, requests, id);
+        }
+        (Some((State::Group { .. }, _)), _) => {
+            requests.queued_parts(id).into_iter().flatten().for_each(|part| requests.cancel(part));
+        }
+        _ => {}
+    }
+}

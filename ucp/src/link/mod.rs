@@ -1,0 +1,350 @@
+//! An open path to one peer: its channel and movers, and the credit in each direction.
+//!
+//! A link knows nothing of what its frames mean. Every protocol is given it, with the requests.
+
+mod channel;
+mod credit;
+mod interfaces;
+mod movers;
+mod send;
+
+use std::collections::VecDeque;
+use std::num::NonZeroU64;
+use std::sync::Arc;
+use std::time::Instant;
+
+use ucs::slab::Key;
+use ucs::{Error, Result, error};
+use uct::{Capabilities, Header, Mover, Reach};
+
+pub use self::channel::AnyChannel;
+use self::credit::{Allowance, Grant, Window};
+pub use self::credit::{OVERHEAD, Pool as CreditPool};
+pub use self::interfaces::{Interfaces, Lanes};
+use self::movers::Movers;
+pub use self::send::{Credit, cost};
+use crate::data::Bytes;
+use crate::reactor::{Reactor, SWEEP, Source, Timer};
+use crate::request::Requests;
+use crate::select::{Paths, Tally};
+use crate::wire::{self, Frame, Kind, Piece, header};
+
+bitflags::bitflags! {
+    /// Why a link's turn is more than a poll.
+    #[derive(Clone, Copy)]
+    struct Chores: u8 {
+        /// Something was sent or queued since the last pump.
+        const PUMP = 1;
+        /// The movers need their progress call.
+        const MOVE = 1 << 1;
+        /// A handler has the last frame, so the channel must not be read.
+        const LENT = 1 << 2;
+    }
+}
+
+/// Who is at the other end.
+pub struct Peer {
+    pub connection: Key,
+    pub name: NonZeroU64,
+    pub label: String,
+    /// Tells this link from the connection's earlier ones.
+    pub epoch: u32,
+}
+
+pub struct Link {
+    channel: AnyChannel,
+    /// A message shorter than this may go at once. It is zero whenever anything is in the way.
+    open_below: usize,
+    allowance: Allowance,
+    window: Window,
+    chores: Chores,
+    /// Counts the frames that have come.
+    received: u32,
+    peer: Peer,
+    tally: Tally,
+    is_polled: bool,
+    /// Whether it was touched since the last sweep, and its counts of frames at that sweep.
+    touched: bool,
+    swept: (u32, u64),
+    /// Whether the last pump ended for want of room.
+    is_full: bool,
+    /// The numbers of the last frame that the channel held, and of the last that has left.
+    held: u64,
+    left: u64,
+    /// Transfers that are over once the frame with that number has left.
+    leaving: VecDeque<(u64, Key)>,
+    /// Frames that found the channel full. They go before everything else.
+    control: VecDeque<(Header, Vec<u8>)>,
+    movers: Movers,
+    paths: Arc<Paths>,
+    pool: Arc<CreditPool>,
+    /// A failure found where the link could not be taken down.
+    broken: Option<Error>,
+    is_trimmed: bool,
+}
+
+/// What is left of a link that has been taken down.
+pub struct Remains {
+    pub channel: AnyChannel,
+    /// Whether the channel may still read a transfer's buffer, so that it must not be kept.
+    pub holds_frames: bool,
+    pub movers: Vec<Box<dyn Mover>>,
+    pub tally: Tally,
+}
+
+impl Link {
+    pub fn open(
+        peer: Peer,
+        Lanes { channel, paths, movers }: Lanes,
+        pool: Arc<CreditPool>,
+        reactor: &mut Reactor,
+    ) -> Result<Self> {
+        let is_kernel = paths.channel.capabilities.contains(Capabilities::KERNEL);
+        if let Some(descriptor) = channel.descriptor() {
+            reactor.watch(descriptor, (Source::Link, peer.connection), is_kernel)?;
+        }
+        reactor.count_kernel_links(is_kernel.into());
+        Ok(Self {
+            channel: channel.into(),
+            open_below: 0,
+            allowance: Allowance::default(),
+            window: Window::default(),
+            chores: Chores::PUMP,
+            received: 0,
+            peer,
+            tally: Tally::new(&paths),
+            is_polled: false,
+            touched: true,
+            swept: (0, 0),
+            is_full: false,
+            held: 0,
+            left: 0,
+            leaving: VecDeque::new(),
+            control: VecDeque::new(),
+            movers: Movers::new(movers),
+            paths,
+            pool,
+            broken: None,
+            is_trimmed: false,
+        })
+    }
+
+    pub fn take_down(self, reactor: &mut Reactor) -> Remains {
+        self.channel.descriptor().into_iter().for_each(|descriptor| reactor.forget(descriptor));
+        reactor.keep_polling(|connection| connection != self.connection());
+        reactor.count_kernel_links(-isize::from(self.has(Capabilities::KERNEL)));
+        // Taking a connection out of the polled ones may have made the current round skip another.
+        reactor.look_soon();
+        self.pool.reclaim(&self.window);
+        let holds_frames = self.holds_frames();
+        Remains {
+            channel: self.channel,
+            holds_frames,
+            movers: self.movers.into_ends(),
+            tally: self.tally,
+        }
+    }
+
+    #[inline(always)]
+    pub fn connection(&self) -> Key {
+        self.peer.connection
+    }
+
+    #[inline(always)]
+    pub fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    pub fn paths(&self) -> &Arc<Paths> {
+        &self.paths
+    }
+
+    pub fn tally(&mut self) -> &mut Tally {
+        &mut self.tally
+    }
+
+    /// Whether its channel has `capability`.
+    pub fn has(&self, capability: Capabilities) -> bool {
+        self.paths.channel.capabilities.contains(capability)
+    }
+
+    pub fn is_myself(&self) -> bool {
+        self.paths.channel.reach == Reach::Worker
+    }
+
+    /// Whether it leads to its own worker, and holds frames that can be read.
+    pub fn has_own_frames(&mut self) -> bool {
+        self.is_myself() && !self.is_lent() && !self.channel.arm(false)
+    }
+
+    /// The next frame or piece. Its bytes are not used after the next call of this or of [`Link::rest`].
+    #[inline(always)]
+    pub fn receive<'a>(&mut self) -> Result<Option<Piece<'a>>> {
+        let piece = self.channel.receive()?;
+        self.received = self.received.wrapping_add(piece.is_some().into());
+        Ok(piece)
+    }
+
+    /// A number that changes with each frame received.
+    pub fn received(&self) -> u32 {
+        self.received
+    }
+
+    /// Stores a piece for the receive `id`. `more` bytes of the same frame follow.
+    pub fn fill(&mut self, requests: &mut Requests, id: Key, piece: Bytes, more: usize) {
+        requests.fill(id, (piece, more), &mut *self.channel);
+    }
+
+    /// Keeps the last frame readable for a handler, or ends that.
+    #[inline(always)]
+    pub fn set_lent(&mut self, is_lent: bool) {
+        self.chores.set(Chores::LENT, is_lent);
+    }
+
+    #[inline(always)]
+    pub fn is_lent(&self) -> bool {
+        self.chores.contains(Chores::LENT)
+    }
+
+    /// Takes the credit for an eager message that has come.
+    #[inline(always)]
+    pub fn admit(&mut self, cost: usize) -> Result<()> {
+        if self.window.admit(cost) { Ok(()) } else { self.check_window() }
+    }
+
+    #[cold]
+    fn check_window(&mut self) -> Result<()> {
+        if self.window.is_overdrawn() {
+            return Err(error!(Protocol, "it sent more than its credit allows"));
+        }
+        // Credit goes back in the next turn, so that it does not hold up a reply.
+        self.chores |= Chores::PUMP;
+        Ok(())
+    }
+
+    /// An admitted message has to be kept.
+    #[inline]
+    pub fn hold_credit(&mut self, cost: usize) {
+        self.window.hold(cost);
+    }
+
+    #[inline]
+    pub fn release_credit(&mut self, cost: usize) {
+        self.window.release(cost);
+        self.repay();
+    }
+
+    /// Returns credit to the peer, if a batch of it is due.
+    #[inline]
+    fn repay(&mut self) {
+        if self.window.is_due() {
+            let credit = self.window.repay(&self.pool);
+            let frame = header(Kind::Credit, Grant::Repaid as u8, 0, credit as u64);
+            // A sender that runs out asks, and the answer then brings this along.
+            if !(self.control.is_empty() && self.channel.defer(frame)) {
+                self.control(frame, &[]);
+            }
+        }
+    }
+
+    pub fn on_credit(&mut self, frame: Frame) -> Result<()> {
+        if frame.kind == Kind::Credit {
+            self.allowance.grant(frame.word as usize, wire::decode(frame.detail)?);
+            self.touch();
+        } else {
+            let (credit, grant) = self.window.answer(frame.word as usize, &self.pool);
+            self.control(header(Kind::Credit, grant as u8, 0, credit as u64), &[]);
+        }
+        Ok(())
+    }
+
+    /// Has the link's next turn pump it.
+    #[inline]
+    pub fn touch(&mut self) {
+        self.chores |= Chores::PUMP;
+        self.touched = true;
+    }
+
+    /// Has it polled, if it has been left to ring.
+    pub fn wake(&mut self) {
+        if !self.is_polled {
+            self.touch();
+        }
+    }
+
+    /// Its descriptor or its interface has news of it.
+    pub fn notified(&mut self) {
+        self.channel.notified();
+        self.touch();
+    }
+
+    /// Has the next pump end the connection.
+    pub fn set_broken(&mut self, error: Error) {
+        self.broken = Some(error);
+        self.touch();
+    }
+
+    #[inline(always)]
+    pub fn has_chores(&self) -> bool {
+        !self.chores.is_empty()
+    }
+
+    /// Has it polled if it has work, and lets messages go at once if nothing above it `is_in_the_way`.
+    #[inline]
+    pub fn settle(&mut self, is_in_the_way: bool, reactor: &mut Reactor) {
+        if !self.is_polled && self.has_chores() {
+            self.is_polled = true;
+            self.channel.disarm();
+            reactor.poll(self.connection());
+            if !std::mem::replace(&mut self.is_trimmed, true) {
+                reactor.set_timer(reactor.now() + SWEEP, Timer::Trim(self.connection()));
+            }
+        }
+        // An envelope may wait among the control frames, and a message to the worker itself is read at once.
+        let is_open =
+            self.is_polled && !is_in_the_way && self.control.is_empty() && !self.is_myself();
+        self.open_below = if is_open { self.paths.eager_below } else { 0 };
+    }
+
+    pub fn trim(&mut self, now: Instant, reactor: &mut Reactor) {
+        let next = self.channel.trim(now).or(self.is_polled.then(|| now + SWEEP));
+        self.is_trimmed = next.is_some();
+        next.into_iter().for_each(|time| reactor.set_timer(time, Timer::Trim(self.connection())));
+    }
+
+    /// Whether there was traffic since the last call.
+    pub fn take_traffic(&mut self) -> bool {
+        let counts = (self.received, self.tally.eager_messages());
+        std::mem::take(&mut self.touched) | (std::mem::replace(&mut self.swept, counts) != counts)
+    }
+
+    /// Whether something else tells of its work cheaply enough that it is not polled while it is quiet.
+    pub fn is_reported(&self, is_crowded: bool) -> bool {
+        self.has(Capabilities::MULTIPLEXED) || (is_crowded && self.has(Capabilities::KERNEL))
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.is_full
+    }
+
+    /// Prepares not to be polled, unless it has work. What it has to pump may `await_owner`.
+    pub fn arm(&mut self, await_owner: bool) -> bool {
+        let must_pump = self.chores.contains(Chores::PUMP) && !self.is_full && !await_owner;
+        !must_pump
+            && !self.chores.intersects(Chores::MOVE | Chores::LENT)
+            && self.channel.arm(self.is_full)
+    }
+
+    pub fn disarm(&mut self) {
+        self.channel.disarm();
+    }
+
+    /// Stops being polled, if it can be armed. One that waits for room is touched again when it rings.
+    pub fn rest(&mut self) -> bool {
+        let rests = self.arm(false);
+        if rests {
+            (self.is_polled, self.open_below, self.chores) = (false, 0, Chores::empty());
+        }
+        rests
+    }
+}

@@ -1,0 +1,231 @@
+//! Frames on their way out. Control frames go first, and need no credit and no place in the order of messages.
+
+use std::os::fd::BorrowedFd;
+
+use ucs::slab::Key;
+use ucs::{Error, ErrorKind, Result, log};
+use uct::{Header, Sent};
+use zerocopy::IntoBytes;
+
+use super::credit::Shortage;
+use super::{Chores, Link, OVERHEAD};
+use crate::data::{Buffer, Run};
+use crate::request::{Flags, Requests};
+use crate::select::Protocol;
+use crate::wire::{self, Class, Kind, header};
+
+/// The credit that an eager message of `len` bytes takes, prefix included.
+#[inline(always)]
+pub fn cost(class: Class, len: usize) -> usize {
+    if class.needs_credit() { len + OVERHEAD } else { 0 }
+}
+
+/// Whether a message has its credit.
+#[derive(PartialEq, Eq)]
+pub enum Credit {
+    Enough,
+    Asked,
+    Refused,
+}
+
+impl Link {
+    /// Sends a frame, unless the channel is full. If it is held, its transfer must be marked as lent.
+    #[inline(always)]
+    pub fn send(&mut self, header: Header, prefix: &[u8], run: Run) -> Sent {
+        let (sent, may_flush_late) = self.channel.send(header, prefix, run);
+        if sent != Sent::Left || !may_flush_late {
+            _ = self.note(sent);
+        }
+        sent
+    }
+
+    #[inline(always)]
+    fn note(&mut self, sent: Sent) -> Sent {
+        self.chores |= Chores::PUMP;
+        match sent {
+            Sent::Left => {}
+            Sent::Held(number) => self.held = number,
+            Sent::Full => self.is_full = true,
+        }
+        sent
+    }
+
+    /// As [`Buffer::send_gathered`].
+    pub fn send_gathered(
+        &mut self,
+        header: Header,
+        buffer: &mut Buffer,
+        extent: (usize, usize, usize),
+    ) -> Result<(Sent, usize)> {
+        let (sent, len) = buffer.send_gathered(extent, &mut *self.channel, header)?;
+        Ok((self.note(sent), len))
+    }
+
+    /// Sends a frame of bytes that are copied at once, unless it would have to wait.
+    pub fn send_copy(&mut self, header: Header, bytes: &[u8]) -> bool {
+        self.touch();
+        self.control.is_empty() && {
+            let sent = self.channel.send_copy(header, bytes);
+            self.note(sent) != Sent::Full
+        }
+    }
+
+    /// Sends a control frame, now or when there is room.
+    pub fn control(&mut self, header: Header, bytes: &[u8]) {
+        if !self.send_copy(header, bytes) {
+            self.control.push_back((header, bytes.to_vec()));
+        }
+    }
+
+    /// Passes a descriptor, which the next frame announces.
+    pub fn send_descriptor(&mut self, descriptor: BorrowedFd) -> Result<()> {
+        self.channel.send_descriptor(descriptor)
+    }
+
+    /// Tells the peer how its transfer `remote` ended.
+    pub fn send_end(&mut self, remote: u64, failure: Option<&Error>) {
+        let message = failure.map(wire::encode_error).unwrap_or_default();
+        let detail = failure.map_or(0, |error| error.kind() as u8);
+        let code = failure.filter(|it| it.kind() == ErrorKind::Rejected).and_then(Error::number);
+        let prefix = code.as_ref().map_or(&[][..], IntoBytes::as_bytes);
+        self.control(header(Kind::End, detail, prefix.len(), remote), &[prefix, &message].concat());
+    }
+
+    #[inline(always)]
+    fn fits(&self, prefix: &[u8], len: usize, below: usize) -> bool {
+        len < below && (prefix.is_empty() || prefix.len() + len <= self.paths.channel.max_frame)
+    }
+
+    /// Whether a message of `len` bytes is short enough to go with its envelope.
+    pub fn is_eager(&self, prefix: &[u8], len: usize) -> bool {
+        self.fits(prefix, len, self.paths.eager_below)
+    }
+
+    /// Whether it is, has its credit, and would overtake nothing.
+    #[inline(always)]
+    pub fn is_open_for(&self, class: Class, prefix: &[u8], len: usize) -> bool {
+        self.fits(prefix, len, self.open_below)
+            && self.allowance.covers(cost(class, prefix.len() + len))
+    }
+
+    /// As [`Link::is_open_for`], on a link to its own worker, which is never open because its messages are read at once.
+    pub fn is_ready_for_own(&self, class: Class, prefix: &[u8], len: usize) -> bool {
+        self.is_myself()
+            && self.control.is_empty()
+            && self.is_eager(prefix, len)
+            && self.allowance.covers(cost(class, prefix.len() + len))
+    }
+
+    /// Sends a message that is eager and has its credit, unless the channel is full.
+    #[inline(always)]
+    pub fn send_eager(&mut self, class: Class, word: u64, prefix: &[u8], run: Run) -> Sent {
+        let sent = self.send(header(Kind::Eager, class as u8, prefix.len(), word), prefix, run);
+        if sent != Sent::Full {
+            self.allowance.spend(cost(class, prefix.len() + run.len()));
+            self.tally.eager(run.len());
+        }
+        sent
+    }
+
+    /// Whether there is credit for `cost`. If not it is asked for, unless that has been refused and the
+    /// message can go `without`.
+    pub fn credit_for(&mut self, cost: usize, without: bool) -> Credit {
+        let must_ask = match without {
+            _ if self.allowance.covers(cost) => return Credit::Enough,
+            false => self.allowance.ask(cost),
+            true => match self.allowance.shortage(cost) {
+                Shortage::SendEnvelope => return self.note_refusal(),
+                shortage => shortage == Shortage::Ask,
+            },
+        };
+        if must_ask {
+            self.control(header(Kind::Want, 0, 0, cost as u64), &[]);
+        }
+        Credit::Asked
+    }
+
+    fn note_refusal(&mut self) -> Credit {
+        self.tally.channel(Protocol::Eager).fallbacks += 1;
+        if self.pool.is_first_refusal() {
+            log!(
+                Warn,
+                "{} holds all the unreceived messages that its UCR_UNEXPECTED_MEMORY allows, so sends now wait for their receives",
+                self.peer.label
+            );
+        }
+        Credit::Refused
+    }
+
+    pub fn has_control_frames(&self) -> bool {
+        !self.control.is_empty()
+    }
+
+    pub fn holds_frames(&self) -> bool {
+        self.left < self.held
+    }
+
+    /// The numbers of the last frame that the channel held, and of the last that has left.
+    pub fn frames(&self) -> (u64, u64) {
+        (self.held, self.left)
+    }
+
+    /// Whether nothing waits for the channel.
+    pub fn is_drained(&self) -> bool {
+        self.control.is_empty() && !self.holds_frames()
+    }
+
+    /// Ends the transfer `id` once the frames so far have left.
+    pub fn await_leaving(&mut self, requests: &mut Requests, id: Key) {
+        requests.await_leaving(id);
+        self.leaving.push_back((self.held, id));
+    }
+
+    /// How many transfers wait for that.
+    pub fn leaving(&self) -> usize {
+        self.leaving.len()
+    }
+
+    /// Begins a pump with the control frames, and returns whether any went.
+    pub fn begin_pump(&mut self) -> Result<bool> {
+        self.broken.take().map_or(Ok(()), Err)?;
+        self.repay();
+        self.is_full = false;
+        let mut worked = false;
+        while let Some((header, bytes)) = self.control.front() {
+            let sent = self.channel.send_copy(*header, bytes);
+            if self.note(sent) == Sent::Full {
+                break;
+            }
+            (_, worked) = (self.control.pop_front(), true);
+        }
+        self.chores.remove(Chores::PUMP);
+        Ok(worked)
+    }
+
+    /// Ends a burst of sends.
+    pub fn flush(&mut self) {
+        self.left = self.left.max(self.channel.flush());
+    }
+
+    /// Flushes a burst that was left for a lull.
+    pub fn flush_late(&mut self) {
+        if self.channel.may_flush_late() {
+            self.flush();
+        }
+    }
+
+    /// Ends a pump, and returns whether that ended a transfer. It needs another if there is `more` to send.
+    pub fn end_pump(&mut self, more: bool, requests: &mut Requests) -> bool {
+        self.flush();
+        self.is_full |= self.holds_frames();
+        if more || self.is_full {
+            self.chores |= Chores::PUMP;
+        }
+        let before = self.leaving.len();
+        while let Some((_, id)) = self.leaving.pop_front_if(|(number, _)| *number <= self.left) {
+            requests[id].unmark(Flags::LENT);
+            requests.end(id, Ok(()));
+        }
+        self.leaving.len() < before
+    }
+}

@@ -1,0 +1,53 @@
+//! What can be done to a request that is pending.
+
+use std::time::Instant;
+
+use super::{Completion, Entered, Outcome, RequestId};
+use crate::reactor::Timer;
+use crate::request::{self, Stage};
+
+impl Entered<'_> {
+    /// Cancels a request if nothing has come of it. An unmatched receive, or a send that is still
+    /// queued, has its completion run inside this call. Once a tagged send's envelope has left, the
+    /// receiver decides, and the answer comes later. The outcome tells whether the cancel won.
+    pub fn cancel(&self, id: RequestId) {
+        let mut engine = self.engine();
+        let Some(id) = engine.parts.requests.find(id) else { return };
+        engine.parts.requests.begin_call(id);
+        engine.cancel(id);
+        let finished = engine.parts.requests.end_call(id);
+        drop(engine);
+        finished.into_iter().for_each(request::notify);
+    }
+
+    /// Cancels the request at `deadline`. If that wins, it ends with `TimedOut`.
+    pub fn set_deadline(&self, id: RequestId, deadline: Instant) {
+        let parts = &mut self.engine().parts;
+        let Some(id) = parts.requests.find(id) else { return };
+        if let Some(old) = parts.requests[id].set_deadline(deadline) {
+            parts.reactor.cancel_timer(old, Timer::Request(id));
+        }
+        parts.reactor.set_timer(deadline, Timer::Request(id));
+    }
+
+    /// Has `completion` run with `outcome` in a later progress call.
+    pub fn defer(&self, outcome: Outcome, completion: Completion) -> RequestId {
+        self.engine().parts.requests.defer(outcome, completion)
+    }
+
+    /// Whether an operation is over whose completion has yet to run, short receives aside.
+    pub fn has_completions_due(&self) -> bool {
+        self.inspect()
+            .parts
+            .requests
+            .due()
+            .iter()
+            .any(|it| matches!(it.stage(), Stage::Over | Stage::Unpack))
+    }
+
+    /// How many messages have been kept for a later receive so far. A probe that found nothing can only
+    /// find something once this has changed.
+    pub fn arrivals(&self) -> u64 {
+        self.inspect().arrivals()
+    }
+}

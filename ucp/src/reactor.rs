@@ -1,0 +1,326 @@
+//! The worker's poller, clock and timers, and the pace at which a round looks at them.
+//!
+//! A round polls the channels of the connections that had traffic lately, and makes no system call of its own.
+//! Everything else asks for [attention](Reactor::attend_soon), so that a usual round checks one word.
+
+use std::collections::BTreeSet;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant, SystemTime};
+
+use ucs::Result;
+use ucs::os::{self, Alarm, Event, Poller};
+use ucs::slab::Key;
+
+/// Rounds between looks at the poller while there is work, and idle polls between them without. The
+/// second kind of look also offers the processor to whoever shares it.
+const BUSY_LOOK: u32 = 4096;
+const IDLE_LOOK: i32 = 512;
+/// Idle polls after which a burst of short sends counts as over. Its flush would slow a prompt reply.
+const LULL: i32 = 64;
+/// A poll that is a system call counts as this many.
+const KERNEL_POLL: i32 = 32;
+/// With more channels in the kernel than this, one look at the poller is cheaper than polling them.
+const FEW_KERNEL_LINKS: usize = 2;
+/// A peer that is quiet for this long is no longer polled.
+pub const SWEEP: Duration = Duration::from_millis(100);
+
+/// What to do at a set time, and to which transfer, connection or listener.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timer {
+    Request(Key),
+    Close(Key),
+    Dial(Key),
+    Strangers,
+    Accept(Key),
+    Trim(Key),
+    Mover(Key),
+    Sweep,
+    Drain,
+}
+
+/// What a descriptor in the worker's poller stands for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Source {
+    Link,
+    Interface,
+    Handshake,
+    Listener,
+    Waker,
+    Alarm,
+}
+
+impl Source {
+    const ALL: [Self; 6] =
+        [Self::Link, Self::Interface, Self::Handshake, Self::Listener, Self::Waker, Self::Alarm];
+    /// No slab comes near 2^29 slots, so these bits of a key are free.
+    const SHIFT: u32 = 29;
+}
+
+/// Lets a handler ask for the time, which most never need.
+#[derive(Clone, Copy)]
+pub struct Clock(());
+
+impl Clock {
+    pub fn now(self) -> Instant {
+        Instant::now()
+    }
+
+    /// The time on a clock that every process of the host shares.
+    pub fn on_host(self) -> Duration {
+        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+    }
+}
+
+/// The descriptors of a reactor, which never change.
+pub struct Descriptors {
+    pub poller: Poller,
+    wake: Arc<Event>,
+    alarm: Alarm,
+}
+
+impl Descriptors {
+    pub fn new() -> Result<Arc<Self>> {
+        let new = Self { poller: Poller::new()?, wake: Event::new()?.into(), alarm: Alarm::new()? };
+        new.poller.watch(&*new.wake, (Source::Waker as u64) << Source::SHIFT, false)?;
+        new.poller.watch(&new.alarm, (Source::Alarm as u64) << Source::SHIFT, false)?;
+        Ok(new.into())
+    }
+}
+
+pub struct Reactor {
+    /// Rounds until the next one that gets attention, and from that one until the next look.
+    fuel: u32,
+    until_look: u32,
+    /// Idle polls until the next pause, how many a round counts as, and whether the last was a pause too.
+    patience: i32,
+    step: i32,
+    has_paused: bool,
+    /// The connections whose channels are polled. The others ring when they have something.
+    polled: Vec<Key>,
+    /// Connections that may have nothing left to keep them, or whose movers are closing.
+    in_review: Vec<Key>,
+    kernel_links: usize,
+    was_armed: bool,
+    is_sweeping: bool,
+    timers: BTreeSet<(Instant, Timer)>,
+    alarm_at: Option<Instant>,
+    waker: Waker,
+    descriptors: Arc<Descriptors>,
+}
+
+impl Reactor {
+    pub fn new(descriptors: Arc<Descriptors>) -> Self {
+        Self {
+            fuel: BUSY_LOOK,
+            until_look: 0,
+            patience: LULL,
+            step: 1,
+            has_paused: false,
+            polled: Vec::new(),
+            in_review: Vec::new(),
+            kernel_links: 0,
+            was_armed: false,
+            is_sweeping: false,
+            timers: BTreeSet::new(),
+            alarm_at: None,
+            waker: descriptors.wake.clone().into(),
+            descriptors,
+        }
+    }
+
+    pub fn clock(&self) -> Clock {
+        Clock(())
+    }
+
+    pub fn now(&self) -> Instant {
+        self.clock().now()
+    }
+
+    /// What movers and devices use to say that their work has moved.
+    pub fn waker(&self) -> &Waker {
+        &self.waker
+    }
+
+    /// Reports each new input on `descriptor`, and with `output` also when it has room again.
+    pub fn watch(
+        &self,
+        descriptor: impl AsFd,
+        (source, key): (Source, Key),
+        output: bool,
+    ) -> Result<()> {
+        let token = key.to_bits() | (source as u64) << Source::SHIFT;
+        self.descriptors.poller.watch(descriptor, token, output)
+    }
+
+    pub fn forget(&self, descriptor: impl AsFd) {
+        self.descriptors.poller.forget(descriptor);
+    }
+
+    /// Some of the sources that have news.
+    pub fn ready(&self) -> impl Iterator<Item = (Source, Key)> + use<> {
+        let wake = self.descriptors.wake.clone();
+        self.descriptors.poller.ready().map(move |token| {
+            let source = Source::ALL[(token >> Source::SHIFT & 7) as usize];
+            if source == Source::Waker {
+                wake.take();
+            }
+            (source, Key::from_bits(token & !(7 << Source::SHIFT)))
+        })
+    }
+
+    pub fn set_timer(&mut self, time: Instant, timer: Timer) {
+        self.timers.insert((time, timer));
+    }
+
+    pub fn cancel_timer(&mut self, time: Instant, timer: Timer) {
+        self.timers.remove(&(time, timer));
+    }
+
+    pub fn take_timer(&mut self, now: Instant) -> Option<Timer> {
+        self.timers.first().filter(|&&(time, _)| time <= now)?;
+        self.timers.pop_first().map(|(_, timer)| timer)
+    }
+
+    /// Drops every timer, and returns whether there was one.
+    #[cfg(test)]
+    pub fn clear_timers(&mut self) -> bool {
+        !std::mem::take(&mut self.timers).is_empty()
+    }
+
+    /// Begins a round, and returns whether it needs [attention](Reactor::attend).
+    #[inline(always)]
+    pub fn begin_round(&mut self) -> bool {
+        self.fuel -= 1;
+        self.fuel == 0
+    }
+
+    /// Begins a round's attention, and returns whether it must look at the poller and the clock.
+    pub fn attend(&mut self) -> bool {
+        let looks = self.until_look == 0 || self.is_crowded();
+        let rounds = if self.until_look == 0 { BUSY_LOOK } else { self.until_look };
+        (self.fuel, self.until_look) = (rounds, 0);
+        if self.is_crowded() || !self.in_review.is_empty() {
+            self.attend_soon();
+        }
+        looks
+    }
+
+    /// Gives the next round attention.
+    pub fn attend_soon(&mut self) {
+        self.until_look += std::mem::replace(&mut self.fuel, 1) - 1;
+    }
+
+    /// Has the next round look.
+    pub fn look_soon(&mut self) {
+        (self.fuel, self.until_look) = (1, 0);
+    }
+
+    pub fn will_look(&self) -> bool {
+        (self.fuel, self.until_look) == (1, 0)
+    }
+
+    #[inline(always)]
+    pub fn note_work(&mut self) {
+        (self.patience, self.has_paused) = (LULL, false);
+    }
+
+    /// Ends a round that found nothing, and returns whether it is time for a [pause](Reactor::pause).
+    #[inline(always)]
+    pub fn note_idle(&mut self) -> bool {
+        self.patience -= self.step;
+        self.patience <= 0
+    }
+
+    /// Begins a pause, and returns whether it is a long one, and not the first lull after some work.
+    pub fn pause(&mut self) -> bool {
+        self.patience = if self.has_paused { IDLE_LOOK } else { IDLE_LOOK - LULL };
+        std::mem::replace(&mut self.has_paused, true)
+    }
+
+    #[inline(always)]
+    pub fn polled(&self, index: usize) -> Option<Key> {
+        self.polled.get(index).copied()
+    }
+
+    /// Starts to poll a connection.
+    pub fn poll(&mut self, connection: Key) {
+        self.polled.push(connection);
+        self.set_step();
+        self.sweep_later();
+    }
+
+    pub fn sweep_later(&mut self) {
+        if !std::mem::replace(&mut self.is_sweeping, true) {
+            self.set_timer(self.now() + SWEEP, Timer::Sweep);
+        }
+    }
+
+    /// Goes on polling only the connections that pass `test`.
+    pub fn keep_polling(&mut self, mut test: impl FnMut(Key) -> bool) {
+        self.polled.retain(|&connection| test(connection));
+        self.set_step();
+    }
+
+    /// Ends a sweep, after which something else than a connection may be `polled`.
+    pub fn swept(&mut self, polled: bool) {
+        self.is_sweeping = false;
+        if polled || !self.polled.is_empty() {
+            self.sweep_later();
+        }
+    }
+
+    fn set_step(&mut self) {
+        self.step =
+            if self.kernel_links > 0 { KERNEL_POLL } else { 1 + self.polled.len() as i32 / 4 };
+    }
+
+    /// Counts channels whose polls are system calls.
+    pub fn count_kernel_links(&mut self, change: isize) {
+        self.kernel_links = self.kernel_links.saturating_add_signed(change);
+        self.set_step();
+        self.attend_soon();
+    }
+
+    /// Whether those are left to the poller as soon as they are quiet.
+    pub fn is_crowded(&self) -> bool {
+        self.kernel_links > FEW_KERNEL_LINKS
+    }
+
+    pub fn review(&mut self, connection: Key) {
+        self.in_review.push(connection);
+        self.attend_soon();
+    }
+
+    pub fn has_reviews(&self) -> bool {
+        !self.in_review.is_empty()
+    }
+
+    pub fn take_reviews(&mut self) -> Vec<Key> {
+        std::mem::take(&mut self.in_review)
+    }
+
+    /// Notes that channels are being armed, so that the next round looks and disarms them.
+    pub fn begin_arming(&mut self) {
+        self.was_armed = true;
+        self.look_soon();
+    }
+
+    pub fn take_armed(&mut self) -> bool {
+        std::mem::take(&mut self.was_armed)
+    }
+
+    /// Has the poller wake for the next timer.
+    pub fn set_alarm(&mut self) {
+        if let Some(&(time, _)) = self.timers.first()
+            && self.alarm_at.replace(time) != Some(time)
+        {
+            self.descriptors.alarm.set(time);
+        }
+    }
+
+    pub fn sleep(&self, deadline: Option<Instant>) {
+        os::sleep_on(&[self.descriptors.poller.as_fd()], deadline);
+    }
+}

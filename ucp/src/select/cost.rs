@@ -1,0 +1,86 @@
+//! Each protocol's time against size, from the transports' stated costs, or why it cannot run.
+
+use ucs::settings::Thresholds;
+use ucs::{MemoryKind, Settings};
+use uct::Reach;
+
+use super::{Case, Lanes, Line, Protocol};
+
+/// MPI programs count on sends of up to this size completing before their receive is posted.
+pub const INLINE: usize = 8 * 1024;
+/// Nanoseconds for each byte of the extra copy that a message costs if it beats its receive, taking
+/// that to be one message in 25.
+const KEEPING: f64 = 0.004;
+/// Unless a threshold is set, no longer message is eager: a few would use up a connection's credit.
+const LONGEST: usize = 256 * 1024;
+/// Nanoseconds that a sender on this host loses in taking back the lines of its private cache that a
+/// mover has read, when it next writes its buffer. Ranks that exchange data soon do.
+const TAKING_BACK: f64 = 12_000.0;
+
+pub(super) fn eager(
+    protocol: Protocol,
+    lanes: &Lanes<'_>,
+    case: Case,
+    settings: &Settings,
+) -> Result<Line, String> {
+    if case.offered || case.from != MemoryKind::Host {
+        return Err("it needs data that is in host memory before the envelope leaves".into());
+    }
+    let (channel, Thresholds { intra, inter }) = (lanes.channel, settings.rendezvous_threshold);
+    let threshold = if channel.reach == Reach::Network { inter } else { intra }.map(|size| size.0);
+    let longest = if protocol == Protocol::Inline { INLINE } else { channel.max_frame };
+    let below = threshold.unwrap_or(LONGEST + 1).min(longest + 1);
+    // Where the choice is a rule and not an estimate, keeping the message is not held against it.
+    let by_rule = protocol == Protocol::Inline || threshold.is_some();
+    let per_byte = 1.0 / channel.cost.bandwidth + if by_rule { 0.0 } else { KEEPING };
+    Ok(Line {
+        transport: channel.name,
+        fixed: channel.cost.latency + channel.cost.overhead,
+        per_byte,
+        below,
+        by_rule,
+    })
+}
+
+pub(super) fn direct(lanes: &Lanes<'_>, case: Case) -> Result<Line, String> {
+    let (mover, channel) = (lanes.mover.clone()?, lanes.channel.cost);
+    if !mover.memory.contains(&case.to) {
+        return Err(format!("{} does not write {} memory", mover.name, case.to));
+    }
+    let shares_lines = case.loaded
+        && case.from == MemoryKind::Host
+        && lanes.channel.reach == Reach::Host
+        && mover.reach == Reach::Host;
+    let taking_back = if shares_lines { TAKING_BACK } else { 0.0 };
+    Ok(Line {
+        transport: mover.name,
+        fixed: taking_back
+            + 2.0 * (channel.latency + channel.overhead)
+            + mover.cost.latency
+            + mover.cost.overhead,
+        per_byte: 1.0 / mover.cost.bandwidth,
+        below: usize::MAX,
+        // Staging would take device memory through the host, and hold up both devices' streams.
+        by_rule: case.from != MemoryKind::Host,
+    })
+}
+
+pub(super) fn pipelined(protocol: Protocol, lanes: &Lanes<'_>, case: Case) -> Result<Line, String> {
+    let devices = [case.from, case.to].iter().filter(|&&kind| kind != MemoryKind::Host).count();
+    match (protocol, devices) {
+        (Protocol::Staged, 0) => return Err("both buffers are in host memory".into()),
+        (Protocol::Pipelined, 1..) => return Err("a buffer is in device memory".into()),
+        _ => {}
+    }
+    let (channel, cost) = (lanes.channel, lanes.channel.cost);
+    // A processor that is sending too must make its share of both copies.
+    let sharing = if case.loaded { 2.0 } else { 1.0 };
+    let staging = lanes.device.map_or(0.0, |device| device.cost.latency + device.cost.overhead);
+    Ok(Line {
+        transport: channel.name,
+        fixed: 3.0 * (cost.latency + cost.overhead) + devices as f64 * staging,
+        per_byte: sharing * (1.0 / cost.bandwidth + cost.overhead / channel.fragment as f64),
+        below: usize::MAX,
+        by_rule: false,
+    })
+}

@@ -1,0 +1,308 @@
+//! A worker's lock and the cell that it guards, and what the service thread does in there.
+
+use std::cell::{Cell, UnsafeCell};
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use ucs::Result;
+use ucs::biased_lock::{BiasedLock, Guard};
+use ucs::os::{self, Event};
+
+use super::Engine;
+use crate::address::Address;
+use crate::reactor::Descriptors;
+use crate::request::Pool;
+use crate::resources::Resources;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Use {
+    Free,
+    Borrowed,
+    /// It is free, and its `sleeper` has armed it and may be asleep.
+    SleptOn,
+}
+
+pub struct Core {
+    lock: BiasedLock,
+    engine: UnsafeCell<Engine>,
+    /// One word, so that a call checks for a packer's call from inside and for a sleeper at once.
+    state: Cell<Use>,
+    sleeper: Cell<usize>,
+    /// Whether the service thread has set `signal` since the owner last took it.
+    signalled: Cell<bool>,
+    /// Set in a forked child until its first call, to whether no other thread was inside at the fork.
+    inherited: Cell<Option<bool>>,
+    /// Counts the owner's progress calls, for the service thread to watch.
+    polls: AtomicU32,
+    /// Set by the service thread, so that an owner that seldom calls still looks at the clock.
+    tick: AtomicBool,
+    /// Set by an owner that finds that the service thread has been in.
+    returned: AtomicBool,
+    pool: Arc<Pool>,
+    resources: Arc<Resources>,
+    descriptors: Arc<Descriptors>,
+    address: Address,
+    signal: Event,
+    service: Arc<Event>,
+}
+
+// SAFETY: the cells are touched only under the lock, and what they hold is `Send`.
+unsafe impl Sync for Core where Engine: Send {}
+
+/// What came of the service thread's visit.
+pub enum Visit {
+    Refused,
+    Worked,
+    Idle,
+    Armed,
+}
+
+/// A core whose lock this thread holds.
+pub struct Locked<'a> {
+    core: &'a Core,
+    guard: Guard<'a>,
+}
+
+/// The engine, borrowed by the holder of its lock.
+pub struct Borrowed<'a> {
+    core: &'a Core,
+    then: Use,
+}
+
+impl Core {
+    /// `service` is what a returning owner sets.
+    pub fn new(resources: Arc<Resources>, service: Arc<Event>) -> Result<Arc<Self>> {
+        resources.check_fork()?;
+        ucs::other_gpus::survey();
+        let (descriptors, pool) = (Descriptors::new()?, Pool::new());
+        let engine = Engine::new(resources.clone(), descriptors.clone(), pool.clone())?;
+        let core = Arc::new(Self {
+            lock: BiasedLock::default(),
+            address: engine.parts.wiring.address().clone(),
+            engine: engine.into(),
+            state: Cell::new(Use::Free),
+            sleeper: Cell::new(0),
+            signalled: Cell::new(false),
+            inherited: Cell::new(None),
+            polls: AtomicU32::new(0),
+            tick: AtomicBool::new(false),
+            returned: AtomicBool::new(false),
+            pool,
+            resources,
+            descriptors,
+            signal: Event::new()?,
+            service,
+        });
+        os::add_heir(Arc::<Self>::downgrade(&core));
+        Ok(core)
+    }
+
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// The poller, and what a thread that sleeps on the worker waits for beside it.
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        [self.descriptors.poller.as_fd(), self.signal.as_fd()]
+    }
+
+    pub fn signal(&self) {
+        self.signal.set();
+    }
+
+    #[inline(always)]
+    pub(super) fn lock(&self) -> Locked<'_> {
+        Locked { core: self, guard: self.lock.lock(|| self.note_return()) }
+    }
+
+    /// [Vacates](Engine::vacate) it, unless another thread is inside. The caller may be a stranger to this
+    /// worker, so none of the application's code runs.
+    pub fn try_to_vacate(&self) {
+        let Some(guard) = self.lock.try_lock(|| self.note_return()) else { return };
+        let locked = Locked { core: self, guard };
+        let mut engine = locked.change(|| false);
+        engine.parts.requests.set_owner(false);
+        engine.vacate();
+        engine.parts.requests.set_owner(true);
+    }
+
+    #[cold]
+    fn note_return(&self) {
+        if let Some(is_whole) = self.inherited.take() {
+            let (engine, address) = (self.engine.get(), self.address.clone());
+            let fixed = (self.resources.clone(), self.descriptors.clone(), self.pool.clone());
+            // SAFETY: this is the child's first entry, so any borrow is that of a thread which it does not have.
+            // The old engine is used only if no thread was changing it, and is overwritten, and so not dropped.
+            unsafe {
+                if !is_whole {
+                    self.pool.start_afresh();
+                }
+                engine.write(Engine::inherit(is_whole.then(|| &mut *engine), fixed, address));
+            }
+            self.state.set(Use::Free);
+        }
+        if !self.lock.is_inherited() {
+            self.returned.store(true, SeqCst);
+            self.service.set();
+        } else if let (Err(error), true) =
+            (self.resources.check_fork(), self.state.get() != Use::Borrowed)
+        {
+            // The receives that a child has posted name no peer that could fail them.
+            self.borrow().end_posted(|| error.clone());
+        }
+    }
+
+    /// The caller holds the lock.
+    #[inline(always)]
+    fn borrow(&self) -> Borrowed<'_> {
+        let then = self.state.replace(Use::Borrowed);
+        assert!(then != Use::Borrowed, "a datatype's function has called into its own worker");
+        Borrowed { core: self, then }
+    }
+
+    /// How often the owner has progressed it.
+    pub(super) fn polls(&self) -> u32 {
+        self.polls.load(Relaxed)
+    }
+
+    /// Has the owner's next round look at the clock.
+    pub(super) fn tick(&self) {
+        self.tick.store(true, Relaxed);
+    }
+
+    /// Whether the owner has been back since the last call.
+    pub(super) fn take_return(&self) -> bool {
+        self.returned.swap(false, SeqCst)
+    }
+
+    /// One round on the owner's behalf, which ends in arming the worker if it `may_sleep`.
+    pub(super) fn visit(&self, may_sleep: bool) -> Visit {
+        let Some(_guard) = self.lock.visit() else { return Visit::Refused };
+        let mut engine = self.borrow();
+        let news = |engine: &mut Engine| (engine.parts.requests.due().last(), engine.arrivals());
+        engine.parts.requests.set_owner(false);
+        let before = news(&mut engine);
+        let visit = match engine.progress() {
+            true => Visit::Worked,
+            false if may_sleep && engine.arm() => Visit::Armed,
+            false => Visit::Idle,
+        };
+        engine.parts.requests.set_owner(true);
+        // The owner may be asleep, or about to be, on news that this visit has taken. If the worker is
+        // left unarmed, later visits take the rest. Arming is a round too, and fails if it finds work.
+        let has_news = before != news(&mut engine)
+            || matches!((&visit, may_sleep), (Visit::Worked, _) | (Visit::Idle, true))
+            || engine.needs_owner();
+        if has_news && !self.signalled.replace(true) {
+            self.signal.set();
+        }
+        visit
+    }
+}
+
+impl os::Heir for Core {
+    unsafe fn forked(&self) {
+        // SAFETY: passed on to the caller.
+        let is_whole = unsafe { self.lock.inherit() };
+        self.inherited.set(Some(is_whole && self.inherited.get() != Some(false)));
+    }
+}
+
+impl<'a> Locked<'a> {
+    #[inline(always)]
+    pub fn core(&self) -> &'a Core {
+        self.core
+    }
+
+    #[inline(always)]
+    pub fn pool(&self) -> &Pool {
+        &self.core.pool
+    }
+
+    pub fn is_nested(&self) -> bool {
+        self.guard.is_nested()
+    }
+
+    /// The engine, for a call that only looks.
+    #[inline(always)]
+    pub fn inspect(&self) -> Borrowed<'_> {
+        self.core.borrow()
+    }
+
+    /// The engine, for a call that may leave work behind. A sleeper must wake up for that, unless it `is_this` one.
+    #[inline(always)]
+    pub fn change(&self, is_this: impl FnOnce() -> bool) -> Borrowed<'_> {
+        #[cold]
+        fn rouse(core: &Core, is_awake: bool) {
+            drop(core.borrow());
+            if !is_awake {
+                core.signal.set();
+            }
+        }
+        if self.core.state.get() != Use::Free {
+            rouse(self.core, is_this());
+        }
+        self.core.state.set(Use::Borrowed);
+        Borrowed { core: self.core, then: Use::Free }
+    }
+
+    /// The engine, for a round of the owner's.
+    #[inline(always)]
+    pub fn begin_round(&self) -> Borrowed<'_> {
+        let core = self.core;
+        core.polls.store(core.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        let mut engine = self.change(|| core.sleeper.get() == os::thread::thread_token());
+        if core.tick.load(Relaxed) {
+            core.tick.store(false, Relaxed);
+            engine.parts.reactor.look_soon();
+        }
+        engine
+    }
+
+    /// Prepares for `sleeper` to sleep. On `false` there is progress to make first.
+    pub fn arm(&self, sleeper: usize) -> bool {
+        let (core, mut engine) = (self.core, self.inspect());
+        core.signalled.set(false);
+        let is_armed =
+            !core.signal.take() && engine.arm() && engine.parts.requests.due().first().is_none();
+        core.sleeper.set(sleeper);
+        engine.then = if is_armed { Use::SleptOn } else { Use::Free };
+        is_armed
+    }
+
+    /// Notes that `sleeper`, if it armed the worker, is awake and needs no signal.
+    #[cfg(feature = "tokio")]
+    pub fn resume(&self, sleeper: usize) {
+        if self.core.sleeper.get() == sleeper {
+            self.inspect().then = Use::Free;
+        }
+    }
+}
+
+impl Deref for Borrowed<'_> {
+    type Target = Engine;
+
+    #[inline(always)]
+    fn deref(&self) -> &Engine {
+        // SAFETY: this thread holds the lock, and the state allows one borrow at a time.
+        unsafe { &*self.core.engine.get() }
+    }
+}
+
+impl DerefMut for Borrowed<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Engine {
+        // SAFETY: as for `deref`.
+        unsafe { &mut *self.core.engine.get() }
+    }
+}
+
+impl Drop for Borrowed<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.core.state.set(self.then);
+    }
+}

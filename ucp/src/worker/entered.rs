@@ -1,0 +1,222 @@
+//! The owner's side of a worker: progressing it, and running the application's code between borrows of the engine.
+
+use ucs::os::thread::thread_token;
+
+use super::core::{Borrowed, Locked};
+use super::{Core, Round};
+use crate::active::Turn;
+use crate::connection::{BATCH, Parts};
+use crate::proto::Origin;
+use crate::request::{self, Record, Room, Stage};
+
+/// Stands for a sleeper that is no thread.
+#[cfg(feature = "tokio")]
+const TASK: usize = usize::MAX;
+
+/// A worker, locked by this thread. The lock is re-entrant, and costs the worker's usual thread no
+/// locked instruction. While it is held neither other threads nor the service thread can get in.
+pub struct Entered<'a>(Locked<'a>);
+
+/// Ends a loan, also when its handler panics.
+struct Lending<'a, 'b>(&'a Entered<'b>);
+
+impl Drop for Lending<'_, '_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.engine().end_loan();
+    }
+}
+
+impl<'a> Entered<'a> {
+    #[inline(always)]
+    pub(crate) fn new(core: &'a Core) -> Self {
+        Self(core.lock())
+    }
+
+    /// The engine, for a call that may leave work behind, which a sleeping thread must wake up for.
+    #[inline(always)]
+    pub(crate) fn engine(&self) -> Borrowed<'_> {
+        self.0.change(|| false)
+    }
+
+    /// The engine, for a call that only looks.
+    #[inline(always)]
+    pub(crate) fn inspect(&self) -> Borrowed<'_> {
+        self.0.inspect()
+    }
+
+    /// The id in its worker's address.
+    #[inline(always)]
+    pub(crate) fn worker_id(&self) -> u64 {
+        self.0.core().address().id
+    }
+
+    /// A record from the worker's pool, for [`Completion::in_record`](request::Completion::in_record).
+    #[inline(always)]
+    pub fn record(&self) -> Record {
+        self.0.pool().take()
+    }
+
+    /// Gives each of the worker's records this `room` behind it.
+    ///
+    /// # Panics
+    /// If the worker has made a record already.
+    pub fn shape_records(&self, room: Room) {
+        self.0.pool().shape(room);
+    }
+
+    /// Moves every operation along, and runs the completions and handlers that are due. Returns whether
+    /// anything happened. [`Worker::progress`](crate::Worker::progress) also shares the processor.
+    pub fn progress(&self) -> bool {
+        self.round() == Round::Worked
+    }
+
+    #[inline(always)]
+    pub(crate) fn round(&self) -> Round {
+        let mut engine = self.0.begin_round();
+        let round = engine.round(true);
+        if let Round::Lent(index) = round {
+            drop(engine);
+            self.lend(index);
+        } else if let Some(last) = engine.parts.requests.due().last() {
+            self.dispatch(engine, Some(last));
+        } else {
+            return round;
+        }
+        Round::Worked
+    }
+
+    /// Lends each message at which the round stops, from the connection with `index` on, and ends the round.
+    #[inline(never)]
+    fn lend(&self, mut index: usize) {
+        let mut engine = self.engine();
+        for count in 1.. {
+            let Some(loan) = engine.parts.loan else { break };
+            let handler = engine.parts.actives.borrower(&loan);
+            drop(engine);
+            let lending = Lending(self);
+            let replaced = handler.and_then(|handler| {
+                loan.lend_to(&*handler);
+                self.inspect().parts.actives.put_back(&loan, handler)
+            });
+            drop((lending, replaced));
+            engine = self.engine();
+            if count % BATCH == 0 {
+                engine.on(loan.connection(), |connection, parts| connection.pump(parts));
+                index += 1;
+            }
+            let Round::Lent(next) = engine.poll_from(index, true, true) else { break };
+            index = next;
+        }
+        if let Some(last) = engine.parts.requests.due().last() {
+            self.dispatch(engine, Some(last));
+        }
+    }
+
+    /// Passes on what is due, up to `last`, so that handlers which cause more cannot keep it here.
+    #[inline(always)]
+    fn dispatch<'b>(&'b self, mut engine: Borrowed<'b>, last: Option<Record>) {
+        let mut has_told = false;
+        while let Some(record) = engine.parts.requests.due().pop() {
+            if record.stage() <= Stage::Over {
+                drop(engine);
+                record.notify();
+            } else if !self.take_turn(engine, record, has_told) {
+                return;
+            }
+            if Some(record) == last {
+                return;
+            }
+            (engine, has_told) = (self.inspect(), true);
+        }
+    }
+
+    /// Does what `record` has kept a turn for, unless that must wait for the next round.
+    #[inline(never)]
+    fn take_turn(&self, mut engine: Borrowed, record: Record, has_told: bool) -> bool {
+        match (record.stage(), engine.parts.actives.next()) {
+            (Stage::Unpack, _) => {
+                let transfer = engine.parts.requests.take_packed(record);
+                drop(engine);
+                transfer.into_iter().for_each(request::notify);
+                return true;
+            }
+            // The application may set the handler once it has seen what came before the message.
+            (Stage::Arrival, Some((_, false))) if has_told => {
+                engine.parts.requests.due().push_front(record);
+                return false;
+            }
+            (Stage::Arrival, Some((key, _))) => {
+                record.notify();
+                drop(engine);
+                self.deliver(key);
+            }
+            (stage, _) => {
+                record.notify();
+                let knock =
+                    (stage == Stage::Knock).then(|| engine.parts.wiring.take_knock()).flatten();
+                drop(engine);
+                knock.into_iter().for_each(|(handler, request)| handler(request));
+            }
+        }
+        true
+    }
+
+    /// Gives the next active message, which came on the connection `key`, its turn.
+    fn deliver(&self, key: ucs::slab::Key) {
+        let turn = self.engine().on(key, |connection, Parts { actives, requests, credit, .. }| {
+            let (name, link) = (connection.name(), connection.link());
+            actives.take_turn(
+                (&mut Origin { link, pool: credit }, || format!("peer {name:016x}")),
+                requests,
+                self.worker_id(),
+            )
+        });
+        match turn {
+            Some(Turn::Deliver(handler, message)) => handler.take(message),
+            Some(Turn::Dropped) => {}
+            Some(Turn::Stalled) | None => return,
+        }
+        self.engine().on(key, |connection, parts| connection.unpin(parts));
+    }
+
+    /// Prepares to sleep on the worker's [descriptor](crate::Worker::descriptor) or in
+    /// [`Worker::sleep`](crate::Worker::sleep). On `false` there is progress to make first. On `true` the
+    /// sleep ends when there is any, or when any other call is made on the worker.
+    ///
+    /// One thread sleeps at a time. It checks what it waits for and arms within one entry.
+    pub fn arm(&self) -> bool {
+        self.0.arm(thread_token())
+    }
+
+    /// As [`Entered::arm`], for a task. Its thread runs other tasks, whose progress must wake it too.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn arm_for_task(&self) -> bool {
+        self.0.arm(TASK)
+    }
+
+    /// The task that armed the worker is awake, and needs no signal.
+    #[cfg(feature = "tokio")]
+    pub(crate) fn resume_task(&self) {
+        self.0.resume(TASK);
+    }
+
+    /// Whether this thread was inside already, as it is in a handler.
+    pub fn is_nested(&self) -> bool {
+        self.0.is_nested()
+    }
+
+    /// Closes every connection, after waiting up to `UCR_CLOSE_TIMEOUT` for what is queued to leave, and
+    /// completes every request. Handlers are dropped unused. Dropping the worker does this too.
+    pub fn shut_down(&self) {
+        let mut engine = self.engine();
+        // The worker's own sockets stay, as what is queued for an admitted client waits for its call.
+        let handlers =
+            (engine.parts.actives.take_handlers(), engine.parts.wiring.stop_listening(None));
+        engine.shut_down();
+        engine.parts.actives.forget_arrivals();
+        drop(engine);
+        drop(handlers);
+        self.dispatch(self.inspect(), None);
+    }
+}

@@ -1,0 +1,63 @@
+//! How a thread that polls in vain lets others have its processor.
+//!
+//! The time that a yield takes tells who else is there. If nobody is, most yields are left out, since a
+//! message that comes during one waits. If a thread that never yields is, each costs a whole time slice,
+//! which no message cuts short; so for a while the pauses are brief sleeps, which a message does end.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use super::{Core, Entered};
+
+/// A yield that is quicker than the first switched to nobody. One slower than the second lost a slice.
+const SWITCH: Duration = Duration::from_micros(2);
+const SLICE: Duration = Duration::from_millis(1);
+const LEFT_OUT: u8 = 7;
+const NAP: Duration = Duration::from_micros(100);
+const NAPPING_FOR: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy)]
+enum Next {
+    Yield,
+    Spin { times: u8 },
+    Nap { until: Instant },
+}
+
+/// Returns whether it may have made progress itself.
+#[cold]
+pub fn share_processor(core: &Core) -> bool {
+    thread_local!(static NEXT: Cell<Next> = const { Cell::new(Next::Yield) });
+
+    match NEXT.get() {
+        Next::Spin { times: times @ 1.. } => NEXT.set(Next::Spin { times: times - 1 }),
+        Next::Nap { until } if Instant::now() < until => return nap(core),
+        _ => {
+            let start = Instant::now();
+            std::thread::yield_now();
+            NEXT.set(match start.elapsed() {
+                took if took < SWITCH => Next::Spin { times: LEFT_OUT },
+                took if took > SLICE => Next::Nap { until: start + took + NAPPING_FOR },
+                _ => Next::Yield,
+            });
+        }
+    }
+    false
+}
+
+/// Arming is a round of its own, whose work a caller that is about to sleep must hear of.
+fn nap(core: &Core) -> bool {
+    let entered = Entered::new(core);
+    let (is_nested, mut engine) = (entered.is_nested(), entered.engine());
+    let is_armed = !is_nested && engine.arm();
+    let has_news = engine.parts.requests.due().first().is_some();
+    drop(engine);
+    drop(entered);
+    match (has_news, is_armed) {
+        (true, _) => {}
+        (false, true) => {
+            _ = ucs::os::sleep_on(&core.descriptors()[..1], Some(Instant::now() + NAP))
+        }
+        (false, false) => std::thread::yield_now(),
+    }
+    has_news || !(is_armed || is_nested)
+}

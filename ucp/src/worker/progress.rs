@@ -1,0 +1,250 @@
+//! One round of work, and preparing to sleep.
+
+use std::time::Instant;
+
+use ucs::slab::Key;
+
+use super::Engine;
+use crate::connection::{Connection, Turn, overdue};
+use crate::link::Link;
+use crate::reactor::{Source, Timer};
+use crate::request::Flags;
+
+/// What a round came to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Round {
+    Worked,
+    Idle,
+    /// It is one of many that found nothing, so the processor should be offered to others.
+    Yield,
+    /// It has stopped at the polled connection with this index, for a message that is to be lent.
+    Lent(usize),
+}
+
+impl Engine {
+    /// Does what can be done now, and returns whether that was anything.
+    #[inline(never)]
+    pub fn progress(&mut self) -> bool {
+        self.round(false) == Round::Worked
+    }
+
+    #[inline(always)]
+    pub(super) fn round(&mut self, may_lend: bool) -> Round {
+        let worked = self.parts.reactor.begin_round() && self.attend();
+        self.poll_from(0, worked, may_lend)
+    }
+
+    /// Gives the polled connections their turns from `index` on, in a round that may have `worked` already.
+    #[inline(always)]
+    pub(super) fn poll_from(
+        &mut self,
+        mut index: usize,
+        mut worked: bool,
+        may_lend: bool,
+    ) -> Round {
+        while let Some(key) = self.parts.reactor.polled(index) {
+            match self
+                .connections
+                .get(key)
+                .map(|connection| connection.serve(&mut self.parts, may_lend))
+            {
+                Some(Turn::Lent) => return Round::Lent(index),
+                Some(Turn::Worked) => worked = true,
+                Some(Turn::Idle) | None => {}
+            }
+            index += 1;
+        }
+        if worked {
+            self.parts.reactor.note_work();
+            Round::Worked
+        } else if self.parts.reactor.note_idle() {
+            self.pause()
+        } else {
+            Round::Idle
+        }
+    }
+
+    fn polled(&self) -> Vec<Key> {
+        (0..).map_while(|index| self.parts.reactor.polled(index)).collect()
+    }
+
+    fn for_each_polled_link(&mut self, mut visit: impl FnMut(&mut Link)) {
+        for key in (0..).map_while(|index| self.parts.reactor.polled(index)) {
+            self.connections.get(key).and_then(Connection::link).into_iter().for_each(&mut visit);
+        }
+    }
+
+    #[cold]
+    fn pause(&mut self) -> Round {
+        if !self.parts.reactor.pause() {
+            self.for_each_polled_link(Link::flush_late);
+            return Round::Idle;
+        }
+        match self.look() {
+            (true, _) => Round::Worked,
+            (false, true) => Round::Idle,
+            (false, false) => Round::Yield,
+        }
+    }
+
+    /// Does all that a round does beside polling channels, and returns whether there was any of it.
+    #[inline(never)]
+    fn attend(&mut self) -> bool {
+        let Self { connections, parts } = self;
+        let (looks, is_crowded) = (parts.reactor.attend(), parts.reactor.is_crowded());
+        if is_crowded || parts.interfaces.are_polled() {
+            let rests = |it: &mut Connection| {
+                it.link().is_some_and(|link| link.is_reported(is_crowded)) && it.rest()
+            };
+            parts.reactor.keep_polling(|key| !connections.get(key).is_some_and(rests));
+        }
+        let mut worked = looks && self.look().0;
+        while let Some(token) = self.parts.interfaces.next_ready() {
+            self.on_link(Key::from_bits(token), |link| {
+                link.notified();
+                link.wake_movers(false);
+            });
+        }
+        let waiting = self.parts.requests.resume_waiting();
+        self.settle();
+        worked |= self.parts.requests.waiting() < waiting;
+        for key in self.parts.reactor.take_reviews() {
+            worked |= self.connections.review(key, &mut self.parts);
+        }
+        self.settle();
+        if self.parts.interfaces.are_polled() {
+            self.parts.reactor.attend_soon();
+        }
+        worked
+    }
+
+    fn on_link(&mut self, key: Key, work: impl FnOnce(&mut Link)) {
+        self.on(key, |connection, _| connection.link().map(work));
+    }
+
+    /// Looks at the poller and the clock: for new connections, for quiet peers that have rung, and for timers.
+    /// Returns whether it did any work, and whether a descriptor had news.
+    fn look(&mut self) -> (bool, bool) {
+        let was_armed = self.parts.reactor.take_armed();
+        self.for_each_polled_link(|link| {
+            link.flush_late();
+            if was_armed {
+                link.disarm();
+            }
+        });
+        let (mut worked, mut has_news) = (false, false);
+        for (source, key) in self.parts.reactor.ready() {
+            worked |= self.on_ready(source, key);
+            has_news = true;
+        }
+        let now = self.parts.reactor.now();
+        while let Some(timer) = self.parts.reactor.take_timer(now) {
+            self.on_timer(timer, now);
+            self.settle();
+        }
+        let mut index = 0;
+        while let Some(key) = self.parts.reactor.polled(index) {
+            if self
+                .connections
+                .get(key)
+                .is_some_and(|connection| connection.take_over(now, &mut self.parts))
+            {
+                self.on(key, |_, parts| parts.reactor.look_soon());
+                worked = true;
+            }
+            index += 1;
+        }
+        (worked, has_news)
+    }
+
+    fn on_ready(&mut self, source: Source, key: Key) -> bool {
+        let Self { connections, parts } = self;
+        let directory = |name| connections.known(name);
+        match source {
+            Source::Link => self.on_link(key, Link::notified),
+            Source::Interface => {
+                parts.interfaces.notified(key);
+                parts.reactor.attend_soon();
+                parts.reactor.sweep_later();
+            }
+            Source::Alarm => {}
+            Source::Handshake => parts.wiring.on_handshake(key, &directory, &mut parts.reactor),
+            Source::Listener => parts.wiring.on_listener(key, &directory, &mut parts.reactor),
+            Source::Waker => {
+                connections.keys().into_iter().for_each(|key| self.on_link(key, Link::stir_movers))
+            }
+        }
+        self.settle();
+        // The next step of a handshake is usually not far behind.
+        let worked = matches!(source, Source::Handshake | Source::Listener | Source::Waker);
+        if worked {
+            self.parts.reactor.look_soon();
+        }
+        worked
+    }
+
+    fn on_timer(&mut self, timer: Timer, now: Instant) {
+        let Self { connections, parts } = self;
+        match timer {
+            Timer::Request(id) => {
+                parts.requests[id].mark(Flags::LATE);
+                self.cancel(id);
+            }
+            Timer::Close(id) => {
+                let Some(key) = parts.requests.get(id).and_then(|it| it.connection()) else {
+                    return;
+                };
+                self.on(key, |it, parts| {
+                    it.fail(&overdue(parts.resources.settings().close_timeout), parts)
+                });
+            }
+            Timer::Dial(key) => parts.wiring.on_dial_timer(key, &mut parts.reactor),
+            Timer::Strangers => parts.wiring.strangers_overdue(now, &mut parts.reactor),
+            Timer::Accept(key) => {
+                parts.wiring.on_listener(key, &|name| connections.known(name), &mut parts.reactor)
+            }
+            Timer::Mover(key) => self.on_link(key, |link| link.wake_movers(true)),
+            Timer::Trim(key) => {
+                _ = self
+                    .on(key, |it, parts| it.link().map(|link| link.trim(now, &mut parts.reactor)))
+            }
+            Timer::Sweep => {
+                parts.reactor.keep_polling(|key| connections.get(key).is_some_and(|it| !it.rest()));
+                parts.interfaces.sweep();
+                parts.reactor.swept(parts.interfaces.are_polled());
+            }
+            Timer::Drain => parts.draining.poll(now, &mut parts.reactor),
+        }
+    }
+
+    /// Whether a send has stopped because only the owner may pack its data.
+    pub(super) fn needs_owner(&mut self) -> bool {
+        self.polled()
+            .into_iter()
+            .any(|key| self.connections.get(key).is_some_and(Connection::needs_owner))
+    }
+
+    /// Prepares for the poller to be slept on. On `false` there is more to do first.
+    pub fn arm(&mut self) -> bool {
+        self.parts.reactor.look_soon();
+        let worked = self.progress();
+        let Self { connections, parts } = self;
+        if worked
+            || parts.reactor.will_look()
+            || parts.reactor.has_reviews()
+            || parts.wiring.has_news()
+            || !parts.requests.wake_waiting(parts.reactor.waker())
+        {
+            return false;
+        }
+        parts.reactor.begin_arming();
+        let mut polled = (0..).map_while(|index| parts.reactor.polled(index));
+        if !(polled.all(|key| connections.get(key).is_none_or(Connection::arm))
+            && parts.interfaces.arm())
+        {
+            return false;
+        }
+        parts.reactor.set_alarm();
+        true
+    }
+}
