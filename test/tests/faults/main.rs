@@ -5,6 +5,7 @@
 
 mod closing;
 mod containers;
+mod crowds;
 mod gpu;
 mod guest;
 mod heap;
@@ -62,6 +63,7 @@ fn main() -> ExitCode {
         load::CASES,
         shortage::CASES,
         strangers::CASES,
+        crowds::CASES,
         guest::CASES,
         containers::CASES,
         holes::CASES,

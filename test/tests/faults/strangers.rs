@@ -22,13 +22,19 @@ crate::cases! {
     a_peer_that_scribbles_on_the_ring_is_cut_off: SHM;
 }
 
-const GREETING: &[u8] = b"UCH\x01";
+const GREETING: &[u8] = b"UCH\x02";
+const HELLO_LEN: usize = 152;
 
 fn unix_socket_of(address: &Address) -> SockAddr {
     SockAddr::unix(format!("\0ucr-{:016x}", address.id())).unwrap()
 }
 
-fn call(place: impl Into<SockAddr>, words: &[u8]) -> Socket {
+/// Where a peer on `transport` calls the worker at `address`.
+pub fn door_of(address: &Address, transport: &str) -> SockAddr {
+    if transport == "tcp" { socket_of(address).into() } else { unix_socket_of(address) }
+}
+
+pub fn call(place: impl Into<SockAddr>, words: &[u8]) -> Socket {
     let place = place.into();
     let mut socket = Socket::new(place.domain(), Type::STREAM, None).unwrap();
     socket.connect(&place).unwrap();
@@ -91,7 +97,7 @@ fn each_kind_of_stranger_loses_its_own_connection(transport: &'static str) {
     );
 }
 
-fn allow_descriptors(count: u64) {
+pub fn allow_descriptors(count: u64) {
     let (_, hard) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, count, hard)
         .unwrap_or_else(|_| skip(format!("it needs `ulimit -n {count}`")));
@@ -110,10 +116,10 @@ fn a_thousand_strangers_do_not_keep_a_peer_out(transport: &'static str) {
         },
     );
     let (replay, before) = (server.line.hear(), Usage::of(server.pid));
-    // Most say nothing, or stop half-way, as those hold their places longest.
-    let words = [&[][..], &[], GREETING, &replay[..replay.len() / 2], b"GET /\r\n", &replay];
-    let door =
-        if transport == "tcp" { socket_of(&address).into() } else { unix_socket_of(&address) };
+    // Most say nothing or stop half-way, as those hold their places longest. Some repeat a whole hello.
+    let hello = &replay[..HELLO_LEN];
+    let words = [&[][..], hello, GREETING, &hello[..HELLO_LEN / 2], b"GET /\r\n", &replay];
+    let door = door_of(&address, transport);
     let _crowd: Vec<_> = (0..1000).map(|it| call(door.clone(), words[it % 6])).collect();
     let (peer, start, mut most) = (me.endpoint(&address).unwrap(), Instant::now(), before);
     let mut send = peer.send_synchronous(2, ()).start();

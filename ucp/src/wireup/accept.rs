@@ -1,59 +1,89 @@
-//! The acceptor's side. Until it has proven itself a caller is a stranger, which holds one descriptor
-//! and a few hundred bytes for a few seconds, and only so many are let in at once.
+//! The acceptor's side. A caller in mid-handshake holds one descriptor and a few hundred bytes, for as long as
+//! [`callers`](super::callers) allows. One that is dropped for its slowness is told so, and a peer then calls again.
 
 use std::io::ErrorKind::{ConnectionAborted, Interrupted, WouldBlock};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use ucs::slab::Key;
 use ucs::{Error, OsContext, Result, error, log, os};
 use zerocopy::{FromZeros, IntoBytes};
 
+use super::callers::{PATIENCE_IN_A_CROWD, STRANGERS};
+use super::dial::limit_silence;
 use super::handshake::{
     Admission, Challenge, GREETING, Hello, Knock, Proof, REFUSAL, Verdict, secret_for,
 };
-use super::{ConnectionRequest, Directory, Exchange, News, Stage, Wiring, check_room};
+use super::{
+    ConnectionRequest, Directory, Exchange, LINK_DESCRIPTORS, Listening, News, Stage, Wiring,
+};
 use crate::address::Address;
 use crate::reactor::{Reactor, Timer};
 use crate::wire::malformed;
 
-/// The most callers in mid-handshake, and the most clients that wait for a listener's owner to return.
-const STRANGERS: usize = 128;
-/// How long a stranger has; and how long when others wait for its place.
-const PATIENCE: Duration = Duration::from_secs(5);
-const PATIENCE_IN_A_CROWD: Duration = Duration::from_millis(250);
+/// The most clients that wait for a listener's owner to return.
+const KNOCKS: usize = 128;
 /// How soon accepting is tried again when there was no place or no descriptor.
 const RETRY: Duration = Duration::from_millis(10);
 
 impl Wiring {
     /// Accepts callers. Those that there is no place for yet wait in the kernel's queue.
     pub fn on_listener(&mut self, listener: Key, directory: Directory, reactor: &mut Reactor) {
-        let now = reactor.now();
-        for _ in self.knocks.iter().filter(|(it, _)| *it == listener).count()..STRANGERS {
-            let shortage = check_room().err();
-            let places = if shortage.is_some() { 1 } else { STRANGERS };
-            if self.strangers.len() >= places {
-                // Handshakes that are over make no crowd.
-                self.strangers.retain(|&(key, _)| self.exchanges.get(key).is_some());
-            }
-            if self.strangers.len() >= places {
-                self.drop_strangers(now, PATIENCE_IN_A_CROWD, reactor);
-                if self.strangers.len() >= places {
-                    break;
-                }
-                continue;
-            }
-            match self.take_caller(listener, shortage, now, reactor) {
-                Err(WouldBlock) => return,
-                Ok(Some(key)) => self.on_handshake(key, directory, reactor),
-                Ok(None) | Err(Interrupted | ConnectionAborted) => {}
-                Err(_) => break,
-            }
-        }
-        if let Some(listening) = self.listeners.get_mut(listener) {
+        let (now, are_waiting) = (reactor.now(), self.take_callers(listener, directory, reactor));
+        self.callers.keep_time(reactor);
+        if let Some(listening) = self.listeners.get_mut(listener).filter(|_| are_waiting) {
             let retry = listening.retry.filter(|&time| time > now).unwrap_or(now + RETRY);
             reactor.set_timer(*listening.retry.insert(retry), Timer::Accept(listener));
         }
+    }
+
+    /// Returns whether callers have been left waiting.
+    fn take_callers(&mut self, listener: Key, directory: Directory, reactor: &mut Reactor) -> bool {
+        let mut knocks = self.knocks.iter().filter(|(it, _)| *it == listener).count();
+        // However many call, a round ends. Those that become connections are as many as there are peers.
+        let mut fruitless = 0;
+        while self.has_callers(|key, _| key == listener) {
+            if knocks >= KNOCKS || fruitless >= STRANGERS {
+                return true;
+            }
+            // Those that are let in must leave room for each other to finish.
+            let shortage = self.check_room(2 * LINK_DESCRIPTORS).err();
+            let must_wait = |callers: &super::Callers| match shortage {
+                Some(_) => !callers.is_empty(),
+                None => callers.is_crowded(),
+            };
+            if must_wait(&self.callers) {
+                let late = self.callers.late_strangers(reactor.now(), PATIENCE_IN_A_CROWD);
+                self.drop_callers(late, reactor);
+                if must_wait(&self.callers) {
+                    return true;
+                }
+                continue;
+            }
+            let knocked = self.knocks.len();
+            match self.take_caller(listener, shortage, reactor.now()) {
+                Err(WouldBlock) => break,
+                Ok(Some(key)) => {
+                    let news = self.news.len();
+                    self.on_handshake(key, directory, reactor);
+                    let mut news = self.news.range(news..);
+                    fruitless += usize::from(!news.any(|it| matches!(it, News::Proven { .. })));
+                }
+                Ok(None) | Err(Interrupted | ConnectionAborted) => fruitless += 1,
+                Err(_) => return true,
+            }
+            knocks += self.knocks.len() - knocked;
+        }
+        false
+    }
+
+    /// Whether anyone waits at one of the `chosen` listeners. Asking costs a fraction of an `accept` that fails.
+    pub(super) fn has_callers(&self, chosen: impl Fn(Key, &Listening) -> bool) -> bool {
+        let keys = self.listeners.keys_where(|_| true).into_iter();
+        let sockets = keys.filter(|&key| chosen(key, &self.listeners[key]));
+        let sockets: Vec<_> = sockets.map(|key| self.listeners[key].socket.as_fd()).collect();
+        os::sleep_on(&sockets, Some(Instant::now())).contains(&true)
     }
 
     /// Begins the handshake with the next caller, or refuses it for a `shortage`.
@@ -62,7 +92,6 @@ impl Wiring {
         listener: Key,
         shortage: Option<Error>,
         now: Instant,
-        reactor: &mut Reactor,
     ) -> Result<Option<Key>, std::io::ErrorKind> {
         let listening = self.listeners.get(listener).ok_or(WouldBlock)?;
         if let Some(shortage) = shortage {
@@ -79,32 +108,20 @@ impl Wiring {
             Some(_) => Stage::Knock { listener, from: from.as_socket() },
             None => Stage::Hello,
         };
-        // If it cannot be watched it is dropped, and its caller tries again.
-        let key = self.begin_exchange(Exchange::new(socket, stage, Vec::new(), None), reactor).ok();
-        if self.strangers.is_empty() {
-            reactor.set_timer(now + PATIENCE, Timer::Strangers);
-        }
-        self.strangers.extend(key.map(|key| (key, now)));
-        Ok(key)
+        let key = self.exchanges.insert(Exchange::new(socket, stage, Vec::new(), None));
+        self.callers.add(key, now);
+        Ok(Some(key))
     }
 
-    fn drop_strangers(&mut self, now: Instant, patience: Duration, reactor: &mut Reactor) {
-        let mut strangers = std::mem::take(&mut self.strangers);
-        strangers.retain(|&(key, since)| {
-            if now - since >= patience {
-                let late = error!(TimedOut, "it did not finish the handshake within {patience:?}");
-                self.exchange_failed(key, &late, reactor);
-            }
-            self.exchanges.get(key).is_some()
-        });
-        self.strangers = strangers;
+    fn drop_callers(&mut self, late: Vec<Key>, reactor: &mut Reactor) {
+        let error = error!(TimedOut, "it did not finish the handshake in time");
+        late.into_iter().for_each(|key| self.exchange_failed(key, &error, reactor));
     }
 
     pub fn strangers_overdue(&mut self, now: Instant, reactor: &mut Reactor) {
-        self.drop_strangers(now, PATIENCE, reactor);
-        if let Some(&(_, since)) = self.strangers.front() {
-            reactor.set_timer(since + PATIENCE, Timer::Strangers);
-        }
+        let late = self.callers.overdue(now);
+        self.drop_callers(late, reactor);
+        self.callers.keep_time(reactor);
     }
 
     pub(super) fn on_knock(
@@ -134,17 +151,35 @@ impl Wiring {
         admission.address[..address.len()].copy_from_slice(&address);
         let (from, socket) = (request.client_address(), request.into_socket());
         self.note_local_address(connection, &socket);
+        let limited = limit_silence(&socket, self.resources.settings().network_timeout);
         let exchange =
             Exchange::new(socket, Stage::Hello, admission.as_bytes().to_vec(), Some(connection));
-        match self.begin_exchange(exchange, reactor) {
+        match limited.os("admit a client").and_then(|()| self.begin_exchange(exchange, reactor)) {
             Ok(key) => self.await_client((connection, ticket), (key, from), reactor),
             Err(error) => self.give_up(connection, error, reactor),
         }
     }
 
-    pub(super) fn on_hello(&mut self, key: Key, hello: Hello) -> Result<()> {
-        let secret = secret_for(&self.address.secret, hello.ticket);
-        let challenge = Challenge::new(&secret, &hello, os::random()?, self.profile());
+    pub(super) fn on_hello(
+        &mut self,
+        key: Key,
+        hello: Hello,
+        directory: Directory,
+        reactor: &mut Reactor,
+    ) -> Result<()> {
+        let (secret, nonce) = (secret_for(&self.address.secret, hello.ticket), os::random()?);
+        let profile = self.profile();
+        let challenge = |verdict| Challenge::new((&secret, &hello), nonce, profile, verdict);
+        if hello.is_sealed_by(&secret) {
+            if hello.callee == std::process::id() {
+                let answer = |verdict| challenge(Some(verdict)).as_bytes().to_vec();
+                return self.judge((key, &hello), answer, directory, reactor);
+            }
+            let deadline = reactor.now() + self.resources.settings().connect_timeout;
+            self.callers.recognise(key, hello.name(), deadline);
+        }
+        // A dialler with a wrong address learns from the challenge what is wrong with it.
+        let challenge = challenge(None);
         self.exchanges[key].answer(challenge.as_bytes(), Stage::Proof(hello, challenge));
         Ok(())
     }
@@ -160,8 +195,18 @@ impl Wiring {
         {
             return Err(error!(Protocol, "it does not know the worker's secret"));
         }
-        let is_paired = hello.ticket != 0;
-        let name = if is_paired { hello.ticket } else { hello.profile.id };
+        self.judge((key, hello), |verdict| vec![verdict as u8], directory, reactor)
+    }
+
+    /// Ends the handshake of a caller that has proven itself, with the `answer` that tells it the verdict.
+    fn judge(
+        &mut self,
+        (key, hello): (Key, &Hello),
+        answer: impl FnOnce(Verdict) -> Vec<u8>,
+        directory: Directory,
+        reactor: &mut Reactor,
+    ) -> Result<()> {
+        let (is_paired, name) = (hello.ticket != 0, hello.name());
         let known = directory(name);
         let connection = known.map(|known| known.connection);
         if known.map_or(is_paired, |known| known.is_paired != is_paired)
@@ -183,9 +228,12 @@ impl Wiring {
             || known.is_some_and(|it| {
                 it.is_open || (self.has_proved(it.connection) && self.address.id < name)
             });
-        let verdict =
-            if is_busy { Verdict::Busy } else { check_room().map(|()| Verdict::Accepted)? };
-        self.exchanges[key].socket().write(&[verdict as u8], None).os("answer a handshake")?;
+        let verdict = match is_busy {
+            true => Verdict::Busy,
+            false => self.check_room(LINK_DESCRIPTORS).map(|()| Verdict::Accepted)?,
+        };
+        // On a Unix socket this fails for a dialler that has given the call up since it sent its hello.
+        self.exchanges[key].socket().write(&answer(verdict), None).os("answer a handshake")?;
         if is_busy {
             self.end_exchange(key, reactor);
             self.news.extend(connection.map(News::CalledAgain));

@@ -18,7 +18,7 @@ use uct::Reach;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::handshake::{Admission, Challenge, GREETING, Hello, Knock, MAX_PRIVATE_DATA, Verdict};
-use super::{Exchange, News, Stage, Wiring, check_room, local};
+use super::{Exchange, LINK_DESCRIPTORS, News, Stage, Wiring, local};
 use crate::address::Address;
 use crate::reactor::{Reactor, Timer};
 use crate::wire::{Profile, malformed};
@@ -28,7 +28,7 @@ const STAGGER: Duration = Duration::from_millis(100);
 /// The first pause before all routes are tried again. It doubles up to the second.
 const PAUSE: Duration = Duration::from_millis(2);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
-/// A crowded acceptor hangs up on some. One that does so this often is taken to mean it.
+/// An acceptor that hangs up this often, and does not ask to be called again, is taken to mean it.
 const HANG_UPS: u32 = 8;
 
 /// A connection that is being made, by us or, with no routes, by an admitted client.
@@ -37,8 +37,6 @@ pub struct Dial {
     label: String,
     address: Option<Address>,
     deadline: Instant,
-    /// The time that it was given, and the setting that says so.
-    limit: (Duration, &'static str),
     /// When the user is told that it is still waiting.
     warn_at: Option<Instant>,
     routes: Vec<SockAddr>,
@@ -71,18 +69,22 @@ fn describe(route: &SockAddr) -> String {
     route.as_socket().map_or(UNIX.into(), |address| address.to_string())
 }
 
-/// Starts to connect, and has the kernel give up on a host that is `silent` for so long.
-fn call(route: &SockAddr, from: Option<SocketAddr>, silent: Duration) -> std::io::Result<Socket> {
+/// Has the kernel give up on a host that is `silent` for so long.
+pub fn limit_silence(socket: &Socket, silent: Duration) -> std::io::Result<()> {
     const SECOND: Duration = Duration::from_secs(1);
     let silent = silent.clamp(SECOND, 3600 * SECOND);
+    let pause = (silent / 4).max(SECOND);
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause))?;
+    socket.set_tcp_user_timeout(Some(silent))
+}
+
+fn call(route: &SockAddr, from: Option<SocketAddr>, silent: Duration) -> std::io::Result<Socket> {
     let socket = match from {
         Some(from) => Socket::bound(&from.into())?.call(route)?,
         None => Socket::dial(route)?,
     };
     if !route.is_unix() {
-        let pause = (silent / 4).max(SECOND);
-        socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(pause).with_interval(pause))?;
-        socket.set_tcp_user_timeout(Some(silent))?;
+        limit_silence(&socket, silent)?;
     }
     Ok(socket)
 }
@@ -162,8 +164,17 @@ impl Wiring {
         reactor: &mut Reactor,
     ) {
         let routes = self.routes(address);
-        self.begin_dial((connection, label), routes, reactor).address = Some(address.clone());
-        self.on_dial_timer(connection, reactor);
+        // Ranks mostly call each other at about the same time. A call that waits here may be this peer's.
+        let hears_first = routes.first().is_some_and(SockAddr::is_unix)
+            && self.has_callers(|_, listening| listening.is_local);
+        let dial = self.begin_dial((connection, label), routes, reactor);
+        dial.address = Some(address.clone());
+        if hears_first {
+            reactor.set_timer(dial.next_at, Timer::Dial(connection));
+            reactor.look_soon();
+        } else {
+            self.on_dial_timer(connection, reactor);
+        }
     }
 
     /// Checks a call to the listener at `address`, and returns what to say.
@@ -211,17 +222,13 @@ impl Wiring {
         reactor: &mut Reactor,
     ) -> &mut Dial {
         let (now, settings) = (reactor.now(), self.resources.settings());
-        let limit = match routes.is_empty() {
-            false => (settings.connect_timeout, "UCR_CONNECT_TIMEOUT"),
-            true => (settings.network_timeout, "UCR_NETWORK_TIMEOUT"),
-        };
-        let (deadline, warn_at) = (now + limit.0, now + 2 * settings.network_timeout);
+        let (deadline, warn_at) =
+            (now + settings.connect_timeout, now + 2 * settings.network_timeout);
         [deadline, warn_at].into_iter().for_each(|time| reactor.set_timer(time, Timer::Dial(id)));
         let dial = Dial {
             label,
             address: None,
             deadline,
-            limit,
             warn_at: Some(warn_at),
             routes,
             next: 0,
@@ -241,7 +248,7 @@ impl Wiring {
     /// Whether we have sent our proof for `connection`.
     pub(super) fn has_proved(&self, connection: Key) -> bool {
         let mut attempts = self.dials.get(&connection).into_iter().flat_map(|dial| &dial.attempts);
-        attempts.any(|&(key, _)| matches!(self.exchanges[key].stage(), Stage::Verdict(_)))
+        attempts.any(|&(key, _)| self.exchanges[key].stage().has_proved())
     }
 
     /// Starts the next attempt if one is due, or gives up.
@@ -254,7 +261,7 @@ impl Wiring {
             dial.next += 1;
         }
         let exhausted = dial.next == dial.routes.len() && (dial.spare.is_none() || dial.again);
-        let (limit, setting) = dial.limit;
+        let (limit, setting) = (self.resources.settings().connect_timeout, "UCR_CONNECT_TIMEOUT");
         if now >= dial.deadline || (exhausted && dial.attempts.is_empty() && !dial.again) {
             let failed = dial.reasons.iter().map(|(route, error)| format!("{route}: {error}"));
             let silent = dial.attempts.iter().map(|(_, route)| format!("{route}: no answer"));
@@ -301,18 +308,18 @@ impl Wiring {
     }
 
     fn greet(&mut self, id: Key, socket: Socket, reactor: &mut Reactor) -> Result<Key> {
-        let Dial { knock, ticket, .. } = &self.dials[&id];
+        let Dial { knock, ticket, address, .. } = &self.dials[&id];
         let (stage, message) =
             if let Some(message) = knock.as_ref().map(|knock| knock.message.clone()) {
                 self.note_local_address(id, &socket);
                 (Stage::Admission, message)
             } else {
-                let hello = Hello {
-                    greeting: GREETING,
-                    ticket: *ticket,
-                    nonce: os::random()?,
-                    profile: self.profile(),
-                };
+                let secret = &address.as_ref().ok_or_else(malformed)?.secret;
+                let callee = socket.peer_process().unwrap_or(0);
+                if callee != 0 {
+                    self.check_room(LINK_DESCRIPTORS)?;
+                }
+                let hello = Hello::new(secret, (*ticket, callee), os::random()?, self.profile());
                 (Stage::Challenge(hello), hello.as_bytes().to_vec())
             };
         self.begin_exchange(Exchange::new(socket, stage, message, Some(id)), reactor)
@@ -331,10 +338,15 @@ impl Wiring {
         };
         let (_, route) = dial.attempts.remove(index);
         dial.hang_ups += u32::from(error.kind() == ErrorKind::PeerLost);
+        // This host is not silent. Its kernel ignores calls while the peer's queue of them is full.
+        let is_here = route.parse().is_ok_and(|it: SocketAddr| it.ip().is_loopback());
         let again = error.kind() == ErrorKind::InUse
+            || (error.kind() == ErrorKind::TimedOut && is_here)
             || (error.kind() == ErrorKind::PeerLost && dial.hang_ups < HANG_UPS);
         let error = match error.kind() {
-            ErrorKind::TimedOut => error!(TimedOut, "its host is silent (UCR_NETWORK_TIMEOUT)"),
+            ErrorKind::TimedOut if !is_here => {
+                error!(TimedOut, "its host is silent (UCR_NETWORK_TIMEOUT)")
+            }
             _ => error.clone(),
         };
         self.route_failed(id, (route, error), again, reactor);
@@ -398,16 +410,19 @@ impl Wiring {
 
     pub(super) fn on_challenge(
         &mut self,
-        key: Key,
-        id: Key,
+        (key, id): (Key, Key),
         hello: &Hello,
         challenge: &Challenge,
+        reactor: &mut Reactor,
     ) -> Result<()> {
         let address =
             self.dials.get(&id).and_then(|dial| dial.address.as_ref()).ok_or_else(malformed)?;
-        self.exchanges[key]
-            .answer(&challenge.answer(address, hello)?, Stage::Verdict(challenge.profile));
-        check_room()
+        let proof = challenge.answer(address, hello)?;
+        if challenge.verdict != 0 {
+            return self.on_verdict((key, id), challenge.profile, challenge.verdict, reactor);
+        }
+        self.exchanges[key].answer(&proof, Stage::Verdict(challenge.profile));
+        self.check_room(LINK_DESCRIPTORS)
     }
 
     pub(super) fn on_verdict(

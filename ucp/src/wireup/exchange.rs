@@ -8,6 +8,7 @@ use ucs::slab::Key;
 use ucs::{OsContext, Result, error};
 
 use super::handshake::{Admission, Challenge, Hello, Knock, Proof, check_greeting};
+use crate::reactor::{Reactor, Source};
 use crate::wire::Profile;
 
 pub struct Exchange {
@@ -18,6 +19,7 @@ pub struct Exchange {
     output: Vec<u8>,
     /// The connection that it is meant to be, where that is known from the start.
     connection: Option<Key>,
+    is_watched: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -42,6 +44,11 @@ impl Stage {
         }
     }
 
+    /// Whether the dialler has said all that the acceptor may need to accept it.
+    pub fn has_proved(&self) -> bool {
+        matches!(self, Self::Verdict(_) | Self::Challenge(Hello { callee: 1.., .. }))
+    }
+
     pub fn is_dialling(&self) -> bool {
         matches!(self, Self::Admission | Self::Challenge(_) | Self::Verdict(_))
     }
@@ -49,7 +56,7 @@ impl Stage {
 
 impl Exchange {
     pub fn new(socket: Socket, stage: Stage, output: Vec<u8>, connection: Option<Key>) -> Self {
-        Self { socket, stage, input: Vec::new(), output, connection }
+        Self { socket, stage, input: Vec::new(), output, connection, is_watched: false }
     }
 
     pub fn socket(&self) -> &Socket {
@@ -68,37 +75,65 @@ impl Exchange {
         self.connection
     }
 
+    /// Has its news reported under `key`. A handshake that never has to wait is never watched.
+    pub fn watch(&mut self, key: Key, reactor: &Reactor) -> Result<()> {
+        if !self.is_watched {
+            // A Unix socket would report room each time that its peer reads.
+            let may_write = !(self.stage.has_proved() && self.output.is_empty());
+            reactor.watch(&self.socket, (Source::Handshake, key), may_write)?;
+            self.is_watched = true;
+        }
+        Ok(())
+    }
+
+    pub fn unwatch(&mut self, reactor: &Reactor) {
+        if std::mem::take(&mut self.is_watched) {
+            reactor.forget(&self.socket);
+        }
+    }
+
     /// Answers a message, and waits for that of the `next` stage.
     pub fn answer(&mut self, output: &[u8], next: Stage) {
         (self.output, self.stage) = (output.to_vec(), next);
     }
 
+    /// Writes what is waiting, and returns whether all of it has gone.
+    pub fn flush(&mut self) -> Result<bool> {
+        while !self.output.is_empty() {
+            match self.socket.write(&self.output, None) {
+                Ok(len) => _ = self.output.drain(..len),
+                Err(error) => match error.kind() {
+                    WouldBlock => return Ok(false),
+                    // The other end may have said why it hung up.
+                    BrokenPipe | ConnectionReset => self.output.clear(),
+                    Interrupted => {}
+                    _ => return Err(error).os("connect"),
+                },
+            }
+        }
+        Ok(true)
+    }
+
     /// Writes what is waiting, and returns the next message once it is whole. It reads no further,
     /// as what follows a verdict is the channel's.
     pub fn step(&mut self) -> Result<Option<Vec<u8>>> {
-        loop {
+        while self.flush()? {
             let has_greeting = !matches!(self.stage, Stage::Proof(..) | Stage::Verdict(_));
             self.input.first_chunk().filter(|_| has_greeting).map_or(Ok(()), check_greeting)?;
             let mut missing = vec![0; self.stage.len() - self.input.len()];
-            let step = if !self.output.is_empty() {
-                self.socket.write(&self.output, None).map(|len| _ = self.output.drain(..len))
-            } else if missing.is_empty() {
+            if missing.is_empty() {
                 return Ok(Some(std::mem::take(&mut self.input)));
-            } else {
-                match self.socket.read_bytes(&mut missing) {
-                    Ok(0) => return Err(error!(PeerLost, "it hung up during the handshake")),
-                    read => read.map(|len| self.input.extend(&missing[..len])),
-                }
-            };
-            match step {
-                Err(error) if error.kind() == WouldBlock => return Ok(None),
-                // The other end may have said why it hung up.
-                Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
-                    self.output.clear()
-                }
-                Err(error) if error.kind() != Interrupted => return Err(error).os("connect"),
-                _ => {}
+            }
+            match self.socket.read_bytes(&mut missing) {
+                Ok(0) => return Err(error!(PeerLost, "it hung up during the handshake")),
+                Ok(len) => self.input.extend(&missing[..len]),
+                Err(error) => match error.kind() {
+                    WouldBlock => break,
+                    BrokenPipe | ConnectionReset | Interrupted => {}
+                    _ => return Err(error).os("connect"),
+                },
             }
         }
+        Ok(None)
     }
 }

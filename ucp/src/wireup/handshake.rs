@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! dialler                                  acceptor
-//!   Hello (who, for whom, nonce) ------->
+//!   Hello (who, nonce, a seal)   ------->
 //!                               <-------  Challenge (nonce, the acceptor's proof)
 //!   the dialler's proof          ------->
 //!                               <-------  one byte: a Verdict
@@ -11,6 +11,10 @@
 //! A proof is a keyed hash, under the acceptor's secret, of the side's role and all that was said, so
 //! the secret never travels and nothing can be replayed. A listener's client first sends a [`Knock`],
 //! and learns from the [`Admission`] an address whose secret is good for its own ticket alone.
+//!
+//! The seal is such a hash of the hello alone, which tells a peer from a stranger at once. On a Unix socket the kernel
+//! says which process listens, and the seal covers that. A hello that was sealed for the acceptor's own process has
+//! been seen by nobody else, so it is proof enough: the challenge then carries the verdict, and ends the handshake.
 
 use ucs::{Result, error};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -28,6 +32,8 @@ pub type Proof = [u8; 32];
 pub const GREETING: Greeting = [b'U', b'C', b'H', VERSION];
 /// What an acceptor says instead, as it hangs up, when it has no room for another connection.
 pub const REFUSAL: Greeting = *b"UCF!";
+/// What it says when a caller has been too slow, and is welcome to call again.
+pub const TOO_SLOW: Greeting = *b"UCS!";
 
 pub fn check_greeting(greeting: &Greeting) -> Result<()> {
     match *greeting {
@@ -36,6 +42,7 @@ pub fn check_greeting(greeting: &Greeting) -> Result<()> {
             OutOfResources,
             "it is out of descriptors or memory; raise `ulimit -n` or `ulimit -v` there"
         )),
+        TOO_SLOW => Err(error!(InUse, "it had no place for so slow a caller")),
         [b'U', b'C', b'H', version] => Err(error!(
             InvalidAddress,
             "it speaks version {version} of UCR, and this process {VERSION}"
@@ -52,6 +59,9 @@ pub struct Hello {
     pub ticket: u64,
     pub nonce: [u8; 16],
     pub profile: Profile,
+    /// The process that the kernel says is being called, or zero.
+    pub callee: u32,
+    pub seal: Proof,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -60,9 +70,12 @@ pub struct Challenge {
     pub greeting: Greeting,
     pub nonce: [u8; 16],
     pub profile: Profile,
+    /// Zero asks for the dialler's proof.
+    pub verdict: u8,
     pub proof: Proof,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
     Accepted = 1,
     /// The acceptor has, or is about to have, another connection to the dialler.
@@ -95,19 +108,58 @@ fn digest(secret: &Secret, role: &str, parts: &[&[u8]]) -> blake3::Hash {
 
 /// The secret of the client that holds `ticket`; the worker's own for no ticket.
 pub fn secret_for(secret: &Secret, ticket: u64) -> Secret {
+    if ticket == 0 {
+        return *secret;
+    }
     let derived = digest(secret, "ticket", &[ticket.as_bytes()]);
-    if ticket == 0 { *secret } else { std::array::from_fn(|index| derived.as_bytes()[index]) }
+    std::array::from_fn(|index| derived.as_bytes()[index])
+}
+
+impl Hello {
+    pub fn new(
+        secret: &Secret,
+        (ticket, callee): (u64, u32),
+        nonce: [u8; 16],
+        profile: Profile,
+    ) -> Self {
+        let unsealed =
+            Self { greeting: GREETING, ticket, nonce, profile, callee, seal: Proof::default() };
+        Self { seal: unsealed.seal_by(secret).into(), ..unsealed }
+    }
+
+    fn seal_by(&self, secret: &Secret) -> blake3::Hash {
+        digest(secret, "hello", &[Self { seal: Proof::default(), ..*self }.as_bytes()])
+    }
+
+    pub fn is_sealed_by(&self, secret: &Secret) -> bool {
+        self.seal_by(secret) == self.seal
+    }
+
+    /// The name of the connection that it asks for.
+    pub fn name(&self) -> u64 {
+        if self.ticket != 0 { self.ticket } else { self.profile.id }
+    }
 }
 
 impl Challenge {
-    pub fn new(secret: &Secret, hello: &Hello, nonce: [u8; 16], profile: Profile) -> Self {
-        let unsigned = Self { greeting: GREETING, nonce, profile, proof: Proof::default() };
+    pub fn new(
+        (secret, hello): (&Secret, &Hello),
+        nonce: [u8; 16],
+        profile: Profile,
+        verdict: Option<Verdict>,
+    ) -> Self {
+        let (verdict, proof) = (verdict.map_or(0, |it| it as u8), Proof::default());
+        let unsigned = Self { greeting: GREETING, nonce, profile, verdict, proof };
         Self { proof: unsigned.proof_by("acceptor", secret, hello).into(), ..unsigned }
     }
 
     /// Comparing the result takes the same time wherever it differs.
     fn proof_by(&self, role: &str, secret: &Secret, hello: &Hello) -> blake3::Hash {
-        digest(secret, role, &[hello.as_bytes(), &self.nonce, self.profile.as_bytes()])
+        digest(
+            secret,
+            role,
+            &[hello.as_bytes(), &self.nonce, self.profile.as_bytes(), &[self.verdict]],
+        )
     }
 
     /// The dialler's proof, if this comes from the worker at `address`.
@@ -143,17 +195,25 @@ mod tests {
             sockets: vec![],
         };
         let (hello, profile) = (Hello::new_zeroed(), Profile::new_zeroed());
-        let challenge = Challenge::new(&address.secret, &hello, [2; 16], profile);
+        let challenge = Challenge::new((&address.secret, &hello), [2; 16], profile, None);
         let proof = challenge.answer(&address, &hello).unwrap();
         assert!(challenge.is_answered_by(&proof, &address.secret, &hello));
 
         assert!(!challenge.is_answered_by(&challenge.proof, &address.secret, &hello), "reflected");
-        let later = Challenge::new(&address.secret, &hello, [3; 16], profile);
+        let later = Challenge::new((&address.secret, &hello), [3; 16], profile, None);
         assert!(!later.is_answered_by(&proof, &address.secret, &hello), "replayed");
         assert!(
             !challenge.is_answered_by(&proof, &address.secret, &Hello { ticket: 5, ..hello }),
             "altered"
         );
+        assert!(Challenge { verdict: 1, ..challenge }.answer(&address, &hello).is_err());
         assert!(challenge.answer(&Address { secret: [4; 16], ..address }, &hello).is_err());
+    }
+
+    #[test]
+    fn a_seal_holds_for_one_secret_and_one_callee() {
+        let hello = Hello::new(&[1; 16], (0, 7), [2; 16], Profile::new_zeroed());
+        assert!(hello.is_sealed_by(&[1; 16]) && !hello.is_sealed_by(&[3; 16]));
+        assert!(!Hello { callee: 8, ..hello }.is_sealed_by(&[1; 16]));
     }
 }

@@ -4,6 +4,7 @@
 //! connections only by their keys, and tells the worker what comes of them as [`News`].
 
 mod accept;
+mod callers;
 mod dial;
 mod exchange;
 mod handshake;
@@ -13,6 +14,7 @@ mod ports;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
@@ -24,6 +26,7 @@ use ucs::{Error, ErrorKind, OsContext, Result, log};
 use uct::Reach;
 use zerocopy::FromBytes;
 
+use self::callers::Callers;
 use self::dial::Dial;
 use self::exchange::{Exchange, Stage};
 pub use self::handshake::MAX_PRIVATE_DATA;
@@ -68,8 +71,7 @@ pub struct Wiring {
     listeners: Slab<Listening>,
     exchanges: Slab<Exchange>,
     dials: FxHashMap<Key, Dial>,
-    /// The handshakes that others began, oldest first. Some may be over.
-    strangers: VecDeque<(Key, Instant)>,
+    callers: Callers,
     /// The clients that wait for their listener's handler.
     knocks: VecDeque<(Key, ConnectionRequest)>,
     news: VecDeque<News>,
@@ -84,6 +86,7 @@ struct Listening {
     socket: Socket,
     /// The application's, if this is its listener and not the worker's own.
     handler: Option<ConnectionHandler>,
+    is_local: bool,
     /// When accepting is next tried, if callers had to be left waiting.
     retry: Option<Instant>,
 }
@@ -92,13 +95,8 @@ fn parse<T: FromBytes>(message: &[u8]) -> T {
     T::read_from_bytes(message).expect("the stage gave the message's length")
 }
 
-/// Fails unless there are descriptors and memory for one more connection. It is asked before the
-/// handshake ends, since from then on the other side may report sends as complete.
-fn check_room() -> Result<()> {
-    const DESCRIPTORS: usize = 4;
-    let taken: Result<Vec<_>> = (0..DESCRIPTORS).map(|_| Event::new()).collect();
-    taken.and(Mapping::private(4 << 20)).map(drop).map_err(|it| it.context("no room to connect"))
-}
+/// The descriptors that opening a link may need for a moment.
+const LINK_DESCRIPTORS: usize = 4;
 
 impl Wiring {
     pub fn new(resources: Arc<Resources>, reactor: &Reactor) -> Result<Self> {
@@ -139,11 +137,11 @@ impl Wiring {
 
     /// One that listens nowhere.
     pub fn closed(address: Address, resources: Arc<Resources>) -> Self {
-        let (listeners, exchanges, dials, strangers, knocks, news) = Default::default();
+        let (listeners, exchanges, dials, callers, knocks, news) = Default::default();
         let (spare, starved, socket_file) = Default::default();
         #[rustfmt::skip]
         return Self {
-            address, resources, listeners, exchanges, dials, strangers, knocks, news, spare, starved, socket_file,
+            address, resources, listeners, exchanges, dials, callers, knocks, news, spare, starved, socket_file,
         };
     }
 
@@ -184,7 +182,12 @@ impl Wiring {
         reactor: &Reactor,
     ) -> Result<(Key, Option<SocketAddr>)> {
         let bound = socket.local_addr().os("find a listener's address")?.as_socket();
-        let key = self.listeners.insert(Listening { socket, handler, retry: None });
+        let key = self.listeners.insert(Listening {
+            socket,
+            handler,
+            is_local: bound.is_none(),
+            retry: None,
+        });
         let watched = reactor.watch(&self.listeners[key].socket, (Source::Listener, key), false);
         watched.map(|()| (key, bound)).inspect_err(|_| _ = self.listeners.remove(key))
     }
@@ -204,23 +207,44 @@ impl Wiring {
 
     /// Stops listening, and drops every handshake.
     pub fn stop(&mut self) {
-        (self.listeners, self.exchanges, self.strangers, self.knocks) = Default::default();
+        (self.listeners, self.exchanges, self.callers, self.knocks) = Default::default();
         if let Some(file) = self.socket_file.take() {
             // Someone else may have cleaned the directory.
             let _ = std::fs::remove_file(file);
         }
     }
 
-    fn begin_exchange(&mut self, exchange: Exchange, reactor: &mut Reactor) -> Result<Key> {
+    /// Fails unless there are so many `descriptors`, and memory, for one more connection. It is asked before the
+    /// handshake ends, since from then on the other side may report sends as complete.
+    fn check_room(&self, descriptors: usize) -> Result<()> {
+        // Copying a descriptor is much quicker than making one.
+        let take = |_| match &self.spare {
+            Some(spare) => spare.as_fd().try_clone_to_owned().os("take a descriptor"),
+            None => Event::new()?.as_fd().try_clone_to_owned().os("take a descriptor"),
+        };
+        let taken: Result<Vec<_>> = (0..descriptors).map(take).collect();
+        taken
+            .and(Mapping::private(4 << 20))
+            .map(drop)
+            .map_err(|it| it.context("no room to connect"))
+    }
+
+    /// Begins a handshake in which this end speaks first. It does so at once, before it can be taken for a stranger.
+    fn begin_exchange(&mut self, mut exchange: Exchange, reactor: &mut Reactor) -> Result<Key> {
+        exchange.flush()?;
         let key = self.exchanges.insert(exchange);
-        // A socket that is ready when it is added is reported, which gives the handshake its first step.
         reactor.look_soon();
-        let watched = reactor.watch(self.exchanges[key].socket(), (Source::Handshake, key), true);
+        let watched = self.exchanges[key].watch(key, reactor);
         watched.map(|()| key).inspect_err(|_| _ = self.exchanges.remove(key))
     }
 
     fn end_exchange(&mut self, key: Key, reactor: &Reactor) -> Option<Exchange> {
-        self.exchanges.remove(key).inspect(|exchange| reactor.forget(exchange.socket()))
+        let mut exchange = self.exchanges.remove(key)?;
+        exchange.unwatch(reactor);
+        if exchange.connection().is_none() {
+            self.callers.remove(key);
+        }
+        Some(exchange)
     }
 
     /// Takes the handshake `key` as far as it can go.
@@ -229,14 +253,17 @@ impl Wiring {
             let (stage, connection) = (exchange.stage(), exchange.connection());
             let message = match exchange.step() {
                 Ok(Some(message)) => message,
-                Ok(None) => return,
+                Ok(None) => match exchange.watch(key, reactor) {
+                    Ok(()) => return,
+                    Err(error) => return self.exchange_failed(key, &error, reactor),
+                },
                 Err(error) => return self.exchange_failed(key, &error, reactor),
             };
             let stepped = match (stage, connection) {
                 (Stage::Knock { listener, from }, _) => {
                     self.on_knock(key, (listener, from), &parse(&message), reactor)
                 }
-                (Stage::Hello, _) => self.on_hello(key, parse(&message)),
+                (Stage::Hello, _) => self.on_hello(key, parse(&message), directory, reactor),
                 (Stage::Proof(hello, challenge), _) => {
                     self.on_proof(key, (&hello, &challenge, &parse(&message)), directory, reactor)
                 }
@@ -244,7 +271,7 @@ impl Wiring {
                     self.on_admission(key, id, &parse(&message), reactor)
                 }
                 (Stage::Challenge(hello), Some(id)) => {
-                    self.on_challenge(key, id, &hello, &parse(&message))
+                    self.on_challenge((key, id), &hello, &parse(&message), reactor)
                 }
                 (Stage::Verdict(theirs), Some(id)) => {
                     self.on_verdict((key, id), theirs, message[0], reactor)
@@ -265,10 +292,14 @@ impl Wiring {
             Some(id) => self.give_up(id, error.clone(), reactor),
             None => {
                 log!(Debug, "a stranger's connection was dropped: {error}");
-                if error.kind() == ErrorKind::InvalidAddress {
+                let farewell = match error.kind() {
                     // It learns our version, so that it can say what is wrong.
-                    let _ = exchange.socket().write(&handshake::GREETING, None);
-                }
+                    ErrorKind::InvalidAddress => handshake::GREETING,
+                    ErrorKind::TimedOut => handshake::TOO_SLOW,
+                    ErrorKind::OutOfResources => handshake::REFUSAL,
+                    _ => return,
+                };
+                let _ = exchange.socket().write(&farewell, None);
             }
         }
     }
