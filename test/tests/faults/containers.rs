@@ -6,7 +6,7 @@ use std::time::Duration;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use ucp::MemoryKind::Host;
-use ucp::{Endpoint, Protocol};
+use ucp::{Endpoint, Protocol, RemoteKey, Rights, Update};
 use ucr_test::assert_same;
 
 use crate::process::{Line, Process};
@@ -16,6 +16,7 @@ crate::cases! {
     containers_that_share_a_directory_use_shared_memory: ALL;
     the_sockets_of_killed_processes_are_removed_and_no_other_file: SHM;
     long_messages_flow_where_reading_a_process_is_denied: ALL;
+    peers_use_tcp_where_either_is_denied_shared_memory: ALL;
 }
 
 /// Both sides send at once, which is when reading the other's memory is the protocol of choice.
@@ -102,4 +103,39 @@ fn long_messages_flow_where_reading_a_process_is_denied(transport: &'static str)
     assert!(why.contains("seccomp") && why.contains("ptrace_scope"), "{why}");
     process.line.say(b"");
     process.join();
+}
+
+/// The sandboxed end is the caller in one round, and is called in the other.
+fn peers_use_tcp_where_either_is_denied_shared_memory(transport: &'static str) {
+    for sandbox_calls in [true, false] {
+        let me = worker(transport);
+        let sandboxed = || {
+            let mut made = None;
+            let log = log_of(|| {
+                let denial = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;
+                filter_calls(libc::SYS_memfd_create, None, denial);
+                made = Some(worker(transport));
+            });
+            assert!(log.contains("memfd_create") && log.contains("TCP"), "{log}");
+            made.unwrap()
+        };
+        let (process, address) = peer_with(&me, sandboxed, |parent, line| {
+            let memory = parent.worker().context().allocate(8, Host, Rights::all()).unwrap();
+            if sandbox_calls {
+                parent.send(2, ()).wait().unwrap();
+            }
+            line.say(&memory.key().to_bytes());
+            parent.worker().receive(2, ()).wait().unwrap();
+            exchange(parent);
+            line.hear();
+        });
+        let key = RemoteKey::from_bytes(&process.line.hear()).unwrap();
+        let peer = me.endpoint(&address).unwrap();
+        peer.send(2, ()).wait().unwrap();
+        exchange(&peer);
+        (0..2).for_each(|old| assert_eq!(peer.fetch(&key, 0, Update::Add(1u64)).wait(), Ok(old)));
+        assert_eq!(peer.path(8, Host, Host).unwrap().transport, "tcp");
+        process.line.say(b"");
+        process.join();
+    }
 }

@@ -1,5 +1,6 @@
 //! A process that runs out of descriptors or of memory.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::IoSlice;
 use std::os::fd::AsRawFd;
@@ -11,13 +12,15 @@ use ucp::{Endpoint, Error, ErrorKind, MemoryKind, Packed, RemoteKey, Result, Rig
 
 use crate::heap;
 use crate::load::{drain, flooder};
-use crate::process::{Line, status_bytes};
+use crate::process::{Line, Process, Usage, skip, status_bytes};
 use crate::rig::*;
 
 crate::cases! {
     without_descriptors_new_connections_are_refused_and_old_ones_go_on: BOTH;
     without_memory_new_connections_are_refused_and_old_ones_go_on: BOTH;
     descriptors_that_the_kernel_refuses_for_a_while_are_passed_later: SHM;
+    more_allocations_than_descriptors_are_each_mapped_alone: SHM;
+    allocations_work_where_no_thread_may_keep_their_descriptors: SHM;
     a_flood_is_held_back_before_memory_runs_out: BOTH;
     a_message_that_finds_no_memory_fails_its_receive_and_nothing_else: BOTH;
 }
@@ -127,6 +130,63 @@ fn descriptors_that_the_kernel_refuses_for_a_while_are_passed_later(transport: &
     let mut map = to_bob.map(&key).start();
     wait_out(crowd, Box::new(|| map.is_done()));
     assert!(map.wait().is_ok() && key.mapping().is_some());
+}
+
+const ALLOCATIONS: usize = 2000;
+
+/// Has a peer allocate twice as often as `ulimit -n` allows descriptors, and reach each allocation itself. Returns the
+/// keys once this process has too. The peer may keep `descriptors` for them, and nothing when they are freed.
+fn reach_many_allocations(transport: &'static str, descriptors: usize) -> Vec<RemoteKey> {
+    limit(Resource::RLIMIT_NOFILE, Some(1024));
+    let me = worker(transport);
+    let allocate = |parent: &Endpoint, line: &Line| {
+        let threads = || std::fs::read_dir("/proc/self/task").unwrap().count();
+        let myself = parent.worker().endpoint(parent.worker().address()).unwrap();
+        parent.send(1, ()).wait().unwrap();
+        let (context, before) = (parent.worker().context(), (Usage::here().descriptors, threads()));
+        let allocate = |_| context.allocate(8, MemoryKind::Host, Rights::all()).unwrap();
+        let mut all = Vec::from_iter((0..ALLOCATIONS).map(allocate));
+        assert!(Usage::here().descriptors <= before.0 + descriptors);
+        for (index, memory) in (0u64..).zip(&all) {
+            assert_eq!(myself.fetch(&memory.key(), 0, Update::Add(index)).wait(), Ok(0));
+        }
+        Process::fork(|_| all.clear()).join();
+        line.say(&all.iter().flat_map(|memory| memory.key().to_bytes()).collect::<Vec<_>>());
+        line.hear();
+        drop(all);
+        until(parent.worker(), || (Usage::here().descriptors, threads()) == before);
+    };
+    let (process, address) = peer_with(&me, || worker(transport), allocate);
+    let (peer, keys) = (me.endpoint(&address).unwrap(), process.line.hear());
+    let keys =
+        Vec::from_iter(keys.chunks(RemoteKey::LEN).map(|it| RemoteKey::from_bytes(it).unwrap()));
+    for (index, key) in (0u64..).zip(&keys) {
+        assert_eq!(peer.fetch(key, 0, Update::Add(1u64)).wait(), Ok(index));
+    }
+    process.line.say(b"");
+    process.join();
+    keys
+}
+
+fn more_allocations_than_descriptors_are_each_mapped_alone(transport: &'static str) {
+    // SAFETY: no descriptor has this number.
+    if unsafe { libc::syscall(libc::SYS_close_range, u32::MAX, u32::MAX, 0) } != 0 {
+        skip("it needs close_range, of Linux 5.9".into());
+    }
+    let keys = reach_many_allocations(transport, 32);
+    assert!(keys.iter().all(|key| key.mapping().is_some()));
+    // A peer can map all of a file that it is given, so no two allocations may share one.
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let regions = maps.lines().filter(|line| line.contains("ucr-region"));
+    let files = BTreeSet::from_iter(regions.map(|line| line.split_whitespace().nth(4)));
+    assert_eq!(files.len(), ALLOCATIONS);
+}
+
+/// They take half of the descriptors at most. Operations on the others travel as messages.
+fn allocations_work_where_no_thread_may_keep_their_descriptors(transport: &'static str) {
+    filter_calls(libc::SYS_close_range, None, libc::SECCOMP_RET_ERRNO | libc::ENOSYS as u32);
+    let keys = reach_many_allocations(transport, 512);
+    assert!(keys[400].mapping().is_some() && keys[600].mapping().is_none());
 }
 
 /// The credit that the settings allow is four times the memory that is left.

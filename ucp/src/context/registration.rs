@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use ucs::os::{self, Mapping, Place, page_size};
+use ucs::os::Place;
 use ucs::{MemoryKind, Result, Span, error, other_gpus};
 
 use super::Context;
@@ -40,9 +40,12 @@ impl Context {
             Residence { device: None, .. } => {
                 Err(error!(InvalidInput, "only device memory can be exported"))
             }
-            on_device => {
-                self.add_region(span, on_device, Rights::all(), Backing::Exported { file })
-            }
+            on_device => self.add_region(
+                span,
+                on_device,
+                Rights::all(),
+                Backing::Exported { file: file.into() },
+            ),
         }
     }
 
@@ -94,10 +97,8 @@ impl Context {
                 (_memory.span().take(len), Residence { kind, device: Some(device.clone()) });
             return self.add_region(span, residence, rights, Backing::Device { _memory });
         }
-        let file = os::create_shared("ucr-region", len.max(1).saturating_add(page_size()))?;
-        let token = Mapping::shared(&file, 0, page_size(), None)?;
-        let _memory = Mapping::shared(&file, page_size(), len, place)?;
-        let (span, backing) = (_memory.span(), Backing::Shared { file, token, _memory });
+        self.resources.check_fork()?;
+        let (span, backing) = self.resources.regions().allocate(len, place, rights)?;
         self.add_region(span, Residence::default(), rights, backing)
     }
 

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Release};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::time::Instant;
 
-use ucs::os::{self, Mapping};
+use ucs::os::{self, DescriptorStore, Mapping, Place, StoredDescriptor, page_size};
 use ucs::slab::{Key, Slab};
-use ucs::{Error, MemoryKind, Result, Span, error, lock};
+use ucs::{Error, MemoryKind, Result, Span, error, lock, log};
 use uct::{Exposure, Transport};
 
 use super::device_atomic::DeviceAtomic;
@@ -34,9 +34,14 @@ pub struct Region {
 pub enum Backing {
     /// The application's memory.
     Borrowed,
+    /// A memfd of its own, since whoever is given one can map all of it.
     Shared {
-        file: OwnedFd,
+        file: StoredDescriptor,
         token: Mapping,
+        _memory: Mapping,
+    },
+    /// Host memory that no peer maps.
+    Unshared {
         _memory: Mapping,
     },
     Device {
@@ -44,7 +49,7 @@ pub enum Backing {
     },
     /// The application's device memory, and the descriptor by which others can map it.
     Exported {
-        file: OwnedFd,
+        file: StoredDescriptor,
     },
     /// The application's memory for its own sends and receives, and what keeps its device ready.
     Own {
@@ -76,12 +81,15 @@ impl Region {
     }
 
     /// The descriptor that the holders of its key may have.
-    pub fn descriptor(&self) -> Option<&OwnedFd> {
+    pub fn descriptor(&self) -> Result<OwnedFd> {
         match &self.backing {
-            Backing::Shared { file, .. } | Backing::Exported { file } => Some(file),
-            _ => None,
+            Backing::Shared { file, .. } | Backing::Exported { file }
+                if self.grant.mappable != 0 =>
+            {
+                file.open()
+            }
+            _ => Err(error!(Unsupported, "the memory cannot be mapped")),
         }
-        .filter(|_| self.grant.mappable != 0)
     }
 
     fn locate(&self, address: u64, len: usize, rights: Rights) -> Result<Span> {
@@ -162,9 +170,36 @@ fn not_on_host() -> Error {
 #[derive(Default)]
 pub struct Regions {
     table: RwLock<Slab<Arc<Region>>>,
+    descriptors: DescriptorStore,
 }
 
 impl Regions {
+    /// Zeroed host memory, which peers that have all `rights` can map where the system allows.
+    pub fn allocate(
+        &self,
+        len: usize,
+        place: Option<Place>,
+        rights: Rights,
+    ) -> Result<(Span, Backing)> {
+        let unshared = |_memory: Mapping| (_memory.span(), Backing::Unshared { _memory });
+        let note =
+            |cause: &Error| log!(Info, "peers cannot map an allocation of {len} bytes: {cause}");
+        let file = match os::create_shared("ucr-region", len.max(1).saturating_add(page_size())) {
+            Err(cause) if place.is_none() && os::check_shared_memory().is_err() => {
+                note(&cause);
+                return Mapping::private(len).map(unshared);
+            }
+            file => file?,
+        };
+        let token = Mapping::shared(&file, 0, page_size(), None)?;
+        let _memory = Mapping::shared(&file, page_size(), len, place)?;
+        let stored = rights.is_all().then(|| self.descriptors.add(file).inspect_err(note));
+        Ok(match stored {
+            Some(Ok(file)) => (_memory.span(), Backing::Shared { file, token, _memory }),
+            _ => unshared(_memory),
+        })
+    }
+
     /// # Safety
     /// `span` is in `residence`, and stays valid until the region is dropped.
     pub unsafe fn add(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ucs::{Result, Settings};
+use ucs::{Result, Settings, log, os};
 use uct::Transport;
 
 type Open = fn(&Settings) -> Result<Arc<dyn Transport>>;
@@ -10,7 +10,7 @@ type Open = fn(&Settings) -> Result<Arc<dyn Transport>>;
 /// Each transport's name, and how to open it. The error is the reason why it cannot be used here.
 pub const TRANSPORTS: &[(&str, Open)] = &[
     ("self", |_| Ok(Arc::new(ucr_loopback::Loopback::new()))),
-    ("shm", |settings| Ok(Arc::new(ucr_shm::SharedMemory::new(settings)))),
+    ("shm", shared_memory),
     ("cma", |_| Ok(Arc::new(ucr_shm::CrossMemory::new()))),
     ("tcp", |settings| Ok(Arc::new(ucr_tcp::Tcp::new(settings)))),
     ("rc_verbs", |settings| {
@@ -24,12 +24,28 @@ pub const TRANSPORTS: &[(&str, Open)] = &[
     ("cuda_ipc", cuda::IPC),
 ];
 
+fn shared_memory(settings: &Settings) -> Result<Arc<dyn Transport>> {
+    let transport = ucr_shm::SharedMemory::new(settings);
+    let uct::Attributes { name, aliases, .. } = transport.attributes();
+    os::check_shared_memory().inspect_err(|cause| {
+        if settings.transports.selects_transport(name, aliases) {
+            log!(Warn, "peers on this host can be reached only over TCP: {cause}");
+        }
+    })?;
+    Ok(Arc::new(transport))
+}
+
 #[cfg(feature = "any-cuda")]
 mod cuda {
-    use super::{Arc, Open};
+    use super::{Arc, Open, os};
 
     pub const COPY: Open = |settings| Ok(Arc::new(ucr_cuda::CudaCopy::new(settings)?));
-    pub const IPC: Open = |settings| Ok(Arc::new(ucr_cuda::CudaIpc::new(settings)?));
+    pub const IPC: Open = |settings| {
+        let transport = ucr_cuda::CudaIpc::new(settings)?;
+        // Its two ends keep track of their copies in shared memory.
+        os::check_shared_memory()?;
+        Ok(Arc::new(transport))
+    };
 }
 
 #[cfg(not(feature = "any-cuda"))]

@@ -95,7 +95,7 @@ impl Initiator {
         }
         if link.is_myself() || !link.has(Capabilities::DESCRIPTORS) {
             let own = regions.find_exactly(*key.grant()).ok().filter(|_| link.is_myself());
-            key.settle(own.as_ref().and_then(|region| region.descriptor()));
+            key.settle(own.and_then(|region| region.descriptor().ok()));
             return Step::Done;
         }
         self.ask_about(link, requests, key, 0);

@@ -193,10 +193,9 @@ impl Target {
     pub fn on_map(link: &mut Link, resources: &Resources, mut frame: Frame) -> Result<()> {
         let region = resources.regions().find_exactly(frame.body.read::<Grant>()?);
         let answer = match frame.detail.checked_sub(1) {
-            None => region.and_then(|region| match region.descriptor() {
-                Some(file) => link.send_descriptor(file.as_fd()).map(|()| (0, Vec::new())),
-                None => Err(error!(Unsupported, "the memory cannot be mapped")),
-            }),
+            None => region
+                .and_then(|region| link.send_descriptor(region.descriptor()?.as_fd()))
+                .map(|()| (0, Vec::new())),
             Some(index) => region.and_then(|region| {
                 let name = link.paths().movers.get(usize::from(index)).ok_or_else(stale)?.0.name;
                 let transport =

@@ -1,5 +1,6 @@
 //! Thin, owning wrappers over Linux. Every descriptor they make is close-on-exec.
 
+mod descriptor_store;
 mod fork;
 pub mod host;
 mod libraries;
@@ -13,13 +14,14 @@ mod walks;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 
+pub use descriptor_store::{DescriptorStore, StoredDescriptor};
 pub use fork::{Heir, add_heir, between_forks, fork_generation, process_id};
 pub use libraries::{Library, each_library, libraries_loaded};
 pub use poller::{Alarm, Event, Poller, sleep_on};
 pub use shared_memory::{Mapping, Place, create_shared, page_size};
 pub use socket::Socket;
 
-use crate::{OsContext, Result};
+use crate::{ErrorKind, OsContext, Result, error};
 
 /// `N` bytes from the kernel's random source.
 pub fn random<const N: usize>() -> Result<[u8; N]> {
@@ -42,6 +44,16 @@ pub fn is_readable(address: *const u8) -> bool {
 pub fn allow_descriptors(wanted: u64) -> Result<()> {
     let (soft, hard) = getrlimit(RLIMIT_NOFILE).os("read the limit on descriptors")?;
     setrlimit(RLIMIT_NOFILE, wanted.clamp(soft, hard), hard).os("raise the limit on descriptors")
+}
+
+/// Fails if this process is not allowed to [create shared memory](create_shared), as in some sandboxes.
+pub fn check_shared_memory() -> Result<()> {
+    match create_shared("ucr-trial", 0) {
+        Err(cause) if cause.kind() != ErrorKind::OutOfResources => {
+            Err(error!(Unsupported, "{cause}; a seccomp profile must allow memfd_create"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// A random number that is not zero.
