@@ -12,7 +12,7 @@ use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{PoisonError, TryLockError};
+use std::sync::{Arc, PoisonError, TryLockError};
 
 #[cfg(loom)]
 use loom::{
@@ -53,7 +53,9 @@ struct History {
 
 /// The lock. It guards no data itself: what it protects sits beside it in a cell.
 pub struct BiasedLock {
+    /// The seat of the thread that has the bias, or else `vacant`, which is no thread's.
     bias: AtomicPtr<Seat>,
+    vacant: Arc<Seat>,
     /// The seat that last lost the bias, so that its thread can enter again until it has left.
     leaving: AtomicPtr<Seat>,
     /// The thread that holds the mutex, so that it can enter again.
@@ -83,8 +85,10 @@ pub struct Guard<'a> {
 
 impl Default for BiasedLock {
     fn default() -> Self {
+        let vacant = Arc::new(Seat { thread: 0, depth: AtomicU32::new(0) });
         Self {
-            bias: AtomicPtr::new(ptr::null_mut()),
+            bias: AtomicPtr::new(Arc::as_ptr(&vacant).cast_mut()),
+            vacant,
             leaving: AtomicPtr::new(ptr::null_mut()),
             holder: AtomicUsize::new(0),
             depth: AtomicU32::new(0),
@@ -116,7 +120,7 @@ impl BiasedLock {
     pub fn lock_biased(&self) -> Option<Guard<'_>> {
         let bias = self.bias.load(Acquire);
         // SAFETY: a seat lives as long as the lock.
-        let seat = unsafe { bias.as_ref() }.filter(|seat| seat.thread == thread_token())?;
+        let seat = Some(unsafe { &*bias }).filter(|seat| seat.thread == thread_token())?;
         let guard = Guard::enter(&seat.depth, None);
         barrier_here();
         (self.bias.load(Acquire) == bias).then_some(guard)
@@ -179,8 +183,7 @@ impl BiasedLock {
     /// a thread is inside or wants to be.
     pub fn visit(&self) -> Option<Guard<'_>> {
         // SAFETY: a seat lives as long as the lock.
-        let biased = unsafe { self.bias.load(Acquire).as_ref() };
-        let seated = biased.is_some_and(|seat| seat.depth.load(Relaxed) > 0);
+        let seated = unsafe { &*self.bias.load(Acquire) }.depth.load(Relaxed) > 0;
         if seated || self.waiting.load(Relaxed) > 0 {
             return None;
         }
@@ -207,10 +210,10 @@ impl BiasedLock {
 
     /// Takes the bias away, and returns whether its thread has left. The caller holds the mutex.
     fn evict(&self) -> bool {
-        let bias = self.bias.load(Relaxed);
-        if !bias.is_null() {
+        let (bias, vacant) = (self.bias.load(Relaxed), Arc::as_ptr(&self.vacant).cast_mut());
+        if bias != vacant {
             self.leaving.store(bias, Release);
-            self.bias.store(ptr::null_mut(), Release);
+            self.bias.store(vacant, Release);
             barrier_everywhere();
         }
         // SAFETY: a seat lives as long as the lock.
@@ -229,8 +232,12 @@ impl BiasedLock {
         Guard::enter(&self.depth, Some(self))
     }
 
+    /// Gives the mutex up, if its thread has no guard left.
     #[inline(never)]
     fn release(&self) {
+        if self.depth.load(Relaxed) > 0 {
+            return;
+        }
         sanitizer::releasing(self);
         self.holder.store(0, Relaxed);
         // SAFETY: this thread has the mutex until the hold is dropped.
@@ -246,7 +253,7 @@ impl BiasedLock {
         let (me, holder) = (thread_token(), self.holder.load(Relaxed));
         let is_seated = [&self.bias, &self.leaving].map(|seat| {
             // SAFETY: a seat lives as long as the lock.
-            let seat = unsafe { seat.swap(ptr::null_mut(), Relaxed).as_ref() };
+            let seat = unsafe { seat.swap(Arc::as_ptr(&self.vacant).cast_mut(), Relaxed).as_ref() };
             seat.is_some_and(|seat| seat.thread != me && seat.depth.load(Relaxed) > 0)
         });
         self.inherited.store(true, Relaxed);
@@ -281,9 +288,8 @@ impl<'a> Guard<'a> {
 impl Drop for Guard<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        let depth = self.depth.load(Relaxed) - 1;
-        self.depth.store(depth, Release);
-        if let Some(lock) = self.by_mutex.filter(|_| depth == 0) {
+        self.depth.store(self.depth.load(Relaxed) - 1, Release);
+        if let Some(lock) = self.by_mutex {
             lock.release();
         }
     }

@@ -18,7 +18,14 @@ impl Span {
     pub unsafe fn relay_to(self, to: Span) -> usize {
         let from = self.take(to.len);
         // SAFETY: passed on to the caller.
-        unsafe { if from.len < LONG { from.copy_to(to) } else { copy::<false>(from, to) } }
+        unsafe {
+            match from.len {
+                ..=128 => from.copy_short(to.address),
+                129..LONG => _ = from.copy_to(to),
+                _ => _ = copy::<false>(from, to),
+            }
+        }
+        from.len
     }
 
     /// As [`Span::relay_to`], but the bytes go to memory and stay out of the caches. Later stores are

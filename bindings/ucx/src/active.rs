@@ -9,7 +9,7 @@ use ucp::raw::{ActiveFlags, ActiveMessage, EndpointId, Handle, Message, Payload,
 use ucs::{Result, Span, error};
 
 use crate::abi::*;
-use crate::call::{Counted, Older, Params, start, start_on};
+use crate::call::{Counted, Older, Params, Plain, start, start_in_haste};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary, report, required};
@@ -223,13 +223,13 @@ unsafe extern "C" fn ucp_am_send_nbx(
     // SAFETY: the caller passes the header, and lends the buffer.
     unsafe {
         let header = if header_len > 0 { slice::from_raw_parts(header, header_len) } else { &[] };
-        start_on(
+        start_in_haste::<Plain>(
             endpoint,
             params,
             #[inline(always)]
-            |entered, call| {
+            move |entered, call| {
                 let id = checked_id(id)?;
-                params.check_forced(|| Ok(!flags.contains(ActiveFlags::RENDEZVOUS)))?;
+                call.check_forced(|| Ok(!flags.contains(ActiveFlags::RENDEZVOUS)))?;
                 let data = call.message(entered, endpoint.peer, header, (buffer, count))?;
                 Ok(entered.send_active(endpoint.peer, id, flags, header, data, call.if_pending()))
             },
@@ -265,9 +265,9 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
     // SAFETY: the caller lends the buffer.
     start::<Counted>(worker, params, |entered, call| unsafe {
         // The descriptor is ours even if the call fails, unless it is only too early.
-        let data = call.data(buffer, count, Direction::Receive);
+        let data = call.data(entered, buffer, count, Direction::Receive);
         let mut data = data.inspect_err(|_| ucp_am_data_release(worker, descriptor))?;
-        params.check_forced(|| {
+        call.check_forced(|| {
             let is_offered = worker.loans.borrow().is_offered(descriptor);
             Ok(!is_offered && entered.is_at_hand(&mut data).unwrap_or(true))
         })?;

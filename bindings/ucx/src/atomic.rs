@@ -9,7 +9,7 @@ use ucp::raw::{Atomic, AtomicOp, Data, Started, Width};
 use ucs::{MemoryKind, Result, Span, error};
 
 use crate::abi::*;
-use crate::call::{Older, Params, block, start_on};
+use crate::call::{Older, Params, Plain, block, start_in_haste};
 use crate::datatype::element_size;
 use crate::endpoint::Endpoint;
 use crate::memory::{Key, usable};
@@ -94,15 +94,15 @@ unsafe fn apply(
     (endpoint, address, key): (&Endpoint, u64, Option<&Key>),
     reply: Option<Pointer>,
     params: Params<'_>,
-    describe: impl FnOnce() -> Result<(AtomicOp, Width, u64)>,
+    describe: impl Fn() -> Result<(AtomicOp, Width, u64)> + Copy,
 ) -> StatusPtr {
     let (worker, peer) = (endpoint.worker(), endpoint.peer);
     // SAFETY: passed on to the caller.
-    start_on(
+    start_in_haste::<Plain>(
         endpoint,
         params,
         #[inline(always)]
-        |entered, call| unsafe {
+        move |entered, call| unsafe {
             let ((op, width, value), key) = (describe()?, usable(key)?);
             let mut atomic = Atomic { op, width, operand: value, compare: value };
             if op == AtomicOp::CompareSwap {
@@ -110,8 +110,7 @@ unsafe fn apply(
             }
             let mut old = reply
                 .map_or(Data::empty(), |reply| Data::contiguous(Span::new(reply, width as usize)));
-            params
-                .check_forced(|| Ok(reply.is_none() || entered.is_mapped(peer, key, &mut old)?))?;
+            call.check_forced(|| Ok(reply.is_none() || entered.is_mapped(peer, key, &mut old)?))?;
             let completion = call.if_pending();
             Ok(
                 match entered.atomic(peer, key, address, atomic, old, move || {
@@ -143,7 +142,7 @@ unsafe extern "C" fn ucp_atomic_op_nbx(
             params.reply_buffer(),
             params,
             #[inline(always)]
-            || {
+            move || {
                 let size = params.datatype().and_then(element_size).filter(|_| count == 1);
                 let width = width_of(size.unwrap_or(0))?;
                 Ok((operation(code)?, width, read_operand(endpoint.worker(), buffer, width)?))

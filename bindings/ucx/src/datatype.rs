@@ -29,6 +29,13 @@ pub fn element_size(datatype: u64) -> Option<usize> {
     contiguous.then_some((datatype >> UCP_DATATYPE_SHIFT) as usize)
 }
 
+/// The data of one operation, if its datatype is contiguous.
+#[inline(always)]
+pub fn contiguous(datatype: u64, buffer: Pointer, count: usize) -> Option<Data> {
+    let len = if datatype == BYTES { count } else { element_size(datatype)?.checked_mul(count)? };
+    Some(Data::contiguous(Span::new(buffer, len)))
+}
+
 /// The data of one operation. A generic datatype is started here, and finished when it is dropped.
 ///
 /// # Safety
@@ -40,8 +47,8 @@ pub unsafe fn describe(
     count: usize,
     direction: Direction,
 ) -> Result<Data> {
-    match element_size(datatype).and_then(|size| size.checked_mul(count)) {
-        Some(len) => Ok(Data::contiguous(Span::new(buffer, len))),
+    match contiguous(datatype, buffer, count) {
+        Some(data) => Ok(data),
         // SAFETY: passed on to the caller.
         None => unsafe { describe_scattered(datatype, buffer, count, direction) },
     }

@@ -34,8 +34,8 @@ unsafe fn send_behind(
 ) -> StatusPtr {
     // SAFETY: passed on to the caller.
     start_on(endpoint, params, |entered, call| unsafe {
-        params.check_forced(|| Ok(false))?;
-        let data = call.data(buffer, count, Direction::Send)?.behind(gate?);
+        call.check_forced(|| Ok(false))?;
+        let data = call.data(entered, buffer, count, Direction::Send)?.behind(gate?);
         Ok(entered.send(endpoint.peer, tag, data, false, call.if_pending()))
     })
 }
@@ -51,8 +51,8 @@ unsafe fn receive_behind(
 ) -> StatusPtr {
     // SAFETY: passed on to the caller.
     start::<Tagged>(worker, params, |entered, call| unsafe {
-        params.check_forced(|| Ok(false))?;
-        let data = call.data(buffer, count, Direction::Receive)?.behind(gate?);
+        call.check_forced(|| Ok(false))?;
+        let data = call.data(entered, buffer, count, Direction::Receive)?.behind(gate?);
         Ok(entered.receive(Match { tag, mask, peer: None }, data, call.if_pending()))
     })
 }
@@ -123,14 +123,14 @@ pub unsafe extern "C" fn ucr_put_signal_nbx(
 ) -> StatusPtr {
     // SAFETY: the caller passes a key in the signal, and lends the buffer.
     start_on(endpoint, params, |entered, call| unsafe {
-        params.check_forced(|| Ok(false))?;
+        call.check_forced(|| Ok(false))?;
         let op = operation(signal.op)?;
         if op == AtomicOp::CompareSwap {
             return Err(error!(InvalidInput, "a signal cannot compare and swap"));
         }
         let atomic = Atomic { op, width: Width::U64, operand: signal.value, compare: 0 };
         let signal_key = usable(signal.rkey.cast::<Key>().as_ref())?;
-        let data = call.data(buffer.cast_mut().cast(), count, Direction::Send)?;
+        let data = call.data(entered, buffer.cast_mut().cast(), count, Direction::Send)?;
         let put = (usable(key)?, Remote::At(address), data);
         let signal = (signal_key, signal.remote_addr, atomic);
         Ok(entered.put_with_signal(endpoint.peer, put, signal, call.if_pending()))

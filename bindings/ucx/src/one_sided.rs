@@ -4,7 +4,7 @@ use ucp::raw::{Completion, Data, Entered, Remote, Started};
 use ucs::{Result, Span};
 
 use crate::abi::*;
-use crate::call::{Older, Params, block, implicit, start_on};
+use crate::call::{Older, Params, Plain, block, implicit, start_in_haste};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::memory::{Key, usable};
@@ -80,13 +80,13 @@ macro_rules! forms {
             let target = Target { endpoint, address, key };
             // SAFETY: the buffer is lent until the request completes.
             unsafe {
-                start_on(
+                start_in_haste::<Plain>(
                     endpoint,
                     params,
                     #[inline(always)]
-                    |entered, call| {
-                        let mut data = call.data(buffer, count, $direction)?;
-                        if params.is_forced() && !data.is_empty() {
+                    move |entered, call| {
+                        let mut data = call.data(entered, buffer, count, $direction)?;
+                        if call.is_forced() && !data.is_empty() {
                             data =
                                 target.ready(entered, $direction, data)?.ok_or_else(must_wait)?;
                         }

@@ -52,10 +52,10 @@ unsafe extern "C" fn ucp_stream_recv_nbx(
 ) -> StatusPtr {
     // SAFETY: the caller lends the buffer.
     start::<Counted>(endpoint.worker(), params, |entered, call| unsafe {
-        let mut data = params.data(buffer, count, Direction::Receive)?;
+        let mut data = call.data(entered, buffer, count, Direction::Receive)?;
         let unit = element_size(params.datatype().unwrap_or(BYTES)).unwrap_or(1);
         let least = if params.has_flag(UCP_STREAM_RECV_FLAG_WAITALL) { data.len() } else { unit };
-        params.check_forced(|| {
+        call.check_forced(|| {
             Ok(entered.stream_holds(endpoint.peer, least.min(data.len()))
                 && entered.is_at_hand(&mut data)?)
         })?;

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use ucp::raw::{Match, Message, Probed, Started};
 
 use crate::abi::*;
-use crate::call::{Older, Params, Tagged, start, start_on};
+use crate::call::{Older, Params, Plain, Tagged, start, start_in_haste};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary};
@@ -17,24 +17,23 @@ type Claimed = (Probed, Message);
 /// # Safety
 /// The buffer stays valid and unchanged until the send completes.
 #[inline(always)]
-unsafe fn send(
+unsafe fn send<const SYNCHRONOUS: bool>(
     endpoint: &Endpoint,
     buffer: Pointer,
     count: usize,
     tag: u64,
     params: Params<'_>,
-    synchronous: bool,
 ) -> StatusPtr {
-    start_on(
+    start_in_haste::<Plain>(
         endpoint,
         params,
         #[inline(always)]
-        |entered, call| {
+        move |entered, call| {
             // SAFETY: passed on to the caller.
             unsafe {
-                params.check_forced(|| Ok(!synchronous))?;
+                call.check_forced(|| Ok(!SYNCHRONOUS))?;
                 let data = call.message(entered, endpoint.peer, &[], (buffer, count))?;
-                Ok(entered.send(endpoint.peer, tag, data, synchronous, call.if_pending()))
+                Ok(entered.send(endpoint.peer, tag, data, SYNCHRONOUS, call.if_pending()))
             }
         },
     )
@@ -49,7 +48,7 @@ unsafe extern "C" fn ucp_tag_send_nbx(
     params: Params<'_>,
 ) -> StatusPtr {
     // SAFETY: the caller lends the buffer.
-    unsafe { send(endpoint, buffer, count, tag, params, false) }
+    unsafe { send::<false>(endpoint, buffer, count, tag, params) }
 }
 
 #[unsafe(no_mangle)]
@@ -61,7 +60,7 @@ unsafe extern "C" fn ucp_tag_send_sync_nbx(
     params: Params<'_>,
 ) -> StatusPtr {
     // SAFETY: the caller lends the buffer.
-    unsafe { send(endpoint, buffer, count, tag, params, true) }
+    unsafe { send::<true>(endpoint, buffer, count, tag, params) }
 }
 
 #[unsafe(no_mangle)]
@@ -134,18 +133,18 @@ unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: u64,
     params: Params<'_>,
 ) -> StatusPtr {
-    start::<Tagged>(
+    start_in_haste::<Tagged>(
         worker,
         params,
         #[inline(always)]
-        |entered, call| {
+        move |entered, call| {
             // SAFETY: the caller lends the buffer.
             unsafe {
                 let (wanted, mut data) = (
                     Match { tag, mask, peer: None },
-                    call.data(buffer, count, Direction::Receive)?,
+                    call.data(entered, buffer, count, Direction::Receive)?,
                 );
-                params.check_forced(|| {
+                call.check_forced(|| {
                     Ok(entered.has_arrived(wanted) && entered.is_at_hand(&mut data)?)
                 })?;
                 Ok(match entered.receive(wanted, data, call.if_pending()) {
@@ -231,8 +230,8 @@ unsafe extern "C" fn ucp_tag_msg_recv_nbx(
         }
         // SAFETY: the caller lends the buffer, and gives up the message unless this fails first.
         unsafe {
-            let mut data = call.data(buffer, count, Direction::Receive)?;
-            params.check_forced(|| {
+            let mut data = call.data(entered, buffer, count, Direction::Receive)?;
+            call.check_forced(|| {
                 Ok((*claimed).1.bytes().is_some() && entered.is_at_hand(&mut data)?)
             })?;
             let (probed, message) = *Box::from_raw(claimed);

@@ -43,7 +43,7 @@ pub struct Slot(Record);
 impl Slot {
     #[inline(always)]
     pub fn new(entered: &Entered) -> Self {
-        let record = entered.record();
+        let record = entered.records().take();
         // SAFETY: the area is ours.
         unsafe { record.area::<Area>().write(Area::default()) };
         Self(record)

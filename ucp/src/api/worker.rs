@@ -79,11 +79,23 @@ impl Worker {
         Entered::new(&self.core)
     }
 
+    /// Enters for `call`, which starts one send, receive, put, get or atomic, and does nothing else that lasts.
+    ///
+    /// The call is compiled twice. In its first run, whatever is out of the ordinary [puts it off](Entered::put_off)
+    /// before it has had any effect, so that run keeps nothing ready for such cases. Only then is it run again.
+    #[inline(always)]
+    pub fn in_haste<'a, T>(&'a self, call: impl Fn(&Entered<'a>) -> T + Copy) -> T {
+        Entered::in_haste(&self.core, call)
+    }
+
     /// Moves every operation along, and runs the completions and handlers that are due. Returns whether
     /// anything happened. A caller that spins on it in vain lets others have the processor now and then.
     #[inline(always)]
     pub fn progress(&self) -> bool {
-        let round = self.enter().round();
+        let round = self.in_haste(
+            #[inline(always)]
+            |entered| entered.round(),
+        );
         round == Round::Worked || (round == Round::Yield && share_processor(&self.core))
     }
 

@@ -43,9 +43,7 @@ pub(super) struct Open {
 
 /// What is left to do for a frame, where the decoder leaves it to the connection.
 pub(super) enum Decoded<'a> {
-    /// Nothing: it was a tagged message that filled a receive, perhaps the last, or was kept.
-    Taken,
-    Last,
+    Tagged(Arrival),
     /// Its handler must be lent it.
     Lent,
     /// Its handler may have ended a transfer, or sent something.
@@ -66,6 +64,22 @@ impl Open {
         self.link.is_drained() && !self.pipelined.has_pushes()
     }
 
+    /// Whether a piece is a whole tagged message, with no credit due for it.
+    #[inline(always)]
+    pub fn is_usual(&self, piece: &Piece) -> bool {
+        piece.header.code == TAGGED
+            && piece.more == 0
+            && matches!(self.eager, Eager::BetweenFrames)
+            && self.link.admits_quietly(cost(Class::Tag, piece.bytes.len()))
+    }
+
+    /// Takes the first piece of an eager, tagged message.
+    #[inline(always)]
+    pub fn on_tagged(&mut self, piece: Piece, parts: &mut Parts) -> Result<Arrival> {
+        let (Self { link, eager, .. }, Piece { header, bytes, more }) = (self, piece);
+        parts.tags.on_eager((link, eager), &mut parts.requests, header.word, (bytes, more))
+    }
+
     /// Hands a frame to its protocol. An error means that it breaks the protocol.
     #[inline(always)]
     pub fn decode<'a>(
@@ -74,34 +88,24 @@ impl Open {
         (parts, refusal): (&mut Parts, &mut Option<Error>),
         may_lend: bool,
     ) -> Result<Decoded<'a>> {
-        let Self { link, eager, .. } = self;
-        if let Eager::BetweenFrames = eager {
+        if let Eager::BetweenFrames = self.eager {
             if header.code == TAGGED {
-                let arrival = parts.tags.on_eager(
-                    (link, eager),
-                    &mut parts.requests,
-                    header.word,
-                    (bytes, more),
-                )?;
-                return Ok(match arrival {
-                    Arrival::Taken => Decoded::Taken,
-                    Arrival::Last => Decoded::Last,
-                    Arrival::InTransfer => Decoded::Handled,
-                });
+                return self.on_tagged(piece, parts).map(Decoded::Tagged);
             }
             // A handler must not overtake anything that is due.
-            let is_clear = || parts.loan.is_none() && parts.requests.due().first().is_none();
-            if may_lend && header.code as u16 == ACTIVE && more == 0 && { is_clear }() {
-                parts.loan = parts.actives.loan(link.connection(), Frame::new(piece)?);
+            let is_clear = parts.loan.is_none() && parts.requests.due().first().is_none();
+            if may_lend && header.code as u16 == ACTIVE && more == 0 && is_clear {
+                parts.loan = parts.actives.loan(self.link.connection(), Frame::new(piece)?);
                 if parts.loan.is_some() {
-                    link.admit(cost(Class::Active, bytes.len()))
+                    self.link
+                        .admit(cost(Class::Active, bytes.len()))
                         .inspect_err(|_| parts.loan = None)?;
-                    link.set_lent(true);
+                    self.link.set_lent(true);
                     return Ok(Decoded::Lent);
                 }
             }
         }
-        self.decode_other(Piece { header, bytes, more }, parts, refusal)
+        self.decode_other(piece, parts, refusal)
     }
 
     #[inline(never)]

@@ -3,27 +3,29 @@
 //! Control frames go first, then the outbox in order, and pulled data takes what room is left, so a long transfer
 //! never holds up a short message.
 
+use std::task::Poll;
 use std::time::Instant;
 
-use ucs::Result;
 use ucs::slab::Key;
+use ucs::{Error, Result};
 use uct::Report;
 
 use super::open::{Decoded, Open};
 use super::{Connection, Job, Parts};
 use crate::endpoint::EndpointId;
+use crate::link::Link;
 use crate::proto::rendezvous::{self, Choice};
 use crate::proto::{Message, Step, direct, eager};
 use crate::reactor::Timer;
 use crate::request::{Ending, Finished, Flags, Receiving, Sending, State, Then};
 use crate::rma::Target;
-use crate::tag::Envelope;
-use crate::wire::Class;
+use crate::tag::{Arrival, Envelope};
+use crate::wire::{Class, Piece};
 
 /// Frames taken from one peer before the next has its turn.
 pub const BATCH: usize = 64;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Turn {
     Idle,
     Worked,
@@ -31,39 +33,86 @@ pub enum Turn {
     Lent,
 }
 
+/// Where a turn has got to.
+enum Read<'a> {
+    Nothing,
+    Piece(Piece<'a>),
+    /// A tagged message has been handed to a transfer.
+    InTransfer,
+    Failed(Error),
+}
+
 impl Connection {
     /// Takes in a batch of frames, and sends what waits. Reading stops at a message that takes the last receive:
     /// the application is waiting for it, and will post for the next ones before they have to be copied aside.
     #[inline(always)]
     pub fn serve(&mut self, parts: &mut Parts, may_lend: bool) -> Turn {
-        let Some(mut open) = self.phase.open() else { return Turn::Idle };
-        let (mut must_pump, mut frames) = (open.link.has_chores(), 0);
-        while frames < BATCH && !(must_pump && open.link.is_lent()) {
-            let decoded = match open.link.receive() {
-                Ok(Some(piece)) => open.decode(piece, (parts, &mut self.refusal), may_lend),
-                Ok(None) => break,
-                Err(error) => Err(error),
+        let Some(open) = self.phase.open() else { return Turn::Idle };
+        let (mut turn, last) = (Turn::Idle, open.link.received().wrapping_add(BATCH as u32));
+        loop {
+            let read = match open.link.glance() {
+                Poll::Ready(None) => return turn,
+                Poll::Ready(Some(piece)) if open.is_usual(&piece) => {
+                    match open.on_tagged(piece, parts) {
+                        Ok(Arrival::Taken) if open.link.received() != last => {
+                            turn = Turn::Worked;
+                            continue;
+                        }
+                        Ok(Arrival::Taken | Arrival::Last) => return Turn::Worked,
+                        Ok(Arrival::InTransfer) => Read::InTransfer,
+                        Err(error) => Read::Failed(error),
+                    }
+                }
+                Poll::Ready(Some(piece)) => Read::Piece(piece),
+                Poll::Pending => Read::Nothing,
+            };
+            return turn.max(self.serve_on(read, parts, may_lend));
+        }
+    }
+
+    /// Goes on with a turn that is more than short messages, from what it has `read`.
+    #[cold]
+    #[inline(never)]
+    fn serve_on(&mut self, mut read: Read, parts: &mut Parts, may_lend: bool) -> Turn {
+        let (mut must_pump, mut frames) = (self.link().is_some_and(|link| link.has_chores()), 0);
+        while frames < BATCH {
+            let Some(open) = self.phase.open() else { return Turn::Worked };
+            if let Read::Nothing = read
+                && !open.link.is_lent()
+            {
+                read = open
+                    .link
+                    .receive()
+                    .map_or_else(Read::Failed, |it| it.map_or(Read::Nothing, Read::Piece));
+            }
+            let decoded = match std::mem::replace(&mut read, Read::Nothing) {
+                Read::Nothing => break,
+                Read::Piece(piece) => open.decode(piece, (parts, &mut self.refusal), may_lend),
+                Read::InTransfer => Ok(Decoded::Handled),
+                Read::Failed(error) => Err(error),
             };
             frames += 1;
             match decoded {
-                Ok(Decoded::Taken) => continue,
-                Ok(Decoded::Last) => break,
+                Ok(Decoded::Tagged(Arrival::Taken)) => {}
+                Ok(Decoded::Tagged(Arrival::Last)) => break,
                 Ok(Decoded::Lent) => {
                     self.pin();
                     return Turn::Lent;
                 }
-                other => self.follow_up(other, parts),
+                other => {
+                    self.follow_up(other, parts);
+                    must_pump = true;
+                }
             }
-            let Some(still) = self.phase.open() else { return Turn::Worked };
-            (open, must_pump) = (still, true);
         }
         if (must_pump && self.pump(parts)) || frames > 0 { Turn::Worked } else { Turn::Idle }
     }
 
-    /// Gives it a turn outside a round.
+    /// Gives it a turn outside a round. One to its own worker goes on until it has its answers too.
     #[inline(never)]
     pub fn serve_now(&mut self, parts: &mut Parts) {
-        self.serve(parts, false);
+        let mut turn = |it: &mut Self| it.serve_on(Read::Nothing, parts, false) == Turn::Worked;
+        while turn(self) && self.link().is_some_and(Link::has_own_frames) {}
     }
 
     #[inline(never)]

@@ -79,6 +79,15 @@ impl Buffer {
         Self(data)
     }
 
+    /// As [`Buffer::new`], unless that would take more than a glance.
+    ///
+    /// # Safety
+    /// The same.
+    #[inline(always)]
+    pub unsafe fn if_plain(data: Data, devices: &Devices) -> Option<Self> {
+        data.is_plain(devices).then(|| Run(data.span).into())
+    }
+
     /// Memory that `anchor` keeps valid, and whose kind is known.
     ///
     /// # Safety

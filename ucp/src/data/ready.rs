@@ -13,10 +13,16 @@ impl Data {
     /// whether it is [ready](Data::ready).
     #[inline(always)]
     pub(super) fn resolve(&mut self, devices: &Devices) {
-        if self.extra.is_some() || (self.kind.is_none() && devices.may_hold(self.len())) {
+        if !self.is_plain(devices) {
             // By value, so that plain data can stay in registers.
             *self = std::mem::replace(self, Self::empty()).resolved(devices);
         }
+    }
+
+    /// Whether it is sure to be contiguous host memory, with nothing to wait for or to keep.
+    #[inline(always)]
+    pub(crate) fn is_plain(&self, devices: &Devices) -> bool {
+        self.extra.is_none() && (self.kind.is_some() || !devices.may_hold(self.len()))
     }
 
     #[inline(never)]

@@ -3,6 +3,7 @@
 
 use std::any::Any;
 use std::ops::{Deref, DerefMut};
+use std::task::Poll;
 
 use ucs::Result;
 use uct::{Channel, Frame, Header, Sent};
@@ -30,16 +31,24 @@ impl AnyChannel {
     /// The next frame or piece. Its bytes are not used after the channel is next asked, armed or closed.
     #[inline(always)]
     pub fn receive<'a>(&mut self) -> Result<Option<Piece<'a>>> {
-        #[inline(always)]
-        fn piece<'a>(Frame { header, payload, more }: Frame) -> Piece<'a> {
-            // SAFETY: a payload is readable for that long.
-            Piece { header, bytes: unsafe { Bytes::new(payload) }, more }
-        }
         match self {
             Self::Quickest(it) => Ok(it.receive()?.map(piece)),
             Self::Other(it) => Ok(it.receive()?.map(piece)),
         }
     }
+
+    /// The same, if it can be told with no call.
+    #[inline(always)]
+    pub fn glance<'a>(&mut self) -> Poll<Option<Piece<'a>>> {
+        let Self::Quickest(it) = self else { return Poll::Pending };
+        it.glance().map(|frame| frame.map(piece))
+    }
+}
+
+#[inline(always)]
+fn piece<'a>(Frame { header, payload, more }: Frame) -> Piece<'a> {
+    // SAFETY: a payload is readable until its channel is next asked, armed or closed.
+    Piece { header, bytes: unsafe { Bytes::new(payload) }, more }
 }
 
 impl From<Box<dyn Channel>> for AnyChannel {

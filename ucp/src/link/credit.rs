@@ -148,8 +148,14 @@ impl Window {
     /// Counts an arriving message. On `false` credit may be due, or [overdrawn](Window::is_overdrawn).
     #[inline(always)]
     pub fn admit(&mut self, cost: usize) -> bool {
+        let is_quiet = self.is_quiet_after(cost);
         self.spent += cost;
-        self.spent <= self.alert
+        is_quiet
+    }
+
+    #[inline(always)]
+    pub fn is_quiet_after(&self, cost: usize) -> bool {
+        self.spent + cost <= self.alert
     }
 
     pub fn is_overdrawn(&mut self) -> bool {

@@ -11,6 +11,7 @@ mod send;
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
 use ucs::slab::Key;
@@ -168,6 +169,12 @@ impl Link {
         self.paths.channel.capabilities.contains(capability)
     }
 
+    /// Whether its channel's calls are compiled in.
+    #[inline(always)]
+    pub fn is_quickest(&self) -> bool {
+        matches!(self.channel, AnyChannel::Quickest(_))
+    }
+
     pub fn is_myself(&self) -> bool {
         self.paths.channel.reach == Reach::Worker
     }
@@ -183,6 +190,16 @@ impl Link {
         let piece = self.channel.receive()?;
         self.received = self.received.wrapping_add(piece.is_some().into());
         Ok(piece)
+    }
+
+    /// The same, if it can be told with no call and the link has no chores.
+    #[inline(always)]
+    pub fn glance<'a>(&mut self) -> Poll<Option<Piece<'a>>> {
+        let seen = if self.has_chores() { Poll::Pending } else { self.channel.glance() };
+        if let Poll::Ready(Some(_)) = seen {
+            self.received = self.received.wrapping_add(1);
+        }
+        seen
     }
 
     /// A number that changes with each frame received.
@@ -204,6 +221,12 @@ impl Link {
     #[inline(always)]
     pub fn is_lent(&self) -> bool {
         self.chores.contains(Chores::LENT)
+    }
+
+    /// Whether [`Link::admit`] would only have to count.
+    #[inline(always)]
+    pub fn admits_quietly(&self, cost: usize) -> bool {
+        self.window.is_quiet_after(cost)
     }
 
     /// Takes the credit for an eager message that has come.

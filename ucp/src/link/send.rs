@@ -34,6 +34,7 @@ impl Link {
     pub fn send(&mut self, header: Header, prefix: &[u8], run: Run) -> Sent {
         let (sent, may_flush_late) = self.channel.send(header, prefix, run);
         if sent != Sent::Left || !may_flush_late {
+            std::hint::cold_path();
             _ = self.note(sent);
         }
         sent

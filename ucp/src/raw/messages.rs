@@ -183,6 +183,21 @@ impl Match {
 }
 
 impl Entered<'_> {
+    /// The buffer of an operation, unless that must be put off.
+    ///
+    /// # Safety
+    /// See the [module](super#safety).
+    #[inline(always)]
+    pub(super) unsafe fn buffer(&self, engine: &Engine, data: Data) -> Option<Buffer> {
+        let devices = engine.parts.resources.devices();
+        // SAFETY: passed on to the caller.
+        match self.is_hasty() {
+            true => unsafe { Buffer::if_plain(data, devices) }.filter(|_| !self.is_put_off()),
+            // SAFETY: as above.
+            false => Some(unsafe { Buffer::new(data, devices) }),
+        }
+    }
+
     /// # Safety
     /// See the [module](super#safety).
     #[inline(always)]
@@ -195,16 +210,26 @@ impl Entered<'_> {
     ) -> Started {
         let engine = &mut *self.engine();
         // SAFETY: passed on to the caller.
-        let buffer = unsafe { Buffer::new(data, engine.parts.resources.devices()) };
-        let Some(run) = buffer.plain().filter(|_| eager) else {
-            return send_slowly(engine, peer, (class, word, prefix, eager), buffer, completion);
+        let Some(buffer) = (unsafe { self.buffer(engine, data) }) else { return self.put_off() };
+        let mut connection = engine.connections.get(peer.connection());
+        if self.is_hasty()
+            && !connection.as_mut().and_then(|it| it.link()).is_some_and(|it| it.is_quickest())
+        {
+            return self.put_off();
+        }
+        let sent = match buffer.plain() {
+            Some(run) if eager => send_at_once(connection, (class, word, prefix), run),
+            _ => Sent::Full,
         };
-        std::mem::forget(buffer);
-        match send_at_once(engine.connections.get(peer.connection()), (class, word, prefix), run) {
+        match sent {
             Sent::Left => Ok(()).into(),
-            Sent::Held(_) => await_leaving(engine, peer, run.into(), completion),
+            Sent::Held(_) if self.is_hasty() => {
+                unreachable!("the quickest channel copies every frame")
+            }
+            Sent::Held(_) => await_leaving(engine, peer, buffer, completion),
+            Sent::Full if self.is_hasty() => self.put_off(),
             Sent::Full => {
-                send_slowly(engine, peer, (class, word, prefix, true), run.into(), completion)
+                send_slowly(engine, peer, (class, word, prefix, eager), buffer, completion)
             }
         }
     }
@@ -240,8 +265,9 @@ impl Entered<'_> {
     ) -> Started {
         let engine = &mut *self.engine();
         // SAFETY: passed on to the caller.
-        let buffer = unsafe { Buffer::new(data, engine.parts.resources.devices()) };
+        let Some(buffer) = (unsafe { self.buffer(engine, data) }) else { return self.put_off() };
         match engine.parts.tags.has_messages() {
+            true if self.is_hasty() => self.put_off(),
             true => receive_or_post(engine, wanted, buffer, completion),
             false => post(engine, wanted, buffer, completion),
         }

@@ -29,6 +29,8 @@ pub use crate::context::Registration;
 pub use crate::data::{Data, Gate, Pack};
 pub use crate::endpoint::EndpointId;
 pub use crate::memory::{Atomic, AtomicOp, Remote, RemoteKey, Rights, Width};
-pub use crate::request::{Completion, Outcome, Record, RequestId, Room, RoomHook, Started};
+pub use crate::request::{
+    Completion, Outcome, Record, Records, RequestId, Room, RoomHook, Started,
+};
 pub use crate::wireup::{ConnectionHandler, ConnectionRequest, MAX_PRIVATE_DATA};
 pub use crate::worker::Entered;

@@ -59,13 +59,16 @@ impl Entered<'_> {
     ) -> Started {
         let engine = &mut *self.engine();
         // SAFETY: passed on to the caller.
-        let buffer = unsafe { Buffer::new(data, engine.parts.resources.devices()) };
+        let Some(buffer) = (unsafe { self.buffer(engine, data) }) else { return self.put_off() };
         if let (&Remote::At(address), Some(run), Some(_)) = (&remote, buffer.plain(), key.mapping())
             && engine.connections.get(peer.connection()).is_some_and(|it| it.is_clear_for(action))
         {
             // A caller that polls memory between its accesses is not idle, though progress finds nothing.
             engine.parts.reactor.note_work();
             return by_processor(key, &Remote::At(address), action, &mut run.into()).into();
+        }
+        if self.is_hasty() {
+            return self.put_off();
         }
         access_slowly(engine, (peer, key, remote), action, buffer, completion)
     }

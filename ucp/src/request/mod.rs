@@ -20,7 +20,7 @@ use ucs::slab::{Key, Slab};
 use ucs::{Error, ErrorKind, Result, error};
 use uct::Channel;
 
-pub use self::pool::{Completion, Pool, Room, RoomHook};
+pub use self::pool::{Completion, Pool, Records, Room, RoomHook};
 pub use self::record::{Outcome, Queue, Record, RequestId, Selector, Stage};
 pub use self::transfer::{
     Ending, Flags, Label, Receiving, Sending, State, Then, Transfer, truncated,

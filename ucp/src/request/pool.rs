@@ -3,6 +3,7 @@
 use std::alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error};
 use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
+use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 
 use ucs::{Result, error};
@@ -16,7 +17,7 @@ const ALIGNMENT: usize = 64;
 /// Whom to tell when a pending operation ends.
 ///
 /// Operations take a closure that makes one, and call it only if they turn out to be pending. That closure
-/// must not enter the worker's methods, but for [`record`](crate::raw::Entered::record). It gives `None` if
+/// must not enter the worker's methods, but for [`records`](crate::raw::Entered::records). It gives `None` if
 /// nobody wants the outcome.
 #[derive(Clone, Copy)]
 pub struct Completion(Told);
@@ -126,6 +127,23 @@ impl Room {
             // SAFETY: the hook takes the room behind a record.
             unsafe { hook(self.record(chunk, index).end().cast()) };
         }
+    }
+}
+
+/// The pool of a worker that this thread has entered.
+#[derive(Clone, Copy)]
+pub struct Records<'a>(&'a Pool, PhantomData<*const ()>);
+
+impl<'a> Records<'a> {
+    #[inline(always)]
+    pub(crate) fn new(pool: &'a Pool) -> Self {
+        Self(pool, PhantomData)
+    }
+
+    /// A record, for [`Completion::in_record`].
+    #[inline(always)]
+    pub fn take(self) -> Record {
+        self.0.take()
     }
 }
 

@@ -42,6 +42,9 @@ pub struct RequestId {
 }
 
 impl RequestId {
+    /// No pool has a place with this number.
+    pub(crate) const NONE: Self = Self { record: Record(NonNull::dangling()), serial: u64::MAX };
+
     /// The record that the request has, or had.
     #[inline(always)]
     pub fn record(self) -> Record {
@@ -201,7 +204,9 @@ impl Record {
     #[inline(always)]
     pub unsafe fn take_outcome(self) -> Outcome {
         let Fields { error, tag, len, source, .. } = self.get();
-        let result = error.take().map_or(Ok(()), Err);
+        // SAFETY: nothing else refers to the cell's contents.
+        let has_failed = unsafe { (*error.as_ptr()).is_some() };
+        let result = if has_failed { error.take().map_or(Ok(()), Err) } else { Ok(()) };
         Outcome { result, tag: tag.get(), len: len.get(), source: source.get() }
     }
 
@@ -302,6 +307,7 @@ impl Record {
     pub(crate) fn fill(self, tag: u64, source: u64, message: Bytes) -> bool {
         let fields = self.get();
         if fields.transfer.get().is_some() || message.len() > fields.room.get().len() {
+            std::hint::cold_path();
             return false;
         }
         fields.tag.set(tag);
@@ -346,7 +352,8 @@ impl Queue {
 
     #[inline(always)]
     pub fn last(&self) -> Option<Record> {
-        self.first.and(self.last)
+        // SAFETY: it is set along with the first.
+        self.first.map(|_| unsafe { self.last.unwrap_unchecked() })
     }
 
     #[inline(always)]

@@ -64,7 +64,10 @@ impl Tally {
     pub fn eager(&mut self, len: usize) {
         match len < self.inline_below {
             true => self.channel(Protocol::Inline).add(len),
-            false => self.channel(Protocol::Eager).add(len),
+            false => {
+                std::hint::cold_path();
+                self.channel(Protocol::Eager).add(len);
+            }
         }
     }
 

@@ -59,11 +59,15 @@ impl Tags {
                 requests.due().push(receive);
                 Ok(if self.posted.is_empty() { Arrival::Last } else { Arrival::Taken })
             }
-            _ => Ok(self.divert((link, eager), requests, (tag, receive), first, more)),
+            _ => {
+                std::hint::cold_path();
+                Ok(self.divert((link, eager), requests, (tag, receive), first, more))
+            }
         }
     }
 
     /// Keeps a message that found no receive, or has a transfer take it to the one that it found.
+    #[cold]
     #[inline(never)]
     fn divert(
         &mut self,

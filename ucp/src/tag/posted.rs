@@ -32,6 +32,7 @@ impl Posted {
         if self.classes.is_empty() && envelope.fits(self.fresh.first()?.selector()) {
             return self.fresh.pop();
         }
+        std::hint::cold_path();
         self.search(envelope)
     }
 

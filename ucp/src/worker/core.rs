@@ -118,6 +118,13 @@ impl Core {
         Locked { core: self, guard: self.lock.lock(|| self.note_return()) }
     }
 
+    /// Takes the lock if that, and borrowing the engine, need no call.
+    #[inline(always)]
+    pub(super) fn lock_at_once(&self) -> Option<Locked<'_>> {
+        let guard = self.lock.lock_biased()?;
+        (self.state.get() == Use::Free).then_some(Locked { core: self, guard })
+    }
+
     /// [Vacates](Engine::vacate) it, unless another thread is inside. The caller may be a stranger to this
     /// worker, so none of the application's code runs.
     pub fn try_to_vacate(&self) {
@@ -218,7 +225,7 @@ impl<'a> Locked<'a> {
     }
 
     #[inline(always)]
-    pub fn pool(&self) -> &Pool {
+    pub fn pool(&self) -> &'a Pool {
         &self.core.pool
     }
 
@@ -253,9 +260,10 @@ impl<'a> Locked<'a> {
     #[inline(always)]
     pub fn begin_round(&self) -> Borrowed<'_> {
         let core = self.core;
-        core.polls.store(core.polls.load(Relaxed).wrapping_add(1), Relaxed);
         let mut engine = self.change(|| core.sleeper.get() == os::thread::thread_token());
+        core.polls.store(core.polls.load(Relaxed).wrapping_add(1), Relaxed);
         if core.tick.load(Relaxed) {
+            std::hint::cold_path();
             core.tick.store(false, Relaxed);
             engine.parts.reactor.look_soon();
         }

@@ -1,5 +1,7 @@
 //! The owner's side of a worker: progressing it, and running the application's code between borrows of the engine.
 
+use std::cell::Cell;
+
 use ucs::os::thread::thread_token;
 
 use super::core::{Borrowed, Locked};
@@ -7,7 +9,7 @@ use super::{Core, Round};
 use crate::active::Turn;
 use crate::connection::{BATCH, Parts};
 use crate::proto::Origin;
-use crate::request::{self, Record, Room, Stage};
+use crate::request::{self, Record, Records, RequestId, Room, Stage, Started};
 
 /// Stands for a sleeper that is no thread.
 #[cfg(feature = "tokio")]
@@ -15,7 +17,18 @@ const TASK: usize = usize::MAX;
 
 /// A worker, locked by this thread. The lock is re-entrant, and costs the worker's usual thread no
 /// locked instruction. While it is held neither other threads nor the service thread can get in.
-pub struct Entered<'a>(Locked<'a>);
+pub struct Entered<'a> {
+    locked: Locked<'a>,
+    pace: Cell<Pace>,
+}
+
+/// It is known where an operation is compiled, so the branches on it cost nothing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pace {
+    Patient,
+    Hasty,
+    PutOff,
+}
 
 /// Ends a loan, also when its handler panics.
 struct Lending<'a, 'b>(&'a Entered<'b>);
@@ -30,31 +43,69 @@ impl Drop for Lending<'_, '_> {
 impl<'a> Entered<'a> {
     #[inline(always)]
     pub(crate) fn new(core: &'a Core) -> Self {
-        Self(core.lock())
+        Self { locked: core.lock(), pace: Cell::new(Pace::Patient) }
+    }
+
+    /// See [`Worker::in_haste`](crate::Worker::in_haste).
+    #[inline(always)]
+    pub(crate) fn in_haste<T>(core: &'a Core, call: impl Fn(&Entered<'a>) -> T + Copy) -> T {
+        #[cold]
+        #[inline(never)]
+        fn patiently<'a, T>(core: &'a Core, call: impl Fn(&Entered<'a>) -> T) -> T {
+            call(&Entered::new(core))
+        }
+        if let Some(locked) = core.lock_at_once() {
+            let entered = Self { locked, pace: Cell::new(Pace::Hasty) };
+            let result = call(&entered);
+            if !entered.is_put_off() {
+                return result;
+            }
+        }
+        patiently(core, call)
+    }
+
+    /// Whether this is the first run of a call [in haste](crate::Worker::in_haste).
+    #[inline(always)]
+    pub fn is_hasty(&self) -> bool {
+        self.pace.get() != Pace::Patient
+    }
+
+    /// Leaves a [hasty](Entered::is_hasty) call to its second run. What it returns stands for nothing.
+    #[inline(always)]
+    pub fn put_off(&self) -> Started {
+        debug_assert!(self.is_hasty());
+        self.pace.set(Pace::PutOff);
+        Started::Pending(RequestId::NONE)
+    }
+
+    /// Whether the call has been [put off](Entered::put_off), so that it must do nothing more.
+    #[inline(always)]
+    pub fn is_put_off(&self) -> bool {
+        self.pace.get() == Pace::PutOff
     }
 
     /// The engine, for a call that may leave work behind, which a sleeping thread must wake up for.
     #[inline(always)]
     pub(crate) fn engine(&self) -> Borrowed<'_> {
-        self.0.change(|| false)
+        self.locked.change(|| false)
     }
 
     /// The engine, for a call that only looks.
     #[inline(always)]
     pub(crate) fn inspect(&self) -> Borrowed<'_> {
-        self.0.inspect()
+        self.locked.inspect()
     }
 
     /// The id in its worker's address.
     #[inline(always)]
     pub(crate) fn worker_id(&self) -> u64 {
-        self.0.core().address().id
+        self.locked.core().address().id
     }
 
-    /// A record from the worker's pool, for [`Completion::in_record`](request::Completion::in_record).
+    /// The worker's pool of records.
     #[inline(always)]
-    pub fn record(&self) -> Record {
-        self.0.pool().take()
+    pub fn records(&self) -> Records<'_> {
+        Records::new(self.locked.pool())
     }
 
     /// Gives each of the worker's records this `room` behind it.
@@ -62,7 +113,7 @@ impl<'a> Entered<'a> {
     /// # Panics
     /// If the worker has made a record already.
     pub fn shape_records(&self, room: Room) {
-        self.0.pool().shape(room);
+        self.locked.pool().shape(room);
     }
 
     /// Moves every operation along, and runs the completions and handlers that are due. Returns whether
@@ -73,11 +124,11 @@ impl<'a> Entered<'a> {
 
     #[inline(always)]
     pub(crate) fn round(&self) -> Round {
-        let mut engine = self.0.begin_round();
+        let mut engine = self.locked.begin_round();
         let round = engine.round(true);
         if let Round::Lent(index) = round {
             drop(engine);
-            self.lend(index);
+            Self::lend(self.locked.core(), index);
         } else if let Some(last) = engine.parts.requests.due().last() {
             self.dispatch(engine, Some(last));
         } else {
@@ -88,19 +139,20 @@ impl<'a> Entered<'a> {
 
     /// Lends each message at which the round stops, from the connection with `index` on, and ends the round.
     #[inline(never)]
-    fn lend(&self, mut index: usize) {
-        let mut engine = self.engine();
+    fn lend(core: &Core, mut index: usize) {
+        let entered = &Entered::new(core);
+        let mut engine = entered.engine();
         for count in 1.. {
             let Some(loan) = engine.parts.loan else { break };
             let handler = engine.parts.actives.borrower(&loan);
             drop(engine);
-            let lending = Lending(self);
+            let lending = Lending(entered);
             let replaced = handler.and_then(|handler| {
                 loan.lend_to(&*handler);
-                self.inspect().parts.actives.put_back(&loan, handler)
+                entered.inspect().parts.actives.put_back(&loan, handler)
             });
             drop((lending, replaced));
-            engine = self.engine();
+            engine = entered.engine();
             if count % BATCH == 0 {
                 engine.on(loan.connection(), |connection, parts| connection.pump(parts));
                 index += 1;
@@ -109,7 +161,7 @@ impl<'a> Entered<'a> {
             index = next;
         }
         if let Some(last) = engine.parts.requests.due().last() {
-            self.dispatch(engine, Some(last));
+            entered.dispatch(engine, Some(last));
         }
     }
 
@@ -118,10 +170,10 @@ impl<'a> Entered<'a> {
     fn dispatch<'b>(&'b self, mut engine: Borrowed<'b>, last: Option<Record>) {
         let mut has_told = false;
         while let Some(record) = engine.parts.requests.due().pop() {
+            drop(engine);
             if record.stage() <= Stage::Over {
-                drop(engine);
                 record.notify();
-            } else if !self.take_turn(engine, record, has_told) {
+            } else if !Self::take_turn(self.locked.core(), record, has_told) {
                 return;
             }
             if Some(record) == last {
@@ -132,8 +184,11 @@ impl<'a> Entered<'a> {
     }
 
     /// Does what `record` has kept a turn for, unless that must wait for the next round.
+    #[cold]
     #[inline(never)]
-    fn take_turn(&self, mut engine: Borrowed, record: Record, has_told: bool) -> bool {
+    fn take_turn(core: &Core, record: Record, has_told: bool) -> bool {
+        let entered = Entered::new(core);
+        let mut engine = entered.inspect();
         match (record.stage(), engine.parts.actives.next()) {
             (Stage::Unpack, _) => {
                 let transfer = engine.parts.requests.take_packed(record);
@@ -149,7 +204,7 @@ impl<'a> Entered<'a> {
             (Stage::Arrival, Some((key, _))) => {
                 record.notify();
                 drop(engine);
-                self.deliver(key);
+                entered.deliver(key);
             }
             (stage, _) => {
                 record.notify();
@@ -186,24 +241,24 @@ impl<'a> Entered<'a> {
     ///
     /// One thread sleeps at a time. It checks what it waits for and arms within one entry.
     pub fn arm(&self) -> bool {
-        self.0.arm(thread_token())
+        self.locked.arm(thread_token())
     }
 
     /// As [`Entered::arm`], for a task. Its thread runs other tasks, whose progress must wake it too.
     #[cfg(feature = "tokio")]
     pub(crate) fn arm_for_task(&self) -> bool {
-        self.0.arm(TASK)
+        self.locked.arm(TASK)
     }
 
     /// The task that armed the worker is awake, and needs no signal.
     #[cfg(feature = "tokio")]
     pub(crate) fn resume_task(&self) {
-        self.0.resume(TASK);
+        self.locked.resume(TASK);
     }
 
     /// Whether this thread was inside already, as it is in a handler.
     pub fn is_nested(&self) -> bool {
-        self.0.is_nested()
+        self.locked.is_nested()
     }
 
     /// Closes every connection, after waiting up to `UCR_CLOSE_TIMEOUT` for what is queued to leave, and

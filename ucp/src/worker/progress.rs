@@ -43,14 +43,12 @@ impl Engine {
         may_lend: bool,
     ) -> Round {
         while let Some(key) = self.parts.reactor.polled(index) {
-            match self
-                .connections
-                .get(key)
-                .map(|connection| connection.serve(&mut self.parts, may_lend))
-            {
-                Some(Turn::Lent) => return Round::Lent(index),
-                Some(Turn::Worked) => worked = true,
-                Some(Turn::Idle) | None => {}
+            if let Some(connection) = self.connections.get(key).filter(|it| it.is_open()) {
+                match connection.serve(&mut self.parts, may_lend) {
+                    Turn::Lent => return Round::Lent(index),
+                    Turn::Worked => worked = true,
+                    Turn::Idle => {}
+                }
             }
             index += 1;
         }
@@ -88,6 +86,7 @@ impl Engine {
     }
 
     /// Does all that a round does beside polling channels, and returns whether there was any of it.
+    #[cold]
     #[inline(never)]
     fn attend(&mut self) -> bool {
         let Self { connections, parts } = self;

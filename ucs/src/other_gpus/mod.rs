@@ -9,7 +9,7 @@ mod rocm;
 
 use std::fs;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Once, OnceLock};
 
 use crate::os::{Library, libraries_loaded};
@@ -46,7 +46,8 @@ static CANDIDATES: [Candidate; 3] = [
     candidate("libze_intel_gpu", "Intel", level_zero::open),
 ];
 
-static ARE_POSSIBLE: AtomicBool = AtomicBool::new(false);
+/// The length from which buffers are checked. It is zero once there may be such a GPU.
+static CHECKED_FROM: AtomicUsize = AtomicUsize::new(ALWAYS_CHECKED);
 
 /// Whether the kernel drives a GPU of either maker, or one that WSL passes through.
 fn host_has_one() -> bool {
@@ -69,7 +70,7 @@ fn notice_runtimes() {
             && let Some(opened) = Library::find(library).as_ref().and_then(open)
         {
             runtime.get_or_init(|| opened);
-            ARE_POSSIBLE.store(true, Relaxed);
+            CHECKED_FROM.store(0, Relaxed);
         }
     }
     SEEN.store(loaded, Release);
@@ -78,15 +79,15 @@ fn notice_runtimes() {
 /// Looks at the host and at the loaded libraries, and returns whether buffers must be [checked](check).
 pub fn survey() -> bool {
     static HOST: Once = Once::new();
-    HOST.call_once(|| _ = ARE_POSSIBLE.fetch_or(host_has_one(), Relaxed));
+    HOST.call_once(|| _ = host_has_one().then(|| CHECKED_FROM.store(0, Relaxed)));
     notice_runtimes();
-    ARE_POSSIBLE.load(Relaxed)
+    is_checked(0)
 }
 
 /// Whether [`check`] would look at a buffer of `len` bytes.
 #[inline(always)]
 pub fn is_checked(len: usize) -> bool {
-    ARE_POSSIBLE.load(Relaxed) || len >= ALWAYS_CHECKED
+    len >= CHECKED_FROM.load(Relaxed)
 }
 
 /// Fails if `span`, which is not empty, starts in such a GPU's memory.

@@ -44,10 +44,10 @@ fn add_unheard(worker: &Worker, flush: Place, outcome: &mut Outcome) {
 /// Fails a forced flush of `peer`, or of all peers, that would have to wait.
 pub fn check_forced(
     entered: &Entered<'_>,
-    params: Params<'_>,
+    call: &Call<'_, Flushed>,
     peer: Option<EndpointId>,
 ) -> Result<()> {
-    params.check_forced(|| Ok(entered.is_flushed(peer) && !entered.has_completions_due()))
+    call.check_forced(|| Ok(entered.is_flushed(peer) && !entered.has_completions_due()))
 }
 
 /// Runs `begin`, which starts a flush of `peer` or of all peers.
@@ -72,7 +72,7 @@ pub fn flush(
 
 fn start_flush(worker: &Worker, peer: Option<EndpointId>, params: Params<'_>) -> StatusPtr {
     start(worker, params, |entered, call| {
-        check_forced(entered, params, peer)?;
+        check_forced(entered, call, peer)?;
         Ok(flush(worker, (entered, call), peer, |call| entered.flush(peer, call.if_pending())))
     })
 }

@@ -10,12 +10,12 @@ mod params;
 use std::marker::PhantomData;
 use std::mem::{MaybeUninit, transmute};
 
-use ucp::raw::{Completion, Data, EndpointId, Entered, Outcome, Record, Started};
+use ucp::raw::{Completion, Data, EndpointId, Entered, Outcome, Record, Records, Started};
 use ucs::{Error, ErrorKind, Result, Span};
 
 pub use self::params::{Older, Params};
 use crate::abi::*;
-use crate::datatype::Direction;
+use crate::datatype::{BYTES, Direction, contiguous, describe};
 use crate::endpoint::Endpoint;
 use crate::request::{Handle, Place, Request, ucp_request_check_status};
 use crate::status::{Returned, StatusPtr, account_for, boundary, must_wait, report};
@@ -25,6 +25,9 @@ use crate::worker::{Stage, Worker};
 pub trait Report: Sized {
     /// From when on a worker that is being destroyed does not call back.
     const SILENT_FROM: Stage = Stage::Closing;
+
+    /// The parameters that are rare enough with it to put a hasty call off.
+    const RARE: u32 = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL;
 
     /// What completes its request.
     const COMPLETE: unsafe fn(Record) = complete::<Self>;
@@ -52,6 +55,7 @@ pub struct Counted;
 
 impl Report for Plain {
     const SILENT_FROM: Stage = Stage::Closed;
+    const RARE: u32 = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
 
     #[inline(always)]
     unsafe fn call(callback: Pointer, request: Handle, status: Status, _: &Info, user: Pointer) {
@@ -94,7 +98,8 @@ impl Report for Counted {
 /// One operation on its way in. It makes a request only if asked.
 pub struct Call<'a, R> {
     worker: &'a Worker,
-    entered: &'a Entered<'a>,
+    records: Records<'a>,
+    is_hasty: bool,
     params: Params<'a>,
     data: Option<Span>,
     /// The endpoint whose flushes answer for it, or its own place if it is a flush.
@@ -104,20 +109,48 @@ pub struct Call<'a, R> {
 }
 
 impl<'a, R: Report> Call<'a, R> {
-    /// As [`Params::data`], which a query of the request then describes.
+    #[inline(always)]
+    fn has(&self, flag: u32) -> bool {
+        !(self.is_hasty && R::RARE & flag != 0) && self.params.has(flag)
+    }
+
+    /// Whether the operation must be over at once, or not happen.
+    #[inline(always)]
+    pub fn is_forced(&self) -> bool {
+        self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+    }
+
+    /// Fails a [forced](Call::is_forced) operation unless it `is_ready` to be over at once.
+    #[inline(always)]
+    pub fn check_forced(&self, is_ready: impl FnOnce() -> Result<bool>) -> Result<()> {
+        if self.is_forced() && !is_ready()? { Err(must_wait()) } else { Ok(()) }
+    }
+
+    /// The operation's data, which a query of the request then describes.
     ///
     /// # Safety
     /// `buffer` holds `count` elements of the datatype.
     #[inline(always)]
     pub unsafe fn data(
         &mut self,
+        entered: &Entered<'_>,
         buffer: Pointer,
         count: usize,
         direction: Direction,
     ) -> Result<Data> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.params.data(buffer, count, direction) }
-            .inspect(|data| self.data = Some(data.extent()))
+        let datatype = self.params.datatype().unwrap_or(BYTES);
+        let data = if self.is_hasty {
+            let Some(data) = contiguous(datatype, buffer, count) else {
+                _ = entered.put_off();
+                return Ok(Data::empty());
+            };
+            data
+        } else {
+            // SAFETY: passed on to the caller.
+            unsafe { describe(datatype, buffer, count, direction) }?
+        };
+        self.data = Some(data.extent());
+        Ok(self.params.with_kind(data))
     }
 
     /// The data of a message to `peer` with this `header`.
@@ -134,8 +167,8 @@ impl<'a, R: Report> Call<'a, R> {
     ) -> Result<Data> {
         // SAFETY: passed on to the caller.
         unsafe {
-            let data = self.data(buffer, count, Direction::Send)?;
-            if !self.params.is_forced() {
+            let data = self.data(entered, buffer, count, Direction::Send)?;
+            if !self.is_forced() {
                 return Ok(data);
             }
             entered.ready_to_send(peer, header, data)?.ok_or_else(must_wait)
@@ -153,8 +186,7 @@ impl<'a, R: Report> Call<'a, R> {
         // SAFETY: the room is the pool's, or the caller's of the size that its context stated, which stays until
         // the request completes. That is made for an `R`.
         unsafe {
-            let record =
-                supplied.inspect(|it| it.supply()).unwrap_or_else(|| self.entered.record());
+            let record = supplied.inspect(|it| it.supply()).unwrap_or_else(|| self.records.take());
             record.area::<Request>().write(Request::new(
                 worker,
                 supplied.is_none(),
@@ -170,13 +202,13 @@ impl<'a, R: Report> Call<'a, R> {
     pub fn if_pending(&self) -> impl FnOnce() -> Option<Completion> {
         let call = Self { ..*self };
         #[inline(always)]
-        move || (!call.params.is_forced()).then(|| call.completion().1)
+        move || (!call.is_forced()).then(|| call.completion().1)
     }
 
     /// Turns an operation that is over into one that completes in later progress, unless it is forced.
     #[inline(always)]
     pub fn defer(&self, entered: &Entered<'_>, outcome: Outcome) -> Started {
-        if self.params.is_forced() {
+        if self.is_forced() {
             return Started::Done(outcome);
         }
         Started::Pending(entered.defer(outcome, self.completion().1))
@@ -185,7 +217,7 @@ impl<'a, R: Report> Call<'a, R> {
     /// Reports an outcome for which the caller gets no request, unless it insists. MPI_Recv looks only at its own.
     #[inline(always)]
     fn over(&self, outcome: Outcome) -> StatusPtr {
-        if self.params.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
+        if self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
             let (request, completion) = self.completion();
             // SAFETY: the request was just made, and the lock is held.
             unsafe { completion.run(outcome) };
@@ -239,6 +271,9 @@ unsafe fn conclude<R: Report>(record: Record, Outcome { result, tag, len, .. }: 
     #[cold]
     #[inline(never)]
     unsafe fn failed<R: Report>(request: Handle, error: Error, tag: u64, len: usize) {
+        if request.worker().stage.get() >= R::SILENT_FROM {
+            return;
+        }
         request.leave_to_flush(&error);
         if request.worker().stage.get() != Stage::Open {
             // A caller that destroys its worker has given the operation up, and needs no log.
@@ -257,7 +292,7 @@ unsafe fn conclude<R: Report>(record: Record, Outcome { result, tag, len, .. }: 
     // SAFETY: passed on to the caller.
     unsafe {
         match result {
-            _ if request.worker().stage.get() >= R::SILENT_FROM => {}
+            Ok(()) if request.worker().stage.get() >= R::SILENT_FROM => {}
             Ok(()) => request
                 .conclude(UCS_OK, |callback, user| R::call(callback, request, UCS_OK, &info, user)),
             Err(error) => failed::<R>(request, error, tag, len),
@@ -272,7 +307,7 @@ pub fn start<'a, R: Report>(
     params: Params<'a>,
     operation: impl for<'b> FnOnce(&'b Entered<'b>, &mut Call<'b, R>) -> Result<Started>,
 ) -> StatusPtr {
-    start_for(worker, None, params, operation)
+    boundary(|| Ok(run((worker, None), &worker.enter(), params, operation)))
 }
 
 /// As [`start`], for an operation towards `endpoint`, whose flushes answer for it.
@@ -282,42 +317,90 @@ pub fn start_on<'a>(
     params: Params<'a>,
     operation: impl for<'b> FnOnce(&'b Entered<'b>, &mut Call<'b, Plain>) -> Result<Started>,
 ) -> StatusPtr {
-    start_for(endpoint.worker(), Some(endpoint), params, operation)
+    let worker = endpoint.worker();
+    boundary(|| Ok(run((worker, Some(endpoint)), &worker.enter(), params, operation)))
 }
 
+/// As those two, for an operation that can be tried [in haste](ucp::Worker::in_haste).
 #[inline(always)]
-fn start_for<R: Report>(
-    worker: &Worker,
-    endpoint: Option<&Endpoint>,
-    params: Params<'_>,
-    operation: impl for<'b> FnOnce(&'b Entered<'b>, &mut Call<'b, R>) -> Result<Started>,
+pub fn start_in_haste<'a, R: Report>(
+    origin: impl Origin + 'a,
+    params: Params<'a>,
+    operation: impl for<'b> Fn(&'b Entered<'b>, &mut Call<'b, R>) -> Result<Started> + Copy,
 ) -> StatusPtr {
     boundary(
         #[inline(always)]
-        || {
-            let entered = &worker.enter();
-            let mut call = Call {
-                worker,
-                entered,
-                params,
-                data: None,
-                endpoint,
-                place: None,
-                report: PhantomData,
-            };
-            Ok(match (operation(entered, &mut call), endpoint) {
-                (Ok(Started::Pending(id)), Some(endpoint)) if params.is_forced() => {
-                    match entered.withdraw(endpoint.peer, id) {
-                        true => call.tell(Err(must_wait()).into()),
-                        false => call.over(Ok(()).into()),
-                    }
-                }
-                (Ok(Started::Pending(id)), _) => StatusPtr(Handle::of(id.record()).0),
-                (Ok(Started::Done(outcome)), _) => call.over(outcome),
-                (Err(error), _) => call.tell(Err(error).into()),
-            })
+        move || {
+            Ok(origin.parts().0.inner.in_haste(
+                #[inline(always)]
+                move |entered| {
+                    run(
+                        origin.parts(),
+                        entered,
+                        params,
+                        #[inline(always)]
+                        |entered, call| operation(entered, call),
+                    )
+                },
+            ))
         },
     )
+}
+
+/// The handle that an operation is started on.
+pub trait Origin: Copy {
+    fn parts(&self) -> (&Worker, Option<&Endpoint>);
+}
+
+impl Origin for &Worker {
+    #[inline(always)]
+    fn parts(&self) -> (&Worker, Option<&Endpoint>) {
+        (self, None)
+    }
+}
+
+impl Origin for &Endpoint {
+    #[inline(always)]
+    fn parts(&self) -> (&Worker, Option<&Endpoint>) {
+        (self.worker(), Some(self))
+    }
+}
+
+#[inline(always)]
+fn run<R: Report>(
+    (worker, endpoint): (&Worker, Option<&Endpoint>),
+    entered: &Entered<'_>,
+    params: Params<'_>,
+    operation: impl for<'b> FnOnce(&'b Entered<'b>, &mut Call<'b, R>) -> Result<Started>,
+) -> StatusPtr {
+    let mut call = Call {
+        worker,
+        records: entered.records(),
+        is_hasty: entered.is_hasty(),
+        params,
+        data: None,
+        endpoint,
+        place: None,
+        report: PhantomData,
+    };
+    let started = match entered.is_hasty() && params.has(R::RARE) {
+        true => Ok(entered.put_off()),
+        false => operation(entered, &mut call),
+    };
+    if entered.is_put_off() {
+        return StatusPtr::failed(UCS_OK);
+    }
+    match (started, endpoint) {
+        (Ok(Started::Pending(id)), Some(endpoint)) if call.is_forced() => {
+            match entered.withdraw(endpoint.peer, id) {
+                true => call.tell(Err(must_wait()).into()),
+                false => call.over(Ok(()).into()),
+            }
+        }
+        (Ok(Started::Pending(id)), _) => StatusPtr(Handle::of(id.record()).0),
+        (Ok(Started::Done(outcome)), _) => call.over(outcome),
+        (Err(error), _) => call.tell(Err(error).into()),
+    }
 }
 
 /// Runs an operation to its end, progressing the worker.

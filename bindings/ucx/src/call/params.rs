@@ -4,11 +4,9 @@ use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
 use ucp::raw::Data;
-use ucs::{MemoryKind, Result};
+use ucs::MemoryKind;
 
 use crate::abi::*;
-use crate::datatype::{BYTES, Direction, describe};
-use crate::status::must_wait;
 
 /// A caller's `ucp_request_param_t`, of which only the fields in its mask may be read.
 #[derive(Clone, Copy)]
@@ -54,34 +52,17 @@ impl Params<'_> {
         self.flags().is_some_and(|flags| flags & flag != 0)
     }
 
-    /// Whether the operation must be over at once, or not happen.
-    #[inline(always)]
-    pub fn is_forced(self) -> bool {
-        self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
-    }
-
-    /// Fails a [forced](Params::is_forced) operation unless it `is_ready` to be over at once.
-    #[inline(always)]
-    pub fn check_forced(self, is_ready: impl FnOnce() -> Result<bool>) -> Result<()> {
-        if self.is_forced() && !is_ready()? { Err(must_wait()) } else { Ok(()) }
-    }
-
     /// Whether an operation that is over at once would have its callback run inside the call.
     #[inline(always)]
     pub fn calls_back_at_once(self) -> bool {
         self.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && self.cb().is_some()
     }
 
-    /// The operation's data.
-    ///
-    /// # Safety
-    /// `buffer` holds `count` elements of the datatype.
+    /// `data`, with what the caller says of its memory.
     #[inline(always)]
-    pub unsafe fn data(self, buffer: Pointer, count: usize, direction: Direction) -> Result<Data> {
-        // SAFETY: passed on to the caller.
-        let data = unsafe { describe(self.datatype().unwrap_or(BYTES), buffer, count, direction) }?;
+    pub fn with_kind(self, data: Data) -> Data {
         let is_host = self.memory_type() == Some(UCS_MEMORY_TYPE_HOST);
-        Ok(if is_host { data.with_kind(MemoryKind::Host) } else { data })
+        if is_host { data.with_kind(MemoryKind::Host) } else { data }
     }
 }
 

@@ -174,7 +174,7 @@ unsafe extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Params<
         let is_broken = params.has_flag(UCP_EP_CLOSE_FLAG_FORCE);
         let has_flush = !is_broken && entered.failure(peer).is_none();
         if has_flush {
-            check_forced(entered, params, Some(peer))?;
+            check_forced(entered, call, Some(peer))?;
         }
         let mut endpoints = owner.get().endpoints.borrow_mut();
         let closed = endpoints.remove(peer, endpoint);

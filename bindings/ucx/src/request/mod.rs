@@ -214,11 +214,12 @@ impl Handle {
 
     #[inline(always)]
     fn release(self, keep_callback: bool) {
-        let _entered = self.worker().enter();
-        if !keep_callback {
-            self.get().callback.set(ptr::null_mut());
-        }
-        self.let_go(CALLER);
+        self.worker().inner.in_haste(move |_| {
+            if !keep_callback {
+                self.get().callback.set(ptr::null_mut());
+            }
+            self.let_go(CALLER);
+        });
     }
 }
 

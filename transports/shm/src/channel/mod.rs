@@ -5,6 +5,7 @@
 //! overtakes a descriptor: while the kernel refuses one, the channel is full.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use ucs::os::{Mapping, Socket, create_shared, page_size};
@@ -135,6 +136,20 @@ impl Rings {
         Ok(())
     }
 
+    /// The first step of [`Channel::receive`], which makes no call. If it is pending, only the rest can tell.
+    #[inline(always)]
+    pub fn glance(&mut self) -> Poll<Option<Frame>> {
+        let Some(reader) = &mut self.reader else { return Poll::Pending };
+        match reader.poll() {
+            Polled::Nothing if self.failure.is_none() => Poll::Ready(None),
+            Polled::Frame(frame) => {
+                self.writer.expect_reply();
+                Poll::Ready(Some(frame))
+            }
+            _ => Poll::Pending,
+        }
+    }
+
     #[inline(never)]
     fn receive_slowly(&mut self) -> Result<Option<Frame>> {
         if self.incoming.is_none() {
@@ -191,6 +206,7 @@ impl Channel for Rings {
             if self.writer.send_short(header, prefix, payload, &self.doorbell) {
                 return Sent::Left;
             }
+            std::hint::cold_path();
             self.send_slowly(header, prefix, payload)
         }
     }
@@ -236,17 +252,9 @@ impl Channel for Rings {
 
     #[inline(always)]
     fn receive(&mut self) -> Result<Option<Frame>> {
-        match self.reader.as_mut().map_or(Polled::Unusual, Reader::poll) {
-            Polled::Nothing if self.failure.is_none() => Ok(None),
-            Polled::Frame(frame) => {
-                self.writer.expect_reply();
-                Ok(Some(frame))
-            }
-            _ => Ok(self.receive_slowly()?.map(|Frame { header, payload, more }| Frame {
-                header,
-                payload,
-                more,
-            })),
+        match self.glance() {
+            Poll::Ready(frame) => Ok(frame),
+            Poll::Pending => self.receive_slowly(),
         }
     }
 
