@@ -6,8 +6,8 @@
 use std::task::Poll;
 use std::time::Instant;
 
+use ucs::Result;
 use ucs::slab::Key;
-use ucs::{Error, Result};
 use uct::Report;
 
 use super::open::{Decoded, Open};
@@ -25,7 +25,7 @@ use crate::wire::{Class, Piece};
 /// Frames taken from one peer before the next has its turn.
 pub const BATCH: usize = 64;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Turn {
     Idle,
     Worked,
@@ -33,13 +33,15 @@ pub enum Turn {
     Lent,
 }
 
-/// Where a turn has got to.
-enum Read<'a> {
+/// What a turn does after a frame.
+enum Next {
+    GoOn,
+    /// The frame's handler may have sent something.
+    GoOnAndPump,
+    Stop,
+    /// No frame had come.
     Nothing,
-    Piece(Piece<'a>),
-    /// A tagged message has been handed to a transfer.
-    InTransfer,
-    Failed(Error),
+    Lend,
 }
 
 impl Connection {
@@ -47,76 +49,80 @@ impl Connection {
     /// the application is waiting for it, and will post for the next ones before they have to be copied aside.
     #[inline(always)]
     pub fn serve(&mut self, parts: &mut Parts, may_lend: bool) -> Turn {
-        let Some(open) = self.phase.open() else { return Turn::Idle };
-        let (mut turn, last) = (Turn::Idle, open.link.received().wrapping_add(BATCH as u32));
-        loop {
-            let read = match open.link.glance() {
-                Poll::Ready(None) => return turn,
+        let Some(mut open) = self.phase.open() else { return Turn::Idle };
+        let (mut must_pump, mut left) = (open.link.has_chores(), BATCH);
+        if must_pump && open.link.is_lent() {
+            return if self.pump(parts) { Turn::Worked } else { Turn::Idle };
+        }
+        while left > 0 {
+            let next = match open.link.glance() {
+                Poll::Ready(None) => break,
                 Poll::Ready(Some(piece)) if open.is_usual(&piece) => {
                     match open.on_tagged(piece, parts) {
-                        Ok(Arrival::Taken) if open.link.received() != last => {
-                            turn = Turn::Worked;
+                        Ok(Arrival::Taken) => {
+                            left -= 1;
                             continue;
                         }
-                        Ok(Arrival::Taken | Arrival::Last) => return Turn::Worked,
-                        Ok(Arrival::InTransfer) => Read::InTransfer,
-                        Err(error) => Read::Failed(error),
+                        Ok(Arrival::Last) => {
+                            left -= 1;
+                            break;
+                        }
+                        other => self.follow_up(other.map(Decoded::Tagged), parts),
                     }
                 }
-                Poll::Ready(Some(piece)) => Read::Piece(piece),
-                Poll::Pending => Read::Nothing,
+                Poll::Ready(Some(Piece { header, bytes, more })) => {
+                    self.read(Some(&Piece { header, bytes, more }), parts, may_lend)
+                }
+                Poll::Pending => self.read(None, parts, may_lend),
             };
-            return turn.max(self.serve_on(read, parts, may_lend));
+            match next {
+                Next::Nothing => break,
+                Next::Lend => return Turn::Lent,
+                Next::Stop => left = 0,
+                Next::GoOn => left -= 1,
+                Next::GoOnAndPump => (left, must_pump) = (left - 1, true),
+            }
+            let Some(still) = self.phase.open() else { return Turn::Worked };
+            open = still;
         }
+        if (must_pump && self.pump(parts)) || left < BATCH { Turn::Worked } else { Turn::Idle }
     }
 
-    /// Goes on with a turn that is more than short messages, from what it has `read`.
+    /// Decodes a piece that is out of the ordinary: the one that was `seen`, or else the next.
     #[cold]
     #[inline(never)]
-    fn serve_on(&mut self, mut read: Read, parts: &mut Parts, may_lend: bool) -> Turn {
-        let (mut must_pump, mut frames) = (self.link().is_some_and(|link| link.has_chores()), 0);
-        while frames < BATCH {
-            let Some(open) = self.phase.open() else { return Turn::Worked };
-            if let Read::Nothing = read
-                && !open.link.is_lent()
-            {
-                read = open
-                    .link
-                    .receive()
-                    .map_or_else(Read::Failed, |it| it.map_or(Read::Nothing, Read::Piece));
+    fn read(&mut self, seen: Option<&Piece>, parts: &mut Parts, may_lend: bool) -> Next {
+        let Some(open) = self.phase.open() else { return Next::Nothing };
+        let received = match seen {
+            Some(&piece) => Ok(Some(piece)),
+            None => open.link.receive(),
+        };
+        let decoded = match received {
+            Ok(Some(piece)) => open.decode(piece, (parts, &mut self.refusal), may_lend),
+            Ok(None) => return Next::Nothing,
+            Err(error) => Err(error),
+        };
+        match decoded {
+            Ok(Decoded::Tagged(Arrival::Taken)) => Next::GoOn,
+            Ok(Decoded::Tagged(Arrival::Last)) => Next::Stop,
+            Ok(Decoded::Lent) => {
+                self.pin();
+                Next::Lend
             }
-            let decoded = match std::mem::replace(&mut read, Read::Nothing) {
-                Read::Nothing => break,
-                Read::Piece(piece) => open.decode(piece, (parts, &mut self.refusal), may_lend),
-                Read::InTransfer => Ok(Decoded::Handled),
-                Read::Failed(error) => Err(error),
-            };
-            frames += 1;
-            match decoded {
-                Ok(Decoded::Tagged(Arrival::Taken)) => {}
-                Ok(Decoded::Tagged(Arrival::Last)) => break,
-                Ok(Decoded::Lent) => {
-                    self.pin();
-                    return Turn::Lent;
-                }
-                other => {
-                    self.follow_up(other, parts);
-                    must_pump = true;
-                }
-            }
+            other => self.follow_up(other, parts),
         }
-        if (must_pump && self.pump(parts)) || frames > 0 { Turn::Worked } else { Turn::Idle }
     }
 
     /// Gives it a turn outside a round. One to its own worker goes on until it has its answers too.
     #[inline(never)]
     pub fn serve_now(&mut self, parts: &mut Parts) {
-        let mut turn = |it: &mut Self| it.serve_on(Read::Nothing, parts, false) == Turn::Worked;
+        let mut turn = |it: &mut Self| it.serve(parts, false) == Turn::Worked;
         while turn(self) && self.link().is_some_and(Link::has_own_frames) {}
     }
 
+    #[cold]
     #[inline(never)]
-    fn follow_up(&mut self, decoded: Result<Decoded>, parts: &mut Parts) {
+    fn follow_up(&mut self, decoded: Result<Decoded>, parts: &mut Parts) -> Next {
         match decoded {
             Ok(Decoded::Message(whole)) => self.on_message(*whole, parts),
             Ok(Decoded::Parting(frame)) => self.on_parting(frame, parts),
@@ -124,6 +130,7 @@ impl Connection {
             Err(error) => self.link_ended(&error, parts),
         }
         self.settle(parts);
+        Next::GoOnAndPump
     }
 
     /// Hands a whole message that nobody was waiting for to its class.

@@ -192,10 +192,10 @@ impl Link {
         Ok(piece)
     }
 
-    /// The same, if it can be told with no call and the link has no chores.
+    /// The same, if it can be told with no call.
     #[inline(always)]
     pub fn glance<'a>(&mut self) -> Poll<Option<Piece<'a>>> {
-        let seen = if self.has_chores() { Poll::Pending } else { self.channel.glance() };
+        let seen = self.channel.glance();
         if let Poll::Ready(Some(_)) = seen {
             self.received = self.received.wrapping_add(1);
         }

@@ -62,14 +62,14 @@ impl Reader {
     /// The usual cases of [`Reader::receive`]: no frame or one that lies behind its mark, and no room to hand back.
     #[inline(always)]
     pub(crate) fn poll(&mut self) -> Polled {
-        let number = self.next.slot;
+        let (number, memory) = (self.next.slot, self.memory);
         match self.contents() {
             _ if self.should_free() => Polled::Unusual,
             None if !self.unfenced => Polled::Nothing,
             Some(len) if len <= INLINE as u32 && self.more == 0 => {
                 self.next.slot = following(number, len as usize);
-                let payload = Span::new(self.memory.body(number), len as usize);
-                Polled::Frame(Frame { header: self.memory.slot(number).header(), payload, more: 0 })
+                let payload = Span::new(memory.body(number), len as usize);
+                Polled::Frame(Frame { header: memory.slot(number).header(), payload, more: 0 })
             }
             _ => Polled::Unusual,
         }
