@@ -10,7 +10,7 @@ use crate::Span;
 const LONG: usize = 2048;
 
 impl Span {
-    /// As [`Span::copy_to`], for bytes that another core has just written or will soon read.
+    /// As [`Span::copy_to`], for bytes that another core has just written.
     ///
     /// # Safety
     /// As for [`Span::copy_to`].

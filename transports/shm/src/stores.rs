@@ -9,8 +9,6 @@ use std::time::Instant;
 
 use ucs::Span;
 
-/// From this length on `memcpy` is the faster, as its `rep movsb` takes lines without reading them first.
-pub(crate) const STRING_MOVE: usize = 8 * 1024;
 /// One frame in this many starts a trial.
 const PERIOD: u32 = 256;
 /// How much slower cached stores must be to lose, since the others leave the reader more to do.
@@ -36,15 +34,10 @@ impl Stores {
     /// # Safety
     /// As for [`Span::copy_to`].
     pub(crate) unsafe fn copy(&mut self, from: Span, to: Span) {
+        // The `rep movsb` of `memcpy` takes lines without reading them first, which suits a writer.
         let write = |bypass: bool| {
             // SAFETY: passed on to the caller.
-            unsafe {
-                match from.len {
-                    _ if bypass => from.stream_to(to),
-                    ..STRING_MOVE => from.relay_to(to),
-                    _ => from.copy_to(to),
-                }
-            }
+            unsafe { if bypass { from.stream_to(to) } else { from.copy_to(to) } }
         };
         let time = |bypass| {
             let start = Instant::now();

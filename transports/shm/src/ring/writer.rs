@@ -11,7 +11,7 @@ use super::{BULK_BYTES, IN_BULK, INLINE, LONGEST_STEP, MAX_FRAME, PREFETCH_REACH
 use super::{Memory, Position, Wake, after, fence, following, stamp};
 
 /// The bulk bytes of a burst for which it pays to claim lines ahead. A longer copy takes them faster itself.
-const CLAIMED: std::ops::Range<usize> = 512..crate::stores::STRING_MOVE;
+const CLAIMED: std::ops::Range<usize> = 512..8 * 1024;
 
 pub(crate) struct Writer {
     memory: Memory,
