@@ -44,7 +44,8 @@ fi
 if require python-lint; then
     mapfile -t python < <(sources py python)
     mapfile -t typed < <(printf '%s\n' "${python[@]}" | grep -vE '^\./test/|/tests/')
-    check import-cycles "$DEP_PYTHON_LINT/bin/python" contrib/import-cycles transports/cuda/src
+    check import-cycles/cuda "$DEP_PYTHON_LINT/bin/python" contrib/import-cycles transports/cuda/src
+    check import-cycles/ucp "$DEP_PYTHON_LINT/bin/python" contrib/import-cycles ucp/src --top-level
     check ruff "$DEP_PYTHON_LINT/bin/ruff" check --no-cache --line-length 100 \
         --select E,F,W,B,I,UP "${python[@]}"
     check mypy "$DEP_PYTHON_LINT/bin/mypy" --strict --scripts-are-modules \

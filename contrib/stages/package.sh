@@ -86,11 +86,11 @@ fi
 
 # The budget is 5% above the count, which depends on the compiler but not on the machine's load.
 instructions() {
-    local budget=960 rounds=10000
+    local budget=775 rounds=10000
     [[ $(uname -m) == x86_64 ]] || { echo "the budget is for x86-64" && exit 77; }
     make -sC test/bench OUT="$work" UCX="$DEP_OPENMPI" "$work/short_path"
     tar -C "$work" --strip-components=1 -xf "$packages"/ucr-*.tar.gz
-    UCR_SERVICE_THREAD=n UCX_TLS=shm "$work/bin/ucr" run "$DEP_VALGRIND" --tool=callgrind \
+    "$work/bin/ucr" run "$DEP_VALGRIND" --tool=callgrind \
         --toggle-collect=rounds --callgrind-out-file="$work/counts" "$work/short_path" $rounds
     awk -v rounds=$rounds -v budget=$budget '$1 == "totals:" { each = $2 / rounds }
         END { print each " instructions a message; the budget is " budget

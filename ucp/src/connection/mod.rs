@@ -238,7 +238,7 @@ impl Connection {
         let Some(link) = self.link() else { return self.connect(parts) };
         link.touch();
         // A message to the worker itself is there for a probe that follows at once.
-        let must_serve = (queued + link.leaving()) % BACKLOG == 0 || link.is_myself();
+        let must_serve = (queued + link.leaving()).is_multiple_of(BACKLOG) || link.is_myself();
         if queued == 1 {
             self.run_outbox(parts);
         }

@@ -37,7 +37,7 @@ impl EndpointId {
     /// What names its counterpart there.
     #[inline(always)]
     pub(crate) fn address(self) -> u64 {
-        u64::from(self.number ^ (self.number & CROSSED) * STEP) << 32
+        u64::from(self.number ^ ((self.number & CROSSED) * STEP)) << 32
     }
 
     #[inline(always)]

@@ -45,8 +45,8 @@ impl Entered<'_> {
         });
         let is_ready =
             engine.live(peer).is_ok_and(|connection| connection.is_ready_for(class, prefix, len));
-        // SAFETY: the caller says that the data is readable, and it is copied here.
         Ok(is_ready.then(|| {
+            // SAFETY: the caller says that the data is readable, and it is copied here.
             unsafe { Buffer::new(data, engine.parts.resources.devices()) }.copy().into_data()
         }))
     }

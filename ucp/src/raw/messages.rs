@@ -190,8 +190,8 @@ impl Entered<'_> {
     #[inline(always)]
     pub(super) unsafe fn buffer(&self, engine: &Engine, data: Data) -> Option<Buffer> {
         let devices = engine.parts.resources.devices();
-        // SAFETY: passed on to the caller.
         match self.is_hasty() {
+            // SAFETY: passed on to the caller.
             true => unsafe { Buffer::if_plain(data, devices) }.filter(|_| !self.is_put_off()),
             // SAFETY: as above.
             false => Some(unsafe { Buffer::new(data, devices) }),

@@ -237,11 +237,9 @@ extern "C" fn ucp_request_release(request: Handle) {
 #[unsafe(no_mangle)]
 extern "C" fn ucp_request_cancel(worker: &Worker, request: Handle) {
     boundary(|| {
+        let area = request.record().area::<Request>();
         // SAFETY: the bytes are readable, and any bits are a pointer.
-        if ptr::eq(
-            unsafe { (&raw const (*request.record().area::<Request>()).worker).read_unaligned() },
-            worker,
-        ) {
+        if ptr::eq(unsafe { (&raw const (*area).worker).read_unaligned() }, worker) {
             request.while_pending(|entered, id| entered.cancel(id));
         }
         Ok(())
