@@ -16,7 +16,7 @@ use crate::data::Buffer;
 use crate::endpoint::EndpointId;
 use crate::proto::{Message, Origin};
 use crate::request::{Requests, Stage, Then};
-use crate::wire::Frame;
+use crate::wire::{Frame, TAKEN_WHOLE};
 
 /// The longest header of an active message.
 pub const MAX_HEADER: usize = 8192;
@@ -28,7 +28,7 @@ bitflags::bitflags! {
         /// The sender expects an answer. UCR only passes this on: any message can be answered.
         const REPLY = 1;
         /// The handler gets the data with the message, however long it is.
-        const WHOLE = 1 << 1;
+        const WHOLE = (TAKEN_WHOLE >> 16) as u16;
         /// The data stays with the sender until the receiver asks for it, however short it is.
         const RENDEZVOUS = 1 << 2;
     }
@@ -70,7 +70,7 @@ impl Claimed {
 pub struct ActiveMessage {
     /// The counterpart of the sending endpoint. It stays valid while the handler runs, and beyond if it is retained.
     pub peer: EndpointId,
-    /// What the sender asked for.
+    /// What the sender asked for. A short message that found no credit is [`ActiveFlags::WHOLE`] too.
     pub flags: ActiveFlags,
     /// The header.
     pub header: Vec<u8>,
@@ -194,6 +194,10 @@ impl Actives {
 
     pub fn has_handler(&self, id: u16) -> bool {
         self.entry(id).is_some()
+    }
+
+    pub fn has_handlers(&self) -> bool {
+        self.entries.iter().any(Option::is_some)
     }
 
     /// Sets or removes a handler, and returns the old one.

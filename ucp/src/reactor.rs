@@ -36,6 +36,8 @@ pub enum Timer {
     Accept(Key),
     Trim(Key),
     Mover(Key),
+    Refusal(Key),
+    Relief,
     Sweep,
     Drain,
 }

@@ -14,6 +14,8 @@ pub(crate) use crate::data::malformed;
 pub const VERSION: u8 = 2;
 /// The most transports that a context may have.
 pub const MAX_TRANSPORTS: usize = 16;
+/// The flag in an active message's word by which its handler gets the data with it.
+pub const TAKEN_WHOLE: u64 = 1 << 17;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes)]
 #[repr(u8)]
@@ -35,7 +37,7 @@ pub enum Kind {
     Cancel,
     /// More room for eager messages. Word: bytes. Detail: why it was sent.
     Credit,
-    /// The sender is out of credit. Word: the bytes that its next message needs.
+    /// The sender is out of credit, or gives some back. Word: the bytes that it needs or gives. Detail: which.
     Want,
     /// Writes a device's registered memory. Word: the request. Detail: whether a signal precedes the data.
     Put,
@@ -75,14 +77,8 @@ pub enum Class {
     Put,
     /// The data that a request of the peer's waits for. Word: that request.
     Reply,
-}
-
-impl Class {
-    /// Whether an eager message may have to be kept, and so needs credit.
-    #[inline(always)]
-    pub fn needs_credit(self) -> bool {
-        matches!(self, Self::Tag | Self::Active | Self::Stream)
-    }
+    /// The data of a tagged message that was offered for want of credit. Word: the send, which waits for an `End`.
+    Late,
 }
 
 #[inline(always)]

@@ -109,7 +109,7 @@ fn flood(transport: &str, senders: usize, len: usize) {
     flooders.iter().for_each(|flooder| _ = flooder.line.hear());
     let grown = Usage::here().memory - before;
     // Beside its credit a connection has its buffers and its window's envelopes.
-    let credit = me.context().settings().unexpected_memory.0 + senders * (64 << 10);
+    let credit = (64 << 20) + senders * (64 << 10);
     eprintln!(
         "{senders} floods of {len} B took {} KiB; the credit is {} KiB",
         grown >> 10,

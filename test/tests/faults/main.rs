@@ -6,6 +6,7 @@
 mod closing;
 mod containers;
 mod crowds;
+mod flow;
 mod gpu;
 mod guest;
 mod heap;
@@ -61,6 +62,7 @@ fn main() -> ExitCode {
         closing::CASES,
         networks::CASES,
         load::CASES,
+        flow::CASES,
         shortage::CASES,
         strangers::CASES,
         crowds::CASES,

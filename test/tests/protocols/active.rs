@@ -7,7 +7,7 @@ use ucp::ErrorKind;
 use ucp::raw::{ActiveFlags, ActiveMessage, MAX_HEADER, Payload};
 use ucr_test::{Buffer, Endpoint, Layout, assert_same};
 
-use crate::pair::{FEW_SIZES, LONG, Pair, Side, pattern};
+use crate::pair::{FEW_SIZES, LONG, Pair, Side, exactly, pattern};
 use crate::setup::Setup;
 
 crate::cases! {
@@ -16,6 +16,7 @@ crate::cases! {
     a_sender_can_have_its_message_taken_whole: Protocols;
     offered_data_waits_until_it_is_asked_for: Protocols, Memory;
     kept_data_holds_no_credit:;
+    a_short_message_that_finds_no_credit_still_comes_with_its_data:;
     a_handler_replies_to_a_sender_that_it_never_met: Others, Addressed;
     a_message_without_a_handler_is_dropped:;
     an_overlong_header_is_refused:;
@@ -118,6 +119,23 @@ fn kept_data_holds_no_credit(setup: &Setup) {
         let Payload::Here(bytes) = payload else { panic!("message {seed} found no credit") };
         assert_same(&bytes, &pattern(seed, 4000), "kept data");
     }
+}
+
+fn a_short_message_that_finds_no_credit_still_comes_with_its_data(setup: &Setup) {
+    let pair @ Pair { near, far, .. } = &Pair::with(setup, &[("UCR_UNEXPECTED_MEMORY", "0")]);
+    let inbox = inbox(far, &[1], false);
+    // Tagged messages that nobody receives take all the credit.
+    let tagged = Vec::from_iter((0..20).map(|tag| near.send(tag, near.message(tag, 4000))));
+    let send = |seed| near.send_active(1, PLAIN, &[], near.message(seed, 4000));
+    let sends = Vec::from_iter((0..600).map(send));
+    for seed in 0..600 {
+        let ActiveMessage { payload, flags, .. } = next(pair, &inbox).1;
+        let Payload::Here(bytes) = payload else { panic!("message {seed} came as an offer") };
+        assert_same(&bytes, &pattern(seed, 4000), "its data");
+        assert_eq!(flags - ActiveFlags::WHOLE, PLAIN);
+    }
+    (0..20).for_each(|tag| pair.expect(&far.receive(exactly(tag), far.room(4000)), tag, 4000));
+    sends.iter().chain(&tagged).for_each(|send| pair.succeed(send));
 }
 
 fn a_handler_replies_to_a_sender_that_it_never_met(setup: &Setup) {

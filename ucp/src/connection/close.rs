@@ -51,7 +51,7 @@ impl Connection {
             self.serve_now(parts);
         }
         if let Some(stream) = self.endpoints.remove(number) {
-            stream.discard(&mut self.origin(&parts.credit));
+            stream.discard(&mut self.origin(&parts.budget));
         }
         if let Some(open) = self.open().filter(|_| is_last) {
             open.want_to_part();
@@ -110,7 +110,7 @@ impl Connection {
             if let Some(stream) =
                 (!self.endpoints.is_held(number)).then(|| self.endpoints.remove(number)).flatten()
             {
-                stream.discard(&mut self.origin(&parts.credit));
+                stream.discard(&mut self.origin(&parts.budget));
             }
         }
     }

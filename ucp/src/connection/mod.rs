@@ -9,6 +9,7 @@ mod close;
 mod draining;
 mod open;
 mod parts;
+mod relief;
 mod table;
 mod traffic;
 
@@ -23,11 +24,12 @@ use uct::{Control, Mover};
 pub use self::draining::{DRAIN_POLL, overdue};
 use self::open::{Open, Parting};
 pub use self::parts::Parts;
+pub use self::relief::relieve;
 pub use self::table::Connections;
 pub use self::traffic::{BATCH, Turn, cancel, resume};
 use crate::address::Address;
 use crate::endpoint::{EndpointId, Endpoints, Feed, Stream};
-use crate::link::{AnyChannel, Lanes, Link, Peer};
+use crate::link::{AnyChannel, Budget, Lanes, Link, Peer};
 use crate::memory::RemoteKey;
 use crate::proto::{Heading, Origin, Step};
 use crate::request::Flags;
@@ -64,6 +66,14 @@ pub enum Job {
     Fence,
 }
 
+impl Job {
+    /// Its class, if it is a message whose receiver can tell when it needs to see it.
+    fn piling_class(&self) -> Option<Class> {
+        let Self::Send(_, heading) = self else { return None };
+        Some(heading.class).filter(|class| matches!(class, Class::Tag | Class::Active))
+    }
+}
+
 pub struct Connection {
     phase: Phase,
     key: Key,
@@ -76,6 +86,8 @@ pub struct Connection {
     /// This end's socket address, for a connection made through a listener.
     local_address: Option<Box<SocketAddr>>,
     outbox: VecDeque<Job>,
+    /// The one class of messages that is all the outbox has had since it was empty. Those may wait for credit.
+    pile: Option<Class>,
     endpoints: Endpoints,
     /// The active messages that refer to it.
     pins: usize,
@@ -94,6 +106,7 @@ impl Connection {
         #[rustfmt::skip]
         return Self {
             phase: Phase::Idle,
+            pile: None,
             key, name, is_paired, address, local_address, outbox, endpoints, pins, is_awaited, refusal, is_unflushed,
         };
     }
@@ -220,7 +233,7 @@ impl Connection {
     pub fn open_link(&mut self, lanes: Lanes, parts: &mut Parts) -> Result<()> {
         let (label, epoch) = (self.label(), parts.links_opened + 1);
         let peer = Peer { connection: self.key, name: self.name, label, epoch };
-        let link = Link::open(peer, lanes, parts.credit.clone(), &mut parts.reactor)?;
+        let link = Link::open(peer, lanes, parts.budget.clone(), &mut parts.reactor)?;
         log!(Info, "connected to {} over {}", link.peer().label, link.paths());
         // An endpoint may have been closed while its sends waited for the connection.
         let is_unwanted =
@@ -233,6 +246,7 @@ impl Connection {
     /// Puts a job behind the others, and starts it if it can.
     pub fn submit(&mut self, job: Job, parts: &mut Parts) {
         self.mark_unflushed(parts);
+        self.pile = job.piling_class().filter(|&it| !self.has_queued() || self.pile == Some(it));
         self.outbox.push_back(job);
         let queued = self.outbox.len();
         let Some(link) = self.link() else { return self.connect(parts) };
@@ -244,6 +258,7 @@ impl Connection {
         }
         if must_serve {
             self.serve_now(parts);
+            self.relieve_if_mutual(parts);
         }
     }
 
@@ -361,8 +376,8 @@ impl Connection {
 
     /// Where its kept messages came from.
     #[inline(always)]
-    pub fn origin<'a>(&'a mut self, pool: &'a crate::link::CreditPool) -> Origin<'a> {
-        Origin { link: self.link(), pool }
+    pub fn origin<'a>(&'a mut self, budget: &'a Budget) -> Origin<'a> {
+        Origin { link: self.link(), budget }
     }
 
     /// Works on the stream of `endpoint`.
@@ -377,7 +392,7 @@ impl Connection {
             Phase::Failed(failure) => (None, Some(&failure.error)),
             _ => (None, None),
         };
-        let (origin, requests) = (Origin { link, pool: &parts.credit }, &mut parts.requests);
+        let (origin, requests) = (Origin { link, budget: &parts.budget }, &mut parts.requests);
         work(
             self.endpoints.stream(endpoint.number()),
             &mut Feed { endpoint, origin, requests, failure },

@@ -5,7 +5,7 @@ use ucs::{Error, Result};
 
 use super::Parts;
 use crate::link::{Link, cost};
-use crate::proto::eager::Eager;
+use crate::proto::eager::{Eager, Late};
 use crate::proto::pipelined::{self, Pipelined};
 use crate::proto::rendezvous::{self, Rendezvous};
 use crate::proto::{Body, Message};
@@ -32,6 +32,7 @@ pub(super) enum Parting {
 pub(super) struct Open {
     pub link: Link,
     pub eager: Eager,
+    pub late: Late,
     pub rendezvous: Rendezvous,
     pub pipelined: Pipelined,
     pub initiator: Initiator,
@@ -55,8 +56,18 @@ pub(super) enum Decoded<'a> {
 
 impl Open {
     pub fn new(link: Link, parting: Parting) -> Self {
-        let (eager, rendezvous, pipelined, initiator, target) = Default::default();
-        Self { link, eager, rendezvous, pipelined, initiator, target, parting, is_gone: false }
+        let (eager, late, rendezvous, pipelined, initiator, target) = Default::default();
+        Self {
+            link,
+            eager,
+            late,
+            rendezvous,
+            pipelined,
+            initiator,
+            target,
+            parting,
+            is_gone: false,
+        }
     }
 
     /// Whether nothing waits for the channel.
@@ -115,7 +126,7 @@ impl Open {
         parts: &mut Parts,
         refusal: &mut Option<Error>,
     ) -> Result<Decoded<'a>> {
-        let Self { link, eager, rendezvous, pipelined, initiator, target, .. } = self;
+        let Self { link, eager, late, rendezvous, pipelined, initiator, target, .. } = self;
         let (requests, regions) = (&mut parts.requests, parts.resources.regions());
         if let Eager::InPieces(into) = *eager {
             eager.take(link, requests, into, (piece.bytes, piece.more));
@@ -130,7 +141,7 @@ impl Open {
                     let into = target.on_eager_put((link, requests, regions), frame)?;
                     eager.take(link, requests, into, (body, more));
                 }
-                class @ (Class::Active | Class::Stream) => {
+                class @ (Class::Active | Class::Stream | Class::Late) => {
                     link.admit(cost(class, piece.bytes.len() + more))?;
                     if let Some(message) =
                         eager.keep(link, requests, (class, word, prefix), (body, more))
@@ -145,6 +156,7 @@ impl Open {
                     Target::on_offered_put((link, requests, regions), prefix, offer)?
                 }
                 (Class::Reply, offer) => rendezvous::on_reply(link, requests, word, offer)?,
+                (Class::Late, _) => return Err(malformed()),
                 (class, offer) => {
                     return Ok(whole(class, Message::new(link, 0, Body::Offered(offer.into()))));
                 }
@@ -164,7 +176,13 @@ impl Open {
             Kind::Map => Target::on_map(link, &parts.resources, frame)?,
             Kind::Mapped => initiator.on_mapped(link, requests, frame)?,
             Kind::Notice => link.on_notice(frame)?,
-            Kind::Credit | Kind::Want => link.on_credit(frame)?,
+            Kind::Credit => {
+                link.on_credit(frame, || late.oldest(requests).is_some(), &mut parts.reactor)?
+            }
+            Kind::Want => {
+                link.on_want(frame)?;
+                parts.relief.note(link, &mut parts.reactor);
+            }
             Kind::Bye | Kind::Stay | Kind::Gone => return Ok(Decoded::Parting(frame)),
         }
         Ok(Decoded::Handled)

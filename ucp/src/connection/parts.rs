@@ -7,8 +7,9 @@ use ucs::slab::Key;
 use ucs::{Error, log};
 
 use super::draining::Draining;
+use super::relief::Relief;
 use crate::active::{Actives, Loan};
-use crate::link::{CreditPool, Interfaces};
+use crate::link::{Budget, Interfaces};
 use crate::proto::direct::Direct;
 use crate::reactor::Reactor;
 use crate::request::Requests;
@@ -26,7 +27,8 @@ pub struct Parts {
     pub interfaces: Interfaces,
     pub direct: Direct,
     pub draining: Draining,
-    pub credit: Arc<CreditPool>,
+    pub budget: Arc<Budget>,
+    pub relief: Relief,
     pub resources: Arc<Resources>,
     /// The active message that a handler has, or is about to have, in place.
     pub loan: Option<Loan>,
@@ -56,7 +58,8 @@ impl Parts {
             interfaces: Interfaces::default(),
             direct: Direct::default(),
             draining: Draining::default(),
-            credit: CreditPool::new(resources.settings().unexpected_memory.0).into(),
+            budget: Budget::new(resources.settings().unexpected_memory.map(|it| it.0)).into(),
+            relief: Relief::default(),
             resources,
             loan: None,
             unflushed: FxHashSet::default(),

@@ -144,12 +144,13 @@ impl Connection {
             Class::Tag => {
                 let envelope = Envelope { tag: word, source: self.name };
                 parts.tags.on_message(
-                    &mut self.origin(&parts.credit),
+                    &mut self.origin(&parts.budget),
                     &mut parts.requests,
                     envelope,
                     message,
                 );
             }
+            Class::Late => parts.tags.on_late(&mut self.origin(&parts.budget), word, message),
             Class::Active => {
                 self.pin();
                 parts.actives.on_message(&mut parts.requests, word, prefix, message);
@@ -161,7 +162,7 @@ impl Connection {
                     it.on_message(feed, message, word & 1 != 0, is_held)
                 });
             }
-            _ => self.origin(&parts.credit).dismiss(message, None),
+            _ => self.origin(&parts.budget).dismiss(message, None),
         }
     }
 
@@ -180,7 +181,10 @@ impl Connection {
         if worked {
             self.settle(parts);
         }
-        match self.link().map_or(Ok(false), |link| link.begin_pump()) {
+        let begin = |Open { link, late, .. }: &mut Open| {
+            Ok(link.begin_pump()? | late.run(link, &mut parts.requests))
+        };
+        match self.open().map_or(Ok(false), begin) {
             Ok(sent) => worked |= sent | self.run_outbox(parts),
             Err(error) => self.fail(&error, parts),
         }
@@ -212,7 +216,8 @@ impl Connection {
         // A mover's notices must not be overtaken by the offers that rely on them.
         let open =
             self.phase.open().filter(|open| !open.is_parting() && !open.link.has_control_frames());
-        let (Some(Open { link, initiator, .. }), Some(job)) = (open, self.outbox.front()) else {
+        let (Some(Open { link, late, initiator, .. }), Some(job)) = (open, self.outbox.front())
+        else {
             return Step::Wait;
         };
         let requests = &mut parts.requests;
@@ -224,7 +229,11 @@ impl Connection {
                 Step::Done
             }
             Job::Send(id, ref heading) => {
-                eager::send(link, requests, id, heading).map_or(Step::Wait, |_| Step::Done)
+                let left = eager::send(link, requests, (id, heading), self.pile.is_some());
+                if left == Some(eager::Left::WithoutCredit) {
+                    late.push(id, requests);
+                }
+                left.map_or(Step::Wait, |_| Step::Done)
             }
             Job::Access(id, ref access) => initiator.run(
                 link,
@@ -329,7 +338,7 @@ impl Connection {
                     true => {
                         self.on_message((label.class, label.word, label.prefix, message), parts)
                     }
-                    false => self.origin(&parts.credit).dismiss(message, None),
+                    false => self.origin(&parts.budget).dismiss(message, None),
                 }
             }
             Then::Stream { endpoint, keep }

@@ -46,6 +46,13 @@ impl Bytes<'_> {
         Ok(value)
     }
 
+    /// Copies as much as fits, and returns how much.
+    #[inline(always)]
+    pub fn copy_to(self, room: &mut [u8]) -> usize {
+        // SAFETY: the span is readable, and cannot overlap what is borrowed exclusively.
+        unsafe { self.0.copy_to(room.into()) }
+    }
+
     #[inline]
     pub fn append_to(self, vector: &mut Vec<u8>) {
         // SAFETY: the span is readable.

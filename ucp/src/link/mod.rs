@@ -2,8 +2,11 @@
 //!
 //! A link knows nothing of what its frames mean. Every protocol is given it, with the requests.
 
+mod allowance;
+mod budget;
 mod channel;
 mod credit;
+mod flow;
 mod interfaces;
 mod movers;
 mod send;
@@ -18,17 +21,19 @@ use ucs::slab::Key;
 use ucs::{Error, Result, error};
 use uct::{Capabilities, Header, Mover, Reach};
 
+use self::allowance::Allowance;
+pub use self::budget::Budget;
 pub use self::channel::AnyChannel;
-use self::credit::{Allowance, Grant, Window};
-pub use self::credit::{OVERHEAD, Pool as CreditPool};
+use self::credit::Window;
+pub use self::credit::{Need, cost};
+pub use self::flow::Credit;
 pub use self::interfaces::{Interfaces, Lanes};
 use self::movers::Movers;
-pub use self::send::{Credit, cost};
 use crate::data::Bytes;
 use crate::reactor::{Reactor, SWEEP, Source, Timer};
 use crate::request::Requests;
 use crate::select::{Paths, Tally};
-use crate::wire::{self, Frame, Kind, Piece, header};
+use crate::wire::Piece;
 
 bitflags::bitflags! {
     /// Why a link's turn is more than a poll.
@@ -78,7 +83,9 @@ pub struct Link {
     control: VecDeque<(Header, Vec<u8>)>,
     movers: Movers,
     paths: Arc<Paths>,
-    pool: Arc<CreditPool>,
+    budget: Arc<Budget>,
+    /// When to warn, while the peer refuses it credit.
+    warning_at: Option<Instant>,
     /// A failure found where the link could not be taken down.
     broken: Option<Error>,
     is_trimmed: bool,
@@ -97,7 +104,7 @@ impl Link {
     pub fn open(
         peer: Peer,
         Lanes { channel, paths, movers }: Lanes,
-        pool: Arc<CreditPool>,
+        budget: Arc<Budget>,
         reactor: &mut Reactor,
     ) -> Result<Self> {
         let is_kernel = paths.channel.capabilities.contains(Capabilities::KERNEL);
@@ -124,7 +131,8 @@ impl Link {
             control: VecDeque::new(),
             movers: Movers::new(movers),
             paths,
-            pool,
+            budget,
+            warning_at: None,
             broken: None,
             is_trimmed: false,
         })
@@ -136,7 +144,7 @@ impl Link {
         reactor.count_kernel_links(-isize::from(self.has(Capabilities::KERNEL)));
         // Taking a connection out of the polled ones may have made the current round skip another.
         reactor.look_soon();
-        self.pool.reclaim(&self.window);
+        self.window.close(&self.budget);
         let holds_frames = self.holds_frames();
         Remains {
             channel: self.channel,
@@ -242,42 +250,6 @@ impl Link {
         }
         // Credit goes back in the next turn, so that it does not hold up a reply.
         self.chores |= Chores::PUMP;
-        Ok(())
-    }
-
-    /// An admitted message has to be kept.
-    #[inline]
-    pub fn hold_credit(&mut self, cost: usize) {
-        self.window.hold(cost);
-    }
-
-    #[inline]
-    pub fn release_credit(&mut self, cost: usize) {
-        self.window.release(cost);
-        self.repay();
-    }
-
-    /// Returns credit to the peer, if a batch of it is due.
-    #[inline]
-    fn repay(&mut self) {
-        if self.window.is_due() {
-            let credit = self.window.repay(&self.pool);
-            let frame = header(Kind::Credit, Grant::Repaid as u8, 0, credit as u64);
-            // A sender that runs out asks, and the answer then brings this along.
-            if !(self.control.is_empty() && self.channel.defer(frame)) {
-                self.control(frame, &[]);
-            }
-        }
-    }
-
-    pub fn on_credit(&mut self, frame: Frame) -> Result<()> {
-        if frame.kind == Kind::Credit {
-            self.allowance.grant(frame.word as usize, wire::decode(frame.detail)?);
-            self.touch();
-        } else {
-            let (credit, grant) = self.window.answer(frame.word as usize, &self.pool);
-            self.control(header(Kind::Credit, grant as u8, 0, credit as u64), &[]);
-        }
         Ok(())
     }
 

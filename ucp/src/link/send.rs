@@ -3,30 +3,14 @@
 use std::os::fd::BorrowedFd;
 
 use ucs::slab::Key;
-use ucs::{Error, ErrorKind, Result, log};
+use ucs::{Error, ErrorKind, Result};
 use uct::{Header, Sent};
 use zerocopy::IntoBytes;
 
-use super::credit::Shortage;
-use super::{Chores, Link, OVERHEAD};
+use super::{Chores, Link, cost};
 use crate::data::{Buffer, Run};
 use crate::request::{Flags, Requests};
-use crate::select::Protocol;
 use crate::wire::{self, Class, Kind, header};
-
-/// The credit that an eager message of `len` bytes takes, prefix included.
-#[inline(always)]
-pub fn cost(class: Class, len: usize) -> usize {
-    if class.needs_credit() { len + OVERHEAD } else { 0 }
-}
-
-/// Whether a message has its credit.
-#[derive(PartialEq, Eq)]
-pub enum Credit {
-    Enough,
-    Asked,
-    Refused,
-}
 
 impl Link {
     /// Sends a frame, unless the channel is full. If it is held, its transfer must be marked as lent.
@@ -126,35 +110,6 @@ impl Link {
             self.tally.eager(run.len());
         }
         sent
-    }
-
-    /// Whether there is credit for `cost`. If not it is asked for, unless that has been refused and the
-    /// message can go `without`.
-    pub fn credit_for(&mut self, cost: usize, without: bool) -> Credit {
-        let must_ask = match without {
-            _ if self.allowance.covers(cost) => return Credit::Enough,
-            false => self.allowance.ask(cost),
-            true => match self.allowance.shortage(cost) {
-                Shortage::SendEnvelope => return self.note_refusal(),
-                shortage => shortage == Shortage::Ask,
-            },
-        };
-        if must_ask {
-            self.control(header(Kind::Want, 0, 0, cost as u64), &[]);
-        }
-        Credit::Asked
-    }
-
-    fn note_refusal(&mut self) -> Credit {
-        self.tally.channel(Protocol::Eager).fallbacks += 1;
-        if self.pool.is_first_refusal() {
-            log!(
-                Warn,
-                "{} holds all the unreceived messages that its UCR_UNEXPECTED_MEMORY allows, so sends now wait for their receives",
-                self.peer.label
-            );
-        }
-        Credit::Refused
     }
 
     pub fn has_control_frames(&self) -> bool {

@@ -4,7 +4,7 @@ use ucs::slab::Key;
 use ucs::{Error, MemoryKind, error, make_room};
 
 use crate::data::Bytes;
-use crate::link::{CreditPool, Link};
+use crate::link::{Budget, Link};
 use crate::request::Requests;
 use crate::select::INLINE;
 use crate::wire::{Class, Offer, Offered};
@@ -26,9 +26,19 @@ pub enum Step {
     Wait,
 }
 
+/// So many bytes fit where a pointer to them and their length would be.
+const TINY: usize = 22;
+
 pub enum Body {
-    Here(Vec<u8>),
+    Tiny(u8, [u8; TINY]),
+    Here(Box<[u8]>),
     Offered(Box<Offer>),
+}
+
+impl From<Vec<u8>> for Body {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self::Here(bytes.into())
+    }
 }
 
 impl Body {
@@ -40,12 +50,16 @@ impl Body {
 
     #[inline(always)]
     pub fn copy_of(data: Bytes) -> Self {
-        let mut bytes = Vec::with_capacity(data.len().min(INLINE));
+        if data.len() <= TINY {
+            let mut bytes = [0; TINY];
+            return Self::Tiny(data.copy_to(&mut bytes) as u8, bytes);
+        }
+        let mut bytes = Vec::with_capacity(if data.len() <= INLINE { data.len() } else { 0 });
         if let Err(error) = make_room(&mut bytes, data.len()) {
             return Self::lost(data.len(), error);
         }
         data.append_to(&mut bytes);
-        Self::Here(bytes)
+        bytes.into()
     }
 }
 
@@ -73,7 +87,7 @@ impl Message {
 
     /// Bytes that owe nobody anything.
     pub fn of(bytes: Vec<u8>) -> Self {
-        Self::holding((Key::from_bits(0), 0), 0, Body::Here(bytes))
+        Self::holding((Key::from_bits(0), 0), 0, bytes.into())
     }
 
     #[inline(always)]
@@ -84,12 +98,20 @@ impl Message {
     /// Its data, if that has arrived.
     #[inline(always)]
     pub fn bytes(&self) -> Option<&[u8]> {
-        if let Body::Here(bytes) = &self.body { Some(bytes) } else { None }
+        match &self.body {
+            Body::Tiny(len, bytes) => Some(&bytes[..usize::from(*len)]),
+            Body::Here(bytes) => Some(bytes),
+            Body::Offered(_) => None,
+        }
     }
 
     /// Takes that data out. Its credit stays.
     pub fn take_bytes(&mut self) -> Option<Vec<u8>> {
-        if let Body::Here(bytes) = &mut self.body { Some(std::mem::take(bytes)) } else { None }
+        match &mut self.body {
+            Body::Tiny(len, bytes) => Some(bytes[..std::mem::take(len).into()].to_vec()),
+            Body::Here(bytes) => Some(std::mem::take(bytes).into()),
+            Body::Offered(_) => None,
+        }
     }
 
     /// The sender's transfer, if the data is still that one's.
@@ -100,6 +122,7 @@ impl Message {
     #[inline(always)]
     pub fn len(&self) -> usize {
         match &self.body {
+            Body::Tiny(len, _) => usize::from(*len),
             Body::Here(bytes) => bytes.len(),
             Body::Offered(offer) => offer.len,
         }
@@ -119,7 +142,7 @@ impl Message {
 /// Where messages came from: their connection's link, if it still has one.
 pub struct Origin<'a> {
     pub link: Option<&'a mut Link>,
-    pub pool: &'a CreditPool,
+    pub budget: &'a Budget,
 }
 
 impl Origin<'_> {
@@ -134,7 +157,7 @@ impl Origin<'_> {
         let cost = std::mem::take(&mut message.cost) as usize;
         match self.link_of(message) {
             Some(link) => link.release_credit(cost),
-            None => self.pool.release(cost),
+            None => self.budget.take_back(cost),
         }
     }
 
@@ -144,8 +167,8 @@ impl Origin<'_> {
         let (is_linked, is_owner) = (self.link_of(&message).is_some(), requests.is_owner());
         requests[id].fit(message.len());
         match message.body {
-            Body::Here(bytes) => {
-                requests[id].store(bytes[..].into(), true, is_owner);
+            Body::Tiny(..) | Body::Here(_) => {
+                requests[id].store(message.bytes().unwrap_or_default().into(), true, is_owner);
                 requests.end(id, Ok(()));
             }
             Body::Offered(offer) if is_linked => {

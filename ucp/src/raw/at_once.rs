@@ -10,7 +10,7 @@ use ucs::Result;
 use super::streams::with_stream;
 use super::{Data, EndpointId, Entered, Match, RemoteKey, RequestId};
 use crate::data::Buffer;
-use crate::link::cost;
+use crate::link::Need;
 use crate::request::State;
 use crate::select::INLINE;
 use crate::wire::Class;
@@ -40,7 +40,7 @@ impl Entered<'_> {
             connection.connect(parts);
             if let Some(link) = connection.link().filter(|link| link.is_eager(prefix, len)) {
                 link.wake();
-                link.credit_for(cost(class, prefix.len() + len), false);
+                link.credit_for(Need { may_grow: true, ..Need::of(class, prefix.len() + len) });
             }
         });
         let is_ready =
@@ -61,8 +61,9 @@ impl Entered<'_> {
         header: &[u8],
         data: Data,
     ) -> Result<Option<Data>> {
+        // No class of message takes more credit than an active one.
         // SAFETY: passed on to the caller.
-        unsafe { self.copy_for_eager(peer, (Class::Tag, header), data) }
+        unsafe { self.copy_for_eager(peer, (Class::Active, header), data) }
     }
 
     /// What to put in place of `data`, if the put need not wait for its target.

@@ -284,7 +284,7 @@ impl Entered<'_> {
     pub fn claim(&self, wanted: Match) -> Option<(Probed, Message)> {
         let engine = &mut *self.inspect();
         let selector = wanted.selector(engine);
-        let (envelope, message) = engine.parts.tags.take(selector)?;
+        let (envelope, message) = engine.parts.tags.claim(selector)?;
         Some((Probed::new(envelope, &message), Message::new(self.worker_id(), message)))
     }
 

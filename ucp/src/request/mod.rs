@@ -118,6 +118,11 @@ impl Requests {
         self.transfers.keys_where(test)
     }
 
+    /// Whether any transfer is open, beside those that only watch for a failure.
+    pub fn has_open(&self) -> bool {
+        !self.transfers.is_empty() && self.transfers.iter().any(|it| it.1.state != State::Watching)
+    }
+
     /// How many transfers `connection` has.
     pub fn count(&self, connection: Key) -> u32 {
         self.counts.get(connection.slot()).copied().unwrap_or(0)

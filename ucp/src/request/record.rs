@@ -57,7 +57,7 @@ pub(super) const SUPPLIED: u64 = 0;
 pub(super) const NEXT_USE: u64 = 1 << 32;
 
 /// Which messages a receive accepts.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Selector {
     pub tag: u64,
     /// The bits of the tag that count.

@@ -90,10 +90,10 @@ impl Initiator {
             _ => {
                 let heading =
                     Heading { class: Class::Put, word: 0, prefix: prefix(), eager: !on_device };
-                match eager::send(link, requests, id, &heading) {
+                match eager::send(link, requests, (id, &heading), false) {
                     None => return Step::Wait,
                     Some(Left::WithData) => self.order.note_write(),
-                    Some(Left::AsOffer) => {
+                    Some(Left::AsOffer | Left::WithoutCredit) => {
                         self.order.note_open(&mut requests[id], Newest::Put { len })
                     }
                 }

@@ -127,6 +127,10 @@ impl<T> Pool<T> {
     pub fn get(&self, slot: u32) -> Option<&T> {
         self.nodes.get(slot as usize)?.value.as_ref()
     }
+
+    pub fn get_mut(&mut self, slot: u32) -> Option<&mut T> {
+        self.nodes.get_mut(slot as usize)?.value.as_mut()
+    }
 }
 
 impl<T> Index<u32> for Pool<T> {

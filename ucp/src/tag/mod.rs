@@ -39,6 +39,8 @@ pub struct Tags {
     unexpected: Unexpected<Message>,
     /// How many messages have been kept.
     kept: u64,
+    /// What the last probe that found nothing looked for, until that is found.
+    missed: Option<Selector>,
 }
 
 impl Tags {
@@ -125,7 +127,26 @@ impl Tags {
 
     /// The oldest waiting message that is `wanted`.
     pub fn peek(&mut self, wanted: Selector) -> Option<(Envelope, &Message)> {
-        self.unexpected.peek(wanted)
+        let found = self.unexpected.peek(wanted);
+        self.missed =
+            if found.is_some() { self.missed.filter(|&it| it != wanted) } else { Some(wanted) };
+        found
+    }
+
+    /// As [`Tags::peek`], and takes the message.
+    pub fn claim(&mut self, wanted: Selector) -> Option<(Envelope, Message)> {
+        self.peek(wanted)?;
+        self.take(wanted)
+    }
+
+    /// Whether a receive or a probe has yet to find its message.
+    pub fn is_looking(&self) -> bool {
+        !self.posted.is_empty() || self.missed.is_some()
+    }
+
+    /// More messages are about to come, so whoever still probes will do so again.
+    pub fn forget_probe(&mut self) {
+        self.missed = None;
     }
 
     #[inline(always)]
@@ -135,8 +156,19 @@ impl Tags {
 
     /// Drops the offer of the peer's transfer `send`, and returns whether it was waiting.
     pub fn withdraw(&mut self, connection: Key, send: u64) -> bool {
-        let name = |message: &Message| Some([message.connection().to_bits(), message.offer()?]);
-        self.unexpected.remove_named([connection.to_bits(), send], name).is_some()
+        self.unexpected.remove_named([connection.to_bits(), send], name_of).is_some()
+    }
+
+    /// Takes the data of the peer's transfer `send` in place of its offer, if that still waits.
+    pub fn on_late(&mut self, origin: &mut Origin, send: u64, mut data: Message) {
+        let name = [data.connection().to_bits(), send];
+        if data.bytes().is_some()
+            && let Some(offer) = self.unexpected.replace_named(name, name_of)
+        {
+            std::mem::swap(offer, &mut data);
+            self.kept += 1;
+        }
+        origin.dismiss(data, None);
     }
 
     /// Has a receive wait that no waiting message fits.
@@ -160,6 +192,10 @@ impl Tags {
             })
         })
     }
+}
+
+fn name_of(message: &Message) -> Option<[u64; 2]> {
+    Some([message.connection().to_bits(), message.offer()?])
 }
 
 fn matched(requests: &mut Requests, receive: Record, Envelope { tag, source }: Envelope) -> Key {

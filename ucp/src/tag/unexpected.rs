@@ -12,6 +12,10 @@ use crate::request::Selector;
 /// The most classes by which waiting messages are filed at once. MPI has up to four: with or without
 /// a source, and with or without a tag.
 const MAX_INDEXES: usize = 8;
+/// So many of the youngest messages are searched for a name before all are filed by theirs.
+const RECENT: usize = 1024;
+/// Room for more messages than this is given back when they have gone.
+const ROOMY: usize = 1 << 20;
 
 /// The oldest waiting messages, filed by their keys in one class.
 struct Index {
@@ -78,7 +82,9 @@ impl<T> Unexpected<T> {
     #[inline(always)]
     pub fn take_match(&mut self, selector: Selector) -> Option<(Envelope, T)> {
         if self.is_next(selector)? {
-            return self.fresh.pop_front();
+            let oldest = self.fresh.pop_front();
+            self.trim_fresh(ROOMY);
+            return oldest;
         }
         let slot = self.search(selector)?;
         self.take(slot)
@@ -86,6 +92,25 @@ impl<T> Unexpected<T> {
 
     /// Takes out the message whose `name` is `wanted`. Each is asked for its name at most once.
     pub fn remove_named(&mut self, wanted: Name, name: impl Fn(&T) -> Option<Name>) -> Option<T> {
+        let slot = self.take_name(wanted, name)?;
+        self.take(slot).map(|(_, value)| value)
+    }
+
+    /// That message in its place, for the caller to replace with one that has no name.
+    pub fn replace_named(
+        &mut self,
+        wanted: Name,
+        name: impl Fn(&T) -> Option<Name>,
+    ) -> Option<&mut T> {
+        let mut recent = self.fresh.iter().enumerate().rev().take(RECENT);
+        let message = match recent.find(|(_, (_, value))| name(value) == Some(wanted)) {
+            Some((place, _)) => self.fresh.get_mut(place),
+            None => self.take_name(wanted, name).and_then(|slot| self.pool.get_mut(slot)),
+        };
+        message.map(|(_, value)| value)
+    }
+
+    fn take_name(&mut self, wanted: Name, name: impl Fn(&T) -> Option<Name>) -> Option<u32> {
         self.pool_fresh();
         if self.names.len() > 2 * self.pool.nodes.len() {
             self.names.retain(|_, &mut (slot, sequence)| self.pool.holds(slot, sequence));
@@ -98,7 +123,7 @@ impl<T> Unexpected<T> {
             slot = self.pool[slot].link.previous;
         }
         let (slot, sequence) = self.names.remove(&wanted)?;
-        self.pool.holds(slot, sequence).then(|| self.take(slot))?.map(|(_, value)| value)
+        self.pool.holds(slot, sequence).then_some(slot)
     }
 
     /// Whether the oldest message is fresh and `selector` accepts it; `None` if none waits.
@@ -111,6 +136,14 @@ impl<T> Unexpected<T> {
         while let Some(message) = self.fresh.pop_front() {
             self.count += 1;
             self.pool.push(&mut self.arrived, self.count, message);
+        }
+        self.trim_fresh(ROOMY / 16);
+    }
+
+    #[inline(always)]
+    fn trim_fresh(&mut self, most: usize) {
+        if self.fresh.is_empty() && self.fresh.capacity() > most {
+            self.fresh = VecDeque::new();
         }
     }
 
@@ -179,9 +212,13 @@ impl<T> Unexpected<T> {
                 }
             }
         }
-        if self.arrived.first == self.arrived.last {
+        let message = self.pool.remove(&mut self.arrived, slot);
+        if self.arrived.first == NONE {
             self.active = 0;
+            if self.pool.nodes.capacity() > ROOMY {
+                (self.pool, self.indexes, self.names) = Default::default();
+            }
         }
-        self.pool.remove(&mut self.arrived, slot)
+        message
     }
 }

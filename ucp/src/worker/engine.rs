@@ -59,9 +59,9 @@ impl Engine {
         key: Key,
         work: impl FnOnce(&mut Origin, &mut Requests) -> T,
     ) -> T {
-        let Parts { credit: pool, requests, .. } = &mut self.parts;
+        let Parts { budget, requests, .. } = &mut self.parts;
         let link = self.connections.get(key).and_then(Connection::link);
-        let result = work(&mut Origin { link, pool }, requests);
+        let result = work(&mut Origin { link, budget }, requests);
         let has_chores =
             self.connections.get(key).and_then(Connection::link).is_some_and(|it| it.has_chores());
         if has_chores {

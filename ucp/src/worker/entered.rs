@@ -219,10 +219,10 @@ impl<'a> Entered<'a> {
 
     /// Gives the next active message, which came on the connection `key`, its turn.
     fn deliver(&self, key: ucs::slab::Key) {
-        let turn = self.engine().on(key, |connection, Parts { actives, requests, credit, .. }| {
+        let turn = self.engine().on(key, |connection, Parts { actives, requests, budget, .. }| {
             let (name, link) = (connection.name(), connection.link());
             actives.take_turn(
-                (&mut Origin { link, pool: credit }, || format!("peer {name:016x}")),
+                (&mut Origin { link, budget }, || format!("peer {name:016x}")),
                 requests,
                 self.worker_id(),
             )

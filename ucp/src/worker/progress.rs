@@ -5,7 +5,7 @@ use std::time::Instant;
 use ucs::slab::Key;
 
 use super::Engine;
-use crate::connection::{Connection, Turn, overdue};
+use crate::connection::{Connection, Turn, overdue, relieve};
 use crate::link::Link;
 use crate::reactor::{Source, Timer};
 use crate::request::Flags;
@@ -110,6 +110,7 @@ impl Engine {
         for key in self.parts.reactor.take_reviews() {
             worked |= self.connections.review(key, &mut self.parts);
         }
+        relieve(&mut self.connections, &mut self.parts);
         self.settle();
         if self.parts.interfaces.are_polled() {
             self.parts.reactor.attend_soon();
@@ -203,6 +204,9 @@ impl Engine {
                 parts.wiring.on_listener(key, &|name| connections.known(name), &mut parts.reactor)
             }
             Timer::Mover(key) => self.on_link(key, |link| link.wake_movers(true)),
+            Timer::Refusal(key) => self.on_link(key, |link| link.on_long_refusal(now)),
+            // It has woken the worker for this round.
+            Timer::Relief => parts.reactor.attend_soon(),
             Timer::Trim(key) => {
                 _ = self
                     .on(key, |it, parts| it.link().map(|link| link.trim(now, &mut parts.reactor)))
@@ -216,11 +220,13 @@ impl Engine {
         }
     }
 
-    /// Whether a send has stopped because only the owner may pack its data.
+    /// Whether a send has stopped because only the owner may pack its data, or a peer's for want of its credit.
     pub(super) fn needs_owner(&mut self) -> bool {
-        self.polled()
-            .into_iter()
-            .any(|key| self.connections.get(key).is_some_and(Connection::needs_owner))
+        self.parts.relief.needs_owner()
+            || self
+                .polled()
+                .into_iter()
+                .any(|key| self.connections.get(key).is_some_and(Connection::needs_owner))
     }
 
     /// Prepares for the poller to be slept on. On `false` there is more to do first.

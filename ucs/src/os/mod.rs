@@ -1,5 +1,6 @@
 //! Thin, owning wrappers over Linux. Every descriptor they make is close-on-exec.
 
+mod available_memory;
 mod descriptor_store;
 mod fork;
 pub mod host;
@@ -14,6 +15,7 @@ mod walks;
 use nix::errno::Errno;
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 
+pub use available_memory::available_memory;
 pub use descriptor_store::{DescriptorStore, StoredDescriptor};
 pub use fork::{Heir, add_heir, between_forks, fork_generation, process_id};
 pub use libraries::{Library, each_library, libraries_loaded};

@@ -137,8 +137,10 @@ settings! {
     /// shows only GPU memory, and one with `host` only host memory.
     protocol_info: ProtocolInfo = "UCX_PROTO_INFO", "auto";
     /// Memory that one worker may grant to its peers for messages that arrive before their
-    /// receive, on top of 64 KiB for each connection.
-    unexpected_memory: Size = "UCR_UNEXPECTED_MEMORY", "64M";
+    /// receive, on top of 64 KiB for each connection. A size is a firm limit. With `auto` it is
+    /// 64 MiB, and grows while the worker waits for something else and its senders are stuck, up to
+    /// half of the memory that is available to the process.
+    unexpected_memory: Option<Size> = "UCR_UNEXPECTED_MEMORY", "auto";
     /// How long a peer whose host has taken the call may leave it unanswered, as it does while it is
     /// stopped. A host that does not answer at all is given up after `UCR_NETWORK_TIMEOUT`.
     connect_timeout: Duration = "UCR_CONNECT_TIMEOUT", "10m";

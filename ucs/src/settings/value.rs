@@ -77,6 +77,19 @@ impl fmt::Display for Size {
     }
 }
 
+/// `None` is `auto`.
+impl Value for Option<Size> {
+    const FORMS: &'static str = "a size such as 8192, 64k or 1.5MB, inf or auto";
+
+    fn parse(text: &str) -> Option<Self> {
+        if is_any(text, &["auto"]) { Some(None) } else { Size::parse(text).map(Some) }
+    }
+
+    fn parse_as_ucx(text: &str) -> Option<Self> {
+        Size::parse_as_ucx(text).map(Some)
+    }
+}
+
 /// A size for shared memory, and one for networks. `None` is `auto`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Thresholds {

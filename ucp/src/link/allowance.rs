@@ -1,0 +1,70 @@
+//! The sender's side of a connection's [credit](super::credit).
+
+use super::credit::{GUARANTEED, Grant, Need};
+
+pub struct Allowance {
+    credit: usize,
+    /// What has been asked for, and what has been refused since credit last came.
+    asked: Option<Need>,
+    refused: Option<Need>,
+    /// Whether the receiver has asked for the envelopes of all that it refuses.
+    are_envelopes_wanted: bool,
+}
+
+impl Default for Allowance {
+    fn default() -> Self {
+        Self { credit: GUARANTEED, asked: None, refused: None, are_envelopes_wanted: false }
+    }
+}
+
+impl Allowance {
+    #[inline(always)]
+    pub fn covers(&self, cost: usize) -> bool {
+        self.credit >= cost
+    }
+
+    #[inline(always)]
+    pub fn spend(&mut self, cost: usize) {
+        self.credit -= cost;
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.refused.is_some()
+    }
+
+    /// A refusal says nothing of cheaper or stronger needs, which may not have had their turn to ask.
+    pub fn is_refused_for(&self, need: Need) -> bool {
+        self.refused.is_some_and(|refused| need.and(Some(refused)) == refused)
+    }
+
+    pub fn are_envelopes_wanted(&self) -> bool {
+        self.are_envelopes_wanted
+    }
+
+    /// Notes that credit is being asked for, and returns `false` if it has been already.
+    pub fn ask(&mut self, need: Need) -> bool {
+        let is_first = self.asked.is_none();
+        self.asked.get_or_insert(need);
+        is_first
+    }
+
+    pub fn grant(&mut self, credit: usize, grant: Grant) {
+        self.credit = self.credit.saturating_add(credit);
+        let asked = self.asked.take_if(|_| matches!(grant, Grant::Answered | Grant::Refused));
+        match grant {
+            Grant::Refused => self.refused = asked.map(|need| need.and(self.refused)),
+            Grant::SendEnvelopes => self.are_envelopes_wanted = true,
+            Grant::Recalled => {}
+            Grant::Repaid | Grant::Answered | Grant::Widened | Grant::Exhausted => {
+                (self.refused, self.are_envelopes_wanted) = (None, false)
+            }
+        }
+    }
+
+    /// Gives up the credit that it has beyond what is guaranteed.
+    pub fn take_spare(&mut self) -> usize {
+        let spare = self.credit.saturating_sub(GUARANTEED);
+        self.credit -= spare;
+        spare
+    }
+}
