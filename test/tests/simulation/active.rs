@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 
-use ucp::raw::{ActiveFlags, ActiveMessage, MAX_HEADER, Message, Payload};
+use ucp::Span;
+use ucp::raw::{ActiveFlags, ActiveMessage, EndpointId, Handle, MAX_HEADER, Message, Payload};
 use ucr_test::assert_same;
 
 use crate::Traffic;
@@ -17,6 +18,34 @@ struct Send {
     len: usize,
     is_whole: bool,
     was_handled: bool,
+}
+
+/// Passes its worker's messages to the inbox. All but the first worker's borrow them where they can.
+struct Forwarder {
+    worker: usize,
+    sender: Sender<(usize, ActiveMessage)>,
+}
+
+impl Handle for Forwarder {
+    fn take(&self, message: ActiveMessage) {
+        self.sender.send((self.worker, message)).unwrap();
+    }
+
+    fn borrows(&self) -> bool {
+        self.worker > 0
+    }
+
+    fn borrow(&self, peer: EndpointId, flags: ActiveFlags, header: Span, data: Span) {
+        // SAFETY: both are readable until this returns.
+        let copy =
+            |span: Span| unsafe { std::slice::from_raw_parts(span.address, span.len) }.to_vec();
+        self.take(ActiveMessage {
+            peer,
+            flags,
+            header: copy(header),
+            payload: Payload::Here(copy(data)),
+        });
+    }
 }
 
 pub struct Active {
@@ -34,7 +63,7 @@ impl Active {
         let (sender, inbox) = channel();
         for (worker, id) in (0..WORKERS).flat_map(|worker| [(worker, 0), (worker, 1)]) {
             let sender = sender.clone();
-            let handler = Arc::new(move |message| sender.send((worker, message)).unwrap());
+            let handler = Arc::new(Forwarder { worker, sender });
             world.endpoint(Route(worker, worker)).enter().set_handler(id, Some(handler), id == 1);
         }
         Self {

@@ -4,6 +4,8 @@
 mod abandon;
 mod allocation;
 mod connections;
+mod devices;
+mod endpoints;
 mod extending;
 mod memory;
 mod messages;

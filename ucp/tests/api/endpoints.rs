@@ -1,0 +1,104 @@
+//! Each endpoint's own identity, and the active messages that are lent to their handlers.
+
+use std::sync::{Arc, Mutex};
+
+use ucp::raw::{ActiveFlags, ActiveMessage, EndpointId, Handle};
+use ucp::{ErrorKind, Result, Span, Worker};
+
+use crate::{Pair, kind, pairs, until};
+
+#[test]
+fn endpoints_pair_up_in_the_order_of_their_making_and_clones_are_one() -> Result<()> {
+    for Pair { alice, bob, to_bob, to_alice } in pairs() {
+        let second = alice.endpoint(bob.address())?;
+        second.write("second").wait()?;
+        to_bob.clone().write("first!").wait()?;
+        let mut bytes = [0u8; 6];
+        to_alice.read_full(&mut bytes).wait()?;
+        assert_eq!(&bytes, b"first!");
+        bob.endpoint(alice.address())?.read_full(&mut bytes).wait()?;
+        assert_eq!(&bytes, b"second");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_endpoint_that_is_aborted_ends_its_own_requests_and_no_others() -> Result<()> {
+    for Pair { alice, bob, to_bob, to_alice } in pairs() {
+        let second = alice.endpoint(bob.address())?;
+        let (kept, lost) = (to_bob.receive(1, ()).start(), second.receive(1, ()).start());
+        second.abort();
+        assert_eq!(kind(lost.wait()), ErrorKind::Cancelled);
+        to_alice.send(1, ()).wait()?;
+        kept.wait()?;
+    }
+    Ok(())
+}
+
+/// Notes each message's bytes and whether they were lent, and runs `during` before it reads lent ones.
+struct Borrower<F>(Mutex<Vec<(Vec<u8>, bool)>>, F);
+
+impl<F: Fn(EndpointId) + Send + Sync> Handle for Borrower<F> {
+    fn take(&self, message: ActiveMessage) {
+        self.0.lock().unwrap().push((message.header, false));
+    }
+
+    fn borrows(&self) -> bool {
+        true
+    }
+
+    fn borrow(&self, peer: EndpointId, _: ActiveFlags, header: Span, _: Span) {
+        self.1(peer);
+        // SAFETY: the header is readable until this returns.
+        let header = unsafe { std::slice::from_raw_parts(header.address, header.len) };
+        self.0.lock().unwrap().push((header.to_vec(), true));
+    }
+}
+
+/// Two connected workers that move only when they are called.
+fn unserved_pairs() -> impl Iterator<Item = (Worker, Worker, ucp::Endpoint)> {
+    ["shm", "tcp"].into_iter().map(|transport| {
+        let mut settings = crate::context(transport).settings().clone();
+        settings.set("UCR_SERVICE_THREAD", "n").unwrap();
+        let context = ucp::Context::with_settings(settings).unwrap();
+        let [alice, bob] = [(); 2].map(|()| context.worker().unwrap());
+        let to_bob = alice.endpoint(bob.address()).unwrap();
+        let (_send, mut receive) = (to_bob.send(0, ()).start(), bob.receive(0, ()).start());
+        until([&alice, &bob], || receive.is_done());
+        (alice, bob, to_bob)
+    })
+}
+
+#[test]
+fn short_active_messages_are_lent_in_order_though_their_handler_progresses() -> Result<()> {
+    for (alice, bob, to_bob) in unserved_pairs() {
+        let worker = bob.clone();
+        let handler = Arc::new(Borrower(Mutex::default(), move |_| _ = worker.progress()));
+        bob.enter().set_handler(1, Some(handler.clone()), true);
+        let wanted = Vec::from_iter((0..200).map(|number| (vec![number; 24], true)));
+        let _sends =
+            Vec::from_iter(wanted.iter().map(|it| to_bob.send_active(1, &it.0, ()).start()));
+        until([&alice, &bob], || handler.0.lock().unwrap().len() == wanted.len());
+        assert_eq!(*handler.0.lock().unwrap(), wanted);
+        bob.enter().set_handler(1, None, true);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_lent_message_outlasts_its_connection() -> Result<()> {
+    for (alice, bob, to_bob) in unserved_pairs() {
+        let worker = bob.clone();
+        let handler = Arc::new(Borrower(Mutex::default(), move |peer| {
+            worker.enter().retain(peer).unwrap();
+            worker.enter().release(peer, true);
+            (0..100).for_each(|_| _ = worker.progress());
+        }));
+        bob.enter().set_handler(1, Some(handler.clone()), true);
+        let _send = to_bob.send_active(1, b"last words", ()).start();
+        until([&alice, &bob], || to_bob.failure().is_some() && bob.enter().connections().0 == 0);
+        assert_eq!(*handler.0.lock().unwrap(), [(b"last words".to_vec(), true)]);
+        bob.enter().set_handler(1, None, true);
+    }
+    Ok(())
+}
