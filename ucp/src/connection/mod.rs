@@ -247,6 +247,7 @@ impl Connection {
     pub fn submit(&mut self, job: Job, parts: &mut Parts) {
         self.mark_unflushed(parts);
         self.pile = job.piling_class().filter(|&it| !self.has_queued() || self.pile == Some(it));
+        let is_access = matches!(job, Job::Access(..));
         self.outbox.push_back(job);
         let queued = self.outbox.len();
         let Some(link) = self.link() else { return self.connect(parts) };
@@ -259,6 +260,10 @@ impl Connection {
         if must_serve {
             self.serve_now(parts);
             self.relieve_if_mutual(parts);
+        }
+        // An access to its own memory takes its answer too. A send must not, or it would end before its receive is told.
+        if is_access && self.link().is_some_and(Link::has_own_frames) {
+            self.serve_now(parts);
         }
     }
 

@@ -13,7 +13,6 @@ use uct::Report;
 use super::open::{Decoded, Open};
 use super::{Connection, Job, Parts};
 use crate::endpoint::EndpointId;
-use crate::link::Link;
 use crate::proto::rendezvous::{self, Choice};
 use crate::proto::{Message, Step, direct, eager};
 use crate::reactor::Timer;
@@ -113,11 +112,10 @@ impl Connection {
         }
     }
 
-    /// Gives it a turn outside a round. One to its own worker goes on until it has its answers too.
+    /// Gives it a turn outside a round.
     #[inline(never)]
     pub fn serve_now(&mut self, parts: &mut Parts) {
-        let mut turn = |it: &mut Self| it.serve(parts, false) == Turn::Worked;
-        while turn(self) && self.link().is_some_and(Link::has_own_frames) {}
+        self.serve(parts, false);
     }
 
     #[cold]
