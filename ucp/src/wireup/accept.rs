@@ -10,14 +10,12 @@ use ucs::slab::Key;
 use ucs::{Error, OsContext, Result, error, log, os};
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::callers::{PATIENCE_IN_A_CROWD, STRANGERS};
+use super::callers::{Callers, PATIENCE_IN_A_CROWD, STRANGERS};
 use super::dial::limit_silence;
 use super::handshake::{
     Admission, Challenge, GREETING, Hello, Knock, Proof, REFUSAL, Verdict, secret_for,
 };
-use super::{
-    ConnectionRequest, Directory, Exchange, LINK_DESCRIPTORS, Listening, News, Stage, Wiring,
-};
+use super::{ConnectionRequest, Directory, Exchange, Listening, News, Stage, Wiring};
 use crate::address::Address;
 use crate::reactor::{Reactor, Timer};
 use crate::wire::malformed;
@@ -47,9 +45,8 @@ impl Wiring {
             if knocks >= KNOCKS || fruitless >= STRANGERS {
                 return true;
             }
-            // Those that are let in must leave room for each other to finish.
-            let shortage = self.check_room(2 * LINK_DESCRIPTORS).err();
-            let must_wait = |callers: &super::Callers| match shortage {
+            let shortage = self.room.check_for_caller().err();
+            let must_wait = |callers: &Callers| match shortage {
                 Some(_) => !callers.is_empty(),
                 None => callers.is_crowded(),
             };
@@ -230,7 +227,7 @@ impl Wiring {
             });
         let verdict = match is_busy {
             true => Verdict::Busy,
-            false => self.check_room(LINK_DESCRIPTORS).map(|()| Verdict::Accepted)?,
+            false => self.room.check_for_link().map(|()| Verdict::Accepted)?,
         };
         // On a Unix socket this fails for a dialler that has given the call up since it sent its hello.
         self.exchanges[key].socket().write(&answer(verdict), None).os("answer a handshake")?;

@@ -18,7 +18,7 @@ use uct::Reach;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::handshake::{Admission, Challenge, GREETING, Hello, Knock, MAX_PRIVATE_DATA, Verdict};
-use super::{Exchange, LINK_DESCRIPTORS, News, Stage, Wiring, local};
+use super::{Exchange, News, Stage, Wiring, local};
 use crate::address::Address;
 use crate::reactor::{Reactor, Timer};
 use crate::wire::{Profile, malformed};
@@ -317,7 +317,7 @@ impl Wiring {
                 let secret = &address.as_ref().ok_or_else(malformed)?.secret;
                 let callee = socket.peer_process().unwrap_or(0);
                 if callee != 0 {
-                    self.check_room(LINK_DESCRIPTORS)?;
+                    self.room.check_for_link()?;
                 }
                 let hello = Hello::new(secret, (*ticket, callee), os::random()?, self.profile());
                 (Stage::Challenge(hello), hello.as_bytes().to_vec())
@@ -422,7 +422,7 @@ impl Wiring {
             return self.on_verdict((key, id), challenge.profile, challenge.verdict, reactor);
         }
         self.exchanges[key].answer(&proof, Stage::Verdict(challenge.profile));
-        self.check_room(LINK_DESCRIPTORS)
+        self.room.check_for_link()
     }
 
     pub(super) fn on_verdict(

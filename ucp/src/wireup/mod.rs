@@ -11,16 +11,16 @@ mod handshake;
 mod listener;
 mod local;
 mod ports;
+mod room;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
-use ucs::os::{self, Event, Mapping, Socket, host};
+use ucs::os::{self, Event, Socket, host};
 use ucs::slab::{Key, Slab};
 use ucs::{Error, ErrorKind, OsContext, Result, log};
 use uct::Reach;
@@ -31,6 +31,7 @@ use self::dial::Dial;
 use self::exchange::{Exchange, Stage};
 pub use self::handshake::MAX_PRIVATE_DATA;
 pub use self::listener::{ConnectionHandler, ConnectionRequest};
+use self::room::Room;
 use crate::address::{Address, MAX_SOCKETS};
 use crate::reactor::{Reactor, Source};
 use crate::resources::Resources;
@@ -75,6 +76,7 @@ pub struct Wiring {
     /// The clients that wait for their listener's handler.
     knocks: VecDeque<(Key, ConnectionRequest)>,
     news: VecDeque<News>,
+    room: Room,
     /// Given up for a moment, to tell a caller that there is no descriptor for it.
     spare: Option<Event>,
     /// Whether that has been logged.
@@ -94,9 +96,6 @@ struct Listening {
 fn parse<T: FromBytes>(message: &[u8]) -> T {
     T::read_from_bytes(message).expect("the stage gave the message's length")
 }
-
-/// The descriptors that opening a link may need for a moment.
-const LINK_DESCRIPTORS: usize = 4;
 
 impl Wiring {
     pub fn new(resources: Arc<Resources>, reactor: &Reactor) -> Result<Self> {
@@ -138,10 +137,10 @@ impl Wiring {
     /// One that listens nowhere.
     pub fn closed(address: Address, resources: Arc<Resources>) -> Self {
         let (listeners, exchanges, dials, callers, knocks, news) = Default::default();
-        let (spare, starved, socket_file) = Default::default();
+        let (room, spare, starved, socket_file) = Default::default();
         #[rustfmt::skip]
         return Self {
-            address, resources, listeners, exchanges, dials, callers, knocks, news, spare, starved, socket_file,
+            address, resources, listeners, exchanges, dials, callers, knocks, news, room, spare, starved, socket_file,
         };
     }
 
@@ -212,21 +211,6 @@ impl Wiring {
             // Someone else may have cleaned the directory.
             let _ = std::fs::remove_file(file);
         }
-    }
-
-    /// Fails unless there are so many `descriptors`, and memory, for one more connection. It is asked before the
-    /// handshake ends, since from then on the other side may report sends as complete.
-    fn check_room(&self, descriptors: usize) -> Result<()> {
-        // Copying a descriptor is much quicker than making one.
-        let take = |_| match &self.spare {
-            Some(spare) => spare.as_fd().try_clone_to_owned().os("take a descriptor"),
-            None => Event::new()?.as_fd().try_clone_to_owned().os("take a descriptor"),
-        };
-        let taken: Result<Vec<_>> = (0..descriptors).map(take).collect();
-        taken
-            .and(Mapping::private(4 << 20))
-            .map(drop)
-            .map_err(|it| it.context("no room to connect"))
     }
 
     /// Begins a handshake in which this end speaks first. It does so at once, before it can be taken for a stranger.

@@ -12,8 +12,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 
-use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit};
-
+use super::limits::descriptor_limits;
 use super::{fork_generation, thread};
 use crate::{ErrorKind, OsContext, Result, error, lock};
 
@@ -40,9 +39,8 @@ impl DescriptorStore {
     /// Takes a memfd. Where no thread can keep it, it stays in the process's table until that is half full.
     pub fn add(&self, file: OwnedFd) -> Result<StoredDescriptor> {
         if Arc::strong_count(&self.here) > FEW {
-            let is_plentiful = || {
-                getrlimit(RLIMIT_NOFILE).is_ok_and(|(soft, _)| (file.as_raw_fd() as u64) < soft / 2)
-            };
+            let is_plentiful =
+                || descriptor_limits().is_ok_and(|(soft, _)| (file.as_raw_fd() as u64) < soft / 2);
             match self.hand_over(&file) {
                 Ok(kept) => return Ok(StoredDescriptor(kept)),
                 Err(error) if !is_plentiful() => return Err(error),

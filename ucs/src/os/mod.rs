@@ -5,6 +5,7 @@ mod descriptor_store;
 mod fork;
 pub mod host;
 mod libraries;
+mod limits;
 mod poller;
 pub(crate) mod sanitizer;
 mod shared_memory;
@@ -13,12 +14,12 @@ pub mod thread;
 mod walks;
 
 use nix::errno::Errno;
-use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
 
 pub use available_memory::available_memory;
 pub use descriptor_store::{DescriptorStore, StoredDescriptor};
 pub use fork::{Heir, add_heir, between_forks, fork_generation, process_id};
 pub use libraries::{Library, each_library, libraries_loaded};
+pub use limits::{allow_descriptors, check_descriptors, is_memory_limited};
 pub use poller::{Alarm, Event, Poller, sleep_on};
 pub use shared_memory::{Mapping, Place, create_shared, page_size};
 pub use socket::Socket;
@@ -40,12 +41,6 @@ pub fn is_readable(address: *const u8) -> bool {
     // SAFETY: the kernel checks the pointer. The aligned word lies in the page of `address`.
     unsafe { libc::syscall(libc::SYS_rt_sigprocmask, -1, word, 0usize, 8usize) };
     Errno::last() != Errno::EFAULT
-}
-
-/// Raises the soft limit on descriptors to `wanted`, as far as the hard one allows.
-pub fn allow_descriptors(wanted: u64) -> Result<()> {
-    let (soft, hard) = getrlimit(RLIMIT_NOFILE).os("read the limit on descriptors")?;
-    setrlimit(RLIMIT_NOFILE, wanted.clamp(soft, hard), hard).os("raise the limit on descriptors")
 }
 
 /// Fails if this process is not allowed to [create shared memory](create_shared), as in some sandboxes.
