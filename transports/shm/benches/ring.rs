@@ -6,13 +6,13 @@ use criterion::{BenchmarkId, Criterion, Throughput};
 use socket2::{Domain, SockAddr};
 use ucr_shm::SharedMemory;
 use ucs::os::Socket;
-use uct::{Control, Header, Interface, Sent};
+use uct::{Control, Header, Sent, Transport};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let listener = Socket::new(Domain::UNIX)?;
     listener.bind(&SockAddr::unix("")?)?;
     listener.listen(1)?;
-    let open = |socket| SharedMemory::default().channel(Control::Socket(socket), 0);
+    let open = |socket| SharedMemory::default().interface()?.channel(Control::Socket(socket), 0);
     let mut sender = open(Socket::dial(&listener.local_addr()?)?)?;
     let mut receiver = open(listener.accept()?.0)?;
 

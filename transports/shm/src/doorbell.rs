@@ -1,5 +1,5 @@
-//! The Unix socket beside a pair of rings. Its bytes mean only "look again"; it also carries
-//! descriptors, and its hang-up is the peer's death notice.
+//! The Unix socket beside a pair of rings. Its bytes mean only "look again", or say what the descriptor is
+//! that comes with one. Its hang-up is the peer's death notice.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind::{BrokenPipe, ConnectionReset, Interrupted, WouldBlock};
@@ -19,12 +19,21 @@ const MAX_UNPASSED: usize = 128;
 /// How long the kernel may go on refusing a descriptor.
 const PATIENCE: Duration = Duration::from_secs(60);
 
+/// What a descriptor is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Passed {
+    ForCaller,
+    Rings,
+}
+
 pub(crate) struct Doorbell {
     socket: Socket,
+    /// Those that have come. One for which the process had no number is `None`.
+    rings: Option<Option<OwnedFd>>,
     descriptors: VecDeque<Option<OwnedFd>>,
     /// The kernel refuses descriptors while more than `ulimit -n` are on their way between all of a
     /// user's processes, as when a large job connects. These wait for that to pass.
-    unpassed: VecDeque<OwnedFd>,
+    unpassed: VecDeque<(OwnedFd, Passed)>,
     refused_since: Option<Instant>,
     at_each_step: bool,
 }
@@ -36,10 +45,16 @@ fn crowded() -> Error {
     )
 }
 
+fn unless_lost(descriptor: Option<OwnedFd>) -> Result<OwnedFd> {
+    let lost = || std::io::Error::from_raw_os_error(libc::EMFILE);
+    descriptor.ok_or_else(lost).os("take a peer's descriptor")
+}
+
 impl Doorbell {
     pub(crate) fn new(socket: Socket, at_each_step: bool) -> Self {
         Self {
             socket,
+            rings: None,
             descriptors: VecDeque::new(),
             unpassed: VecDeque::new(),
             refused_since: None,
@@ -48,12 +63,13 @@ impl Doorbell {
     }
 
     /// Passes a descriptor, or keeps it for [`Doorbell::catch_up`].
-    pub(crate) fn pass(&mut self, descriptor: BorrowedFd<'_>) -> Result<()> {
+    pub(crate) fn pass(&mut self, descriptor: BorrowedFd<'_>, what: Passed) -> Result<()> {
         if self.unpassed.len() == MAX_UNPASSED {
             return Err(crowded());
         }
-        if self.is_behind() || !self.try_to_pass(descriptor)? {
-            self.unpassed.push_back(descriptor.try_clone_to_owned().os("keep a descriptor")?);
+        if self.is_behind() || !self.try_to_pass(descriptor, what)? {
+            self.unpassed
+                .push_back((descriptor.try_clone_to_owned().os("keep a descriptor")?, what));
         }
         Ok(())
     }
@@ -66,8 +82,8 @@ impl Doorbell {
     /// Passes the descriptors that were kept, and returns whether all have gone.
     #[cold]
     pub(crate) fn catch_up(&mut self) -> Result<bool> {
-        while let Some(oldest) = self.unpassed.front() {
-            if self.try_to_pass(oldest.as_fd())? {
+        while let Some((oldest, what)) = self.unpassed.front() {
+            if self.try_to_pass(oldest.as_fd(), *what)? {
                 (_, self.refused_since) = (self.unpassed.pop_front(), None);
             } else if self.refused_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
                 // The processes that must take theirs may be waiting for this processor.
@@ -81,8 +97,10 @@ impl Doorbell {
     }
 
     /// A peer that has gone is no error here: its frames may still be unread.
-    fn try_to_pass(&self, descriptor: BorrowedFd<'_>) -> Result<bool> {
-        let Err(cause) = self.socket.write(&[0], Some(descriptor)) else { return Ok(true) };
+    fn try_to_pass(&self, descriptor: BorrowedFd<'_>, what: Passed) -> Result<bool> {
+        let Err(cause) = self.socket.write(&[what as u8], Some(descriptor)) else {
+            return Ok(true);
+        };
         match cause.kind() {
             BrokenPipe | ConnectionReset => Ok(true),
             WouldBlock => Err(error!(OutOfResources, "the peer has too many descriptors unread")),
@@ -93,17 +111,25 @@ impl Doorbell {
 
     /// The oldest descriptor that [`Doorbell::drain`] has found, or why it was lost.
     pub(crate) fn take(&mut self) -> Option<Result<OwnedFd>> {
-        let lost = || std::io::Error::from_raw_os_error(libc::EMFILE);
-        Some(self.descriptors.pop_front()?.ok_or_else(lost).os("take a peer's descriptor"))
+        self.descriptors.pop_front().map(unless_lost)
+    }
+
+    /// As [`Doorbell::take`], for a file of rings.
+    pub(crate) fn take_rings(&mut self) -> Option<Result<OwnedFd>> {
+        self.rings.take().map(unless_lost)
     }
 
     /// Reads all that has arrived. A hang-up is `PeerLost`.
     pub(crate) fn drain(&mut self) -> Result<()> {
         // A read ends at each descriptor, and a sound peer rings only when it was asked to.
         for _ in 0..2 * MAX_DESCRIPTORS {
-            match self.socket.read(&mut [0; 256], &mut self.descriptors) {
+            let mut bytes = [0; 256];
+            match self.socket.read(&mut bytes, &mut self.descriptors) {
                 Ok(0) => return Err(error!(PeerLost, "the peer closed its end, or died")),
                 Ok(_) if self.descriptors.len() > MAX_DESCRIPTORS => break,
+                Ok(len) if bytes[len - 1] == Passed::Rings as u8 => {
+                    self.rings = self.descriptors.pop_back();
+                }
                 Ok(_) => {}
                 Err(cause) if cause.kind() == WouldBlock => return Ok(()),
                 // A reset only says that the peer left input unread. The end of its output follows.

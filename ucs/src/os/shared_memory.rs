@@ -7,7 +7,8 @@ use std::ptr::NonNull;
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use nix::sys::mman::{MRemapFlags, MapFlags, MmapAdvise, ProtFlags};
+use nix::sys::mman::{madvise, mmap, mmap_anonymous, mremap, munmap};
 
 use crate::{OsContext, Result, Span, error};
 
@@ -61,12 +62,39 @@ impl Mapping {
         len: usize,
         place: Option<Place>,
     ) -> Result<Self> {
+        Self::check(&file, offset, len)?;
+        Self::map(file, offset, len, place)
+    }
+
+    /// As [`Mapping::shared`], but only the first `start` bytes are mapped until it [grows](Mapping::grow).
+    pub fn shared_start(file: impl AsFd, offset: usize, len: usize, start: usize) -> Result<Self> {
+        Self::check(&file, offset, len)?;
+        Self::map(file, offset, start.min(len), None)
+    }
+
+    /// Makes it `len` bytes long, perhaps at another address. It needs no descriptor.
+    ///
+    /// # Safety
+    /// `len` is at most what [`Mapping::shared_start`] was given. On success no earlier span is used again.
+    pub unsafe fn grow(&mut self, len: usize) -> Result<()> {
+        let old = NonNull::new(self.0.address.cast()).expect("a mapping is not at zero");
+        // SAFETY: the pages belong to this mapping, and the caller vouches for the rest.
+        let pages = unsafe { mremap(old, self.0.len, len, MRemapFlags::MREMAP_MAYMOVE, None) };
+        std::mem::forget(std::mem::replace(self, Self::new(pages, len)?));
+        Ok(())
+    }
+
+    fn check(file: impl AsFd, offset: usize, len: usize) -> Result<()> {
         let seals = fcntl(&file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_retain);
         let size = nix::sys::stat::fstat(&file).os("measure shared memory")?.st_size as usize;
         let sealed = seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK));
         if !sealed || size.checked_sub(offset).is_none_or(|room| room < len) {
             return Err(error!(Protocol, "shared memory is unsealed or shorter than {len} bytes"));
         }
+        Ok(())
+    }
+
+    fn map(file: impl AsFd, offset: usize, len: usize, place: Option<Place>) -> Result<Self> {
         let mut flags = MapFlags::MAP_SHARED;
         flags.set(MapFlags::MAP_FIXED, place.is_some());
         let address = place.map(|place| place.0);

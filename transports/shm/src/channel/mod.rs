@@ -1,26 +1,30 @@
 //! A channel made of two rings and a doorbell.
 //!
-//! Each end creates the ring that it writes, and passes it as the first descriptor on the socket. So
-//! it can send at once, and what it has sent outlives it, mapped by the peer or not. No frame
-//! overtakes a descriptor: while the kernel refuses one, the channel is full.
+//! The end that opens first makes a file with both rings, and passes it on the socket. So it can send at once,
+//! and what it has sent outlives it, mapped by the peer or not. If both ends make one, each writes to its own.
+//! No third process has the file. No frame overtakes a descriptor: while the kernel refuses one, the channel
+//! is full.
+
+mod pages;
+mod quiet;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use ucs::os::{Mapping, Socket, create_shared, page_size};
+use ucs::os::{Socket, create_shared};
 use ucs::{Error, MemoryKind, Result, Settings, Span, error};
 use uct::{
     Attributes, Capabilities, Channel, Control, Cost, Frame, Header, Interface, Reach, Sent, Token,
     Transport,
 };
 
-use crate::doorbell::Doorbell;
-use crate::ring::{self, Memory, Polled, Reader, Writer};
+use self::pages::{Half, Pages};
+use self::quiet::Quiet;
+use crate::doorbell::{Doorbell, Passed};
+use crate::ring::{self, Budget, Polled, Reader, Share, Writer};
 use crate::stores::Stores;
-
-/// How long a ring lies unused before its pages are given back.
-const IDLE: Duration = Duration::from_secs(1);
 
 /// A frame that its reader waits for is cut into pieces this long. The last has at least the
 /// second figure.
@@ -58,14 +62,21 @@ impl Transport for SharedMemory {
     }
 
     fn interface(&self) -> Result<Box<dyn Interface>> {
-        Ok(Box::new(self.clone()))
+        Ok(Box::new(Channels { is_unserved: self.is_unserved, ..Channels::default() }))
     }
 }
 
-impl Interface for SharedMemory {
+/// What one worker's channels have in common.
+#[derive(Default)]
+struct Channels {
+    is_unserved: bool,
+    budget: Arc<Budget>,
+}
+
+impl Interface for Channels {
     fn channel(&mut self, control: Control, _: Token) -> Result<Box<dyn Channel>> {
         match control {
-            Control::Socket(socket) => Ok(Box::new(Rings::new(socket, self.is_unserved)?)),
+            Control::Socket(socket) => Ok(Box::new(Rings::new(socket, self)?)),
             Control::Myself => Err(error!(Unsupported, "shm needs a Unix socket to its peer")),
         }
     }
@@ -75,41 +86,68 @@ impl Interface for SharedMemory {
 pub struct Rings {
     writer: Writer,
     stores: Stores,
-    /// Absent until the peer's ring has come, and again once the failure has been reported.
+    /// Absent once the failure has been reported.
     reader: Option<Reader>,
     /// Why the channel is broken.
     failure: Option<Error>,
     doorbell: Doorbell,
-    outgoing: Mapping,
-    incoming: Option<Mapping>,
+    outgoing: Pages,
+    incoming: Pages,
+    /// Whether this end made the file, and that file's incoming ring once the peer's own has replaced it.
+    is_maker: bool,
+    replaced: Option<Pages>,
     /// The room that a broken channel reserves.
     nowhere: Vec<u8>,
     /// How many frames had been received when the last long burst was sent.
     answered: u32,
-    /// How many frames had been sent at the last call to `trim`.
-    seen: u32,
-    trim_at: Option<Instant>,
+    /// How long the outgoing ring has lain unused, and its bulk bytes.
+    quiet: Quiet,
+    bulk_quiet: Quiet,
 }
 
 impl Rings {
-    fn new(socket: Socket, is_unserved: bool) -> Result<Self> {
-        let file = create_shared("ucr-ring", ring::SIZE)?;
-        let outgoing = Mapping::shared(&file, 0, ring::SIZE, None)?;
+    fn new(socket: Socket, channels: &Channels) -> Result<Self> {
+        let mut doorbell = Doorbell::new(socket, channels.is_unserved);
+        let drained = doorbell.drain();
+        let (file, is_maker, halves) = match doorbell.take_rings() {
+            Some(file) => (file?, false, [Half::ToMaker, Half::FromMaker]),
+            None => {
+                (create_shared("ucr-ring", pages::FILE)?, true, [Half::FromMaker, Half::ToMaker])
+            }
+        };
+        let [outgoing, incoming] = halves.map(|half| Pages::new(file.as_fd(), half));
+        let (outgoing, incoming) = (outgoing?, incoming?);
+        // SAFETY: each end is dropped with its pages and told when they move. `reserve` and `receive_slowly`
+        // reach the bulk payloads.
+        let (written, read) = unsafe { (outgoing.memory(), incoming.memory()) };
         let mut rings = Self {
-            // SAFETY: the pages are zeroed, and are unmapped only when the writer is dropped.
-            writer: Writer::new(unsafe { Memory::new(outgoing.span()) }),
+            writer: Writer::new(written, Share::new(channels.budget.clone())),
             stores: Stores::default(),
-            reader: None,
+            reader: Some(Reader::new(read)),
             failure: None,
-            doorbell: Doorbell::new(socket, is_unserved),
+            doorbell,
             outgoing,
-            incoming: None,
+            incoming,
+            is_maker,
+            replaced: None,
             nowhere: Vec::new(),
             answered: 0,
-            seen: 0,
-            trim_at: None,
+            quiet: Quiet::default(),
+            bulk_quiet: Quiet::default(),
         };
-        rings.send_descriptor(file.as_fd()).map(|()| rings)
+        if is_maker {
+            rings.pass(file.as_fd(), Passed::Rings)?;
+        }
+        drained.unwrap_or_else(|cause| rings.fail(cause));
+        Ok(rings)
+    }
+
+    fn pass(&mut self, descriptor: BorrowedFd<'_>, what: Passed) -> Result<()> {
+        self.doorbell.pass(descriptor, what)?;
+        if self.doorbell.is_behind() {
+            self.writer.stop();
+        }
+        Ok(())
     }
 
     /// Breaks the channel. The first cause is the one that is reported.
@@ -120,18 +158,39 @@ impl Rings {
         self.failure.get_or_insert(cause);
     }
 
-    #[cold]
-    fn reserve_behind_descriptors(&mut self, len: usize) -> Result<Option<Span>> {
-        if self.doorbell.catch_up()? { self.writer.reserve(len) } else { Ok(None) }
+    #[inline]
+    fn try_to_reserve(&mut self, len: usize) -> Result<Option<Span>> {
+        if self.doorbell.is_behind() && !self.doorbell.catch_up()? {
+            return Ok(None);
+        }
+        if let Some(kept) = self.writer.give_back() {
+            // SAFETY: no payload lies there.
+            unsafe { self.outgoing.discard_behind(ring::BULK_OFFSET + kept) };
+        }
+        let mut room = self.writer.reserve(len)?;
+        if let Some(room) = room.as_mut().filter(|room| !self.outgoing.has(**room)) {
+            // SAFETY: earlier room has been given up, and the writer is told.
+            unsafe {
+                *room = self.outgoing.reach(*room)?;
+                self.writer.move_to(self.outgoing.memory());
+            }
+        }
+        Ok(room)
     }
 
-    fn map_incoming(&mut self) -> Result<()> {
-        if self.incoming.is_none()
-            && let Some(file) = self.doorbell.take()
-        {
-            let mapping = self.incoming.insert(Mapping::shared(file?, 0, ring::SIZE, None)?);
-            // SAFETY: any bytes are a ring, and these are unmapped only when the reader is dropped.
-            self.reader = Some(Reader::new(unsafe { Memory::new(mapping.span()) }));
+    /// Reads from the peer's own file, if it has made one too.
+    fn take_file(&mut self) -> Result<()> {
+        let Some(file) = self.doorbell.take_rings() else { return Ok(()) };
+        if !self.is_maker || self.replaced.is_some() {
+            return Err(error!(Protocol, "the peer passed shared memory out of turn"));
+        }
+        let pages = Pages::new(file?.as_fd(), Half::FromMaker)?;
+        // It stays mapped, as a faulty peer may have sent a frame through it that is on loan.
+        let replaced = self.replaced.insert(std::mem::replace(&mut self.incoming, pages));
+        // SAFETY: a sound peer writes nothing to the first, and the second is as in `new`.
+        unsafe {
+            replaced.discard_behind(0);
+            self.reader = Some(Reader::new(self.incoming.memory()));
         }
         Ok(())
     }
@@ -150,18 +209,28 @@ impl Rings {
         }
     }
 
+    fn next_frame(&mut self) -> Result<Option<Frame>> {
+        let Some(reader) = &mut self.reader else { return Ok(None) };
+        let mut frame = reader.receive(&self.doorbell)?;
+        if let Some(frame) = frame.as_mut().filter(|frame| !self.incoming.has(frame.payload)) {
+            // SAFETY: the last loan is over, and the reader is told.
+            unsafe {
+                frame.payload = self.incoming.reach(frame.payload)?;
+                reader.move_to(self.incoming.memory());
+            }
+        }
+        Ok(frame)
+    }
+
     #[inline(never)]
     fn receive_slowly(&mut self) -> Result<Option<Frame>> {
-        if self.incoming.is_none() {
-            self.notified();
-        }
-        match self.reader.as_mut().map(|reader| reader.receive(&self.doorbell)) {
-            Some(Ok(Some(frame))) => {
+        match self.next_frame() {
+            Ok(Some(frame)) => {
                 self.writer.expect_reply();
                 return Ok(Some(frame));
             }
-            Some(Err(cause)) => self.fail(cause),
-            Some(Ok(None)) | None => {}
+            Ok(None) => {}
+            Err(cause) => self.fail(cause),
         }
         let Some(failure) = &self.failure else { return Ok(None) };
         self.reader = None;
@@ -214,11 +283,7 @@ impl Channel for Rings {
     #[inline]
     fn reserve(&mut self, len: usize) -> Option<Span> {
         if self.failure.is_none() {
-            let reserved = match self.doorbell.is_behind() {
-                true => self.reserve_behind_descriptors(len),
-                false => self.writer.reserve(len),
-            };
-            match reserved {
+            match self.try_to_reserve(len) {
                 Ok(room) => return room,
                 Err(cause) => self.fail(cause),
             }
@@ -264,9 +329,9 @@ impl Channel for Rings {
 
     fn notified(&mut self) {
         if self.failure.is_none() {
-            // The peer's ring and its hang-up may arrive together.
+            // The peer's file and its hang-up may arrive together.
             let drained = self.doorbell.drain();
-            if let Err(cause) = self.map_incoming().and(drained) {
+            if let Err(cause) = self.take_file().and(drained) {
                 self.fail(cause);
             }
         }
@@ -293,30 +358,24 @@ impl Channel for Rings {
     }
 
     fn trim(&mut self, now: Instant) -> Option<Instant> {
-        if self.seen != self.writer.sent() {
-            self.seen = self.writer.sent();
-            self.trim_at = Some(now + IDLE);
-        }
-        if self.trim_at.is_some_and(|time| time <= now) {
+        let is_idle = self.quiet.has_lasted(self.writer.sent(), now);
+        if self.bulk_quiet.has_lasted(self.writer.sent_in_bulk(), now) || is_idle {
             let (slots_drained, bulk_drained) = self.writer.drained();
             if bulk_drained {
-                let kept = if slots_drained { page_size() } else { ring::BULK_OFFSET };
+                let slots = is_idle && slots_drained;
                 // SAFETY: the reader has finished with these pages, and zeroed slots are empty. The
                 // positions and flags are in the first page.
-                unsafe { self.outgoing.discard_from(kept) };
-                self.writer.narrow();
+                unsafe { self.outgoing.discard_behind(if slots { 1 } else { ring::BULK_OFFSET }) };
+                self.writer.note_discarded(slots);
+            } else if self.failure.is_none() {
+                if is_idle { &mut self.quiet } else { &mut self.bulk_quiet }.restart(now);
             }
-            self.trim_at = (!bulk_drained && self.failure.is_none()).then(|| now + IDLE);
         }
-        self.trim_at
+        [&self.quiet, &self.bulk_quiet].into_iter().filter_map(Quiet::until).min()
     }
 
     fn send_descriptor(&mut self, descriptor: BorrowedFd<'_>) -> Result<()> {
-        self.doorbell.pass(descriptor)?;
-        if self.doorbell.is_behind() {
-            self.writer.stop();
-        }
-        Ok(())
+        self.pass(descriptor, Passed::ForCaller)
     }
 
     fn take_descriptor(&mut self) -> Result<OwnedFd> {

@@ -5,6 +5,9 @@
 //! lines move. A longer payload sits in the *bulk* bytes, which are taken and freed in order.
 //! It may be sent in pieces, with a slot for each, so that the reader copies one while the next is written.
 //!
+//! A writer uses only its [share](share) of both. It ends a lap of the bulk bytes early by starting the next payload
+//! at their beginning, and a lap of the slots with a mark that says so.
+//!
 //! Marks carry the slot's number, so zeroed memory is an empty ring. The only thing ever cleared is a
 //! leftover that would pass for the next mark.
 //!
@@ -20,9 +23,9 @@
 mod models;
 mod prefetch;
 mod reader;
+mod share;
 #[cfg(all(test, not(loom)))]
 mod tests;
-mod width;
 mod writer;
 
 use std::cell::UnsafeCell;
@@ -33,6 +36,9 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 #[cfg(loom)]
 use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 pub(crate) use reader::{Polled, Reader};
+#[cfg(all(test, not(loom)))]
+pub(crate) use share::{BUDGET, FEW};
+pub(crate) use share::{Budget, Share};
 use ucs::Span;
 use uct::Header;
 pub(crate) use writer::Writer;
@@ -41,11 +47,13 @@ pub(crate) use writer::Writer;
 pub(crate) const MAX_FRAME: usize = if cfg!(loom) { 128 } else { 256 * 1024 };
 /// From this length on, what a frame costs is the time to move its cache lines between the cores.
 pub(crate) const LONG_FRAME: usize = 2 * 1024;
-/// The bulk bytes, and the part of them in which payloads start unless the ring is [wide](width).
+/// The bulk bytes, and the part of them in which payloads start unless the ring is under a sustained load.
 const BULK_BYTES: u32 = if cfg!(loom) { 256 } else { 2 * 1024 * 1024 };
 const NARROW_BYTES: u32 = if cfg!(loom) { 256 } else { 256 * 1024 };
 const SLOTS: u32 = if cfg!(loom) { 4 } else { 512 };
-/// The reader hands slots back this many at a time.
+/// Where a writer that keeps to the ring's first page ends its laps.
+const FIRST_SLOTS: u32 = if cfg!(loom) { 2 } else { 110 };
+/// The reader hands slots back this many at a time, and half as many at the start of a lap.
 const BATCH: u32 = if cfg!(loom) { 2 } else { 128 };
 /// The longest payload that follows its mark, and the part of it that fits in the mark's own slot.
 const INLINE: usize = 112;
@@ -53,23 +61,33 @@ const BODY: usize = if cfg!(loom) { INLINE } else { 16 };
 /// The most slots that a frame takes, padding included.
 const LONGEST_STEP: u32 = if cfg!(loom) { 1 } else { 7 };
 pub(crate) const CACHE_LINE: u32 = 64;
+/// The smallest page, by which memory is counted.
+const PAGE: u32 = if cfg!(loom) { 128 } else { 4096 };
 /// A processor reads ahead as far as the next multiple of this.
 const PREFETCH_REACH: u32 = 4096;
 
 /// In a mark: the payload is in the bulk bytes. The bits below hold its length.
 const IN_BULK: u32 = 1 << 19;
+/// In a mark: there is no frame here, and the next is in the first slot.
+const END_OF_LAP: u32 = IN_BULK - 1;
 /// In a mark: the lowest bit of the stamp.
 const STAMPED: u32 = 1 << 20;
 
-/// Where the bulk bytes start in the shared memory: at a page boundary for every size of page.
-pub(crate) const BULK_OFFSET: usize = if cfg!(loom) { 2048 } else { 64 * 1024 };
+/// Where the bulk bytes start in the shared memory.
+pub(crate) const BULK_OFFSET: usize = if cfg!(loom) { 2048 } else { 20 * 1024 };
 /// The size of the shared memory.
 pub(crate) const SIZE: usize = BULK_OFFSET + BULK_BYTES as usize;
 
 const _: () = {
     assert!(SLOTS.is_power_of_two() && BULK_BYTES.is_power_of_two());
-    assert!(MAX_FRAME < IN_BULK as usize && stamp(0) != stamp(SLOTS));
+    assert!(MAX_FRAME < END_OF_LAP as usize && stamp(0) != stamp(SLOTS));
     assert!(size_of::<Shared>() <= BULK_OFFSET);
+    let first_slots = size_of::<[Slot; FIRST_SLOTS as usize + 1]>();
+    assert!(cfg!(loom) || std::mem::offset_of!(Shared, slots) + first_slots <= PAGE as usize);
+    // A reader that has received a whole short lap has handed back enough of it for the next to begin.
+    assert!(
+        LONGEST_STEP <= BATCH / 2 && (cfg!(loom) || BATCH / 2 + 2 * LONGEST_STEP < FIRST_SLOTS)
+    );
     // A frame that is still on loan to the reader leaves room for any other, before it or behind it.
     assert!(cfg!(loom) || 3 * MAX_FRAME as u32 + PREFETCH_REACH <= BULK_BYTES);
     assert!(cfg!(loom) || size_of::<Slot>() == 32);
@@ -151,6 +169,11 @@ fn following(number: u32, len: usize) -> u32 {
     number.wrapping_add(slots + padding) & !padding
 }
 
+/// The first slot of the lap after that of `number`.
+fn next_lap(number: u32) -> u32 {
+    (number | (SLOTS - 1)).wrapping_add(1)
+}
+
 /// The position of the bulk payload that follows one of `len` bytes at `start`.
 fn after(start: u32, len: usize) -> u32 {
     start.wrapping_add((len as u32).next_multiple_of(CACHE_LINE))
@@ -165,7 +188,8 @@ unsafe impl Send for Memory {}
 
 impl Memory {
     /// # Safety
-    /// `span` is [`SIZE`] bytes, aligned to 128, that hold a ring and outlive every use of the result.
+    /// `span` is aligned to 128, holds a ring, and outlives every use of the result. Of the bulk bytes it need
+    /// hold only those that the caller touches: the two ends just work out their addresses.
     pub(crate) unsafe fn new(span: Span) -> Self {
         Self(span.address)
     }

@@ -8,7 +8,7 @@ use ucs::Span;
 use uct::Header;
 
 use super::{Apart, AtomicU32, AtomicU64, CACHE_LINE, INLINE, Polled, SIZE};
-use super::{Memory, Reader, Shared, Slot, Wake, Writer};
+use super::{Memory, Reader, Share, Shared, Slot, Wake, Writer};
 
 /// A doorbell, which remembers a ring until it is heard and never rings by itself.
 #[derive(Default)]
@@ -91,9 +91,8 @@ impl Model {
         &self.lines[start / line..(start + span.len).div_ceil(line)]
     }
 
-    fn write(&self, writer: &mut Writer, lengths: &[usize]) {
-        for &len in lengths {
-            let number = writer.sent() as u8 + 1;
+    fn write(&self, writer: &mut Writer, sent: usize, lengths: &[usize]) {
+        for (number, &len) in (sent as u8 + 1..).zip(lengths) {
             let room = loop {
                 if let Some(room) = writer.reserve(len).unwrap() {
                     break room;
@@ -156,12 +155,21 @@ fn check(model: impl Fn() + Send + Sync + 'static) {
 /// A lost wake-up shows as a deadlock, and a missing order as a race on a line or a stale header.
 /// The `early` frames are written before the reader starts, which keeps the search short.
 fn exchange(early: &'static [usize], late: &'static [usize], reader_sleeps: bool) {
+    exchange_with(Share::default, early, late, reader_sleeps);
+}
+
+fn exchange_with(
+    share: fn() -> Share,
+    early: &'static [usize],
+    late: &'static [usize],
+    reader_sleeps: bool,
+) {
     check(move || {
         let model = Model::new();
-        let mut writer = Writer::new(model.memory());
-        model.write(&mut writer, early);
+        let mut writer = Writer::new(model.memory(), share());
+        model.write(&mut writer, 0, early);
         let theirs = model.clone();
-        let thread = thread::spawn(move || theirs.write(&mut writer, late));
+        let thread = thread::spawn(move || theirs.write(&mut writer, early.len(), late));
         model.read(&[early, late].concat(), reader_sleeps);
         thread.join().unwrap();
     });
@@ -181,7 +189,7 @@ fn loom_a_writer_that_never_flushes_wakes_its_reader() {
             let theirs = model.clone();
             let thread = thread::spawn(move || {
                 let (mut writer, bell) =
-                    (Writer::new(theirs.memory()), Unserved(&theirs.reader_bell));
+                    (Writer::new(theirs.memory(), Share::default()), Unserved(&theirs.reader_bell));
                 for (number, len) in (1..).zip(lengths) {
                     let bytes = vec![number; len];
                     // SAFETY: the payload is a vector, and the room is as long.
@@ -207,6 +215,14 @@ fn loom_slots_wrap_while_both_ends_sleep() {
 #[test]
 fn loom_bulk_bytes_wrap_while_both_ends_sleep() {
     exchange(&[128; 2], &[128], true);
+}
+
+#[test]
+fn loom_a_writer_with_no_share_ends_its_laps_early_and_is_woken() {
+    for reader_sleeps in [true, false] {
+        exchange_with(Share::of_nothing, &[8; 2], &[8], reader_sleeps);
+        exchange_with(Share::of_nothing, &[128; 2], &[128], reader_sleeps);
+    }
 }
 
 #[test]

@@ -1,15 +1,15 @@
 //! The end of a ring that receives. A frame is on loan to the caller until the next call.
 //!
 //! Slots go back to the writer in batches, and bulk bytes as soon as their loan ends. A writer with
-//! no room has a whole batch or a bulk payload outstanding, so reading on always frees it.
+//! no room has a batch, the end of a lap or a bulk payload outstanding, so reading on always frees it.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use ucs::{Result, Span, error};
 use uct::Frame;
 
-use super::{BATCH, IN_BULK, INLINE, MAX_FRAME, STAMPED};
-use super::{Memory, Position, Wake, after, fence, following, stamp};
+use super::{BATCH, END_OF_LAP, IN_BULK, INLINE, MAX_FRAME, STAMPED};
+use super::{Memory, Position, Wake, after, fence, following, next_lap, stamp};
 
 /// How often the slot of a frame's next piece is polled before the caller has its turn.
 const PATIENCE: u32 = if cfg!(loom) { 1 } else { 2048 };
@@ -51,7 +51,12 @@ pub(crate) struct Reader {
 
 impl Reader {
     pub(crate) fn new(memory: Memory) -> Self {
-        Self { memory, next: Position::default(), free_at: BATCH, unfenced: false, more: 0 }
+        Self { memory, next: Position::default(), free_at: BATCH / 2, unfenced: false, more: 0 }
+    }
+
+    /// The ring has been mapped anew.
+    pub(crate) fn move_to(&mut self, memory: Memory) {
+        self.memory = memory;
     }
 
     /// A number that changes with each frame received.
@@ -83,7 +88,13 @@ impl Reader {
         if self.should_free() {
             self.hand_back(peer);
         }
-        let Some(contents) = (0..polls).find_map(|_| self.contents()) else {
+        let mut contents = (0..polls).find_map(|_| self.contents());
+        if contents == Some(END_OF_LAP) {
+            self.next.slot = next_lap(self.next.slot);
+            self.hand_back(peer);
+            contents = self.contents();
+        }
+        let Some(contents) = contents else {
             if self.unfenced {
                 self.settle(peer);
             }
@@ -163,7 +174,8 @@ impl Reader {
     #[inline]
     fn free(&mut self) {
         self.memory.shared().freed.0.store(self.next.to_bits(), Release);
-        self.free_at = self.next.slot.wrapping_add(BATCH);
+        self.free_at =
+            (self.next.slot.wrapping_add(BATCH / 2) | (BATCH - 1)).wrapping_sub(BATCH / 2 - 1);
         self.unfenced = true;
     }
 

@@ -6,10 +6,10 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use ucs::os::Mapping;
 use ucs::{ErrorKind, Span};
-use uct::Header;
+use uct::{Frame, Header};
 
 use super::{BODY, BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, NARROW_BYTES, Polled, SIZE, SLOTS};
-use super::{Memory, Reader, Slot, Wake, Writer, stamp};
+use super::{Memory, Reader, Share, Slot, Wake, Writer, stamp};
 
 impl Wake for () {
     fn wake(&self) {}
@@ -20,10 +20,14 @@ impl Wake for () {
 }
 
 fn ring() -> (Mapping, Writer, Reader) {
+    ring_with(Share::default())
+}
+
+fn ring_with(share: Share) -> (Mapping, Writer, Reader) {
     let mapping = Mapping::private(SIZE).unwrap();
     // SAFETY: the pages are zeroed, and each test keeps the mapping.
     let memory = unsafe { Memory::new(mapping.span()) };
-    (mapping, Writer::new(memory), Reader::new(memory))
+    (mapping, Writer::new(memory, share), Reader::new(memory))
 }
 
 fn send(writer: &mut Writer, word: u64, bytes: &[u8]) -> bool {
@@ -45,7 +49,7 @@ fn lengths() -> impl Strategy<Value = usize> {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 48,
+        cases: 96,
         rng_seed: RngSeed::Fixed(1),
         failure_persistence: None,
         ..ProptestConfig::default()
@@ -54,8 +58,10 @@ proptest! {
     #[test]
     fn frames_keep_their_order_and_stay_whole_while_on_loan(
         bursts in prop::collection::vec((lengths(), 0..200, 0..200), 40),
+        has_share: bool,
     ) {
-        let (_mapping, mut writer, mut reader) = ring();
+        let share = if has_share { Share::default() } else { Share::of_nothing() };
+        let (_mapping, mut writer, mut reader) = ring_with(share);
         let source: Vec<u8> = (0..MAX_FRAME + 251).map(|index| (index % 251) as u8).collect();
         let bytes = |word: u64, len: usize| &source[word as usize % 251..][..len];
         let (mut waiting, mut loan, mut word) = (VecDeque::new(), None, 0);
@@ -100,8 +106,8 @@ proptest! {
             memory.slot(0).mark.as_ptr().write(stamp(0) | contents);
         }
         match reader.receive(&()) {
-            Ok(frame) => {
-                let payload = frame.unwrap().payload;
+            Ok(None) => prop_assert_eq!(contents, super::END_OF_LAP),
+            Ok(Some(Frame { payload, .. })) => {
                 let end = payload.address.addr() - mapping.span().address.addr() + payload.len;
                 prop_assert!(end <= SIZE && payload.len <= MAX_FRAME);
                 prop_assert_eq!(payload.len as u32, contents & !IN_BULK);
@@ -113,7 +119,11 @@ proptest! {
 
 #[test]
 fn old_bytes_never_pass_for_a_frame() {
-    let (_mapping, mut writer, mut reader) = ring();
+    [Share::default(), Share::of_nothing()].into_iter().for_each(send_false_marks);
+}
+
+fn send_false_marks(share: Share) {
+    let (_mapping, mut writer, mut reader) = ring_with(share);
     for round in 0..40 * SLOTS {
         // Where each later slot begins, the payload holds the mark that it will want in the next lap.
         let mut bytes = [0; INLINE];

@@ -6,8 +6,8 @@ use ucs::{Result, Span, error};
 use uct::Header;
 
 use super::prefetch;
-use super::width::Width;
 use super::{BULK_BYTES, IN_BULK, INLINE, LONGEST_STEP, MAX_FRAME, PREFETCH_REACH, SLOTS, STAMPED};
+use super::{END_OF_LAP, FIRST_SLOTS, Share, next_lap};
 use super::{Memory, Position, Wake, after, fence, following, stamp};
 
 /// The bulk bytes of a burst for which it pays to claim lines ahead. A longer copy takes them faster itself.
@@ -16,7 +16,7 @@ const CLAIMED: std::ops::Range<usize> = 512..8 * 1024;
 pub(crate) struct Writer {
     memory: Memory,
     next: Position,
-    /// The first position that was not free when the reader was last heard from.
+    /// The first position that was not free when the reader was last heard from, or that ends a short lap.
     limit: Position,
     /// The value of `next` at the last fence.
     flushed: Position,
@@ -30,12 +30,12 @@ pub(crate) struct Writer {
     claimed: bool,
     /// The length of the last payload that found no room.
     refused: usize,
-    width: Width,
+    share: Share,
 }
 
 impl Writer {
-    pub(crate) fn new(memory: Memory) -> Self {
-        let limit = Position { slot: SLOTS, byte: BULK_BYTES };
+    pub(crate) fn new(memory: Memory, share: Share) -> Self {
+        let limit = Position { slot: FIRST_SLOTS, byte: BULK_BYTES };
         let next = Position::default();
         Self {
             memory,
@@ -47,8 +47,18 @@ impl Writer {
             last: 0,
             claimed: false,
             refused: 0,
-            width: Width::default(),
+            share,
         }
+    }
+
+    /// The ring has been mapped anew.
+    pub(crate) fn move_to(&mut self, memory: Memory) {
+        self.memory = memory;
+    }
+
+    /// A number that changes with each bulk payload sent.
+    pub(crate) fn sent_in_bulk(&self) -> u32 {
+        self.next.byte
     }
 
     /// A number that changes with each frame sent.
@@ -92,18 +102,53 @@ impl Writer {
     #[inline]
     pub(crate) fn reserve(&mut self, len: usize) -> Result<Option<Span>> {
         assert!(len <= MAX_FRAME, "a frame of {len} bytes is longer than the channel's limit");
-        if !self.has_room(len) {
-            self.refresh()?;
-            if !self.has_room(len) {
-                self.refused = len;
-                return Ok(None);
-            }
+        if len > INLINE {
+            self.share.review();
+        }
+        if !self.has_room(len) && !self.make_room(len)? {
+            self.refused = len;
+            return Ok(None);
         }
         self.reserved = (len > INLINE).then(|| self.place(len));
-        Ok(Some(match self.reserved {
-            Some(start) => self.memory.bulk(start).take(len),
-            None => Span::new(self.memory.body(self.next.slot), len),
-        }))
+        let Some(start) = self.reserved else {
+            return Ok(Some(Span::new(self.memory.body(self.next.slot), len)));
+        };
+        self.share.note(start % BULK_BYTES, len);
+        Ok(Some(self.memory.bulk(start).take(len)))
+    }
+
+    /// Looks at what the reader has freed, and borrows if that is too little. Returns whether `len` bytes fit.
+    #[inline(never)]
+    fn make_room(&mut self, len: usize) -> Result<bool> {
+        let free_to = self.refresh()?;
+        if !self.share.has_slots() && self.next.slot % SLOTS + LONGEST_STEP > FIRST_SLOTS {
+            let start = next_lap(self.next.slot);
+            let is_full = free_to.wrapping_sub(start).cast_signed() < LONGEST_STEP as i32;
+            if !self.share.borrow_slots(is_full) && !is_full {
+                mark(self.memory, self.next.slot, start, Header::default(), END_OF_LAP);
+                self.next.slot = start;
+            }
+            self.refresh()?;
+        }
+        let offset = self.next.byte % BULK_BYTES;
+        // More bytes help only a writer that is about to wrap.
+        if self.has_slots() && !self.has_room(len) && self.place(len).is_multiple_of(BULK_BYTES) {
+            self.share.need(offset + len as u32);
+        }
+        Ok(self.has_room(len))
+    }
+
+    /// Gives up bulk bytes that the worker's other rings lack, and returns how many are kept. The caller
+    /// discards the pages behind them.
+    #[inline]
+    pub(crate) fn give_back(&mut self) -> Option<usize> {
+        let offset = self.next.byte % BULK_BYTES;
+        let kept = self.share.entitlement(offset)?;
+        // The reader may not have finished with the last lap.
+        (self.next.byte.wrapping_sub(self.freed().byte) <= offset).then(|| {
+            self.share.hold(kept);
+            kept as usize
+        })
     }
 
     /// Whether the reader is likely to be waiting for the reserved payload, and there are slots to
@@ -122,7 +167,6 @@ impl Writer {
             unsafe { body.write([*start, more as u32]) };
             (self.last, *start) = (*start % BULK_BYTES, after(*start, len));
             (self.next.byte, self.claimed) = (*start, false);
-            self.width.note(len);
             contents |= IN_BULK;
         }
         self.next.slot = publish(self.memory, self.next.slot, header, contents);
@@ -146,7 +190,7 @@ impl Writer {
             let bulk = self.next.byte.wrapping_sub(self.flushed.byte) as usize;
             self.flushed = self.next;
             wake_reader_surely(self.memory, peer);
-            if CLAIMED.contains(&bulk) && is_reply() {
+            if CLAIMED.contains(&bulk) && self.share.is_ample() && is_reply() {
                 self.claim(bulk);
             }
         }
@@ -176,8 +220,7 @@ impl Writer {
     pub(crate) fn arm(&mut self) -> Result<bool> {
         self.memory.shared().writer_blocked.0.store(1, Relaxed);
         fence(SeqCst);
-        self.refresh()?;
-        Ok(!self.has_room(self.refused))
+        Ok(!self.make_room(self.refused)?)
     }
 
     pub(crate) fn disarm(&mut self) {
@@ -198,9 +241,13 @@ impl Writer {
         (freed.slot == self.next.slot, freed.byte == self.next.byte)
     }
 
-    /// Notes that the bulk bytes' pages have been given back.
-    pub(crate) fn narrow(&mut self) {
-        self.width = Width::default();
+    /// Notes that the bulk bytes' pages have been given back, and perhaps those of the `slots`.
+    pub(crate) fn note_discarded(&mut self, slots: bool) {
+        self.share.return_bulk();
+        if slots {
+            self.share.return_slots();
+            self.stop();
+        }
     }
 
     /// Where a bulk payload would start. None straddles the end of the bulk bytes.
@@ -209,8 +256,10 @@ impl Writer {
         let (start, offset) = (self.next.byte, self.next.byte % BULK_BYTES);
         // Without the gap, reading the last payload would take back the lines claimed for this one.
         let gap = if self.claimed { start.wrapping_neg() % PREFETCH_REACH } else { 0 };
-        let goes_on = offset < self.width.bytes() || (self.last as usize) < len;
-        let fits = goes_on && (offset + gap) as usize + len <= BULK_BYTES as usize;
+        let end = offset + gap + len as u32;
+        // At the beginning it would not fit before the last payload.
+        let must_go_on = offset == 0 || (self.last as usize) < len;
+        let fits = (must_go_on || self.share.covers(offset, end)) && end <= BULK_BYTES;
         start.wrapping_add(if fits { gap } else { BULK_BYTES - offset })
     }
 
@@ -230,16 +279,24 @@ impl Writer {
         Position::from_bits(self.memory.shared().freed.0.load(Acquire))
     }
 
-    fn refresh(&mut self) -> Result<()> {
+    /// Returns the first slot that is not free.
+    fn refresh(&mut self) -> Result<u32> {
         let Position { slot, byte } = self.freed();
         if self.next.slot.wrapping_sub(slot) > SLOTS
             || self.next.byte.wrapping_sub(byte) > BULK_BYTES
         {
             return Err(error!(Protocol, "the peer's position in shared memory is corrupt"));
         }
-        self.limit =
-            Position { slot: slot.wrapping_add(SLOTS), byte: byte.wrapping_add(BULK_BYTES) };
-        Ok(())
+        let free_to = slot.wrapping_add(SLOTS);
+        let mut slots = free_to.wrapping_sub(self.next.slot);
+        if !self.share.has_slots() {
+            slots = slots.min(FIRST_SLOTS.saturating_sub(self.next.slot % SLOTS));
+        }
+        self.limit = Position {
+            slot: self.next.slot.wrapping_add(slots),
+            byte: byte.wrapping_add(BULK_BYTES),
+        };
+        Ok(free_to)
     }
 }
 
@@ -247,6 +304,13 @@ impl Writer {
 #[inline(always)]
 fn publish(memory: Memory, number: u32, header: Header, contents: u32) -> u32 {
     let next = following(number, if contents < IN_BULK { contents as usize } else { 0 });
+    mark(memory, number, next, header, contents);
+    next
+}
+
+/// Makes slot `number` ready, after which the reader will look at `next`.
+#[inline(always)]
+fn mark(memory: Memory, number: u32, next: u32, header: Header, contents: u32) {
     // A slot that is not free starts a frame of the last lap, so only a free one can look ready.
     let mark = &memory.slot(next).mark;
     if mark.load(Relaxed) ^ stamp(next) < STAMPED {
@@ -256,7 +320,6 @@ fn publish(memory: Memory, number: u32, header: Header, contents: u32) -> u32 {
     slot.code.store(header.code, Relaxed);
     slot.word.store(header.word, Relaxed);
     slot.mark.store(stamp(number) | contents, Release);
-    next
 }
 
 /// Also wakes a reader that fell asleep while the last frame was being written.

@@ -1,0 +1,30 @@
+//! Telling that something has gone unused for a while, from a count that is looked at now and then.
+
+use std::time::{Duration, Instant};
+
+const IDLE: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub(super) struct Quiet {
+    seen: u32,
+    until: Option<Instant>,
+}
+
+impl Quiet {
+    /// Whether `count` has now stood still for long enough. It says so once.
+    pub(super) fn has_lasted(&mut self, count: u32, now: Instant) -> bool {
+        if std::mem::replace(&mut self.seen, count) != count {
+            self.restart(now);
+        }
+        self.until.take_if(|until| *until <= now).is_some()
+    }
+
+    pub(super) fn restart(&mut self, now: Instant) {
+        self.until = Some(now + IDLE);
+    }
+
+    /// When to look again.
+    pub(super) fn until(&self) -> Option<Instant> {
+        self.until
+    }
+}
