@@ -51,6 +51,17 @@ pub enum Sent {
     Full,
 }
 
+/// What stands against two ends copying a long message through their channel together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Contention {
+    /// Nothing.
+    None,
+    /// They take turns on one processor, so each would wait for the other's time slice.
+    SharedCore,
+    /// One of them exchanges long messages with more peers than it has memory and time for.
+    ManyPeers,
+}
+
 /// One end of a channel. After it is dropped it touches no span that it was given.
 pub trait Channel: Any + Send {
     /// Sends `prefix`, which is copied, followed by `payload`. Together they are at most the
@@ -99,6 +110,11 @@ pub trait Channel: Any + Send {
     /// asleep at the very moment of a send.
     fn may_flush_late(&self) -> bool {
         false
+    }
+
+    /// Hears that a long message is about to pass, either way. The sender calls it before it tells the receiver.
+    fn note_long_message(&self) -> Contention {
+        Contention::None
     }
 
     /// The next frame or piece. An error is final; a hang-up is `PeerLost`.

@@ -16,7 +16,7 @@ mod interface;
 mod mover;
 mod transport;
 
-pub use channel::{Channel, Frame, Header, Sent, WHOLE_FRAME};
+pub use channel::{Channel, Contention, Frame, Header, Sent, WHOLE_FRAME};
 pub use device::{Allocation, Device, Pending, Piece, Stream};
 pub use interface::{Interface, Token};
 pub use mover::{

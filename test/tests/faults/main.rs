@@ -19,6 +19,7 @@ mod peers;
 mod process;
 mod rig;
 mod shortage;
+mod single_copy;
 mod soak;
 mod strangers;
 
@@ -64,6 +65,7 @@ fn main() -> ExitCode {
         load::CASES,
         flow::CASES,
         shortage::CASES,
+        single_copy::CASES,
         strangers::CASES,
         crowds::CASES,
         guest::CASES,

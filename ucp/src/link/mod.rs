@@ -5,12 +5,14 @@
 mod allowance;
 mod budget;
 mod channel;
+mod contention;
 mod credit;
 mod flow;
 mod interfaces;
 mod movers;
 mod send;
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::num::NonZeroU64;
 use std::sync::Arc;
@@ -61,6 +63,8 @@ pub struct Link {
     channel: AnyChannel,
     /// A message shorter than this may go at once. It is zero whenever anything is in the way.
     open_below: usize,
+    /// The same when nothing is. Longer ones may be eager too, once the channel has been asked.
+    eager_below: Cell<usize>,
     allowance: Allowance,
     window: Window,
     chores: Chores,
@@ -115,6 +119,7 @@ impl Link {
         Ok(Self {
             channel: channel.into(),
             open_below: 0,
+            eager_below: paths.crowded_below.into(),
             allowance: Allowance::default(),
             window: Window::default(),
             chores: Chores::PUMP,
@@ -298,10 +303,11 @@ impl Link {
         // An envelope may wait among the control frames, and a message to the worker itself is read at once.
         let is_open =
             self.is_polled && !is_in_the_way && self.control.is_empty() && !self.is_myself();
-        self.open_below = if is_open { self.paths.eager_below } else { 0 };
+        self.open_below = if is_open { self.eager_below.get() } else { 0 };
     }
 
     pub fn trim(&mut self, now: Instant, reactor: &mut Reactor) {
+        self.forget_long_messages();
         let next = self.channel.trim(now).or(self.is_polled.then(|| now + SWEEP));
         self.is_trimmed = next.is_some();
         next.into_iter().for_each(|time| reactor.set_timer(time, Timer::Trim(self.connection())));

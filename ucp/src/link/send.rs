@@ -84,6 +84,7 @@ impl Link {
     /// Whether a message of `len` bytes is short enough to go with its envelope.
     pub fn is_eager(&self, prefix: &[u8], len: usize) -> bool {
         self.fits(prefix, len, self.paths.eager_below)
+            && (len < self.paths.crowded_below || self.may_send_long_frames())
     }
 
     /// Whether it is, has its credit, and would overtake nothing.
@@ -173,6 +174,7 @@ impl Link {
     /// Ends a pump, and returns whether that ended a transfer. It needs another if there is `more` to send.
     pub fn end_pump(&mut self, more: bool, requests: &mut Requests) -> bool {
         self.flush();
+        self.review_long_messages();
         self.is_full |= self.holds_frames();
         if more || self.is_full {
             self.chores |= Chores::PUMP;

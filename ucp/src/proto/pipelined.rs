@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use ucs::slab::Key;
 use ucs::{MemoryKind, Result};
-use uct::{Capabilities, Report, Sent};
+use uct::{Capabilities, Contention, Report, Sent};
 use zerocopy::IntoBytes;
 
 use super::{direct, rendezvous};
@@ -190,6 +190,8 @@ impl Pipelined {
         let longest = link.paths().channel.fragment;
         let stage = match link.has(Capabilities::KERNEL) {
             true => longest,
+            // The channel holds two fragments for each peer, however little memory it has to spare.
+            false if link.contention(end) == Contention::ManyPeers => SHORTEST.min(longest),
             false => (end / STAGES).next_multiple_of(4096).max(SHORTEST).min(longest),
         };
         let (sent, len) = match send.buffer().source(done, end, link.frames().1, is_owner)? {

@@ -15,7 +15,7 @@ use std::task::Poll;
 use rustc_hash::FxHashSet;
 use ucs::slab::Key;
 use ucs::{Error, ErrorKind, MemoryKind, Result, error};
-use uct::Capabilities;
+use uct::{Capabilities, Contention};
 use zerocopy::IntoBytes;
 
 use super::{Heading, direct};
@@ -31,6 +31,8 @@ pub fn offer(link: &mut Link, requests: &mut Requests, id: Key, heading: &Headin
     let ready = requests[id].buffer().ready();
     let (readiness, detail, rest) = match &ready {
         Poll::Ready(Ok(())) => {
+            // The receiver's choice depends on how this end is placed.
+            link.contention(requests[id].len());
             let (mover, key) = direct::offer(link, requests, id).unzip();
             (Readiness::Ready, mover.map_or(0, |mover| mover + 1), key.unwrap_or_default())
         }
@@ -181,7 +183,10 @@ impl Rendezvous {
                         Case { from: offer.memory, to: buffer.kind(), loaded, offered: true };
                     link.paths().table(case).at(len).protocol == Protocol::Rendezvous
                 };
+                // Two copies are faster than one only while both ends run.
+                let is_contended = link.contention(len) != Contention::None;
                 return Some(match mover.is_some() && is_best(loaded) {
+                    _ if is_contended && is_immediate && link.paths().may_fetch => Choice::Fetch,
                     false => Choice::Pull { may_take_over: is_immediate },
                     true if !is_immediate || is_best(false) => Choice::Fetch,
                     true => Choice::Trial,

@@ -11,7 +11,7 @@ use std::fmt;
 
 use ucs::settings::Size;
 use ucs::{MemoryKind, Settings};
-use uct::Attributes;
+use uct::{Attributes, Reach};
 
 pub use self::cost::INLINE;
 pub use self::counters::{Counter, Counters, Tally};
@@ -239,6 +239,9 @@ pub struct Paths {
     pub movers: Vec<(Attributes, Option<String>)>,
     pub(crate) inline_below: usize,
     pub(crate) eager_below: usize,
+    /// The same for a worker with many peers, and whether [contention](uct::Contention) may overrule the tables.
+    pub(crate) crowded_below: usize,
+    pub(crate) may_fetch: bool,
     /// For each kind of memory, the mover that its sends offer.
     mover_for: [Option<u8>; MemoryKind::ALL.len()],
     tables: Vec<Table>,
@@ -288,7 +291,21 @@ impl Paths {
         let host = &tables[Case::new(MemoryKind::Host, MemoryKind::Host).index()];
         let [inline_below, eager_below] =
             [Protocol::Inline, Protocol::Eager].map(|it| host.beyond(it));
-        Self { channel, movers, inline_below, eager_below, mover_for, tables }
+        let may_fetch = settings.protocols.allows(&[Protocol::Rendezvous.name()]);
+        let may_vary = may_fetch
+            && channel.reach == Reach::Host
+            && settings.rendezvous_threshold.intra.is_none();
+        let crowded_below = if may_vary { eager_below.min(INLINE + 1) } else { eager_below };
+        Self {
+            channel,
+            movers,
+            inline_below,
+            eager_below,
+            crowded_below,
+            may_fetch,
+            mover_for,
+            tables,
+        }
     }
 
     /// The table for `case`.

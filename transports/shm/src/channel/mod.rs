@@ -5,6 +5,7 @@
 //! No third process has the file. No frame overtakes a descriptor: while the kernel refuses one, the channel
 //! is full.
 
+mod contention;
 mod pages;
 mod quiet;
 
@@ -16,10 +17,11 @@ use std::time::Instant;
 use ucs::os::{Socket, create_shared};
 use ucs::{Error, MemoryKind, Result, Settings, Span, error};
 use uct::{
-    Attributes, Capabilities, Channel, Control, Cost, Frame, Header, Interface, Reach, Sent, Token,
-    Transport,
+    Attributes, Capabilities, Channel, Contention, Control, Cost, Frame, Header, Interface, Reach,
+    Sent, Token, Transport,
 };
 
+use self::contention::{LongMessages, LongPeers};
 use self::pages::{Half, Pages};
 use self::quiet::Quiet;
 use crate::doorbell::{Doorbell, Passed};
@@ -71,6 +73,7 @@ impl Transport for SharedMemory {
 struct Channels {
     is_unserved: bool,
     budget: Arc<Budget>,
+    long_peers: Arc<LongPeers>,
 }
 
 impl Interface for Channels {
@@ -103,6 +106,7 @@ pub struct Rings {
     /// How long the outgoing ring has lain unused, and its bulk bytes.
     quiet: Quiet,
     bulk_quiet: Quiet,
+    long_messages: LongMessages,
 }
 
 impl Rings {
@@ -134,6 +138,7 @@ impl Rings {
             answered: 0,
             quiet: Quiet::default(),
             bulk_quiet: Quiet::default(),
+            long_messages: LongMessages::new(channels.long_peers.clone()),
         };
         if is_maker {
             rings.pass(file.as_fd(), Passed::Rings)?;
@@ -323,6 +328,12 @@ impl Channel for Rings {
         }
     }
 
+    fn note_long_message(&self) -> Contention {
+        let ours = self.long_messages.add();
+        self.writer.leave_note(ours);
+        contention::between(ours, self.reader.as_ref().map_or(0, Reader::note))
+    }
+
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.doorbell.as_fd())
     }
@@ -371,7 +382,13 @@ impl Channel for Rings {
                 if is_idle { &mut self.quiet } else { &mut self.bulk_quiet }.restart(now);
             }
         }
-        [&self.quiet, &self.bulk_quiet].into_iter().filter_map(Quiet::until).min()
+        if self.long_messages.have_ceased(now) {
+            self.writer.leave_note(0);
+        }
+        [&self.quiet, &self.bulk_quiet, self.long_messages.quiet()]
+            .into_iter()
+            .filter_map(Quiet::until)
+            .min()
     }
 
     fn send_descriptor(&mut self, descriptor: BorrowedFd<'_>) -> Result<()> {

@@ -37,8 +37,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 pub(crate) use reader::{Polled, Reader};
 #[cfg(all(test, not(loom)))]
-pub(crate) use share::{BUDGET, FEW};
-pub(crate) use share::{Budget, Share};
+pub(crate) use share::BUDGET;
+pub(crate) use share::{Budget, FEW, Share};
 use ucs::Span;
 use uct::Header;
 pub(crate) use writer::Writer;
@@ -129,6 +129,8 @@ struct Shared {
     reader_awake: Apart<AtomicU32>,
     /// Not zero while the writer wants waking when there is room.
     writer_blocked: Apart<AtomicU32>,
+    /// What the writer wants the reader to know of it, which means nothing to the ring.
+    note: Apart<AtomicU64>,
     slots: [Slot; SLOTS as usize],
     /// The rest of a payload that starts in the last slots.
     overhang: UnsafeCell<[u8; INLINE - BODY]>,

@@ -71,6 +71,7 @@ impl Model {
                 freed: Apart(AtomicU64::new(0)),
                 reader_awake: Apart(zero()),
                 writer_blocked: Apart(zero()),
+                note: Apart(AtomicU64::new(0)),
                 slots: std::array::from_fn(slot),
                 overhang: UnsafeCell::new([]),
             },

@@ -59,6 +59,11 @@ impl Reader {
         self.memory = memory;
     }
 
+    /// The writer's last note, or zero.
+    pub(crate) fn note(&self) -> u64 {
+        self.memory.shared().note.0.load(Relaxed)
+    }
+
     /// A number that changes with each frame received.
     pub(crate) fn received(&self) -> u32 {
         self.next.slot

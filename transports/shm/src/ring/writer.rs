@@ -56,6 +56,14 @@ impl Writer {
         self.memory = memory;
     }
 
+    /// Leaves a note for the reader. Its line moves only if it is a new one.
+    pub(crate) fn leave_note(&self, note: u64) {
+        let last = &self.memory.shared().note.0;
+        if last.load(Relaxed) != note {
+            last.store(note, Relaxed);
+        }
+    }
+
     /// A number that changes with each bulk payload sent.
     pub(crate) fn sent_in_bulk(&self) -> u32 {
         self.next.byte
