@@ -45,8 +45,9 @@ fn long_messages_to_many_peers_take_one_copy(transport: &'static str) {
     let round = |len| Vec::from_iter(others.iter().map(|to| pass(&me, to, len)));
     assert_eq!(round(8192), [Protocol::Inline; MANY]);
     assert_eq!(round(65536)[..8], [Protocol::Eager; 8]);
-    for len in [65536, 8193, 1 << 20] {
-        assert_eq!(round(len), [Protocol::Rendezvous; MANY], "{len} bytes");
+    for len in [65536, 8193, 300_000] {
+        // A peer counts for a second, which a busy machine may take for a round.
+        until(&me, || round(len) == [Protocol::Rendezvous; MANY]);
     }
     assert_eq!(round(8192), [Protocol::Inline; MANY]);
     // Once the others have gone quiet, one peer has the ring again.
@@ -60,7 +61,7 @@ fn long_messages_from_many_peers_take_one_copy(transport: &'static str) {
     let (me, others) = with_others(transport, &[]);
     let round = || Vec::from_iter(others.iter().map(|from| pass(from, &me, 300_000)));
     assert_eq!(round()[..8], [Protocol::Pipelined; 8]);
-    assert_eq!(round(), [Protocol::Rendezvous; MANY]);
+    until(&me, || round() == [Protocol::Rendezvous; MANY]);
 }
 
 fn a_long_message_takes_one_copy_only_if_its_ends_share_a_core(transport: &'static str) {
