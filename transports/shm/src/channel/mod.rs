@@ -96,8 +96,9 @@ pub struct Rings {
     doorbell: Doorbell,
     outgoing: Pages,
     incoming: Pages,
-    /// Whether this end made the file, and that file's incoming ring once the peer's own has replaced it.
-    is_maker: bool,
+    /// Whether this end made a file, and the peer's own has not come.
+    may_get_file: bool,
+    /// The incoming ring that such a file has replaced, until the next receive.
     replaced: Option<Pages>,
     /// The room that a broken channel reserves.
     nowhere: Vec<u8>,
@@ -132,7 +133,7 @@ impl Rings {
             doorbell,
             outgoing,
             incoming,
-            is_maker,
+            may_get_file: is_maker,
             replaced: None,
             nowhere: Vec::new(),
             answered: 0,
@@ -186,11 +187,11 @@ impl Rings {
     /// Reads from the peer's own file, if it has made one too.
     fn take_file(&mut self) -> Result<()> {
         let Some(file) = self.doorbell.take_rings() else { return Ok(()) };
-        if !self.is_maker || self.replaced.is_some() {
+        if !std::mem::take(&mut self.may_get_file) {
             return Err(error!(Protocol, "the peer passed shared memory out of turn"));
         }
         let pages = Pages::new(file?.as_fd(), Half::FromMaker)?;
-        // It stays mapped, as a faulty peer may have sent a frame through it that is on loan.
+        // A faulty peer may have sent a frame through it that is on loan.
         let replaced = self.replaced.insert(std::mem::replace(&mut self.incoming, pages));
         // SAFETY: a sound peer writes nothing to the first, and the second is as in `new`.
         unsafe {
@@ -215,6 +216,7 @@ impl Rings {
     }
 
     fn next_frame(&mut self) -> Result<Option<Frame>> {
+        self.replaced = None;
         let Some(reader) = &mut self.reader else { return Ok(None) };
         let mut frame = reader.receive(&self.doorbell)?;
         if let Some(frame) = frame.as_mut().filter(|frame| !self.incoming.has(frame.payload)) {

@@ -198,6 +198,7 @@ fn ends_that_open_at_the_same_moment_each_write_to_their_own_file() {
     ends.0.notified();
     ends.1.notified();
     assert_eq!(receive(&mut ends.0).unwrap().unwrap()[0], 7);
+    assert!(ends.0.replaced.is_none());
     assert_eq!(burst(&mut ends, 3000, 10), 10);
     let again = create_shared("again", pages::FILE).unwrap();
     near_relay.write(&[Passed::Rings as u8], Some(again.as_fd())).unwrap();

@@ -50,8 +50,9 @@ pub(crate) struct Reader {
 }
 
 impl Reader {
+    /// Its first poll is an unusual one.
     pub(crate) fn new(memory: Memory) -> Self {
-        Self { memory, next: Position::default(), free_at: BATCH / 2, unfenced: false, more: 0 }
+        Self { memory, next: Position::default(), free_at: 0, unfenced: false, more: 0 }
     }
 
     /// The ring has been mapped anew.
