@@ -63,20 +63,26 @@ def remarks(states: dict[Row, list[State]]) -> list[str]:
     return [f"{label}: {', '.join(names)}." for label, names in lists.items() if names]
 
 
+def table(lines: list[dict[str, str]]) -> str:
+    columns = [name for name in lines[0] if any(line.get(name) for line in lines)]
+    widths = {it: max(len(it), *(len(line.get(it, "")) for line in lines)) for it in columns}
+    heading = [{name: name for name in columns}, {name: "-" * widths[name] for name in columns}]
+    return "\n".join(
+        "| " + " | ".join(line.get(name, "").ljust(widths[name]) for name in columns) + " |"
+        for line in heading + lines
+    )
+
+
+def note(rounds: int, hardware: str) -> str:
+    return f"Medians of {rounds} alternated rounds; ratios with their range. {hardware}."
+
+
 def markdown(samples: Samples, rounds: int, hardware: str) -> str:
     states = {row: sort(values) for row, values in samples.items()}
     lines = [cells(row, state) for row in states for state in states[row]]
     if not lines:
         return "\n\n".join(remarks(states))
-    columns = [name for name in lines[0] if any(line[name] for line in lines)]
-    widths = {name: max(len(name), *(len(line[name]) for line in lines)) for name in columns}
-    heading = [{name: name for name in columns}, {name: "-" * widths[name] for name in columns}]
-    table = "\n".join(
-        "| " + " | ".join(line[name].ljust(widths[name]) for name in columns) + " |"
-        for line in heading + lines
-    )
-    note = f"Medians of {rounds} alternated rounds; ratios of time with their range. {hardware}."
-    return "\n\n".join([table, note, *remarks(states)])
+    return "\n\n".join([table(lines), note(rounds, hardware), *remarks(states)])
 
 
 def as_json(samples: Samples, rounds: int, hardware: str) -> str:

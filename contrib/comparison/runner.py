@@ -92,7 +92,11 @@ class Runner:
             choices = {"pml": "ucx", "btl": "self"}
             choices |= {"opal_common_ucx_tls": "any", "opal_common_ucx_devices": "any"}
         command = [str(self.mpi / "bin/mpirun"), "--allow-run-as-root", "-n", str(ranks)]
-        command += ["--map-by", "core", "--bind-to", "core", "--prtemca", "if_include", "lo"]
+        if ranks <= len(cores()):
+            command += ["--map-by", "core", "--bind-to", "core"]
+        else:
+            command += ["--oversubscribe", "--bind-to", "none"]
+        command += ["--prtemca", "if_include", "lo"]
         return command + [word for choice in choices.items() for word in ("--mca", *choice)]
 
     def announce(self, command: list[str]) -> list[str]:

@@ -119,9 +119,34 @@ with_defaults() {
     [[ $mpi == mpich ]] || job "$mpi/defaults/site-agent" keeps_the_agent
 }
 
+# at_most 'FIGURE=LIMIT...' COMMAND...: the command prints each of those figures, and none is above its limit.
+at_most() {
+    local bound
+    "${@:2}" | tee "$work/figures"
+    for bound in $1; do
+        awk -v name="${bound%=*}" -v most="${bound#*=}" '$2 == name && $3 <= most { ok = 1 }
+            END { exit !ok }' "$work/figures" || { echo "expected at most: $bound" && return 1; }
+    done
+}
+
+# Counts that must not grow with the pairs of ranks, or with time. A thread that ticks wakes 500 times a second.
+full_host() {
+    local run=("$tests/on-library" "$on" shm "${launcher[@]}") ranks=512 transport
+    [[ $library == ucr ]] || return 0
+    job "$mpi/full-host/computing" at_most wake-ups=100 "${run[@]}" -n 2 "$programs/full_host" computing 3000
+    limit=300 job "$mpi/full-host/64-ranks" at_most 'shared=200e6 descriptors=120 wake-ups=150' \
+        "${run[@]}" -n 64 "$programs/full_host" all-to-all 4096 70
+    full || return 0
+    for transport in shm tcp; do
+        limit=900 launch $transport full-host/$ranks-ranks $ranks "$programs/full_host" all-to-all 8 3
+        ranks=256
+    done
+}
+
 own_programs() {
     local transport name
     local names=(messages threads datatypes windows staggered_finalize absent_target routes unchanged)
+    [[ $mpi != openmpi ]] || names+=(full_host)
     [[ $mpi == mpich ]] || names+=(openshmem)
     prepare "$mpi/build" build "${make_variables[@]}" "${names[@]/#/$programs/}"
     no_fallback
@@ -140,6 +165,7 @@ own_programs() {
         launch $transport absent_target 3 "$programs/absent_target"
         launch $transport openshmem 4 "$programs/openshmem" "${transport/shm/mapped}"
     done
+    [[ $mpi != openmpi ]] || full_host
 }
 
 two_hosts() {

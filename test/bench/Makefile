@@ -10,6 +10,9 @@ $(OUT)/mpi: patterns.c link_mpi.c $(BASE)
 $(OUT)/collectives: collectives.c link_mpi.c $(BASE)
 	$(MPICC) $(CFLAGS) -o $@ $(SOURCES) -ldl
 
+$(OUT)/full_host: ../mpi/full_host.c ../mpi/check.h
+	$(MPICC) $(filter-out -D_GNU_SOURCE,$(CFLAGS)) -o $@ $<
+
 # No run path: the library is chosen when the program is started.
 $(OUT)/ucp: patterns.c link_ucp.c pair.c $(BASE)
 	$(CC) $(CFLAGS) -isystem $(UCX)/include -o $@ $(SOURCES) -L$(UCX)/lib -lucp -lucs -ldl

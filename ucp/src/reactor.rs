@@ -10,6 +10,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant, SystemTime};
 
 use ucs::Result;
+use ucs::beacon::Beacon;
 use ucs::os::{self, Alarm, Event, Poller};
 use ucs::slab::Key;
 
@@ -38,6 +39,7 @@ pub enum Timer {
     Mover(Key),
     Refusal(Key),
     Relief,
+    Wait(Key),
     Sweep,
     Drain,
 }
@@ -80,11 +82,20 @@ pub struct Descriptors {
     pub poller: Poller,
     wake: Arc<Event>,
     alarm: Alarm,
+    /// Lit while there is work that must go on if the owner leaves, with what wakes the service thread for that.
+    pub beacon: Beacon,
+    pub service: Arc<Event>,
 }
 
 impl Descriptors {
-    pub fn new() -> Result<Arc<Self>> {
-        let new = Self { poller: Poller::new()?, wake: Event::new()?.into(), alarm: Alarm::new()? };
+    pub fn new(service: Arc<Event>) -> Result<Arc<Self>> {
+        let new = Self {
+            poller: Poller::new()?,
+            wake: Event::new()?.into(),
+            alarm: Alarm::new()?,
+            beacon: Beacon::default(),
+            service,
+        };
         new.poller.watch(&*new.wake, (Source::Waker as u64) << Source::SHIFT, false)?;
         new.poller.watch(&new.alarm, (Source::Alarm as u64) << Source::SHIFT, false)?;
         Ok(new.into())
@@ -104,6 +115,8 @@ pub struct Reactor {
     /// Connections that may have nothing left to keep them, or whose movers are closing.
     in_review: Vec<Key>,
     kernel_links: usize,
+    /// How many parts of the worker have work that must go on if the owner leaves.
+    needs: usize,
     was_armed: bool,
     is_sweeping: bool,
     timers: BTreeSet<(Instant, Timer)>,
@@ -123,6 +136,7 @@ impl Reactor {
             polled: Vec::new(),
             in_review: Vec::new(),
             kernel_links: 0,
+            needs: 0,
             was_armed: false,
             is_sweeping: false,
             timers: BTreeSet::new(),
@@ -288,6 +302,21 @@ impl Reactor {
     /// Whether those are left to the poller as soon as they are quiet.
     pub fn is_crowded(&self) -> bool {
         self.kernel_links > FEW_KERNEL_LINKS
+    }
+
+    /// Notes whether a part of the worker, which keeps `had` for this, `has` work that must go on if the owner leaves.
+    #[inline]
+    pub fn note_need(&mut self, had: &mut bool, has: bool) {
+        if std::mem::replace(had, has) == has {
+            return;
+        }
+        self.needs = if has { self.needs + 1 } else { self.needs - 1 };
+        let Descriptors { beacon, service, .. } = &*self.descriptors;
+        if self.needs == 0 {
+            beacon.put_out();
+        } else if has && self.needs == 1 && beacon.light() {
+            service.set();
+        }
     }
 
     pub fn review(&mut self, connection: Key) {

@@ -61,6 +61,8 @@ pub enum Kind {
     Stay,
     /// The sender is closing the connection for good.
     Gone,
+    /// Means nothing, but is news on the peer's descriptor.
+    Ring,
 }
 
 /// What a message is for, which gives its word and prefix their meaning.

@@ -1,6 +1,7 @@
 //! Services shared by every layer of UCR: errors, settings, the log, memory descriptions, the
 //! worker's lock and thin wrappers over the operating system.
 
+pub mod beacon;
 pub mod biased_lock;
 mod cross_core;
 mod error;

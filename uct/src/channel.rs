@@ -147,6 +147,10 @@ pub trait Channel: Any + Send {
     /// Polling has resumed, so the peer need not wake this end.
     fn disarm(&mut self) {}
 
+    /// Gives the peer's descriptor news, though it is not armed: its worker seems to have been left. A channel
+    /// whose every frame is such news need do nothing.
+    fn ring(&mut self) {}
+
     /// Gives back memory that has lain idle. It is called a while after each burst of traffic, and
     /// again at the time it returns.
     fn trim(&mut self, _now: Instant) -> Option<Instant> {

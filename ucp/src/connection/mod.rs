@@ -29,7 +29,7 @@ pub use self::table::Connections;
 pub use self::traffic::{BATCH, Turn, cancel, resume};
 use crate::address::Address;
 use crate::endpoint::{EndpointId, Endpoints, Feed, Stream};
-use crate::link::{AnyChannel, Budget, Lanes, Link, Peer};
+use crate::link::{AnyChannel, Asked, Budget, Lanes, Link, Peer};
 use crate::memory::RemoteKey;
 use crate::proto::{Heading, Origin, Step};
 use crate::request::Flags;
@@ -323,7 +323,11 @@ impl Connection {
     /// Counts a put that has gone so.
     pub fn note_put(&mut self, parts: &mut Parts) {
         self.mark_unflushed(parts);
-        self.open().into_iter().for_each(|open| open.initiator.order().note_write());
+        if let Some(Open { link, initiator, .. }) = self.open() {
+            initiator.order().note_write();
+            link.note_asked(Asked::Access);
+        }
+        self.settle(parts);
     }
 
     pub fn map_on_device(&mut self, key: &RemoteKey) -> Option<Span> {
@@ -332,10 +336,8 @@ impl Connection {
 
     /// Whether a flush would have to wait.
     fn is_busy(&mut self) -> bool {
-        let is_busy = |open: &mut Open| {
-            let order = open.initiator.order();
-            !open.link.is_drained() || !order.is_confirmed() || order.open() > 0
-        };
+        let is_busy =
+            |open: &mut Open| !open.link.is_drained() || !open.initiator.order().is_done();
         self.has_queued() || self.open().is_some_and(is_busy)
     }
 
@@ -352,6 +354,7 @@ impl Connection {
     pub fn is_flushed(&mut self, parts: &mut Parts) -> bool {
         if let Some(Open { link, initiator, .. }) = self.open() {
             initiator.order().confirm_writes(link, &mut parts.requests);
+            link.note_asked(Asked::Answer);
         }
         !self.is_busy()
     }

@@ -183,6 +183,7 @@ impl Open {
                 link.on_want(frame)?;
                 parts.relief.note(link, &mut parts.reactor);
             }
+            Kind::Ring => {}
             Kind::Bye | Kind::Stay | Kind::Gone => return Ok(Decoded::Parting(frame)),
         }
         Ok(Decoded::Handled)

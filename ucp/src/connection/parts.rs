@@ -38,6 +38,8 @@ pub struct Parts {
     pub counters: Counters,
     pub links_opened: u32,
     pub stream_arrivals: u64,
+    /// Whether the reactor has been told that a transfer waits for a device.
+    pub awaits_device: bool,
     /// Hears of each peer's failure, and whether the application expects it or will hear of it.
     pub on_failure: fn(&Error, bool),
 }
@@ -66,6 +68,7 @@ impl Parts {
             counters: Counters::default(),
             links_opened: 0,
             stream_arrivals: 0,
+            awaits_device: false,
             on_failure: |failure, _| log!(Debug, "{failure}"),
         }
     }

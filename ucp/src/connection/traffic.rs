@@ -13,6 +13,7 @@ use uct::Report;
 use super::open::{Decoded, Open};
 use super::{Connection, Job, Parts};
 use crate::endpoint::EndpointId;
+use crate::link::Asked;
 use crate::proto::rendezvous::{self, Choice};
 use crate::proto::{Message, Step, direct, eager};
 use crate::reactor::Timer;
@@ -219,6 +220,12 @@ impl Connection {
             return Step::Wait;
         };
         let requests = &mut parts.requests;
+        link.note_asked(match job {
+            Job::Access(_, access) if access.signal.is_some() => Asked::Signal,
+            Job::Access(..) => Asked::Access,
+            Job::Flush(_) => Asked::Answer,
+            Job::Send(..) | Job::Fence => Asked::Nothing,
+        });
         let step = match *job {
             // It has been cancelled.
             Job::Send(id, _) | Job::Access(id, _) | Job::Flush(id)
@@ -261,7 +268,9 @@ impl Connection {
         }
         let has_queued = self.has_queued();
         if let Some(open) = self.open() {
-            open.link.settle(has_queued || open.is_parting(), &mut parts.reactor);
+            let must_ring = open.link.must_ring(|| open.initiator.order().is_done());
+            let has_backlog = has_queued || must_ring || open.pipelined.has_pushes();
+            open.link.settle(has_queued || open.is_parting(), has_backlog, &mut parts.reactor);
         }
         if parts.requests.has_unfinished_steps() || parts.wiring.has_news() {
             parts.reactor.attend_soon();
@@ -365,6 +374,14 @@ impl Connection {
     pub fn take_over(&mut self, now: Instant, parts: &mut Parts) -> bool {
         self.open()
             .is_some_and(|open| open.pipelined.take_over(&mut open.link, &mut parts.requests, now))
+    }
+
+    /// Rings for its peer's service thread, if it still waits for that peer.
+    pub fn on_wait_timer(&mut self, now: Instant, parts: &mut Parts) {
+        let is_waiting = self.is_busy() || parts.requests.count(self.key) > 0;
+        if let Some(open) = self.open().filter(|open| !open.is_gone) {
+            open.link.on_wait_timer(is_waiting || open.is_parting(), now, &mut parts.reactor);
+        }
     }
 
     /// Whether a send has stopped because only the owner may pack its data.

@@ -201,6 +201,14 @@ impl Buffer {
         matches!(shape, Some(Shape::Packed(packer)) if packer.has_elements())
     }
 
+    /// Keeps a clone of `token` for as long as it holds a device's stream.
+    #[inline]
+    pub fn keep_if_gated(&mut self, token: &Arc<()>) {
+        if let Some(extra) = self.0.extra.as_mut().filter(|extra| extra.gate.is_some()) {
+            extra.retained.push(Box::new(token.clone()));
+        }
+    }
+
     /// What keeps it registered.
     pub fn anchor<T: Any>(&self) -> Option<&T> {
         self.0.extra.as_ref()?.anchor.as_ref()?.downcast_ref()

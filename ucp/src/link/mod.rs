@@ -11,6 +11,7 @@ mod flow;
 mod interfaces;
 mod movers;
 mod send;
+mod wait;
 
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -31,6 +32,8 @@ pub use self::credit::{Need, cost};
 pub use self::flow::Credit;
 pub use self::interfaces::{Interfaces, Lanes};
 use self::movers::Movers;
+pub use self::wait::Asked;
+use self::wait::Wait;
 use crate::data::Bytes;
 use crate::reactor::{Reactor, SWEEP, Source, Timer};
 use crate::request::Requests;
@@ -93,6 +96,9 @@ pub struct Link {
     /// A failure found where the link could not be taken down.
     broken: Option<Error>,
     is_trimmed: bool,
+    wait: Wait,
+    /// Whether it has work that must go on if the owner leaves.
+    has_need: bool,
 }
 
 /// What is left of a link that has been taken down.
@@ -140,10 +146,13 @@ impl Link {
             warning_at: None,
             broken: None,
             is_trimmed: false,
+            wait: Wait::default(),
+            has_need: false,
         })
     }
 
-    pub fn take_down(self, reactor: &mut Reactor) -> Remains {
+    pub fn take_down(mut self, reactor: &mut Reactor) -> Remains {
+        reactor.note_need(&mut self.has_need, false);
         self.channel.descriptor().into_iter().for_each(|descriptor| reactor.forget(descriptor));
         reactor.keep_polling(|connection| connection != self.connection());
         reactor.count_kernel_links(-isize::from(self.has(Capabilities::KERNEL)));
@@ -289,9 +298,16 @@ impl Link {
         !self.chores.is_empty()
     }
 
-    /// Has it polled if it has work, and lets messages go at once if nothing above it `is_in_the_way`.
+    /// Has it polled if it has work, and lets messages go at once if nothing above it `is_in_the_way`. What is above
+    /// it may have a `backlog` too.
     #[inline]
-    pub fn settle(&mut self, is_in_the_way: bool, reactor: &mut Reactor) {
+    pub fn settle(&mut self, is_in_the_way: bool, has_backlog: bool, reactor: &mut Reactor) {
+        if self.is_full {
+            self.note_asked(Asked::Answer);
+        }
+        self.time_wait(reactor);
+        let has_need = has_backlog || !self.is_drained() || self.chores.contains(Chores::MOVE);
+        reactor.note_need(&mut self.has_need, has_need);
         if !self.is_polled && self.has_chores() {
             self.is_polled = true;
             self.channel.disarm();

@@ -7,7 +7,7 @@ use ucs::{Error, ErrorKind, Result};
 use uct::{Header, Sent};
 use zerocopy::IntoBytes;
 
-use super::{Chores, Link, cost};
+use super::{Asked, Chores, Link, cost};
 use crate::data::{Buffer, Run};
 use crate::request::{Flags, Requests};
 use crate::wire::{self, Class, Kind, header};
@@ -49,6 +49,7 @@ impl Link {
     /// Sends a frame of bytes that are copied at once, unless it would have to wait.
     pub fn send_copy(&mut self, header: Header, bytes: &[u8]) -> bool {
         self.touch();
+        self.note_asked(Asked::by(header.code as u8));
         self.control.is_empty() && {
             let sent = self.channel.send_copy(header, bytes);
             self.note(sent) != Sent::Full

@@ -164,8 +164,12 @@ fn post(
         return Err(error).into();
     }
     let wanted = (wanted.selector(engine), wanted.peer.map(EndpointId::number));
+    let is_plain = buffer.plain().is_some();
     let receive = engine.parts.requests.open_receive(wanted, buffer, completion());
     engine.parts.tags.post(receive);
+    if !is_plain {
+        engine.settle();
+    }
     Started::Pending(receive.id())
 }
 

@@ -63,6 +63,8 @@ pub struct Requests {
     /// Transfers that can go on, and those that wait for a device.
     ready: VecDeque<Key>,
     waiting: Vec<Key>,
+    /// Each buffer that holds a device's stream has a clone.
+    gated: Arc<()>,
     /// How many transfers each connection has, by its slot.
     counts: Vec<u32>,
     /// How many sends wait for a mover's fetch, which tells whether this processor is busy sending.
@@ -89,8 +91,19 @@ impl IndexMut<Key> for Requests {
 
 impl Requests {
     pub fn new(pool: Arc<Pool>) -> Self {
-        let (transfers, due, starting, ready, waiting, counts) = Default::default();
-        Self { transfers, pool, due, starting, ready, waiting, counts, offers: 0, is_owner: true }
+        let (transfers, due, starting, ready, waiting, counts, gated) = Default::default();
+        Self {
+            transfers,
+            pool,
+            due,
+            starting,
+            ready,
+            waiting,
+            gated,
+            counts,
+            offers: 0,
+            is_owner: true,
+        }
     }
 
     /// Whether the application's code may run.
@@ -145,7 +158,8 @@ impl Requests {
     }
 
     #[inline(always)]
-    pub fn open(&mut self, buffer: Buffer) -> Key {
+    pub fn open(&mut self, mut buffer: Buffer) -> Key {
+        buffer.keep_if_gated(&self.gated);
         self.transfers.insert_with(|_| Transfer::new(buffer))
     }
 
@@ -319,6 +333,12 @@ impl Requests {
     #[inline]
     pub fn has_unfinished_steps(&self) -> bool {
         !(self.ready.is_empty() && self.waiting.is_empty())
+    }
+
+    /// Whether a transfer waits for a device, or has a device's stream wait for it.
+    #[inline]
+    pub fn awaits_device(&self) -> bool {
+        !self.waiting.is_empty() || Arc::strong_count(&self.gated) > 1
     }
 
     /// Has those that wait tried again, and returns how many they are.

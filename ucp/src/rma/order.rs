@@ -62,6 +62,11 @@ impl Order {
         self.confirmed >= self.written
     }
 
+    /// Whether every operation that has been sent is known to be done.
+    pub fn is_done(&self) -> bool {
+        self.is_confirmed() && self.open == 0
+    }
+
     pub fn confirm(&mut self, count: u64) {
         self.confirmed = self.confirmed.max(count);
     }

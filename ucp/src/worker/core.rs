@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use ucs::Result;
+use ucs::beacon::Beacon;
 use ucs::biased_lock::{BiasedLock, Guard};
 use ucs::os::{self, Event};
 
@@ -46,7 +47,6 @@ pub struct Core {
     descriptors: Arc<Descriptors>,
     address: Address,
     signal: Event,
-    service: Arc<Event>,
 }
 
 // SAFETY: the cells are touched only under the lock, and what they hold is `Send`.
@@ -73,11 +73,11 @@ pub struct Borrowed<'a> {
 }
 
 impl Core {
-    /// `service` is what a returning owner sets.
+    /// `service` wakes the service thread.
     pub fn new(resources: Arc<Resources>, service: Arc<Event>) -> Result<Arc<Self>> {
         resources.check_fork()?;
         ucs::other_gpus::survey();
-        let (descriptors, pool) = (Descriptors::new()?, Pool::new());
+        let (descriptors, pool) = (Descriptors::new(service)?, Pool::new());
         let engine = Engine::new(resources.clone(), descriptors.clone(), pool.clone())?;
         let core = Arc::new(Self {
             lock: BiasedLock::default(),
@@ -94,7 +94,6 @@ impl Core {
             resources,
             descriptors,
             signal: Event::new()?,
-            service,
         });
         os::add_heir(Arc::<Self>::downgrade(&core));
         Ok(core)
@@ -153,7 +152,7 @@ impl Core {
         }
         if !self.lock.is_inherited() {
             self.returned.store(true, SeqCst);
-            self.service.set();
+            self.descriptors.service.set();
         } else if let (Err(error), true) =
             (self.resources.check_fork(), self.state.get() != Use::Borrowed)
         {
@@ -173,6 +172,10 @@ impl Core {
     /// How often the owner has progressed it.
     pub(super) fn polls(&self) -> u32 {
         self.polls.load(Relaxed)
+    }
+
+    pub(super) fn beacon(&self) -> &Beacon {
+        &self.descriptors.beacon
     }
 
     /// Has the owner's next round look at the clock.

@@ -78,6 +78,8 @@ impl Engine {
         if self.parts.requests.has_unfinished_steps() || self.parts.wiring.has_news() {
             self.settle_all();
         }
+        let Parts { reactor, requests, awaits_device, .. } = &mut self.parts;
+        reactor.note_need(awaits_device, requests.awaits_device());
     }
 
     fn settle_all(&mut self) {

@@ -207,6 +207,7 @@ impl Engine {
             Timer::Refusal(key) => self.on_link(key, |link| link.on_long_refusal(now)),
             // It has woken the worker for this round.
             Timer::Relief => parts.reactor.attend_soon(),
+            Timer::Wait(key) => _ = self.on(key, |it, parts| it.on_wait_timer(now, parts)),
             Timer::Trim(key) => {
                 _ = self
                     .on(key, |it, parts| it.link().map(|link| link.trim(now, &mut parts.reactor)))

@@ -1,8 +1,9 @@
 //! A context's service thread, which stands in for a worker's owner while that is away.
 //!
-//! It *watches* a worker whose owner is progressing it, by looking at a counter every tick. When the
-//! counter stands still it *minds* the worker: progresses it, arms it, and sleeps on its poller with
-//! no timeout. The owner's next call sets the thread watching again.
+//! It sleeps until a worker needs it: until the worker's poller has news, such as a peer that rings, or its beacon
+//! says that work is under way. It is then *alert*, and looks at the owner's count of progress calls every tick. If
+//! that stands still while the need lasts, it *minds* the worker: progresses it, arms it, and sleeps on its poller
+//! with no timeout, until the owner's next call. So an owner that computes between short messages never meets it.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,22 +17,38 @@ use ucs::{Result, lock};
 
 use super::core::{Core, Visit};
 
-/// How long an owner may be away. Each tick interrupts whoever shares the processor, so an owner that
-/// has kept at it for a few is checked half as often.
+/// How long an owner may be away while there is a need. Each tick interrupts whoever shares the processor, so after
+/// a few they come half as often.
 const TICK: Duration = Duration::from_millis(1);
 const STEADY: u32 = 8;
+/// The most ticks for which it stays alert for nothing, when needs keep coming back.
+const LONGEST_ALERT: u32 = 64;
+/// How long an owner may be away with no need. The worker still has memory to trim, and timers for failures.
+const DOZE: Duration = Duration::from_millis(64);
 /// How long a minded worker is polled after its last work, as a peer's next step is seldom far behind.
 const LINGER: Duration = Duration::from_micros(50);
 
 struct Ward {
     core: Arc<Core>,
     state: State,
+    /// The owner's count when it was last looked at, and when that was.
+    polls: u32,
+    seen: Instant,
 }
 
 #[derive(Clone, Copy)]
 enum State {
-    Watched { polls: u32, at: Instant, streak: u32 },
-    Busy { until: Instant },
+    /// It was last alert for this many ticks.
+    Dozing {
+        after: u32,
+    },
+    Alert {
+        ticks: u32,
+        least: u32,
+    },
+    Busy {
+        until: Instant,
+    },
     Asleep,
 }
 
@@ -62,7 +79,7 @@ impl Service {
         Ok(Self { board, thread, forks: os::fork_generation() })
     }
 
-    /// What a returning owner sets.
+    /// What wakes the thread.
     pub fn event(&self) -> Arc<Event> {
         self.board.event.clone()
     }
@@ -76,7 +93,12 @@ impl Service {
     }
 
     pub fn add(&self, core: Arc<Core>) {
-        self.wards().push(Ward { state: State::watched(&core, Instant::now(), 0), core });
+        self.wards().push(Ward {
+            state: State::ALERT,
+            polls: core.polls(),
+            seen: Instant::now(),
+            core,
+        });
     }
 
     pub fn remove(&self, core: &Arc<Core>) {
@@ -103,36 +125,61 @@ impl Drop for Service {
 }
 
 impl State {
-    fn watched(core: &Core, now: Instant, streak: u32) -> Self {
-        Self::Watched {
-            polls: core.polls(),
-            at: now + if streak < STEADY { TICK } else { 2 * TICK },
-            streak,
-        }
+    const ALERT: Self = Self::Alert { ticks: 0, least: 1 };
+
+    /// Whether the thread sleeps on the worker's poller.
+    fn listens(self) -> bool {
+        matches!(self, Self::Dozing { .. } | Self::Asleep)
     }
 }
 
 impl Ward {
+    fn deadline(&self) -> Option<Instant> {
+        match self.state {
+            State::Dozing { .. } => Some(self.seen + DOZE),
+            State::Alert { ticks: ..STEADY, .. } => Some(self.seen + TICK),
+            State::Alert { .. } => Some(self.seen + 2 * TICK),
+            State::Busy { .. } => Some(self.seen),
+            State::Asleep => None,
+        }
+    }
+
     fn step(&mut self, now: Instant, has_news: bool) {
-        let core = &self.core;
+        let (core, is_due) = (&self.core, self.deadline().is_some_and(|time| time <= now));
+        let is_away = self.polls == core.polls();
+        let has_need =
+            || core.beacon().is_lit() || os::sleep_on(&core.descriptors()[..1], Some(now))[0];
         self.state = match self.state {
-            _ if core.take_return() => State::watched(core, now, 0),
-            State::Watched { at, .. } if now < at => return,
-            State::Watched { polls, streak, .. } if polls != core.polls() => {
-                core.tick();
-                State::watched(core, now, streak.saturating_add(1))
+            _ if core.take_return() => State::ALERT,
+            State::Dozing { after } if has_news || core.beacon().was_lit() => {
+                let least =
+                    if now < self.seen + 2 * TICK { (2 * after).min(LONGEST_ALERT) } else { 1 };
+                State::Alert { ticks: 0, least }
             }
-            State::Asleep if !has_news => return,
-            state => {
-                let until = if let State::Busy { until } = state { until } else { now };
-                match os::between_forks(|| core.visit(now >= until)) {
-                    Visit::Refused => State::watched(core, now, 0),
-                    Visit::Worked => State::Busy { until: now + LINGER },
-                    Visit::Idle => State::Busy { until },
-                    Visit::Armed => State::Asleep,
+            State::Asleep if has_news => self.mind(now, now),
+            _ if !is_due => return,
+            State::Dozing { .. } if !is_away => State::Dozing { after: 1 },
+            State::Alert { ticks, least } => match has_need() {
+                true if is_away => self.mind(now, now),
+                false if ticks + 1 >= least && core.beacon().look_away() => {
+                    State::Dozing { after: least }
                 }
-            }
+                _ => State::Alert { ticks: ticks.saturating_add(1), least },
+            },
+            State::Busy { until } => self.mind(now, until),
+            State::Dozing { .. } | State::Asleep => self.mind(now, now),
         };
+        core.tick();
+        (self.polls, self.seen) = (core.polls(), now);
+    }
+
+    fn mind(&self, now: Instant, until: Instant) -> State {
+        match os::between_forks(|| self.core.visit(now >= until)) {
+            Visit::Refused => State::ALERT,
+            Visit::Worked => State::Busy { until: now + LINGER },
+            Visit::Idle => State::Busy { until },
+            Visit::Armed => State::Asleep,
+        }
     }
 }
 
@@ -144,14 +191,9 @@ impl Board {
                 continue;
             }
             let mut wards = lock(&self.wards);
-            let deadlines = wards.iter().filter_map(|ward| match ward.state {
-                State::Watched { at, .. } => Some(at),
-                State::Busy { .. } => Some(Instant::now()),
-                State::Asleep => None,
-            });
-            let is_asleep = |ward: &Ward| matches!(ward.state, State::Asleep);
+            let deadlines = wards.iter().filter_map(Ward::deadline);
             let pollers =
-                wards.iter().filter(|ward| is_asleep(ward)).map(|ward| ward.core.descriptors()[0]);
+                wards.iter().filter(|it| it.state.listens()).map(|it| it.core.descriptors()[0]);
             let sources: Vec<_> = [self.event.as_fd()].into_iter().chain(pollers).collect();
             let mut news = os::sleep_on(&sources, deadlines.min()).into_iter();
             if news.next() == Some(true) {
@@ -159,7 +201,7 @@ impl Board {
             }
             let now = Instant::now();
             for ward in wards.iter_mut() {
-                let has_news = is_asleep(ward) && news.next() == Some(true);
+                let has_news = ward.state.listens() && news.next() == Some(true);
                 ward.step(now, has_news);
             }
         }

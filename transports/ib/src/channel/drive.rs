@@ -207,9 +207,13 @@ impl RcChannel {
         };
         let failure = error!(Unreachable, "no RDMA path is left ({cause}), and {tcp}");
         // Told this, the peer reports the same cause and not a mere hang-up.
-        let state = self.head(STATE, Header::default());
-        self.socket.send(state.as_bytes());
+        self.send_state_by_socket();
         self.fail(failure);
+    }
+
+    pub(super) fn send_state_by_socket(&mut self) -> bool {
+        let state = self.head(STATE, Header::default());
+        self.socket.send(state.as_bytes())
     }
 
     /// Breaks the channel. What has arrived is still handed up.
@@ -306,10 +310,7 @@ impl RcChannel {
         if mem::take(&mut self.owes_state) {
             let is_told = match self.active {
                 Some(rail) => self.send_state(rail, HEAD),
-                None => {
-                    let state = self.head(STATE, Header::default());
-                    self.socket.send(state.as_bytes())
-                }
+                None => self.send_state_by_socket(),
             };
             self.owes_state |= !is_told;
         }

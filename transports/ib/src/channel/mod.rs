@@ -276,6 +276,10 @@ impl Channel for RcChannel {
                 || (blocked && unblocked))
     }
 
+    fn ring(&mut self) {
+        self.send_state_by_socket();
+    }
+
     fn trim(&mut self, now: Instant) -> Option<Instant> {
         self.paths.iter_mut().flatten().for_each(Path::trim);
         if self.failure.is_some() {

@@ -363,6 +363,10 @@ impl Channel for Rings {
             })
     }
 
+    fn ring(&mut self) {
+        ring::Wake::wake(&self.doorbell);
+    }
+
     fn disarm(&mut self) {
         self.writer.disarm();
         if let Some(reader) = &mut self.reader {
