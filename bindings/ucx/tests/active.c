@@ -66,6 +66,22 @@ static void note_data(void *request, ucs_status_t status, size_t length, void *s
     ((struct seen *)seen)->info.length = length;
 }
 
+/* The harness's request_init fails on UCR's own thread. */
+CASE(a_message_for_an_absent_owner_runs_none_of_its_code)
+{
+    open_side(&a);
+    open_side(&b);
+    set_handler(&b, 0);
+    a.ep = connect_to(&a, address_of(&b), NULL);
+    void *send = send_active(a.ep, 8, 0);
+    while (UCS_PTR_IS_PTR(send) && ucp_request_check_status(send) == UCS_INPROGRESS)
+        ucp_worker_progress(a.worker);
+    usleep(20000);
+    CHECK(got.count == 0);
+    OK(finish(send));
+    UNTIL(got.count == 1);
+}
+
 CASE(rendezvous_data_is_fetched_later_and_calls_back_later)
 {
     unsigned char *room = malloc(LARGE);

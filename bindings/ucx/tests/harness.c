@@ -3,6 +3,7 @@
 
 #include <sched.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 
 enum { MAX_CASES = 128, CASE_SECONDS = 30 };
@@ -58,6 +59,8 @@ int logged(const char *text)
 
 static void init_request(void *request)
 {
+    char thread[16];
+    CHECK(prctl(PR_GET_NAME, thread) == 0 && strcmp(thread, "ucr-service") != 0);
     *(struct area *)request = (struct area){.initialised = 1};
     request_inits++;
 }

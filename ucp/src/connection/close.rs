@@ -160,6 +160,7 @@ impl Connection {
                 if frame.word > open.initiator.order().written() {
                     self.note_signal_given(parts);
                 }
+                self.has_heard_gone = true;
                 let what = if self.is_paired { "endpoint" } else { "worker" };
                 self.fail(&error!(Closed, "it closed its {what}"), parts);
             }

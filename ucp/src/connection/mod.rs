@@ -97,6 +97,8 @@ pub struct Connection {
     refusal: Option<Error>,
     /// Whether it is among the worker's unflushed ones.
     is_unflushed: bool,
+    /// Whether its peer has said that it closes for good.
+    has_heard_gone: bool,
 }
 
 impl Connection {
@@ -106,6 +108,7 @@ impl Connection {
         #[rustfmt::skip]
         return Self {
             phase: Phase::Idle,
+            has_heard_gone: false,
             pile: None,
             key, name, is_paired, address, local_address, outbox, endpoints, pins, is_awaited, refusal, is_unflushed,
         };

@@ -3,8 +3,8 @@
 use std::num::NonZeroU64;
 
 use rustc_hash::FxHashMap;
+use ucs::Error;
 use ucs::slab::{Key, Slab};
-use ucs::{Error, ErrorKind};
 
 use super::{Connection, Parts, Phase};
 use crate::address::Address;
@@ -74,11 +74,16 @@ impl Connections {
         is_crossed: bool,
         parts: &mut Parts,
     ) -> EndpointId {
-        // A peer whose failure the application could see gets a fresh try.
-        let is_usable = |it: &Connection| {
-            it.failure().is_none() || (it.endpoints.handles() == 0 && it.has_unread())
+        // A peer whose failure the application could see gets a fresh try, unless it has left bytes for this endpoint.
+        let made = self.made.get(&address.id).copied().unwrap_or(0);
+        let is_usable = |it: &mut Connection| {
+            let next = it.endpoints.find_stream(EndpointId::new(it.key, made, is_crossed).number());
+            next.is_some_and(|stream| stream.is_unclaimed())
+                || it.failure().is_none()
+                || (it.endpoints.handles() == 0 && it.has_unread())
         };
-        let known = self.by_name.get(&address.id).copied().filter(|&key| is_usable(&self.all[key]));
+        let known =
+            self.by_name.get(&address.id).copied().filter(|&key| is_usable(&mut self.all[key]));
         let key = known.unwrap_or_else(|| self.add(address.id, parts));
         let (connection, made) = (&mut self.all[key], self.made.entry(address.id).or_default());
         let endpoint = EndpointId::new(key, *made, is_crossed);
@@ -99,7 +104,7 @@ impl Connections {
             parts.unflushed.remove(&key);
             if self.by_name.get(&name) == Some(&key) {
                 self.by_name.remove(&name);
-                if connection.failure().is_some_and(|error| error.kind() == ErrorKind::Closed) {
+                if connection.has_heard_gone {
                     self.made.remove(&name);
                 }
             }

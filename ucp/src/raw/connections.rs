@@ -49,7 +49,8 @@ impl Entered<'_> {
         self.new_endpoint(address, false)
     }
 
-    /// As [`Entered::endpoint`], but such endpoints to their own worker pair up: the first with the second, and so on.
+    /// As [`Entered::endpoint`], but an endpoint to its own worker pairs up with a neighbour: the first of all those with the
+    /// second, and so on.
     pub fn endpoint_without_loopback(&self, address: &Address) -> Result<EndpointId> {
         self.new_endpoint(address, address.id == self.worker_id())
     }

@@ -57,6 +57,8 @@ pub struct Finished {
 pub struct Requests {
     transfers: Slab<Transfer>,
     pool: Arc<Pool>,
+    /// The records that only keep a turn. The service thread takes them too, so no hook of the application's sets them up.
+    turns: Arc<Pool>,
     due: Queue,
     /// The transfer whose starting call has not returned yet.
     starting: Option<Key>,
@@ -95,6 +97,7 @@ impl Requests {
         Self {
             transfers,
             pool,
+            turns: Pool::new(),
             due,
             starting,
             ready,
@@ -425,7 +428,7 @@ impl Requests {
 
     /// Keeps a turn among the completions for something that waits elsewhere, first if it is `urgent`.
     pub fn reserve_turn(&mut self, stage: Stage, urgent: bool) {
-        let record = self.pool.record_for(None);
+        let record = self.turns.record_for(None);
         record.set_stage(stage);
         if urgent { self.due.push_front(record) } else { self.due.push(record) }
     }

@@ -82,7 +82,7 @@ pub enum Stage {
     Working,
 }
 
-#[repr(C, align(16))]
+#[repr(C)]
 struct Fields {
     next: Cell<Option<Record>>,
     tag: Cell<u64>,
@@ -116,7 +116,7 @@ unsafe impl Sync for Record {}
 
 impl Record {
     /// The bytes that a record takes.
-    pub const SIZE: usize = size_of::<Fields>();
+    pub const SIZE: usize = size_of::<Fields>().next_multiple_of(16);
 
     /// The record that ends at `end`, as [`Record::end`] gave it or where one may be [made](Record::supply).
     ///
@@ -131,7 +131,7 @@ impl Record {
     /// The first byte behind it. A pool may keep [more room](crate::raw::Entered::shape_records) there.
     #[inline(always)]
     pub fn end(self) -> *mut u8 {
-        self.0.as_ptr().wrapping_add(1).cast()
+        self.0.as_ptr().wrapping_byte_add(Self::SIZE).cast()
     }
 
     /// The area that belongs to whoever asked for the record. The worker never touches it.
@@ -144,7 +144,7 @@ impl Record {
     /// Makes a record here, in the caller's own memory.
     ///
     /// # Safety
-    /// The memory is [`Record::SIZE`] bytes, aligned to 16, and stays until the record is notified. Its id is
+    /// The memory is [`Record::SIZE`] bytes, aligned to 8, and stays until the record is notified. Its id is
     /// used only until then, and only on its worker.
     #[inline(always)]
     pub unsafe fn supply(self) {
@@ -165,10 +165,10 @@ impl Record {
         unsafe { self.0.write(fields) };
     }
 
-    /// Its request's id.
+    /// Its request's id, which changes when it is recycled.
     ///
     /// # Safety
-    /// The record has not been recycled, and its worker's lock is held.
+    /// The record is pooled or pending, and its worker's lock is held.
     #[inline(always)]
     pub unsafe fn request(self) -> RequestId {
         self.id()

@@ -102,3 +102,38 @@ fn a_lent_message_outlasts_its_connection() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn each_endpoint_gets_the_bytes_that_came_before_its_peer_closed() -> Result<()> {
+    for (alice, bob, to_bob) in unserved_pairs() {
+        let second = alice.endpoint(bob.address())?;
+        let (mut writes, address) =
+            ([&to_bob, &second].map(|it| it.write("kept").start()), alice.address().clone());
+        until([&alice, &bob], || writes.iter_mut().all(|write| write.is_done()));
+        std::thread::scope(|scope| {
+            let closing = scope.spawn(move || drop((writes, second, to_bob, alice)));
+            until([&bob, &bob], || closing.is_finished() && bob.enter().connections().0 == 0);
+        });
+        for to_alice in [bob.endpoint(&address)?, bob.endpoint(&address)?] {
+            let mut bytes = [0u8; 4];
+            to_alice.read_full(&mut bytes).wait()?;
+            assert_eq!(&bytes, b"kept");
+        }
+    }
+    Ok(())
+}
+
+/// The sender's ring is the only thing that can make the descriptor readable, as the receiver is not armed.
+#[test]
+fn a_worker_that_waits_rings_for_a_peer_that_has_been_left() -> Result<()> {
+    let (alice, bob, to_bob) = unserved_pairs().next().unwrap();
+    let has_news =
+        || ucs::os::sleep_on(&[bob.descriptor().unwrap()], Some(std::time::Instant::now()))[0];
+    while has_news() {
+        to_bob.send(1, ()).wait()?;
+        (0..1000).for_each(|_| _ = bob.progress());
+    }
+    let _send = to_bob.send_synchronous(1, ()).start();
+    until([&alice, &alice], has_news);
+    Ok(())
+}

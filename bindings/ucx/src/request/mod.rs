@@ -112,13 +112,21 @@ impl Handle {
             self.place().filter(|_| !is_told && error.kind() != ErrorKind::Cancelled)
         {
             is_unheard.store(true, Relaxed);
-            self.worker().unheard.borrow_mut().add(self, place, error.clone());
+            self.worker().unheard.borrow_mut().add(self.id(), place, error.clone());
         }
     }
 
-    /// Whether the caller can still read the status of the failure that was [left](Handle::leave_to_flush).
-    fn may_be_heard(self) -> bool {
-        self.get().is_unheard.load(Relaxed) && self.get().holders.get() & CALLER != 0
+    /// The id of a pooled one, under the lock. It changes when its record is recycled.
+    fn id(self) -> RequestId {
+        // SAFETY: the callers hold the lock, and a pool's records stay mapped.
+        unsafe { self.record().request() }
+    }
+
+    /// Whether the caller can still read the status of the failure that was [left](Handle::leave_to_flush) with `id`.
+    fn may_be_heard(self, id: RequestId) -> bool {
+        self.id() == id
+            && self.get().is_unheard.load(Relaxed)
+            && self.get().holders.get() & CALLER != 0
     }
 
     /// Makes the status, and the envelope in its record, visible to every thread.

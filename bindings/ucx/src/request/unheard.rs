@@ -4,7 +4,7 @@
 //! their operations ended, so a failure gets here before any flush that waited for its operation.
 
 use rustc_hash::FxHashMap;
-use ucp::raw::EndpointId;
+use ucp::raw::{EndpointId, RequestId};
 use ucs::Error;
 
 use super::Handle;
@@ -31,7 +31,7 @@ impl Place {
 pub struct Unheard {
     flushes: u64,
     /// The latest of each slot of the pool.
-    by_slot: FxHashMap<Handle, (Place, Error)>,
+    by_slot: FxHashMap<Handle, (Place, Error, RequestId)>,
     /// Those whose slots have failed again. One for each place is enough.
     earlier: FxHashMap<Place, Error>,
 }
@@ -49,9 +49,10 @@ impl Unheard {
         Place { peer, flushes: self.flushes, is_flush: true }
     }
 
-    /// `request` is a pooled one of this worker's.
-    pub fn add(&mut self, request: Handle, place: Place, error: Error) {
-        self.earlier.extend(self.by_slot.insert(request, (place, error)));
+    /// `id` names a pooled request of this worker's.
+    pub fn add(&mut self, id: RequestId, place: Place, error: Error) {
+        let replaced = self.by_slot.insert(Handle::of(id.record()), (place, error, id));
+        self.earlier.extend(replaced.map(|(place, error, _)| (place, error)));
     }
 
     pub fn hear(&mut self, request: Handle) {
@@ -60,7 +61,7 @@ impl Unheard {
 
     /// Drops the failures of an endpoint that the caller has given up on.
     pub fn forget(&mut self, peer: EndpointId) {
-        self.by_slot.retain(|_, (place, _)| place.peer != Some(peer));
+        self.by_slot.retain(|_, (place, ..)| place.peer != Some(peer));
         self.earlier.retain(|place, _| place.peer != Some(peer));
     }
 
@@ -70,10 +71,14 @@ impl Unheard {
             return None;
         }
         // Flushes that are under way together each answer for their own operations, unless one is freed.
-        let latest = self.by_slot.extract_if(|&request, (place, _)| {
-            place.precedes(flush) && !(place.is_flush && request.may_be_heard())
+        let latest = self.by_slot.extract_if(|&request, (place, _, id)| {
+            place.precedes(flush) && !(place.is_flush && request.may_be_heard(*id))
         });
         let earlier = self.earlier.extract_if(|place, _| place.precedes(flush));
-        latest.map(|(_, failure)| failure).chain(earlier).last().map(|(_, error)| error)
+        latest
+            .map(|(_, (place, error, _))| (place, error))
+            .chain(earlier)
+            .last()
+            .map(|(_, error)| error)
     }
 }
