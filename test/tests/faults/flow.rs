@@ -20,6 +20,7 @@ crate::cases! {
     a_limit_that_was_set_is_firm: SHM;
     sends_fail_when_a_waiting_receiver_has_no_memory_left: SHM;
     idle_peers_give_their_credit_back: BOTH;
+    ranks_that_both_start_sends_and_never_poll_keep_them_moving: SHM;
     a_pile_of_sends_waits_with_its_sender: BOTH;
     a_pile_of_sends_holds_up_nothing_behind_it: BOTH;
 }
@@ -195,6 +196,29 @@ fn idle_peers_give_their_credit_back(transport: &'static str) {
         receive_each(&me, 0..BURST, 1000);
     }
     senders.into_iter().for_each(dismiss);
+}
+
+fn ranks_that_both_start_sends_and_never_poll_keep_them_moving(transport: &'static str) {
+    let [one, other] = [(); 2].map(|()| worker_with(transport, &[UNSERVED]));
+    let peers = [(&one, &other), (&other, &one)].map(|(me, it)| me.endpoint(it.address()).unwrap());
+    let mut greeting = peers[0].send_synchronous(LAST, ()).start();
+    let _receive = other.receive(LAST, vec![0u8; 0]).start();
+    until(&one, || (other.progress(), greeting.is_done()).1);
+    let start = |number| peers.each_ref().map(|it| it.send(DATA, numbered(number, 1000)).start());
+    let sends = Vec::from_iter((0..2 * MANY).flat_map(start));
+    for worker in [&one, &other] {
+        let sent: u64 = worker.counters().iter().map(|it| it.messages).sum();
+        assert!(sent > 2 * MANY - 10_000, "only {sent} messages have left");
+    }
+    let mut open = sends.into_iter().peekable();
+    until(&one, || {
+        other.progress();
+        while open.peek_mut().is_some_and(|send| send.is_done()) {
+            open.next().unwrap().wait().unwrap();
+        }
+        open.peek().is_none()
+    });
+    [one, other].iter().for_each(|worker| receive_each(worker, 0..2 * MANY, 1000));
 }
 
 const PILE: u64 = 50_000;

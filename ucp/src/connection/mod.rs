@@ -255,14 +255,15 @@ impl Connection {
         let queued = self.outbox.len();
         let Some(link) = self.link() else { return self.connect(parts) };
         link.touch();
-        // A message to the worker itself is there for a probe that follows at once.
-        let must_serve = (queued + link.leaving()).is_multiple_of(BACKLOG) || link.is_myself();
+        let (is_myself, waiting) = (link.is_myself(), queued + link.leaving());
         if queued == 1 {
             self.run_outbox(parts);
         }
-        if must_serve {
+        if waiting.is_multiple_of(BACKLOG) {
+            self.catch_up(parts);
+        } else if is_myself {
+            // A message to the worker itself is there for a probe that follows at once.
             self.serve_now(parts);
-            self.relieve_if_mutual(parts);
         }
         // An access to its own memory takes its answer too. A send must not, or it would end before its receive is told.
         if is_access && self.link().is_some_and(Link::has_own_frames) {

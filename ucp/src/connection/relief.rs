@@ -184,7 +184,7 @@ fn retain(
 impl Connection {
     /// Two ends that refuse each other while both pile up sends wait for each other, though neither polls.
     pub(super) fn relieve_if_mutual(&mut self, Parts { relief, budget, reactor, .. }: &mut Parts) {
-        if let Some(link) = self.link().filter(|link| link.is_refused() && !budget.is_firm())
+        if let Some(link) = self.link().filter(|link| link.is_unheard() && !budget.is_firm())
             && link.refusing().is_some_and(|need| need.may_grow)
             && relief.is_due((true, budget.take_draining()), reactor)
         {

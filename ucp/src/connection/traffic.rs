@@ -11,7 +11,7 @@ use ucs::slab::Key;
 use uct::Report;
 
 use super::open::{Decoded, Open};
-use super::{Connection, Job, Parts};
+use super::{BACKLOG, Connection, Job, Parts};
 use crate::endpoint::EndpointId;
 use crate::link::Asked;
 use crate::proto::rendezvous::{self, Choice};
@@ -117,6 +117,17 @@ impl Connection {
     #[inline(never)]
     pub fn serve_now(&mut self, parts: &mut Parts) {
         self.serve(parts, false);
+    }
+
+    /// Gives it turns for a caller that only submits. Its peer may be doing the same, so it reads more than it sent.
+    #[inline(never)]
+    pub(super) fn catch_up(&mut self, parts: &mut Parts) {
+        for _ in 0..2 * BACKLOG / BATCH {
+            if self.serve(parts, false) == Turn::Idle {
+                break;
+            }
+        }
+        self.relieve_if_mutual(parts);
     }
 
     #[cold]

@@ -9,11 +9,13 @@ pub struct Allowance {
     refused: Option<Need>,
     /// Whether the receiver has asked for the envelopes of all that it refuses.
     are_envelopes_wanted: bool,
+    is_unheard: bool,
 }
 
 impl Default for Allowance {
     fn default() -> Self {
-        Self { credit: GUARANTEED, asked: None, refused: None, are_envelopes_wanted: false }
+        let (asked, refused, are_envelopes_wanted, is_unheard) = Default::default();
+        Self { credit: GUARANTEED, asked, refused, are_envelopes_wanted, is_unheard }
     }
 }
 
@@ -30,6 +32,11 @@ impl Allowance {
 
     pub fn is_refused(&self) -> bool {
         self.refused.is_some()
+    }
+
+    /// Whether it has been refused, and no credit has been repaid since.
+    pub fn is_unheard(&self) -> bool {
+        self.is_unheard
     }
 
     /// A refusal says nothing of cheaper or stronger needs, which may not have had their turn to ask.
@@ -51,6 +58,7 @@ impl Allowance {
     pub fn grant(&mut self, credit: usize, grant: Grant) {
         self.credit = self.credit.saturating_add(credit);
         let asked = self.asked.take_if(|_| matches!(grant, Grant::Answered | Grant::Refused));
+        self.is_unheard = grant == Grant::Refused || (self.is_unheard && grant != Grant::Repaid);
         match grant {
             Grant::Refused => self.refused = asked.map(|need| need.and(self.refused)),
             Grant::SendEnvelopes => self.are_envelopes_wanted = true,

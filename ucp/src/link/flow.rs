@@ -42,9 +42,9 @@ impl Link {
         Credit::Asked
     }
 
-    /// Whether the peer has refused it credit.
-    pub fn is_refused(&self) -> bool {
-        self.allowance.is_refused()
+    /// Whether the peer has refused it credit, and has repaid none since.
+    pub fn is_unheard(&self) -> bool {
+        self.allowance.is_unheard()
     }
 
     /// Whether the peer looks for a message that may be among those for which it has no room.
@@ -64,7 +64,7 @@ impl Link {
         are_stuck: impl FnOnce() -> bool,
         reactor: &mut Reactor,
     ) -> Result<()> {
-        let (grant, was_refused) = (wire::decode(frame.detail)?, self.is_refused());
+        let (grant, was_refused) = (wire::decode(frame.detail)?, self.allowance.is_refused());
         self.allowance.grant(frame.word as usize, grant);
         self.touch();
         match grant {
