@@ -7,7 +7,7 @@ use ucp::raw::Started;
 use crate::abi::*;
 use crate::active::{Loan, ucp_am_data_release};
 use crate::call::{Counted, Older, Params, start, start_on};
-use crate::datatype::{BYTES, Direction, element_size};
+use crate::datatype::{BYTES, Direction, describe, element_size};
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary};
 use crate::worker::Worker;
@@ -52,7 +52,9 @@ unsafe extern "C" fn ucp_stream_recv_nbx(
 ) -> StatusPtr {
     // SAFETY: the caller lends the buffer.
     start::<Counted>(endpoint.worker(), params, |entered, call| unsafe {
-        let mut data = call.data(entered, buffer, count, Direction::Receive)?;
+        // A query does not describe it, so the call is not told.
+        let datatype = params.datatype().unwrap_or(BYTES);
+        let mut data = params.with_kind(describe(datatype, buffer, count, Direction::Receive)?);
         let unit = element_size(params.datatype().unwrap_or(BYTES)).unwrap_or(1);
         let least = if params.has_flag(UCP_STREAM_RECV_FLAG_WAITALL) { data.len() } else { unit };
         call.check_forced(|| {

@@ -433,6 +433,7 @@ static void is_not_misled(void *receive, const void *room, size_t length, int se
     if (is_open(receive))
         ucp_request_cancel(b.worker, receive);
     CHECK(finish(receive) != UCS_OK || has_pattern(room, length, seed));
+    CHECK(logged("") == logged("the sender's endpoint was closed by force"));
 }
 
 CASE(a_forced_close_ends_its_own_tagged_sends_and_no_others)
