@@ -1,7 +1,11 @@
 //! Which protocol long messages take on one host, when the two ends cannot both be copying.
 
+use std::sync::Arc;
+use std::sync::mpsc::channel;
+
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
+use ucp::raw::{ActiveMessage, Payload};
 use ucp::{Protocol, Worker};
 use ucr_test::assert_same;
 
@@ -11,6 +15,7 @@ use crate::rig::*;
 crate::cases! {
     long_messages_to_many_peers_take_one_copy: SHM;
     long_messages_from_many_peers_take_one_copy: SHM;
+    an_active_message_comes_with_its_data_however_many_peers_there_are: SHM;
     a_long_message_takes_one_copy_only_if_its_ends_share_a_core: SHM;
 }
 
@@ -62,6 +67,29 @@ fn long_messages_from_many_peers_take_one_copy(transport: &'static str) {
     let round = || Vec::from_iter(others.iter().map(|from| pass(from, &me, 300_000)));
     assert_eq!(round()[..8], [Protocol::Pipelined; 8]);
     until(&me, || round() == [Protocol::Rendezvous; MANY]);
+}
+
+fn an_active_message_comes_with_its_data_however_many_peers_there_are(transport: &'static str) {
+    let ((me, others), data) = (with_others(transport, &[]), pattern(1, 20_000));
+    let peers = Vec::from_iter(others.iter().map(|to| me.endpoint(to.address()).unwrap()));
+    until(&me, || {
+        for (to, peer) in others.iter().zip(&peers) {
+            let (sender, inbox) = channel();
+            let handler = move |message: ActiveMessage| sender.send(message.payload).unwrap();
+            to.enter().set_handler(1, Some(Arc::new(handler)), false);
+            let (send, mut payload) = (peer.send_active(1, &[], data.clone()).start(), None);
+            until(&me, || {
+                to.progress();
+                payload = inbox.try_recv().ok();
+                payload.is_some()
+            });
+            let Some(Payload::Here(bytes)) = payload else { panic!("it came as an offer") };
+            assert_same(&bytes, &data, "its data");
+            to.progress();
+            send.wait().unwrap();
+        }
+        sent(&me, Protocol::Rendezvous) > 0
+    });
 }
 
 fn a_long_message_takes_one_copy_only_if_its_ends_share_a_core(transport: &'static str) {

@@ -84,11 +84,16 @@ impl Link {
 
     /// Whether a message of `len` bytes is short enough to go with its envelope.
     pub fn is_eager(&self, prefix: &[u8], len: usize) -> bool {
-        self.fits(prefix, len, self.paths.eager_below)
+        self.is_usually_eager(prefix, len)
             && (len < self.paths.crowded_below || self.may_send_long_frames())
     }
 
-    /// Whether it is, has its credit, and would overtake nothing.
+    /// Whether it would be between two workers with few other peers.
+    pub fn is_usually_eager(&self, prefix: &[u8], len: usize) -> bool {
+        self.fits(prefix, len, self.paths.eager_below)
+    }
+
+    /// Whether it is eager, has its credit, and would overtake nothing.
     #[inline(always)]
     pub fn is_open_for(&self, class: Class, prefix: &[u8], len: usize) -> bool {
         self.fits(prefix, len, self.open_below)

@@ -45,7 +45,13 @@ pub fn offer(link: &mut Link, requests: &mut Requests, id: Key, heading: &Headin
     let (len, memory) = (transfer.len() as u64, transfer.buffer().kind() as u8);
     let named = if readiness == Readiness::Failed { 0 } else { id.to_bits() };
     let fields = OfferFields { id: named, len, memory, readiness: readiness as u8, detail };
-    let frame = header(Kind::Offer, heading.class as u8, heading.prefix.len(), heading.word);
+    // Whether a handler gets the data with the message must not depend on how many peers there are.
+    let is_whole = heading.class == Class::Active
+        && heading.eager
+        && link.is_usually_eager(&heading.prefix, transfer.len())
+        && transfer.buffer().run().is_some();
+    let word = if is_whole { heading.word | wire::TAKEN_WHOLE } else { heading.word };
+    let frame = header(Kind::Offer, heading.class as u8, heading.prefix.len(), word);
     link.control(frame, &[&heading.prefix, fields.as_bytes(), &rest].concat());
     transfer.offered(heading.class);
     if let Poll::Ready(Err(error)) = ready {
