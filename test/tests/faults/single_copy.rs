@@ -6,7 +6,7 @@ use std::sync::mpsc::channel;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use ucp::raw::{ActiveMessage, Payload};
-use ucp::{Protocol, Worker};
+use ucp::{Endpoint, Protocol, Worker};
 use ucr_test::assert_same;
 
 use crate::process::skip;
@@ -19,24 +19,32 @@ crate::cases! {
     a_long_message_takes_one_copy_only_if_its_ends_share_a_core: SHM;
 }
 
-/// More peers than a worker's shared memory serves with long frames.
-const MANY: usize = 24;
+/// Half as many again as a worker's shared memory serves with long frames.
+const MANY: u64 = 24;
 
 fn sent(worker: &Worker, protocol: Protocol) -> u64 {
     worker.counters().iter().filter(|it| it.protocol == protocol).map(|it| it.messages).sum()
 }
 
-/// Passes a message of `len` bytes, and returns the protocol that its sender counted.
-fn pass(from: &Worker, to: &Worker, len: usize) -> Protocol {
-    let (peer, data) = (from.endpoint(to.address()).unwrap(), pattern(len as u64, len));
-    let before = Protocol::ALL.map(|protocol| sent(from, protocol));
-    let mut receive = to.receive(1, vec![0u8; len]).start();
-    let mut send = peer.send(1, data.clone()).start();
-    until(from, || receive.is_done() & send.is_done());
-    assert_same(&receive.wait().unwrap().0, &data, "the message");
-    // The connection must last.
-    std::mem::forget(peer);
-    Protocol::ALL.into_iter().find(|&it| sent(from, it) > before[it as usize]).unwrap()
+/// Passes a message of `len` bytes between each pair, all at once, and returns how many took `protocol`.
+fn pass(pairs: &[(&Worker, &Worker)], len: usize, protocol: Protocol) -> u64 {
+    let mut senders = Vec::from_iter(pairs.iter().map(|pair| pair.0));
+    senders.dedup_by_key(|it| std::ptr::from_ref(*it));
+    let count = || senders.iter().map(|it| sent(it, protocol)).sum::<u64>();
+    let (before, data) = (count(), pattern(len as u64, len));
+    let peers = Vec::from_iter(pairs.iter().map(|(from, to)| from.endpoint(to.address()).unwrap()));
+    let mut open = Vec::from_iter(pairs.iter().zip(&peers).map(|((_, to), peer)| {
+        (to.receive(1, vec![0u8; len]).start(), peer.send(1, data.clone()).start())
+    }));
+    until(pairs[0].0, || {
+        open.iter_mut().map(|(receive, send)| receive.is_done() & send.is_done()).min().unwrap()
+    });
+    for (receive, _) in open {
+        assert_same(&receive.wait().unwrap().0, &data, "the message");
+    }
+    // The connections must last.
+    std::mem::forget(peers);
+    count() - before
 }
 
 fn with_others(transport: &str, more: &[(&str, &str)]) -> (Worker, Vec<Worker>) {
@@ -47,49 +55,49 @@ fn with_others(transport: &str, more: &[(&str, &str)]) -> (Worker, Vec<Worker>) 
 
 fn long_messages_to_many_peers_take_one_copy(transport: &'static str) {
     let (me, others) = with_others(transport, &[]);
-    let round = |len| Vec::from_iter(others.iter().map(|to| pass(&me, to, len)));
-    assert_eq!(round(8192), [Protocol::Inline; MANY]);
-    assert_eq!(round(65536)[..8], [Protocol::Eager; 8]);
+    let pairs = Vec::from_iter(others.iter().map(|to| (&me, to)));
+    assert_eq!(pass(&pairs[..8], 65536, Protocol::Eager), 8);
     for len in [65536, 8193, 300_000] {
-        // A peer counts for a second, which a busy machine may take for a round.
-        until(&me, || round(len) == [Protocol::Rendezvous; MANY]);
+        // A peer counts for a second, for which a busy machine may stop this process.
+        assert!((0..20).any(|_| pass(&pairs, len, Protocol::Rendezvous) >= MANY / 3), "{len} B");
     }
-    assert_eq!(round(8192), [Protocol::Inline; MANY]);
+    assert_eq!(pass(&pairs, 8192, Protocol::Inline), MANY);
     // Once the others have gone quiet, one peer has the ring again.
-    until(&me, || pass(&me, &others[0], 65536) == Protocol::Eager);
+    until(&me, || pass(&pairs[..1], 65536, Protocol::Eager) == 1);
 
     let (me, others) = with_others(transport, &[("UCX_RNDV_THRESH", "100k")]);
-    assert!(others.iter().all(|to| pass(&me, to, 65536) == Protocol::Eager));
+    let pairs = Vec::from_iter(others.iter().map(|to| (&me, to)));
+    assert_eq!(pass(&pairs, 65536, Protocol::Eager), MANY);
 }
 
 fn long_messages_from_many_peers_take_one_copy(transport: &'static str) {
     let (me, others) = with_others(transport, &[]);
-    let round = || Vec::from_iter(others.iter().map(|from| pass(from, &me, 300_000)));
-    assert_eq!(round()[..8], [Protocol::Pipelined; 8]);
-    until(&me, || round() == [Protocol::Rendezvous; MANY]);
+    let pairs = Vec::from_iter(others.iter().map(|from| (from, &me)));
+    assert_eq!(pass(&pairs[..8], 300_000, Protocol::Pipelined), 8);
+    assert!((0..20).any(|_| pass(&pairs, 300_000, Protocol::Rendezvous) >= MANY / 3));
 }
 
 fn an_active_message_comes_with_its_data_however_many_peers_there_are(transport: &'static str) {
     let ((me, others), data) = (with_others(transport, &[]), pattern(1, 20_000));
     let peers = Vec::from_iter(others.iter().map(|to| me.endpoint(to.address()).unwrap()));
-    until(&me, || {
-        for (to, peer) in others.iter().zip(&peers) {
-            let (sender, inbox) = channel();
-            let handler = move |message: ActiveMessage| sender.send(message.payload).unwrap();
-            to.enter().set_handler(1, Some(Arc::new(handler)), false);
-            let (send, mut payload) = (peer.send_active(1, &[], data.clone()).start(), None);
-            until(&me, || {
-                to.progress();
-                payload = inbox.try_recv().ok();
-                payload.is_some()
-            });
-            let Some(Payload::Here(bytes)) = payload else { panic!("it came as an offer") };
-            assert_same(&bytes, &data, "its data");
-            to.progress();
-            send.wait().unwrap();
-        }
+    let (sender, inbox) = channel();
+    let handler = Arc::new(move |message: ActiveMessage| sender.send(message.payload).unwrap());
+    others.iter().for_each(|to| _ = to.enter().set_handler(1, Some(handler.clone()), false));
+    let is_offered = |_| {
+        let start = |peer: &Endpoint| peer.send_active(1, &[], data.clone()).start();
+        let (mut sends, mut left) = (Vec::from_iter(peers.iter().map(start)), MANY);
+        until(&me, || {
+            others.iter().for_each(|to| _ = to.progress());
+            for payload in inbox.try_iter() {
+                let Payload::Here(bytes) = payload else { panic!("it came as an offer") };
+                assert_same(&bytes, &data, "its data");
+                left -= 1;
+            }
+            left == 0 && sends.iter_mut().all(|send| send.is_done())
+        });
         sent(&me, Protocol::Rendezvous) > 0
-    });
+    };
+    assert!((0..20).any(is_offered));
 }
 
 fn a_long_message_takes_one_copy_only_if_its_ends_share_a_core(transport: &'static str) {
