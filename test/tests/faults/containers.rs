@@ -1,6 +1,7 @@
 //! Peers on one host that are walled off from each other.
 
 use std::collections::BTreeSet;
+use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use nix::mount::{MsFlags, mount};
@@ -8,6 +9,7 @@ use nix::sched::{CloneFlags, unshare};
 use ucp::MemoryKind::Host;
 use ucp::{Endpoint, Protocol, RemoteKey, Rights, Update};
 use ucr_test::assert_same;
+use ucs::os::{Mapping, Place};
 
 use crate::process::{Line, Process};
 use crate::rig::*;
@@ -120,11 +122,17 @@ fn peers_use_tcp_where_either_is_denied_shared_memory(transport: &'static str) {
             made.unwrap()
         };
         let (process, address) = peer_with(&me, sandboxed, |parent, line| {
-            let memory = parent.worker().context().allocate(8, Host, Rights::all()).unwrap();
+            // OpenSHMEM allocates its heap at an address of its choice.
+            let address = ManuallyDrop::new(Mapping::private(8).unwrap()).span().address;
+            // SAFETY: the page is given up.
+            let place = unsafe { Place::new(address.addr()) }.ok();
+            let memory =
+                parent.worker().context().allocate_span(8, Host, place, Rights::all()).unwrap();
+            assert_eq!(memory.span().address, address);
             if sandbox_calls {
                 parent.send(2, ()).wait().unwrap();
             }
-            line.say(&memory.key().to_bytes());
+            line.say(&memory.key());
             parent.worker().receive(2, ()).wait().unwrap();
             exchange(parent);
             line.hear();

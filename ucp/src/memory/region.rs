@@ -185,9 +185,9 @@ impl Regions {
         let note =
             |cause: &Error| log!(Info, "peers cannot map an allocation of {len} bytes: {cause}");
         let file = match os::create_shared("ucr-region", len.max(1).saturating_add(page_size())) {
-            Err(cause) if place.is_none() && os::check_shared_memory().is_err() => {
+            Err(cause) if os::check_shared_memory().is_err() => {
                 note(&cause);
-                return Mapping::private(len).map(unshared);
+                return Mapping::private_at(len, place).map(unshared);
             }
             file => file?,
         };

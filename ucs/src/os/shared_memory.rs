@@ -95,9 +95,7 @@ impl Mapping {
     }
 
     fn map(file: impl AsFd, offset: usize, len: usize, place: Option<Place>) -> Result<Self> {
-        let mut flags = MapFlags::MAP_SHARED;
-        flags.set(MapFlags::MAP_FIXED, place.is_some());
-        let address = place.map(|place| place.0);
+        let (address, flags) = placed(place, MapFlags::MAP_SHARED);
         // SAFETY: the kernel picks free pages, or the place's owner has given them up.
         let pages =
             unsafe { mmap(address, at_least_one(len), READ_WRITE, flags, file, offset as i64) };
@@ -106,10 +104,14 @@ impl Mapping {
 
     /// `len` zeroed bytes of private memory.
     pub fn private(len: usize) -> Result<Self> {
-        // SAFETY: the kernel picks free pages.
-        let pages =
-            unsafe { mmap_anonymous(None, at_least_one(len), READ_WRITE, MapFlags::MAP_PRIVATE) };
-        Self::new(pages, len)
+        Self::private_at(len, None)
+    }
+
+    /// As [`Mapping::private`], at `place` if one is given.
+    pub fn private_at(len: usize, place: Option<Place>) -> Result<Self> {
+        let (address, flags) = placed(place, MapFlags::MAP_PRIVATE);
+        // SAFETY: the kernel picks free pages, or the place's owner has given them up.
+        Self::new(unsafe { mmap_anonymous(address, at_least_one(len), READ_WRITE, flags) }, len)
     }
 
     fn new(pages: nix::Result<NonNull<libc::c_void>>, len: usize) -> Result<Self> {
@@ -134,6 +136,10 @@ impl Mapping {
             let _ = unsafe { madvise(address, pages.len, MmapAdvise::MADV_REMOVE) };
         }
     }
+}
+
+fn placed(place: Option<Place>, flags: MapFlags) -> (Option<NonZeroUsize>, MapFlags) {
+    place.map_or((None, flags), |place| (Some(place.0), flags | MapFlags::MAP_FIXED))
 }
 
 fn at_least_one(len: usize) -> NonZeroUsize {
