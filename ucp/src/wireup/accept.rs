@@ -77,9 +77,8 @@ impl Wiring {
 
     /// Whether anyone waits at one of the `chosen` listeners. Asking costs a fraction of an `accept` that fails.
     pub(super) fn has_callers(&self, chosen: impl Fn(Key, &Listening) -> bool) -> bool {
-        let keys = self.listeners.keys_where(|_| true).into_iter();
-        let sockets = keys.filter(|&key| chosen(key, &self.listeners[key]));
-        let sockets: Vec<_> = sockets.map(|key| self.listeners[key].socket.as_fd()).collect();
+        let listeners = self.listeners.iter().filter(|&(key, listening)| chosen(key, listening));
+        let sockets = Vec::from_iter(listeners.map(|(_, listening)| listening.socket.as_fd()));
         os::sleep_on(&sockets, Some(Instant::now())).contains(&true)
     }
 

@@ -31,6 +31,9 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 /// An acceptor that hangs up this often, and does not ask to be called again, is taken to mean it.
 const HANG_UPS: u32 = 8;
 
+/// How often a call to this host is put off for callers that wait here. A flood of strangers delays it no further.
+const DEFERRALS: u32 = 4;
+
 /// A connection that is being made, by us or, with no routes, by an admitted client.
 pub struct Dial {
     /// How messages refer to the peer, and its address once that is known.
@@ -44,6 +47,7 @@ pub struct Dial {
     next_at: Instant,
     pause: Duration,
     hang_ups: u32,
+    deferrals: u32,
     /// Whether a route failed in a way that another round might not.
     again: bool,
     /// The handshakes under way, each with the name of its route.
@@ -164,17 +168,8 @@ impl Wiring {
         reactor: &mut Reactor,
     ) {
         let routes = self.routes(address);
-        // Ranks mostly call each other at about the same time. A call that waits here may be this peer's.
-        let hears_first = routes.first().is_some_and(SockAddr::is_unix)
-            && self.has_callers(|_, listening| listening.is_local);
-        let dial = self.begin_dial((connection, label), routes, reactor);
-        dial.address = Some(address.clone());
-        if hears_first {
-            reactor.set_timer(dial.next_at, Timer::Dial(connection));
-            reactor.look_soon();
-        } else {
-            self.on_dial_timer(connection, reactor);
-        }
+        self.begin_dial((connection, label), routes, reactor).address = Some(address.clone());
+        self.on_dial_timer(connection, reactor);
     }
 
     /// Checks a call to the listener at `address`, and returns what to say.
@@ -235,6 +230,7 @@ impl Wiring {
             next_at: now,
             pause: PAUSE,
             hang_ups: 0,
+            deferrals: 0,
             again: false,
             attempts: Vec::new(),
             reasons: BTreeMap::new(),
@@ -251,8 +247,30 @@ impl Wiring {
         attempts.any(|&(key, _)| self.exchanges[key].stage().has_proved())
     }
 
+    /// Ranks mostly call each other at about the same time, so a call that waits here may be this peer's. Returns
+    /// whether the first attempt is put off until those have been heard.
+    fn defer(&mut self, id: Key, reactor: &mut Reactor) -> bool {
+        let may_wait = |dial: &Dial| {
+            (dial.next, dial.ticket) == (0, 0)
+                && dial.deferrals < DEFERRALS
+                && dial.reasons.is_empty()
+                && dial.routes.first().is_some_and(SockAddr::is_unix)
+        };
+        let defers =
+            self.dials.get(&id).is_some_and(may_wait) && self.has_callers(|_, it| it.is_local);
+        if let Some(dial) = self.dials.get_mut(&id).filter(|_| defers) {
+            (dial.next_at, dial.deferrals) = (reactor.now(), dial.deferrals + 1);
+            reactor.set_timer(dial.next_at, Timer::Dial(id));
+            reactor.look_soon();
+        }
+        defers
+    }
+
     /// Starts the next attempt if one is due, or gives up.
     pub fn on_dial_timer(&mut self, id: Key, reactor: &mut Reactor) {
+        if self.defer(id, reactor) {
+            return;
+        }
         let (silent, timer, now) =
             (self.resources.settings().network_timeout, Timer::Dial(id), reactor.now());
         let Some(dial) = self.dials.get_mut(&id) else { return };
