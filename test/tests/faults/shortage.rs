@@ -111,24 +111,25 @@ fn descriptors_that_the_kernel_refuses_for_a_while_are_passed_later(transport: &
     isolate();
     let [alice, bob] = [(); 2].map(|()| worker_with(transport, &[UNSERVED]));
     let to_bob = alice.endpoint(bob.address()).unwrap();
-    let wait_out = |crowd, mut is_done: Box<dyn FnMut() -> bool + '_>| {
-        until(&alice, || !bob.progress() && bob.enter().connections().0 == 1);
+    let wait_out = |crowd, connections, mut is_done: Box<dyn FnMut() -> bool + '_>| {
         (0..10_000).for_each(|_| _ = alice.progress() | bob.progress());
         assert!(!is_done());
+        assert_eq!(bob.enter().connections().0, connections);
         drop(crowd);
         until(&alice, || !bob.progress() && is_done());
     };
     let crowd = crowd_the_way();
     let (mut send, mut receive) =
         (to_bob.send(1, "ring").start(), bob.receive(1, vec![0u8; 4]).start());
-    wait_out(crowd, Box::new(|| send.is_done()));
+    // The call is not taken meanwhile, as its link would hold a descriptor and keep trying.
+    wait_out(crowd, 0, Box::new(|| send.is_done()));
     until(&bob, || receive.is_done());
     assert_eq!((send.wait().is_ok(), receive.wait().unwrap().0), (true, b"ring".into()));
 
     let memory = bob.context().allocate(8, MemoryKind::Host, Rights::all()).unwrap();
     let (key, crowd) = (memory.key(), crowd_the_way());
     let mut map = to_bob.map(&key).start();
-    wait_out(crowd, Box::new(|| map.is_done()));
+    wait_out(crowd, 1, Box::new(|| map.is_done()));
     assert!(map.wait().is_ok() && key.mapping().is_some());
 }
 

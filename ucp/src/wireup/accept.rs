@@ -25,25 +25,40 @@ const KNOCKS: usize = 128;
 /// How soon accepting is tried again when there was no place or no descriptor.
 const RETRY: Duration = Duration::from_millis(10);
 
+/// Why no more callers are taken for now.
+enum Stop {
+    NoneLeft,
+    /// The worker is to open the last one's link first, so that it is known what room is left.
+    Proven,
+    NoPlace,
+}
+
 impl Wiring {
     /// Accepts callers. Those that there is no place for yet wait in the kernel's queue.
     pub fn on_listener(&mut self, listener: Key, directory: Directory, reactor: &mut Reactor) {
-        let (now, are_waiting) = (reactor.now(), self.take_callers(listener, directory, reactor));
+        let (now, stop) = (reactor.now(), self.take_callers(listener, directory, reactor));
         self.callers.keep_time(reactor);
-        if let Some(listening) = self.listeners.get_mut(listener).filter(|_| are_waiting) {
-            let retry = listening.retry.filter(|&time| time > now).unwrap_or(now + RETRY);
-            reactor.set_timer(*listening.retry.insert(retry), Timer::Accept(listener));
-        }
+        let Some(listening) = self.listeners.get_mut(listener) else { return };
+        let again = match stop {
+            Stop::NoneLeft => return,
+            // A time so long past comes in this round, and before any call that was put off.
+            Stop::Proven => listening.opened_at,
+            Stop::NoPlace => *listening
+                .retry
+                .insert(listening.retry.filter(|&time| time > now).unwrap_or(now + RETRY)),
+        };
+        reactor.set_timer(again, Timer::Accept(listener));
     }
 
-    /// Returns whether callers have been left waiting.
-    fn take_callers(&mut self, listener: Key, directory: Directory, reactor: &mut Reactor) -> bool {
+    fn take_callers(&mut self, listener: Key, directory: Directory, reactor: &mut Reactor) -> Stop {
         let mut knocks = self.knocks.iter().filter(|(it, _)| *it == listener).count();
         // However many call, a round ends. Those that become connections are as many as there are peers.
         let mut fruitless = 0;
         while self.has_callers(|key, _| key == listener) {
-            if knocks >= KNOCKS || fruitless >= STRANGERS {
-                return true;
+            let sample = self.spare.as_ref().filter(|_| self.listeners[listener].is_local);
+            let is_held_up = sample.is_some_and(|it| !self.room.can_pass(it.as_fd()));
+            if knocks >= KNOCKS || fruitless >= STRANGERS || is_held_up {
+                return Stop::NoPlace;
             }
             let shortage = self.room.check_for_caller().err();
             let must_wait = |callers: &Callers| match shortage {
@@ -54,7 +69,7 @@ impl Wiring {
                 let late = self.callers.late_strangers(reactor.now(), PATIENCE_IN_A_CROWD);
                 self.drop_callers(late, reactor);
                 if must_wait(&self.callers) {
-                    return true;
+                    return Stop::NoPlace;
                 }
                 continue;
             }
@@ -64,15 +79,17 @@ impl Wiring {
                 Ok(Some(key)) => {
                     let news = self.news.len();
                     self.on_handshake(key, directory, reactor);
-                    let mut news = self.news.range(news..);
-                    fruitless += usize::from(!news.any(|it| matches!(it, News::Proven { .. })));
+                    if self.news.range(news..).any(|it| matches!(it, News::Proven { .. })) {
+                        return Stop::Proven;
+                    }
+                    fruitless += 1;
                 }
                 Ok(None) | Err(Interrupted | ConnectionAborted) => fruitless += 1,
-                Err(_) => return true,
+                Err(_) => return Stop::NoPlace,
             }
             knocks += self.knocks.len() - knocked;
         }
-        false
+        Stop::NoneLeft
     }
 
     /// Whether anyone waits at one of the `chosen` listeners. Asking costs a fraction of an `accept` that fails.

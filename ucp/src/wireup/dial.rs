@@ -289,7 +289,10 @@ impl Wiring {
             let cause = error!(Unreachable, "unreachable: {}", reasons.join("; "));
             return self.give_up(id, cause, reactor);
         }
-        if dial.warn_at.take_if(|time| now >= *time).is_some() {
+        // On a host that is only slow, each peer would get a line.
+        let is_new = self.warned_at.is_none_or(|time| now >= time + silent);
+        if dial.warn_at.take_if(|time| now >= *time).is_some() && is_new {
+            self.warned_at = Some(now);
             let label = &dial.label;
             log!(Warn, "{label} does not answer, and may be stopped; it has {limit:?} ({setting})");
         }

@@ -81,6 +81,8 @@ pub struct Wiring {
     spare: Option<Event>,
     /// Whether that has been logged.
     starved: bool,
+    /// When the user was last told that a peer does not answer.
+    warned_at: Option<Instant>,
     socket_file: Option<PathBuf>,
 }
 
@@ -89,6 +91,7 @@ struct Listening {
     /// The application's, if this is its listener and not the worker's own.
     handler: Option<ConnectionHandler>,
     is_local: bool,
+    opened_at: Instant,
     /// When accepting is next tried, if callers had to be left waiting.
     retry: Option<Instant>,
 }
@@ -105,6 +108,7 @@ impl Wiring {
         let mut wiring =
             Self { spare: Some(Event::new()?), ..Self::closed(address, resources.clone()) };
         if local {
+            wiring.room = Room::with_probe()?;
             wiring.add_listener(
                 ports::listen_at(&local::socket(&wiring.address, None)?)?,
                 None,
@@ -137,10 +141,10 @@ impl Wiring {
     /// One that listens nowhere.
     pub fn closed(address: Address, resources: Arc<Resources>) -> Self {
         let (listeners, exchanges, dials, callers, knocks, news) = Default::default();
-        let (room, spare, starved, socket_file) = Default::default();
+        let (room, spare, starved, warned_at, socket_file) = Default::default();
         #[rustfmt::skip]
         return Self {
-            address, resources, listeners, exchanges, dials, callers, knocks, news, room, spare, starved, socket_file,
+            address, resources, listeners, exchanges, dials, callers, knocks, news, room, spare, starved, warned_at, socket_file,
         };
     }
 
@@ -185,6 +189,7 @@ impl Wiring {
             socket,
             handler,
             is_local: bound.is_none(),
+            opened_at: reactor.now(),
             retry: None,
         });
         let watched = reactor.watch(&self.listeners[key].socket, (Source::Listener, key), false);

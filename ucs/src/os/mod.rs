@@ -22,7 +22,7 @@ pub use libraries::{Library, each_library, libraries_loaded};
 pub use limits::{allow_descriptors, check_descriptors, is_memory_limited};
 pub use poller::{Alarm, Event, Poller, sleep_on};
 pub use shared_memory::{Mapping, Place, create_shared, page_size};
-pub use socket::Socket;
+pub use socket::{PassingProbe, Socket};
 
 use crate::{ErrorKind, OsContext, Result, error};
 

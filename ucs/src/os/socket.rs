@@ -4,7 +4,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::ops::Deref;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, recvmsg, sendmsg};
+use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, UnixAddr, recvmsg, sendmsg};
 use socket2::{Domain, SockAddr, Type};
 
 use super::fork::Unshared;
@@ -88,6 +88,26 @@ impl Socket {
     pub fn peer_process(&self) -> Option<u32> {
         let peer = nix::sys::socket::getsockopt(self, nix::sys::socket::sockopt::PeerCredentials);
         peer.ok().map(|peer| peer.pid() as u32).filter(|&pid| pid != 0)
+    }
+}
+
+/// Finds out whether the kernel passes descriptors now. It refuses while more than `ulimit -n` are on their way between
+/// all of a user's processes.
+pub struct PassingProbe(std::os::unix::net::UnixDatagram);
+
+impl PassingProbe {
+    /// It holds one descriptor.
+    pub fn new() -> io::Result<Self> {
+        std::os::unix::net::UnixDatagram::unbound().map(Self)
+    }
+
+    /// Whether `descriptor` would be refused. It goes nowhere: the kernel counts before it finds that `/` is no socket.
+    pub fn would_refuse(&self, descriptor: BorrowedFd<'_>) -> bool {
+        let (descriptors, nowhere) = ([descriptor.as_raw_fd()], UnixAddr::new("/").ok());
+        let rights = [ControlMessage::ScmRights(&descriptors)];
+        let sent =
+            sendmsg(self.0.as_raw_fd(), &[], &rights, MsgFlags::MSG_DONTWAIT, nowhere.as_ref());
+        sent == Err(nix::Error::ETOOMANYREFS)
     }
 }
 
