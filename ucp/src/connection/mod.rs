@@ -265,7 +265,7 @@ impl Connection {
             // A message to the worker itself is there for a probe that follows at once.
             self.serve_now(parts);
         }
-        // An access to its own memory takes its answer too. A send must not, or it would end before its receive is told.
+        // An access to its own memory takes its answer too.
         if is_access && self.link().is_some_and(Link::has_own_frames) {
             self.serve_now(parts);
         }

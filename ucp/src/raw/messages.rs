@@ -101,9 +101,26 @@ fn send_slowly(
         }
     }
     let heading = Heading { class, word, prefix: prefix.to_vec(), eager };
-    engine.start_on(peer, buffer, completion, |connection, parts, id| {
-        connection.submit(Job::Send(id, heading), parts)
-    })
+    let mut completion = Some(completion);
+    let started = engine.start_on(
+        peer,
+        buffer,
+        || completion.take()?(),
+        |connection, parts, id| connection.submit(Job::Send(id, heading), parts),
+    );
+    // A synchronous send to the worker itself must not be over before its receive is told.
+    let requests = &mut engine.parts.requests;
+    match (started, completion) {
+        (Started::Done(outcome), Some(completion))
+            if !eager && requests.due().first().is_some() =>
+        {
+            match completion() {
+                Some(completion) => Started::Pending(requests.defer(outcome, completion)),
+                None => Started::Done(outcome),
+            }
+        }
+        (started, _) => started,
+    }
 }
 
 /// Receives a message that was kept. It needs no transfer if it is here and `buffer` needs no care.
