@@ -210,6 +210,8 @@ fn ranks_that_both_start_sends_and_never_poll_keep_them_moving(transport: &'stat
         let sent: u64 = worker.counters().iter().map(|it| it.messages).sum();
         assert!(sent > 2 * MANY - 10_000, "only {sent} messages have left");
     }
+    // Without these, the first to finish would wait for nothing, and so might hold the other back.
+    let _waits = [&one, &other].map(|worker| worker.receive(LAST, vec![0u8; 0]).start());
     let mut open = sends.into_iter().peekable();
     until(&one, || {
         other.progress();

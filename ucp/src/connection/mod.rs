@@ -259,7 +259,8 @@ impl Connection {
         if queued == 1 {
             self.run_outbox(parts);
         }
-        if waiting.is_multiple_of(BACKLOG) {
+        // A backlog shrinks only if a channel takes more at a time than is queued in between.
+        if waiting >= BACKLOG && waiting.is_multiple_of(BACKLOG / 8) {
             self.catch_up(parts);
         } else if is_myself {
             // A message to the worker itself is there for a probe that follows at once.
