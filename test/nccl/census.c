@@ -1,6 +1,7 @@
 /* Counting what this process holds, to find leaks. The kernel gives every count but the plugin's
  * connections and registrations. */
 #include "suite.h"
+#include "../gpu/driver_calls.h"
 #include <dirent.h>
 #include <unistd.h>
 
@@ -58,6 +59,9 @@ static void count_verbs_objects(Census *census)
 static Census count(void)
 {
     Census census = {0};
+    /* The stand-in driver keeps freed memory that a peer still mapped, until it is next asked. */
+    size_t available, total;
+    if (cuMemGetInfo) cuMemGetInfo(&available, &total);
     census.of[CONNECTIONS] = counter("connections");
     census.of[REGISTRATIONS] = counter("registrations");
     census.of[DESCRIPTORS] = entries("/proc/self/fd");

@@ -107,11 +107,13 @@ fn read(peer: &Endpoint) -> Result<()> {
     Ok(())
 }
 
-/// Starts the threads for the rank whose card this is: its slot, its two keys and its address.
-fn greet(me: &Worker, card: &[u8], slot: usize) -> Endpoint {
+/// Starts the threads for the rank whose card this is: its slot, its two keys and its address. A newcomer first
+/// sends its `own`, through the same endpoint, so that the streams pair up.
+fn greet(me: &Worker, card: &[u8], slot: usize, own: Option<&[u8]>) {
     let keys = [0, 1].map(|it| RemoteKey::from_bytes(&card[1 + it * RemoteKey::LEN..]).unwrap());
     let address = Address::from_bytes(&card[1 + 2 * RemoteKey::LEN..]).unwrap();
     let (peer, is_mortal) = (me.endpoint(&address).unwrap(), card[0] >= 2);
+    own.into_iter().for_each(|own| drop(peer.send_active(CARD, own, ()).start()));
     for job in 0..3 {
         let (peer, keys) = (peer.clone(), keys.clone());
         TALKING.fetch_add(1, SeqCst);
@@ -125,7 +127,6 @@ fn greet(me: &Worker, card: &[u8], slot: usize) -> Endpoint {
             TALKING.fetch_sub(1, SeqCst);
         });
     }
-    peer
 }
 
 /// The least that a rank with one peer left has allocated, and has resident once the allocator has given
@@ -150,7 +151,7 @@ fn rank(transport: &str, slot: usize, cards: &[Vec<u8>], line: &Line) {
     let (worker, newcomers, calls) = (me.clone(), me.inbox(CARD).unwrap(), me.inbox(CALL).unwrap());
     thread::spawn(move || {
         loop {
-            greet(&worker, &newcomers.next().wait().unwrap().header, slot);
+            greet(&worker, &newcomers.next().wait().unwrap().header, slot, None);
         }
     });
     thread::spawn(move || {
@@ -165,10 +166,7 @@ fn rank(transport: &str, slot: usize, cards: &[Vec<u8>], line: &Line) {
     });
     line.say(&card);
     for theirs in cards {
-        let address = Address::from_bytes(&theirs[1 + 2 * RemoteKey::LEN..]).unwrap();
-        let peer = me.endpoint(&address).unwrap();
-        drop(peer.send_active(CARD, &card, ()).start());
-        greet(&me, theirs, slot);
+        greet(&me, theirs, slot, Some(&card));
     }
     while line.hear() == WEIGH {
         line.say(&weigh(&me).map(usize::to_le_bytes).concat());
