@@ -6,6 +6,7 @@
 use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -24,8 +25,14 @@ const LULL: i32 = 64;
 const KERNEL_POLL: i32 = 32;
 /// With more channels in the kernel than this, one look at the poller is cheaper than polling them.
 const FEW_KERNEL_LINKS: usize = 2;
-/// A peer that is quiet for this long is no longer polled.
+/// A peer that is quiet for this long is no longer polled, once polling it has cost as much as a doorbell would.
+/// So the time that a worker waits for a processor does not count.
 pub const SWEEP: Duration = Duration::from_millis(100);
+const SWEEP_ROUNDS: u32 = 1024;
+/// How long an owner may be away with no need. The worker still has memory to trim, and timers for failures.
+pub const DOZE: Duration = Duration::from_millis(64);
+/// With more polled peers than this, waking them or being woken by them all costs more than a yield.
+const FEW_PEERS: usize = 16;
 
 /// What to do at a set time, and to which transfer, connection or listener.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -77,6 +84,21 @@ impl Clock {
     }
 }
 
+/// How long the service thread has lately waited for a processor.
+#[derive(Default)]
+pub struct Lag(AtomicU32);
+
+impl Lag {
+    pub fn get(&self) -> Duration {
+        Duration::from_micros(self.0.load(Relaxed).into())
+    }
+
+    /// Notes a wait, beside which the earlier ones fade.
+    pub fn note(&self, wait: Duration) {
+        self.0.store(wait.max(self.get() / 2).min(DOZE).as_micros() as u32, Relaxed);
+    }
+}
+
 /// The descriptors of a reactor, which never change.
 pub struct Descriptors {
     pub poller: Poller,
@@ -85,6 +107,7 @@ pub struct Descriptors {
     /// Lit while there is work that must go on if the owner leaves, with what wakes the service thread for that.
     pub beacon: Beacon,
     pub service: Arc<Event>,
+    pub lag: Lag,
 }
 
 impl Descriptors {
@@ -95,6 +118,7 @@ impl Descriptors {
             alarm: Alarm::new()?,
             beacon: Beacon::default(),
             service,
+            lag: Lag::default(),
         };
         new.poller.watch(&*new.wake, (Source::Waker as u64) << Source::SHIFT, false)?;
         new.poller.watch(&new.alarm, (Source::Alarm as u64) << Source::SHIFT, false)?;
@@ -106,6 +130,9 @@ pub struct Reactor {
     /// Rounds until the next one that gets attention, and from that one until the next look.
     fuel: u32,
     until_look: u32,
+    /// All the fuel that has been given and not taken back, and the rounds that there had been at the last sweep.
+    fuelled: u32,
+    swept_at: u32,
     /// Idle polls until the next pause, how many a round counts as, and whether the last was a pause too.
     patience: i32,
     step: i32,
@@ -130,6 +157,8 @@ impl Reactor {
         Self {
             fuel: BUSY_LOOK,
             until_look: 0,
+            fuelled: BUSY_LOOK,
+            swept_at: 0,
             patience: LULL,
             step: 1,
             has_paused: false,
@@ -216,7 +245,8 @@ impl Reactor {
     pub fn attend(&mut self) -> bool {
         let looks = self.until_look == 0 || self.is_crowded();
         let rounds = if self.until_look == 0 { BUSY_LOOK } else { self.until_look };
-        (self.fuel, self.until_look) = (rounds, 0);
+        self.refuel(rounds);
+        self.until_look = 0;
         if self.is_crowded() || !self.in_review.is_empty() {
             self.attend_soon();
         }
@@ -225,12 +255,23 @@ impl Reactor {
 
     /// Gives the next round attention.
     pub fn attend_soon(&mut self) {
-        self.until_look += std::mem::replace(&mut self.fuel, 1) - 1;
+        self.until_look += self.refuel(1) - 1;
     }
 
     /// Has the next round look.
     pub fn look_soon(&mut self) {
-        (self.fuel, self.until_look) = (1, 0);
+        self.refuel(1);
+        self.until_look = 0;
+    }
+
+    /// Sets the fuel, and returns what was left.
+    fn refuel(&mut self, rounds: u32) -> u32 {
+        self.fuelled = self.rounds().wrapping_add(rounds);
+        std::mem::replace(&mut self.fuel, rounds)
+    }
+
+    fn rounds(&self) -> u32 {
+        self.fuelled.wrapping_sub(self.fuel)
     }
 
     pub fn will_look(&self) -> bool {
@@ -277,6 +318,24 @@ impl Reactor {
     pub fn keep_polling(&mut self, mut test: impl FnMut(Key) -> bool) {
         self.polled.retain(|&connection| test(connection));
         self.set_step();
+    }
+
+    /// Returns whether quiet peers have been polled for long enough.
+    pub fn begin_sweep(&mut self) -> bool {
+        let is_due = self.rounds().wrapping_sub(self.swept_at) >= SWEEP_ROUNDS;
+        if is_due {
+            self.swept_at = self.rounds();
+        }
+        is_due
+    }
+
+    pub fn has_many_peers(&self) -> bool {
+        self.polled.len() > FEW_PEERS
+    }
+
+    /// How long many peers may be silent just because they wait for a processor, as this worker does.
+    pub fn lag(&self) -> Duration {
+        if self.has_many_peers() { self.descriptors.lag.get() } else { Duration::ZERO }
     }
 
     /// Ends a sweep, after which something else than a connection may be `polled`.
@@ -335,6 +394,8 @@ impl Reactor {
     /// Notes that channels are being armed, so that the next round looks and disarms them.
     pub fn begin_arming(&mut self) {
         self.was_armed = true;
+        // Arming a peer costs as much as all those polls.
+        self.swept_at = self.rounds().wrapping_sub(SWEEP_ROUNDS);
         self.look_soon();
     }
 

@@ -330,7 +330,7 @@ impl Connection {
         self.mark_unflushed(parts);
         if let Some(Open { link, initiator, .. }) = self.open() {
             initiator.order().note_write();
-            link.note_asked(Asked::Access);
+            link.wait().note(Asked::Access);
         }
         self.settle(parts);
     }
@@ -359,7 +359,7 @@ impl Connection {
     pub fn is_flushed(&mut self, parts: &mut Parts) -> bool {
         if let Some(Open { link, initiator, .. }) = self.open() {
             initiator.order().confirm_writes(link, &mut parts.requests);
-            link.note_asked(Asked::Answer);
+            link.wait().note(Asked::Answer);
         }
         !self.is_busy()
     }

@@ -81,7 +81,7 @@ impl Open {
         piece.header.code == TAGGED
             && piece.more == 0
             && matches!(self.eager, Eager::BetweenFrames)
-            && self.link.admits_quietly(cost(Class::Tag, piece.bytes.len()))
+            && self.link.flow().window().is_quiet_after(cost(Class::Tag, piece.bytes.len()))
     }
 
     /// Takes the first piece of an eager, tagged message.
@@ -177,10 +177,15 @@ impl Open {
             Kind::Mapped => initiator.on_mapped(link, requests, frame)?,
             Kind::Notice => link.on_notice(frame)?,
             Kind::Credit => {
-                link.on_credit(frame, || late.oldest(requests).is_some(), &mut parts.reactor)?
+                let are_stuck = || late.oldest(requests).is_some();
+                link.touch();
+                link.with_flow(|flow, peer| {
+                    flow.on_credit((frame, peer), are_stuck, &mut parts.reactor)
+                })?
             }
             Kind::Want => {
-                link.on_want(frame)?;
+                link.touch();
+                link.with_flow(|flow, _| flow.on_want(frame))?;
                 parts.relief.note(link, &mut parts.reactor);
             }
             Kind::Ring => {}

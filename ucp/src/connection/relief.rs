@@ -11,7 +11,7 @@ use rustc_hash::FxHashSet;
 use ucs::log;
 use ucs::slab::Key;
 
-use super::{Connection, Connections, Parts};
+use super::{Connections, Parts};
 use crate::link::Link;
 use crate::reactor::{Reactor, Timer};
 
@@ -38,10 +38,10 @@ pub struct Relief {
 impl Relief {
     /// Notes what came of a link's request for credit.
     pub fn note(&mut self, link: &Link, reactor: &mut Reactor) {
-        if link.is_widened() {
+        if link.flow().window().is_widened() {
             self.widened.insert(link.connection());
         }
-        if link.refusing().is_some() {
+        if link.flow().window().refusing().is_some() {
             if self.refused.is_empty() {
                 self.start_afresh(reactor.now());
             }
@@ -90,8 +90,8 @@ pub fn relieve(connections: &mut Connections, parts: &mut Parts) {
     if std::mem::take(&mut parts.relief.must_recall) {
         let widened = std::mem::take(&mut parts.relief.widened);
         parts.relief.widened = retain(widened, connections, parts, |link| {
-            link.recall();
-            link.is_widened()
+            link.with_flow(|flow, _| flow.recall());
+            link.flow().window().is_widened()
         });
     }
     let (is_owner, is_firm) = (parts.requests.is_owner(), parts.budget.is_firm());
@@ -103,11 +103,13 @@ pub fn relieve(connections: &mut Connections, parts: &mut Parts) {
     let (is_replenished, mut may_grow) = (parts.budget.take_replenished(), false);
     for_each_refused(connections, parts, |link| {
         if is_replenished {
-            link.answer_again(!is_waiting);
+            link.with_flow(|flow, _| flow.answer_again(!is_waiting));
         }
-        match link.refusing() {
+        match link.flow().window().refusing() {
             Some(need) if need.may_grow && !is_firm => may_grow = true,
-            Some(_) if is_looking && !is_draining => link.ask_for_envelopes(),
+            Some(_) if is_looking && !is_draining => {
+                link.with_flow(|flow, _| flow.ask_for_envelopes())
+            }
             _ => {}
         }
     });
@@ -127,7 +129,7 @@ fn grow(connections: &mut Connections, parts: &mut Parts) {
     let (now, granted) = (parts.reactor.now(), parts.budget.granted());
     parts.budget.grow();
     parts.reactor.look_soon();
-    for_each_refused(connections, parts, |link| link.answer_again(false));
+    for_each_refused(connections, parts, |link| link.with_flow(|flow, _| flow.answer_again(false)));
     if parts.budget.granted() > granted || parts.relief.refused.is_empty() {
         parts.relief.exhausted = None;
         return parts.tags.forget_probe();
@@ -141,9 +143,9 @@ fn grow(connections: &mut Connections, parts: &mut Parts) {
             granted >> 20
         );
     }
-    for_each_refused(connections, parts, |link| match link.refusing() {
-        Some(need) if need.may_grow && is_deadlock => link.give_up(),
-        _ => link.ask_for_envelopes(),
+    for_each_refused(connections, parts, |link| match link.flow().window().refusing() {
+        Some(need) if need.may_grow && is_deadlock => link.with_flow(|flow, _| flow.give_up()),
+        _ => link.with_flow(|flow, _| flow.ask_for_envelopes()),
     });
 }
 
@@ -155,11 +157,11 @@ fn for_each_refused(
     let (refused, mut widened) =
         (std::mem::take(&mut parts.relief.refused), std::mem::take(&mut parts.relief.widened));
     parts.relief.refused = retain(refused, connections, parts, |link| {
-        if link.refusing().is_some() {
+        if link.flow().window().refusing().is_some() {
             work(link);
-            widened.extend(link.is_widened().then(|| link.connection()));
+            widened.extend(link.flow().window().is_widened().then(|| link.connection()));
         }
-        link.refusing().is_some()
+        link.flow().window().refusing().is_some()
     });
     parts.relief.widened = widened;
 }
@@ -181,16 +183,18 @@ fn retain(
     keys
 }
 
-impl Connection {
-    /// Two ends that refuse each other while both pile up sends wait for each other, though neither polls.
-    pub(super) fn relieve_if_mutual(&mut self, Parts { relief, budget, reactor, .. }: &mut Parts) {
-        if let Some(link) = self.link().filter(|link| link.is_unheard() && !budget.is_firm())
-            && link.refusing().is_some_and(|need| need.may_grow)
-            && relief.is_due((true, budget.take_draining()), reactor)
-        {
-            budget.grow();
-            link.answer_again(false);
-            relief.note(link, reactor);
-        }
+/// Two ends that refuse each other while both pile up sends wait for each other, though neither polls.
+pub(super) fn relieve_if_mutual(
+    link: &mut Link,
+    Parts { relief, budget, reactor, .. }: &mut Parts,
+) {
+    if link.flow().allowance().is_unheard()
+        && !budget.is_firm()
+        && link.flow().window().refusing().is_some_and(|need| need.may_grow)
+        && relief.is_due((true, budget.take_draining()), reactor)
+    {
+        budget.grow();
+        link.with_flow(|flow, _| flow.answer_again(false));
+        relief.note(link, reactor);
     }
 }

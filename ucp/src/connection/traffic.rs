@@ -11,6 +11,7 @@ use ucs::slab::Key;
 use uct::Report;
 
 use super::open::{Decoded, Open};
+use super::relief::relieve_if_mutual;
 use super::{BACKLOG, Connection, Job, Parts};
 use crate::endpoint::EndpointId;
 use crate::link::Asked;
@@ -127,7 +128,7 @@ impl Connection {
                 break;
             }
         }
-        self.relieve_if_mutual(parts);
+        self.link().into_iter().for_each(|link| relieve_if_mutual(link, parts));
     }
 
     #[cold]
@@ -231,7 +232,7 @@ impl Connection {
             return Step::Wait;
         };
         let requests = &mut parts.requests;
-        link.note_asked(match job {
+        link.wait().note(match job {
             Job::Access(_, access) if access.signal.is_some() => Asked::Signal,
             Job::Access(..) => Asked::Access,
             Job::Flush(_) => Asked::Answer,
@@ -279,7 +280,7 @@ impl Connection {
         }
         let has_queued = self.has_queued();
         if let Some(open) = self.open() {
-            let must_ring = open.link.must_ring(|| open.initiator.order().is_done());
+            let must_ring = open.link.wait().must_ring(|| open.initiator.order().is_done());
             let has_backlog = has_queued || must_ring || open.pipelined.has_pushes();
             open.link.settle(has_queued || open.is_parting(), has_backlog, &mut parts.reactor);
         }

@@ -5,7 +5,6 @@
 mod allowance;
 mod budget;
 mod channel;
-mod contention;
 mod credit;
 mod flow;
 mod interfaces;
@@ -21,15 +20,13 @@ use std::task::Poll;
 use std::time::Instant;
 
 use ucs::slab::Key;
-use ucs::{Error, Result, error};
+use ucs::{Error, Result};
 use uct::{Capabilities, Header, Mover, Reach};
 
-use self::allowance::Allowance;
 pub use self::budget::Budget;
 pub use self::channel::AnyChannel;
-use self::credit::Window;
 pub use self::credit::{Need, cost};
-pub use self::flow::Credit;
+pub use self::flow::{Credit, Flow};
 pub use self::interfaces::{Interfaces, Lanes};
 use self::movers::Movers;
 pub use self::wait::Asked;
@@ -38,7 +35,7 @@ use crate::data::Bytes;
 use crate::reactor::{Reactor, SWEEP, Source, Timer};
 use crate::request::Requests;
 use crate::select::{Paths, Tally};
-use crate::wire::Piece;
+use crate::wire::{Kind, Piece, header};
 
 bitflags::bitflags! {
     /// Why a link's turn is more than a poll.
@@ -68,8 +65,7 @@ pub struct Link {
     open_below: usize,
     /// The same when nothing is. Longer ones may be eager too, once the channel has been asked.
     eager_below: Cell<usize>,
-    allowance: Allowance,
-    window: Window,
+    flow: Flow,
     chores: Chores,
     /// Counts the frames that have come.
     received: u32,
@@ -90,9 +86,6 @@ pub struct Link {
     control: VecDeque<(Header, Vec<u8>)>,
     movers: Movers,
     paths: Arc<Paths>,
-    budget: Arc<Budget>,
-    /// When to warn, while the peer refuses it credit.
-    warning_at: Option<Instant>,
     /// A failure found where the link could not be taken down.
     broken: Option<Error>,
     is_trimmed: bool,
@@ -126,8 +119,8 @@ impl Link {
             channel: channel.into(),
             open_below: 0,
             eager_below: paths.crowded_below.into(),
-            allowance: Allowance::default(),
-            window: Window::default(),
+            flow: Flow::new(budget),
+            wait: Wait::new(peer.connection),
             chores: Chores::PUMP,
             received: 0,
             peer,
@@ -142,11 +135,8 @@ impl Link {
             control: VecDeque::new(),
             movers: Movers::new(movers),
             paths,
-            budget,
-            warning_at: None,
             broken: None,
             is_trimmed: false,
-            wait: Wait::default(),
             has_need: false,
         })
     }
@@ -158,7 +148,7 @@ impl Link {
         reactor.count_kernel_links(-isize::from(self.has(Capabilities::KERNEL)));
         // Taking a connection out of the polled ones may have made the current round skip another.
         reactor.look_soon();
-        self.window.close(&self.budget);
+        self.flow.close();
         let holds_frames = self.holds_frames();
         Remains {
             channel: self.channel,
@@ -245,26 +235,56 @@ impl Link {
         self.chores.contains(Chores::LENT)
     }
 
-    /// Whether [`Link::admit`] would only have to count.
     #[inline(always)]
-    pub fn admits_quietly(&self, cost: usize) -> bool {
-        self.window.is_quiet_after(cost)
+    pub fn flow(&self) -> &Flow {
+        &self.flow
+    }
+
+    /// Works on its credit, and sends the frame that this leaves.
+    pub fn with_flow<T>(&mut self, work: impl FnOnce(&mut Flow, &Peer) -> T) -> T {
+        let result = work(&mut self.flow, &self.peer);
+        self.flow.take_frame().into_iter().for_each(|frame| self.control(frame, &[]));
+        result
     }
 
     /// Takes the credit for an eager message that has come.
     #[inline(always)]
     pub fn admit(&mut self, cost: usize) -> Result<()> {
-        if self.window.admit(cost) { Ok(()) } else { self.check_window() }
+        if self.flow.admit(cost)? {
+            // Credit goes back in the next turn, so that it does not hold up a reply.
+            self.chores |= Chores::PUMP;
+        }
+        Ok(())
     }
 
-    #[cold]
-    fn check_window(&mut self) -> Result<()> {
-        if self.window.is_overdrawn() {
-            return Err(error!(Protocol, "it sent more than its credit allows"));
+    /// An admitted message has to be kept.
+    #[inline]
+    pub fn hold_credit(&mut self, cost: usize) {
+        self.flow.hold(cost);
+    }
+
+    #[inline]
+    pub fn release_credit(&mut self, cost: usize) {
+        self.flow.release(cost);
+        self.repay();
+    }
+
+    #[inline]
+    pub fn wait(&mut self) -> &mut Wait {
+        &mut self.wait
+    }
+
+    /// Rings for the peer's service thread if an answer is overdue. The connection may be `waiting` for none.
+    pub fn on_wait_timer(&mut self, is_waiting: bool, now: Instant, reactor: &mut Reactor) {
+        if !self.wait.on_timer((is_waiting, self.received), now, reactor) {
+            return;
         }
-        // Credit goes back in the next turn, so that it does not hold up a reply.
-        self.chores |= Chores::PUMP;
-        Ok(())
+        self.channel.ring();
+        // What came earlier may have left the kernel for the peer's own buffer, and is no news there any more.
+        if self.has(Capabilities::KERNEL) && self.is_drained() {
+            self.send_copy(header(Kind::Ring, 0, 0, 0), &[]);
+            self.flush();
+        }
     }
 
     /// Has the link's next turn pump it.
@@ -303,9 +323,9 @@ impl Link {
     #[inline]
     pub fn settle(&mut self, is_in_the_way: bool, has_backlog: bool, reactor: &mut Reactor) {
         if self.is_full {
-            self.note_asked(Asked::Answer);
+            self.wait.note(Asked::Answer);
         }
-        self.time_wait(reactor);
+        self.wait.time(self.received, reactor);
         let has_need = has_backlog || !self.is_drained() || self.chores.contains(Chores::MOVE);
         reactor.note_need(&mut self.has_need, has_need);
         if !self.is_polled && self.has_chores() {
@@ -323,7 +343,8 @@ impl Link {
     }
 
     pub fn trim(&mut self, now: Instant, reactor: &mut Reactor) {
-        self.forget_long_messages();
+        // The next long message asks the channel again, which so can tell when they have ceased.
+        self.eager_below.set(self.paths.crowded_below);
         let next = self.channel.trim(now).or(self.is_polled.then(|| now + SWEEP));
         self.is_trimmed = next.is_some();
         next.into_iter().for_each(|time| reactor.set_timer(time, Timer::Trim(self.connection())));

@@ -4,12 +4,13 @@ use std::os::fd::BorrowedFd;
 
 use ucs::slab::Key;
 use ucs::{Error, ErrorKind, Result};
-use uct::{Header, Sent};
+use uct::{Contention, Header, Sent};
 use zerocopy::IntoBytes;
 
 use super::{Asked, Chores, Link, cost};
 use crate::data::{Buffer, Run};
 use crate::request::{Flags, Requests};
+use crate::select::INLINE;
 use crate::wire::{self, Class, Kind, header};
 
 impl Link {
@@ -49,7 +50,7 @@ impl Link {
     /// Sends a frame of bytes that are copied at once, unless it would have to wait.
     pub fn send_copy(&mut self, header: Header, bytes: &[u8]) -> bool {
         self.touch();
-        self.note_asked(Asked::by(header.code as u8));
+        self.wait.note(Asked::by(header.code as u8));
         self.control.is_empty() && {
             let sent = self.channel.send_copy(header, bytes);
             self.note(sent) != Sent::Full
@@ -88,7 +89,20 @@ impl Link {
             && (len < self.paths.crowded_below || self.may_send_long_frames())
     }
 
-    /// Whether it would be between two workers with few other peers.
+    /// Long messages are eager only while neither end has them for many peers. The first asks the channel. Those
+    /// that follow go at once, like short ones, and the channel is asked again after each burst.
+    fn may_send_long_frames(&self) -> bool {
+        let may = self.channel.note_long_message() != Contention::ManyPeers;
+        self.eager_below.set(if may { self.paths.eager_below } else { self.paths.crowded_below });
+        may
+    }
+
+    /// What stands against copying a message of `len` bytes through the channel. It is counted as about to pass.
+    pub fn contention(&self, len: usize) -> Contention {
+        if len > INLINE { self.channel.note_long_message() } else { Contention::None }
+    }
+
+    /// Whether it would be eager between two workers with few other peers.
     pub fn is_usually_eager(&self, prefix: &[u8], len: usize) -> bool {
         self.fits(prefix, len, self.paths.eager_below)
     }
@@ -97,7 +111,7 @@ impl Link {
     #[inline(always)]
     pub fn is_open_for(&self, class: Class, prefix: &[u8], len: usize) -> bool {
         self.fits(prefix, len, self.open_below)
-            && self.allowance.covers(cost(class, prefix.len() + len))
+            && self.flow.allowance().covers(cost(class, prefix.len() + len))
     }
 
     /// As [`Link::is_open_for`], on a link to its own worker, which is never open because its messages are read at once.
@@ -105,7 +119,7 @@ impl Link {
         self.is_myself()
             && self.control.is_empty()
             && self.is_eager(prefix, len)
-            && self.allowance.covers(cost(class, prefix.len() + len))
+            && self.flow.allowance().covers(cost(class, prefix.len() + len))
     }
 
     /// Sends a message that is eager and has its credit, unless the channel is full.
@@ -113,7 +127,7 @@ impl Link {
     pub fn send_eager(&mut self, class: Class, word: u64, prefix: &[u8], run: Run) -> Sent {
         let sent = self.send(header(Kind::Eager, class as u8, prefix.len(), word), prefix, run);
         if sent != Sent::Full {
-            self.allowance.spend(cost(class, prefix.len() + run.len()));
+            self.flow.spend(cost(class, prefix.len() + run.len()));
             self.tally.eager(run.len());
         }
         sent
@@ -148,6 +162,21 @@ impl Link {
         self.leaving.len()
     }
 
+    /// Returns credit to the peer, if a batch of it is due.
+    #[inline]
+    pub(super) fn repay(&mut self) {
+        #[cold]
+        fn repay_now(link: &mut Link) {
+            let (frame, may_wait) = link.flow.repay();
+            if !(may_wait && link.control.is_empty() && link.channel.defer(frame)) {
+                link.control(frame, &[]);
+            }
+        }
+        if self.flow.window().is_due() {
+            repay_now(self);
+        }
+    }
+
     /// Begins a pump with the control frames, and returns whether any went.
     pub fn begin_pump(&mut self) -> Result<bool> {
         self.broken.take().map_or(Ok(()), Err)?;
@@ -180,7 +209,9 @@ impl Link {
     /// Ends a pump, and returns whether that ended a transfer. It needs another if there is `more` to send.
     pub fn end_pump(&mut self, more: bool, requests: &mut Requests) -> bool {
         self.flush();
-        self.review_long_messages();
+        if self.eager_below.get() > self.paths.crowded_below {
+            self.may_send_long_frames();
+        }
         self.is_full |= self.holds_frames();
         if more || self.is_full {
             self.chores |= Chores::PUMP;

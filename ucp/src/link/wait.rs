@@ -3,14 +3,10 @@
 
 use std::time::{Duration, Instant};
 
-use uct::Capabilities;
+use ucs::slab::Key;
 
-use super::Link;
-use crate::reactor::{Reactor, Timer};
-use crate::wire::{Kind, header};
-
-/// After an interval this long the peer's service thread has looked by itself.
-const LONGEST: Duration = Duration::from_millis(64);
+use crate::reactor::{DOZE, Reactor, Timer};
+use crate::wire::Kind;
 
 /// What has been sent that wants something of the peer's worker, from the least urgent on.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,70 +38,81 @@ impl Asked {
     }
 }
 
-#[derive(Default)]
-pub struct Wait {
-    /// What has been asked since the timer last fired.
-    asked: Asked,
-    /// When it next fires, after what interval, and the link's count of frames as that began.
-    timer: Option<(Instant, Duration, u32)>,
+/// A stretch of waiting, which a timer ends.
+#[derive(Clone, Copy)]
+struct Interval {
+    length: Duration,
+    end: Instant,
+    /// The link's count of frames as it began.
+    received: u32,
+    /// Whether it has been stretched for a peer that may be waiting for a processor.
+    is_stretched: bool,
 }
 
-impl Link {
+pub struct Wait {
+    timer: Timer,
+    /// What has been asked since the timer last fired.
+    asked: Asked,
+    interval: Option<Interval>,
+}
+
+impl Wait {
+    pub(super) fn new(connection: Key) -> Self {
+        Self { timer: Timer::Wait(connection), asked: Asked::Nothing, interval: None }
+    }
+
     #[inline]
-    pub fn note_asked(&mut self, asked: Asked) {
-        self.wait.asked = self.wait.asked.max(asked);
+    pub fn note(&mut self, asked: Asked) {
+        self.asked = self.asked.max(asked);
     }
 
     /// Whether the timer has to fire though the owner is away, given whether every access `is_done`.
     #[inline]
     pub fn must_ring(&self, is_done: impl FnOnce() -> bool) -> bool {
-        self.wait.asked == Asked::Signal || (self.wait.asked == Asked::Access && !is_done())
+        self.asked == Asked::Signal || (self.asked == Asked::Access && !is_done())
     }
 
-    /// Sets the timer for what has been asked.
+    /// Sets the timer for what has been asked, on a link that has `received` so many frames.
     #[inline]
-    pub(super) fn time_wait(&mut self, reactor: &mut Reactor) {
-        let Wait { asked, timer } = self.wait;
-        if asked != Asked::Nothing
-            && timer.is_none_or(|(_, interval, _)| interval > asked.patience())
-        {
-            self.set_wait(reactor.now(), asked.patience(), reactor);
+    pub(super) fn time(&mut self, received: u32, reactor: &mut Reactor) {
+        let length = self.asked.patience();
+        if self.asked != Asked::Nothing && self.interval.is_none_or(|it| it.length > length) {
+            let end = reactor.now() + length;
+            self.set(Interval { length, end, received, is_stretched: false }, reactor);
         }
     }
 
-    fn set_wait(&mut self, now: Instant, interval: Duration, reactor: &mut Reactor) {
-        let timer = Timer::Wait(self.connection());
-        if let Some((old, ..)) = self.wait.timer.replace((now + interval, interval, self.received))
-        {
-            reactor.cancel_timer(old, timer);
+    fn set(&mut self, interval: Interval, reactor: &mut Reactor) {
+        if let Some(old) = self.interval.replace(interval) {
+            reactor.cancel_timer(old.end, self.timer);
         }
-        reactor.set_timer(now + interval, timer);
+        reactor.set_timer(interval.end, self.timer);
     }
 
-    /// The timer has fired, and the connection may be `waiting` still.
-    pub fn on_wait_timer(&mut self, is_waiting: bool, now: Instant, reactor: &mut Reactor) {
-        let Wait { asked, timer: Some((_, interval, received)) } = std::mem::take(&mut self.wait)
-        else {
-            return;
-        };
+    /// The timer has fired, and the connection may be `waiting` still. Returns whether to ring.
+    pub(super) fn on_timer(
+        &mut self,
+        (is_waiting, received): (bool, u32),
+        now: Instant,
+        reactor: &mut Reactor,
+    ) -> bool {
+        let Some(last) = self.interval.take() else { return false };
+        if is_waiting && !last.is_stretched && !reactor.lag().is_zero() {
+            let end = now + 2 * reactor.lag();
+            self.set(Interval { end, is_stretched: true, ..last }, reactor);
+            return false;
+        }
+        let asked = std::mem::take(&mut self.asked);
+        let length = 2 * if asked == Asked::Nothing { last.length } else { asked.patience() };
+        // After a longer one the peer's service thread has looked by itself.
+        if is_waiting && length <= DOZE {
+            self.set(
+                Interval { length, end: now + length, received, is_stretched: false },
+                reactor,
+            );
+        }
         // A peer that has sent something was there a moment ago, but may have left before an access came.
-        if asked == Asked::Signal
-            || (is_waiting && (asked == Asked::Access || received == self.received))
-        {
-            self.ring();
-        }
-        let next = if asked == Asked::Nothing { 2 * interval } else { 2 * asked.patience() };
-        if is_waiting && next <= LONGEST {
-            self.set_wait(now, next, reactor);
-        }
-    }
-
-    fn ring(&mut self) {
-        self.channel.ring();
-        // What came earlier may have left the kernel for the peer's own buffer, and is no news there any more.
-        if self.has(Capabilities::KERNEL) && self.is_drained() {
-            self.send_copy(header(Kind::Ring, 0, 0, 0), &[]);
-            self.flush();
-        }
+        asked == Asked::Signal
+            || (is_waiting && (asked == Asked::Access || received == last.received))
     }
 }

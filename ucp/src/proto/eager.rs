@@ -14,6 +14,7 @@ use super::{Body, Heading, Message, rendezvous};
 use crate::data::{Buffer, Bytes, Run};
 use crate::link::{Credit, Link, Need, cost};
 use crate::request::{Flags, Label, Requests, Sending, State, Then, Transfer};
+use crate::select::Protocol;
 use crate::wire::{Class, TAKEN_WHOLE};
 
 /// With more transfers than this open on a connection, messages that are refused credit wait.
@@ -42,8 +43,10 @@ pub fn send(
         rendezvous::offer(link, requests, id, heading);
         return Some(Left::AsOffer);
     };
-    let piles = may_pile && requests.count(link.connection()) > FEW && !link.are_envelopes_wanted();
-    match link.credit_for(Need::of(class, prefix.len() + run.len())) {
+    let piles = may_pile
+        && requests.count(link.connection()) > FEW
+        && !link.flow().allowance().are_envelopes_wanted();
+    match link.with_flow(|flow, _| flow.credit_for(Need::of(class, prefix.len() + run.len()))) {
         Credit::Enough => {
             send_data(link, &mut requests[id], (class, word, prefix), run).then(|| {
                 requests.end(id, Ok(()));
@@ -51,7 +54,7 @@ pub fn send(
             })
         }
         Credit::Refused if !piles => {
-            link.note_envelope();
+            link.tally().channel(Protocol::Eager).fallbacks += 1;
             // Whether a handler gets the data with the message must not depend on the load.
             let word = if class == Class::Active { word | TAKEN_WHOLE } else { word };
             let heading = Heading { word, prefix: prefix.clone(), ..*heading };
@@ -109,7 +112,8 @@ impl Late {
         // Its offer may wait among the control frames.
         while let Some(id) = self.oldest(requests).filter(|_| !link.has_control_frames())
             && let Some(run) = requests[id].buffer().run()
-            && link.credit_for(Need::of(Class::Late, run.len())) == Credit::Enough
+            && link.with_flow(|flow, _| flow.credit_for(Need::of(Class::Late, run.len())))
+                == Credit::Enough
             && send_data(link, &mut requests[id], (Class::Late, id.to_bits(), &[]), run)
         {
             (_, worked) = (self.0.pop_front(), true);

@@ -40,7 +40,8 @@ impl Entered<'_> {
             connection.connect(parts);
             if let Some(link) = connection.link().filter(|link| link.is_eager(prefix, len)) {
                 link.wake();
-                link.credit_for(Need { may_grow: true, ..Need::of(class, prefix.len() + len) });
+                let need = Need { may_grow: true, ..Need::of(class, prefix.len() + len) };
+                link.with_flow(|flow, _| flow.credit_for(need));
             }
         });
         let is_ready =

@@ -14,7 +14,7 @@ use ucs::os::{self, Event};
 
 use super::Engine;
 use crate::address::Address;
-use crate::reactor::Descriptors;
+use crate::reactor::{Descriptors, Lag};
 use crate::request::Pool;
 use crate::resources::Resources;
 
@@ -172,6 +172,10 @@ impl Core {
     /// How often the owner has progressed it.
     pub(super) fn polls(&self) -> u32 {
         self.polls.load(Relaxed)
+    }
+
+    pub(super) fn lag(&self) -> &Lag {
+        &self.descriptors.lag
     }
 
     pub(super) fn beacon(&self) -> &Beacon {

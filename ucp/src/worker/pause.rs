@@ -2,7 +2,8 @@
 //!
 //! The time that a yield takes tells who else is there. If nobody is, most yields are left out, since a
 //! message that comes during one waits. If a thread that never yields is, each costs a whole time slice,
-//! which no message cuts short; so for a while the pauses are brief sleeps, which a message does end.
+//! which no message cuts short; so for a while the pauses are brief sleeps, which a message does end. A worker with
+//! many busy peers always yields: they are who has the processor, and each would have to wake it.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -36,7 +37,11 @@ pub fn share_processor(core: &Core) -> bool {
             std::thread::yield_now();
             NEXT.set(match start.elapsed() {
                 took if took < SWITCH => Next::Spin { times: LEFT_OUT },
-                took if took > SLICE => Next::Nap { until: start + took + NAPPING_FOR },
+                took if took > SLICE
+                    && !Entered::new(core).inspect().parts.reactor.has_many_peers() =>
+                {
+                    Next::Nap { until: start + took + NAPPING_FOR }
+                }
                 _ => Next::Yield,
             });
         }

@@ -204,7 +204,8 @@ impl Engine {
                 parts.wiring.on_listener(key, &|name| connections.known(name), &mut parts.reactor)
             }
             Timer::Mover(key) => self.on_link(key, |link| link.wake_movers(true)),
-            Timer::Refusal(key) => self.on_link(key, |link| link.on_long_refusal(now)),
+            Timer::Refusal(key) => self
+                .on_link(key, |link| link.with_flow(|flow, peer| flow.on_long_refusal(peer, now))),
             // It has woken the worker for this round.
             Timer::Relief => parts.reactor.attend_soon(),
             Timer::Wait(key) => _ = self.on(key, |it, parts| it.on_wait_timer(now, parts)),
@@ -213,8 +214,12 @@ impl Engine {
                     .on(key, |it, parts| it.link().map(|link| link.trim(now, &mut parts.reactor)))
             }
             Timer::Sweep => {
-                parts.reactor.keep_polling(|key| connections.get(key).is_some_and(|it| !it.rest()));
-                parts.interfaces.sweep();
+                if parts.reactor.begin_sweep() {
+                    parts
+                        .reactor
+                        .keep_polling(|key| connections.get(key).is_some_and(|it| !it.rest()));
+                    parts.interfaces.sweep();
+                }
                 parts.reactor.swept(parts.interfaces.are_polled());
             }
             Timer::Drain => parts.draining.poll(now, &mut parts.reactor),

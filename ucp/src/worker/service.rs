@@ -4,6 +4,9 @@
 //! says that work is under way. It is then *alert*, and looks at the owner's count of progress calls every tick. If
 //! that stands still while the need lasts, it *minds* the worker: progresses it, arms it, and sleeps on its poller
 //! with no timeout, until the owner's next call. So an owner that computes between short messages never meets it.
+//!
+//! An owner that only waits for a processor is not away. So unless it has been computing, the thread first takes its
+//! own place in that queue.
 
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::SeqCst;
@@ -16,6 +19,7 @@ use ucs::os::{self, Event, thread};
 use ucs::{Result, lock};
 
 use super::core::{Core, Visit};
+use crate::reactor::DOZE;
 
 /// How long an owner may be away while there is a need. Each tick interrupts whoever shares the processor, so after
 /// a few they come half as often.
@@ -23,8 +27,9 @@ const TICK: Duration = Duration::from_millis(1);
 const STEADY: u32 = 8;
 /// The most ticks for which it stays alert for nothing, when needs keep coming back.
 const LONGEST_ALERT: u32 = 64;
-/// How long an owner may be away with no need. The worker still has memory to trim, and timers for failures.
-const DOZE: Duration = Duration::from_millis(64);
+/// A yield that takes less than this has found no queue for the processor. An owner gets this many turns in one.
+const NO_QUEUE: Duration = Duration::from_micros(200);
+const TURNS: u32 = 3;
 /// How long a minded worker is polled after its last work, as a peer's next step is seldom far behind.
 const LINGER: Duration = Duration::from_micros(50);
 
@@ -34,6 +39,8 @@ struct Ward {
     /// The owner's count when it was last looked at, and when that was.
     polls: u32,
     seen: Instant,
+    /// The processor time that the application had used by then.
+    used: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -97,6 +104,7 @@ impl Service {
             state: State::ALERT,
             polls: core.polls(),
             seen: Instant::now(),
+            used: Duration::ZERO,
             core,
         });
     }
@@ -146,7 +154,6 @@ impl Ward {
 
     fn step(&mut self, now: Instant, has_news: bool) {
         let (core, is_due) = (&self.core, self.deadline().is_some_and(|time| time <= now));
-        let is_away = self.polls == core.polls();
         let has_need =
             || core.beacon().is_lit() || os::sleep_on(&core.descriptors()[..1], Some(now))[0];
         self.state = match self.state {
@@ -158,9 +165,9 @@ impl Ward {
             }
             State::Asleep if has_news => self.mind(now, now),
             _ if !is_due => return,
-            State::Dozing { .. } if !is_away => State::Dozing { after: 1 },
+            State::Dozing { .. } if !self.is_away() => State::Dozing { after: 1 },
             State::Alert { ticks, least } => match has_need() {
-                true if is_away => self.mind(now, now),
+                true if self.is_away() => self.mind(now, now),
                 false if ticks + 1 >= least && core.beacon().look_away() => {
                     State::Dozing { after: least }
                 }
@@ -170,7 +177,29 @@ impl Ward {
             State::Dozing { .. } | State::Asleep => self.mind(now, now),
         };
         core.tick();
-        (self.polls, self.seen) = (core.polls(), now);
+        (self.polls, self.seen) = (core.polls(), Instant::now());
+        if matches!(self.state, State::Dozing { .. } | State::Alert { .. }) {
+            self.used = thread::time_of_others();
+        }
+    }
+
+    /// Whether the owner has made no progress call since the last look, though it could have.
+    fn is_away(&self) -> bool {
+        let has_stopped = || self.polls == self.core.polls();
+        if !has_stopped() || thread::time_of_others() > self.used + TICK / 2 {
+            self.core.lag().note(Duration::ZERO);
+            return has_stopped();
+        }
+        for _ in 0..TURNS {
+            let start = Instant::now();
+            std::thread::yield_now();
+            let wait = start.elapsed();
+            self.core.lag().note(wait);
+            if wait < NO_QUEUE || !has_stopped() {
+                break;
+            }
+        }
+        has_stopped()
     }
 
     fn mind(&self, now: Instant, until: Instant) -> State {

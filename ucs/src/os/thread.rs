@@ -3,8 +3,10 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use nix::sys::signal::{SigSet, SigmaskHow};
+use nix::time::ClockId;
 
 use super::sanitizer::unseen;
 use crate::{OsContext, Result};
@@ -59,4 +61,10 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHan
     let thread = std::thread::Builder::new().name(name.into()).spawn(|| unseen(body));
     previous.thread_set_mask().os("unblock signals")?;
     thread.os("start a thread")
+}
+
+/// The processor time that the process's other threads have used.
+pub fn time_of_others() -> Duration {
+    let time = |clock: ClockId| clock.now().map(Duration::from).unwrap_or_default();
+    time(ClockId::CLOCK_PROCESS_CPUTIME_ID).saturating_sub(time(ClockId::CLOCK_THREAD_CPUTIME_ID))
 }
