@@ -13,6 +13,8 @@ use std::time::Instant;
 
 use ucs::{Result, Span, error};
 
+use crate::Watch;
+
 /// The most that a prefix may hold. A frame of up to this many bytes that is written in place arrives whole.
 pub const WHOLE_FRAME: usize = 16 * 1024;
 
@@ -119,6 +121,12 @@ pub trait Channel: Any + Send {
 
     /// The next frame or piece. An error is final; a hang-up is `PeerLost`.
     fn receive(&mut self) -> Result<Option<Frame>>;
+
+    /// What tells when that is worth calling again, if a word of memory can. Only a failure that a call returns or
+    /// the descriptor reports need not show there.
+    fn watch(&self) -> Option<Watch> {
+        None
+    }
 
     /// After that error, whether the network merely went silent, so that the peer may live.
     fn went_silent(&self) -> bool {

@@ -15,6 +15,7 @@ mod device;
 mod interface;
 mod mover;
 mod transport;
+mod watch;
 
 pub use channel::{Channel, Contention, Frame, Header, Sent, WHOLE_FRAME};
 pub use device::{Allocation, Device, Pending, Piece, Stream};
@@ -23,3 +24,4 @@ pub use mover::{
     Action, Buffer, Exposure, Fetch, MAX_KEY, Mover, OneSided, Report, Signal, Sleep, TransferId,
 };
 pub use transport::{Attributes, Capabilities, Control, Cost, Peer, Reach, Transport};
+pub use watch::Watch;

@@ -92,11 +92,16 @@ impl Worker {
     /// anything happened. A caller that spins on it in vain lets others have the processor now and then.
     #[inline(always)]
     pub fn progress(&self) -> bool {
-        let round = self.in_haste(
-            #[inline(always)]
-            |entered| entered.round(),
-        );
-        round == Round::Worked || (round == Round::Yield && share_processor(&self.core))
+        #[inline(never)]
+        fn work(core: &Core) -> bool {
+            let round = Entered::in_haste(
+                core,
+                #[inline(always)]
+                |entered| entered.round(),
+            );
+            round == Round::Worked || (round == Round::Yield && share_processor(core))
+        }
+        !self.core.pass_idle_round() && work(&self.core)
     }
 
     /// Sleeps, after [`Entered::arm`] and outside the lock, until there may be progress to make, the

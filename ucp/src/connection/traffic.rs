@@ -17,7 +17,7 @@ use crate::endpoint::EndpointId;
 use crate::link::Asked;
 use crate::proto::rendezvous::{self, Choice};
 use crate::proto::{Message, Step, direct, eager};
-use crate::reactor::Timer;
+use crate::reactor::{Reactor, Timer};
 use crate::request::{Ending, Finished, Flags, Receiving, Sending, State, Then};
 use crate::rma::Target;
 use crate::tag::{Arrival, Envelope};
@@ -116,15 +116,26 @@ impl Connection {
 
     /// Gives it a turn outside a round.
     #[inline(never)]
-    pub fn serve_now(&mut self, parts: &mut Parts) {
-        self.serve(parts, false);
+    pub fn serve_now(&mut self, parts: &mut Parts) -> Turn {
+        parts.reactor.polled().stir(self.key);
+        self.serve(parts, false)
+    }
+
+    /// Gives up its turns until its channel has news, if nothing else is going on.
+    #[inline(never)]
+    pub fn await_news(&mut self, reactor: &mut Reactor) {
+        if let Some(Open { link, pipelined, .. }) = self.phase.open()
+            && let Some(watch) = link.watch().filter(|_| !pipelined.is_busy(link))
+        {
+            reactor.polled().watch(self.key, watch);
+        }
     }
 
     /// Gives it turns for a caller that only submits. Its peer may be doing the same, so it reads more than it sent.
     #[inline(never)]
     pub(super) fn catch_up(&mut self, parts: &mut Parts) {
         for _ in 0..2 * BACKLOG / BATCH {
-            if self.serve(parts, false) == Turn::Idle {
+            if self.serve_now(parts) == Turn::Idle {
                 break;
             }
         }

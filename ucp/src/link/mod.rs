@@ -21,7 +21,7 @@ use std::time::Instant;
 
 use ucs::slab::Key;
 use ucs::{Error, Result};
-use uct::{Capabilities, Header, Mover, Reach};
+use uct::{Capabilities, Header, Mover, Reach, Watch};
 
 pub use self::budget::Budget;
 pub use self::channel::AnyChannel;
@@ -214,6 +214,11 @@ impl Link {
         seen
     }
 
+    /// What tells when it next needs a turn, if a word of memory can.
+    pub fn watch(&self) -> Option<Watch> {
+        self.channel.watch().filter(|_| !self.has_chores())
+    }
+
     /// A number that changes with each frame received.
     pub fn received(&self) -> u32 {
         self.received
@@ -335,6 +340,9 @@ impl Link {
             if !std::mem::replace(&mut self.is_trimmed, true) {
                 reactor.set_timer(reactor.now() + SWEEP, Timer::Trim(self.connection()));
             }
+        }
+        if self.has_chores() {
+            reactor.polled().stir(self.connection());
         }
         // An envelope may wait among the control frames, and a message to the worker itself is read at once.
         let is_open =

@@ -9,6 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::{Asked, Chores, Link, cost};
 use crate::data::{Buffer, Run};
+use crate::reactor::Reactor;
 use crate::request::{Flags, Requests};
 use crate::select::INLINE;
 use crate::wire::{self, Class, Kind, header};
@@ -197,6 +198,16 @@ impl Link {
     /// Ends a burst of sends.
     pub fn flush(&mut self) {
         self.left = self.left.max(self.channel.flush());
+    }
+
+    /// Leaves the flush of what has been sent to the next turn, or if it may wait, to a lull.
+    #[inline(always)]
+    pub fn leave_flush(&self, reactor: &mut Reactor) {
+        reactor.note_send();
+        if self.has_chores() {
+            std::hint::cold_path();
+            reactor.polled().stir(self.connection());
+        }
     }
 
     /// Flushes a burst that was left for a lull.

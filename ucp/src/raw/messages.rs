@@ -13,6 +13,7 @@ use crate::active::Delivery;
 use crate::connection::{Connection, Job};
 use crate::data::{Buffer, Run};
 use crate::proto::{self, Heading};
+use crate::reactor::Reactor;
 use crate::request::{Selector, truncated};
 use crate::tag::Envelope;
 use crate::wire::Class;
@@ -49,13 +50,15 @@ impl Probed {
 /// Sends a message with no request, if nothing is in its way. `Full` means that nothing happened.
 #[inline(always)]
 pub(super) fn send_at_once(
-    connection: Option<&mut Connection>,
+    (connection, reactor): (Option<&mut Connection>, &mut Reactor),
     (class, word, prefix): (Class, u64, &[u8]),
     run: Run,
 ) -> Sent {
     match connection.and_then(Connection::link) {
         Some(link) if link.is_open_for(class, prefix, run.len()) => {
-            link.send_eager(class, word, prefix, run)
+            let sent = link.send_eager(class, word, prefix, run);
+            link.leave_flush(reactor);
+            sent
         }
         _ => Sent::Full,
     }
@@ -94,7 +97,11 @@ fn send_slowly(
     {
         link.wake();
         connection.settle(&mut engine.parts);
-        match send_at_once(Some(connection), (class, word, prefix), run) {
+        match send_at_once(
+            (Some(connection), &mut engine.parts.reactor),
+            (class, word, prefix),
+            run,
+        ) {
             Sent::Left => return Ok(()).into(),
             Sent::Held(_) => return await_leaving(engine, peer, buffer, completion),
             Sent::Full => {}
@@ -239,7 +246,9 @@ impl Entered<'_> {
             return self.put_off();
         }
         let sent = match buffer.plain() {
-            Some(run) if eager => send_at_once(connection, (class, word, prefix), run),
+            Some(run) if eager => {
+                send_at_once((connection, &mut engine.parts.reactor), (class, word, prefix), run)
+            }
             _ => Sent::Full,
         };
         match sent {

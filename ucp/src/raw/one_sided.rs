@@ -30,8 +30,11 @@ fn access_slowly(
     if let (Action::Put, &Remote::At(address), Some(run)) = (action, &remote, buffer.plain())
         && let Some(connection) = engine.connections.get(peer.connection())
         && let Some(prefix) = connection.put_prefix(key, address, run.len())
-        && let sent @ (Sent::Left | Sent::Held(_)) =
-            send_at_once(Some(connection), (Class::Put, 0, prefix.as_bytes()), run)
+        && let sent @ (Sent::Left | Sent::Held(_)) = send_at_once(
+            (Some(connection), &mut engine.parts.reactor),
+            (Class::Put, 0, prefix.as_bytes()),
+            run,
+        )
     {
         connection.note_put(&mut engine.parts);
         return if sent == Sent::Left {

@@ -124,6 +124,24 @@ impl Core {
         (self.state.get() == Use::Free).then_some(Locked { core: self, guard })
     }
 
+    /// Counts a round of the owner's as over, if it can be told with no call that there is nothing to do.
+    #[inline(always)]
+    pub fn pass_idle_round(&self) -> bool {
+        let Some(_locked) = self.lock_at_once() else { return false };
+        // SAFETY: the lock is held, the engine is free, and nothing is called while it is used.
+        let passes =
+            unsafe { &mut *self.engine.get() }.pass_idle_round(|| !self.tick.load(Relaxed));
+        if passes {
+            self.count_poll();
+        }
+        passes
+    }
+
+    #[inline(always)]
+    fn count_poll(&self) {
+        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
     /// [Vacates](Engine::vacate) it, unless another thread is inside. The caller may be a stranger to this
     /// worker, so none of the application's code runs.
     pub fn try_to_vacate(&self) {
@@ -268,7 +286,7 @@ impl<'a> Locked<'a> {
     pub fn begin_round(&self) -> Borrowed<'_> {
         let core = self.core;
         let mut engine = self.change(|| core.sleeper.get() == os::thread::thread_token());
-        core.polls.store(core.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        core.count_poll();
         if core.tick.load(Relaxed) {
             std::hint::cold_path();
             core.tick.store(false, Relaxed);

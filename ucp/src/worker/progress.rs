@@ -5,7 +5,7 @@ use std::time::Instant;
 use ucs::slab::Key;
 
 use super::Engine;
-use crate::connection::{Connection, Turn, overdue, relieve};
+use crate::connection::{Connection, Parts, Turn, overdue, relieve};
 use crate::link::Link;
 use crate::reactor::{Source, Timer};
 use crate::request::Flags;
@@ -30,6 +30,7 @@ impl Engine {
 
     #[inline(always)]
     pub(super) fn round(&mut self, may_lend: bool) -> Round {
+        debug_assert!(self.is_watching_only_idle_links());
         let worked = self.parts.reactor.begin_round() && self.attend();
         self.poll_from(0, worked, may_lend)
     }
@@ -42,12 +43,12 @@ impl Engine {
         mut worked: bool,
         may_lend: bool,
     ) -> Round {
-        while let Some(key) = self.parts.reactor.polled(index) {
+        while let Some(key) = self.parts.reactor.polled().take_turn(&mut index) {
             if let Some(connection) = self.connections.get(key).filter(|it| it.is_open()) {
                 match connection.serve(&mut self.parts, may_lend) {
                     Turn::Lent => return Round::Lent(index),
                     Turn::Worked => worked = true,
-                    Turn::Idle => {}
+                    Turn::Idle => connection.await_news(&mut self.parts.reactor),
                 }
             }
             index += 1;
@@ -62,20 +63,37 @@ impl Engine {
         }
     }
 
-    fn polled(&self) -> Vec<Key> {
-        (0..).map_while(|index| self.parts.reactor.polled(index)).collect()
+    /// Counts a round as over if there is nothing to do in it, which can be told with no call.
+    #[inline(always)]
+    pub(super) fn pass_idle_round(&mut self, is_idle: impl FnOnce() -> bool) -> bool {
+        debug_assert!(self.is_watching_only_idle_links());
+        let Parts { reactor, requests, .. } = &mut self.parts;
+        reactor.pass_idle_round(|| requests.due().first().is_none() && is_idle())
+    }
+
+    fn is_watching_only_idle_links(&mut self) -> bool {
+        let mut quiet = self.parts.reactor.polled().quiet();
+        quiet.all(|key| {
+            self.connections.get(key).and_then(Connection::link).is_some_and(|it| !it.has_chores())
+        })
     }
 
     fn for_each_polled_link(&mut self, mut visit: impl FnMut(&mut Link)) {
-        for key in (0..).map_while(|index| self.parts.reactor.polled(index)) {
+        for key in self.parts.reactor.polled().iter() {
             self.connections.get(key).and_then(Connection::link).into_iter().for_each(&mut visit);
+        }
+    }
+
+    fn flush_late(&mut self) {
+        if self.parts.reactor.take_sent() {
+            self.for_each_polled_link(Link::flush_late);
         }
     }
 
     #[cold]
     fn pause(&mut self) -> Round {
         if !self.parts.reactor.pause() {
-            self.for_each_polled_link(Link::flush_late);
+            self.flush_late();
             return Round::Idle;
         }
         match self.look() {
@@ -125,13 +143,10 @@ impl Engine {
     /// Looks at the poller and the clock: for new connections, for quiet peers that have rung, and for timers.
     /// Returns whether it did any work, and whether a descriptor had news.
     fn look(&mut self) -> (bool, bool) {
-        let was_armed = self.parts.reactor.take_armed();
-        self.for_each_polled_link(|link| {
-            link.flush_late();
-            if was_armed {
-                link.disarm();
-            }
-        });
+        self.flush_late();
+        if self.parts.reactor.take_armed() {
+            self.for_each_polled_link(Link::disarm);
+        }
         let (mut worked, mut has_news) = (false, false);
         for (source, key) in self.parts.reactor.ready() {
             worked |= self.on_ready(source, key);
@@ -143,7 +158,7 @@ impl Engine {
             self.settle();
         }
         let mut index = 0;
-        while let Some(key) = self.parts.reactor.polled(index) {
+        while let Some(key) = self.parts.reactor.polled().take_turn(&mut index) {
             if self
                 .connections
                 .get(key)
@@ -230,8 +245,10 @@ impl Engine {
     pub(super) fn needs_owner(&mut self) -> bool {
         self.parts.relief.needs_owner()
             || self
+                .parts
+                .reactor
                 .polled()
-                .into_iter()
+                .iter()
                 .any(|key| self.connections.get(key).is_some_and(Connection::needs_owner))
     }
 
@@ -249,8 +266,11 @@ impl Engine {
             return false;
         }
         parts.reactor.begin_arming();
-        let mut polled = (0..).map_while(|index| parts.reactor.polled(index));
-        if !(polled.all(|key| connections.get(key).is_none_or(Connection::arm))
+        if !(parts
+            .reactor
+            .polled()
+            .iter()
+            .all(|key| connections.get(key).is_none_or(Connection::arm))
             && parts.interfaces.arm())
         {
             return false;

@@ -330,6 +330,11 @@ impl Channel for Rings {
         }
     }
 
+    #[cfg(not(loom))]
+    fn watch(&self) -> Option<uct::Watch> {
+        self.reader.as_ref().filter(|_| self.failure.is_none())?.watch()
+    }
+
     fn note_long_message(&self) -> Contention {
         let ours = self.long_messages.add();
         self.writer.leave_note(ours);

@@ -86,6 +86,15 @@ impl Reader {
         }
     }
 
+    /// What tells of the next frame, if a poll would find nothing.
+    #[cfg(not(loom))]
+    pub(crate) fn watch(&self) -> Option<uct::Watch> {
+        let mark = &self.memory.slot(self.next.slot).mark;
+        let seen = mark.load(Relaxed);
+        let is_empty = seen ^ stamp(self.next.slot) >= STAMPED;
+        (is_empty && !self.should_free() && !self.unfenced).then(|| uct::Watch::new(mark, seen))
+    }
+
     /// The next frame or piece.
     #[inline]
     pub(crate) fn receive(&mut self, peer: &impl Wake) -> Result<Option<Frame>> {

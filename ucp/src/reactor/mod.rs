@@ -3,17 +3,21 @@
 //! A round polls the channels of the connections that had traffic lately, and makes no system call of its own.
 //! Everything else asks for [attention](Reactor::attend_soon), so that a usual round checks one word.
 
+mod descriptors;
+mod polled;
+
 use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::task::Waker;
 use std::time::{Duration, Instant, SystemTime};
 
 use ucs::Result;
-use ucs::beacon::Beacon;
-use ucs::os::{self, Alarm, Event, Poller};
+use ucs::os;
 use ucs::slab::Key;
+
+pub use self::descriptors::{Descriptors, Lag};
+use self::polled::Polled;
 
 /// Rounds between looks at the poller while there is work, and idle polls between them without. The
 /// second kind of look also offers the processor to whoever shares it.
@@ -84,48 +88,6 @@ impl Clock {
     }
 }
 
-/// How long the service thread has lately waited for a processor.
-#[derive(Default)]
-pub struct Lag(AtomicU32);
-
-impl Lag {
-    pub fn get(&self) -> Duration {
-        Duration::from_micros(self.0.load(Relaxed).into())
-    }
-
-    /// Notes a wait, beside which the earlier ones fade.
-    pub fn note(&self, wait: Duration) {
-        self.0.store(wait.max(self.get() / 2).min(DOZE).as_micros() as u32, Relaxed);
-    }
-}
-
-/// The descriptors of a reactor, which never change.
-pub struct Descriptors {
-    pub poller: Poller,
-    wake: Arc<Event>,
-    alarm: Alarm,
-    /// Lit while there is work that must go on if the owner leaves, with what wakes the service thread for that.
-    pub beacon: Beacon,
-    pub service: Arc<Event>,
-    pub lag: Lag,
-}
-
-impl Descriptors {
-    pub fn new(service: Arc<Event>) -> Result<Arc<Self>> {
-        let new = Self {
-            poller: Poller::new()?,
-            wake: Event::new()?.into(),
-            alarm: Alarm::new()?,
-            beacon: Beacon::default(),
-            service,
-            lag: Lag::default(),
-        };
-        new.poller.watch(&*new.wake, (Source::Waker as u64) << Source::SHIFT, false)?;
-        new.poller.watch(&new.alarm, (Source::Alarm as u64) << Source::SHIFT, false)?;
-        Ok(new.into())
-    }
-}
-
 pub struct Reactor {
     /// Rounds until the next one that gets attention, and from that one until the next look.
     fuel: u32,
@@ -137,8 +99,9 @@ pub struct Reactor {
     patience: i32,
     step: i32,
     has_paused: bool,
-    /// The connections whose channels are polled. The others ring when they have something.
-    polled: Vec<Key>,
+    polled: Polled,
+    /// Whether a message has gone whose flush was left for a lull.
+    has_sent: bool,
     /// Connections that may have nothing left to keep them, or whose movers are closing.
     in_review: Vec<Key>,
     kernel_links: usize,
@@ -162,7 +125,8 @@ impl Reactor {
             patience: LULL,
             step: 1,
             has_paused: false,
-            polled: Vec::new(),
+            polled: Polled::default(),
+            has_sent: false,
             in_review: Vec::new(),
             kernel_links: 0,
             needs: 0,
@@ -297,8 +261,30 @@ impl Reactor {
     }
 
     #[inline(always)]
-    pub fn polled(&self, index: usize) -> Option<Key> {
-        self.polled.get(index).copied()
+    pub fn polled(&mut self) -> &mut Polled {
+        &mut self.polled
+    }
+
+    /// Counts a round as over if it would find nothing, and be no time for attention or a pause.
+    #[inline(always)]
+    pub fn pass_idle_round(&mut self, is_idle: impl FnOnce() -> bool) -> bool {
+        let passes =
+            self.polled.are_quiet() && self.fuel > 1 && self.patience > self.step && is_idle();
+        if passes {
+            self.begin_round();
+            self.note_idle();
+        }
+        passes
+    }
+
+    /// Notes a message whose flush has been left for a lull.
+    #[inline(always)]
+    pub fn note_send(&mut self) {
+        self.has_sent = true;
+    }
+
+    pub fn take_sent(&mut self) -> bool {
+        std::mem::take(&mut self.has_sent)
     }
 
     /// Starts to poll a connection.
@@ -315,8 +301,8 @@ impl Reactor {
     }
 
     /// Goes on polling only the connections that pass `test`.
-    pub fn keep_polling(&mut self, mut test: impl FnMut(Key) -> bool) {
-        self.polled.retain(|&connection| test(connection));
+    pub fn keep_polling(&mut self, test: impl FnMut(Key) -> bool) {
+        self.polled.retain(test);
         self.set_step();
     }
 
@@ -341,7 +327,7 @@ impl Reactor {
     /// Ends a sweep, after which something else than a connection may be `polled`.
     pub fn swept(&mut self, polled: bool) {
         self.is_sweeping = false;
-        if polled || !self.polled.is_empty() {
+        if polled || self.polled.len() > 0 {
             self.sweep_later();
         }
     }
