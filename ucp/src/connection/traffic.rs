@@ -34,15 +34,34 @@ pub enum Turn {
     Lent,
 }
 
-/// What a turn does after a frame.
-enum Next {
-    GoOn,
-    /// The frame's handler may have sent something.
-    GoOnAndPump,
-    Stop,
-    /// No frame had come.
-    Nothing,
-    Lend,
+/// Where a run of usual messages has stopped.
+enum Stop<'a> {
+    /// No frame has come.
+    Drained,
+    /// The batch is full, or its last message took the last receive.
+    Enough,
+    /// At a piece that is out of the ordinary: this one, or else the next.
+    Before(Option<Piece<'a>>),
+    /// A message turned out to need more.
+    After(Result<Arrival>),
+}
+
+/// Takes whole tagged messages into posted receives, and counts them off the frames that are `left`.
+#[inline(always)]
+fn take_usual<'a>(open: &mut Open, parts: &mut Parts, left: &mut usize) -> Stop<'a> {
+    loop {
+        let piece = match open.link.glance() {
+            Poll::Ready(None) => return Stop::Drained,
+            Poll::Ready(Some(piece)) if open.is_usual(&piece) => piece,
+            Poll::Ready(seen) => return Stop::Before(seen),
+            Poll::Pending => return Stop::Before(None),
+        };
+        match open.on_tagged(piece, parts) {
+            Ok(Arrival::Taken) if *left > 1 => *left -= 1,
+            Ok(Arrival::Taken | Arrival::Last) => return Stop::Enough,
+            other => return Stop::After(other),
+        }
+    }
 }
 
 impl Connection {
@@ -50,68 +69,65 @@ impl Connection {
     /// the application is waiting for it, and will post for the next ones before they have to be copied aside.
     #[inline(always)]
     pub fn serve(&mut self, parts: &mut Parts, may_lend: bool) -> Turn {
-        let Some(mut open) = self.phase.open() else { return Turn::Idle };
-        let (mut must_pump, mut left) = (open.link.has_chores(), BATCH);
-        if must_pump && open.link.is_lent() {
-            return if self.pump(parts) { Turn::Worked } else { Turn::Idle };
+        let Some(open) = self.phase.open() else { return Turn::Idle };
+        if open.link.has_chores() {
+            return self.go_on(None, (BATCH, true), parts, may_lend);
         }
-        while left > 0 {
-            let next = match open.link.glance() {
-                Poll::Ready(None) => break,
-                Poll::Ready(Some(piece)) if open.is_usual(&piece) => {
-                    match open.on_tagged(piece, parts) {
-                        Ok(Arrival::Taken) => {
-                            left -= 1;
-                            continue;
-                        }
-                        Ok(Arrival::Last) => {
-                            left -= 1;
-                            break;
-                        }
-                        other => self.follow_up(other.map(Decoded::Tagged), parts),
-                    }
-                }
-                Poll::Ready(Some(Piece { header, bytes, more })) => {
-                    self.read(Some(&Piece { header, bytes, more }), parts, may_lend)
-                }
-                Poll::Pending => self.read(None, parts, may_lend),
-            };
-            match next {
-                Next::Nothing => break,
-                Next::Lend => return Turn::Lent,
-                Next::Stop => left = 0,
-                Next::GoOn => left -= 1,
-                Next::GoOnAndPump => (left, must_pump) = (left - 1, true),
+        let mut left = BATCH;
+        match take_usual(open, parts, &mut left) {
+            Stop::Drained if left == BATCH => Turn::Idle,
+            Stop::Drained | Stop::Enough => Turn::Worked,
+            stop => {
+                std::hint::cold_path();
+                self.go_on(Some(stop), (left, false), parts, may_lend)
             }
-            let Some(still) = self.phase.open() else { return Turn::Worked };
-            open = still;
         }
-        if (must_pump && self.pump(parts)) || left < BATCH { Turn::Worked } else { Turn::Idle }
     }
 
-    /// Decodes a piece that is out of the ordinary: the one that was `seen`, or else the next.
-    #[cold]
+    /// The rest of a turn that has come to a `stop`, or else the whole of one.
     #[inline(never)]
-    fn read(&mut self, seen: Option<&Piece>, parts: &mut Parts, may_lend: bool) -> Next {
-        let Some(open) = self.phase.open() else { return Next::Nothing };
-        let received = match seen {
-            Some(&piece) => Ok(Some(piece)),
-            None => open.link.receive(),
-        };
-        let decoded = match received {
-            Ok(Some(piece)) => open.decode(piece, (parts, &mut self.refusal), may_lend),
-            Ok(None) => return Next::Nothing,
-            Err(error) => Err(error),
-        };
-        match decoded {
-            Ok(Decoded::Tagged(Arrival::Taken)) => Next::GoOn,
-            Ok(Decoded::Tagged(Arrival::Last)) => Next::Stop,
-            Ok(Decoded::Lent) => {
-                self.pin();
-                Next::Lend
+    fn go_on(
+        &mut self,
+        mut stop: Option<Stop>,
+        (mut left, mut must_pump): (usize, bool),
+        parts: &mut Parts,
+        may_lend: bool,
+    ) -> Turn {
+        while left > 0 {
+            let Some(open) = self.phase.open() else { return Turn::Worked };
+            let decoded = match stop.take() {
+                None if open.link.is_lent() => break,
+                None => {
+                    stop = Some(take_usual(open, parts, &mut left));
+                    continue;
+                }
+                Some(Stop::Drained) => break,
+                Some(Stop::Enough) => Ok(Decoded::Tagged(Arrival::Last)),
+                Some(Stop::After(arrival)) => arrival.map(Decoded::Tagged),
+                Some(Stop::Before(seen)) => {
+                    match seen.map_or_else(|| open.link.receive(), |it| Ok(Some(it))) {
+                        Ok(Some(piece)) => open.decode(piece, (parts, &mut self.refusal), may_lend),
+                        Ok(None) => break,
+                        Err(error) => Err(error),
+                    }
+                }
+            };
+            left -= 1;
+            match decoded {
+                Ok(Decoded::Tagged(Arrival::Taken | Arrival::Kept)) => {}
+                Ok(Decoded::Tagged(Arrival::Last)) => left = 0,
+                Ok(Decoded::Lent) => {
+                    self.pin();
+                    return Turn::Lent;
+                }
+                other => {
+                    self.follow_up(other, parts);
+                    // The frame's handler may have sent something.
+                    must_pump = true;
+                }
             }
-            other => self.follow_up(other, parts),
         }
+        if (must_pump && self.pump(parts)) || left < BATCH { Turn::Worked } else { Turn::Idle }
     }
 
     /// Gives it a turn outside a round.
@@ -144,7 +160,7 @@ impl Connection {
 
     #[cold]
     #[inline(never)]
-    fn follow_up(&mut self, decoded: Result<Decoded>, parts: &mut Parts) -> Next {
+    fn follow_up(&mut self, decoded: Result<Decoded>, parts: &mut Parts) {
         match decoded {
             Ok(Decoded::Message(whole)) => self.on_message(*whole, parts),
             Ok(Decoded::Parting(frame)) => self.on_parting(frame, parts),
@@ -152,7 +168,6 @@ impl Connection {
             Err(error) => self.link_ended(&error, parts),
         }
         self.settle(parts);
-        Next::GoOnAndPump
     }
 
     /// Hands a whole message that nobody was waiting for to its class.

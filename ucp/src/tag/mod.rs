@@ -24,10 +24,12 @@ use crate::wire::Class;
 
 /// What became of an eager message.
 pub enum Arrival {
-    /// It is kept, or has filled a receive while others wait.
+    /// It has filled a receive while others wait.
     Taken,
     /// It has filled the last receive.
     Last,
+    /// No receive wanted it.
+    Kept,
     /// A transfer has it.
     InTransfer,
 }
@@ -87,7 +89,7 @@ impl Tags {
             eager.take(link, requests, Some(id), (first, more));
         } else if let Some(message) = eager.keep(link, requests, heading, (first, more)) {
             self.keep(envelope, message);
-            return Arrival::Taken;
+            return Arrival::Kept;
         }
         Arrival::InTransfer
     }

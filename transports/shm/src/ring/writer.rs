@@ -220,7 +220,7 @@ impl Writer {
     pub(crate) fn expect_reply(&mut self) {
         if self.replied != self.next.slot {
             self.replied = self.next.slot;
-            prefetch::claim(Span::new(self.memory.slot(self.next.slot), 1));
+            prefetch::claim(Span::new(self.memory.slot(self.next.slot), 128));
         }
     }
 
