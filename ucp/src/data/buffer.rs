@@ -36,6 +36,10 @@ impl Run {
         Self(self.0.take(len))
     }
 
+    pub fn skip(self, len: usize) -> Self {
+        Self(self.0.skip(len))
+    }
+
     pub fn bytes(&self) -> Bytes<'_> {
         // SAFETY: it is host memory of an open operation.
         unsafe { Bytes::new(self.0) }

@@ -7,6 +7,7 @@
 
 use std::collections::VecDeque;
 
+use ucs::Result;
 use ucs::slab::Key;
 use uct::Sent;
 
@@ -166,6 +167,19 @@ impl Eager {
         self.take(link, requests, Some(id), (first, more));
         None
     }
+}
+
+/// Copies the `first` piece of a frame that fills `room`, and the others for as long as they keep coming. Returns
+/// how many bytes that was, and whether the link has failed.
+pub fn gather(link: &mut Link, room: Run, first: Bytes) -> (usize, Result<()>) {
+    let mut done = room.fill(first);
+    while done < room.len() {
+        match link.receive() {
+            Ok(Some(piece)) => done += room.skip(done).fill(piece.bytes),
+            other => return (done, other.map(drop)),
+        }
+    }
+    (done, Ok(()))
 }
 
 /// The message that a finished `transfer` has assembled. If it was cut off, that is only its envelope.

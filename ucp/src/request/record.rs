@@ -12,7 +12,7 @@ use std::ptr::{self, NonNull};
 use ucs::slab::Key;
 use ucs::{Error, Result};
 
-use crate::data::{Bytes, Run};
+use crate::data::Run;
 
 /// How an operation ended.
 #[derive(Clone, Debug)]
@@ -302,20 +302,21 @@ impl Record {
         self.get().slot.set(slot);
     }
 
-    /// Ends a matched receive with its whole message, unless that needs a transfer.
+    /// The buffer of a matched receive, unless a message of `len` bytes needs a transfer.
     #[inline(always)]
-    pub(crate) fn fill(self, tag: u64, source: u64, message: Bytes) -> bool {
+    pub(crate) fn room_for(self, len: usize) -> Option<Run> {
+        let Fields { transfer, room, .. } = self.get();
+        (transfer.get().is_none() && len <= room.get().len()).then(|| room.get().take(len))
+    }
+
+    /// Ends a matched receive whose buffer has been given the whole message.
+    #[inline(always)]
+    pub(crate) fn set_filled(self, tag: u64, source: u64, len: usize) {
         let fields = self.get();
-        if fields.transfer.get().is_some() || message.len() > fields.room.get().len() {
-            std::hint::cold_path();
-            return false;
-        }
         fields.tag.set(tag);
         fields.source.set(source);
-        fields.len.set(message.len());
+        fields.len.set(len);
         fields.stage.set(Stage::Filled);
-        fields.room.get().take(message.len()).fill(message);
-        true
     }
 
     pub(super) fn set_outcome(self, Outcome { result, tag, len, source }: Outcome) {

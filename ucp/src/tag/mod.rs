@@ -17,7 +17,7 @@ use self::posted::Posted;
 use self::unexpected::Unexpected;
 use crate::data::Bytes;
 use crate::link::{Link, cost};
-use crate::proto::eager::Eager;
+use crate::proto::eager::{self, Eager};
 use crate::proto::{Message, Origin};
 use crate::request::{Record, Requests, Selector};
 use crate::wire::Class;
@@ -58,19 +58,31 @@ impl Tags {
         link.admit(cost(Class::Tag, first.len() + more))?;
         let envelope = Envelope { tag, source: link.peer().name };
         let receive = self.posted.take_match(envelope);
-        match receive {
-            Some(receive) if more == 0 && receive.fill(tag, envelope.source.get(), first) => {
-                requests.due().push(receive);
-                Ok(if self.posted.is_empty() { Arrival::Last } else { Arrival::Taken })
-            }
-            _ => {
-                std::hint::cold_path();
-                Ok(self.divert((link, eager), requests, (tag, receive), first, more))
-            }
+        if let (Some(receive), 0) = (receive, more)
+            && let Some(room) = receive.room_for(first.len())
+        {
+            room.fill(first);
+            return Ok(self.complete(requests, receive, envelope, first.len()));
         }
+        std::hint::cold_path();
+        self.divert((link, eager), requests, (tag, receive), first, more)
     }
 
-    /// Keeps a message that found no receive, or has a transfer take it to the one that it found.
+    /// Ends a receive whose buffer has the whole message.
+    #[inline(always)]
+    fn complete(
+        &self,
+        requests: &mut Requests,
+        receive: Record,
+        of: Envelope,
+        len: usize,
+    ) -> Arrival {
+        receive.set_filled(of.tag, of.source.get(), len);
+        requests.due().push(receive);
+        if self.posted.is_empty() { Arrival::Last } else { Arrival::Taken }
+    }
+
+    /// Keeps a message that found no receive, or takes one that comes in pieces or needs a transfer.
     #[cold]
     #[inline(never)]
     fn divert(
@@ -80,18 +92,29 @@ impl Tags {
         (tag, receive): (u64, Option<Record>),
         first: Bytes,
         more: usize,
-    ) -> Arrival {
-        let (envelope, heading) =
-            (Envelope { tag, source: link.peer().name }, (Class::Tag, tag, [][..].into()));
-        if let Some(receive) = receive {
-            let id = matched(requests, receive, envelope);
-            requests.expect(id, link.connection(), first.len() + more);
-            eager.take(link, requests, Some(id), (first, more));
-        } else if let Some(message) = eager.keep(link, requests, heading, (first, more)) {
+    ) -> Result<Arrival> {
+        let (envelope, len) = (Envelope { tag, source: link.peer().name }, first.len() + more);
+        let Some(receive) = receive else {
+            let kept = eager.keep(link, requests, (Class::Tag, tag, [][..].into()), (first, more));
+            let Some(message) = kept else { return Ok(Arrival::InTransfer) };
             self.keep(envelope, message);
-            return Arrival::Kept;
-        }
-        Arrival::InTransfer
+            return Ok(Arrival::Kept);
+        };
+        // A transfer would take longer than the next piece does to come through memory.
+        let (done, rest, result) = match receive.room_for(len).filter(|_| link.is_quickest()) {
+            Some(room) => match eager::gather(link, room, first) {
+                (done, Ok(())) if done == len => {
+                    return Ok(self.complete(requests, receive, envelope, len));
+                }
+                (done, result) => (done, [][..].into(), result),
+            },
+            None => (0, first, Ok(())),
+        };
+        let id = matched(requests, receive, envelope);
+        requests.expect(id, link.connection(), len);
+        requests[id].advance(done);
+        eager.take(link, requests, Some(id), (rest, len - done - rest.len()));
+        result.map(|()| Arrival::InTransfer)
     }
 
     /// Takes an offer, or a message that has been assembled.

@@ -319,7 +319,7 @@ impl Channel for Rings {
     /// A flush also claims cache lines for the reply that follows bulk payloads.
     #[inline(always)]
     fn may_flush_late(&self) -> bool {
-        self.writer.is_bulk_flushed()
+        !self.writer.may_claim()
     }
 
     #[inline(always)]

@@ -7,11 +7,13 @@ use uct::Header;
 
 use super::prefetch;
 use super::{BULK_BYTES, IN_BULK, INLINE, LONGEST_STEP, MAX_FRAME, PREFETCH_REACH, SLOTS, STAMPED};
-use super::{END_OF_LAP, FIRST_SLOTS, Share, next_lap};
+use super::{CACHE_LINE, END_OF_LAP, FIRST_SLOTS, LONG_FRAME, Share, next_lap};
 use super::{Memory, Position, Wake, after, fence, following, stamp};
 
 /// The bulk bytes of a burst for which it pays to claim lines ahead. A longer copy takes them faster itself.
 const CLAIMED: std::ops::Range<usize> = 512..8 * 1024;
+/// The payloads for which it pays, within a burst, to claim the lines of the next but one.
+const CLAIMED_IN_BURST: std::ops::Range<usize> = CLAIMED.start..LONG_FRAME;
 
 pub(crate) struct Writer {
     memory: Memory,
@@ -122,6 +124,9 @@ impl Writer {
             return Ok(Some(Span::new(self.memory.body(self.next.slot), len)));
         };
         self.share.note(start % BULK_BYTES, len);
+        if CLAIMED_IN_BURST.contains(&len) && !self.is_bulk_flushed() && self.share.is_ample() {
+            prefetch::claim(self.memory.bulk(start).skip(2 * len).take(len));
+        }
         Ok(Some(self.memory.bulk(start).take(len)))
     }
 
@@ -190,6 +195,12 @@ impl Writer {
         self.flushed.byte == self.next.byte
     }
 
+    /// Whether a flush would do more than wake the reader.
+    #[inline(always)]
+    pub(crate) fn may_claim(&self) -> bool {
+        self.next.byte.wrapping_sub(self.flushed.byte) as usize >= CLAIMED.start
+    }
+
     /// Makes sure that a reader who went to sleep during the last burst is woken. If the burst was
     /// long enough for it to matter, `is_reply` is asked whether the two ends are taking turns.
     #[inline]
@@ -215,12 +226,12 @@ impl Writer {
     }
 
     /// A frame has come. If this end has sent since the last one, the two are taking turns, so it starts to
-    /// take the line of its next slot from the reader, while the caller is still working out the reply.
+    /// take the two lines of its next frame from the reader, while the caller is still working out the reply.
     #[inline(always)]
     pub(crate) fn expect_reply(&mut self) {
         if self.replied != self.next.slot {
             self.replied = self.next.slot;
-            prefetch::claim(Span::new(self.memory.slot(self.next.slot), 128));
+            prefetch::claim(Span::new(self.memory.slot(self.next.slot), 2 * CACHE_LINE as usize));
         }
     }
 
