@@ -51,6 +51,9 @@ mod request;
 mod resources;
 mod rma;
 mod select;
+#[cfg(feature = "simulation")]
+#[doc(hidden)]
+pub mod simulation;
 mod tag;
 mod wire;
 mod wireup;

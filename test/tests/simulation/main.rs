@@ -7,6 +7,7 @@ mod active;
 mod one_sided;
 mod stream;
 mod tagged;
+mod wake_ups;
 mod world;
 
 use std::panic::catch_unwind;
@@ -17,6 +18,8 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use crate::world::World;
 
 const STEPS: usize = 400;
+/// One seed in this many also simulates [wake-ups](wake_ups), which takes far longer.
+const WAKING: u64 = 25;
 const BATCHES: u64 = 10;
 
 /// One family of operations, with its model.
@@ -72,8 +75,13 @@ fn simulate(seed: u64, verbose: bool) -> Vec<String> {
 }
 
 fn run(seeds: std::ops::Range<u64>, verbose: bool) -> Result<(), Failed> {
-    let failed: Vec<_> =
-        seeds.filter(|&seed| catch_unwind(|| simulate(seed, verbose)).is_err()).collect();
+    let run = |seed: u64| {
+        simulate(seed, verbose);
+        if seed.is_multiple_of(WAKING) {
+            wake_ups::simulate(seed);
+        }
+    };
+    let failed: Vec<_> = seeds.filter(|&seed| catch_unwind(|| run(seed)).is_err()).collect();
     match failed.is_empty() {
         true => Ok(()),
         false => Err(format!("replay one of {failed:?} with UCR_TEST_SEED").into()),

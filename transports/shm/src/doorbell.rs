@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use ucs::os::Socket;
-use ucs::{Error, OsContext, Result, error};
+use ucs::{Error, OsContext, Result, error, log};
 
 use crate::ring::Wake;
 
@@ -16,8 +16,8 @@ use crate::ring::Wake;
 const MAX_DESCRIPTORS: usize = 512;
 /// The most that may wait to be passed: more than a sound peer asks for, and fewer than a socket holds.
 const MAX_UNPASSED: usize = 128;
-/// How long the kernel may go on refusing a descriptor.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long the kernel refuses a descriptor before the user is told.
+const WARNING: Duration = Duration::from_secs(60);
 
 /// What a descriptor is for.
 #[derive(Clone, Copy)]
@@ -32,7 +32,7 @@ pub(crate) struct Doorbell {
     rings: Option<Option<OwnedFd>>,
     descriptors: VecDeque<Option<OwnedFd>>,
     /// The kernel refuses descriptors while more than `ulimit -n` are on their way between all of a
-    /// user's processes, as when a large job connects. These wait for that to pass.
+    /// user's processes, as when a large job connects, or while the socket is full. These wait for that to pass.
     unpassed: VecDeque<(OwnedFd, Passed)>,
     refused_since: Option<Instant>,
     at_each_step: bool,
@@ -83,15 +83,16 @@ impl Doorbell {
     #[cold]
     pub(crate) fn catch_up(&mut self) -> Result<bool> {
         while let Some((oldest, what)) = self.unpassed.front() {
-            if self.try_to_pass(oldest.as_fd(), *what)? {
-                (_, self.refused_since) = (self.unpassed.pop_front(), None);
-            } else if self.refused_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE {
+            if !self.try_to_pass(oldest.as_fd(), *what)? {
+                if self.refused_since.get_or_insert_with(Instant::now).elapsed() > WARNING {
+                    self.refused_since = None;
+                    log!(Warn, "sends wait, as {}", crowded());
+                }
                 // The processes that must take theirs may be waiting for this processor.
                 std::thread::yield_now();
                 return Ok(false);
-            } else {
-                return Err(crowded());
             }
+            (_, self.refused_since) = (self.unpassed.pop_front(), None);
         }
         Ok(true)
     }
@@ -103,7 +104,7 @@ impl Doorbell {
         };
         match cause.kind() {
             BrokenPipe | ConnectionReset => Ok(true),
-            WouldBlock => Err(error!(OutOfResources, "the peer has too many descriptors unread")),
+            WouldBlock => Ok(false),
             _ if cause.raw_os_error() == Some(libc::ETOOMANYREFS) => Ok(false),
             _ => Err(cause).os("pass a descriptor"),
         }

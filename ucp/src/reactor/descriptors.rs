@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ucs::Result;
 use ucs::beacon::Beacon;
@@ -29,7 +29,9 @@ impl Lag {
 pub struct Descriptors {
     pub poller: Poller,
     pub(super) wake: Arc<Event>,
-    pub(super) alarm: Alarm,
+    alarm: Alarm,
+    #[cfg(feature = "simulation")]
+    alarm_at: std::sync::Mutex<Option<Instant>>,
     /// Lit while there is work that must go on if the owner leaves, with what wakes the service thread for that.
     pub beacon: Beacon,
     pub service: Arc<Event>,
@@ -42,6 +44,8 @@ impl Descriptors {
             poller: Poller::new()?,
             wake: Event::new()?.into(),
             alarm: Alarm::new()?,
+            #[cfg(feature = "simulation")]
+            alarm_at: None.into(),
             beacon: Beacon::default(),
             service,
             lag: Lag::default(),
@@ -49,5 +53,21 @@ impl Descriptors {
         new.poller.watch(&*new.wake, (Source::Waker as u64) << Source::SHIFT, false)?;
         new.poller.watch(&new.alarm, (Source::Alarm as u64) << Source::SHIFT, false)?;
         Ok(new.into())
+    }
+
+    pub(super) fn set_alarm(&self, time: Instant) {
+        #[cfg(feature = "simulation")]
+        ucs::lock(&self.alarm_at).replace(time);
+        self.alarm.set(time);
+    }
+
+    /// Sounds the alarm if its time has come on the simulated clock.
+    #[cfg(feature = "simulation")]
+    pub fn simulate_alarm(&self, now: Instant) {
+        use std::os::fd::AsFd;
+        if ucs::lock(&self.alarm_at).take_if(|time| *time <= now).is_some() {
+            self.alarm.set(Instant::now());
+            ucs::os::sleep_on(&[self.alarm.as_fd()], None);
+        }
     }
 }

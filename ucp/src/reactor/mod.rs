@@ -3,6 +3,7 @@
 //! A round polls the channels of the connections that had traffic lately, and makes no system call of its own.
 //! Everything else asks for [attention](Reactor::attend_soon), so that a usual round checks one word.
 
+mod clock;
 mod descriptors;
 mod polled;
 
@@ -10,13 +11,16 @@ use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use ucs::Result;
 use ucs::os;
 use ucs::slab::Key;
 
-pub use self::descriptors::{Descriptors, Lag};
+pub use self::clock::Clock;
+#[cfg(feature = "simulation")]
+pub use self::clock::SIMULATED;
+pub use self::descriptors::Descriptors;
 use self::polled::Polled;
 
 /// Rounds between looks at the poller while there is work, and idle polls between them without. The
@@ -73,21 +77,6 @@ impl Source {
     const SHIFT: u32 = 29;
 }
 
-/// Lets a handler ask for the time, which most never need.
-#[derive(Clone, Copy)]
-pub struct Clock(());
-
-impl Clock {
-    pub fn now(self) -> Instant {
-        Instant::now()
-    }
-
-    /// The time on a clock that every process of the host shares.
-    pub fn on_host(self) -> Duration {
-        SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
-    }
-}
-
 pub struct Reactor {
     /// Rounds until the next one that gets attention, and from that one until the next look.
     fuel: u32,
@@ -140,7 +129,7 @@ impl Reactor {
     }
 
     pub fn clock(&self) -> Clock {
-        Clock(())
+        Clock
     }
 
     pub fn now(&self) -> Instant {
@@ -394,7 +383,7 @@ impl Reactor {
         if let Some(&(time, _)) = self.timers.first()
             && self.alarm_at.replace(time) != Some(time)
         {
-            self.descriptors.alarm.set(time);
+            self.descriptors.set_alarm(time);
         }
     }
 

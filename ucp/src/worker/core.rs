@@ -8,13 +8,12 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use ucs::Result;
-use ucs::beacon::Beacon;
 use ucs::biased_lock::{BiasedLock, Guard};
 use ucs::os::{self, Event};
 
 use super::Engine;
 use crate::address::Address;
-use crate::reactor::{Descriptors, Lag};
+use crate::reactor::Descriptors;
 use crate::request::Pool;
 use crate::resources::Resources;
 
@@ -192,12 +191,9 @@ impl Core {
         self.polls.load(Relaxed)
     }
 
-    pub(super) fn lag(&self) -> &Lag {
-        &self.descriptors.lag
-    }
-
-    pub(super) fn beacon(&self) -> &Beacon {
-        &self.descriptors.beacon
+    /// What its reactor shares with the service thread.
+    pub(super) fn shared(&self) -> &Descriptors {
+        &self.descriptors
     }
 
     /// Has the owner's next round look at the clock.

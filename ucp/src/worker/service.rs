@@ -19,7 +19,7 @@ use ucs::os::{self, Event, thread};
 use ucs::{Result, lock};
 
 use super::core::{Core, Visit};
-use crate::reactor::DOZE;
+use crate::reactor::{Clock, DOZE};
 
 /// How long an owner may be away while there is a need. Each tick interrupts whoever shares the processor, so after
 /// a few they come half as often.
@@ -81,8 +81,9 @@ impl Service {
         let (wards, wanted, stop) = Default::default();
         let board = Arc::new(Board { wards, wanted, stop, event: Arc::new(Event::new()?) });
         let theirs = board.clone();
-        let thread =
-            thread.then(|| thread::spawn("ucr-service", move || theirs.run())).transpose()?;
+        let thread = (thread && Clock.simulated().is_none())
+            .then(|| thread::spawn("ucr-service", move || theirs.run()))
+            .transpose()?;
         Ok(Self { board, thread, forks: os::fork_generation() })
     }
 
@@ -103,7 +104,7 @@ impl Service {
         self.wards().push(Ward {
             state: State::ALERT,
             polls: core.polls(),
-            seen: Instant::now(),
+            seen: Clock.now(),
             used: Duration::ZERO,
             core,
         });
@@ -111,6 +112,13 @@ impl Service {
 
     pub fn remove(&self, core: &Arc<Core>) {
         self.wards().retain(|ward| !Arc::ptr_eq(&ward.core, core));
+    }
+
+    /// Takes the thread's next step if it has one now, and returns whether it had.
+    #[cfg(feature = "simulation")]
+    pub fn simulate(&self) -> bool {
+        lock(&self.board.wards).iter().for_each(|it| it.core.shared().simulate_alarm(Clock.now()));
+        self.board.step(|_| Some(Instant::now()))
     }
 
     pub fn workers(&self) -> Vec<Arc<Core>> {
@@ -154,11 +162,13 @@ impl Ward {
 
     fn step(&mut self, now: Instant, has_news: bool) {
         let (core, is_due) = (&self.core, self.deadline().is_some_and(|time| time <= now));
-        let has_need =
-            || core.beacon().is_lit() || os::sleep_on(&core.descriptors()[..1], Some(now))[0];
+        let has_need = || {
+            core.shared().beacon.is_lit()
+                || os::sleep_on(&core.descriptors()[..1], Some(Instant::now()))[0]
+        };
         self.state = match self.state {
             _ if core.take_return() => State::ALERT,
-            State::Dozing { after } if has_news || core.beacon().was_lit() => {
+            State::Dozing { after } if has_news || core.shared().beacon.was_lit() => {
                 let least =
                     if now < self.seen + 2 * TICK { (2 * after).min(LONGEST_ALERT) } else { 1 };
                 State::Alert { ticks: 0, least }
@@ -168,7 +178,7 @@ impl Ward {
             State::Dozing { .. } if !self.is_away() => State::Dozing { after: 1 },
             State::Alert { ticks, least } => match has_need() {
                 true if self.is_away() => self.mind(now, now),
-                false if ticks + 1 >= least && core.beacon().look_away() => {
+                false if ticks + 1 >= least && core.shared().beacon.look_away() => {
                     State::Dozing { after: least }
                 }
                 _ => State::Alert { ticks: ticks.saturating_add(1), least },
@@ -177,7 +187,7 @@ impl Ward {
             State::Dozing { .. } | State::Asleep => self.mind(now, now),
         };
         core.tick();
-        (self.polls, self.seen) = (core.polls(), Instant::now());
+        (self.polls, self.seen) = (core.polls(), Clock.now());
         if matches!(self.state, State::Dozing { .. } | State::Alert { .. }) {
             self.used = thread::time_of_others();
         }
@@ -187,14 +197,14 @@ impl Ward {
     fn is_away(&self) -> bool {
         let has_stopped = || self.polls == self.core.polls();
         if !has_stopped() || thread::time_of_others() > self.used + TICK / 2 {
-            self.core.lag().note(Duration::ZERO);
+            self.core.shared().lag.note(Duration::ZERO);
             return has_stopped();
         }
         for _ in 0..TURNS {
             let start = Instant::now();
             std::thread::yield_now();
             let wait = start.elapsed();
-            self.core.lag().note(wait);
+            self.core.shared().lag.note(wait);
             if wait < NO_QUEUE || !has_stopped() {
                 break;
             }
@@ -219,20 +229,29 @@ impl Board {
                 std::thread::yield_now();
                 continue;
             }
-            let mut wards = lock(&self.wards);
-            let deadlines = wards.iter().filter_map(Ward::deadline);
-            let pollers =
-                wards.iter().filter(|it| it.state.listens()).map(|it| it.core.descriptors()[0]);
-            let sources: Vec<_> = [self.event.as_fd()].into_iter().chain(pollers).collect();
-            let mut news = os::sleep_on(&sources, deadlines.min()).into_iter();
-            if news.next() == Some(true) {
-                self.event.take();
-            }
-            let now = Instant::now();
-            for ward in wards.iter_mut() {
-                let has_news = ward.state.listens() && news.next() == Some(true);
-                ward.step(now, has_news);
-            }
+            self.step(|deadline| deadline);
         }
+    }
+
+    /// Sleeps until there is news or `until` the next deadline, and returns whether either has come.
+    fn step(&self, until: impl FnOnce(Option<Instant>) -> Option<Instant>) -> bool {
+        let mut wards = lock(&self.wards);
+        let deadline = wards.iter().filter_map(Ward::deadline).min();
+        let pollers =
+            wards.iter().filter(|it| it.state.listens()).map(|it| it.core.descriptors()[0]);
+        let sources: Vec<_> = [self.event.as_fd()].into_iter().chain(pollers).collect();
+        let (news, now) = (os::sleep_on(&sources, until(deadline)), Clock.now());
+        if !news.contains(&true) && deadline.is_none_or(|time| now < time) {
+            return false;
+        }
+        let mut news = news.into_iter();
+        if news.next() == Some(true) {
+            self.event.take();
+        }
+        for ward in wards.iter_mut() {
+            let has_news = ward.state.listens() && news.next() == Some(true);
+            ward.step(now, has_news);
+        }
+        true
     }
 }

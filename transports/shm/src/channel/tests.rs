@@ -261,6 +261,17 @@ fn a_ring_that_is_too_small_is_refused() {
 }
 
 #[test]
+fn a_descriptor_waits_for_room_in_a_socket_that_is_full_of_rings() {
+    let (mut sender, mut receiver) = pair();
+    (0..5000).for_each(|_| sender.ring());
+    sender.send_descriptor(create_shared("passed", 0).unwrap().as_fd()).unwrap();
+    assert_eq!(sender.send_copy(Header::default(), &[]), Sent::Full);
+    receiver.notified();
+    assert_eq!(sender.send_copy(Header::default(), &[]), Sent::Left);
+    receiver.take_descriptor().unwrap();
+}
+
+#[test]
 fn descriptors_that_are_never_taken_do_not_pile_up() {
     let (mut sender, mut receiver) = pair();
     let file = create_shared("passed", 0).unwrap();
