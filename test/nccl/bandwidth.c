@@ -6,13 +6,14 @@ static void measure(int type)
 {
     enum { DEPTH = 8, LAPS = 128, BATCHES = 5 };
     Link link = open_link();
-    for (size_t size = 512 * KIB; size <= 4 * MIB; size *= 8) {
+    static const size_t sizes[] = {64, 8 * KIB, 512 * KIB, 4 * MIB, 0};
+    for (size_t size, next = 0; (size = sizes[next]); next++) {
         Buffer buffer = type == HOST_POINTER ? new_buffer(&link, DEPTH * size, type)
                                              : new_mapped_buffer(&link, DEPTH * size);
         Transfer slots[DEPTH];
         double rates[BATCHES];
         for (int batch = -1; batch < BATCHES; batch++) {
-            int count = DEPTH * LAPS * 512 * KIB / size;
+            int count = DEPTH * LAPS * (size < 512 * KIB ? 16 : 512.0 * KIB / size);
             for (int i = 0; i < DEPTH; i++)
                 slots[i] = prepare(&link, part(buffer, i * size, size), size, 0);
             barrier();
@@ -33,9 +34,9 @@ static void measure(int type)
             if (at >= 0) rates[at] = rate;
         }
         if (rank == link.to)
-            printf("%s buffers of %zu KiB: %.1f GB/s (%.1f to %.1f)\n",
-                   type == CUDA_POINTER ? "GPU" : "host", size / KIB, rates[BATCHES / 2], rates[0],
-                   rates[BATCHES - 1]);
+            printf("%s buffers of %zu B: %.3g GB/s (%.3g to %.3g), %.3g us each\n",
+                   type == CUDA_POINTER ? "GPU" : "host", size, rates[BATCHES / 2], rates[0],
+                   rates[BATCHES - 1], size / rates[BATCHES / 2] / 1e3);
         free_buffer(&link, buffer);
     }
     close_links(&link, 1);

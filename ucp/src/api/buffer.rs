@@ -47,7 +47,7 @@ pub struct Notes {
     /// Whether a part is a [`Memory`], which others may be using.
     pub is_shared: bool,
     /// GPU work that must end before the buffer is touched.
-    pub queued: Vec<Box<dyn Pending>>,
+    queued: Option<Box<All>>,
 }
 
 impl Notes {
@@ -57,9 +57,14 @@ impl Notes {
         if self.on_device { context.device().map(drop) } else { Ok(()) }
     }
 
+    #[cfg(feature = "any-cuda")]
+    pub fn queue(&mut self, work: Box<dyn Pending>) {
+        self.queued.get_or_insert_default().0.push(work);
+    }
+
     /// Blocks until the GPU work has ended.
     pub fn wait(self) -> Result<()> {
-        self.queued.into_iter().try_for_each(<dyn Pending>::wait)
+        self.queued.into_iter().flat_map(|all| all.0).try_for_each(<dyn Pending>::wait)
     }
 }
 
@@ -69,13 +74,14 @@ pub fn describe<B>(context: &Context, buffer: &mut B, how: Describe<B>) -> Resul
     let mut notes = Notes::default();
     let data = how(buffer, &mut notes)?;
     notes.check(context)?;
-    Ok(match notes.queued.is_empty() {
-        false => data.behind(Gate::new(Box::new(All(notes.queued)))),
-        true if notes.on_device => data,
-        true => data.with_kind(MemoryKind::Host),
+    Ok(match notes.queued {
+        Some(all) => data.behind(Gate::new(all)),
+        None if notes.on_device => data,
+        None => data.with_kind(MemoryKind::Host),
     })
 }
 
+#[derive(Default)]
 struct All(Vec<Box<dyn Pending>>);
 
 impl Pending for All {

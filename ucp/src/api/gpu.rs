@@ -79,7 +79,7 @@ impl Notes {
         // SAFETY: the stream is alive.
         match unsafe { sys::cuStreamQuery(stream.cu_stream()) } {
             CUresult::CUDA_ERROR_NOT_READY => {
-                self.queued.push(Box::new(Queued(Some(stream.record_event(None)?))));
+                self.queue(Box::new(Queued(Some(stream.record_event(None)?))));
                 Ok(())
             }
             code => code.result(),

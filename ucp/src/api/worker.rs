@@ -17,14 +17,13 @@ use crate::{Address, Context};
 /// Any threads may use it at once. One that has it to itself pays for no locked instruction, so there
 /// are no thread modes to choose from. Dropping the last clone closes its connections in order.
 #[derive(Clone)]
-pub struct Worker {
-    core: Arc<Core>,
-    owner: Arc<Owner>,
-}
+pub struct Worker(Arc<Owner>);
 
 /// What the application's clones share.
 struct Owner {
+    core: Arc<Core>,
     /// `None` only while it is dropped.
+    #[cfg_attr(not(feature = "tokio"), expect(dead_code, reason = "it is there to be dropped"))]
     running: Option<Running>,
     context: Context,
     descriptor: OnceLock<Poller>,
@@ -42,8 +41,7 @@ pub(crate) struct WeakWorker(Weak<Owner>);
 
 impl WeakWorker {
     pub fn upgrade(&self) -> Option<Worker> {
-        let owner = self.0.upgrade()?;
-        Some(Worker { core: owner.running.as_ref()?.core.clone(), owner })
+        self.0.upgrade().map(Worker)
     }
 }
 
@@ -53,30 +51,31 @@ impl Context {
         let core = Core::new(self.resources().clone(), self.service().event())?;
         self.service().add(core.clone());
         let owner = Owner {
-            running: Some(Running { core: core.clone(), context: self.clone() }),
+            core: core.clone(),
+            running: Some(Running { core, context: self.clone() }),
             context: self.clone(),
             descriptor: OnceLock::new(),
             waiters: Waiters::new(),
         };
-        Ok(Worker { core, owner: Arc::new(owner) })
+        Ok(Worker(Arc::new(owner)))
     }
 }
 
 impl Worker {
     /// What a peer needs to reach this worker.
     pub fn address(&self) -> &Address {
-        self.core.address()
+        self.0.core.address()
     }
 
     /// Its context.
     pub fn context(&self) -> &Context {
-        &self.owner.context
+        &self.0.context
     }
 
     /// Locks the worker, for the calls of the [`raw`](crate::raw) interface.
     #[inline(always)]
     pub fn enter(&self) -> Entered<'_> {
-        Entered::new(&self.core)
+        Entered::new(&self.0.core)
     }
 
     /// Enters for `call`, which starts one send, receive, put, get or atomic, and does nothing else that lasts.
@@ -85,7 +84,7 @@ impl Worker {
     /// before it has had any effect, so that run keeps nothing ready for such cases. Only then is it run again.
     #[inline(always)]
     pub fn in_haste<'a, T>(&'a self, call: impl Fn(&Entered<'a>) -> T + Copy) -> T {
-        Entered::in_haste(&self.core, call)
+        Entered::in_haste(&self.0.core, call)
     }
 
     /// Moves every operation along, and runs the completions and handlers that are due. Returns whether
@@ -101,28 +100,28 @@ impl Worker {
             );
             round == Round::Worked || (round == Round::Yield && share_processor(core))
         }
-        !self.core.pass_idle_round() && work(&self.core)
+        !self.0.core.pass_idle_round() && work(&self.0.core)
     }
 
     /// Sleeps, after [`Entered::arm`] and outside the lock, until there may be progress to make, the
     /// worker is [signalled](Worker::signal), or `deadline` passes.
     pub fn sleep(&self, deadline: Option<Instant>) {
-        os::sleep_on(&self.core.descriptors(), deadline);
+        os::sleep_on(&self.0.core.descriptors(), deadline);
     }
 
     /// The descriptor that becomes readable where [`Worker::sleep`] would return.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        if let Some(poller) = self.owner.descriptor.get() {
+        if let Some(poller) = self.0.descriptor.get() {
             return Ok(poller.as_fd());
         }
         let poller = Poller::new()?;
-        self.core.descriptors().into_iter().try_for_each(|it| poller.follow(it))?;
-        Ok(self.owner.descriptor.get_or_init(|| poller).as_fd())
+        self.0.core.descriptors().into_iter().try_for_each(|it| poller.follow(it))?;
+        Ok(self.0.descriptor.get_or_init(|| poller).as_fd())
     }
 
     /// Ends the current sleep, or else makes the next [`Entered::arm`] fail. It takes no lock.
     pub fn signal(&self) {
-        self.core.signal();
+        self.0.core.signal();
     }
 
     /// As [`Entered::shut_down`]. In a forked child it does nothing, as the connections are the parent's.
@@ -133,18 +132,18 @@ impl Worker {
     }
 
     pub(crate) fn downgrade(&self) -> WeakWorker {
-        WeakWorker(Arc::downgrade(&self.owner))
+        WeakWorker(Arc::downgrade(&self.0))
     }
 
     /// Who waits on it. `entered` is this worker's lock.
     #[inline(always)]
     pub(crate) fn waiters<'a>(&'a self, _entered: &'a Entered) -> &'a Waiters {
-        &self.owner.waiters
+        &self.0.waiters
     }
 
     #[cfg(feature = "tokio")]
     pub(crate) fn core(&self) -> &Arc<Core> {
-        &self.core
+        &self.0.core
     }
 }
 
