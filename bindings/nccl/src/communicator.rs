@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustc_hash::FxHashMap;
 use ucp::Worker;
-use ucp::raw::{ActiveMessage, EndpointId, Entered};
-use ucs::{Result, error, lock, log};
+use ucp::raw::{self, ActiveFlags, ActiveMessage, EndpointId, Entered};
+use ucs::{Result, Span, error, lock, log};
 
 use crate::connection::{Connection, End, Name};
 use crate::handle::Handle;
@@ -45,18 +45,41 @@ pub struct Listener {
     number: u32,
 }
 
+/// Hands each notice to its communicator.
+struct Notices(Weak<Communicator>);
+
+impl Notices {
+    fn pass_on(&self, peer: EndpointId, header: &[u8]) {
+        if let Some(Err(error)) = self.0.upgrade().map(|it| it.on_notice(peer, header)) {
+            log!(Warn, "{error}");
+        }
+    }
+}
+
+impl raw::Handle for Notices {
+    fn take(&self, message: ActiveMessage) {
+        self.pass_on(message.peer, &message.header);
+    }
+
+    fn borrows(&self) -> bool {
+        true
+    }
+
+    fn borrow(&self, peer: EndpointId, _: ActiveFlags, header: Span, _: Span) {
+        // A faulty peer may change what is lent. One word too many is enough to refuse it.
+        let mut copy = [0; notice::LONGEST + 4];
+        // SAFETY: the header is readable during this call.
+        let len = unsafe { header.copy_to(copy.as_mut_slice().into()) };
+        self.pass_on(peer, &copy[..len]);
+    }
+}
+
 impl Communicator {
     pub fn new() -> Result<Arc<Self>> {
         let process = Process::open()?;
         let worker = process.context.worker()?;
         let this = Arc::new(Self { worker, process, directory: Mutex::default() });
-        let weak = Arc::downgrade(&this);
-        let handler = move |message: ActiveMessage| {
-            let Some(this) = weak.upgrade() else { return };
-            if let Err(error) = this.on_notice(message.peer, &message.header) {
-                log!(Warn, "{error}");
-            }
-        };
+        let handler = Notices(Arc::downgrade(&this));
         this.worker.enter().set_handler(notice::ID, Some(Arc::new(handler)), true);
         Ok(this)
     }

@@ -170,15 +170,21 @@ impl Connection {
                 "a send of {len} bytes is over the limit of {MAX_LEN}"
             ));
         }
-        self.communicator.worker.progress();
-        let entered = self.communicator.worker.enter();
-        self.check(&entered)?;
-        let found = {
+        let find = || {
             let state = lock(&self.state);
             let has_request = state.requests.len() < MAX_RECEIVES * MAX_GROUP;
             let rooms = state.receives.front().filter(|_| has_request).into_iter().flatten();
             rooms.copied().enumerate().find(|(_, (_, room))| room.tag == buffer.tag)
         };
+        let mut entered = self.communicator.worker.enter();
+        let mut found = find();
+        if found.is_none() {
+            drop(entered);
+            self.communicator.worker.progress();
+            entered = self.communicator.worker.enter();
+            found = find();
+        }
+        self.check(&entered)?;
         let Some((index, (number, room))) = found else { return Ok(None) };
         let data = self.data(buffer, room.len as usize)?;
         // The worker's lock has kept the receives as they were.

@@ -30,6 +30,9 @@ pub enum Notice {
     ReceiverClosed,
 }
 
+/// The bytes of the longest notice.
+pub const LONGEST: usize = size_of::<[u32; 2 + 2 * MAX_GROUP]>();
+
 impl Notice {
     /// A failure that comes later is the peer's, and every request hears of that.
     pub fn send(&self, entered: &Entered, peer: EndpointId, connection: u32) -> Result<()> {
