@@ -262,6 +262,8 @@ impl Reactor {
         if passes {
             self.begin_round();
             self.note_idle();
+            // Polls in quick succession take a line back from a peer that is about to write it.
+            std::hint::spin_loop();
         }
         passes
     }

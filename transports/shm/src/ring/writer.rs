@@ -226,12 +226,18 @@ impl Writer {
     }
 
     /// A frame has come. If this end has sent since the last one, the two are taking turns, so it starts to
-    /// take the two lines of its next frame from the reader, while the caller is still working out the reply.
+    /// take the line of its next slot from the reader, while the caller is still working out the reply.
     #[inline(always)]
     pub(crate) fn expect_reply(&mut self) {
         if self.replied != self.next.slot {
-            self.replied = self.next.slot;
-            prefetch::claim(Span::new(self.memory.slot(self.next.slot), 2 * CACHE_LINE as usize));
+            let slots =
+                self.next.slot.wrapping_sub(std::mem::replace(&mut self.replied, self.next.slot));
+            let next = self.memory.slot(self.next.slot);
+            prefetch::claim(Span::new(next, 1));
+            // The reply is likely to resemble the last, and waiting for its second line would lose it the first.
+            if slots > CACHE_LINE / size_of_val(next) as u32 {
+                prefetch::claim(Span::new(self.memory.slot(self.next.slot.wrapping_add(2)), 1));
+            }
         }
     }
 
