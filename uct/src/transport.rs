@@ -23,7 +23,7 @@ bitflags::bitflags! {
         /// its descriptor is writable.
         const KERNEL = 1 << 4;
         /// Its mover finishes a fetch inside the call, so the receiver can use it to take over the
-        /// rest of a message from a sender that has gone quiet.
+        /// rest of a message from a sender that has gone quiet. It gets no progress call.
         const IMMEDIATE = 1 << 5;
         /// Its mover can [reach](crate::Mover::access) memory that the peer has [exposed](Transport::expose),
         /// with no work by the peer's processor.

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
 use ucs::{Error, ErrorKind, MemoryKind, Result, log};
-use uct::{Attributes, Mover, Report, Sleep};
+use uct::{Attributes, Capabilities, Mover, Report, Sleep};
 
 use super::{Chores, Link};
 use crate::reactor::{Reactor, Timer};
@@ -50,8 +50,9 @@ impl Link {
     ) -> Option<T> {
         let mover = self.movers.ends.get_mut(usize::from(index))?.as_deref_mut()?;
         let result = call(mover, &mut self.movers.fresh);
-        self.movers.were_used = true;
-        self.stir_movers();
+        if !self.paths.movers[usize::from(index)].0.capabilities.contains(Capabilities::IMMEDIATE) {
+            self.wake_movers(false);
+        }
         self.sort_reports(index);
         Some(result)
     }

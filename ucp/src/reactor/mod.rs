@@ -38,7 +38,7 @@ const FEW_KERNEL_LINKS: usize = 2;
 pub const SWEEP: Duration = Duration::from_millis(100);
 const SWEEP_ROUNDS: u32 = 1024;
 /// How long an owner may be away with no need. The worker still has memory to trim, and timers for failures.
-pub const DOZE: Duration = Duration::from_millis(64);
+pub const DOZE: Duration = Duration::from_millis(100);
 /// With more polled peers than this, waking them or being woken by them all costs more than a yield.
 const FEW_PEERS: usize = 16;
 
