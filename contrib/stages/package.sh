@@ -86,7 +86,7 @@ fi
 
 # The budget is 5% above the count, which depends on the compiler but not on the machine's load.
 instructions() {
-    local budget=775 rounds=10000
+    local budget=745 rounds=10000
     [[ $(uname -m) == x86_64 ]] || { echo "the budget is for x86-64" && exit 77; }
     make -sC test/bench OUT="$work" UCX="$DEP_OPENMPI" "$work/short_path"
     tar -C "$work" --strip-components=1 -xf "$packages"/ucr-*.tar.gz
