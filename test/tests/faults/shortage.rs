@@ -21,6 +21,7 @@ crate::cases! {
     descriptors_that_the_kernel_refuses_for_a_while_are_passed_later: SHM;
     more_allocations_than_descriptors_are_each_mapped_alone: SHM;
     allocations_work_where_no_thread_may_keep_their_descriptors: SHM;
+    a_send_whose_ring_cannot_be_mapped_does_not_succeed: SHM;
     a_flood_is_held_back_before_memory_runs_out: BOTH;
     a_message_that_finds_no_memory_fails_its_receive_and_nothing_else: BOTH;
 }
@@ -239,4 +240,12 @@ fn a_message_that_finds_no_memory_fails_its_receive_and_nothing_else(transport: 
         shortage(reads.find(Result::is_err).unwrap());
     });
     converse(&peer);
+}
+
+fn a_send_whose_ring_cannot_be_mapped_does_not_succeed(transport: &'static str) {
+    let [me, other] = [(); 2].map(|()| worker(transport));
+    let peer = me.endpoint(other.address()).unwrap();
+    peer.send(1, ()).wait().unwrap();
+    filter_calls(libc::SYS_mremap, None, libc::SECCOMP_RET_ERRNO | libc::ENOMEM as u32);
+    shortage(peer.send(2, vec![0u8; 60_000]).wait());
 }

@@ -134,6 +134,33 @@ impl Scene {
         receives.iter().for_each(|it| assert_same(&it.received(), &bytes, "a message"));
     }
 
+    /// Both ends post a long message, and leave.
+    fn overlap(&mut self, (me, peer): (usize, usize)) {
+        let bytes = self.random.bytes(300_000);
+        let receive = [self.receive(peer, bytes.len())];
+        let send = self.endpoints[me][peer].send(0, self.holding(me, &bytes));
+        (0..300).for_each(|_| self.step(&[], STEP));
+        self.endpoints[me][peer].progress();
+        assert!(send.is_over(), "a long message has not moved while both ends were away");
+        self.finish(&[peer], "its receive", &receive);
+    }
+
+    /// The receiver's process is stopped, service thread and all, while the ring to it is full.
+    fn stall(&mut self, (me, peer): (usize, usize)) {
+        self.messages((me, peer));
+        let receives = Vec::from_iter((0..600).map(|_| self.receive(peer, 0)));
+        let send = |_| self.endpoints[me][peer].send(0, self.holding(me, &[]));
+        let sends = Vec::from_iter((0..600).map(send));
+        let awake = (0..1000).filter(|_| {
+            self.time.pass(Duration::from_millis(1));
+            self.time.serve(self.context(me))
+        });
+        let awake = awake.count();
+        assert!(awake < 200, "a stalled sender's thread was awake in {awake} of 1000 ms");
+        self.finish(&[me, peer], "the sends", &sends);
+        self.finish(&[me, peer], "the receives", &receives);
+    }
+
     /// Two owners compute for 3 ms between short messages.
     fn compute(&mut self, (me, peer): (usize, usize)) {
         const ROUNDS: usize = 100;
@@ -161,7 +188,9 @@ pub fn simulate(seed: u64) {
         let pair = (me, (me + 1 + host.random.up_to(WORKERS - 2)) % WORKERS);
         match host.random.up_to(20) {
             0 => host.compute(pair),
-            1..=10 => host.access(pair),
+            1 => host.stall(pair),
+            2 | 3 => host.overlap(pair),
+            4..=11 => host.access(pair),
             _ => host.messages(pair),
         }
         let present = Vec::from_iter((0..WORKERS).filter(|_| host.random.once_in(3)));

@@ -233,7 +233,7 @@ impl Connection {
         }
         self.part_if_idle(parts);
         let Some(Open { link, pipelined, .. }) = self.open() else { return true };
-        worked |= link.end_pump(pipelined.has_pushes(), &mut parts.requests);
+        worked |= link.end_pump((worked, pipelined.has_pushes()), &mut parts.requests);
         pipelined.shed(link, &mut parts.requests);
         self.settle(parts);
         worked
@@ -305,8 +305,11 @@ impl Connection {
             }
         }
         let has_queued = self.has_queued();
-        if let Some(open) = self.open() {
-            let must_ring = open.link.wait().must_ring(|| open.initiator.order().is_done());
+        if let Some(open) = self.phase.open() {
+            let must_ring = open
+                .link
+                .wait()
+                .must_ring(parts.requests.count(self.key) > 0, || open.initiator.order().is_done());
             let has_backlog = has_queued || must_ring || open.pipelined.has_pushes();
             open.link.settle(has_queued || open.is_parting(), has_backlog, &mut parts.reactor);
         }
@@ -418,7 +421,8 @@ impl Connection {
     pub fn on_wait_timer(&mut self, now: Instant, parts: &mut Parts) {
         let is_waiting = self.is_busy() || parts.requests.count(self.key) > 0;
         if let Some(open) = self.open().filter(|open| !open.is_gone) {
-            open.link.on_wait_timer(is_waiting || open.is_parting(), now, &mut parts.reactor);
+            let state = (is_waiting || open.is_parting(), parts.requests.is_owner());
+            open.link.on_wait_timer(state, now, &mut parts.reactor);
         }
     }
 

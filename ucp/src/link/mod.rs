@@ -77,6 +77,8 @@ pub struct Link {
     swept: (u32, u64),
     /// Whether the last pump ended for want of room.
     is_full: bool,
+    /// Whether nothing has gone since it began to wait for room.
+    is_stalled: bool,
     /// The numbers of the last frame that the channel held, and of the last that has left.
     held: u64,
     left: u64,
@@ -129,6 +131,7 @@ impl Link {
             touched: true,
             swept: (0, 0),
             is_full: false,
+            is_stalled: false,
             held: 0,
             left: 0,
             leaving: VecDeque::new(),
@@ -280,8 +283,13 @@ impl Link {
     }
 
     /// Rings for the peer's service thread if an answer is overdue. The connection may be `waiting` for none.
-    pub fn on_wait_timer(&mut self, is_waiting: bool, now: Instant, reactor: &mut Reactor) {
-        if !self.wait.on_timer((is_waiting, self.received), now, reactor) {
+    pub fn on_wait_timer(
+        &mut self,
+        (is_waiting, is_owner): (bool, bool),
+        now: Instant,
+        reactor: &mut Reactor,
+    ) {
+        if !self.wait.on_timer((is_waiting, is_owner, self.received), now, reactor) {
             return;
         }
         self.channel.ring();
@@ -327,7 +335,7 @@ impl Link {
     /// it may have a `backlog` too.
     #[inline]
     pub fn settle(&mut self, is_in_the_way: bool, has_backlog: bool, reactor: &mut Reactor) {
-        if self.is_full {
+        if self.is_full && !std::mem::replace(&mut self.is_stalled, true) {
             self.wait.note(Asked::Answer);
         }
         self.wait.time(self.received, reactor);

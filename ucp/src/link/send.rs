@@ -218,8 +218,10 @@ impl Link {
     }
 
     /// Ends a pump, and returns whether that ended a transfer. It needs another if there is `more` to send.
-    pub fn end_pump(&mut self, more: bool, requests: &mut Requests) -> bool {
+    pub fn end_pump(&mut self, (has_sent, more): (bool, bool), requests: &mut Requests) -> bool {
+        let left = self.left;
         self.flush();
+        self.is_stalled &= !has_sent && self.left == left;
         if self.eager_below.get() > self.paths.crowded_below {
             self.may_send_long_frames();
         }

@@ -66,10 +66,16 @@ impl Wait {
         self.asked = self.asked.max(asked);
     }
 
-    /// Whether the timer has to fire though the owner is away, given whether every access `is_done`.
+    /// Whether the timer has to fire though the owner is away, given whether any transfer `is_open` and whether
+    /// every access `is_done`.
     #[inline]
-    pub fn must_ring(&self, is_done: impl FnOnce() -> bool) -> bool {
-        self.asked == Asked::Signal || (self.asked == Asked::Access && !is_done())
+    pub fn must_ring(&self, is_open: bool, is_done: impl FnOnce() -> bool) -> bool {
+        match self.asked {
+            Asked::Nothing => false,
+            Asked::Offer | Asked::Answer => is_open,
+            Asked::Access => is_open || !is_done(),
+            Asked::Signal => true,
+        }
     }
 
     /// Sets the timer for what has been asked, on a link that has `received` so many frames.
@@ -92,7 +98,7 @@ impl Wait {
     /// The timer has fired, and the connection may be `waiting` still. Returns whether to ring.
     pub(super) fn on_timer(
         &mut self,
-        (is_waiting, received): (bool, u32),
+        (is_waiting, is_owner, received): (bool, bool, u32),
         now: Instant,
         reactor: &mut Reactor,
     ) -> bool {
@@ -112,7 +118,8 @@ impl Wait {
             );
         }
         // A peer that has sent something was there a moment ago, but may have left before an access came.
-        asked == Asked::Signal
-            || (is_waiting && (asked == Asked::Access || received == last.received))
+        // What only a service thread has read may have been sent long ago.
+        let was_there = is_owner && received != last.received && asked != Asked::Access;
+        asked == Asked::Signal || (is_waiting && !was_there)
     }
 }

@@ -93,6 +93,8 @@ pub struct Rings {
     reader: Option<Reader>,
     /// Why the channel is broken.
     failure: Option<Error>,
+    /// Whether that was for want of memory for a frame, which then must not seem to leave.
+    has_lost_frame: bool,
     doorbell: Doorbell,
     outgoing: Pages,
     incoming: Pages,
@@ -130,6 +132,7 @@ impl Rings {
             stores: Stores::default(),
             reader: Some(Reader::new(read)),
             failure: None,
+            has_lost_frame: false,
             doorbell,
             outgoing,
             incoming,
@@ -177,7 +180,7 @@ impl Rings {
         if let Some(room) = room.as_mut().filter(|room| !self.outgoing.has(**room)) {
             // SAFETY: earlier room has been given up, and the writer is told.
             unsafe {
-                *room = self.outgoing.reach(*room)?;
+                *room = self.outgoing.reach(*room).inspect_err(|_| self.has_lost_frame = true)?;
                 self.writer.move_to(self.outgoing.memory());
             }
         }
@@ -297,7 +300,8 @@ impl Channel for Rings {
         }
         self.nowhere.resize(len, 0);
         // Frames that have waited behind a descriptor fail with the channel, rather than seem to leave.
-        (!self.doorbell.is_behind()).then(|| self.nowhere.as_mut_slice().into())
+        (!self.doorbell.is_behind() && !self.has_lost_frame)
+            .then(|| self.nowhere.as_mut_slice().into())
     }
 
     #[inline]
