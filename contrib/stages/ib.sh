@@ -48,7 +48,14 @@ queue_suite() {
 }
 
 environment=()
-queue_suite device 1200 rdma
+queue_suite device 1200 rdma --skip quirks::
+if selected quirks; then
+    prepare quirks/layer "${CC:-cc}" -O2 -Wall -Wextra -Werror -shared -fPIC -pthread \
+        -o "$work/quirks.so" test/rdma/quirks.c
+    environment=(LD_PRELOAD="$work/quirks.so")
+    queue_suite quirks 900 rdma quirks::
+    environment=()
+fi
 if full; then
     queue_suite conformance 600 conformance rdma
     # The counts of the long forms are for real processors.

@@ -24,6 +24,7 @@ crate::cases! {
     a_write_ends_on_the_other_rail,
     a_put_ends_on_the_other_rail,
     a_transfer_ends_over_tcp,
+    messages_return_to_a_rail_that_has_recovered,
     a_fatal_event_moves_everything_off_its_adapter,
     a_fatal_event_leaves_the_other_adapter_its_transfers,
     a_port_that_is_down_at_one_end_holds_up_neither,
@@ -152,6 +153,26 @@ fn a_write_ends_on_the_other_rail() {
 fn a_transfer_ends_over_tcp() {
     let lab = a_message_survives(&[ONE_RAIL, ("UCX_TLS", "rc,tcp")]);
     assert!(counter(&lab.near, "socket_sends") as usize > count(8 << 20, 64 << 20) / (16 << 10));
+}
+
+/// Messages flow both ways throughout, so each change of path has some in flight.
+fn messages_return_to_a_rail_that_has_recovered() {
+    let lab = Lab::new(&[ONE_RAIL, ("UCX_TLS", "rc,tcp")]);
+    let back = Lab { near: lab.far.clone(), far: lab.near.clone() };
+    let by_socket = || {
+        let on_socket = || counter(&lab.near, "socket_sends") + counter(&lab.far, "socket_sends");
+        let (before, messages) = (on_socket(), [8, 3000, 100].map(|len| pattern(len as u64, len)));
+        let both = messages.iter().flat_map(|it| [&lab, &back].map(|lab| (lab.start(it), it)));
+        Vec::from_iter(both).iter().for_each(|(operations, bytes)| lab.finish(operations, bytes));
+        on_socket() > before
+    };
+    for _ in 0..2 {
+        let fault = Fault::netem(1, "loss 100%");
+        lab.until("messages go over TCP", by_socket);
+        drop(fault);
+        lab.until("messages take the rail again", || !by_socket());
+        assert!((0..20).all(|_| !by_socket()));
+    }
 }
 
 /// The far end hears of it from its adapter, and gives the rail up before the near end has used it.

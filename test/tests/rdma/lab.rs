@@ -59,7 +59,9 @@ pub fn total(worker: &Worker, name: &str) -> u64 {
 /// The near worker for side 0, and the far one for side 1.
 pub fn worker(side: usize, changes: Changes<'_>) -> Worker {
     let ports = format!("lo,rxe{side}:1,rxe{}:1", side + 2);
-    ucr_test::worker(&[&[("UCX_TLS", "rc"), ("UCX_NET_DEVICES", &ports)], changes].concat())
+    // A pulled cable is then noticed after two seconds, not eight.
+    let usual = [("UCX_TLS", "rc"), ("UCX_NET_DEVICES", &ports), ("UCX_RC_TIMEOUT", "250ms")];
+    ucr_test::worker(&[&usual, changes].concat())
 }
 
 pub fn holding(side: &Endpoint, bytes: &[u8]) -> Buffer {

@@ -10,6 +10,7 @@ mod peers;
 #[path = "../faults/process.rs"]
 #[expect(dead_code, reason = "the faults suite uses the rest")]
 mod process;
+mod quirks;
 mod resources;
 mod shapes;
 mod signals;
@@ -36,6 +37,7 @@ fn main() -> ExitCode {
         resources::CASES,
         peers::CASES,
         cables::CASES,
+        quirks::CASES,
     ];
     let is_guest = std::env::var("SOFTROCE_GUEST_DEVICES").is_ok_and(|count| count.as_str() >= "4");
     let trials = modules.into_iter().flatten().map(|&(name, case)| {

@@ -1,6 +1,6 @@
 //! Registered buffers of one packet each, which the connections of a rail share.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ucs::os::Mapping;
 use ucs::{Result, Span, lock};
@@ -12,6 +12,8 @@ const BUFFER: usize = uct::WHOLE_FRAME + 64;
 
 /// How many send buffers are registered at a time.
 const GROWTH: usize = 32;
+/// How many shared receive buffers are.
+pub const BLOCK: usize = 512;
 
 /// Numbered buffers in one region.
 pub struct Block {
@@ -69,28 +71,56 @@ impl Pool {
 /// Receive buffers: those of a shared queue, or of one queue pair.
 pub struct Receives {
     pub queue: Option<SharedQueue>,
-    block: Block,
+    /// All but the last have [`BLOCK`] buffers. Those beyond the first are made as they are needed.
+    blocks: Vec<OnceLock<Block>>,
+    /// How many buffers it has at first, and at most.
     pub count: usize,
+    most: usize,
 }
 
 impl Receives {
-    /// Buffers that are all posted to a new shared queue.
-    pub fn shared(device: &Arc<Device>, count: usize) -> Result<Self> {
-        let (block, queue) = (Block::new(device, count)?, device.shared_queue(count)?);
-        let buffers = (0..count as u32).map(|number| (number, block.buffer(number)));
-        // SAFETY: the queue is dropped before the block.
-        unsafe { queue.post(buffers, block.region.local_key) }?;
-        Ok(Self { queue: Some(queue), block, count })
+    /// A new shared queue for the `most` buffers, to which the first block of them is posted.
+    pub fn shared(device: &Arc<Device>, most: usize) -> Result<Self> {
+        let blocks = Vec::from_iter((0..most.div_ceil(BLOCK)).map(|_| OnceLock::new()));
+        let receives =
+            Self { queue: Some(device.shared_queue(most)?), blocks, count: most.min(BLOCK), most };
+        receives.provide(device, 1).map(|()| receives)
     }
 
     /// Buffers of which none is posted yet.
     pub fn own(device: &Arc<Device>, count: usize) -> Result<Self> {
-        Ok(Self { queue: None, block: Block::new(device, count)?, count })
+        Ok(Self {
+            queue: None,
+            blocks: vec![Block::new(device, count)?.into()],
+            count,
+            most: count,
+        })
+    }
+
+    /// Has the shared queue hold `wanted` buffers, or as many as it may. One thread calls this at a time.
+    pub fn provide(&self, device: &Arc<Device>, wanted: usize) -> Result<()> {
+        let Some(queue) = &self.queue else { return Ok(()) };
+        for (block, first) in self.blocks.iter().zip((0..wanted).step_by(BLOCK)) {
+            let numbers = first as u32..self.most.min(first + BLOCK) as u32;
+            if block.get().is_none() {
+                _ = block.set(Block::new(device, numbers.len())?);
+                // SAFETY: the queue is dropped before the blocks.
+                unsafe { queue.post(numbers.map(|number| self.entry(number))) }?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A buffer's number, its bytes and its key.
+    #[inline]
+    fn entry(&self, number: u32) -> (u32, Span, u32) {
+        let block = self.blocks[number as usize / BLOCK].get().expect("it has been posted");
+        (number, block.buffer(number % BLOCK as u32), block.region.local_key)
     }
 
     #[inline]
     pub fn buffer(&self, number: u32) -> Span {
-        self.block.buffer(number)
+        self.entry(number).1
     }
 
     /// Posts buffers for `pair`, or for any that shares the queue.
@@ -98,12 +128,12 @@ impl Receives {
     /// # Safety
     /// Nothing reads them any more, and `pair` is dropped first.
     pub unsafe fn post(&self, pair: &QueuePair, numbers: impl Iterator<Item = u32>) -> Result<()> {
-        let buffers = numbers.map(|number| (number, self.buffer(number)));
+        let buffers = numbers.map(|number| self.entry(number));
         // SAFETY: passed on to the caller.
         unsafe {
             match &self.queue {
-                Some(queue) => queue.post(buffers, self.block.region.local_key),
-                None => pair.receive(buffers, self.block.region.local_key),
+                Some(queue) => queue.post(buffers),
+                None => pair.receive(buffers),
             }
         }
     }

@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex};
 use ucs::os::Event;
 use ucs::{ErrorKind, Result, Settings, error, lock, log};
 
-use crate::buffers::{Block, Pool, Receives};
+use crate::buffers::{BLOCK, Block, Pool, Receives};
 use crate::cache::Cache;
 use crate::counters::{Counter, Counters};
-use crate::mover::Binder;
+use crate::mover::{Binder, ReadBack};
 use crate::verbs::{Device, Port, PortEvent, discover};
 
 /// The most rails, and the most queue pairs that a mover has on each.
@@ -20,11 +20,14 @@ pub const MAX_PAIRS: usize = 16;
 
 /// The fewest receive buffers that a queue has, and what a queue pair has when none are shared.
 const FEWEST_RECEIVES: usize = 32;
+/// The shared receive buffers that a rail has for each connection.
+const RECEIVES_EACH: usize = 64;
 
 pub struct Rail {
     pub port: Arc<Port>,
     pub pool: Pool,
     pub binder: Binder,
+    pub read_back: ReadBack,
     /// What movers have moved, by the number of their queue pair.
     pub bytes: [Counter; MAX_PAIRS],
     /// The shared receive queue, and how many queue pairs have left it.
@@ -52,15 +55,20 @@ impl Rail {
     /// Receive buffers for a new queue pair.
     pub fn receives(&self, settings: &Settings) -> Result<Arc<Receives>> {
         let device = &self.port.device;
-        if !settings.ib_shared_receives || !device.has_shared_queues() {
+        if !settings.ib_shared_receives || device.shared_queue_depth() < FEWEST_RECEIVES {
             return Receives::own(device, FEWEST_RECEIVES).map(Arc::new);
         }
         let mut current = lock(&self.receives);
         current.take_if(|(receives, left)| *left >= receives.count / 2);
         if let Some((receives, _)) = &*current {
+            if let Err(cause) =
+                receives.provide(device, Arc::strong_count(receives) * RECEIVES_EACH)
+            {
+                log!(Info, "{} gets no more receive buffers: {cause}", self.port.name);
+            }
             return Ok(receives.clone());
         }
-        let mut count = settings.ib_receive_buffers.0;
+        let mut count = settings.ib_receive_buffers.0.min(device.shared_queue_depth());
         let mut refusal = None;
         // Half of what fits is left for sending, and for the application's buffers.
         let receives = loop {
@@ -68,7 +76,7 @@ impl Rail {
             let spare = refusal.as_ref().map(|_| Block::new(device, tried)).transpose();
             match spare.and_then(|_spare| Receives::shared(device, tried)) {
                 Err(cause) if tried > FEWEST_RECEIVES => {
-                    (count, refusal) = (count / 2, Some(cause))
+                    (count, refusal) = (count.min(BLOCK) / 2, Some(cause))
                 }
                 made => break Arc::new(made?),
             }
@@ -120,7 +128,7 @@ impl Fabric {
         // Ports that are down or left out are as their owner wants them.
         let mut kind = if ports.is_empty() { ErrorKind::Io } else { ErrorKind::Unreachable };
         for port in ports {
-            let most = settings.ib_rails.0;
+            let (most, mut read_back) = (settings.ib_rails.0, None);
             let unused = if !names.allows(&[&port.name, &port.device.name]) {
                 Some(format!("UCX_NET_DEVICES={names} leaves it out"))
             } else if port.fault.is_some() {
@@ -136,17 +144,19 @@ impl Fabric {
                 Some(format!("UCX_MAX_RNDV_RAILS={most} is reached"))
             } else {
                 // The least that a connection needs, to receive and to send.
-                let trial = Block::new(&port.device, 2 * FEWEST_RECEIVES);
+                let trial = Block::new(&port.device, 2 * FEWEST_RECEIVES)
+                    .and_then(|_| ReadBack::new(&port.device));
+                let trial = trial.map(|it| read_back = Some(it));
                 trial.inspect_err(|error| kind = error.kind()).err().map(|error| error.to_string())
             };
             description.push(match &unused {
                 Some(reason) => format!("{port}; unused: {reason}"),
                 None => format!("{port}; rail {}", rails.len()),
             });
-            rails.extend(unused.is_none().then(|| {
+            rails.extend(read_back.map(|read_back| {
                 let (pool, binder, bytes, receives) = Default::default();
                 let (port, up) = (Arc::new(port), AtomicBool::new(true));
-                Arc::new(Rail { port, pool, binder, bytes, receives, up })
+                Arc::new(Rail { port, pool, binder, read_back, bytes, receives, up })
             }));
         }
         description.extend(closed.iter().map(|error| error.to_string()));
@@ -164,7 +174,7 @@ impl Fabric {
             ));
             staged.is_none()
         });
-        let cache = Cache::new(devices, gpu, settings.ib_cache.0, counters.clone());
+        let cache = Cache::new(devices, gpu, settings, counters.clone());
         let (settings, adapter_failed) = (settings.clone(), Event::new()?);
         Ok(Self { rails, cache, settings, counters, description, adapter_failed })
     }

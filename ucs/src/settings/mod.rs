@@ -173,19 +173,21 @@ settings! {
     ib_partition: Option<Partition> = "UCX_IB_PKEY", "auto", read as per_transport!("PKEY");
     /// The InfiniBand service level. With `auto` it is 0.
     ib_service_level: Option<Count<0, 15>> = "UCX_IB_SL", "auto", read as per_transport!("SL");
-    /// The traffic class of RoCE and routed InfiniBand packets. With `auto` it is 0.
+    /// The traffic class of RoCE and routed InfiniBand packets. With `auto` it is 0 on InfiniBand, and on RoCE
+    /// the port's own setting or else 106, which lossless fabrics are usually set up for.
     ib_traffic_class: Option<u8> = "UCX_IB_TRAFFIC_CLASS", "auto",
         read as per_transport!("TRAFFIC_CLASS");
     /// How long an adapter waits for an acknowledgement. After seven tries the path counts as failed.
-    ib_timeout: Duration = "UCX_RC_TIMEOUT", "250ms",
+    ib_timeout: Duration = "UCX_RC_TIMEOUT", "1s",
         read as per_transport!("TIMEOUT": "RC_VERBS" "RC_MLX5" "RC" "DC_MLX5" "DC");
     /// The longest packet, its 24-byte head included, that is copied into its work request. Beyond
     /// 256 bytes or the adapter's limit it has no effect.
     ib_inline: Size = "UCR_IB_INLINE", "220";
     /// Whether connections share their receive buffers. Otherwise each has 32 on every port.
     ib_shared_receives: bool = "UCR_IB_SHARED_RECEIVES", "y";
-    /// How many shared receive buffers of 16 KiB each RDMA port has.
-    ib_receive_buffers: Count<32, 16384> = "UCR_IB_RECEIVE_BUFFERS", "512";
+    /// The most shared receive buffers of 16 KiB that each RDMA port has. It starts with 512, and has 64 for
+    /// each connection.
+    ib_receive_buffers: Count<32, 16384> = "UCR_IB_RECEIVE_BUFFERS", "4095";
     /// How many queue pairs on each RDMA port carry the transfers to one peer.
     ib_queue_pairs: Count<1, 16> = "UCR_IB_QUEUE_PAIRS", "1";
     /// Whether each transfer is split over those queue pairs. Otherwise they take transfers in turn.
@@ -202,6 +204,9 @@ settings! {
     /// Whether this process's memory takes hardware atomics even if they are atomic only within one
     /// adapter. Every atomic on a word must then be a 64-bit add or compare-and-swap over RDMA.
     ib_adapter_atomics: bool = "UCR_IB_ADAPTER_ATOMICS", "n";
+    /// Whether an adapter may write the bytes of one long transfer or put in any order, which some hosts need for
+    /// their full speed. Only `no` turns that off.
+    ib_relaxed_ordering: Option<bool> = "UCX_IB_PCI_RELAXED_ORDERING", "try";
     /// Whether RDMA adapters are given GPU memory to read and write. With `try` they are if they take
     /// dma-bufs or a peer-memory module is loaded. Memory that they refuse is staged through the host.
     ib_gpu_direct: Option<bool> = "UCX_IB_GPU_DIRECT_RDMA", "try";
@@ -314,7 +319,7 @@ mod tests {
             format!("{settings:?}")
         };
         for (name, text, nearest) in [
-            ("UCX_RC_TIMEOUT", "auto", "250ms"),
+            ("UCX_RC_TIMEOUT", "auto", "1s"),
             ("UCX_RC_TIMEOUT", "2e3msec", "2s"),
             ("UCX_RC_TIMEOUT", "5000000ns", "5ms"),
             ("UCX_IB_TRAFFIC_CLASS", "0x68", "104"),

@@ -16,7 +16,7 @@ use std::sync::{Arc, Mutex};
 
 use ucs::os::page_size;
 use ucs::settings::Size;
-use ucs::{ErrorKind, MemoryKind, Result, Span, error, lock, log};
+use ucs::{ErrorKind, MemoryKind, Result, Settings, Span, error, lock, log};
 use uct::Buffer;
 
 pub use self::holds::HoldId;
@@ -62,6 +62,7 @@ pub struct Cache {
     watcher: Result<Arc<Watcher>>,
     table: Mutex<Table>,
     cap: usize,
+    is_relaxed: bool,
     counters: Arc<Counters>,
 }
 
@@ -121,14 +122,16 @@ impl Cache {
     pub fn new(
         devices: Vec<Arc<Device>>,
         gpu: Option<Arc<dyn uct::Device>>,
-        cap: usize,
+        settings: &Settings,
         counters: Arc<Counters>,
     ) -> Self {
+        let (cap, is_relaxed) = (settings.ib_cache.0, settings.ib_relaxed_ordering != Some(false));
         let watcher = match cap {
             0 => Err(error!(Unsupported, "UCR_IB_CACHE is 0")),
             _ => Watcher::get(),
         };
-        let cache = Self { devices, gpu, watcher, table: Mutex::default(), cap, counters };
+        let cache =
+            Self { devices, gpu, watcher, table: Mutex::default(), cap, is_relaxed, counters };
         log!(Info, "{}", cache.describe());
         cache
     }
@@ -192,6 +195,9 @@ impl Cache {
         let pages = span_of(&pages_of(buffer.span));
         let dma_buf = self.gpu_of(buffer).and_then(|gpu| gpu.export(pages).ok());
         let dma_buf = dma_buf.as_ref().map(AsFd::as_fd);
+        // An atomic must not pass the writes before it.
+        let access = access
+            .with(Access::RELAXED, self.is_relaxed && !access.contains(Access::REMOTE_ATOMIC));
         let register = |device: &Arc<Device>| {
             // SAFETY: passed on to the caller.
             let register = || unsafe { device.register(buffer.span, dma_buf, access) };

@@ -8,8 +8,9 @@ use uct::Header;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::RcChannel;
-use super::packet::{Arrival, HEAD, HELLO, Head, Home, RIDDEN, Rider, STATE, widen};
+use super::packet::{Arrival, HEAD, HELLO, Head, Home, RECOVERY, RIDDEN, Rider, STATE, widen};
 use super::path::{Path, State};
+use super::recovery::CLOSED;
 use crate::verbs::{Completion, Endpoint};
 
 fn malformed() -> Error {
@@ -35,6 +36,7 @@ impl RcChannel {
         self.socket.has_news = false;
         self.socket.channel.notified();
         self.socket.flush();
+        self.socket.send_waiting();
         let cause = loop {
             match self.socket.receive() {
                 Ok(None) => return,
@@ -84,6 +86,11 @@ impl RcChannel {
                 if path.state == State::Probing {
                     path.state = State::Proven;
                     self.fabric.counters.proven_paths.add(1);
+                    if self.dead & 1 << rail != 0 {
+                        log!(Info, "a connection has its path over {} again", path.rail.port.name);
+                    }
+                    self.dead &= !(1 << rail);
+                    self.recoveries[rail].on_proven();
                     self.review();
                 }
             }
@@ -126,11 +133,15 @@ impl RcChannel {
     #[inline]
     fn take_state(&mut self, head: Head, payload: Span) -> Result<()> {
         let consumed = widen(head.consumed, self.sent);
-        if consumed > self.sent || head.kind > HELLO || (head.kind == HELLO && self.connected) {
+        if consumed > self.sent || head.kind > RECOVERY || (head.kind == HELLO && self.connected) {
             return Err(malformed());
         }
         self.limit = self.limit.max(consumed + u64::from(head.window));
         while self.socket.unconfirmed.pop_front_if(|(number, _)| *number < consumed).is_some() {}
+        if head.kind == RECOVERY {
+            // SAFETY: the caller holds the packet's home.
+            unsafe { self.take_step(payload) }?;
+        }
         if !self.settled || head.dead & !self.dead != 0 || head.kind == HELLO {
             // SAFETY: the caller holds the packet's home.
             let endpoints = (head.kind == HELLO).then(|| unsafe { payload.to_vec() });
@@ -142,7 +153,7 @@ impl RcChannel {
     #[cold]
     fn wire_up(&mut self, head: Head, endpoints: Option<Vec<u8>>) -> Result<()> {
         for rail in 0..self.paths.len() {
-            if head.dead & 1 << rail != 0 {
+            if head.dead & 1 << rail != 0 && self.recoveries[rail].generation() == 0 {
                 self.lose(rail, None);
             }
             let Some(path) = self.paths[rail].as_mut().filter(|it| it.state == State::Waiting)
@@ -156,10 +167,7 @@ impl RcChannel {
                     self.lose(rail, Some(cause));
                 }
             } else if self.connected && head.connected != 0 {
-                // A switch may drop only the packets that are too long for it.
-                let len = path.pair.port.mtu();
-                path.state = State::Probing;
-                self.send_state(rail, len);
+                self.probe(rail);
             }
         }
         if endpoints.is_some() {
@@ -168,13 +176,22 @@ impl RcChannel {
         Ok(())
     }
 
+    pub(super) fn probe(&mut self, rail: usize) {
+        let Some(path) = &mut self.paths[rail] else { return };
+        path.state = State::Probing;
+        // A switch may drop only the packets that are too long for it.
+        let len = path.pair.port.mtu();
+        self.send_state(rail, len);
+    }
+
     /// Gives up a path, for a `cause` found here or because the peer has.
     #[cold]
     pub(super) fn lose(&mut self, rail: usize, cause: Option<Error>) {
         let Some(path) = self.paths[rail].as_mut().filter(|it| it.state != State::Dead) else {
             return;
         };
-        let is_news = (cause.is_some() || self.connected) && self.failure.is_none();
+        let (was_dead, is_found_here) = (self.dead & 1 << rail != 0, cause.is_some());
+        let is_news = !was_dead && (is_found_here || self.connected) && self.failure.is_none();
         let cause = cause.unwrap_or_else(|| error!(Unreachable, "the peer cannot use it"));
         let cause = self.cause.insert(cause.context(&path.rail.port.name));
         if is_news {
@@ -185,6 +202,14 @@ impl RcChannel {
         self.backlog.extend(path.stop().into_iter().filter(is_frame));
         if !self.connected {
             self.paths[rail] = None;
+        } else {
+            self.recoveries[rail].on_lost();
+        }
+        if is_found_here && self.recoveries[rail].generation() > 0 {
+            self.tell(CLOSED, rail);
+        }
+        if was_dead {
+            return self.choose_path();
         }
         (self.dead, self.owes_state) = (self.dead | 1 << rail, true);
         self.review();
@@ -192,13 +217,17 @@ impl RcChannel {
         self.ask_every_path();
     }
 
-    /// Chooses the path to send on, or fails for want of one.
-    pub(super) fn review(&mut self) {
+    fn choose_path(&mut self) {
         let mut states = self.paths.iter().map(|path| path.as_ref().map(|path| path.state));
         self.settled =
             !states.clone().any(|it| matches!(it, Some(State::Waiting | State::Probing)));
         self.active =
             states.position(|it| it == Some(State::Proven)).filter(|_| self.failure.is_none());
+    }
+
+    /// Chooses the path to send on, or fails for want of one.
+    pub(super) fn review(&mut self) {
+        self.choose_path();
         let (u8::MAX, Some(cause), None) = (self.dead, &self.cause, &self.failure) else { return };
         let tcp = match (self.socket.ended, self.falls_back) {
             (false, true) => return log!(Warn, "a connection falls back to TCP, after {cause}"),

@@ -2,11 +2,13 @@
 //!
 //! It starts on the socket, where the ends swap their queue pairs' addresses, and moves to a rail
 //! once a full-sized packet has crossed it. When a path fails, what it had in flight is sent again
-//! on the next. The socket's hang-up stays the peer's death notice.
+//! on the next, and it is [made anew](recovery) later. The socket's hang-up stays the peer's death notice.
 
 mod drive;
 mod packet;
 mod path;
+mod recovery;
+mod remake;
 mod socket;
 
 use std::collections::VecDeque;
@@ -23,6 +25,8 @@ use self::packet::{
     FIRST_WINDOW, FRAME, HEAD, HELLO, Head, Home, Inbox, MAX_WINDOW, RIDDEN, Rider,
 };
 use self::path::{Path, State};
+use self::recovery::Recovery;
+pub use self::recovery::Rest;
 pub use self::socket::SocketPath;
 use crate::fabric::Fabric;
 use crate::verbs::{CHAIN, Completion, Completions};
@@ -35,6 +39,9 @@ const HEARTBEAT: Duration = Duration::from_secs(1);
 pub struct RcChannel {
     /// By rail. One that never connected is `None`.
     paths: Vec<Option<Path>>,
+    recoveries: Vec<Recovery>,
+    /// Where its queue pairs report, by rail, and what they report under.
+    reports_to: (Arc<[Arc<Completions>]>, Token),
     /// The first path that is proven.
     active: Option<usize>,
     /// A bit for each rail that is missing or has failed, and why the last one did.
@@ -79,7 +86,7 @@ impl RcChannel {
     /// Its queue pairs report to `completions`, which are by rail, under `token`.
     pub fn new(
         fabric: Arc<Fabric>,
-        completions: &[Arc<Completions>],
+        completions: &Arc<[Arc<Completions>]>,
         token: Token,
         socket: SocketPath,
         falls_back: bool,
@@ -95,6 +102,8 @@ impl RcChannel {
             paths.push(path.map_err(|error| cause = Some(error.context(&rail.port.name))).ok());
         }
         let mut channel = Self {
+            recoveries: paths.iter().map(|_| Recovery::default()).collect(),
+            reports_to: (completions.clone(), token),
             paths,
             active: None,
             dead,
@@ -234,6 +243,7 @@ impl Channel for RcChannel {
         self.end_loan();
         if !self.inbox.is_ready() && !self.finished {
             self.drive();
+            self.recover();
         }
         if let Some(Rider { word, code }) = self.inbox.next_rider() {
             return Ok(Some(Frame {
@@ -267,6 +277,7 @@ impl Channel for RcChannel {
         let (was_held, dead) = (self.left < self.sent, self.dead);
         self.notified();
         self.drive();
+        self.recover();
         let socket_is_quiet = self.socket.arm();
         let unblocked = self.count_left() && (was_held || self.has_room());
         socket_is_quiet
@@ -288,6 +299,8 @@ impl Channel for RcChannel {
             self.ask_every_path();
             Some(now + HEARTBEAT)
         } else {
+            self.recoveries.iter_mut().for_each(|it| it.review(now));
+            self.recover();
             self.socket.trim(now)
         }
     }

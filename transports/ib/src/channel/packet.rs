@@ -20,6 +20,8 @@ pub const RIDDEN: u8 = 1;
 pub const STATE: u8 = 2;
 /// An endpoint for each rail follows. It is the first packet on the socket.
 pub const HELLO: u8 = 3;
+/// A [step](super::recovery::Step) follows. It too goes over the socket.
+pub const RECOVERY: u8 = 4;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]

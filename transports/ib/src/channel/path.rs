@@ -26,6 +26,9 @@ const REPOST: usize = 8;
 pub enum State {
     /// The peer's end is not known to be ready.
     Waiting,
+    /// It has been made anew, and waits for the peer's end; or is connected to that, which is not known to be ready.
+    Reopened,
+    Reconnected,
     /// The first packet is on its way.
     Probing,
     Proven,

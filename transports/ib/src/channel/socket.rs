@@ -28,13 +28,15 @@ pub struct SocketPath {
     /// The frames that the peer is not known to have, by number, in case the socket goes silent.
     pub unconfirmed: VecDeque<(u64, Vec<u8>)>,
     arriving: Vec<u8>,
+    /// Packets that wait for the kernel to take the last one.
+    waiting: VecDeque<Vec<u8>>,
 }
 
 impl SocketPath {
     pub fn new(channel: Box<dyn Channel>, has_rung: Arc<AtomicBool>) -> Self {
-        let (unconfirmed, arriving) = Default::default();
+        let (unconfirmed, arriving, waiting) = Default::default();
         let (has_news, is_armed, ended, held) = (true, false, false, None);
-        Self { channel, has_news, has_rung, is_armed, ended, held, unconfirmed, arriving }
+        Self { channel, has_news, has_rung, is_armed, ended, held, unconfirmed, arriving, waiting }
     }
 
     /// Takes in what the interface has heard.
@@ -85,6 +87,20 @@ impl SocketPath {
         }
         self.flush();
         true
+    }
+
+    /// Sends a packet after those that were given here before it.
+    pub fn send_in_turn(&mut self, packet: Vec<u8>) {
+        self.waiting.push_back(packet);
+        self.send_waiting();
+    }
+
+    pub fn send_waiting(&mut self) {
+        while let Some(packet) = self.waiting.pop_front() {
+            if !self.send(&packet) && !self.ended {
+                return self.waiting.push_front(packet);
+            }
+        }
     }
 
     pub fn receive(&mut self) -> Result<Option<Vec<u8>>> {

@@ -4,23 +4,22 @@
 //! crossed it. Its generation tells a new queue pair from the one that it replaces.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ucs::{Error, Result, Span, error, log};
 use uct::Report;
 
 use super::RdmaMover;
 use super::notice::{Immediate, LaneName, Notice, Opening};
+use super::read_back::Landing;
 use super::transfer::Piece;
+use crate::channel::Rest;
 use crate::fabric::MAX_PAIRS;
 use crate::verbs::{Completion, Operation, QueuePair, Receiving, Remote, Shape, Work};
 
 const DEPTH: usize = 64;
 /// Receives for immediates. They have no buffer.
 const RECEIVES: usize = 64;
-/// How long a lane that has failed is left alone. It doubles with each failure in a row.
-const FIRST_REST: Duration = Duration::from_secs(1);
-const LONGEST_REST: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -39,20 +38,23 @@ pub struct Lane {
     /// Oldest first. The first `posted` are in flight.
     pub pieces: VecDeque<Piece>,
     pub posted: usize,
-    rest: Duration,
+    pub landing: Landing<Piece>,
+    /// Where it reads back.
+    pub peer: Remote,
+    rest: Rest,
 }
 
 impl Lane {
     /// Notes that a piece of `len` bytes has crossed it. A switch may drop only full-sized packets.
     pub fn has_carried(&mut self, len: usize) {
         if self.pair.as_ref().is_some_and(|pair| len >= pair.port.mtu()) {
-            self.rest = FIRST_REST;
+            self.rest = Rest::default();
         }
     }
 
     /// Whether a completion of its own work is to come.
     pub fn is_busy(&self) -> bool {
-        self.posted > 0 || self.state == State::Probing
+        self.posted > 0 || self.landing.is_busy() || self.state == State::Probing
     }
 
     /// Whether it is being made for the first time, so that transfers should wait for it.
@@ -67,8 +69,17 @@ impl RdmaMover {
         self.lanes.iter().position(is_it).unwrap_or_else(|| {
             let (name, state) =
                 (LaneName { rail, number, generation: 0 }, State::Dead(Instant::now()));
-            let pieces = VecDeque::new();
-            self.lanes.push(Lane { name, state, pair: None, pieces, posted: 0, rest: FIRST_REST });
+            let (pieces, landing, peer, rest) = Default::default();
+            self.lanes.push(Lane {
+                name,
+                state,
+                pair: None,
+                pieces,
+                posted: 0,
+                landing,
+                peer,
+                rest,
+            });
             self.lanes.len() - 1
         })
     }
@@ -92,9 +103,11 @@ impl RdmaMover {
         let receiving = Receiving::Own(RECEIVES);
         let (completions, token) = (&self.queues[usize::from(lane.name.rail)], self.token);
         let shape = Shape { sends: DEPTH, receiving, inline, one_sided: true, completions, token };
-        let port = self.fabric.rails[usize::from(lane.name.rail)].live_port();
-        let made = port.and_then(|port| QueuePair::new(port, shape)).and_then(|pair| {
-            let opening = Opening { name: lane.name, endpoint: pair.endpoint };
+        let rail = &self.fabric.rails[usize::from(lane.name.rail)];
+        let Remote { address: read_back, key: read_back_key } = rail.read_back.place();
+        let made = rail.live_port().and_then(|port| QueuePair::new(port, shape)).and_then(|pair| {
+            let opening =
+                Opening { name: lane.name, endpoint: pair.endpoint, read_back, read_back_key };
             await_immediates(lane.pair.insert(pair), RECEIVES)?;
             reports.push(Notice::Opened(opening).report());
             Ok(())
@@ -104,7 +117,7 @@ impl RdmaMover {
 
     pub(super) fn on_opened(
         &mut self,
-        Opening { name, endpoint }: Opening,
+        Opening { name, endpoint, read_back, read_back_key }: Opening,
         reports: &mut Vec<Report>,
     ) {
         if usize::from(name.rail) >= self.fabric.rails.len()
@@ -121,7 +134,8 @@ impl RdmaMover {
         if let (Some(pair), State::Opened, true) =
             (&lane.pair, lane.state, name.generation == lane.name.generation)
         {
-            lane.state = State::Connected;
+            (lane.state, lane.peer) =
+                (State::Connected, Remote { address: read_back, key: read_back_key });
             match pair.connect(endpoint, &self.fabric.settings) {
                 Ok(()) => reports.push(Notice::Ready(name).report()),
                 Err(cause) => self.lose(index, cause, true, reports),
@@ -182,7 +196,10 @@ impl RdmaMover {
                 Completion::Failed { done, refused, cause, .. } => {
                     self.retire(index, done, reports);
                     // The peer would refuse it on any other lane too.
-                    if let Some(piece) = self.lanes[index].pieces.front_mut() {
+                    let lane = &mut self.lanes[index];
+                    if let Some(piece) =
+                        lane.pieces.front_mut().filter(|_| !lane.landing.is_read_next())
+                    {
                         piece.is_refused |= refused;
                     }
                     failure = Some(cause);
@@ -214,15 +231,18 @@ impl RdmaMover {
             self.fabric.counters.failed_paths.add(1);
         }
         reports.extend(here.then(|| Notice::Closed(lane.name).report()));
-        lane.state = State::Dead(Instant::now() + lane.rest);
-        lane.rest = (2 * lane.rest).min(LONGEST_REST);
+        lane.state = State::Dead(lane.rest.begin());
         // The peer takes a write that was acknowledged for done, so its immediate must be seen.
         lane.pair.iter().for_each(QueuePair::stop);
         self.poll(index, reports);
         let lane = &mut self.lanes[index];
         lane.pair = None;
         let (rail, posted) = (lane.name.rail.into(), std::mem::take(&mut lane.posted));
-        for (place, piece) in std::mem::take(&mut lane.pieces).into_iter().enumerate() {
+        let (acknowledged, pieces) = (lane.landing.abandon(), std::mem::take(&mut lane.pieces));
+        acknowledged
+            .into_iter()
+            .for_each(|piece| self.rescue_acknowledged(piece, rail, &cause, reports));
+        for (place, piece) in pieces.into_iter().enumerate() {
             self.rescue(piece, rail, place < posted, &cause, reports);
         }
     }
@@ -230,5 +250,5 @@ impl RdmaMover {
 
 fn await_immediates(pair: &QueuePair, count: usize) -> Result<()> {
     // SAFETY: the receives have no buffer.
-    unsafe { pair.receive(std::iter::repeat_n((0, Span::EMPTY), count), 0) }
+    unsafe { pair.receive(std::iter::repeat_n((0, Span::EMPTY, 0), count)) }
 }

@@ -7,6 +7,7 @@ mod grant;
 mod lanes;
 mod notice;
 mod offers;
+mod read_back;
 mod signal;
 mod transfer;
 
@@ -27,6 +28,7 @@ pub use self::grant::{Binder, Grant};
 use self::lanes::Lane;
 use self::notice::{Immediate, Notice, Order, TICKETS};
 use self::offers::Offers;
+pub use self::read_back::ReadBack;
 use self::signal::Signals;
 use self::transfer::{Purpose, Transfer};
 use crate::cache::Registered;

@@ -21,6 +21,9 @@ pub struct LaneName {
 pub struct Opening {
     pub name: LaneName,
     pub endpoint: Endpoint,
+    /// The address and the key of the rail's byte for [reading back](super::read_back).
+    pub read_back: u64,
+    pub read_back_key: u32,
 }
 
 /// A receiver's request to have part of an offer written to it.
@@ -101,7 +104,7 @@ notices! {
     /// The order with this ticket has failed, and none of its writes is in flight.
     Unwritten(u32) = 5,
     Herald(Herald) = 6,
-    /// All the data of the heralded put is acknowledged.
+    /// All the data of the heralded put has landed.
     Landed(()) = 7,
     /// That put has failed, and none of its writes is in flight.
     Recall(()) = 8,

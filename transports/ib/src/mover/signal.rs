@@ -1,7 +1,7 @@
 //! Puts that carry a signal, which their target hears of as the data lands.
 //!
 //! The signal goes ahead through the channel, and waits there for an immediate on each lane that has
-//! part of the data. `Landed` follows the acknowledgements, so that later frames cannot overtake the
+//! part of the data. `Landed` follows the read back, so that later frames cannot overtake the
 //! signal. Data that its target may have seen must not be written again, so a put that loses a lane is
 //! not repeated here: the target is asked whether it has given the signal, and else never will.
 

@@ -73,6 +73,11 @@ impl Transfer {
         Some(Immediate { is_signal, ticket, lanes: lanes as u8 })
     }
 
+    /// Whether it changes the peer's memory, and this end reports that as done.
+    fn must_land(&self) -> bool {
+        self.action() != Action::Get && !matches!(self.purpose, Purpose::Ordered(_))
+    }
+
     fn is_atomic(&self) -> bool {
         !matches!(self.action(), Action::Put | Action::Get)
     }
@@ -169,9 +174,17 @@ impl RdmaMover {
         let (pool, device) = (&self.fabric.rails[rail].pool, &self.fabric.rails[rail].port.device);
         let Some(pair) = &mut lane.pair else { return };
         let cause = loop {
-            let count = (lane.pieces.len() - lane.posted).min(pair.room()).min(CHAIN);
+            let room = pair.room().saturating_sub(lane.landing.needs_room().into());
+            let count = (lane.pieces.len() - lane.posted).min(room).min(CHAIN);
             if count == 0 {
-                return;
+                if !lane.landing.begin_read(lane.posted) {
+                    return;
+                }
+                counters.read_backs.add(1);
+                let read = self.fabric.rails[rail].read_back.of(lane.peer);
+                // SAFETY: the byte lives as long as the rail, which outlives the pair.
+                let Err(cause) = (unsafe { pair.post([read].into_iter()) }) else { return };
+                break cause;
             }
             let pieces = lane.pieces.range_mut(lane.posted..lane.posted + count).enumerate();
             let chain = pieces.map(|(place, piece)| {
@@ -202,6 +215,9 @@ impl RdmaMover {
                     }
                 };
                 counter.add(1);
+                if transfer.must_land() {
+                    lane.landing.note_write();
+                }
                 let signalled = place + 1 == count || local.len >= STRIPED;
                 Ok(Work { operation, local, key, signalled })
             });
@@ -217,24 +233,45 @@ impl RdmaMover {
         self.lose(index, cause, true, reports);
     }
 
-    /// Ends the oldest `count` pieces of a lane, which have succeeded.
+    /// Takes the success of a lane's oldest `count` requests.
     pub(super) fn retire(&mut self, index: usize, count: usize, reports: &mut Vec<Report>) {
-        for _ in 0..count.min(self.lanes[index].posted) {
+        for _ in 0..count {
             let lane = &mut self.lanes[index];
-            let piece = lane.pieces.pop_front().expect("it was posted");
+            if let Some(landed) = lane.landing.on_done() {
+                landed.into_iter().for_each(|piece| self.end_piece(piece.transfer, reports));
+                continue;
+            }
+            let Some(mut piece) = lane.pieces.pop_front_if(|_| lane.posted > 0) else { return };
             lane.posted -= 1;
             lane.has_carried(piece.range.len());
             let (rail, transfer) =
                 (&self.fabric.rails[usize::from(lane.name.rail)], &self.transfers[piece.transfer]);
             rail.bytes[usize::from(lane.name.number)].add(piece.range.len());
-            if let Some(loan) = piece.loan {
+            if let Some(loan) = piece.loan.take() {
                 if transfer.action() != Action::Put {
                     // SAFETY: the buffer is still on loan, and the transfer is open.
                     unsafe { loan.span.copy_to(transfer.part(&piece)) };
                 }
                 rail.pool.give(loan);
             }
-            self.end_piece(piece.transfer, reports);
+            match transfer.must_land() {
+                true => lane.landing.keep(piece),
+                false => self.end_piece(piece.transfer, reports),
+            }
+        }
+    }
+
+    /// A write that was not read back is made again. An atomic that was answered has been done.
+    pub(super) fn rescue_acknowledged(
+        &mut self,
+        piece: Piece,
+        rail: usize,
+        cause: &Error,
+        reports: &mut Vec<Report>,
+    ) {
+        match self.transfers[piece.transfer].is_atomic() {
+            true => self.end_piece(piece.transfer, reports),
+            false => self.rescue(piece, rail, true, cause, reports),
         }
     }
 

@@ -25,6 +25,8 @@ impl Access {
     pub const REMOTE_WRITE: Self = Self(ibv_access_flags::IBV_ACCESS_REMOTE_WRITE.0);
     pub const REMOTE_ATOMIC: Self = Self(ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0);
     pub const WINDOWS: Self = Self(ibv_access_flags::IBV_ACCESS_MW_BIND.0);
+    /// The adapter's writes may pass each other on their way to memory. A read or a completion passes none.
+    pub const RELAXED: Self = Self(1 << 20);
 
     pub fn contains(self, others: Self) -> bool {
         self.0 & others.0 == others.0
@@ -56,6 +58,7 @@ pub struct Device {
     pub counters: Arc<Counters>,
     /// Whether it has reported a fatal error. It then makes no completions, not even failed ones.
     has_failed: AtomicBool,
+    has_windows: bool,
 }
 
 pub(super) fn set_nonblocking(descriptor: BorrowedFd<'_>) -> Result<()> {
@@ -72,16 +75,29 @@ impl Device {
     ) -> Result<Self> {
         let mut limits = zeroed!(ibv_device_attr);
         // SAFETY: each call gets a live object, and its result is paired with its destructor.
-        let device = unsafe {
+        let mut device = unsafe {
             let context = (library.open_device)(listed);
             let context = Owned::new(context, library.close_device, "open the device")?;
             check((library.query_device)(context.raw(), &mut limits), "query the device")?;
             let domain = (library.alloc_pd)(context.raw());
             let domain = Owned::new(domain, library.dealloc_pd, "make a protection domain")?;
             let name = text((*listed).name.as_ptr());
-            Self { domain, context, library, limits, name, counters, has_failed: false.into() }
+            Self {
+                domain,
+                context,
+                library,
+                limits,
+                name,
+                counters,
+                has_failed: false.into(),
+                has_windows: false,
+            }
         };
         set_nonblocking(device.events())?;
+        // Some drivers claim windows that their library cannot make.
+        let claims_windows =
+            limits.device_cap_flags & ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW.0 != 0;
+        device.has_windows = claims_windows && device.make_window().is_ok();
         Ok(device)
     }
 
@@ -91,12 +107,13 @@ impl Device {
         unsafe { &(*self.context.raw()).ops }
     }
 
-    pub fn has_shared_queues(&self) -> bool {
-        self.limits.max_srq > 0
+    /// The most buffers that a shared receive queue can have. Without such queues it is zero.
+    pub fn shared_queue_depth(&self) -> usize {
+        if self.limits.max_srq > 0 { self.limits.max_srq_wr as usize } else { 0 }
     }
 
     pub fn has_windows(&self) -> bool {
-        self.limits.device_cap_flags & ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW.0 != 0
+        self.has_windows
     }
 
     pub fn has_atomics(&self) -> bool {
@@ -171,9 +188,16 @@ impl Device {
                 let offset = address % page_size() as u64;
                 register(domain, offset, span.len, address, file.as_raw_fd(), access.0)
             });
-            let raw = by_dma_buf
-                .filter(|raw| !raw.is_null())
-                .unwrap_or_else(|| (self.library.reg_mr)(domain, span.address, span.len, access.0));
+            let by_address = || match self.library.reg_mr_iova2 {
+                Some(register) => register(domain, span.address, span.len, address, access.0),
+                None => (self.library.reg_mr)(
+                    domain,
+                    span.address,
+                    span.len,
+                    access.0 & !Access::RELAXED.0,
+                ),
+            };
+            let raw = by_dma_buf.filter(|raw| !raw.is_null()).unwrap_or_else(by_address);
             let raw = Owned::new(raw, self.library.dereg_mr, "register memory")?;
             self.counters.registrations.add(1);
             let (local_key, remote_key) = ((*raw.raw()).lkey, (*raw.raw()).rkey);
@@ -183,15 +207,32 @@ impl Device {
 
     /// A window that is bound to nothing.
     pub fn window(self: &Arc<Self>) -> Result<Window> {
+        Ok(Window { raw: self.make_window()?, _device: self.clone() })
+    }
+
+    fn make_window(&self) -> Result<Owned<ibv_mw>> {
         let (Some(make), Some(destroy)) = (self.calls().alloc_mw, self.calls().dealloc_mw) else {
             return Err(error!(Unsupported, "{} has no memory windows", self.name));
         };
         // SAFETY: the domain is live, and the window is paired with its destructor.
-        let raw = unsafe {
+        unsafe {
             let raw = make(self.domain.raw(), ibv_mw_type::IBV_MW_TYPE_1);
-            Owned::new(raw, destroy, "make a memory window")?
-        };
-        Ok(Window { raw, _device: self.clone() })
+            Owned::new(raw, destroy, "make a memory window")
+        }
+    }
+
+    /// Whether packets can be sent from this address of a RoCE port. A table may list some that they cannot.
+    pub(super) fn can_send_from(&self, port: u8, (index, gid): (u8, [u8; 16])) -> bool {
+        /// On RoCE v2 this field chooses the UDP source port, which is at least this.
+        const SOURCE_PORT: u16 = 0xc000;
+        let mut route = zeroed!(ibv_ah_attr);
+        (route.port_num, route.is_global, route.dlid) = (port, 1, SOURCE_PORT);
+        (route.grh.dgid.raw, route.grh.sgid_index, route.grh.hop_limit) = (gid, index, u8::MAX);
+        // SAFETY: the domain is live, and the handle is paired with its destructor.
+        unsafe {
+            let raw = (self.library.create_ah)(self.domain.raw(), &mut route);
+            Owned::new(raw, self.library.destroy_ah, "make an address handle").is_ok()
+        }
     }
 
     pub fn shared_queue(self: &Arc<Self>, depth: usize) -> Result<SharedQueue> {
@@ -229,13 +270,13 @@ pub struct SharedQueue {
 }
 
 impl SharedQueue {
-    /// Posts numbered buffers of the region with `key`.
+    /// Posts numbered buffers, each with the key of its region.
     ///
     /// # Safety
     /// Each buffer is the device's until its completion, or until the queue is dropped.
-    pub unsafe fn post(&self, buffers: impl Iterator<Item = (u32, Span)>, key: u32) -> Result<()> {
+    pub unsafe fn post(&self, buffers: impl Iterator<Item = (u32, Span, u32)>) -> Result<()> {
         let post = self.device.calls().post_srq_recv.expect("the device has made this queue");
         // SAFETY: passed on to the caller.
-        post_receives(buffers, key, |first, bad| unsafe { post(self.raw.raw(), first, bad) })
+        post_receives(buffers, |first, bad| unsafe { post(self.raw.raw(), first, bad) })
     }
 }

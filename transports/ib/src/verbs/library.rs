@@ -14,6 +14,9 @@ use ucs::{Error, OsContext, Result, error, log};
 pub type RegisterDmaBuf =
     unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_uint) -> *mut ibv_mr;
 
+type RegisterWithOptions =
+    unsafe extern "C" fn(*mut ibv_pd, *mut u8, usize, u64, c_uint) -> *mut ibv_mr;
+
 /// # Safety
 /// `name` ends in a zero, and `F` is the type of a pointer to that function of the library `handle`.
 unsafe fn symbol<F>(handle: *mut c_void, name: &str) -> Option<F> {
@@ -27,6 +30,8 @@ macro_rules! library {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)+
             /// rdma-core has had it since version 34.
             pub reg_dmabuf_mr: Option<RegisterDmaBuf>,
+            /// It came with the optional access flags, and drops those that the kernel does not know.
+            pub reg_mr_iova2: Option<RegisterWithOptions>,
         }
 
         impl Library {
@@ -39,6 +44,7 @@ macro_rules! library {
                         $($name: symbol(handle, concat!("ibv_", stringify!($name), "\0"))
                             .ok_or_else(loader_error)?,)+
                         reg_dmabuf_mr: symbol(handle, "ibv_reg_dmabuf_mr\0"),
+                        reg_mr_iova2: symbol(handle, "ibv_reg_mr_iova2\0"),
                     })
                 }
             }
@@ -73,6 +79,8 @@ library! {
     ack_cq_events(*mut ibv_cq, c_uint);
     create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
     destroy_srq(*mut ibv_srq) -> c_int;
+    create_ah(*mut ibv_pd, *mut ibv_ah_attr) -> *mut ibv_ah;
+    destroy_ah(*mut ibv_ah) -> c_int;
     create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
     modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_uint) -> c_int;
     destroy_qp(*mut ibv_qp) -> c_int;

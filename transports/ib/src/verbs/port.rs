@@ -16,6 +16,9 @@ use crate::counters::Counters;
 /// The InfiniBand port reaches nobody without a global route header.
 const GRH_REQUIRED: u8 = 1;
 
+/// DSCP 26 with congestion notification, which is what lossless RoCE fabrics are usually set up for.
+const LOSSLESS_CLASS: u8 = 106;
+
 /// What a peer must know of a port.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
@@ -44,6 +47,7 @@ pub struct Port {
     pub fault: Option<String>,
     pub(super) address: Address,
     pub(super) gid_index: u8,
+    pub(super) traffic_class: u8,
     pub(super) partition_index: u16,
     state: &'static str,
     gid_type: String,
@@ -74,6 +78,11 @@ fn choose_partition(keys: &[u16], wanted: Option<Partition>) -> Option<u16> {
     let suits = |number| number != 0 && wanted.is_none_or(|it| it.0 & !FULL_MEMBER == number);
     let suitable = (0..).zip(keys).filter(|(_, key)| suits(*key & !FULL_MEMBER));
     suitable.min_by_key(|(_, key)| *key & FULL_MEMBER == 0).map(|(index, _)| index)
+}
+
+/// The traffic class for all of a port's packets, among the rules that its driver lists.
+fn global_class(rules: &str) -> Option<u8> {
+    rules.lines().find_map(|rule| rule.strip_prefix("Global tclass=")?.trim().parse().ok())
 }
 
 /// Every port of every adapter, and an error for each adapter that does not open.
@@ -135,7 +144,11 @@ impl Port {
         let chosen = match settings.ib_gid_index {
             Some(index) => gid(index),
             None if ethernet => {
-                (0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(gid).min_by_key(Gid::rank)
+                let mut all =
+                    Vec::from_iter((0..=u8::MAX).take(port.gid_tbl_len as usize).filter_map(gid));
+                all.sort_by_key(Gid::rank);
+                let works = |it: &&Gid| device.can_send_from(number, (it.index, it.address));
+                all.iter().find(works).or(all.first()).cloned()
             }
             None => gid(0),
         };
@@ -171,6 +184,11 @@ impl Port {
             (Some(_), _) => None,
         };
         let gid = chosen.unwrap_or_default();
+        let usual_class = || {
+            let path = format!("/sys/class/infiniband/{}/tc/{number}/traffic_class", device.name);
+            let set = global_class(&fs::read_to_string(path).unwrap_or_default());
+            if ethernet { set.unwrap_or(LOSSLESS_CLASS) } else { 0 }
+        };
         let reads = device.limits.max_qp_rd_atom.min(device.limits.max_qp_init_rd_atom).min(16);
         Ok(Self {
             name: format!("{}:{number}", device.name),
@@ -185,6 +203,7 @@ impl Port {
                 reads: reads as u8,
             },
             gid_index: gid.index,
+            traffic_class: settings.ib_traffic_class.unwrap_or_else(usual_class),
             partition_index: partition.unwrap_or(0),
             gid_type: gid.kind,
             device,
@@ -236,6 +255,12 @@ mod tests {
         let chosen = wanted.map(|wanted| choose_partition(&keys, wanted.map(Partition)));
         assert_eq!(chosen, [Some(2), Some(0), Some(3), Some(3), None]);
         assert_eq!(choose_partition(&keys[..2], None), Some(0));
+    }
+
+    #[test]
+    fn a_ports_own_traffic_class_is_its_global_rule() {
+        let rules = ["Global tclass=162\n", "src_ip=1.1.1.2,tclass=16\n", ""];
+        assert_eq!(rules.map(global_class), [Some(162), None, None]);
     }
 
     #[test]

@@ -25,6 +25,8 @@ const RETRIES: u8 = 6;
 /// A receiver that is out of buffers is asked again every 0.64 ms, for ever.
 const NOT_READY_DELAY: u8 = 12;
 const NOT_READY_RETRIES: u8 = 7;
+/// How often a transition is tried. On RoCE each waits a second for the neighbour's answer, which a busy fabric loses.
+const TRANSITIONS: u32 = 4;
 /// The vendor that Soft-RoCE states.
 const SOFT_ROCE: u32 = 0xff_ffff;
 
@@ -88,12 +90,18 @@ impl QueuePair {
         let (mut inline, first_packet) = (shape.inline, ucs::os::random_id()? as u32 & 0xff_ffff);
         let member = shape.completions.join(claim, shape.token, |queue| {
             (wanted.send_cq, wanted.recv_cq) = (queue, queue);
-            // A device tells its inline limit only by refusing.
+            // A device tells its inline limit by refusing, or by granting less.
             loop {
                 wanted.cap.max_inline_data = inline as u32;
                 // SAFETY: the call gets live objects, and its result is paired with its destructor.
                 let made = unsafe {
-                    let raw = (library.create_qp)(device.domain.raw(), &mut { wanted });
+                    let mut granted = wanted;
+                    let raw = (library.create_qp)(device.domain.raw(), &mut granted);
+                    inline = if raw.is_null() {
+                        inline
+                    } else {
+                        inline.min(granted.cap.max_inline_data as usize)
+                    };
                     Owned::new(raw, library.destroy_qp, "make a queue pair")
                 };
                 match made {
@@ -123,7 +131,10 @@ impl QueuePair {
         let (modify, fields) =
             (self.port.device.library.modify_qp, fields | ibv_qp_attr_mask::IBV_QP_STATE);
         // SAFETY: the queue pair is live, and the kernel checks the values.
-        check(unsafe { modify(self.member.raw(), &mut with, fields.0) }, "connect a queue pair")
+        let mut tries =
+            (0..TRANSITIONS).map(|_| unsafe { modify(self.member.raw(), &mut with, fields.0) });
+        let status = tries.find(|&status| status != libc::ETIMEDOUT).unwrap_or(libc::ETIMEDOUT);
+        check(status, "connect a queue pair")
     }
 
     /// Makes it ready to receive from `peer` and to send to it.
@@ -141,7 +152,7 @@ impl QueuePair {
         if ours.needs_global_route != 0 || theirs.needs_global_route != 0 || !same_subnet {
             (route.is_global, route.grh.dgid.raw, route.grh.hop_limit) = (1, theirs.gid, u8::MAX);
             route.grh.sgid_index = self.port.gid_index;
-            route.grh.traffic_class = settings.ib_traffic_class.unwrap_or(0);
+            route.grh.traffic_class = self.port.traffic_class;
         }
         state.path_mtu = ours.mtu.min(theirs.mtu).into();
         (state.dest_qp_num, state.rq_psn) = (peer.number, peer.first_packet);
@@ -225,14 +236,14 @@ impl QueuePair {
         check(unsafe { post(self.member.raw(), first, &mut null_mut()) }, "post a work request")
     }
 
-    /// Posts numbered buffers of the region with `key` to its own receive queue.
+    /// Posts numbered buffers, each with the key of its region, to its own receive queue.
     ///
     /// # Safety
     /// Each buffer is the device's until its completion, or until the queue pair is dropped.
-    pub unsafe fn receive(&self, into: impl Iterator<Item = (u32, Span)>, key: u32) -> Result<()> {
+    pub unsafe fn receive(&self, into: impl Iterator<Item = (u32, Span, u32)>) -> Result<()> {
         let post = self.port.device.calls().post_recv.expect("every device posts");
         // SAFETY: passed on to the caller.
-        post_receives(into, key, |first, bad| unsafe { post(self.member.raw(), first, bad) })
+        post_receives(into, |first, bad| unsafe { post(self.member.raw(), first, bad) })
     }
 
     /// Posts a signalled request that opens `span` of `region` through `window`, or with an empty

@@ -106,14 +106,13 @@ impl Work {
 
 /// Hands numbered buffers to `post`, in chains.
 pub(super) fn post_receives(
-    mut buffers: impl Iterator<Item = (u32, Span)>,
-    key: u32,
+    mut buffers: impl Iterator<Item = (u32, Span, u32)>,
     post: impl Fn(*mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> c_int,
 ) -> Result<()> {
     loop {
         let mut chain = [MaybeUninit::<(ibv_recv_wr, ibv_sge)>::uninit(); CHAIN];
         let mut first = null_mut();
-        for (entry, (number, span)) in chain.iter_mut().zip(&mut buffers) {
+        for (entry, (number, span, key)) in chain.iter_mut().zip(&mut buffers) {
             let (wr_id, num_sge) = (RECEIVE | u64::from(number), (span.len > 0).into());
             let request = ibv_recv_wr { wr_id, next: first, sg_list: null_mut(), num_sge };
             let (request, local) = entry.write((request, element(span, key)));
