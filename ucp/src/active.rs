@@ -3,7 +3,7 @@
 //! A handler that can [borrow](Handle::borrow) is given a short message where it lies in the channel. Other
 //! messages wait here for their turn among the completions. Handlers run in the order in which each peer
 //! sent. So while the data of one message is being fetched for a handler that takes it whole, that peer's
-//! later messages wait.
+//! later messages wait. One progress call runs the handlers of one peer's messages, and the peers take turns.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -185,6 +185,8 @@ pub struct Actives {
     /// Each connection's messages behind one whose data is being fetched, that one first.
     stalled: FxHashMap<Key, VecDeque<Arrival>>,
     count: u64,
+    /// The connection of the last that had its turn.
+    last: Option<Key>,
 }
 
 impl Actives {
@@ -266,6 +268,10 @@ impl Actives {
         self.arrivals.front().map(|next| (next.connection, self.has_handler(next.word as u16)))
     }
 
+    pub fn was_last(&self, connection: Key) -> bool {
+        self.last == Some(connection)
+    }
+
     /// Gives that message its turn. It came from `origin`, a peer with this `label`, to this `worker`.
     pub fn take_turn(
         &mut self,
@@ -275,6 +281,7 @@ impl Actives {
     ) -> Turn {
         let Some(mut arrival) = self.arrivals.pop_front() else { return Turn::Stalled };
         let (id, flags, peer) = decode(arrival.connection, arrival.word);
+        self.last = Some(arrival.connection);
         if let Some(stalled) = self.stalled.get_mut(&arrival.connection) {
             stalled.push_back(arrival);
             return Turn::Stalled;

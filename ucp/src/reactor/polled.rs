@@ -91,6 +91,19 @@ impl Polled {
 
     pub(super) fn retain(&mut self, mut test: impl FnMut(Key) -> bool) {
         self.entries.retain(|entry| test(entry.connection));
+        self.renumber();
+    }
+
+    /// A round has ended at `index`, so those that it has left out come first in the next.
+    #[inline]
+    pub fn go_on_behind(&mut self, index: usize) {
+        if self.entries.iter().skip(index + 1).any(|entry| !entry.is_quiet()) {
+            self.entries.rotate_left(index + 1);
+            self.renumber();
+        }
+    }
+
+    fn renumber(&mut self) {
         for (entry, place) in self.entries.iter().zip(0..) {
             self.places[entry.connection.slot()] = place;
         }

@@ -137,9 +137,9 @@ impl<'a> Entered<'a> {
         Round::Worked
     }
 
-    /// Lends each message at which the round stops, from the connection with `index` on, and ends the round.
+    /// Lends a batch of messages of the connection with `index`, at which the round has stopped, and ends the round.
     #[inline(never)]
-    fn lend(core: &Core, mut index: usize) {
+    fn lend(core: &Core, index: usize) {
         let entered = &Entered::new(core);
         let mut engine = entered.engine();
         for count in 1.. {
@@ -153,13 +153,14 @@ impl<'a> Entered<'a> {
             });
             drop((lending, replaced));
             engine = entered.engine();
-            if count % BATCH == 0 {
+            if count == BATCH {
                 engine.on(loan.connection(), |connection, parts| connection.pump(parts));
-                index += 1;
+            } else {
+                engine.lend_next(loan.connection());
             }
-            let Round::Lent(next) = engine.poll_from(index, true, true) else { break };
-            index = next;
         }
+        engine.parts.reactor.note_work();
+        engine.parts.reactor.polled().go_on_behind(index);
         if let Some(last) = engine.parts.requests.due().last() {
             entered.dispatch(engine, Some(last));
         }
@@ -196,8 +197,11 @@ impl<'a> Entered<'a> {
                 transfer.into_iter().for_each(request::notify);
                 return true;
             }
-            // The application may set the handler once it has seen what came before the message.
-            (Stage::Arrival, Some((_, false))) if has_told => {
+            // The application may set the handler once it has seen what came before the message. And it may count
+            // messages until a number is equal, as MPICH does, so each peer's wait for a progress call of their own.
+            (Stage::Arrival, Some((key, has_handler)))
+                if has_told && !(has_handler && engine.parts.actives.was_last(key)) =>
+            {
                 engine.parts.requests.due().push_front(record);
                 return false;
             }

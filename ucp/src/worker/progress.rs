@@ -31,18 +31,7 @@ impl Engine {
     #[inline(always)]
     pub(super) fn round(&mut self, may_lend: bool) -> Round {
         debug_assert!(self.is_watching_only_idle_links());
-        let worked = self.parts.reactor.begin_round() && self.attend();
-        self.poll_from(0, worked, may_lend)
-    }
-
-    /// Gives the polled connections their turns from `index` on, in a round that may have `worked` already.
-    #[inline(always)]
-    pub(super) fn poll_from(
-        &mut self,
-        mut index: usize,
-        mut worked: bool,
-        may_lend: bool,
-    ) -> Round {
+        let (mut worked, mut index) = (self.parts.reactor.begin_round() && self.attend(), 0);
         while let Some(key) = self.parts.reactor.polled().take_turn(&mut index) {
             if let Some(connection) = self.connections.get(key).filter(|it| it.is_open()) {
                 match connection.serve(&mut self.parts, may_lend) {
@@ -60,6 +49,15 @@ impl Engine {
             self.pause()
         } else {
             Round::Idle
+        }
+    }
+
+    /// Goes on with the turn of a connection whose message was lent, up to the next that is to be.
+    #[inline(always)]
+    pub(super) fn lend_next(&mut self, key: Key) {
+        self.parts.reactor.polled().stir(key);
+        if let Some(connection) = self.connections.get(key) {
+            connection.serve(&mut self.parts, true);
         }
     }
 

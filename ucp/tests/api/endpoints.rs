@@ -137,3 +137,35 @@ fn a_worker_that_waits_rings_for_a_peer_that_has_been_left() -> Result<()> {
     until([&alice, &alice], has_news);
     Ok(())
 }
+
+/// MPICH counts the posts to a window until their number is equal to a group's size.
+#[test]
+fn a_progress_call_runs_the_handlers_of_one_peer_and_the_peers_take_turns() {
+    const EACH: usize = 150;
+    for ((_, bob, _), is_lent) in
+        [true, false].into_iter().flat_map(|it| unserved_pairs().zip([it; 2]))
+    {
+        let borrower = Arc::new(Borrower(Mutex::default(), |_| {}));
+        let taker = borrower.clone();
+        let handler: ucp::raw::Handler =
+            if is_lent { borrower.clone() } else { Arc::new(move |it| taker.take(it)) };
+        bob.enter().set_handler(1, Some(handler), true);
+        let senders = [(); 3].map(|()| bob.context().worker().unwrap());
+        let peers = senders.each_ref().map(|it| it.endpoint(bob.address()).unwrap());
+        for peer in &peers {
+            let (_send, mut receive) = (peer.send(0, ()).start(), bob.receive(0, ()).start());
+            until([peer.worker(), &bob], || receive.is_done());
+        }
+        for (name, peer) in (0..).zip(&peers) {
+            (0..EACH).for_each(|_| peer.send_active(1, &[name], ()).wait().unwrap());
+        }
+        let mut order = Vec::new();
+        while order.len() < peers.len() * EACH {
+            bob.progress();
+            let names = Vec::from_iter(borrower.0.lock().unwrap().drain(..).map(|it| it.0[0]));
+            assert!(names.iter().all(|&it| it == names[0]), "one call delivered {names:?}");
+            order.extend(names);
+        }
+        assert!((0..3).all(|name| order[..2 * EACH].contains(&name)), "a peer waited: {order:?}");
+    }
+}
