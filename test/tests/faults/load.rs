@@ -70,6 +70,8 @@ pub fn flooder(target: &Address, transport: &str, len: usize) -> Process {
                     until(&worker, || oldest.is_done() || held_back() >= WINDOW);
                 }
                 if end == u64::MAX && !oldest.is_done() {
+                    // A shorter refusal is not worth a warning, if it ends because the budget grows.
+                    worker.probe(0).wait_for(std::time::Duration::from_millis(1100)).unwrap_err();
                     line.say(b"");
                     end = tag + 1000;
                 }
