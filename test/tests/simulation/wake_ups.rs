@@ -1,6 +1,6 @@
 //! Owners that come and go, on real shared rings, with a simulated clock and simulated service threads.
 //!
-//! Whoever waits for a worker whose owner is away gets its answer within [`PROMPT`], whatever that worker did
+//! Whoever accesses a worker whose owner is away gets its answer within [`PROMPT`], whatever that worker did
 //! before. A service thread that nothing needs hardly wakes, and in the end sleeps for good.
 
 use std::mem::ManuallyDrop;
@@ -15,6 +15,8 @@ use ucr_test::{Buffer, Endpoint, Layout, Operation, Random, Region, assert_same}
 const WORKERS: usize = 3;
 const ACTS: usize = 12;
 const PROMPT: Duration = Duration::from_millis(10);
+/// An offer rings after 4 ms, or 8 ms later still if its peer has just been heard from.
+const PROMPT_FOR_OFFERS: Duration = Duration::from_millis(20);
 const STEP: Duration = Duration::from_micros(50);
 const REGION: usize = 20_000;
 const INCREMENT: Atomic = Atomic { op: AtomicOp::Add, width: Width::U64, operand: 1, compare: 0 };
@@ -25,6 +27,8 @@ struct Scene {
     workers: [Worker; WORKERS],
     random: Random,
     wake_ups: usize,
+    /// How long the present act may wait.
+    limit: Duration,
     time: Time,
 }
 
@@ -44,6 +48,7 @@ impl Scene {
             workers,
             random,
             wake_ups: 0,
+            limit: PROMPT,
             time,
         }
     }
@@ -85,13 +90,14 @@ impl Scene {
 
     #[track_caller]
     fn promptly(&mut self, present: &[usize], what: &str, is_done: impl Fn(&Self) -> bool) {
-        for _ in 0..PROMPT.div_duration_f32(STEP) as u32 {
+        let limit = self.limit;
+        for _ in 0..limit.div_duration_f32(STEP) as u32 {
             if is_done(self) {
                 return;
             }
             self.step(present, STEP);
         }
-        panic!("{what} took over {PROMPT:?}, with only {present:?} in the library");
+        panic!("{what} took over {limit:?}, with only {present:?} in the library");
     }
 
     #[track_caller]
@@ -101,6 +107,7 @@ impl Scene {
     }
 
     fn access(&mut self, (me, peer): (usize, usize)) {
+        self.limit = PROMPT;
         let (endpoint, key) = (self.endpoints[me][peer].clone(), self.regions[peer].key());
         let offset = self.regions[peer].first_word();
         let (address, before) =
@@ -120,6 +127,7 @@ impl Scene {
 
     /// One of the two ends leaves as soon as it has posted.
     fn messages(&mut self, (me, peer): (usize, usize)) {
+        self.limit = PROMPT_FOR_OFFERS;
         let (count, len) = self.pick(&[(1, 8), (1, 300_000), (2000, 8), (40, 9000)]);
         let bytes = self.random.bytes(len);
         let receives = Vec::from_iter((0..count).map(|_| self.receive(peer, len)));
