@@ -9,6 +9,7 @@ pub mod log;
 mod memory;
 pub mod os;
 pub mod other_gpus;
+pub mod prefetch;
 mod racing;
 pub mod settings;
 pub mod slab;

@@ -84,6 +84,12 @@ pub fn survey() -> bool {
     is_checked(0)
 }
 
+/// Whether the process has loaded the runtime of such a GPU.
+pub fn has_runtime() -> bool {
+    notice_runtimes();
+    CANDIDATES.iter().any(|it| it.runtime.get().is_some())
+}
+
 /// Whether [`check`] would look at a buffer of `len` bytes.
 #[inline(always)]
 pub fn is_checked(len: usize) -> bool {

@@ -21,7 +21,6 @@
 
 #[cfg(all(test, loom))]
 mod models;
-mod prefetch;
 mod reader;
 mod share;
 #[cfg(all(test, not(loom)))]

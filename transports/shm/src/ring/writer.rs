@@ -5,10 +5,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use ucs::{Result, Span, error};
 use uct::Header;
 
-use super::prefetch;
 use super::{BULK_BYTES, IN_BULK, INLINE, LONGEST_STEP, MAX_FRAME, PREFETCH_REACH, SLOTS, STAMPED};
 use super::{CACHE_LINE, END_OF_LAP, FIRST_SLOTS, LONG_FRAME, Share, next_lap};
 use super::{Memory, Position, Wake, after, fence, following, stamp};
+use ucs::prefetch;
 
 /// The bulk bytes of a burst for which it pays to claim lines ahead. A longer copy takes them faster itself.
 const CLAIMED: std::ops::Range<usize> = 512..8 * 1024;
