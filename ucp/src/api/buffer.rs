@@ -64,7 +64,11 @@ impl Notes {
 
     /// Blocks until the GPU work has ended.
     pub fn wait(self) -> Result<()> {
-        self.queued.into_iter().flat_map(|all| all.0).try_for_each(<dyn Pending>::wait)
+        self.into_queued().try_for_each(<dyn Pending>::wait)
+    }
+
+    pub fn into_queued(self) -> impl Iterator<Item = Box<dyn Pending>> {
+        self.queued.into_iter().flat_map(|all| all.0)
     }
 }
 
