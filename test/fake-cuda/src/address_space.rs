@@ -63,6 +63,12 @@ pub struct Span {
     _keep_alive: Option<Arc<Storage>>,
 }
 
+impl Span {
+    pub fn pageable(address: usize, size: usize) -> Self {
+        Self { address, size, _keep_alive: None }
+    }
+}
+
 #[derive(Default)]
 pub struct AddressSpace {
     pub regions: BTreeMap<usize, Region>,
@@ -107,7 +113,7 @@ impl AddressSpace {
     pub fn resolve(&self, mut address: usize, mut size: usize) -> Outcome<Vec<Span>> {
         require(address != 0, Error::InvalidValue)?;
         if self.is_pageable(address) {
-            return Ok(vec![Span { address, size, _keep_alive: None }]);
+            return Ok(vec![Span::pageable(address, size)]);
         }
         let mut spans = Vec::new();
         while size > 0 {

@@ -1,16 +1,20 @@
-//! UCR's own two kernels, known by name and done on the processor. No other kernel runs.
+//! UCR's own kernels, known by name and done on the processor. No other kernel runs.
 //!
 //! They follow `transports/cuda/src/copy_kernel.ptx`, and abort where it would fault.
 
+use crate::address_space::Span;
 use crate::device::{MULTIPROCESSORS, THREADS_EACH};
 use crate::driver::{Handle, driver};
 use crate::engine::{self, DELAY, Work};
+use crate::reduce::{self, Formula};
 use crate::status::{Error, In, Out, require, undefined};
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 const COPY_LIST: Handle = 1;
 const SERVE: Handle = 2;
+/// A reduction's handle is its module's, with its formula's number from this bit on.
+const FORMULA_SHIFT: u32 = 48;
 
 /// From, to and length.
 type Move = [usize; 3];
@@ -24,17 +28,18 @@ struct Mailbox {
     ring: [Move; 256],
 }
 
-fn make(context: Handle, [from, to, size]: Move) {
+/// The `size` bytes at `address`, as a kernel of `context` reaches them.
+fn reach(context: Handle, address: usize, size: usize) -> Vec<Span> {
     let driver = driver().unwrap();
-    let [from, to] = [from, to].map(|address| {
-        let departing = driver.departing.find(address).is_some();
-        let space = if departing { &driver.departing } else { &driver.space };
-        let reached = space.find(address).is_some_and(|region| driver.reaches(context, region));
-        let spans = space.resolve(address, size).ok().filter(|_| reached);
-        spans.unwrap_or_else(|| undefined("a kernel touched memory that it cannot reach"))
-    });
-    drop(driver);
-    crate::copy::between(&to, &from);
+    let departing = driver.departing.find(address).is_some();
+    let space = if departing { &driver.departing } else { &driver.space };
+    let reached = space.find(address).is_some_and(|region| driver.reaches(context, region));
+    let spans = space.resolve(address, size).ok().filter(|_| reached);
+    spans.unwrap_or_else(|| undefined("a kernel touched memory that it cannot reach"))
+}
+
+fn make(context: Handle, [from, to, size]: Move) {
+    crate::copy::between(&reach(context, to, size), &reach(context, from, size));
 }
 
 /// Makes the moves that have been posted. Returns whether the gate is open, with none left.
@@ -91,7 +96,7 @@ export! {
         match unsafe { CStr::from_ptr(name) }.to_bytes() {
             b"ucr_copy_list" => function.set(module + COPY_LIST),
             b"ucr_serve" => function.set(module + SERVE),
-            _ => Err(Error::NotFound),
+            name => function.set(module + (Formula::number(name).ok_or(Error::NotFound)? << FORMULA_SHIFT)),
         }
     }
     fn cuLaunchKernel(
@@ -103,6 +108,10 @@ export! {
         let work = if function == context + COPY_LIST {
             let list = argument.items(3 * rows as usize)?.as_chunks().0.to_vec();
             Work::Device(Box::new(move || list.into_iter().rev().for_each(|next| make(context, next))))
+        } else if let Some(formula) = Formula::numbered(function >> FORMULA_SHIFT) {
+            require(function % (1 << FORMULA_SHIFT) == context, Error::InvalidHandle)?;
+            let task = argument.items(reduce::TASK_WORDS)?.to_vec();
+            Work::Device(Box::new(move || formula.run(&task, |address, size| reach(context, address, size))))
         } else {
             require(function == context + SERVE, Error::InvalidHandle)?;
             if columns > MULTIPROCESSORS * (THREADS_EACH / threads) {

@@ -53,6 +53,7 @@ mod engine;
 mod ipc;
 mod kernel;
 mod pointer;
+mod reduce;
 mod status;
 mod storage;
 mod stream;

@@ -3,15 +3,15 @@
 //! The driver's own copy within a GPU is a kernel launch for each piece, 5 µs apart even in a
 //! `cuMemcpyBatchAsync`. One launch that takes a list makes many short copies in the time of one.
 
-use std::ffi::{CStr, c_void};
-use std::ptr;
+use std::ffi::CStr;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys;
 use ucs::Result;
 
 use crate::driver::binding::Bound;
-use crate::driver::call::{Handle, call, get, status};
+use crate::driver::call::{Handle, get};
+use crate::driver::module::{compile, launch};
 
 const SOURCE: &str = concat!(include_str!("copy_kernel.ptx"), "\0");
 const THREADS: u32 = 512;
@@ -49,29 +49,8 @@ impl Kernels {
     }
 
     /// Compiles them. That is the slow part of loading, and waits for nothing.
-    pub fn compile(&self, _bound: &Bound) -> Result<&[u8]> {
-        let (none, ptx) = (ptr::null_mut(), sys::CUjitInputType::CU_JIT_INPUT_PTX);
-        let (source, name) = (SOURCE.as_ptr() as *mut _, c"ucr".as_ptr());
-        let (mut link, mut code, mut len) = (ptr::null_mut(), ptr::null_mut(), 0);
-        // SAFETY: a context is current, the source is only read, and the code lasts as long as the link.
-        let compiled = self.code.get_or_init(|| unsafe {
-            call!(cuLinkCreate_v2(0, none, none.cast(), &mut link))?;
-            let copy = call!(cuLinkAddData_v2(
-                link,
-                ptx,
-                source,
-                SOURCE.len(),
-                name,
-                0,
-                none,
-                none.cast()
-            ))
-            .and_then(|()| call!(cuLinkComplete(link, &mut code, &mut len)))
-            .map(|()| std::slice::from_raw_parts(code.cast(), len).to_vec());
-            status!(cuLinkDestroy(link));
-            copy
-        });
-        compiled.as_deref().map_err(Clone::clone)
+    pub fn compile(&self, bound: &Bound) -> Result<&[u8]> {
+        self.code.get_or_init(|| compile(bound, SOURCE)).as_deref().map_err(Clone::clone)
     }
 
     /// Loads them, which is a [blocking call](crate::deferred).
@@ -131,18 +110,4 @@ impl Loaded {
             launch(&self.serve, grid, self.gate_threads, stream, argument.as_mut_ptr().cast())
         }
     }
-}
-
-/// # Safety
-/// The stream's context is current, and `argument` points to what the kernel takes.
-unsafe fn launch(
-    &Handle(kernel): &Handle<sys::CUfunc_st>,
-    [x, y]: [u32; 2],
-    threads: u32,
-    stream: sys::CUstream,
-    mut argument: *mut c_void,
-) -> Result<()> {
-    let (arguments, extra) = (&raw mut argument, ptr::null_mut());
-    // SAFETY: each kernel has one parameter, which the driver copies before it returns.
-    unsafe { call!(cuLaunchKernel(kernel, x, y, 1, threads, 1, 1, 0, stream, arguments, extra)) }
 }

@@ -111,7 +111,8 @@ pub fn descriptor(place: &Place) -> Result<OwnedFd> {
     Ok(unsafe { own_descriptor(export(place, DESCRIPTOR, -1)?) })
 }
 
-fn share(context: &Context, place: &Place, descriptors: bool) -> Option<Share> {
+/// How another process can map `place`, if it can.
+pub fn share(context: &Context, place: &Place, descriptors: bool) -> Option<Share> {
     matches!(place.allocator, Allocator::Plain | Allocator::Virtual).then_some(())?;
     let [classic, kinds] = pointer::attributes(
         place.base,

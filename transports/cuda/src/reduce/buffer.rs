@@ -1,0 +1,148 @@
+//! Describing a buffer to another process in a few plain bytes, and mapping one that is so
+//! described.
+//!
+//! A mapping keeps its owner's memory alive, and nothing says when that is freed. So it is closed
+//! when its addresses turn up in another allocation, or when it has not been used for a while.
+
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+use ucs::{Result, Span, error, lock};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
+
+use super::recent::Recent;
+use crate::copy::copier::Copier;
+use crate::driver::context::Uuid;
+use crate::driver::pointer::Place;
+use crate::ipc::export::share;
+use crate::ipc::import::Import;
+use crate::ipc::wire::{Block, Share};
+
+/// Freed allocations leave their handles behind, so the table starts afresh at this size.
+const MOST_HANDLES: usize = 4096;
+
+static PROCESS: LazyLock<Result<u64>> = LazyLock::new(ucs::os::random_id);
+static HANDLES: LazyLock<Mutex<FxHashMap<u64, [u8; 64]>>> = LazyLock::new(Mutex::default);
+static MAPPINGS: Recent<Mapping> = Recent::new();
+
+/// GPU memory of one process, as a [`Reducer`](super::Reducer) in any process of the host can find
+/// it.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct SharedBuffer {
+    gpu: Uuid,
+    process: u64,
+    address: u64,
+    len: u64,
+    /// Its allocation.
+    id: u64,
+    base: u64,
+    end: u64,
+    /// Zeros if it has none.
+    handle: [u8; 64],
+}
+
+struct Mapping {
+    of: SharedBuffer,
+    /// The id of the context that it is for.
+    context: u64,
+    import: Arc<Import>,
+}
+
+impl SharedBuffer {
+    /// `span` is GPU memory, or is empty.
+    pub fn describe(span: Span) -> Result<Self> {
+        if span.len == 0 {
+            return Ok(Self::new_zeroed());
+        }
+        let place = Place::of(span)?;
+        let (copier, mut handles) = (Copier::of(&place)?, lock(&HANDLES));
+        (handles.len() >= MOST_HANDLES).then(|| handles.clear());
+        let handle = *handles.entry(place.id).or_insert_with(|| {
+            match share(&copier.context, &place, false) {
+                Some(Share::Classic(handle)) => handle.into_array(),
+                _ => [0; 64],
+            }
+        });
+        let (address, len, end) = (span.address as u64, span.len as u64, place.base + place.size);
+        Ok(Self {
+            gpu: copier.context.uuid,
+            process: PROCESS.clone()?,
+            address,
+            len,
+            id: place.id,
+            base: place.base,
+            end,
+            handle,
+        })
+    }
+
+    /// The name of its GPU in every process.
+    pub fn gpu(&self) -> Uuid {
+        self.gpu
+    }
+
+    /// Whether another process can map it.
+    pub fn has_handle(&self) -> bool {
+        self.handle != [0; 64]
+    }
+
+    /// Where the kernels of `near` see it, and what keeps it there.
+    pub(super) fn reach(&self, near: &Arc<Copier>) -> Result<(Span, Option<Arc<Import>>)> {
+        let own = Span::new(self.address as *const u8, self.len as usize);
+        if self.len == 0 {
+            return Ok((Span::EMPTY, None));
+        }
+        if Ok(self.process) == *PROCESS {
+            let place = Place::of(own)?;
+            near.approach(&place)?;
+            return match near.context.is(place.context)
+                || near.context.reaches(&place, self.address + self.len)?
+            {
+                true => Ok((own, None)),
+                false => Err(error!(Unreachable, "one rank's GPU cannot reach another's memory")),
+            };
+        }
+        let import = self.import(near)?;
+        let span = import.span().skip(self.address.wrapping_sub(self.base) as usize).take(own.len);
+        Ok((span, Some(import)))
+    }
+
+    fn import(&self, near: &Arc<Copier>) -> Result<Arc<Import>> {
+        let context = near.context.id;
+        let is_same = |it: &Mapping| {
+            (it.of.process, it.of.id, it.context) == (self.process, self.id, context)
+        };
+        if let Some((known, last_use)) = MAPPINGS.lock().iter_mut().find(|it| is_same(&it.0)) {
+            *last_use = Instant::now();
+            return Ok(known.import.clone());
+        }
+        if !self.has_handle() || self.end <= self.base {
+            return Err(error!(
+                Unsupported,
+                "only memory from cudaMalloc is mapped into another process"
+            ));
+        }
+        let block = Block {
+            id: self.id,
+            base: self.base,
+            end: self.end,
+            share: Share::Classic(self.handle.into()),
+        };
+        let import = Arc::new(Import::open(&block, None, near)?);
+        if import.elsewhere(near).is_some() {
+            return Err(error!(
+                Unsupported,
+                "another CUDA context on this GPU maps the peer's memory"
+            ));
+        }
+        MAPPINGS.lock().retain(|(Mapping { of, .. }, _)| {
+            of.process != self.process
+                || of.id == self.id
+                || of.end <= self.base
+                || self.end <= of.base
+        });
+        MAPPINGS.add(Mapping { of: *self, context, import: import.clone() }).map(|()| import)
+    }
+}
