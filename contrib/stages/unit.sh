@@ -35,7 +35,7 @@ run_example() {
     ! grep -q ^skipped "$work/printed"
 }
 built=false
-for example in ucp/examples/*.rs; do
+for example in ucp/examples/*.rs ucg/examples/*.rs; do
     example=$(basename "$example" .rs)
     selected "example/$example" || continue
     $built || prepare examples cargo build "${workspace[@]}" --examples

@@ -12,9 +12,9 @@ use ucr_cuda::Gpu;
 use ucs::{Error, ErrorKind, MemoryKind, Result, error, lock};
 use zerocopy::FromZeros;
 
-use crate::collective::{pack, unpack_exactly};
 use crate::executor::{Executor, counter_offset, name};
 use crate::layout::*;
+use crate::packing::{pack, unpack_exactly};
 use crate::proxy::{Proxy, Queue};
 use crate::reach::Reach;
 use crate::{EndpointMode, Group, Window};

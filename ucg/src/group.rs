@@ -1,23 +1,28 @@
 //! A group: ranks that know each other's addresses and take collective steps together.
 
 use std::fmt;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use ucp::{Address, Context, Worker};
+use ucp::Context;
 use ucs::{Error, Result, error};
 
-use crate::collective::{Steps, decode, encode, pack, unpack, unpack_exactly};
+use crate::agreement::Steps;
+use crate::collective::{Counters, Job, Team};
 use crate::directory::Directory;
 use crate::meeting;
+use crate::packing::{decode, encode, garbled, pack, unpack, unpack_exactly};
 
 /// The bytes that each rank gives to the caller's all-gather.
 const INTRODUCTION: usize = 512;
-const _: () = assert!(Address::MAX_LEN + 64 <= INTRODUCTION);
+const _: () = assert!(Job::INTRODUCTION + 64 <= INTRODUCTION);
 
 /// One rank's membership of a group. Clones share it, and its windows and communicators keep it.
 ///
-/// Its calls are collective, so one thread makes them at a time. A rank that does not come within
-/// `UCR_GROUP_TIMEOUT`, or is lost, fails that call and all later ones, with an error that names it.
+/// Its calls are collective, so one thread makes them at a time. A rank that is lost fails that
+/// call and all later ones, with an error that names it. So does one that does not come within
+/// `UCR_GROUP_TIMEOUT`, unless the call is a [`Collective`](crate::Collective): those wait for as
+/// long as the rank lives.
 #[derive(Clone)]
 pub struct Group(pub(crate) Arc<Shared>);
 
@@ -38,13 +43,7 @@ impl Group {
     /// All the ranks of a group in this process, in order, to hand to one thread each.
     pub fn threads(context: &Context, size: usize) -> Result<Vec<Self>> {
         check_place(0, size)?;
-        let workers = (0..size).map(|_| context.worker()).collect::<Result<Vec<_>>>()?;
-        let addresses: Vec<_> = workers.iter().map(|worker| worker.address().clone()).collect();
-        workers
-            .iter()
-            .enumerate()
-            .map(|(rank, worker)| Self::new(worker, rank, &addresses))
-            .collect()
+        Ok(Job::threads(context, size)?.iter().map(|job| Self::of(job.whole())).collect())
     }
 
     /// Joins the group of the processes that torchrun, mpirun or srun started. See [`Group::meet`].
@@ -53,8 +52,9 @@ impl Group {
         Self::meet(context, rank, size, address, secret)
     }
 
-    /// Joins a group whose rank 0 listens at `address`, a host and a port, until all have come. Only
-    /// those who know the job's `secret`, of at least 16 bytes, can join or learn where the ranks are.
+    /// Joins a group whose rank 0 listens at `address`, a host and a port, until all have come.
+    /// Only those who know the job's `secret`, of at least 16 bytes, can join or learn where the
+    /// ranks are.
     pub fn meet(
         context: &Context,
         rank: usize,
@@ -68,8 +68,8 @@ impl Group {
         })
     }
 
-    /// Joins a group through the caller's all-gather, such as `MPI_Allgather`. That is called once, with
-    /// this rank's bytes and room for as many from each rank in order. They hold secrets.
+    /// Joins a group through the caller's all-gather, such as `MPI_Allgather`. That is called once,
+    /// with this rank's bytes and room for as many from each rank in order. They hold secrets.
     pub fn from_all_gather(
         context: &Context,
         rank: usize,
@@ -79,8 +79,8 @@ impl Group {
         Self::introduce(context, rank, size, |own| gather_blocks(own, size, all_gather))
     }
 
-    /// Takes the place of [`Group::from_all_gather`] on a rank that has no context, so that the others
-    /// fail with its `reason` instead of waiting.
+    /// Takes the place of [`Group::from_all_gather`] on a rank that has no context, so that the
+    /// others fail with its `reason` instead of waiting.
     pub fn decline(
         reason: &Error,
         size: usize,
@@ -99,48 +99,76 @@ impl Group {
         let place = |rank, size| format!("rank {rank} of {size}");
         let worker = context.worker();
         let own = worker
-            .as_ref()
-            .map(|it| pack([place(rank, size).into_bytes(), it.address().to_bytes()]));
-        let own = encode(own.as_deref().map_err(|error| *error));
+            .clone()
+            .and_then(|it| Ok(pack([place(rank, size).into_bytes(), Job::introduction(&it)?])));
+        let own = encode(own.as_deref());
         let all = gather(&own)?;
         let place = |rank| place(rank, all.len());
-        let address = |(rank, introduction): (usize, &Vec<u8>)| {
-            let value =
-                decode(introduction).map_err(|it| it.context(format_args!("rank {rank}")))?;
+        let address = |rank: usize| {
+            let value = decode(&all[rank]).map_err(|it| it.context(format_args!("rank {rank}")))?;
             match unpack_exactly(value)? {
-                [theirs, address] if theirs == place(rank).as_bytes() => {
-                    Address::from_bytes(address)
-                }
+                [theirs, address] if theirs == place(rank).as_bytes() => Ok(address),
                 [theirs, _] => {
                     let theirs = String::from_utf8_lossy(theirs);
                     Err(error!(InvalidUsage, "{} says that it is {theirs}", place(rank)))
                 }
             }
         };
-        let addresses = all.iter().enumerate().map(address).collect::<Result<Vec<_>>>()?;
+        let addresses = (0..all.len()).map(address).collect::<Result<Vec<_>>>()?;
         check_place(rank, size)?;
-        let group = Self::new(&worker?, rank, &addresses)?;
+        let group = Self::of(Job::new(&worker?, rank, &addresses)?.whole());
         // The caller's means may work where UCR's transports do not.
         group.0.steps.agree("the forming of the group", Ok(Vec::new())).map(|_| group)
     }
 
-    fn new(worker: &Worker, rank: usize, addresses: &[Address]) -> Result<Self> {
-        let context = worker.context().clone();
-        let peers =
-            addresses.iter().map(|address| worker.endpoint(address)).collect::<Result<_>>()?;
-        let steps = Steps::new(rank, peers, context.settings().group_timeout);
-        let directory = Directory::default();
-        Ok(Self(Arc::new(Shared { steps, directory, context, making: Mutex::default() })))
+    fn of(team: Team) -> Self {
+        let context = team.job().worker().context().clone();
+        let (steps, directory) =
+            (Steps::new(team, context.settings().group_timeout), Directory::default());
+        Self(Arc::new(Shared { steps, directory, context, making: Mutex::default() }))
+    }
+
+    /// Collectively divides it into a group for each `color`, whose ranks are in the order of their
+    /// `key`s, and then of their ranks here.
+    pub fn split(&self, color: u32, key: u32) -> Result<Self> {
+        /// A group's id is its first rank's number in the job, and that rank's count of splits.
+        static SPLITS: AtomicU32 = AtomicU32::new(0);
+        const RANKS: u32 = Group::MAX_SIZE as u32;
+
+        let (team, count) = (self.team(), SPLITS.fetch_add(1, Relaxed));
+        let all = self
+            .0
+            .steps
+            .agree("a split", Ok([color, key, count].map(u32::to_le_bytes).concat()))?;
+        let mut members = Vec::new();
+        for (rank, value) in all.iter().enumerate() {
+            let words: [[u8; 4]; 3] = value.as_chunks().0.try_into().map_err(|_| garbled())?;
+            let [theirs, key, count] = words.map(u32::from_le_bytes);
+            (theirs == color).then(|| members.push((key, rank, count)));
+        }
+        members.sort_unstable();
+        let (_, first, count) = *members.first().ok_or_else(garbled)?;
+        let id = count.wrapping_mul(RANKS) + team.members()[first];
+        team.job().team(id, members.iter().map(|it| team.members()[it.1]).collect()).map(Self::of)
+    }
+
+    pub(crate) fn team(&self) -> &Team {
+        self.0.steps.team()
     }
 
     /// This rank's number, from 0.
     pub fn rank(&self) -> usize {
-        self.0.steps.rank
+        self.team().rank()
     }
 
     /// How many ranks there are.
     pub fn size(&self) -> usize {
-        self.0.steps.peers.len()
+        self.team().members().len()
+    }
+
+    /// The collectives that this rank has completed in it, those of its set-up included.
+    pub fn counters(&self) -> Counters {
+        self.team().counters()
     }
 
     /// The context that holds its settings and its windows' registrations.
@@ -170,8 +198,9 @@ impl Group {
         }
     }
 
-    /// Takes the place of any collective call on a rank that cannot make it, so that the others fail
-    /// with its `reason` instead of waiting. It gives the error that all get, and the group goes on.
+    /// Takes the place of any collective call on a rank that cannot make it, so that the others
+    /// fail with its `reason` instead of waiting. It gives the error that all get, and the group
+    /// goes on.
     pub fn refuse(&self, reason: Error) -> Error {
         self.0.steps.agree("a call that it refuses", Err(reason.clone())).err().unwrap_or(reason)
     }
@@ -182,7 +211,8 @@ impl Group {
     }
 }
 
-/// Every rank's `own` bytes, through an all-gather of blocks of one size. Only an error can be cut short.
+/// Every rank's `own` bytes, through an all-gather of blocks of one size. Only an error can be cut
+/// short.
 fn gather_blocks(
     own: &[u8],
     size: usize,

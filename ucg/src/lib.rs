@@ -1,4 +1,4 @@
-//! Groups of ranks, symmetric windows, and communication from inside GPU kernels.
+//! Groups of ranks, their [collectives](Collective), symmetric windows, and communication from inside GPU kernels.
 //!
 //! ```
 //! # fn main() -> ucg::Result<()> {
@@ -29,8 +29,10 @@
 //! any order will do. A [device communicator](Group::device_communicator) gives kernels the same
 //! operations, through [`DEVICE_HEADER`].
 
+mod agreement;
+mod api;
 mod channel;
-mod collective;
+pub mod collective;
 mod communicator;
 mod directory;
 mod endpoint;
@@ -38,17 +40,27 @@ mod executor;
 mod group;
 mod layout;
 mod meeting;
+mod packing;
+mod polling;
 mod proxy;
 mod reach;
+mod roll_call;
 mod window;
 
+pub use api::{Collective, InPlace, Input, Output, Request};
 pub use channel::Channel;
+pub use collective::{Complex, Element, Op};
 pub use communicator::{Communicator, Requirements};
 pub use endpoint::{Endpoint, EndpointMode, Number};
 pub use group::Group;
+pub use half;
 pub use layout::{DeviceCommunicator, DeviceWindow, result_code};
 pub use ucs::{Error, ErrorKind, MemoryKind, Result};
 pub use window::Window;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/collectives.md")]
+struct Guide;
 
 /// The text of `ucr_device.h`, to put in front of a kernel's source for NVRTC.
 pub const DEVICE_HEADER: &str = include_str!("../include/ucr_device.h");

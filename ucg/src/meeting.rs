@@ -6,13 +6,13 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
-use ucp::{Context, Endpoint, Worker};
+use ucp::{Context, Endpoint, Message, Worker};
 use ucs::{ErrorKind, Result, error, log};
 
 use crate::Group;
-use crate::collective::{
-    decode, encode, garbled, missing, pack, patience, take, unpack, unpack_exactly,
-};
+use crate::packing::{decode, encode, garbled, pack, unpack, unpack_exactly};
+use crate::polling::spin;
+use crate::roll_call::{missing, patience};
 
 /// The variables that hold a rank and a size. A launcher that runs inside another comes before it.
 const LAUNCHERS: [[&str; 2]; 4] = [
@@ -107,6 +107,15 @@ pub fn gather(
     match all.get(rank) == Some(&own) {
         true => Ok(all.into_iter().map(Vec::from).collect()),
         false => Err(garbled()),
+    }
+}
+
+/// The data of a `message`, unless that takes longer than `timeout`, as it does if its sender stops.
+fn take(message: Message, from: &Endpoint, timeout: Duration) -> Result<Vec<u8>> {
+    let mut request = message.into_vec();
+    match spin(from.worker(), timeout, || request.is_done()) {
+        true => Ok(request.wait()?),
+        false => Err(error!(TimedOut, "its message did not arrive whole within {timeout:?}")),
     }
 }
 

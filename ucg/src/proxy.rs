@@ -16,8 +16,9 @@ use ucp::{Context, Rights};
 use ucr_cuda::{Gpu, PinnedMemory};
 use ucs::Result;
 
-use crate::executor::{Executor, Ticket, spin};
+use crate::executor::{Executor, Ticket};
 use crate::layout::{COUNTER, Command, Mailbox, RING, result_code};
+use crate::polling::spin;
 
 /// The host memory that a device communicator's kernels use.
 pub struct Queue {

@@ -8,8 +8,8 @@ use ucs::{Result, error, log};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Group;
-use crate::collective::garbled;
-use crate::executor::spin;
+use crate::packing::garbled;
+use crate::polling::spin;
 
 /// Where a rank's windows of one kind are.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -72,7 +72,7 @@ pub fn map_peers(
         if peer == rank || !known.map_or(is_local, |reach| reach.mapped[peer]) {
             return Ok(None);
         }
-        match map(&group.0.steps.peers[peer], &keys[peer], gpu) {
+        match map(group.team().endpoint(peer)?, &keys[peer], gpu) {
             Ok(mapped) => Ok(Some(mapped)),
             Err(error) if known.is_some() => {
                 Err(error.context(format_args!("cannot map rank {peer}'s memory")))

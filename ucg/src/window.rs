@@ -10,9 +10,9 @@ use ucs::{MemoryKind, Result, Span, error, lock};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::Group;
-use crate::collective::{garbled, pack, unpack_exactly};
 use crate::directory::Entry;
 use crate::layout::{DeviceWindow, WINDOW_BITS, slot_of};
+use crate::packing::{garbled, pack, unpack_exactly};
 use crate::reach::{self, Reach, Site};
 
 /// This rank's part of a window, and its view of the others'.

@@ -4,6 +4,7 @@
 //! `UCR_TEST_FULL=1` runs the long forms.
 
 mod channels;
+mod collectives;
 mod endpoints;
 mod forming;
 mod gating;
@@ -50,9 +51,14 @@ fn lacks_soft_roce() -> Option<String> {
 
 fn main() -> ExitCode {
     let mut trials = Vec::new();
-    for (once, each) in
-        [forming::CASES, gating::CASES, windows::CASES, channels::CASES, endpoints::CASES]
-    {
+    for (once, each) in [
+        forming::CASES,
+        collectives::CASES,
+        gating::CASES,
+        windows::CASES,
+        channels::CASES,
+        endpoints::CASES,
+    ] {
         for &(name, run) in once {
             let lacks: fn() -> _ = match name {
                 _ if name.ends_with("on_gpus") => lacks_gpu,

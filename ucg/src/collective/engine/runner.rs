@@ -1,0 +1,159 @@
+//! Taking one rank through a team's collectives, one after another and window by window.
+
+use std::sync::Arc;
+use std::task::Poll;
+
+use ucs::{Result, other_gpus};
+use uct::Device;
+
+use super::executor::{Cursor, Halt, Messages, Operands};
+use super::on_gpu::{Means, OnGpu};
+use super::plans::Plans;
+use super::scratch::Scratch;
+use crate::collective::algorithm::{Medium, Topology};
+use crate::collective::call::Call;
+use crate::collective::shape::Window;
+use crate::collective::shared::Board;
+
+/// A collective's number, a window's offset, and a step.
+pub type Mileage = (u64, usize, usize);
+
+pub struct Runner {
+    plans: Plans,
+    board: Board,
+    scratch: Scratch,
+    /// How many collectives it has begun.
+    count: u64,
+    window: Window,
+    cursor: Cursor,
+    on_gpu: Option<Box<OnGpu>>,
+}
+
+impl Runner {
+    pub fn new(plans: Plans) -> Self {
+        let (board, scratch, window, cursor) = Default::default();
+        Self { plans, board, scratch, count: 0, window, cursor, on_gpu: None }
+    }
+
+    #[inline(always)]
+    pub fn topology(&self) -> &Topology {
+        self.plans.topology()
+    }
+
+    /// Has the ranks of this host use `board` from the first collective on.
+    pub fn use_board(&mut self, board: Board, medium: Medium) {
+        self.board = board;
+        self.plans.set_local(medium);
+    }
+
+    pub fn take_board(&mut self) -> Board {
+        std::mem::take(&mut self.board)
+    }
+
+    /// It changes whenever a step has been taken.
+    pub fn mileage(&self) -> Mileage {
+        (self.count, self.window.skip, self.cursor.steps_taken())
+    }
+
+    /// Starts the next collective, unless the call is not valid. `device` tells GPU memory from the
+    /// host's.
+    #[inline(always)]
+    pub fn begin(
+        &mut self,
+        call: &Call,
+        device: Option<&Arc<dyn Device>>,
+        messages: &mut impl Messages,
+    ) -> Result<()> {
+        self.plans.select(call)?;
+        let plan = self.plans.current();
+        if device.is_some() || other_gpus::is_checked(plan.longest()) {
+            self.on_gpu = OnGpu::find(device, call)?;
+        }
+        self.count += 1;
+        // The high bits, which a tag has room for, differ from one collective to the next.
+        let signature = plan.signature() ^ self.count.rotate_right(16);
+        messages.begin(signature, self.on_gpu.is_none() || call.kind.has_windows());
+        self.board.begin(signature);
+        if self.on_gpu.is_none() && plan.schedule().units() > 0 {
+            self.board.enter();
+        }
+        self.open(plan.first_window())
+    }
+
+    #[inline(always)]
+    fn open(&mut self, window: Window) -> Result<()> {
+        (self.window, self.cursor) = (window, Cursor::default());
+        self.scratch.reserve(self.plans.current().schedule().scratch_len())
+    }
+
+    /// Goes on with the `call` that has begun, until it is over or must wait for longer than
+    /// `linger` allows.
+    ///
+    /// # Safety
+    /// Its memory stays valid until it is over, or has been [abandoned](Runner::abandon).
+    #[inline(always)]
+    pub unsafe fn advance(
+        &mut self,
+        call: &Call,
+        messages: &mut impl Messages,
+        linger: &mut impl FnMut() -> bool,
+    ) -> Result<Means, Halt> {
+        while self.window.len > 0 {
+            let skip = self.window.skip;
+            let (mut views, mut copier) = ([(&call.input, skip), (&call.output, skip)], None);
+            if let Some(on_gpu) = &mut self.on_gpu {
+                let topology = self.plans.topology();
+                // SAFETY: passed on to the caller.
+                if unsafe { on_gpu.prepare(call, self.window, topology, &mut self.board, linger) }?
+                {
+                    break;
+                }
+                match on_gpu.views(call, self.window) {
+                    Some(mirrored) => views = mirrored,
+                    None => copier = Some(topology.peers()[topology.rank()]),
+                }
+            }
+            let (schedule, [input, output]) = (self.plans.current().schedule(), views);
+            let operands = Operands {
+                input,
+                output,
+                scratch: self.scratch.span(),
+                reduction: call.reduction.as_ref(),
+                copier,
+            };
+            // SAFETY: passed on to the caller. The schedule was made for this window.
+            unsafe {
+                self.cursor.run(schedule.steps(), &operands, (&mut self.board, messages), linger)
+            }?;
+            self.board.advance(schedule.units());
+            if let Some(on_gpu) = &mut self.on_gpu {
+                // SAFETY: as above.
+                unsafe { on_gpu.deliver(call, self.window) }?;
+            }
+            match self.plans.current().after(self.window) {
+                Some(next) => {
+                    self.plans.move_to(call, next);
+                    self.open(next)?;
+                }
+                None => self.window.len = 0,
+            }
+        }
+        let mut means = Means::OnHost;
+        if let Some(on_gpu) = &mut self.on_gpu {
+            (means, self.on_gpu) = (on_gpu.finish()?, None);
+        }
+        self.scratch.trim();
+        Ok(means)
+    }
+
+    /// Gives the call up, and says whether nothing here touches its memory any more.
+    pub fn abandon(&mut self, messages: &mut impl Messages) -> Poll<()> {
+        std::task::ready!(messages.abandon());
+        if let Some(on_gpu) = &mut self.on_gpu {
+            std::task::ready!(on_gpu.abandon(&self.board));
+        }
+        self.on_gpu = None;
+        self.scratch.trim();
+        Poll::Ready(())
+    }
+}

@@ -1,0 +1,202 @@
+//! A team's course through its collectives, from its set-up to the failure that ends it.
+//!
+//! After a failure the ranks are out of step, so every later call gets the same error. The rank
+//! that finds the cause tells all the others.
+
+use std::sync::Arc;
+use std::task::Poll;
+
+use ucs::{Error, Result};
+
+use super::counters::Counters;
+use super::patience::{Caller, Stall, linger};
+use super::resources::Resources;
+use super::setup::Setup;
+use super::wire::{Wire, differs, lost};
+use crate::collective::algorithm::{Medium, Topology};
+use crate::collective::call::Call;
+use crate::collective::engine::{Halt, Plans, Runner};
+use crate::collective::schedule::Peer;
+use crate::collective::shared::{Lease, Obstacle};
+
+enum Phase {
+    SettingUp(Box<Setup>),
+    Ready,
+    /// Something may still touch the call's memory.
+    Failing {
+        cause: Error,
+        _setup: Option<Box<Setup>>,
+    },
+    Failed(Error),
+}
+
+pub struct Course {
+    job: Arc<Resources>,
+    wire: Wire,
+    runner: Runner,
+    lease: Option<Lease>,
+    phase: Phase,
+    /// Whether the runner is in the middle of a call.
+    is_running: bool,
+    stall: Stall,
+    counters: Counters,
+}
+
+impl Course {
+    pub fn new(
+        job: &Arc<Resources>,
+        key: u64,
+        peers: Vec<Peer>,
+        rank: usize,
+        is_founding: bool,
+    ) -> Self {
+        let topology = Topology::new(peers, rank, |peer| job.roster.host_of(peer));
+        let mut wire = Wire::new(job.roster.clone(), key);
+        let phase = Setup::new(job, &topology, is_founding, &mut wire)
+            .map_or_else(Phase::Failed, |it| Phase::SettingUp(it.into()));
+        let runner = Runner::new(Plans::new(topology));
+        let (stall, counters) = Default::default();
+        Self {
+            job: job.clone(),
+            wire,
+            runner,
+            lease: None,
+            phase,
+            is_running: false,
+            stall,
+            counters,
+        }
+    }
+
+    /// Starts `call`, or goes on with it if it was pending.
+    ///
+    /// # Safety
+    /// Its memory stays valid until this is ready.
+    #[inline(always)]
+    pub unsafe fn advance(&mut self, call: &Call, caller: Caller) -> Poll<Result<()>> {
+        // SAFETY: passed on to the caller.
+        match unsafe { self.attempt(call, caller) } {
+            Ok(()) => Poll::Ready(Ok(())),
+            Err(halt) => self.halted(halt),
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn attempt(&mut self, call: &Call, caller: Caller) -> Result<(), Halt> {
+        let mut linger = linger(caller, self.job.roster.is_crowded());
+        if !matches!(self.phase, Phase::Ready) {
+            self.set_up(caller)?;
+        }
+        if !self.is_running {
+            self.runner.begin(call, self.job.device.as_ref(), &mut self.wire)?;
+            self.is_running = true;
+        }
+        // SAFETY: passed on to the caller.
+        let means = unsafe { self.runner.advance(call, &mut self.wire, &mut linger) }?;
+        self.counters.add(call.kind, self.lease.is_some(), means);
+        self.is_running = false;
+        Ok(())
+    }
+
+    #[cold]
+    fn set_up(&mut self, caller: Caller) -> Result<(), Halt> {
+        let Phase::SettingUp(setup) = &mut self.phase else { return Err(Halt::Busy) };
+        let mut linger = linger(caller, self.job.roster.is_crowded());
+        if let Some((lease, board)) = setup.advance(&mut self.wire, &mut linger)? {
+            self.runner.use_board(board, Medium::SharedMemory { cores: self.job.roster.cores() });
+            self.lease = Some(lease);
+        }
+        self.phase = Phase::Ready;
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn halted(&mut self, halt: Halt) -> Poll<Result<()>> {
+        if matches!(self.phase, Phase::Failing { .. } | Phase::Failed(_)) {
+            return self.wind_up();
+        }
+        let neighbour = |member: usize| self.runner.topology().neighbours()[member];
+        match halt {
+            Halt::Failed(error) => self.fail(error),
+            Halt::Board(Obstacle::Differs(member)) => self.fail(differs(neighbour(member))),
+            Halt::Board(Obstacle::Behind(member)) => self.look_for_failure(Some(neighbour(member))),
+            Halt::Busy => self.look_for_failure(None),
+        }
+        self.wind_up()
+    }
+
+    /// A message fails by itself when its peer dies, but nothing shows that on the board.
+    fn look_for_failure(&mut self, awaited: Option<Peer>) {
+        // It may have done its part just before it left, so it counts only if the call has been
+        // tried since.
+        if let Some((peer, cause)) = self
+            .stall
+            .take_loss()
+            .filter(|it| Some(it.0) == awaited && self.stall.is_at(self.runner.mileage()))
+        {
+            return self.fail(lost(peer, &cause));
+        }
+        let length = self.stall.length(self.runner.mileage());
+        if let Some(notice) = (length >= Stall::BRIEF).then(|| self.wire.notice()).flatten() {
+            self.stop(notice);
+        } else if let Some(peer) = awaited.filter(|_| length >= Stall::LONG) {
+            self.stall.set_loss(self.job.roster.failure(peer).map(|cause| (peer, cause)));
+        }
+    }
+
+    /// Fails the team, with a cause that this rank has found.
+    pub fn fail(&mut self, cause: Error) {
+        if matches!(self.phase, Phase::Failing { .. } | Phase::Failed(_)) {
+            return;
+        }
+        // A rank that has left may have told us why.
+        self.job.roster.worker().progress();
+        let notice = self.wire.notice();
+        if notice.is_none() {
+            let own = cause.context(format_args!("rank {} gave up", self.job.roster.me()));
+            self.wire.announce(self.runner.topology().peers(), &own);
+        }
+        self.stop(notice.unwrap_or(cause));
+    }
+
+    /// Fails the team, with a cause that the others know.
+    pub fn stop(&mut self, cause: Error) {
+        self.phase = match std::mem::replace(&mut self.phase, Phase::Ready) {
+            Phase::SettingUp(setup) => Phase::Failing { cause, _setup: Some(setup) },
+            Phase::Ready => Phase::Failing { cause, _setup: None },
+            earlier => earlier,
+        };
+    }
+
+    /// Gives the team's error once the call's memory is free.
+    fn wind_up(&mut self) -> Poll<Result<()>> {
+        if let Phase::Failing { cause, .. } = &self.phase {
+            std::task::ready!(self.runner.abandon(&mut self.wire));
+            self.phase = Phase::Failed(cause.clone());
+        }
+        match &self.phase {
+            Phase::Failed(cause) => Poll::Ready(Err(cause.clone())),
+            _ => Poll::Pending,
+        }
+    }
+
+    /// Whether the call has gone on since the poll before the last.
+    pub fn has_moved(&self) -> bool {
+        self.stall.is_new()
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.counters
+    }
+}
+
+impl Drop for Course {
+    fn drop(&mut self) {
+        self.job.count(&self.counters);
+        if let (Some(lease), Some(segment), Phase::Ready) =
+            (self.lease, self.job.segment.get(), &self.phase)
+        {
+            segment.retire(lease, self.runner.take_board());
+        }
+    }
+}

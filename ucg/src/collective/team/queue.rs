@@ -1,0 +1,116 @@
+//! A team's calls, which run one after another in the order in which they were started.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::Poll;
+
+use ucs::Result;
+use uct::Pending;
+
+use super::counters::Counters;
+use super::course::Course;
+use super::patience::Caller;
+use super::resources::Resources;
+use crate::collective::call::Call;
+use crate::collective::engine::poll_all;
+use crate::collective::schedule::Peer;
+
+/// What is told a call's result.
+pub type Completion = Box<dyn FnOnce(Result<()>) + Send>;
+
+struct Waiting {
+    call: Call,
+    /// GPU work that must end first.
+    after: Vec<Box<dyn Pending>>,
+    completion: Completion,
+}
+
+/// Who a team is. That is all it costs until its first call.
+pub struct Identity {
+    pub resources: Arc<Resources>,
+    pub key: u64,
+    pub peers: Vec<Peer>,
+    pub rank: usize,
+    pub is_founding: bool,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    course: Option<Box<Course>>,
+    waiting: VecDeque<Waiting>,
+}
+
+#[inline(always)]
+fn course<'a>(course: &'a mut Option<Box<Course>>, team: &Identity) -> &'a mut Course {
+    #[cold]
+    fn new(team: &Identity) -> Box<Course> {
+        Box::new(Course::new(
+            &team.resources,
+            team.key,
+            team.peers.clone(),
+            team.rank,
+            team.is_founding,
+        ))
+    }
+    course.get_or_insert_with(|| new(team))
+}
+
+impl Queue {
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
+    /// Runs `call` as far as it goes. The queue is empty, and a call that is pending must be
+    /// [pushed](Queue::push).
+    ///
+    /// # Safety
+    /// Its memory stays valid until it is over.
+    #[inline(always)]
+    pub unsafe fn attempt(
+        &mut self,
+        team: &Identity,
+        call: &Call,
+        caller: Caller,
+    ) -> Poll<Result<()>> {
+        // SAFETY: passed on to the caller.
+        unsafe { course(&mut self.course, team).advance(call, caller) }
+    }
+
+    /// # Safety
+    /// The call's memory stays valid until its completion is handed out.
+    pub unsafe fn push(
+        &mut self,
+        call: Call,
+        after: Vec<Box<dyn Pending>>,
+        completion: Completion,
+    ) {
+        self.waiting.push_back(Waiting { call, after, completion });
+    }
+
+    /// Adds the calls that end to `over`, and returns whether anything has happened.
+    pub fn advance(&mut self, team: &Identity, over: &mut Vec<(Completion, Result<()>)>) -> bool {
+        let course = course(&mut self.course, team);
+        while let Some(first) = self.waiting.front_mut() {
+            match poll_all(&mut first.after) {
+                Poll::Pending => return !over.is_empty(),
+                Poll::Ready(settled) => settled.unwrap_or_else(|error| course.fail(error)),
+            }
+            // SAFETY: whoever pushed it has vouched for its memory.
+            let Poll::Ready(result) = (unsafe { course.advance(&first.call, Caller::GoesOn) })
+            else {
+                break;
+            };
+            over.extend(self.waiting.pop_front().map(|first| (first.completion, result)));
+        }
+        !over.is_empty() || course.has_moved()
+    }
+
+    pub fn course(&mut self, team: &Identity) -> &mut Course {
+        course(&mut self.course, team)
+    }
+
+    pub fn counters(&self) -> Counters {
+        self.course.as_ref().map(|it| it.counters().clone()).unwrap_or_default()
+    }
+}
