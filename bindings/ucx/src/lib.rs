@@ -1,4 +1,4 @@
-//! UCX's C interface on UCR: `libucp.so.0`, which also stands in for `libucs`, `libuct` and `libucm`.
+//! UCX's C interface on UCR: `libucp.so.0`, which also stands in for `libucs`, `libuct`, `libucm` and `libucc`.
 //!
 //! It only translates. Each C handle is the address of a Rust object, and each function takes its
 //! arguments as UCX's header describes them: that contract is what the `SAFETY` lines mean by what
@@ -29,3 +29,6 @@ mod status;
 mod stream;
 mod tag;
 mod worker;
+
+// Its names are exported here too, so that a process has one copy of UCR and of its GPU state.
+use ucr_ucc as _;

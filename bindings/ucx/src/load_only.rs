@@ -35,13 +35,9 @@ load_only! {
         ucp_device_counter_init ucp_device_local_mem_list_create ucp_device_remote_mem_list_create
         ucp_ep_modify_nb
 
-        ucs_async_context_create ucs_async_context_init ucs_config_clone_allow_list
-        ucs_config_clone_array ucs_config_clone_int ucs_config_clone_log_comp
-        ucs_config_clone_string ucs_config_clone_table ucs_config_clone_uint ucs_config_clone_ulong
-        ucs_config_parser_fill_opts ucs_config_parser_set_value ucs_empty_function_do_assert
-        ucs_mpool_hugetlb_malloc ucs_mpool_init ucs_profile_init ucs_sock_ipportstr_to_sockaddr
-        ucs_sock_ipstr_to_sockaddr ucs_sockaddr_get_port ucs_sockaddr_set_inaddr_any
-        ucs_sockaddr_set_port ucs_sockaddr_sizeof ucs_str_to_memunits ucs_string_set_add
+        ucs_async_context_create ucs_async_context_init ucs_empty_function_do_assert
+        ucs_sock_ipportstr_to_sockaddr ucs_sock_ipstr_to_sockaddr ucs_sockaddr_get_port
+        ucs_sockaddr_set_inaddr_any ucs_sockaddr_set_port ucs_sockaddr_sizeof ucs_string_set_add
         ucs_string_set_print_sorted ucs_topo_get_distance
 
         uct_cm_config_read uct_cm_open uct_cm_query uct_component_query uct_ep_connect_to_ep
@@ -54,8 +50,8 @@ load_only! {
 
     // A string, which the caller prints unchecked.
     returning c"unsupported".as_ptr().expose_provenance() as isize => {
-        ucs_cpu_model_name ucs_cpu_vendor_name ucs_flags_str ucs_memunits_range_str
-        ucs_memunits_to_str ucs_sys_dmi_product_name ucs_topo_sys_device_get_name
+        ucs_cpu_model_name ucs_cpu_vendor_name ucs_flags_str ucs_memunits_to_str
+        ucs_sys_dmi_product_name ucs_topo_sys_device_get_name
     }
 
     // Null, false, a count or nothing.
@@ -64,24 +60,11 @@ load_only! {
         ucp_mem_print_info ucp_request_alloc
 
         ucs_arch_print_memcpy_limits ucs_async_context_cleanup ucs_async_context_destroy
-        ucs_config_doc_nop ucs_config_help_allow_list ucs_config_help_array ucs_config_help_bitmap
-        ucs_config_help_enum ucs_config_help_generic ucs_config_help_table
-        ucs_config_parser_print_all_opts ucs_config_parser_print_opts ucs_config_parser_release_opts
-        ucs_config_release_allow_list ucs_config_release_array ucs_config_release_nop
-        ucs_config_release_string ucs_config_release_table ucs_config_sprintf_allow_list
-        ucs_config_sprintf_array ucs_config_sprintf_bitmap ucs_config_sprintf_bool
-        ucs_config_sprintf_enum ucs_config_sprintf_memunits ucs_config_sprintf_string
-        ucs_config_sprintf_uint ucs_config_sprintf_ulong ucs_config_sprintf_ulunits
-        ucs_config_sscanf_allow_list ucs_config_sscanf_array ucs_config_sscanf_bitmap
-        ucs_config_sscanf_bool ucs_config_sscanf_enum ucs_config_sscanf_memunits
-        ucs_config_sscanf_string ucs_config_sscanf_table ucs_config_sscanf_uint
-        ucs_config_sscanf_ulong ucs_config_sscanf_ulunits ucs_get_system_id ucs_mpool_cleanup
-        ucs_mpool_get ucs_mpool_hugetlb_free ucs_mpool_params_reset ucs_mpool_put
-        ucs_profile_cleanup ucs_recursive_spinlock_destroy ucs_spinlock_destroy ucs_stats_get_root
-        ucs_string_buffer_rtrim ucs_string_set_cleanup ucs_string_set_init ucs_table_add_row
-        ucs_table_add_separator ucs_table_cleanup ucs_table_init ucs_table_print
-        ucs_table_row_add_cell_empty ucs_table_row_add_cell_fmt ucs_topo_get_memory_distance
-        ucs_topo_num_devices ucs_x86_init_tsc_freq
+        ucs_config_parser_print_all_opts ucs_stats_get_root ucs_string_buffer_rtrim
+        ucs_string_set_cleanup ucs_string_set_init ucs_table_add_row ucs_table_add_separator
+        ucs_table_cleanup ucs_table_init ucs_table_print ucs_table_row_add_cell_empty
+        ucs_table_row_add_cell_fmt ucs_topo_get_memory_distance ucs_topo_num_devices
+        ucs_x86_init_tsc_freq
 
         uct_cm_close uct_config_release uct_ep_destroy uct_iface_close uct_iface_is_reachable
         uct_iface_mem_free uct_md_close uct_release_tl_resource_list uct_worker_destroy
@@ -89,11 +72,7 @@ load_only! {
 
     // Zeros, as many bytes as UCX has: a program may hold a copy of that size.
     data {
-        ucs_config_array_string: 64
         ucs_config_global_list: 16
-        ucs_log_level_names: 112
-        ucs_profile_mode_names: 24
         uct_device_type_names: 32
-        void_class: 40
     }
 }

@@ -4,7 +4,7 @@ use std::ffi::c_uint;
 
 use super::Status;
 
-constants! {
+c_abi::constants! {
     Status {
         UCS_OK = 0,
         UCS_INPROGRESS = 1,

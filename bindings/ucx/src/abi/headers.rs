@@ -1,8 +1,5 @@
 //! Has a C compiler compare every size, offset and constant with UCX's headers and `ucr.h`.
 
-use std::io::Write;
-use std::process::{Command, Stdio};
-
 use super::*;
 use crate::services::{GlobalOptions, MEMORY_TYPES};
 use crate::{call::Params, endpoint::Endpoint, memory::Key};
@@ -10,21 +7,18 @@ use crate::{request::Handle, status::StatusPtr, worker::Worker};
 
 /// What the compiler says against the facts; nothing if all are true.
 fn objections(prefix: &str, facts: &[(String, i128)]) -> String {
-    let mut source = String::from("#include <ucr.h>\n#include <ucs/config/global_opts.h>\n");
-    source += "#include <ucs/datastruct/string_buffer.h>\n#include <ucs/debug/log_def.h>\n";
-    for (expression, value) in facts {
-        source += &format!("_Static_assert({expression} == {value}, \"{expression}\");\n");
-    }
-    let mut compiler = Command::new("cc")
-        .args(["-fsyntax-only", "-xc", "-", "-isystem", &format!("{prefix}/include")])
-        .arg(concat!("-I", env!("CARGO_MANIFEST_DIR"), "/include"))
-        .arg(concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../../ucg/include"))
-        .stdin(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
-    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-    String::from_utf8(compiler.wait_with_output().unwrap().stderr).unwrap()
+    let headers = [
+        "ucr.h",
+        "ucs/config/global_opts.h",
+        "ucs/datastruct/string_buffer.h",
+        "ucs/debug/log_def.h",
+    ];
+    let options = [
+        &format!("-isystem{prefix}/include"),
+        concat!("-I", env!("CARGO_MANIFEST_DIR"), "/include"),
+        concat!("-I", env!("CARGO_MANIFEST_DIR"), "/../../ucg/include"),
+    ];
+    c_abi::objections(&headers, &options, facts)
 }
 
 /// How C spells a type that one of UCR's own functions takes or returns.

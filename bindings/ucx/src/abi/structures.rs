@@ -32,7 +32,7 @@ pub type OldAmHandler = unsafe extern "C" fn(
 ) -> Status;
 type Start = unsafe extern "C" fn(context: Pointer, buffer: Pointer, count: usize) -> Pointer;
 
-structures! {
+c_abi::structures! {
     ucp_params_t {
         field_mask: u64,
         features: u64,

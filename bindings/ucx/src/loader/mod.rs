@@ -30,13 +30,14 @@ use std::sync::Mutex;
 use object::Object;
 use survey::Survey;
 
-/// For each of UCX's four layers, names that its libraries define (1.13 to 1.22) and that neither UCR
+/// For each of UCX's four layers and for UCC, names that its libraries define (1.13 to 1.22) and that neither UCR
 /// nor a wrapper of the public calls does. The second of `ucs` is for `libucs_signal`.
-const LAYERS: [&[&str]; 4] = [
+const LAYERS: [&[&str]; 5] = [
     &["ucp_wireup_init_lanes"],
     &["ucs_debug_init", "ucs_orig_sigaction"],
     &["uct_base_ep_flush"],
     &["ucm_library_init"],
+    &["ucc_constructor"],
 ];
 
 fn layers_in(object: &Object<'_>) -> usize {

@@ -5,6 +5,7 @@
 //! So the settings travel under such names, and Open MPI is told to start each rank through
 //! `ucr rank`, which unpacks them and adds the libraries to whatever `LD_PRELOAD` the rank was given.
 
+mod collectives;
 mod inherited;
 mod parameter_files;
 
@@ -17,7 +18,8 @@ use std::process::{Command, ExitCode};
 
 use ucs::{OsContext, Result, Settings, error};
 
-const LIBRARIES: [&str; 4] = ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libucm.so.0"];
+const LIBRARIES: [&str; 5] =
+    ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libucc.so.1", "libucm.so.0"];
 
 /// Each value is given to the first of its names, unless the user has set any of them.
 ///
@@ -37,9 +39,9 @@ const DEFAULTS: &[(&[&str], &str)] = &[
         ],
         "any",
     ),
-    // These call into UCX's internals.
-    (&["OMPI_MCA_coll_ucc_enable"], "0"),
+    // It needs UCC's active sets and its mapped memory.
     (&["OMPI_MCA_scoll_ucc_enable"], "0"),
+    // It calls into UCX's internals.
     (&["OMPI_MCA_coll_hcoll_enable"], "0"),
     (&["MPIR_CVAR_CH4_NETMOD", "MPIR_PARAM_CH4_NETMOD", "MPICH_CH4_NETMOD"], "ucx"),
 ];
@@ -84,6 +86,7 @@ pub fn job(options: &Options) -> Result<ExitCode> {
         }
     }
     let launcher = launcher(options.command[0].as_ref());
+    command.envs(collectives::variables(&options.command, launcher.as_deref()));
     for (project, parameter) in AGENTS {
         let name = &format!("{project}_MCA_{parameter}");
         let theirs =

@@ -26,8 +26,9 @@ impl Prefix {
         format!("{}/bin/ucr", self.0.display())
     }
 
-    fn libraries(&self) -> [String; 4] {
-        ["ucp", "ucs", "uct", "ucm"].map(|it| format!("{}/lib/ucr/lib{it}.so.0", self.0.display()))
+    fn libraries(&self) -> [String; 5] {
+        ["ucp.so.0", "ucs.so.0", "uct.so.0", "ucc.so.1", "ucm.so.0"]
+            .map(|it| format!("{}/lib/ucr/lib{it}", self.0.display()))
     }
 
     fn run(&self, arguments: &[&str]) -> Command {
@@ -69,6 +70,26 @@ fn it_selects_the_ucx_path_and_keeps_what_the_user_set() {
 
     let twice = environment(prefix.run(&[&prefix.tool(), "run", "env"]).envs(own));
     assert_eq!(twice, seen);
+}
+
+#[test]
+fn it_turns_on_the_barrier_and_the_reductions_unless_the_user_or_the_site_chose_otherwise() {
+    let prefix = Prefix::new("collectives");
+    let chosen = |command: &mut Command| {
+        let seen = environment(command.env("HOME", &prefix.0));
+        ["enable", "priority", "cts"]
+            .map(|it| seen.get(&format!("OMPI_MCA_coll_ucc_{it}")).cloned().unwrap_or_default())
+    };
+    let [enable, priority, list] = chosen(&mut prefix.run(&["env"]));
+    assert_eq!([enable, priority], ["1", "100"]);
+    assert!(list.contains(",iallreduce,") && !list.contains("bcast"), "{list}");
+    assert_eq!(chosen(prefix.run(&["env"]).env("OMPI_MCA_coll_ucc_cts", "bcast"))[2], "bcast");
+    assert_eq!(chosen(prefix.run(&["env"]).env("OMPI_MCA_pml", "ob1"))[0], "0");
+    assert_eq!(chosen(&mut prefix.run(&["sh", "-c", "env", "--mca", "pml", "ob1"]))[0], "0");
+
+    fs::create_dir(prefix.0.join(".openmpi")).unwrap();
+    fs::write(prefix.0.join(".openmpi/mca-params.conf"), "coll_ucc_enable = 0\n").unwrap();
+    assert_eq!(chosen(&mut prefix.run(&["env"]))[0], "");
 }
 
 #[test]
