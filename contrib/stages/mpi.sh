@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154
 # Unmodified MPI programs and UCX's own tools, over shared memory and over TCP. Checks are named
 # CONSUMER/TRANSPORT/WHAT; test/mpi/exclusions.txt lists what is left out, and why.
-time_limit 1500 3600
+time_limit 1800 10800
 
 if ! require make; then
     skip all "$reason"
@@ -332,6 +332,9 @@ for name in openmpi mpich system-openmpi; do
     two_hosts
     mpi4py_suite
     if [[ $mpi == mpich ]]; then mpich_suite; fi
+    # The others are built without UCC.
+    # shellcheck source=test/mpi/collectives.sh
+    if [[ $mpi == openmpi ]]; then source $tests/collectives.sh; fi
 done
 if ! require openmpi; then
     skip ucx-tools "$reason"

@@ -7,7 +7,11 @@ CFLAGS = -O2 -g -pthread -Wall -Wextra -Werror
 $(OUT)/openshmem: override MPICC = $(OSHCC)
 $(OUT)/%: %.c check.h
 	@mkdir -p $(@D)
-	$(MPICC) $(CFLAGS) -o $@ $< $(LDFLAGS)
+	$(MPICC) $(CFLAGS) -o $@ $(filter %.c,$^) $(LDFLAGS) $(LDLIBS)
+
+$(OUT)/collectives: ../gpu/driver_calls.c
+$(OUT)/collectives: LDLIBS = -ldl
+$(OUT)/ucc: LDLIBS = -lucc
 
 $(OUT)/examples/%: $(UCX)/share/ucx/examples/%.c
 	@mkdir -p $(@D)

@@ -1,0 +1,177 @@
+/* Collectives on many communicators, and on those that UCC's interface does not serve.
+ *
+ *   communicators many|threads|kinds|spawn|huge */
+#include <mpi.h>
+
+#include "check.h"
+#include <pthread.h>
+#include <string.h>
+
+static void check_sum(MPI_Comm comm, int salt)
+{
+    int me, size, sum;
+    MPI_Comm_rank(comm, &me);
+    MPI_Comm_size(comm, &size);
+    MPI_Allreduce(&(int){me + salt}, &sum, 1, MPI_INT, MPI_SUM, comm);
+    CHECK(sum == size * (size - 1) / 2 + size * salt);
+}
+
+static long status_kib(const char *name)
+{
+    char line[256];
+    long value = -1;
+    FILE *status = fopen("/proc/self/status", "r");
+    while (fgets(line, sizeof line, status))
+        if (!strncmp(line, name, strlen(name)))
+            value = atol(line + strlen(name));
+    fclose(status);
+    CHECK(value >= 0);
+    return value;
+}
+
+static void many(void)
+{
+    enum { MANY = 2000, LONG = 200000 };
+    static MPI_Comm comms[MANY];
+    static MPI_Request requests[MANY];
+    static int sums[MANY], data[LONG];
+    long shared = status_kib("RssShmem:");
+    for (int i = 0; i < MANY; i++)
+        MPI_Comm_dup(WORLD, comms + i);
+    CHECK(status_kib("RssShmem:") < shared + 1024);
+
+    /* Neighbours start them in opposite orders. */
+    for (int i = 0; i < MANY; i++) {
+        int at = rank % 2 ? i : MANY - 1 - i;
+        sums[at] = at;
+        MPI_Iallreduce(MPI_IN_PLACE, sums + at, 1, MPI_INT, MPI_SUM, comms[at], requests + at);
+    }
+    MPI_Waitall(MANY, requests, MPI_STATUSES_IGNORE);
+    for (int i = 0; i < MANY; i++) {
+        CHECK(sums[i] == ranks * i);
+        MPI_Comm_free(comms + i);
+    }
+
+    /* A lane has less than 1 MiB, and a rank reads those of its host. It has 32. */
+    for (int i = 0; i < 200; i++) {
+        MPI_Comm_dup(WORLD, comms + i);
+        MPI_Allreduce(MPI_IN_PLACE, data, LONG, MPI_INT, MPI_MAX, comms[i]);
+    }
+    CHECK(status_kib("RssShmem:") < shared + ranks * 32 * 1024);
+    for (int i = 0; i < 200; i++)
+        MPI_Comm_free(comms + i);
+
+    /* Each takes the id and the lane of the last, which the root may still be reading. */
+    for (int i = 0; i < 300; i++) {
+        int sum = -1;
+        MPI_Comm_dup(WORLD, comms);
+        MPI_Reduce(&i, &sum, 1, MPI_INT, MPI_SUM, i % ranks, *comms);
+        CHECK(sum == (rank == i % ranks ? ranks * i : -1));
+        MPI_Comm_free(comms);
+    }
+}
+
+static void *sum_often(void *comm)
+{
+    for (int i = 0; i < 300; i++) {
+        MPI_Request request;
+        MPI_Ibarrier(*(MPI_Comm *)comm, &request);
+        check_sum(*(MPI_Comm *)comm, i);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    }
+    return NULL;
+}
+
+static void threads(void)
+{
+    MPI_Comm comms[3];
+    pthread_t running[3];
+    for (int i = 0; i < 3; i++)
+        MPI_Comm_dup(WORLD, comms + i);
+    for (int i = 0; i < 3; i++)
+        pthread_create(running + i, NULL, sum_often, comms + i);
+    for (int i = 0; i < 3; i++)
+        pthread_join(running[i], NULL);
+}
+
+static void keep_first(void *from, void *to, int *count, MPI_Datatype *type)
+{
+    CHECK(*type == MPI_INT);
+    memcpy(to, from, *count * sizeof(int));
+}
+
+static void kinds(void)
+{
+    MPI_Comm half, inter, merged;
+    MPI_Request request;
+    MPI_Op op;
+    int got, others;
+    MPI_Op_create(keep_first, 0, &op);
+    MPI_Allreduce(&(int){rank + 5}, &got, 1, MPI_INT, op, WORLD);
+    CHECK(got == 5);
+
+    MPI_Comm_split(WORLD, rank % 2, rank, &half);
+    MPI_Intercomm_create(half, 0, WORLD, 1 - rank % 2, 0, &inter);
+    MPI_Comm_remote_size(inter, &others);
+    MPI_Allreduce(&(int){1}, &got, 1, MPI_INT, MPI_SUM, inter);
+    CHECK(got == others);
+    MPI_Intercomm_merge(inter, rank % 2, &merged);
+    check_sum(merged, 1);
+    check_sum(half, 2);
+
+    /* A rank in a collective still serves the messages that another waits for before it joins. */
+    int size = 1 << 22;
+    unsigned char *bytes = rank == 0 ? zeroed(size) : patterned(size, 3);
+    if (rank == 0)
+        MPI_Irecv(bytes, size, MPI_BYTE, 1, 0, WORLD, &request);
+    else if (rank == 1)
+        MPI_Ssend(bytes, size, MPI_BYTE, 0, 0, WORLD);
+    check_sum(WORLD, 3);
+    if (rank == 0)
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+    CHECK(has_pattern(bytes, size, 3));
+}
+
+/* Ranks 1 of the parents and 0 of the children look, to each, like a communicator of their own job. */
+static void spawn(char *program)
+{
+    MPI_Comm inter, merged, pair;
+    MPI_Comm_get_parent(&inter);
+    int is_child = inter != MPI_COMM_NULL;
+    if (!is_child)
+        MPI_Comm_spawn(program, (char *[]){"spawn", NULL}, 2, MPI_INFO_NULL, 0, WORLD, &inter,
+                       MPI_ERRCODES_IGNORE);
+    MPI_Intercomm_merge(inter, is_child, &merged);
+    check_sum(merged, 1);
+    MPI_Comm_split(merged, rank == !is_child, 0, &pair);
+    check_sum(pair, 2);
+    MPI_Comm_free(&pair);
+    MPI_Comm_split(merged, is_child, 0, &pair);
+    check_sum(pair, 3);
+    check_sum(WORLD, 4);
+    MPI_Comm_free(&pair);
+    MPI_Comm_free(&merged);
+    MPI_Comm_disconnect(&inter);
+}
+
+/* More than 2^31 elements. */
+static void huge(void)
+{
+    size_t each = ((size_t)1 << 31) / ranks + 4099;
+    unsigned char *input = patterned(each * ranks, 0), *output = zeroed(each);
+    MPI_Reduce_scatter_block(input, output, each, MPI_UINT8_T, MPI_SUM, WORLD);
+    for (size_t at = 0; at < each; at++)
+        CHECK(output[at] == (unsigned char)(ranks * input[rank * each + at]));
+}
+
+int main(int argc, char **argv)
+{
+    CHECK(argc == 2);
+    start_mpi(strcmp(argv[1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE);
+    !strcmp(argv[1], "many")      ? many()
+    : !strcmp(argv[1], "threads") ? threads()
+    : !strcmp(argv[1], "kinds")   ? kinds()
+    : !strcmp(argv[1], "spawn")   ? spawn(argv[0])
+                                  : huge();
+    MPI_Finalize();
+}
