@@ -10,7 +10,7 @@ from .rows import PATHS, size_text
 from .runner import Samples
 from .states import ALIKE
 
-COLOURS = {"UCR": "#d55e00", "UCX": "#0072b2", "ob1": "#777777"}
+COLOURS = {"UCR": "#d55e00", "UCX": "#0072b2", "ob1": "#777777", "UCC": "#009e73"}
 LEFT, RIGHT, TOP, BOTTOM = 60, 610, 40, 320
 
 Series = dict[str, list[tuple[int, float]]]

@@ -17,7 +17,7 @@ from .rows import Row
 from .runner import Samples, cores
 from .states import State, sort
 
-PEERS = ("UCX", "ob1")
+PEERS = ("UCX", "ob1", "UCC")
 
 
 def machine(with_gpu: bool) -> str:

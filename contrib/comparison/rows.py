@@ -12,18 +12,27 @@ LARGEST = 1024 * MIB
 
 PATHS = {"shm": "shm", "tcp": "TCP", "gpu": "GPU to GPU", "gputcp": "GPU over TCP", "api": "API"}
 PATHS["apitcp"] = "API over TCP"
+# Paths for collectives alone, which have so many ranks however many cores there are.
+RANKS = {"shm8": 8, "gpu2": 2, "gpu4": 4}
+PATHS |= {"shm8": "8 ranks", "gpu2": "2 ranks on one GPU", "gpu4": "4 ranks on one GPU"}
 PATTERNS = {
     "pingpong": "{} ping-pong",
     "stream": "{} stream",
     "touch": "{} stream, every byte written and read",
     "halo": "{} halo exchange",
     "reverse": "16,384 posted receives of {} matched in reverse",
+    "barrier": "barrier",
+    "dup": "`MPI_Comm_dup` and `MPI_Comm_free`",
     "allreduce": "{} all-reduce",
+    "iallreduce": "{} non-blocking all-reduce",
+    "reduce": "{} reduce",
+    "reducescatter": "reduce-scatter, {} each",
     "alltoall": "{} all-to-all",
     "single": "shm {} rate (`ucx_perftest -t tag_bw`)",
     "multi": "shm {} rate, thread-safe worker (`-M multi`)",
 }
-COLLECTIVES = ("allreduce", "alltoall")
+REDUCTIONS = ("allreduce", "iallreduce", "reduce", "reducescatter")
+COLLECTIVES = ("barrier", "dup", "alltoall", *REDUCTIONS)
 # ucx_perftest's test for each pattern of the api paths.
 PERFTEST = {"single": "tag_bw", "multi": "tag_bw"}
 for pattern, test, title in [
@@ -80,14 +89,19 @@ class Row:
     def program(self) -> str:
         if self.pattern in PERFTEST:
             return "ucx_perftest"
-        if self.memory == "gpu":
-            return "ucp"
-        return "collectives" if self.pattern in COLLECTIVES else "mpi"
+        if self.pattern in COLLECTIVES:
+            return "collectives"
+        return "ucp" if self.memory == "gpu" else "mpi"
 
-    @property
-    def suits_ob1(self) -> bool:
-        """ob1 searches a list to match, so that one step of `reverse` takes it seconds."""
-        return self.program in ("mpi", "collectives") and self.pattern != "reverse"
+    def suits(self, library: str) -> bool:
+        if library == "UCC":
+            return self.program == "collectives"
+        if library == "ob1":
+            # It searches a list to match, so that one step of `reverse` takes it seconds.
+            is_mpi = self.program in ("mpi", "collectives")
+            return is_mpi and self.memory == "host" and self.pattern != "reverse"
+        # Open MPI's own non-blocking reductions crash on GPU memory.
+        return (library, self.memory, self.pattern) != ("UCX", "gpu", "iallreduce")
 
     @property
     def floors(self) -> list[Floor]:
@@ -131,8 +145,10 @@ def parse(name: str) -> Row | None:
     row = Row(match[1], match[2], int(match[3]) * UNITS[match[4]])
     if row.path.startswith("api") != (row.pattern in PERFTEST):
         raise ValueError(f"{name}: the api paths, and only they, have {', '.join(PERFTEST)}")
-    if row.pattern in COLLECTIVES and (row.memory == "gpu" or row.size % 8):
-        raise ValueError(f"{name}: collectives run on host memory, in multiples of 8 bytes")
+    if row.pattern in COLLECTIVES and (row.path in ("gpu", "gputcp") or row.size % 8):
+        raise ValueError(f"{name}: a collective takes whole doubles, and gpu2 or gpu4 on a GPU")
+    if row.path in RANKS and row.pattern not in COLLECTIVES:
+        raise ValueError(f"{name}: {row.path} is for collectives")
     if row.size > (largest := 64 * KIB if row.pattern == "reverse" else LARGEST):
         raise ValueError(f"{name}: the largest size is {size_text(largest)}")
     return row
@@ -153,7 +169,7 @@ GPU = [
 ]
 APPLICATION = [
     Row("shm", pattern, size)
-    for pattern in ("touch", "halo", *COLLECTIVES)
+    for pattern in ("touch", "halo", "allreduce", "alltoall")
     for size in (8, 4 * KIB, 64 * KIB, MIB, 16 * MIB)
 ]
 OPERATIONS = [
@@ -173,6 +189,22 @@ SWEEP = [
     for size in SWEEP_SIZES
 ]
 GROUPS = {"host": HOST, "gpu": GPU, "application": APPLICATION, "operations": OPERATIONS}
+GROUPS["collectives"] = [
+    Row(path, pattern, size)
+    for path in ("shm", "shm8")
+    for pattern, size in [("dup", 0), ("barrier", 0)]
+    + [("allreduce", size) for size in (8, 5000, 72_000, 1000_000, 24_000_000)]
+]
+GROUPS["gpucollectives"] = [
+    Row(path, "allreduce", size) for path in ("gpu2", "gpu4") for size in (8, MIB, 64 * MIB)
+]
+GROUPS["reductions"] = [
+    Row(path, pattern, size)
+    for path in ("shm", "shm8", "tcp")
+    for pattern in REDUCTIONS
+    for size in (8, 104, 1000, 8 * KIB + 8, 100_000, MIB, 16 * MIB, 256 * MIB)
+    if size < 256 * MIB or (path, pattern) != ("shm8", "reducescatter")
+]
 
 
 def choose(words: list[str], sweep: bool) -> list[Row]:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .rows import PERFTEST, Row
+from .rows import PERFTEST, RANKS, Row
 from .states import Sample
 
 # For each row, the samples of each library and floor, one a round.
@@ -91,6 +91,10 @@ class Runner:
         else:
             choices = {"pml": "ucx", "btl": "self"}
             choices |= {"opal_common_ucx_tls": "any", "opal_common_ucx_devices": "any"}
+        if path.startswith("gpu"):
+            choices["opal_cuda_support"] = "1"
+        if library == "UCC":
+            choices |= {"coll_ucc_enable": "1", "coll_ucc_priority": "100"}
         command = [str(self.mpi / "bin/mpirun"), "--allow-run-as-root", "-n", str(ranks)]
         if ranks <= len(cores()):
             command += ["--map-by", "core", "--bind-to", "core"]
@@ -107,13 +111,16 @@ class Runner:
     def time_cases(
         self, launcher: list[str], program: str, memory: str, cases: list[str], library: str = ""
     ) -> list[Sample]:
+        # Two ranks on one core would pass the line once in a time slice.
+        times_line = memory == "host" and "--oversubscribe" not in launcher
         with tempfile.NamedTemporaryFile(dir="/dev/shm") as line:
             line.truncate(64)
-            command = ["env", *[f"UCR_TEST_LINE={line.name}"] * (memory == "host"), *launcher]
+            command = ["env", *[f"UCR_TEST_LINE={line.name}"] * times_line, *launcher]
             command += [str(self.programs / program), memory, str(self.seconds), *cases]
             with started(self.announce(command)) as process:
                 lines = output_of(process, command, 60 + len(cases) * (20 + 3 * self.seconds))
-        if expected := {"UCR": self.ucr / "lib/ucr", "UCX": self.ucx / "lib"}.get(library):
+        folders = {"UCR": self.ucr / "lib/ucr", "UCX": self.ucx / "lib", "UCC": self.ucx / "lib"}
+        if expected := folders.get(library):
             mapped = [it[8:] for it in lines.splitlines() if it.startswith("library ")]
             if {Path(file).parent for file in mapped} != {expected.resolve()}:
                 raise BenchmarkError(f"{library} is in {expected}, but the run mapped {mapped}")
@@ -166,7 +173,8 @@ class Runner:
         if program == "ucp":
             launcher += pinned()
         else:
-            launcher += self.mpirun(library, path, len(cores()) if program != "mpi" else 2)
+            ranks = RANKS.get(path, len(cores()) if program != "mpi" else 2)
+            launcher += self.mpirun(library, path, ranks)
         cases = [f"{row.pattern}:{row.size}" for row in rows]
         return self.time_cases(launcher, program, memory, cases, library)
 
@@ -181,7 +189,7 @@ class Runner:
             turn = number % len(libraries)
             for job in jobs.values():
                 for library in libraries[turn:] + libraries[:turn]:
-                    if part := [row for row in job if library != "ob1" or row.suits_ob1]:
+                    if part := [row for row in job if row.suits(library)]:
                         for row, sample in zip(part, self.time_rows(library, part), strict=True):
                             samples[row][library].append(sample)
                 for row in job if floors else []:

@@ -1,67 +1,127 @@
-/* MPI collectives on any number of ranks, with the arguments and output of patterns.c. BYTES is the
- * vector for allreduce and each peer's share for alltoall. The first and last elements change on
- * every step and are checked; all are checked before and after the clock runs. */
+/* MPI collectives of doubles on any number of ranks, with the arguments and output of patterns.c. BYTES
+ * is the vector, or each rank's block for reducescatter and alltoall. On the host the first and last
+ * elements change on every step and are checked; all are checked before and after the clock runs. */
 #include "bench.h"
 
 #include <mpi.h>
 #include <string.h>
 
-static int ranks, count, stride;
-static int64_t *outgoing, *incoming, steps;
+#define WORLD MPI_COMM_WORLD
 
-static int64_t element(int from, int to, int index)
+static int ranks, count;
+static double *outgoing, *incoming, steps;
+
+static void barrier(void) { MPI_Barrier(WORLD); }
+
+static void duplicate(void)
 {
-    return steps + 3 * from + 1000 * to + 1000000LL * index;
+    MPI_Comm copy;
+    MPI_Comm_dup(WORLD, &copy);
+    MPI_Comm_free(&copy);
 }
 
-static void allreduce(void)
+static void allreduce(void) { MPI_Allreduce(outgoing, incoming, count, MPI_DOUBLE, MPI_SUM, WORLD); }
+
+static void iallreduce(void)
 {
-    steps++;
-    for (int i = 0; i < count; i += stride)
-        outgoing[i] = element(rank, 0, i);
-    MPI_Allreduce(outgoing, incoming, count, MPI_INT64_T, MPI_SUM, MPI_COMM_WORLD);
-    for (int i = 0; i < count; i += stride)
-        REQUIRE(2 * incoming[i] == ranks * (element(0, 0, i) + element(ranks - 1, 0, i)),
-                "wrong sum at %d", i);
+    MPI_Request request;
+    MPI_Iallreduce(outgoing, incoming, count, MPI_DOUBLE, MPI_SUM, WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
+static void reduce(void) { MPI_Reduce(outgoing, incoming, count, MPI_DOUBLE, MPI_SUM, 0, WORLD); }
+
+static void reducescatter(void)
+{
+    MPI_Reduce_scatter_block(outgoing, incoming, count, MPI_DOUBLE, MPI_SUM, WORLD);
 }
 
 static void alltoall(void)
 {
+    MPI_Alltoall(outgoing, count, MPI_DOUBLE, incoming, count, MPI_DOUBLE, WORLD);
+}
+
+static const struct collective {
+    const char *name;
+    void (*call)(void);
+    /* Whether its input, and its output, have a block for each rank. */
+    bool scatters, gathers;
+} COLLECTIVES[] = {
+    {"barrier", barrier, 0, 0},       {"dup", duplicate, 0, 0},
+    {"allreduce", allreduce, 0, 0},   {"iallreduce", iallreduce, 0, 0},
+    {"reduce", reduce, 0, 0},         {"reducescatter", reducescatter, 1, 0},
+    {"alltoall", alltoall, 1, 1},     {0},
+}, *chosen;
+
+static double element(int from, int to, int index) { return steps + 3 * from + 1e3 * to + 1e6 * index; }
+
+static void fill(double *input, int stride)
+{
     steps++;
-    for (int peer = 0; peer < ranks; peer++)
+    for (int to = 0; to < (chosen->scatters ? ranks : 1); to++)
         for (int i = 0; i < count; i += stride)
-            outgoing[(size_t)peer * count + i] = element(rank, peer, i);
-    MPI_Alltoall(outgoing, count, MPI_INT64_T, incoming, count, MPI_INT64_T, MPI_COMM_WORLD);
-    for (int peer = 0; peer < ranks; peer++)
-        for (int i = 0; i < count; i += stride)
-            REQUIRE(incoming[(size_t)peer * count + i] == element(peer, rank, i),
-                    "wrong element %d from rank %d", i, peer);
+            input[(size_t)to * count + i] = element(rank, to, i);
+}
+
+static void check(const double *output, int stride)
+{
+    int to = chosen->scatters ? rank : 0;
+    if (chosen->call == reduce && rank != 0)
+        return;
+    for (int from = 0; from < (chosen->gathers ? ranks : 1); from++)
+        for (int i = 0; i < count; i += stride) {
+            double sum = ranks * (element(0, to, i) + element(ranks - 1, to, i)) / 2;
+            REQUIRE(output[(size_t)from * count + i] == (chosen->gathers ? element(from, to, i) : sum),
+                    "wrong element %d of block %d", i, from);
+        }
+}
+
+static void step(void)
+{
+    int stride = count > 1 ? count - 1 : 1;
+    fill(outgoing, stride);
+    chosen->call();
+    check(incoming, stride);
+}
+
+static void check_all(size_t given, size_t room)
+{
+    double *copy = on_device ? malloc(given + 1) : NULL;
+    fill(copy ? copy : outgoing, 1);
+    if (copy)
+        buffer_copy(outgoing, copy, given);
+    chosen->call();
+    if (copy)
+        buffer_copy(copy, incoming, room);
+    check(copy ? copy : incoming, 1);
+    free(copy);
 }
 
 int main(int argc, char **argv)
 {
-    REQUIRE(argc > 3, "usage: %s host SECONDS allreduce|alltoall:BYTES...", argv[0]);
+    REQUIRE(argc > 3, "usage: %s host|gpu SECONDS COLLECTIVE:BYTES...", argv[0]);
     link_start();
+    if (!strcmp(argv[1], "gpu"))
+        buffer_use_device();
     link_open();
-    MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+    MPI_Comm_size(WORLD, &ranks);
     if (rank == 0)
         print_libraries();
     for (int i = 3; i < argc; i++) {
-        size_t size;
-        void (*step)(void) = sscanf(argv[i], "allreduce:%zu", &size) == 1  ? allreduce
-                             : sscanf(argv[i], "alltoall:%zu", &size) == 1 ? alltoall
-                                                                           : NULL;
-        REQUIRE(step && size % 8 == 0, "'%s' is not a collective of whole 8-byte words", argv[i]);
+        char name[32] = "";
+        size_t size = 1;
+        sscanf(argv[i], "%31[a-z]:%zu", name, &size);
+        for (chosen = COLLECTIVES; chosen->name && strcmp(chosen->name, name);)
+            chosen++;
+        REQUIRE(chosen->name && size % 8 == 0, "'%s' is not a collective of whole doubles", argv[i]);
+        size_t given = size * (chosen->scatters ? ranks : 1), room = size * (chosen->gathers ? ranks : 1);
         count = size / 8;
-        outgoing = buffer_new(size * ranks);
-        incoming = buffer_new(size * ranks);
+        outgoing = buffer_new(given);
+        incoming = buffer_new(room);
 
-        stride = 1;
-        step();
-        stride = count > 1 ? count - 1 : 1;
-        struct sample sample = measure(step, atof(argv[2]));
-        stride = 1;
-        step();
+        check_all(given, room);
+        struct sample sample = measure(on_device || !size ? chosen->call : step, atof(argv[2]));
+        check_all(given, room);
 
         buffer_free(outgoing);
         buffer_free(incoming);

@@ -26,6 +26,9 @@ pub struct Options {
     /// managed memory
     #[arg(long)]
     json: bool,
+    /// Show the collectives' algorithms for so many ranks of this host, and for as many hosts
+    #[arg(short = 'n', long, default_value_t = 8, value_parser = 2..=1 << 20)]
+    ranks: i64,
 }
 
 /// One of this process's limits, and the most that it may raise it to.
@@ -52,7 +55,7 @@ impl Limit {
 }
 
 pub fn show(options: &Options) -> Result<()> {
-    let facts = gather(&Context::new()?)?;
+    let facts = gather(&Context::new()?, options.ranks as usize)?;
     print(if options.json { format!("{facts:#}") } else { describe(&facts).join("\n") })
 }
 
@@ -60,7 +63,7 @@ fn reach_name(reach: Reach) -> String {
     format!("{reach:?}").to_lowercase()
 }
 
-fn gather(context: &Context) -> Result<Value> {
+fn gather(context: &Context, ranks: usize) -> Result<Value> {
     let (survey, settings) = (Survey::take(context), context.settings());
     let transports = survey.usable.iter().map(|(it, devices)| {
         let capabilities = it.capabilities.iter_names().map(|(name, _)| name.to_lowercase());
@@ -98,6 +101,7 @@ fn gather(context: &Context) -> Result<Value> {
         "descriptor_limit": descriptors.now,
         "locked_memory_limit": (locked.now != RLIM_INFINITY).then_some(locked.now),
         "selection": selection(context, &kinds),
+        "collectives": crate::algorithms::tables(ranks),
         "settings": Value::from_iter(entries),
         "ignored": settings.ignored,
         "settings_files": Value::from_iter(settings.files.iter().map(|it| it.to_string_lossy())),
@@ -225,6 +229,12 @@ fn describe(facts: &Value) -> Vec<String> {
         section(&format!("Protocols to {title}"), tables.flat_map(table).collect());
     }
 
+    let ranks = &facts["collectives"][0]["ranks"];
+    for (reach, among) in [("host", "ranks of this host"), ("network", "hosts")] {
+        let tables = items(&facts["collectives"]).filter(|it| it["reach"] == reach);
+        section(&format!("Collectives among {ranks} {among}"), tables.map(algorithms).collect());
+    }
+
     let mut settings: Vec<_> = items(&facts["settings"]).map(setting).collect();
     if items(&facts["ignored"]).next().is_some() {
         settings.push(format!("Set, but without meaning here: {}", words(&facts["ignored"])));
@@ -255,10 +265,19 @@ fn transports(facts: &Value) -> Vec<String> {
     lines
 }
 
+fn start(range: &Value) -> Size {
+    Size(range["start"].as_u64().unwrap_or_default() as usize)
+}
+
+fn algorithms(table: &Value) -> String {
+    let ranges =
+        list(&table["ranges"], |it| format!("from {} {}", start(it), text(&it["algorithm"])));
+    format!("{:<16}{ranges}", text(&table["collective"]))
+}
+
 fn table(table: &Value) -> Vec<String> {
     let ranges = list(&table["ranges"], |it| {
-        let start = Size(it["start"].as_u64().unwrap_or_default() as usize);
-        format!("from {start} {} ({})", text(&it["protocol"]), text(&it["transport"]))
+        format!("from {} {} ({})", start(it), text(&it["protocol"]), text(&it["transport"]))
     });
     let (from, to) = (text(&table["from"]), text(&table["to"]));
     let when = if table["two_way"] == true { " while both send" } else { "" };

@@ -1,5 +1,6 @@
 //! The `ucr` command.
 
+mod algorithms;
 mod info;
 mod perf;
 mod run;

@@ -4,6 +4,7 @@
 
 mod buffer;
 mod child;
+mod collectives;
 mod control;
 mod link;
 mod operations;
@@ -11,6 +12,7 @@ mod plan;
 mod report;
 mod route;
 mod trial;
+mod values;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -18,16 +20,16 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 use ucp::{Context, Reach};
-use ucs::settings::{Size, Value};
 use ucs::{MemoryKind, Result, Settings, error};
 use uct::Attributes;
 
 use self::child::{Child, Processors};
 use self::control::{Control, Place};
 use self::link::Link;
-use self::plan::{MAX_SIZE, MAX_WINDOW, Plan, Test};
+use self::plan::{MAX_WINDOW, Plan, Test};
 use self::report::Report;
 use self::route::{Peer, Route};
+use self::values::{Sizes, Tests, memory, names, setting, sizes, tests};
 use crate::survey::Survey;
 
 /// Measure latency, message rate and bandwidth, checking every byte
@@ -37,9 +39,13 @@ use crate::survey::Survey;
   ucr perf tag put --size 8,4k,1.5MB        these operations at these sizes
   ucr perf tag --size 1k..1m --transport shm --time 1s
   ucr perf --memory cuda                    GPU to GPU
+  ucr perf collectives all-reduce -n 4      a collective
   ucr perf --listen                         on one host,
   ucr perf --connect HOST                   and on the other")]
+#[command(args_conflicts_with_subcommands = true, disable_help_subcommand = true)]
 pub struct Options {
+    #[command(subcommand)]
+    other: Option<Other>,
     /// The operations to measure: tag, am, stream, put, get, atomic, put-signal [default: all]
     #[arg(value_name = "TEST", value_parser = tests)]
     tests: Vec<Tests>,
@@ -71,50 +77,9 @@ pub struct Options {
     json: bool,
 }
 
-#[derive(Clone)]
-struct Sizes(Vec<usize>);
-
-#[derive(Clone)]
-struct Tests(Vec<Test>);
-
-fn names(text: &str) -> impl Iterator<Item = &str> {
-    text.split(',').map(str::trim).filter(|name| !name.is_empty())
-}
-
-fn tests(text: &str) -> Result<Tests, String> {
-    let tests: Result<_, _> = names(text).map(|name| Test::from_str(name, true)).collect();
-    tests.map(Tests).map_err(|_| {
-        let known: Vec<_> = Test::value_variants().iter().map(Test::to_string).collect();
-        format!("possible values: {}", known.join(", "))
-    })
-}
-
-fn setting<T: Value>(text: &str) -> Result<T, String> {
-    T::parse(text.trim()).ok_or_else(|| format!("expected {}", T::FORMS))
-}
-
-fn sizes(text: &str) -> Result<Sizes, String> {
-    let size = |text: &str| match Size::parse(text.trim()) {
-        Some(Size(size @ ..=MAX_SIZE)) => Ok(size),
-        _ => Err(format!("expected sizes such as 8, 64k or 1.5MB, up to {}", Size(MAX_SIZE))),
-    };
-    let mut sizes = Vec::new();
-    for part in text.trim_end_matches([',', ' ']).split(',') {
-        let (first, last) = part.split_once("..").unwrap_or((part, part));
-        let (first, last) = (size(first)?, size(last)?);
-        if first > last {
-            return Err(format!("the range {part} runs backwards"));
-        }
-        let doubling = std::iter::successors(Some(first), |size| Some((size * 2).max(1)));
-        sizes.extend(doubling.take_while(|size| *size < last).chain([last]));
-    }
-    Ok(Sizes(sizes))
-}
-
-fn memory(text: &str) -> Result<[MemoryKind; 2], &'static str> {
-    let (here, peer) = text.split_once(',').unwrap_or((text, text));
-    let kinds = plan::memory_kind(here).zip(plan::memory_kind(peer));
-    kinds.map(Into::into).ok_or("expected host, cuda or cuda-managed, or two of them with a comma")
+#[derive(clap::Subcommand)]
+enum Other {
+    Collectives(Box<collectives::Options>),
 }
 
 impl Options {
@@ -177,6 +142,9 @@ impl Options {
 }
 
 pub fn measure(options: &Options) -> Result<()> {
+    if let Some(Other::Collectives(options)) = &options.other {
+        return collectives::measure(options);
+    }
     let context = Context::new()?;
     if let Some(place) = &options.listen {
         let control = Control::accept(place, |address| {

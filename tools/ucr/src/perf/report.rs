@@ -131,7 +131,7 @@ fn row([test, size, median, high, highest, rate, bandwidth, path]: [&str; 8]) ->
 }
 
 /// Three significant digits, as far as five decimals allow.
-fn figure(value: f64) -> String {
+pub fn figure(value: f64) -> String {
     if value > 0.0 && value < 1e-5 {
         return "<0.00001".into();
     }

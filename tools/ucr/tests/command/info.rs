@@ -24,6 +24,16 @@ fn settings_show_in_the_transports_the_tables_and_the_list() {
 }
 
 #[test]
+fn it_shows_how_the_collectives_change_their_algorithm_with_the_size() {
+    let text = output(&mut ucr("info --ranks 64"));
+    let between = text.split("Collectives among 64 hosts").nth(1).unwrap();
+    let line = between.lines().find(|it| it.contains("all-reduce")).unwrap();
+    assert_says(line, "from 0 B recursive doubling, from ");
+    assert_says(line, "recursive halving and doubling");
+    assert_says(&text, "a share each in shared memory");
+}
+
+#[test]
 fn a_low_descriptor_limit_comes_with_its_remedy() {
     let under =
         |limits: &str| output(clean("sh").args(["-c", &format!(r#"{limits} && "$0" info"#), TOOL]));

@@ -190,3 +190,18 @@ fn the_peer_ends_with_a_killed_leader() {
     leader.0.kill().unwrap();
     assert_eq!(leader.end(), (None, String::new()));
 }
+
+#[test]
+fn every_collective_is_measured_through_shared_memory_or_messages() {
+    for (transports, through) in [("sm,self", "shared memory"), ("tcp,self", "messages")] {
+        let report =
+            json(ucr("perf collectives -n 3 -s 5,70k --time 1ms").env("UCX_TLS", transports));
+        let sums: Vec<_> =
+            results(&report).iter().filter(|it| it["test"] == "all-reduce").collect();
+        assert_eq!((results(&report).len(), &sums[0]["size"]), (1 + 8 * 2, &8.into()));
+        assert!(
+            sums.iter().all(|it| it["through"] == through && it["time_ns"].as_f64() > Some(0.0))
+        );
+    }
+    assert_says(&complaint(&mut ucr("perf collectives sum")), "possible values: barrier, ");
+}
