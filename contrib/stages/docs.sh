@@ -63,7 +63,7 @@ for snippet in "$snippets"/*; do
     infiniband-1.toml) continue ;;
     *)
         # The unit stage runs the pages that are doctests, and the package stage what needs a GPU.
-        if [[ $name =~ \.rust(,no_run)?$ ]] && grep -q "include_str!(.*/$page.md" ucp/src/lib.rs; then
+        if [[ $name =~ \.rust(,no_run)?$ ]] && grep -q "include_str!(.*/$page.md" uc[pg]/src/lib.rs; then
             continue
         fi
         command=(sh -c 'echo no test runs this block; false')
