@@ -59,6 +59,8 @@ void *dlsym(void *restrict library, const char *restrict name)
         return ibv_open_device;
     if (strcmp(name, "ibv_reg_mr") == 0)
         return ibv_reg_mr;
+    if (strcmp(name, "ibv_reg_mr_iova2") == 0)
+        return ibv_reg_mr_iova2;
     __typeof__(&dlsym) find = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5");
     return find(library, name);
 }
