@@ -101,7 +101,10 @@ impl Connection {
             Notice::Push { token, offer, offset, to } => self.push(token, offer, offset, to)?,
             Notice::Pushed { token, failure } => receiver.pushed(link, token, failure),
             Notice::Want(_) if !link.peer.descriptors => return Err(malformed()),
-            Notice::Want(block) => link.send_descriptor(block),
+            Notice::Want(block) => link.send_descriptor(
+                block,
+                self.offers.values().map(|it| it.span).chain(receiver.invited()),
+            ),
             Notice::Block(block) => link.take_descriptor(block, file.as_ref()),
             Notice::Freed(block) => link.forget(block),
             Notice::Confirm(id) => link.outbox.post(&Notice::Confirmed(id)),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUpointer_attribute::*};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use ucs::{Result, Span, error};
 
 use super::wire::{Block, Notice, Outbox, Region, Share};
@@ -54,6 +54,8 @@ impl Local {
 #[derive(Default)]
 pub struct Exports {
     blocks: FxHashMap<u64, Block>,
+    /// Those that the peer may ask for with no transfer open here.
+    lasting: FxHashSet<u64>,
     next_sweep: Option<Instant>,
     /// How many blocks the new ones since the last sweep pay for looking at.
     credit: usize,
@@ -91,15 +93,31 @@ impl Exports {
     pub fn sweep(&mut self, now: Instant, outbox: &mut Outbox) -> Option<Instant> {
         if self.credit >= self.blocks.len().max(1) || self.next_sweep.is_some_and(|at| at <= now) {
             let freed = self.blocks.extract_if(|&id, block| pointer::id_at(block.base as _) != id);
-            freed.for_each(|(id, _)| outbox.post(&Notice::Freed(id)));
+            for (id, _) in freed {
+                self.lasting.remove(&id);
+                outbox.post(&Notice::Freed(id));
+            }
             (self.credit, self.next_sweep) = (0, (!self.blocks.is_empty()).then(|| now + SWEEP));
         }
         (!self.blocks.is_empty()).then(|| *self.next_sweep.get_or_insert(now + SWEEP))
     }
 
-    /// The descriptor of a block that was described, and is still allocated.
-    pub fn descriptor(&self, id: u64) -> Result<OwnedFd> {
-        let place = self.blocks.get(&id).and_then(|it| Place::at(it.base)).filter(|it| it.id == id);
+    pub fn note_lasting(&mut self, region: &Region) {
+        self.lasting.extend(region.blocks.iter().map(|block| block.id));
+    }
+
+    /// The descriptor of a block that was described, and is still allocated. Unless it is lasting, one of the `open`
+    /// transfers must use it: else the application may be freeing it right now, and the driver would crash.
+    pub fn descriptor(&self, id: u64, mut open: impl Iterator<Item = Span>) -> Result<OwnedFd> {
+        let is_used = |block: &&Block| {
+            let overlaps = |it: Span| {
+                (it.address as u64) < block.end && block.base < it.address as u64 + it.len as u64
+            };
+            self.lasting.contains(&id) || open.any(overlaps)
+        };
+        let block = self.blocks.get(&id).filter(is_used);
+        let block = block.ok_or_else(|| error!(Unsupported, "no transfer uses it any more"))?;
+        let place = Place::at(block.base).filter(|it| it.id == id);
         let place = place.ok_or_else(|| error!(InvalidInput, "the GPU memory has been freed"))?;
         descriptor(&place)
     }

@@ -124,13 +124,14 @@ impl Link {
     pub fn describe_mappable(&mut self, span: Span) -> Result<Region> {
         let (local, place) = Local::new(span)?;
         let region = Some(self.describe(&local, place)).filter(Region::is_mappable);
+        region.iter().for_each(|region| self.exports.note_lasting(region));
         region.ok_or_else(|| error!(Unsupported, "another process cannot map this GPU memory"))
     }
 
-    /// Answers a peer that wants a block's descriptor.
-    pub fn send_descriptor(&mut self, block: u64) {
+    /// Answers a peer that wants a block's descriptor, while these buffers are `open`.
+    pub fn send_descriptor(&mut self, block: u64, open: impl Iterator<Item = Span>) {
         let log = |error: &_| ucs::log!(Info, "GPU memory cannot be shared: {error}");
-        let descriptor = self.exports.descriptor(block).inspect_err(log);
+        let descriptor = self.exports.descriptor(block, open).inspect_err(log);
         self.outbox.post_with(&Notice::Block(block), descriptor.ok());
     }
 

@@ -84,6 +84,11 @@ impl Receiver {
         self.two_way = ONE_WAY;
     }
 
+    /// The buffers that the sender is invited to push into.
+    pub fn invited(&self) -> impl Iterator<Item = Span> {
+        self.invitations.values().map(|it| it.to.span)
+    }
+
     /// Ends an invitation that the sender cannot claim, or has finished with.
     fn retire(&mut self, token: u64) -> Option<Invitation> {
         let invitation = self.invitations.remove(&token)?;
