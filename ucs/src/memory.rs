@@ -74,6 +74,13 @@ impl Span {
         Self { address: self.address.wrapping_add(len), len: self.len - len }
     }
 
+    /// Whether all of `other` lies inside it.
+    #[inline]
+    pub fn contains(self, other: Self) -> bool {
+        let offset = other.address.addr().wrapping_sub(self.address.addr());
+        offset <= self.len && other.len <= self.len - offset
+    }
+
     /// Copies as many bytes as fit into `to`, and returns that count.
     ///
     /// # Safety

@@ -61,6 +61,12 @@ pub trait Device: Send + Sync {
     /// finished, because their calls have returned. `None` if there can be none. The wait has a limit.
     fn settle(&self, span: Span) -> Result<Option<Box<dyn Pending>>>;
 
+    /// The whole allocation around the device memory `span`, if none of it will ever have to be
+    /// [settled](Device::settle) again. The other pieces of a list then need no question of their own.
+    fn settled_around(&self, _span: Span) -> Option<Span> {
+        None
+    }
+
     /// Puts a gate into `stream`. The result is ready once the work queued before the gate has
     /// ended, and work queued after it waits until the result is dropped.
     ///

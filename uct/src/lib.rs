@@ -21,7 +21,8 @@ pub use channel::{Channel, Contention, Frame, Header, Sent, WHOLE_FRAME};
 pub use device::{Allocation, Device, Pending, Piece, Stream};
 pub use interface::{Interface, Token};
 pub use mover::{
-    Action, Buffer, Exposure, Fetch, MAX_KEY, Mover, OneSided, Report, Signal, Sleep, TransferId,
+    Action, Buffer, Exposure, Fetch, MAX_KEY, Mover, OneSided, OneSidedList, Report, Signal, Sleep,
+    TransferId,
 };
 pub use transport::{Attributes, Capabilities, Control, Cost, Peer, Reach, Transport};
 pub use watch::Watch;

@@ -94,6 +94,26 @@ pub struct OneSided<'a> {
     pub signal: Option<Signal>,
 }
 
+/// Puts or gets on one exposure, which end together.
+#[derive(Clone, Copy, Debug)]
+pub struct OneSidedList<'a> {
+    /// Their name in the report.
+    pub id: TransferId,
+    /// The exposure's key. It comes from the peer, so it must be checked.
+    pub key: &'a [u8],
+    /// Whether they write the peer's memory.
+    pub is_put: bool,
+    /// Each one's offset in the exposed memory, and this end's bytes. Neither the list nor a span is empty.
+    pub pieces: &'a [(usize, Span)],
+}
+
+impl<'a> OneSided<'a> {
+    /// A put or a get as a list of these `pieces`.
+    pub fn as_list(&self, pieces: &'a [(usize, Span)]) -> OneSidedList<'a> {
+        OneSidedList { id: self.id, key: self.key, is_put: self.action == Action::Put, pieces }
+    }
+}
+
 /// What a mover tells the layer above.
 #[derive(Debug)]
 pub enum Report {
@@ -169,6 +189,14 @@ pub trait Mover: Send {
     /// `access.local` is valid until the report, or until [`Mover::close`] is ready.
     unsafe fn access(&mut self, access: OneSided<'_>, reports: &mut Vec<Report>) {
         reports.push(Report::Declined(access.id, error!(Unsupported, "it is not one-sided")));
+    }
+
+    /// As [`Mover::access`], for many pieces in no order. Only a transport that stays on its host is given lists.
+    ///
+    /// # Safety
+    /// The pieces' spans are valid until the report, or until [`Mover::close`] is ready.
+    unsafe fn access_list(&mut self, list: OneSidedList<'_>, reports: &mut Vec<Report>) {
+        reports.push(Report::Declined(list.id, error!(Unsupported, "it takes no lists")));
     }
 
     /// Takes a notice from the peer's end. An error ends the connection.

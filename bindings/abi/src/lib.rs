@@ -50,11 +50,20 @@ macro_rules! constants {
 /// Where a C caller wants a result.
 pub type Out<'a, T> = &'a mut MaybeUninit<T>;
 
-/// A caller's structure that starts with a mask of its fields. Only C makes one.
+/// A caller's structure that starts with a mask of its fields.
 #[repr(transparent)]
 pub struct Masked<T>(*mut T);
 
 impl<T> Masked<T> {
+    /// A structure that a caller passes as an untyped pointer.
+    ///
+    /// # Safety
+    /// It is null, or points to such a structure for as long as the result is used.
+    #[inline]
+    pub unsafe fn new(pointer: *mut T) -> Self {
+        Self(pointer)
+    }
+
     /// The structure, for the fields that have no bit.
     #[inline]
     pub fn address(&self) -> *const T {

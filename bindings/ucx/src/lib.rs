@@ -24,6 +24,7 @@ mod memory;
 mod mpich;
 mod one_sided;
 mod request;
+mod scatter_gather;
 mod services;
 mod status;
 mod stream;

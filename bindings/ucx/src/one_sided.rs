@@ -8,6 +8,7 @@ use crate::call::{Older, Params, Plain, block, implicit, start_in_haste};
 use crate::datatype::Direction;
 use crate::endpoint::Endpoint;
 use crate::memory::{Key, usable};
+use crate::scatter_gather;
 use crate::status::{StatusPtr, boundary, must_wait};
 use crate::worker::Worker;
 
@@ -85,6 +86,18 @@ macro_rules! forms {
                     params,
                     #[inline(always)]
                     move |entered, call| {
+                        // A hasty call is put off for any datatype that is not contiguous.
+                        if !entered.is_hasty() && params.datatype() == Some(UCP_DATATYPE_SGL) {
+                            let each = scatter_gather::describe(buffer, count, params)?;
+                            call.check_forced(|| Ok(each.is_empty()))?;
+                            let is_put = matches!($direction, Direction::Send);
+                            return Ok(entered.access_each(
+                                endpoint.peer,
+                                is_put,
+                                each,
+                                call.if_pending(),
+                            ));
+                        }
                         let mut data = call.data(entered, buffer, count, $direction)?;
                         if call.is_forced() && !data.is_empty() {
                             data =

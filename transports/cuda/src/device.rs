@@ -88,6 +88,10 @@ impl Device for Cuda {
         settle::settle(span)
     }
 
+    fn settled_around(&self, span: Span) -> Option<Span> {
+        settle::settled_around(span)
+    }
+
     unsafe fn gate(&self, stream: Stream) -> Result<Box<dyn Pending>> {
         let (stream, mut owner) = (stream.0 as _, std::ptr::null_mut());
         // SAFETY: the caller vouches for the stream, which keeps its context alive.

@@ -5,6 +5,7 @@
 //! is sent, and takes on each transfer that they have left ready (`traffic.rs`), until it ends (`close.rs`).
 //! Every call that changes a connection is followed by [`Connection::settle`].
 
+pub mod batch;
 mod close;
 mod draining;
 mod open;
@@ -62,6 +63,12 @@ struct Failure {
 pub enum Job {
     Send(Key, Heading),
     Access(Key, Box<Access>),
+    /// An access that others may join. It `is_growing` if one has since the last pump.
+    Batch {
+        id: Key,
+        access: Box<Access>,
+        is_growing: bool,
+    },
     Flush(Key),
     Fence,
 }
@@ -250,13 +257,15 @@ impl Connection {
     pub fn submit(&mut self, job: Job, parts: &mut Parts) {
         self.mark_unflushed(parts);
         self.pile = job.piling_class().filter(|&it| !self.has_queued() || self.pile == Some(it));
-        let is_access = matches!(job, Job::Access(..));
+        let (is_access, may_wait) =
+            (matches!(job, Job::Access(..)), matches!(job, Job::Batch { .. }));
+        let follows_batch = matches!(self.outbox.back(), Some(Job::Batch { .. }));
         self.outbox.push_back(job);
         let queued = self.outbox.len();
         let Some(link) = self.link() else { return self.connect(parts) };
         link.touch();
         let (is_myself, waiting) = (link.is_myself(), queued + link.leaving());
-        if queued == 1 {
+        if (queued == 1 || follows_batch) && !may_wait {
             self.run_outbox(parts);
         }
         // A backlog shrinks only if a channel takes more at a time than is queued in between.
@@ -291,8 +300,13 @@ impl Connection {
             return parts.requests.end(id, Err(error.clone()));
         }
         let mut queued = Vec::new();
-        access.prepare((id, self.key), &mut parts.requests, parts.resources.devices(), &mut queued);
-        for (id, access) in queued {
+        access.prepare(id, (&mut parts.requests, parts.resources.devices()), &mut queued);
+        self.submit_accesses(queued, parts);
+    }
+
+    /// Queues operations that have been prepared.
+    pub fn submit_accesses(&mut self, prepared: Vec<(Key, Access)>, parts: &mut Parts) {
+        for (id, access) in prepared {
             // A failure meanwhile has ended them all.
             if self.failure().is_none() {
                 self.submit(Job::Access(id, access.into()), parts);

@@ -253,20 +253,30 @@ impl Connection {
         // A mover's notices must not be overtaken by the offers that rely on them.
         let open =
             self.phase.open().filter(|open| !open.is_parting() && !open.link.has_control_frames());
-        let (Some(Open { link, late, initiator, .. }), Some(job)) = (open, self.outbox.front())
+        let is_last = self.outbox.len() == 1;
+        let (Some(Open { link, late, initiator, .. }), Some(job)) = (open, self.outbox.front_mut())
         else {
             return Step::Wait;
         };
-        let requests = &mut parts.requests;
+        // Another thread may be posting, and this one must not take its operations one by one.
+        if let Job::Batch { is_growing, .. } = job
+            && std::mem::take(is_growing)
+            && is_last
+            && initiator.order().open() > 0
+        {
+            link.touch();
+            return Step::Wait;
+        }
+        let (requests, mut divided) = (&mut parts.requests, Vec::new());
         link.wait().note(match job {
             Job::Access(_, access) if access.signal.is_some() => Asked::Signal,
-            Job::Access(..) => Asked::Access,
+            Job::Access(..) | Job::Batch { .. } => Asked::Access,
             Job::Flush(_) => Asked::Answer,
             Job::Send(..) | Job::Fence => Asked::Nothing,
         });
         let step = match *job {
             // It has been cancelled.
-            Job::Send(id, _) | Job::Access(id, _) | Job::Flush(id)
+            Job::Send(id, _) | Job::Access(id, _) | Job::Batch { id, .. } | Job::Flush(id)
                 if requests.state(id) != Some(State::Queued) =>
             {
                 Step::Done
@@ -278,16 +288,20 @@ impl Connection {
                 }
                 left.map_or(Step::Wait, |_| Step::Done)
             }
-            Job::Access(id, ref access) => initiator.run(
+            Job::Access(id, ref access) | Job::Batch { id, ref access, .. } => initiator.run(
                 link,
                 requests,
                 (id, access),
-                (parts.resources.regions(), self.refusal.as_ref()),
+                (&parts.resources, self.refusal.as_ref()),
+                &mut divided,
             ),
             Job::Flush(id) => initiator.order().flush(link, requests, id, &mut self.refusal),
             Job::Fence => initiator.order().fence(),
         };
         self.outbox.pop_front_if(|_| step == Step::Done);
+        for (id, access) in divided.into_iter().rev() {
+            self.outbox.push_front(Job::Access(id, access.into()));
+        }
         self.settle(parts);
         step
     }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use ucs::{MemoryKind, Result, Span, make_room};
-use uct::{Channel, Fetch, Header, Mover, OneSided, Pending, Report, Sent};
+use uct::{Channel, Fetch, Header, Mover, OneSided, OneSidedList, Pending, Report, Sent};
 
 use super::{Bytes, Data, Devices, Residence, Shape};
 
@@ -156,6 +156,29 @@ impl Buffer {
         unsafe { Self::new(gate.fold(part, Data::behind), devices) }
     }
 
+    /// Adds the [bare](Data::bare) data `more` at its end, if that can be done. None of it has been used.
+    ///
+    /// # Safety
+    /// As for [`Buffer::new`].
+    pub unsafe fn append(&mut self, more: &Data, devices: &Devices) -> bool {
+        self.0.append(more, devices)
+    }
+
+    /// Its contiguous runs in `len` bytes from `offset` on. It is not packed.
+    pub fn runs(&self, offset: usize, len: usize) -> Vec<Span> {
+        self.0.runs(offset, len)
+    }
+
+    /// How many runs it has, unless it is packed.
+    pub fn count_runs(&self) -> Option<usize> {
+        match self.0.extra.as_ref().map(|extra| &extra.shape) {
+            Some(Shape::Packed(_)) => None,
+            Some(Shape::List(list)) => Some(list.len()),
+            Some(Shape::Strided { block, .. }) => Some(self.len() / block),
+            _ => Some(1),
+        }
+    }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.0.len()
@@ -247,6 +270,12 @@ impl Buffer {
         let to = uct::Buffer { span: whole.span.take(range.end).skip(range.start), ..whole };
         // SAFETY: its request stays open until the mover has reported or closed.
         unsafe { mover.fetch(Fetch { id, offer, key, offset: range.start, to }, reports) }
+    }
+
+    /// Has `mover` do the puts or gets of `list`, whose pieces are its own. It is ready.
+    pub fn access_list(&self, list: OneSidedList, mover: &mut dyn Mover, to: &mut Vec<Report>) {
+        // SAFETY: its request stays open until the mover has reported or closed.
+        unsafe { mover.access_list(list, to) }
     }
 
     /// Has `mover` do the one-sided operation that `describe` gives for it. It is ready and contiguous.

@@ -45,6 +45,8 @@ struct Extra {
     /// The first failure. From then on writes are dropped.
     fault: Option<Error>,
     settling: Vec<Box<dyn Pending>>,
+    /// The device's allocation that the latest span of a list is in, if the others in it need no look.
+    settled: Option<Span>,
     /// It comes before the gate, so that it is dropped while that is still shut.
     retained: Vec<Box<dyn Send>>,
     gate: Option<Gate>,
@@ -160,6 +162,12 @@ impl Data {
         self.kind = Some(*kind);
         self.extra().stage = device.clone().map(Stage::new);
         self
+    }
+
+    /// Its span, if that is all that has been said of it.
+    #[inline]
+    pub(crate) fn bare(&self) -> Option<Span> {
+        self.extra.is_none().then_some(self.span)
     }
 
     /// All of it, if it is contiguous, in whatever memory.

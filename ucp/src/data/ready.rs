@@ -33,7 +33,8 @@ impl Data {
             None => self.add_extent(devices, self.span),
             Some(extra) => {
                 let mut extents = extra.shape.extents(self.span).into_iter();
-                extents.try_for_each(|extent| self.add_extent(devices, extent))
+                let add = if extents.len() > 1 { Self::add_listed } else { Self::add_extent };
+                extents.try_for_each(|extent| add(&mut self, devices, extent))
             }
         };
         if let Err(error) = located {
@@ -46,7 +47,7 @@ impl Data {
     fn add_extent(&mut self, devices: &Devices, span: Span) -> Result<()> {
         let Residence { kind, device } = devices.locate(span)?;
         let mixed = || error!(InvalidInput, "one buffer mixes kinds of memory; send them apart");
-        if self.kind.replace(kind).is_some_and(|first| first != kind) {
+        if *self.kind.get_or_insert(kind) != kind {
             return Err(mixed());
         }
         let Some(device) = device else { return Ok(()) };
@@ -58,6 +59,36 @@ impl Data {
         }
         let stage = extra.stage.get_or_insert_with(|| Stage::new(device.clone()));
         if stage.is_on(&device) { Ok(()) } else { Err(mixed()) }
+    }
+
+    /// The same for one span of many, most of which share an allocation.
+    fn add_listed(&mut self, devices: &Devices, span: Span) -> Result<()> {
+        if !self.is_settled(span) {
+            self.add_extent(devices, span)?;
+            if let Some(extra) = self.extra.as_mut().filter(|extra| extra.gate.is_none()) {
+                extra.settled =
+                    extra.stage.as_ref().and_then(|it| it.device().settled_around(span));
+            }
+        }
+        Ok(())
+    }
+
+    fn is_settled(&self, span: Span) -> bool {
+        self.extra.as_ref().and_then(|extra| extra.settled).is_some_and(|it| it.contains(span))
+    }
+
+    /// Adds the [bare](Data::bare) data `more` at the end, if it is good memory of the same kind.
+    pub(super) fn append(&mut self, more: &Data, devices: &Devices) -> bool {
+        let is_host = self.kind.unwrap_or_default() == ucs::MemoryKind::Host;
+        let is_alike = match more.is_plain(devices) {
+            true => is_host,
+            false => self.add_listed(devices, more.span).is_ok(),
+        };
+        // Neighbours on a device may be two allocations.
+        let bound = self.extra.as_ref().and_then(|extra| extra.settled);
+        let may_merge = |both| is_host || bound.is_some_and(|it| it.contains(both));
+        let shape = &mut self.extra.get_or_insert_default().shape;
+        is_alike && shape.append(&mut self.span, more.span, may_merge)
     }
 
     /// Whether the memory may be touched yet.

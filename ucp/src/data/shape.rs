@@ -76,6 +76,33 @@ impl Shape {
         (Span { len: block.len * count, ..block }, Ok(shape))
     }
 
+    /// Adds `more` at the end, unless this is not the application's own list. It becomes one span with the last if
+    /// they are neighbours that `may_merge`.
+    pub fn append(
+        &mut self,
+        span: &mut Span,
+        more: Span,
+        may_merge: impl Fn(Span) -> bool,
+    ) -> bool {
+        let merged = |last: Span| {
+            let both = Span { len: last.len + more.len, ..last };
+            (last.address.wrapping_add(last.len) == more.address && may_merge(both)).then_some(both)
+        };
+        match self {
+            Self::Contiguous if merged(*span).is_some() => {}
+            Self::Contiguous => *self = Self::List(vec![(0, *span), (span.len, more)]),
+            Self::List(list) => {
+                match list.last_mut().and_then(|(_, it)| Some((merged(*it)?, it))) {
+                    Some((both, last)) => *last = both,
+                    None => list.push((span.len, more)),
+                }
+            }
+            _ => return false,
+        }
+        span.len += more.len;
+        true
+    }
+
     pub fn is_contiguous(&self) -> bool {
         matches!(self, Self::Contiguous | Self::Heap(_))
     }

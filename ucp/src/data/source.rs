@@ -57,7 +57,7 @@ impl Pack for Divisible {
 
 impl Buffer {
     /// Replaces short, scattered host data by a contiguous copy, if it is ready, so that it can be sent
-    /// as one frame by whoever progresses the worker. Only the owner calls this.
+    /// as one frame by whoever progresses the worker. If it is packed, only the owner calls this.
     pub fn flatten(&mut self) {
         let scattered = self.whole().is_none() && self.kind() == MemoryKind::Host;
         if scattered && self.len() <= FLATTEN && matches!(self.ready(), Poll::Ready(Ok(()))) {

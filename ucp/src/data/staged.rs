@@ -60,6 +60,10 @@ impl Stage {
         }
     }
 
+    pub fn device(&self) -> &dyn Device {
+        &*self.device
+    }
+
     pub fn is_on(&self, device: &Arc<dyn Device>) -> bool {
         Arc::ptr_eq(&self.device, device)
     }

@@ -190,6 +190,11 @@ impl RemoteKey {
         &self.0.grant
     }
 
+    /// Whether `other` is this key, or a clone of it.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Whether it is known if the memory is mapped.
     #[inline(always)]
     pub(crate) fn is_settled(&self) -> bool {

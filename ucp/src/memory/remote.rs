@@ -35,6 +35,56 @@ const STRIDED: u8 = 0;
 const LIST: u8 = 1;
 
 impl Remote {
+    /// Adds `len` bytes at `address` to a place of `before` bytes, which is not strided. Neighbours merge.
+    pub(crate) fn append(&mut self, before: usize, address: u64, len: usize) {
+        let follows = |start: u64, len: usize| start.wrapping_add(len as u64) == address;
+        match self {
+            _ if before == 0 => *self = Self::At(address),
+            Self::At(start) if follows(*start, before) => {}
+            Self::At(start) => *self = Self::List(vec![(*start, before), (address, len)]),
+            Self::List(list) => match list.last_mut().filter(|last| follows(last.0, last.1)) {
+                Some(last) => last.1 += len,
+                None => list.push((address, len)),
+            },
+            Self::Strided { .. } => unreachable!("a list is built from its first segment"),
+        }
+    }
+
+    /// The place that these segments make up, in as few as it takes.
+    pub(crate) fn of(segments: impl IntoIterator<Item = (u64, usize)>) -> Self {
+        let (mut place, mut before) = (Self::List(Vec::new()), 0);
+        for (address, len) in segments.into_iter().filter(|&(_, len)| len > 0) {
+            place.append(before, address, len);
+            before += len;
+        }
+        place
+    }
+
+    /// The same place of `len` bytes, which has been checked, as [`Remote::At`] if it is contiguous.
+    pub(crate) fn simplify(&mut self, len: usize) {
+        match *self {
+            Self::Strided { address, block, stride } if block == stride || block == len => {
+                *self = Self::At(address)
+            }
+            Self::List(ref list) => *self = Self::of(list.iter().copied()),
+            _ => {}
+        }
+    }
+
+    /// The address and the length of each segment of such a place.
+    pub(crate) fn segments(&self, len: usize) -> impl ExactSizeIterator<Item = (u64, usize)> {
+        let count = match *self {
+            Self::At(_) => 1,
+            Self::Strided { block, .. } => len / block,
+            Self::List(ref list) => list.len(),
+        };
+        (0..count).map(move |index| match *self {
+            Self::At(address) => (address, len),
+            Self::Strided { address, block, stride } => (address + (index * stride) as u64, block),
+            Self::List(ref list) => list[index],
+        })
+    }
+
     /// A prefix is the pass, and then one address, or a byte for the shape and its numbers.
     pub(crate) fn encode(&self, pass: Pass) -> Vec<u8> {
         let (shape, numbers): (&[u8], Vec<u64>) = match *self {

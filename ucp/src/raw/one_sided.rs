@@ -6,12 +6,14 @@
 
 use std::sync::atomic::{Ordering::SeqCst, fence};
 
+use ucs::slab::Key;
 use ucs::{MemoryKind, Span, error};
 use uct::Sent;
 use zerocopy::IntoBytes;
 
 use super::messages::{await_leaving, send_at_once};
 use super::{Atomic, Completion, Data, EndpointId, Entered, Remote, RemoteKey, Started};
+use crate::connection::batch::{self, Candidate};
 use crate::data::Buffer;
 use crate::rma::{Access, Action, by_processor};
 use crate::select::INLINE;
@@ -23,8 +25,8 @@ use crate::worker::Engine;
 fn access_slowly(
     engine: &mut Engine,
     (peer, key, remote): (EndpointId, &RemoteKey, Remote),
-    action: Action,
-    buffer: Buffer,
+    (action, candidate): (Action, Option<Candidate>),
+    mut buffer: Buffer,
     completion: impl FnOnce() -> Option<Completion>,
 ) -> Started {
     if let (Action::Put, &Remote::At(address), Some(run)) = (action, &remote, buffer.plain())
@@ -43,10 +45,34 @@ fn access_slowly(
             await_leaving(engine, peer, buffer, completion)
         };
     }
+    if let Some(first) = candidate
+        && engine.live(peer).is_ok_and(|connection| first.may_begin(connection, &mut buffer))
+    {
+        let begun = engine
+            .on(peer.connection(), |it, parts| first.begin((it, parts), buffer, completion()));
+        return Started::Pending(begun.expect("the connection is live"));
+    }
     let access = Access::new(key, remote, action);
     engine.start_on(peer, buffer, completion, |connection, parts, id| {
         connection.access(id, access, parts)
     })
+}
+
+/// Adds an operation with this `data` to the batch before it, and returns that, if it can.
+///
+/// # Safety
+/// See the [module](super#safety).
+#[inline(never)]
+unsafe fn join(engine: &mut Engine, candidate: &Candidate, data: &Data) -> Option<Key> {
+    let key = candidate.peer.connection();
+    let connection = engine.connections.get(key).filter(|it| it.has_queued())?;
+    // SAFETY: passed on to the caller.
+    let append = |buffer: &mut Buffer, devices: &_| unsafe { buffer.append(data, devices) };
+    let batch = candidate.join((connection, &mut engine.parts), append);
+    if batch.is_none() {
+        engine.on(key, batch::close);
+    }
+    batch
 }
 
 impl Entered<'_> {
@@ -61,6 +87,23 @@ impl Entered<'_> {
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
         let engine = &mut *self.engine();
+        let candidate = match (action, &remote, data.bare()) {
+            (Action::Put | Action::Get, &Remote::At(address), Some(local)) if !self.is_hasty() => {
+                Some(Candidate { peer, key, action, local, address })
+            }
+            _ => None,
+        };
+        if let Some(it) = &candidate
+            // SAFETY: passed on to the caller.
+            && let Some(batch) = unsafe { join(engine, it, &data) }
+        {
+            let requests = &mut engine.parts.requests;
+            return Started::Pending(requests.add_member(
+                batch,
+                (it.local, it.address),
+                completion(),
+            ));
+        }
         // SAFETY: passed on to the caller.
         let Some(buffer) = (unsafe { self.buffer(engine, data) }) else { return self.put_off() };
         if let (&Remote::At(address), Some(run), Some(_)) = (&remote, buffer.plain(), key.mapping())
@@ -73,7 +116,7 @@ impl Entered<'_> {
         if self.is_hasty() {
             return self.put_off();
         }
-        access_slowly(engine, (peer, key, remote), action, buffer, completion)
+        access_slowly(engine, (peer, key, remote), (action, candidate), buffer, completion)
     }
 
     /// Writes `data` into a peer's memory. It completes when the buffer may be reused; a flush tells
@@ -109,6 +152,34 @@ impl Entered<'_> {
     ) -> Started {
         // SAFETY: passed on to the caller.
         unsafe { self.access((peer, key, remote), Action::Get, data, completion) }
+    }
+
+    /// As [`Entered::put`] or [`Entered::get`], for several keys' memory, with one completion.
+    ///
+    /// # Safety
+    /// See the [module](super#safety).
+    pub unsafe fn access_each(
+        &self,
+        peer: EndpointId,
+        is_put: bool,
+        each: Vec<(&RemoteKey, Remote, Data)>,
+        completion: impl FnOnce() -> Option<Completion>,
+    ) -> Started {
+        let action = if is_put { Action::Put } else { Action::Get };
+        self.engine().start_on(peer, Buffer::empty(), completion, |connection, parts, group| {
+            let mut queued = Vec::new();
+            parts.requests.open_group(group);
+            parts.requests[group].mark(action.flags());
+            for (key, remote, data) in each {
+                let (requests, devices) = (&mut parts.requests, parts.resources.devices());
+                // SAFETY: passed on to the caller.
+                let part = requests
+                    .open_part(group, peer.connection(), unsafe { Buffer::new(data, devices) });
+                Access::new(key, remote, action).prepare(part, (requests, devices), &mut queued);
+            }
+            parts.requests.leave(group, None);
+            connection.submit_accesses(queued, parts);
+        })
     }
 
     /// Changes the word at `address`. Unless `old` is empty it has the word's length, and takes the
@@ -193,7 +264,7 @@ impl Entered<'_> {
         access_slowly(
             &mut self.engine(),
             (peer, key, Remote::At(key.address())),
-            Action::Map,
+            (Action::Map, None),
             Buffer::empty(),
             completion,
         )
@@ -249,7 +320,7 @@ impl Entered<'_> {
 }
 
 /// Makes the transfer `group` a flush of every connection.
-fn flush_all(engine: &mut Engine, group: ucs::slab::Key) {
+fn flush_all(engine: &mut Engine, group: Key) {
     engine.parts.requests.open_group(group);
     for key in Vec::from_iter(engine.parts.unflushed.iter().copied()) {
         engine.on(key, |connection, parts| match connection.flush_at_once() {

@@ -12,6 +12,10 @@ impl Entered<'_> {
     /// receiver decides, and the answer comes later. The outcome tells whether the cancel won.
     pub fn cancel(&self, id: RequestId) {
         let mut engine = self.engine();
+        if engine.cancel_member(id) {
+            drop(engine);
+            return id.record().notify();
+        }
         let Some(id) = engine.parts.requests.find(id) else { return };
         engine.parts.requests.begin_call(id);
         engine.cancel(id);

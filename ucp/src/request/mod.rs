@@ -5,6 +5,7 @@
 //! the channel to let go of its buffer and for a device to stop copying, and tells whoever is concerned. So no
 //! handler calls another. Records wait in one queue for the owner to notify them.
 
+mod batch;
 mod group;
 mod pool;
 mod record;
@@ -22,6 +23,7 @@ use uct::Channel;
 
 pub use self::pool::{Completion, Pool, Records, Room, RoomHook};
 pub use self::record::{Outcome, Queue, Record, RequestId, Selector, Stage};
+use self::transfer::Rare;
 pub use self::transfer::{
     Ending, Flags, Label, Receiving, Sending, State, Then, Transfer, truncated,
 };
@@ -372,9 +374,9 @@ impl Requests {
             return None;
         }
         transfer.finish();
-        let (then, deadline) =
-            transfer.rare.take().map(|rare| (rare.then, rare.deadline)).unwrap_or_default();
-        let is_heard = transfer.record.is_some() && !transfer.has(Flags::UNWANTED);
+        let rest = |rare: &mut Rare| (std::mem::take(&mut rare.then), rare.deadline.take());
+        let (then, deadline) = transfer.rare.as_deref_mut().map(rest).unwrap_or_default();
+        let is_heard = transfer.records().next().is_some() && !transfer.has(Flags::UNWANTED);
         let is_for_flush = transfer.has(Flags::FOR_FLUSH)
             && !(is_heard && transfer.has(Flags::READS))
             && self.starting != Some(id);
@@ -401,6 +403,9 @@ impl Requests {
             return;
         }
         let transfer = &self[id];
+        if !transfer.members().is_empty() {
+            return self.hand_over_members(id);
+        }
         let (record, is_unwanted) = (transfer.record, transfer.has(Flags::UNWANTED));
         if let Some(record) = record.filter(|_| transfer.buffer.is_packed()) {
             record.set_stage(Stage::Unpack);
@@ -442,10 +447,12 @@ impl Requests {
     /// A forked child's requests: all that `self` had open, and the `posted` receives, fail with `error`.
     pub fn inherit(&mut self, posted: Vec<Record>, error: &Error) -> Self {
         let mut new = Self::new(self.pool.clone());
-        let working = self.transfers.iter().filter_map(|(_, transfer)| transfer.record);
-        let open = Vec::from_iter(working.filter(|it| it.stage() == Stage::Working).chain(posted));
+        let working = self.transfers.iter().flat_map(|(_, transfer)| transfer.records());
+        let is_working =
+            |record: &Record| matches!(record.stage(), Stage::Working | Stage::Carried);
+        let open = Vec::from_iter(working.filter(is_working).chain(posted));
         for record in std::iter::from_fn(|| self.due.pop()).chain(open) {
-            if matches!(record.stage(), Stage::Unpack | Stage::Posted | Stage::Working) {
+            if is_working(&record) || matches!(record.stage(), Stage::Unpack | Stage::Posted) {
                 record.set_outcome(Err(error.clone()).into());
             }
             new.due.push(record);

@@ -77,6 +77,8 @@ pub enum Stage {
     /// It keeps a place among the completions, for an active message or for a listener's client.
     Arrival,
     Knock,
+    /// It is one of a batch, which its transfer is.
+    Carried,
     /// A tagged receive in the matcher.
     Posted,
     Working,

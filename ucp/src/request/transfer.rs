@@ -9,6 +9,7 @@ use ucs::slab::Key;
 use ucs::{Error, ErrorKind, error};
 use uct::Channel;
 
+use super::batch::Member;
 use super::{Outcome, Record};
 use crate::data::{Buffer, Bytes};
 use crate::wire::{Class, Offer};
@@ -108,6 +109,7 @@ pub(super) struct Rare {
     pub offer: Option<Offer>,
     /// The part that joined its group before it.
     pub elder: Option<Key>,
+    pub members: Vec<Member>,
 }
 
 bitflags::bitflags! {
@@ -142,7 +144,7 @@ bitflags::bitflags! {
         const EVICTED = 1 << 12;
         const LATE = 1 << 13;
         const ABORTED = 1 << 14;
-        /// Nobody wants its outcome.
+        /// Nobody wants its outcome, or that of one of its members.
         const UNWANTED = 1 << 15;
     }
 }
@@ -303,6 +305,11 @@ impl Transfer {
         if self.len < len {
             self.error = Some(truncated(len, self.len));
         }
+    }
+
+    /// Its buffer has changed before any of it was sent.
+    pub(super) fn take_whole_buffer(&mut self) {
+        self.len = self.buffer.len();
     }
 
     /// Makes do with the bytes that it has.

@@ -11,7 +11,7 @@ use crate::memory::{Atomic, Mapped, Remote, RemoteKey, Rights};
 use crate::request::{Flags, Requests};
 
 /// The most segments in one frame. A longer list becomes a group of transfers.
-const SEGMENTS: usize = 448;
+pub const SEGMENTS: usize = 448;
 
 #[derive(Clone, Copy)]
 pub enum Action {
@@ -27,7 +27,7 @@ pub enum Action {
 
 impl Action {
     #[inline(always)]
-    fn rights(self) -> Rights {
+    pub fn rights(self) -> Rights {
         match self {
             Self::Put => Rights::WRITE,
             Self::Get => Rights::READ,
@@ -39,6 +39,12 @@ impl Action {
     #[inline(always)]
     pub(super) fn atomic(self) -> Option<Atomic> {
         if let Self::Atomic(atomic) | Self::Signal(atomic) = self { Some(atomic) } else { None }
+    }
+
+    /// What holds of its transfer.
+    pub fn flags(self) -> Flags {
+        let is_write = self.rights().contains(Rights::WRITE);
+        if is_write { Flags::FOR_FLUSH } else { Flags::FOR_FLUSH | Flags::READS }
     }
 
     /// How many remote bytes it concerns.
@@ -111,12 +117,11 @@ impl Access {
         }
     }
 
-    /// Checks the operation of the transfer `id` on `connection`, and lists what must be queued for it.
+    /// Checks the operation of the transfer `id`, and lists what must be queued for it.
     pub fn prepare(
-        self,
-        (id, connection): (Key, Key),
-        requests: &mut Requests,
-        devices: &Devices,
+        mut self,
+        id: Key,
+        (requests, devices): (&mut Requests, &Devices),
         queued: &mut Vec<(Key, Self)>,
     ) {
         let (transfer, action) = (&mut requests[id], self.action);
@@ -126,8 +131,8 @@ impl Access {
         {
             return requests.end(id, Err(error));
         }
-        let is_write = action.rights().contains(Rights::WRITE);
-        transfer.mark(if is_write { Flags::FOR_FLUSH } else { Flags::FOR_FLUSH | Flags::READS });
+        transfer.mark(action.flags());
+        self.remote.simplify(transfer.len());
         match (action, &self.remote) {
             (Action::Put | Action::Get, _) if transfer.len() == 0 => requests.skip(id),
             (_, Remote::List(list)) if list.len() > SEGMENTS && transfer.buffer().is_packed() => {
@@ -139,25 +144,61 @@ impl Access {
                 requests.end(id, Err(cause));
             }
             (_, Remote::List(list)) if list.len() > SEGMENTS => {
-                requests.open_group(id);
-                let mut offset = 0;
-                for segments in list.chunks(SEGMENTS) {
-                    let len = segments.iter().map(|(_, len)| len).sum();
-                    let buffer = requests[id].buffer().slice(offset, len, devices);
-                    let part = Self::new(&self.key, Remote::List(segments.to_vec()), action);
-                    let ids = (requests.open_part(id, connection, buffer), connection);
-                    Self { by_message: self.by_message, ..part }
-                        .prepare(ids, requests, devices, queued);
-                    offset += len;
-                }
-                requests.leave(id, None);
+                let part = |segments: &[(u64, usize)]| {
+                    (Remote::List(segments.to_vec()), segments.iter().map(|(_, len)| len).sum())
+                };
+                self.divide(id, list.chunks(SEGMENTS).map(part), (requests, devices), queued);
             }
             _ => {
-                if matches!(action, Action::Put) && self.key.mapping().is_none() {
+                // Whoever sends it may not be the owner.
+                if matches!(action, Action::Put)
+                    && self.key.mapping().is_none()
+                    && transfer.buffer().is_packed()
+                {
                     transfer.buffer().flatten();
                 }
                 queued.push((id, self));
             }
         }
+    }
+
+    /// Makes the transfer `id` a group, with a part for each of these places and lengths.
+    pub(super) fn divide(
+        &self,
+        id: Key,
+        parts: impl Iterator<Item = (Remote, usize)>,
+        (requests, devices): (&mut Requests, &Devices),
+        queued: &mut Vec<(Key, Self)>,
+    ) {
+        let (connection, mut offset) = (requests[id].connection().expect("it has a peer"), 0);
+        requests.open_group(id);
+        for (remote, len) in parts {
+            let buffer = requests[id].buffer().slice(offset, len, devices);
+            let part =
+                Self { by_message: self.by_message, ..Self::new(&self.key, remote, self.action) };
+            part.prepare(requests.open_part(id, connection, buffer), (requests, devices), queued);
+            offset += len;
+        }
+        requests.leave(id, None);
+    }
+
+    /// The runs that are contiguous at both ends, each with its offset in the key's memory. `None` if `local` is
+    /// packed, or they may be more than `most`.
+    pub(super) fn pieces(&self, local: &Buffer, most: usize) -> Option<Vec<(usize, Span)>> {
+        let segments = self.remote.segments(local.len());
+        (local.count_runs()?.max(segments.len()) <= most).then_some(())?;
+        let (mut runs, mut run) = (local.runs(0, local.len()).into_iter(), Span::EMPTY);
+        let mut pieces = Vec::with_capacity(segments.len().max(runs.len()));
+        for (address, len) in segments {
+            let start = (address - self.key.address()) as usize;
+            let (mut offset, end) = (start, start + len);
+            while offset < end {
+                run = if run.len > 0 { run } else { runs.next()? };
+                let piece = run.take(end - offset);
+                pieces.push((offset, piece));
+                (offset, run) = (offset + piece.len, run.skip(piece.len));
+            }
+        }
+        Some(pieces)
     }
 }

@@ -61,8 +61,14 @@ impl Initiator {
         may_carry: bool,
     ) -> Step {
         let (Access { key, remote, action, .. }, len) = (access, requests[id].len());
-        if self.order.holds_back_message(access, len) {
+        let is_whole = matches!(remote, Remote::At(_)) && requests[id].buffer().whole().is_some();
+        if self.order.holds_back_message(access, is_whole.then_some(len)) {
             return Step::Wait;
+        }
+        // Scattered data would overtake its like by going as one frame.
+        let may_be_eager = is_whole || self.order.open() == 0;
+        if matches!(action, Action::Put) && may_be_eager && !requests[id].buffer().is_packed() {
+            requests[id].buffer().flatten();
         }
         let (on_device, prefix) =
             (key.kind() != MemoryKind::Host, || remote.encode(key.grant().pass));
@@ -73,7 +79,7 @@ impl Initiator {
             }
             (_, Action::Get, ..) => {
                 // An offer costs a round trip, which pays only if a mover may take the data.
-                let is_movable = link.paths().mover_for(key.kind()).is_some();
+                let is_movable = is_whole && link.paths().mover_for(key.kind()).is_some();
                 let (offer, prefix) =
                     (is_movable && (!link.is_eager(&[], len) || on_device), prefix());
                 let frame = header(Kind::Get, offer.into(), prefix.len(), id.to_bits());
@@ -88,8 +94,12 @@ impl Initiator {
                 return self.send_short_put(link, requests, (id, access), run, may_carry);
             }
             _ => {
-                let heading =
-                    Heading { class: Class::Put, word: 0, prefix: prefix(), eager: !on_device };
+                let eager = may_be_eager && !on_device;
+                let heading = Heading { class: Class::Put, word: 0, prefix: prefix(), eager };
+                // Data that has just been flattened may be fetched.
+                let is_whole =
+                    matches!(remote, Remote::At(_)) && requests[id].buffer().whole().is_some();
+                let len = is_whole.then_some(len);
                 match eager::send(link, requests, (id, &heading), false) {
                     None => return Step::Wait,
                     Some(Left::WithData) => self.order.note_write(),
@@ -162,7 +172,7 @@ impl Initiator {
         link.tally().eager(run.len());
         requests[id].ask(0);
         requests[id].mark(if signal.is_some() { Flags::SIGNALS } else { Flags::empty() });
-        self.order.note_open(&mut requests[id], Newest::Put { len: run.len() });
+        self.order.note_open(&mut requests[id], Newest::Put { len: Some(run.len()) });
         Step::Done
     }
 }

@@ -13,12 +13,12 @@ use std::task::{Poll, ready};
 
 use ucs::slab::Key;
 use ucs::{MemoryKind, Span, log};
-use uct::{Capabilities, OneSided, Reach, Signal};
+use uct::{Capabilities, OneSided, OneSidedList, Reach, Signal};
 
 use super::emulated::encode_atomic;
 use super::order::Newest;
 use super::{Access, Action, Initiator};
-use crate::data::Buffer;
+use crate::data::{Buffer, Devices};
 use crate::link::Link;
 use crate::memory::{Atomic, AtomicOp, Exposed, Remote, RemoteKey, Rights, Width};
 use crate::proto::Step;
@@ -27,6 +27,10 @@ use crate::select::INLINE;
 
 /// The most that are under way to one peer, which bounds the copies of short puts.
 pub(super) const UNDER_WAY: usize = 512;
+/// The longest list for a mover on this host, whose pieces are written out.
+const MOST_PIECES: usize = 1 << 20;
+/// An adapter takes a list piece by piece, which beats one message from this length on.
+const ADAPTER_PIECE: usize = 4096;
 
 /// The place of the mover that would reach the key's memory if it were exposed, and whether it is on this host.
 #[inline]
@@ -67,6 +71,14 @@ impl Initiator {
         one_sided_mover(link, key).is_none() || matches!(key.exposure(&self.identity), Some(None))
     }
 
+    /// Whether an operation with `key` that starts now has company, and gains by waiting for more. An adapter starts
+    /// each without a progress call.
+    pub fn has_company(&self, link: &Link, key: &RemoteKey) -> bool {
+        self.order.open() > 0
+            && (one_sided_mover(link, key).is_none_or(|(_, is_near)| is_near)
+                || self.is_emulated(link, key))
+    }
+
     /// Whether a write that has completed may still be with a mover.
     pub fn needs_mover(&self) -> bool {
         !self.in_hardware.is_empty()
@@ -98,19 +110,24 @@ impl Initiator {
     pub(super) fn run_in_hardware(
         &mut self,
         link: &mut Link,
-        requests: &mut Requests,
+        (requests, devices): (&mut Requests, &Devices),
         (mut id, access): (Key, &Access),
         may_carry: bool,
+        parts: &mut Vec<(Key, Access)>,
     ) -> Option<Step> {
-        let Access { key, remote: Remote::At(address), by_message: false, .. } = access else {
-            return None;
-        };
+        let Access { key, remote, by_message: false, .. } = access else { return None };
         let ((index, is_near), action) = (one_sided_mover(link, key)?, in_hardware(access.action)?);
+        let is_batch = !requests[id].members().is_empty();
         let buffer = requests[id].buffer();
-        let local = buffer.whole().filter(|_| buffer.ready() == Poll::Ready(Ok(())))?;
-        let short_put =
-            buffer.run().filter(|run| action == uct::Action::Put && run.len() <= INLINE);
-        link.usable_mover(index, local.kind)?;
+        (buffer.ready() == Poll::Ready(Ok(()))).then_some(())?;
+        link.usable_mover(index, buffer.kind())?;
+        let (len, is_put) = (buffer.len(), action == uct::Action::Put);
+        let whole =
+            if let &Remote::At(address) = remote { buffer.whole().map(|_| address) } else { None };
+        // A batch's operations would each have gone to the adapter.
+        let most = if is_near || is_batch { MOST_PIECES } else { len / ADAPTER_PIECE };
+        let pieces = if whole.is_some() { Vec::new() } else { access.pieces(buffer, most)? };
+        let short_put = buffer.run().filter(|_| whole.is_some() && is_put && len <= INLINE);
         let Poll::Ready(exposed) = self.exposure(link, requests, key, index) else {
             return Some(Step::Wait);
         };
@@ -121,6 +138,13 @@ impl Initiator {
         {
             return Some(Step::Wait);
         }
+        if whole.is_none() && !is_near {
+            let part = |&(offset, span): &(usize, Span)| {
+                (Remote::At(key.address() + offset as u64), span.len)
+            };
+            access.divide(id, pieces.iter().map(part), (requests, devices), parts);
+            return Some(Step::Done);
+        }
         // On one host the fence costs no round trip.
         let Poll::Ready(signal) =
             self.signal_to_carry(link, requests, access, may_carry && !is_near)
@@ -128,7 +152,7 @@ impl Initiator {
             return Some(Step::Wait);
         };
         // A write that needs nothing of its caller completes now, and another transfer does its work.
-        let unread = (is_atomic && local.span.len == 0).then(|| Buffer::copy_of([0; 8][..].into()));
+        let unread = (is_atomic && len == 0).then(|| Buffer::copy_of([0; 8][..].into()));
         if let Some(copy) = short_put.map(|run| Buffer::copy_of(run.bytes())).or(unread) {
             requests.end(id, Ok(()));
             id = requests.open_on(link.connection(), copy);
@@ -138,7 +162,7 @@ impl Initiator {
         transfer.receive(Receiving::ByMover, 0);
         transfer.mark(if signal.is_some() { Flags::SIGNALS } else { Flags::empty() });
         let newest = match action {
-            uct::Action::Put => Newest::Put { len: transfer.len() },
+            uct::Action::Put => Newest::Put { len: Some(len) },
             uct::Action::Get => Newest::Get,
             _ => Newest::AdapterAtomic,
         };
@@ -146,9 +170,20 @@ impl Initiator {
         self.in_hardware
             .insert(id, Access { signal: signal.and(access.signal.clone()), ..access.clone() });
         link.tally().mover(index).add(transfer.len());
-        let (offset, key) = ((address - key.address()) as usize, &exposed.key[..]);
-        let describe = |local| OneSided { id: id.to_bits(), key, offset, action, local, signal };
-        link.with_mover(index, |mover, reports| transfer.buffer().access(describe, mover, reports));
+        let offset = whole.map(|address| (address - key.address()) as usize);
+        let (id, key, buffer) = (id.to_bits(), &exposed.key[..], transfer.buffer());
+        link.with_mover(index, |mover, reports| match offset {
+            Some(offset) => buffer.access(
+                |local| OneSided { id, key, offset, action, local, signal },
+                mover,
+                reports,
+            ),
+            None => buffer.access_list(
+                OneSidedList { id, key, is_put, pieces: &pieces },
+                mover,
+                reports,
+            ),
+        });
         Some(Step::Done)
     }
 

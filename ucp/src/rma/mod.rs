@@ -12,6 +12,6 @@ mod initiator;
 mod order;
 mod target;
 
-pub use access::{Access, Action, by_processor};
+pub use access::{Access, Action, SEGMENTS, by_processor};
 pub use initiator::Initiator;
 pub use target::Target;

@@ -20,8 +20,9 @@ use crate::wire::{Kind, header};
 /// What the newest open operation is.
 #[derive(Clone, Copy, Default)]
 pub enum Newest {
+    /// Its length decides its protocol, unless it is scattered: that is always pushed.
     Put {
-        len: usize,
+        len: Option<usize>,
     },
     Get,
     /// The target carries it out before it reads the next frame.
@@ -123,10 +124,10 @@ impl Order {
         )
     }
 
-    /// Whether a message for `access`, of `len` bytes, could overtake an open operation of its own kind.
-    pub(super) fn holds_back_message(&self, access: &Access, len: usize) -> bool {
+    /// Whether a message for `access`, with a `len` as in [`Newest::Put`], could overtake an open operation of its own kind.
+    pub(super) fn holds_back_message(&self, access: &Access, len: Option<usize>) -> bool {
         match (self.newest(), access.action) {
-            // Its length decides its protocol. A device's copies gain too much from going together.
+            // A device's copies gain too much from going together.
             (Newest::Put { len: open }, Action::Put) => {
                 open != len && access.key.kind() == MemoryKind::Host
             }

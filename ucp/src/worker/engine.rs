@@ -10,12 +10,12 @@ use ucs::slab::Key;
 use ucs::{Error, Result, error};
 use uct::Control;
 
-use crate::connection::{self, Connection, Connections, Parts};
+use crate::connection::{self, Connection, Connections, Parts, batch};
 use crate::data::Buffer;
 use crate::endpoint::EndpointId;
 use crate::proto::Origin;
 use crate::reactor::{Descriptors, Reactor};
-use crate::request::{Completion, Pool, Requests, Stage, Started};
+use crate::request::{Completion, Pool, RequestId, Requests, Stage, Started};
 use crate::resources::Resources;
 use crate::wireup::{News, Wiring};
 
@@ -164,6 +164,18 @@ impl Engine {
             None => connection::cancel(None, id, &mut self.parts),
         }
         self.settle();
+    }
+
+    /// Cancels a request of a batch that is still queued, and returns whether it was one. Its record is then to be
+    /// notified.
+    pub fn cancel_member(&mut self, member: RequestId) -> bool {
+        let batch = self.parts.requests.queued_batch(member);
+        let cancel = |id| {
+            self.on(self.parts.requests[id].connection()?, |it, parts| {
+                batch::cancel(it, (id, member), parts)
+            })
+        };
+        batch.and_then(cancel).is_some()
     }
 
     /// Gives up a handle on an endpoint.

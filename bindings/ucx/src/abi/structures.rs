@@ -158,6 +158,15 @@ c_abi::structures! {
         remote: Pointer,
         remote_count: usize,
     }
+    ucp_dt_local_sgl_t {
+        field_mask: u64,
+        buffers: Pointer,
+        lengths: Pointer,
+        memhs: Pointer,
+        counts: Pointer,
+        strides: Pointer,
+    }
+    ucp_dt_remote_sgl_t { field_mask: u64, remote_addrs: Pointer, lengths: Pointer, rkeys: Pointer }
     ucp_request_attr_t {
         field_mask: u64,
         debug_string: *mut c_char,

@@ -45,6 +45,9 @@ impl Params<'_> {
         reply_buffer: Pointer = UCP_OP_ATTR_FIELD_REPLY_BUFFER;
         memory_type: u32 = UCP_OP_ATTR_FIELD_MEMORY_TYPE;
         recv_info: Pointer = UCP_OP_ATTR_FIELD_RECV_INFO;
+        remote_datatype: u64 = UCP_OP_ATTR_FIELD_REMOTE_DATATYPE;
+        remote: Pointer = UCP_OP_ATTR_FIELD_REMOTE;
+        remote_count: usize = UCP_OP_ATTR_FIELD_REMOTE_COUNT;
     }
 
     #[inline(always)]

@@ -16,20 +16,38 @@ use crate::driver::pointer::{Allocator, Place};
 use crate::memory::locate::locate;
 use crate::stream_order::retained::place_of;
 
+#[derive(Clone)]
 pub enum Plan {
     Issue(Arc<Copier>, Lane, Move),
     /// The host's end is not pinned, or no one context can be asked to reach both ends.
     Relay(Arc<Copier>),
 }
 
-/// Checks a piece, and says where and how to copy it.
-pub fn plan(piece: &Piece) -> Result<Plan> {
-    let (from, to) = (piece.from.address as u64, piece.to.address as u64);
-    let order = Order { from, to, len: piece.from.len as u64 };
-    let (place, host, lane) = match (End::of(piece.from)?, End::of(piece.to)?) {
-        (End::Device(from), End::Device(to)) => return between_devices(&from, &to, order),
-        (host, End::Device(to)) => (to, host, Lane::Upload),
-        (End::Device(from), host) => (from, host, Lane::Download),
+/// Plans the pieces of one list. Those in the same two allocations as the one before need no question of the driver.
+#[derive(Default)]
+pub struct Planner(Option<([End; 2], Plan)>);
+
+impl Planner {
+    /// Checks a piece, and says where and how to copy it.
+    pub fn plan(&mut self, piece: &Piece) -> Result<Plan> {
+        let (from, to) = (piece.from.address as u64, piece.to.address as u64);
+        let order = Order { from, to, len: piece.from.len as u64 };
+        if let Some(([from, to], Plan::Issue(copier, lane, last))) = &self.0
+            && from.holds(piece.from)
+            && to.holds(piece.to)
+        {
+            return Ok(Plan::Issue(copier.clone(), *lane, Move { order, ..*last }));
+        }
+        let ends = [End::of(piece.from)?, End::of(piece.to)?];
+        Ok(self.0.insert((ends, plan(ends, order)?)).1.clone())
+    }
+}
+
+fn plan(ends: [End; 2], order @ Order { from, to, .. }: Order) -> Result<Plan> {
+    let (place, host, lane) = match ends {
+        [End::Device(from), End::Device(to)] => return between_devices(&from, &to, order),
+        [host, End::Device(to)] => (to, host, Lane::Upload),
+        [End::Device(from), host] => (from, host, Lane::Download),
         _ => return Err(error!(InvalidInput, "neither {from:#x} nor {to:#x} is GPU memory")),
     };
     let copier = copier_for(&place)?;
@@ -79,16 +97,21 @@ fn between_devices(from: &Place, to: &Place, order: Order) -> Result<Plan> {
 }
 
 /// One end of a piece.
+#[derive(Clone, Copy)]
 pub enum End {
     Device(Place),
-    Pinned,
+    Pinned(Place),
     Pageable,
 }
 
 impl End {
+    fn holds(&self, span: Span) -> bool {
+        matches!(self, Self::Device(place) | Self::Pinned(place) if place.holds(span))
+    }
+
     pub fn of(span: Span) -> Result<Self> {
         match place_of(span) {
-            Ok(place) if place.allocator == Allocator::Pinned => Ok(Self::Pinned),
+            Ok(place) if place.allocator == Allocator::Pinned => Ok(Self::Pinned(place)),
             Ok(place) => Ok(Self::Device(place)),
             // The driver would take freed GPU memory for the host's, and fault on it.
             Err(_) if locate(span) == Ok(MemoryKind::Host) => Ok(Self::Pageable),

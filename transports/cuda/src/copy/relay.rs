@@ -10,7 +10,7 @@ use uct::{Pending, Piece};
 
 use super::batch::Batch;
 use super::copier::Copier;
-use super::plan::{End, Plan, plan};
+use super::plan::{End, Plan, Planner};
 
 pub struct Relayed(Arc<OnceLock<Result<()>>>);
 
@@ -48,7 +48,7 @@ unsafe fn step(pieces: &[Piece]) -> Result<()> {
     let mut issued = Vec::new();
     for piece in pieces {
         match (End::of(piece.from)?, End::of(piece.to)?) {
-            (End::Device(_), _) | (_, End::Device(_)) => match plan(piece)? {
+            (End::Device(_), _) | (_, End::Device(_)) => match Planner::default().plan(piece)? {
                 Plan::Issue(copier, lane, copy) => issued.push((copier, lane, copy)),
                 Plan::Relay(_) => {
                     return Err(error!(Unsupported, "the staging buffer is not pinned"));

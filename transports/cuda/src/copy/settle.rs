@@ -16,7 +16,7 @@ use uct::Pending;
 use super::copier::Copier;
 use crate::deferred;
 use crate::driver::binding;
-use crate::driver::pointer::{self, Allocator};
+use crate::driver::pointer::{self, Allocator, Place};
 use crate::stream_order::default_stream::{PATIENCE, Progress};
 use crate::stream_order::retained::place_of;
 use crate::stream_order::signal::Signal;
@@ -76,6 +76,12 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
         Poll::Ready(outcome) => outcome.map(|()| None),
         Poll::Pending => Ok(Some(Box::new(settling))),
     }
+}
+
+/// The allocation that `span` starts in, if it never needs a wait again.
+pub fn settled_around(span: Span) -> Option<Span> {
+    let place = Place::at(span.address as u64).filter(|it| lock(&SETTLED).contains(&it.id))?;
+    Some(Span::new(place.base as *const u8, place.size as usize))
 }
 
 impl Pending for Settling {

@@ -7,7 +7,7 @@ use ucs::Result;
 use uct::{Pending, Piece};
 
 use super::batch::Batch;
-use super::plan::{Plan, plan};
+use super::plan::{Plan, Planner};
 use super::relay::{self, Relayed};
 
 /// The parts of one call to [`start`] that have not ended.
@@ -21,8 +21,9 @@ pub struct Copies {
 /// As for [`uct::Device::copy`].
 pub unsafe fn start(pieces: &[Piece]) -> Result<Copies> {
     let (mut issued, mut rest, mut relay) = (SmallVec::<[_; 1]>::new(), Vec::new(), None);
+    let mut planner = Planner::default();
     for piece in pieces.iter().filter(|piece| piece.from.len > 0) {
-        match plan(piece)? {
+        match planner.plan(piece)? {
             Plan::Issue(copier, lane, copy) => issued.push((copier, lane, copy)),
             Plan::Relay(copier) => {
                 relay.get_or_insert(copier);

@@ -9,18 +9,21 @@ use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 use ucs::{Result, error};
 use uct::{
-    Action, Allocation, Buffer, Exposure, Fetch, Mover, OneSided, Peer, Report, Sleep, TransferId,
+    Allocation, Buffer, Exposure, Fetch, Mover, OneSided, OneSidedList, Peer, Report, Sleep,
+    TransferId,
 };
 
 use super::board::{Board, Process};
 use super::export::Local;
 use super::exposure::Exposed;
 use super::import::View;
-use super::link::{Link, Purpose};
+use super::link::{Link, Pieces, Purpose};
 use super::receiver::Receiver;
 use super::wire::{Notice, Region, malformed, read, write};
+use crate::driver::pointer::Place;
 use crate::stream_order::retained::place_of;
 
 /// An exposure's: the name of its owner's board, its serial number there, and its memory.
@@ -60,16 +63,39 @@ impl Connection {
         Ok(())
     }
 
-    fn start_access(&mut self, access: OneSided<'_>) -> Result<()> {
-        let OneSided { id, mut key, offset, action, local, .. } = access;
+    fn start_access(&mut self, list: OneSidedList<'_>) -> Result<()> {
+        let OneSidedList { id, mut key, is_put, pieces } = list;
         let (name, serial, region): Key = read(&mut key)?;
         if self.link.peer_board().is_none_or(|board| board.name() != name) {
             return Err(error!(Unsupported, "the memory's owner shares no page with this process"));
         }
-        let remote = region.part(offset as u64, local.span.len as u64)?;
+        let start = pieces.iter().map(|&(offset, _)| offset).min().ok_or_else(malformed)?;
+        let end =
+            pieces.iter().fold(start, |end, &(at, span)| end.max(at.saturating_add(span.len)));
+        let remote = region.part(start as u64, (end - start) as u64)?;
         let remote = Some(remote).filter(Region::is_mappable).ok_or_else(malformed)?;
-        let purpose = Purpose::Access { id, serial, is_put: action == Action::Put };
-        self.link.start(purpose, Local::new(local.span)?.0, remote);
+        // A list is one job, unless its memory here belongs to several contexts.
+        let (mut jobs, mut last) = (SmallVec::<[(Local, Pieces); 1]>::new(), None::<Place>);
+        for &(offset, span) in pieces {
+            if !last.is_some_and(|place| place.holds(span)) {
+                let (local, place) = Local::new(span)?;
+                if !jobs.last().is_some_and(|(other, _)| other.is_like(&local)) {
+                    jobs.push((local, Pieces::new()));
+                }
+                last = Some(place);
+            }
+            let (_, pieces) = jobs.last_mut().expect("the first piece began one");
+            pieces.push((remote.start + (offset - start) as u64, span));
+        }
+        self.link.outbox.divide(id, jobs.len());
+        for (local, pieces) in jobs {
+            self.link.start_pieces(
+                Purpose::Access { id, serial, is_put },
+                local,
+                remote.clone(),
+                pieces,
+            );
+        }
         Ok(())
     }
 
@@ -157,9 +183,14 @@ impl Mover for Connection {
         Ok(())
     }
 
-    unsafe fn access(&mut self, access: OneSided<'_>, reports: &mut Vec<Report>) {
-        if let Err(error) = self.start_access(access) {
-            reports.push(Report::Declined(access.id, error));
+    unsafe fn access(&mut self, it: OneSided<'_>, reports: &mut Vec<Report>) {
+        // SAFETY: passed on to the caller.
+        unsafe { self.access_list(it.as_list(&[(it.offset, it.local.span)]), reports) }
+    }
+
+    unsafe fn access_list(&mut self, list: OneSidedList<'_>, reports: &mut Vec<Report>) {
+        if let Err(error) = self.start_access(list) {
+            reports.push(Report::Declined(list.id, error));
         }
     }
 

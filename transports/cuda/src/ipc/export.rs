@@ -39,6 +39,11 @@ impl Local {
         Ok((Self { span, copier: copier_for(&place)?, is_owned: place.is_owned() }, place))
     }
 
+    /// Whether its copies are made as those of `other` are.
+    pub fn is_like(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.copier, &other.copier) && self.is_owned == other.is_owned
+    }
+
     /// The first `len` bytes of it.
     pub fn take(&self, len: usize) -> Self {
         Self { span: self.span.take(len), ..self.clone() }

@@ -5,13 +5,15 @@ use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use ucs::{Result, Span, error};
-use uct::{Action, Allocation, Buffer, Fetch, Mover, OneSided, Piece, Report, Sleep, TransferId};
+use uct::{
+    Allocation, Buffer, Fetch, Mover, OneSided, OneSidedList, Piece, Report, Sleep, TransferId,
+};
 
 use super::batches::Batches;
 use super::exposure::ID;
 use super::shelf::Shelf;
 use super::wire::Outbox;
-use crate::copy::plan::{Plan, plan};
+use crate::copy::plan::{Plan, Planner};
 
 /// A copy that waits for the next batch.
 struct Wish {
@@ -43,28 +45,31 @@ impl InProcess {
         }
     }
 
-    fn wish(
-        &mut self,
-        id: TransferId,
-        key: &[u8],
-        remote: (u64, usize),
-        local: Span,
-        is_put: bool,
-    ) {
+    /// Has the pieces of `list` copied to or from the `buffer` on its key's shelf.
+    fn wish(&mut self, buffer: TransferId, OneSidedList { id, key, is_put, pieces }: OneSidedList) {
         match Shelf::find(key) {
-            Ok(shelf) => self.wishes.push(Wish { id, shelf, remote, local, is_put }),
+            Ok(shelf) => {
+                self.outbox.divide(id, pieces.len());
+                self.wishes.extend(pieces.iter().map(|&(offset, local)| Wish {
+                    id,
+                    shelf: shelf.clone(),
+                    remote: (buffer, offset),
+                    local,
+                    is_put,
+                }));
+            }
             Err(error) => self.outbox.end(id, Err(error)),
         }
     }
 
     fn issue(&mut self) {
         for wishes in self.wishes.chunk_by(|a, b| Arc::ptr_eq(&a.shelf, &b.shelf)) {
-            let mut shelf = wishes[0].shelf.lock();
+            let (mut shelf, mut planner) = (wishes[0].shelf.lock(), Planner::default());
             for &Wish { id, remote: (buffer, offset), local, is_put, .. } in wishes {
                 let ends = shelf
                     .part(buffer, offset, local.len)
                     .map(|far| if is_put { (local, far) } else { (far, local) });
-                match ends.and_then(|(from, to)| plan(&Piece { from, to })) {
+                match ends.and_then(|(from, to)| planner.plan(&Piece { from, to })) {
                     // SAFETY: the shelf's owner waits for its copies, and this end for the report.
                     Ok(Plan::Issue(copier, _, copy)) => unsafe { self.batches.add(&copier, &[copy], id) },
                     Ok(_) => self.outbox.end(id, Err(error!(
@@ -104,11 +109,16 @@ impl Mover for InProcess {
     }
 
     unsafe fn fetch(&mut self, fetch: Fetch<'_>, _: &mut Vec<Report>) {
-        self.wish(fetch.id, fetch.key, (fetch.offer, fetch.offset), fetch.to.span, false);
+        let Fetch { id, offer, key, offset, to } = fetch;
+        self.wish(offer, OneSidedList { id, key, is_put: false, pieces: &[(offset, to.span)] });
     }
 
     unsafe fn access(&mut self, it: OneSided<'_>, _: &mut Vec<Report>) {
-        self.wish(it.id, it.key, (ID, it.offset), it.local.span, it.action == Action::Put);
+        self.wish(ID, it.as_list(&[(it.offset, it.local.span)]));
+    }
+
+    unsafe fn access_list(&mut self, list: OneSidedList<'_>, _: &mut Vec<Report>) {
+        self.wish(ID, list);
     }
 
     fn map(&mut self, key: &[u8]) -> Result<Box<dyn Allocation>> {

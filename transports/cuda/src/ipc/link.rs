@@ -43,11 +43,15 @@ pub enum Purpose {
 /// The mappings that a copy uses, one for each block.
 type Held = SmallVec<[Arc<Import>; 1]>;
 
+/// The runs of a copy: the address of each in the peer's region, and its memory here.
+pub type Pieces = SmallVec<[(u64, Span); 1]>;
+
 /// A copy whose blocks are being mapped.
 struct Job {
     purpose: Purpose,
     local: Local,
     remote: Region,
+    pieces: Pieces,
     held: Held,
 }
 
@@ -149,12 +153,18 @@ impl Link {
 
     /// Starts a copy between `local` and `remote`, which have the same length.
     pub fn start(&mut self, purpose: Purpose, local: Local, remote: Region) {
+        let pieces = [(remote.start, local.span)].into();
+        self.start_pieces(purpose, local, remote, pieces);
+    }
+
+    /// The same for `pieces` inside `remote`, whose memory here is like `local`.
+    pub fn start_pieces(&mut self, purpose: Purpose, local: Local, remote: Region, pieces: Pieces) {
         if let (Purpose::Push(token), Some((board, _))) = (purpose, &self.own_board) {
             // Each word of the board has one invitation at a time, which bounds the pushes that wait here.
             let is_stale = |it| it == token || !board.is_open(it);
             self.parked.retain(|job| !matches!(job.purpose, Purpose::Push(it) if is_stale(it)));
         }
-        self.advance(Job { purpose, local, remote, held: Held::new() }, None);
+        self.advance(Job { purpose, local, remote, pieces, held: Held::new() }, None);
     }
 
     /// Starts the copy of `part` of the bounce buffer into `to`.
@@ -235,18 +245,23 @@ impl Link {
         Ok(complete)
     }
 
-    fn gather(&mut self, Job { purpose, local, remote, held }: Job) {
+    fn gather(&mut self, Job { purpose, local, remote, pieces, held }: Job) {
         let outward = matches!(purpose, Purpose::Push(_) | Purpose::Access { is_put: true, .. });
-        let moves = remote.blocks.iter().zip(&held).map(|(block, import)| {
-            let start = block.base.max(remote.start);
-            let here = local.span.address as u64 + (start - remote.start);
-            let there = import.span().address as u64 + (start - block.base);
-            let (from, to) = if outward { (here, there) } else { (there, here) };
-            let way =
-                import.elsewhere(&local.copier).map_or(local.way_to(remote.uuid), |_| Way::Driver);
-            Move { order: Order { from, to, len: block.end.min(remote.end) - start }, way }
-        });
-        let moves: SmallVec<[_; 1]> = moves.collect();
+        let (mut moves, way) =
+            (SmallVec::<[_; 1]>::with_capacity(pieces.len()), local.way_to(remote.uuid));
+        for (address, span) in pieces {
+            let end = address + span.len as u64;
+            let first = remote.blocks.partition_point(|block| block.end <= address);
+            let blocks = remote.blocks[first..].iter().take_while(|block| block.base < end);
+            moves.extend(blocks.zip(&held[first..]).map(|(block, import)| {
+                let start = block.base.max(address);
+                let here = span.address as u64 + (start - address);
+                let there = import.span().address as u64 + (start - block.base);
+                let (from, to) = if outward { (here, there) } else { (there, here) };
+                let way = import.elsewhere(&local.copier).map_or(way, |_| Way::Driver);
+                Move { order: Order { from, to, len: block.end.min(end) - start }, way }
+            }));
+        }
         // The claim comes last: nothing after it needs the peer, which may be waiting for it to end.
         match (purpose, &self.own_board, &self.peer_board) {
             (Purpose::Push(token), Some((board, _)), _) if !board.claim(token) => {}

@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 
 use postcard::ser_flavors::Size;
+use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteArray;
@@ -122,6 +123,8 @@ impl Region {
 pub struct Outbox {
     reports: Vec<Report>,
     gathered: Vec<u8>,
+    /// The lists that are made in parts: how many of those are open, and the first failure.
+    divided: FxHashMap<TransferId, (usize, Result<()>)>,
 }
 
 impl Outbox {
@@ -129,9 +132,23 @@ impl Outbox {
         self.reports.push(report);
     }
 
+    /// Notes that the list `id` is over only once it has been [ended](Outbox::end) `count` times.
+    pub fn divide(&mut self, id: TransferId, count: usize) {
+        if count > 1 {
+            self.divided.insert(id, (count, Ok(())));
+        }
+    }
+
     /// Ends a fetch or a one-sided operation. A copy that failed here may still work through the host; if
     /// the cause is the buffer itself, that path reports it.
-    pub fn end(&mut self, id: TransferId, outcome: Result<()>) {
+    pub fn end(&mut self, id: TransferId, mut outcome: Result<()>) {
+        if let Some((open, earlier)) = self.divided.remove(&id) {
+            outcome = earlier.and(outcome);
+            if open > 1 {
+                self.divided.insert(id, (open - 1, outcome));
+                return;
+            }
+        }
         self.report(
             outcome.map_or_else(|why| Report::Declined(id, why), |()| Report::Fetched(id, Ok(()))),
         );
