@@ -236,6 +236,14 @@ impl Channel for End {
         unsafe { self.accept(header, bytes, Span::EMPTY) }
     }
 
+    fn reclaim(&mut self) -> bool {
+        for (_, copied, payload) in &mut self.held {
+            // SAFETY: the frame has not left, so its sender still vouches for the payload.
+            unsafe { std::mem::replace(payload, Span::EMPTY).append_to(copied) };
+        }
+        true
+    }
+
     fn flush(&mut self) -> u64 {
         let broken = self.wire.link().broken;
         while !self.held.is_empty() && self.can_leave() && (broken || !self.random.once_in(4)) {

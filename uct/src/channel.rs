@@ -108,7 +108,13 @@ pub trait Channel: Any + Send {
     /// Returns the highest [`Sent::Held`] number that has left. Every burst is followed by a call.
     fn flush(&mut self) -> u64;
 
-    /// Whether that call may wait for a lull, because all that it would do now is to wake a peer that fell
+    /// Copies what it has yet to read of the payloads of held frames, so that their senders have them back.
+    /// Returns `false` if it is a channel that cannot, whether or not a frame is held.
+    fn reclaim(&mut self) -> bool {
+        false
+    }
+
+    /// Whether [`Channel::flush`] may wait for a lull, because all that it would do now is to wake a peer that fell
     /// asleep at the very moment of a send.
     fn may_flush_late(&self) -> bool {
         false
@@ -137,7 +143,7 @@ pub trait Channel: Any + Send {
     /// its `more`. The channel may put them there, and then hands back pieces that point into it.
     ///
     /// # Safety
-    /// `place` is writable host memory until those bytes have been received.
+    /// `place` is writable host memory until those bytes have been received, or another place is offered.
     unsafe fn land(&mut self, _place: Span) {}
 
     /// The descriptor to sleep on, watched for edges. A channel that only its own worker feeds has none, and

@@ -159,6 +159,12 @@ pub trait Mover: Send {
     /// Forgets an offer that the peer has fetched, or will not fetch.
     fn release(&mut self, _id: TransferId) {}
 
+    /// Takes an offer back with no help from the peer, if it can. Its buffer is then free, and a fetch that has not
+    /// ended fails. [`Mover::release`] still follows.
+    fn revoke(&mut self, _id: TransferId) -> bool {
+        false
+    }
+
     /// Starts a fetch, which ends in one [`Report::Fetched`] or [`Report::Declined`], now or later.
     ///
     /// # Safety

@@ -59,6 +59,11 @@ impl Channel for Queue {
         Sent::Left
     }
 
+    /// It copies every frame.
+    fn reclaim(&mut self) -> bool {
+        true
+    }
+
     fn flush(&mut self) -> u64 {
         0
     }

@@ -1,9 +1,10 @@
 //! A mover with which the receiver reads the sender's buffer through the kernel.
 //!
-//! Nothing ever writes another process. Each sending end owns a random *cookie*, which it zeroes when
-//! it withdraws its offers. The receiver reads the cookie after the data: if it is still there, the
+//! Nothing ever writes another process. Each offer has a random *cookie*, which is zeroed when
+//! the offer ends. The receiver reads the cookie after the data: if it is still there, the
 //! buffer was on offer throughout, and the process number still meant the sender.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst, fence};
 use std::task::Poll;
@@ -64,8 +65,9 @@ impl Interface for CrossMemory {
                  reached through a Unix socket"
             ));
         };
-        let cookie = Box::new(AtomicU64::new(u64::from_ne_bytes(ucs::os::random()?) | 1));
-        Ok(Box::new(CrossCopier { process: process as libc::pid_t, cookie, refusal: None }))
+        let (process, latest) =
+            (process as libc::pid_t, u64::from_ne_bytes(ucs::os::random()?) | 1);
+        Ok(Box::new(CrossCopier { process, cookies: BTreeMap::new(), latest, refusal: None }))
     }
 }
 
@@ -79,9 +81,22 @@ struct Key {
     inverted_cookie: u64,
 }
 
+struct Cookie(Box<AtomicU64>);
+
+impl Drop for Cookie {
+    fn drop(&mut self) {
+        // SAFETY: the cookie is ours. The store is volatile because its reader is another process.
+        unsafe { self.0.as_ptr().write_volatile(0) };
+        // Whoever sees a later change to the offered buffer must see this too.
+        fence(SeqCst);
+    }
+}
+
 struct CrossCopier {
     process: libc::pid_t,
-    cookie: Box<AtomicU64>,
+    cookies: BTreeMap<TransferId, Cookie>,
+    /// The value of the last. They are odd, and differ, as the next may well have the same address.
+    latest: u64,
     /// Why the kernel will never let this process read the peer.
     refusal: Option<Error>,
 }
@@ -145,19 +160,31 @@ impl CrossCopier {
 impl Mover for CrossCopier {
     unsafe fn offer(
         &mut self,
-        _id: TransferId,
+        id: TransferId,
         from: Buffer,
         key: &mut Vec<u8>,
         _reports: &mut Vec<Report>,
     ) -> Result<()> {
+        self.latest = self.latest.wrapping_add(2);
+        let cookie = Cookie(Box::new(self.latest.into()));
         let offer = Key {
             address: from.span.address.expose_provenance(),
             len: from.span.len,
-            cookie_address: self.cookie.as_ptr().expose_provenance(),
-            inverted_cookie: !self.cookie.load(SeqCst),
+            cookie_address: cookie.0.as_ptr().expose_provenance(),
+            inverted_cookie: !self.latest,
         };
         key.extend_from_slice(offer.as_bytes());
+        self.cookies.insert(id, cookie);
         Ok(())
+    }
+
+    fn release(&mut self, id: TransferId) {
+        self.cookies.remove(&id);
+    }
+
+    fn revoke(&mut self, id: TransferId) -> bool {
+        self.release(id);
+        true
     }
 
     unsafe fn fetch(&mut self, fetch: Fetch<'_>, reports: &mut Vec<Report>) {
@@ -181,17 +208,8 @@ impl Mover for CrossCopier {
     }
 
     fn close(&mut self) -> Poll<()> {
-        // SAFETY: the cookie is ours. The store is volatile because its reader is another process.
-        unsafe { self.cookie.as_ptr().write_volatile(0) };
-        // Whoever sees a later change to an offered buffer must see this too.
-        fence(SeqCst);
+        self.cookies.clear();
         Poll::Ready(())
-    }
-}
-
-impl Drop for CrossCopier {
-    fn drop(&mut self) {
-        let _ = self.close();
     }
 }
 

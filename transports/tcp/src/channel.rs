@@ -200,6 +200,14 @@ impl Channel for TcpChannel {
         self.output.written().min(self.held)
     }
 
+    fn reclaim(&mut self) -> bool {
+        if self.output.borrows() {
+            self.write();
+            self.output.reclaim();
+        }
+        true
+    }
+
     fn receive(&mut self) -> Result<Option<Frame>> {
         if let Some(failure) = self.failure.as_ref().filter(|_| self.ended) {
             return Err(failure.clone());

@@ -126,6 +126,23 @@ impl Output {
         Ok(())
     }
 
+    /// Whether a write may read memory that is not its own.
+    pub fn borrows(&self) -> bool {
+        !self.borrowed.is_empty()
+            || self.unwritten.iter().any(|&it| !Span::from(&self.copied[..]).contains(it))
+    }
+
+    /// Copies what a write has left over.
+    pub fn reclaim(&mut self) {
+        if self.borrows() {
+            let mut rest = Vec::with_capacity((self.gathered - self.written) as usize);
+            // SAFETY: these are parts of `copied`, and payloads that are readable until they are written.
+            self.unwritten.drain(..).for_each(|part| unsafe { part.append_to(&mut rest) });
+            self.copied = rest;
+            self.unwritten.push(self.copied[..].into());
+        }
+    }
+
     /// Lets go of every frame, and counts it as written unless the output is jammed.
     pub fn discard(&mut self) {
         self.copied.clear();

@@ -172,17 +172,33 @@ impl<'a, B, T: Report> Operation<'a, B, T> {
         Self { worker, action, buffer, how, timeout: None, report: PhantomData }
     }
 
-    /// [Cancels](Request::cancel) the operation this long after it starts. If that wins, it fails with
-    /// [`TimedOut`](crate::ErrorKind::TimedOut) and has moved no data; if not, it runs to its end.
+    /// Fails the operation with [`TimedOut`](crate::ErrorKind::TimedOut) this long after it starts, whatever its peer does.
+    ///
+    /// One that has not begun has then moved no data. One that has gets 100 ms more, and is then given up: a message
+    /// arrives whole or fails its receive, a put or a get may be done in part, and a byte stream is broken. If an
+    /// adapter or a GPU has the buffer then, the connection ends.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
     }
 
+    #[inline(always)]
+    fn describe(worker: &Worker, buffer: &mut B, how: Describe<B>, is_alone: bool) -> Result<Data> {
+        describe(worker.context(), buffer, how)
+            .map(|data| if is_alone { data.alone() } else { data })
+    }
+
+    /// Whether it is a put or a get that needs a transfer of its own, for its deadline.
+    #[inline(always)]
+    fn is_alone(&self) -> bool {
+        self.timeout.is_some() && matches!(self.action, Action::Put(..) | Action::Get(..))
+    }
+
     /// Does it, and blocks the thread until it is over. The buffer may be borrowed.
     #[inline(always)]
     pub fn wait(mut self) -> Result<T> {
-        let data = describe(self.worker.context(), &mut self.buffer, self.how)?;
+        let is_alone = self.is_alone();
+        let data = Self::describe(&self.worker, &mut self.buffer, self.how, is_alone)?;
         // SAFETY: `Lent` keeps this frame, with the buffer, until the operation is over.
         let started = unsafe { self.action.start(&self.worker.enter(), data) };
         started.unwrap_or_else(|id| Lent { worker: &self.worker, id }.wait(self.timeout)).report()
@@ -195,8 +211,8 @@ impl<'a, B, T: Report> Operation<'a, B, T> {
         B: Send + 'static,
     {
         let (passive, deadline) = (self.action.is_passive(), deadline(self.timeout));
-        let mut buffer = MaybeDangling::new(self.buffer);
-        match describe(self.worker.context(), &mut *buffer, self.how) {
+        let (is_alone, mut buffer) = (self.is_alone(), MaybeDangling::new(self.buffer));
+        match Self::describe(&self.worker, &mut *buffer, self.how, is_alone) {
             // SAFETY: the buffer keeps the data valid wherever it is moved, and if it is forgotten.
             Ok(data) => unsafe {
                 Request::start(&self.worker, self.action, data, buffer, passive, deadline)

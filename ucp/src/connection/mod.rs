@@ -5,6 +5,7 @@
 //! is sent, and takes on each transfer that they have left ready (`traffic.rs`), until it ends (`close.rs`).
 //! Every call that changes a connection is followed by [`Connection::settle`].
 
+mod abandon;
 pub mod batch;
 mod close;
 mod draining;
@@ -22,6 +23,7 @@ use ucs::slab::Key;
 use ucs::{Error, Result, Span, error, log};
 use uct::{Control, Mover};
 
+pub use self::abandon::abandon;
 pub use self::draining::{DRAIN_POLL, overdue};
 use self::open::{Open, Parting};
 pub use self::parts::Parts;

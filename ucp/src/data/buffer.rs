@@ -7,7 +7,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use ucs::{MemoryKind, Result, Span, make_room};
+use ucs::{Error, MemoryKind, Result, Span, make_room};
 use uct::{Channel, Fetch, Header, Mover, OneSided, OneSidedList, Pending, Report, Sent};
 
 use super::{Bytes, Data, Devices, Residence, Shape};
@@ -50,6 +50,12 @@ impl Run {
     pub fn fill(self, from: Bytes) -> usize {
         // SAFETY: it is host memory of an open operation.
         unsafe { from.span().relay_to(self.0) }
+    }
+
+    /// Lets `channel` put the next bytes of its frame here.
+    pub fn land(self, channel: &mut dyn Channel) {
+        // SAFETY: its request stays open until it has all that it expects, or the channel has let go.
+        unsafe { channel.land(self.0) }
     }
 
     /// Sends it as a frame's payload. If that is held, the operation stays open until it has left.
@@ -117,6 +123,13 @@ impl Buffer {
         let room = make_room(&mut bytes, len);
         let span = Span::new(bytes.as_mut_ptr(), len);
         Self(Data::shaped(span, room.map(|()| Shape::Heap(bytes))).with_kind(MemoryKind::Host))
+    }
+
+    /// Stands in for `len` bytes that the application has taken back. It drops what is written, and cannot be read.
+    pub fn gone(len: usize, cause: Error) -> Self {
+        let mut data = Data::shaped(Span { len, ..Span::EMPTY }, Err(cause));
+        data.extra().shape = Shape::Gone;
+        Self(data)
     }
 
     pub fn copy_of(bytes: Bytes) -> Self {

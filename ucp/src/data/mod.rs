@@ -116,6 +116,13 @@ impl Data {
         self
     }
 
+    /// Keeps a put or a get from joining others in a batch, which one with a deadline must not.
+    #[must_use]
+    pub fn alone(mut self) -> Self {
+        self.extra();
+        self
+    }
+
     /// The number of bytes.
     #[inline(always)]
     pub fn len(&self) -> usize {

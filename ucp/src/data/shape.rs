@@ -45,6 +45,8 @@ pub enum Shape {
         stride: usize,
     },
     Packed(Box<dyn Pack>),
+    /// There is no memory, and the buffer has a fault that says why.
+    Gone,
 }
 
 fn too_long() -> (Span, Result<Shape>) {

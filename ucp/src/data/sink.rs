@@ -6,7 +6,7 @@ use std::task::Poll;
 use ucs::{Result, Span, make_room};
 use uct::Channel;
 
-use super::{Buffer, Bytes, Extra, LONG_RUN, Shape};
+use super::{Buffer, Bytes, Extra, LONG_RUN, Run, Shape};
 
 /// What a message has beyond this many bytes would only push the rest of it out of a core's caches.
 const CACHEABLE: usize = 4 << 20;
@@ -15,8 +15,7 @@ impl Buffer {
     /// Lets `channel` put up to `len` bytes for `offset` in their place, ahead of [`Buffer::write`].
     pub fn land(&mut self, offset: usize, len: usize, channel: &mut dyn Channel) {
         if let Some(place) = self.landing(offset, len) {
-            // SAFETY: its request stays open until it has all that it expects, or the channel is gone.
-            unsafe { channel.land(place) };
+            Run(place).land(channel);
         }
     }
 

@@ -90,6 +90,7 @@ impl Buffer {
         let Some(extra) = self.0.extra.as_deref_mut() else {
             return Ok(Source::Run(Run(span.take(end).skip(offset))));
         };
+        extra.fault.clone().map_or(Ok(()), Err)?;
         if let Some(stage) = &mut extra.stage {
             // SAFETY: the memory is valid until it has drained.
             let run = unsafe { stage.read(&extra.shape, span, offset, end, left) }?;

@@ -195,6 +195,16 @@ impl Link {
         Ok(worked)
     }
 
+    /// Has the channel let go of the buffers that it may still read, and returns whether it can.
+    pub fn reclaim(&mut self) -> bool {
+        self.channel.reclaim()
+    }
+
+    /// Has the channel let go of the place where it was to put the rest of a frame.
+    pub fn stop_landing(&mut self) {
+        Run::EMPTY.land(&mut *self.channel);
+    }
+
     /// Ends a burst of sends.
     pub fn flush(&mut self) {
         self.left = self.left.max(self.channel.flush());

@@ -2,7 +2,6 @@
 //! fragments, so both ends copy at once. It works for any buffer, and is every message's last resort.
 
 use std::collections::VecDeque;
-use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use ucs::slab::Key;
@@ -92,7 +91,9 @@ impl Pipelined {
     }
 
     fn forget_finished_pulls(&mut self, requests: &Requests) {
-        let is_over = |id: &mut Key| requests.get(*id).is_none_or(Transfer::is_over);
+        let is_over = |id: &mut Key| {
+            requests.get(*id).is_none_or(|it| it.is_over() || !it.has(Flags::MAY_TAKE_OVER))
+        };
         while self.pulls.pop_front_if(is_over).is_some() {}
     }
 
@@ -106,7 +107,7 @@ impl Pipelined {
         let (id, transfer) =
             requests.named_by(link.connection(), frame.word).ok_or_else(malformed)?;
         let is_ready = matches!(transfer.state(), State::Sending(Sending::Offered(_)))
-            && transfer.buffer().ready() == Poll::Ready(Ok(()));
+            && transfer.buffer().ready().is_ready();
         let lengths = u64::from(is_part != 0)..=(transfer.len() - transfer.done()) as u64;
         if !is_ready || !lengths.contains(&len) {
             return Err(malformed());

@@ -163,9 +163,10 @@ impl Rendezvous {
         let has_choice =
             offer.memory == MemoryKind::Host && matches!(offer.data, Offered::Ready(Some(_)));
         let result = match (ready, &offer.data) {
-            _ if !self.revoked.is_empty() && self.revoked.remove(&remote) => {
-                Err(error!(PeerLost, "the sender's endpoint was closed by force"))
-            }
+            _ if !self.revoked.is_empty() && self.revoked.remove(&remote) => Err(error!(
+                PeerLost,
+                "the sender gave the message up: it timed out, or its endpoint was closed by force"
+            )),
             (ready, _) if ready.is_pending() || (has_choice && is_starting && !loaded) => {
                 requests.wait(id);
                 return None;

@@ -9,7 +9,8 @@ use crate::request::{self, Stage};
 impl Entered<'_> {
     /// Cancels a request if nothing has come of it. An unmatched receive, or a send that is still
     /// queued, has its completion run inside this call. Once a tagged send's envelope has left, the
-    /// receiver decides, and the answer comes later. The outcome tells whether the cancel won.
+    /// receiver decides, and the answer comes later. The outcome tells whether the cancel won. A long put
+    /// or get that has begun stops where it is, unless hardware has it.
     pub fn cancel(&self, id: RequestId) {
         let mut engine = self.engine();
         if engine.cancel_member(id) {
@@ -19,12 +20,14 @@ impl Entered<'_> {
         let Some(id) = engine.parts.requests.find(id) else { return };
         engine.parts.requests.begin_call(id);
         engine.cancel(id);
+        engine.interrupt(id);
         let finished = engine.parts.requests.end_call(id);
         drop(engine);
         finished.into_iter().for_each(request::notify);
     }
 
-    /// Cancels the request at `deadline`. If that wins, it ends with `TimedOut`.
+    /// Cancels the request at `deadline`, as [`Operation::timeout`](crate::Operation::timeout) describes. The data of a
+    /// put or a get must be [alone](super::Data::alone) for that.
     pub fn set_deadline(&self, id: RequestId, deadline: Instant) {
         let parts = &mut self.engine().parts;
         let Some(id) = parts.requests.find(id) else { return };

@@ -239,7 +239,7 @@ impl Requests {
     /// The transfer of the request that the application names, unless it is over.
     pub fn find(&mut self, id: RequestId) -> Option<Key> {
         let record = self.pool.find(id).filter(|record| record.stage() >= Stage::Posted)?;
-        Some(self.transfer_of(record)).filter(|&id| !self[id].is_over())
+        Some(self.transfer_of(record)).filter(|&id| !self[id].is_done_with_peer())
     }
 
     /// The transfer of a pending record, which a posted receive is given if it has none.
@@ -305,6 +305,25 @@ impl Requests {
         self[id].cut_short();
         let cancelled = || Err(error!(Cancelled, "the request was cancelled"));
         self.end(id, if self[id].len() > 0 { Ok(()) } else { cancelled() });
+    }
+
+    /// Ends the request of the transfer `id` with `cause`, and so returns its buffer, which no transport holds. The
+    /// transfer goes on without either until its peer has ended it, and tells that of the loss.
+    pub fn detach(&mut self, id: Key, cause: Error) {
+        let loss = error!(PeerLost, "the transfer was given up: {cause}");
+        let gone = Buffer::gone(self[id].buffer.len(), loss);
+        let mut heir = Transfer::new(std::mem::replace(&mut self[id].buffer, gone));
+        let transfer = &mut self[id];
+        heir.take_caller(transfer);
+        // A flush need not report what was called off, or changed nothing.
+        if cause.kind() == ErrorKind::Cancelled || transfer.has(Flags::READS) {
+            transfer.unmark(Flags::FOR_FLUSH);
+        }
+        transfer.unmark(Flags::MAY_TAKE_OVER);
+        transfer.mark(if transfer.has(Flags::FLUSH) { Flags::PASSIVE } else { Flags::empty() });
+        let heir = self.transfers.insert(heir);
+        self[heir].record.into_iter().for_each(|record| record.set_transfer(Some(heir)));
+        self.end(heir, Err(cause));
     }
 
     /// Has the transfer's connection take it on.

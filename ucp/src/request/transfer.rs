@@ -106,6 +106,8 @@ pub enum Then {
 pub(super) struct Rare {
     pub then: Then,
     pub deadline: Option<Instant>,
+    /// How often that has passed.
+    pub lateness: u32,
     pub offer: Option<Offer>,
     /// The part that joined its group before it.
     pub elder: Option<Key>,
@@ -115,7 +117,7 @@ pub(super) struct Rare {
 bitflags::bitflags! {
     /// What holds of a transfer whatever its state.
     #[derive(Clone, Copy)]
-    pub struct Flags: u16 {
+    pub struct Flags: u32 {
         /// The channel may still read its buffer.
         const LENT = 1;
         /// The peer's transfer waits to hear how this one ends.
@@ -146,6 +148,8 @@ bitflags::bitflags! {
         const ABORTED = 1 << 14;
         /// Nobody wants its outcome, or that of one of its members.
         const UNWANTED = 1 << 15;
+        /// It is a read of a stream whose buffer is lent only for its call, so no data is fetched into it.
+        const BRIEF = 1 << 16;
     }
 }
 
@@ -264,6 +268,27 @@ impl Transfer {
     /// Sets its deadline, and returns the one that it had.
     pub fn set_deadline(&mut self, deadline: Instant) -> Option<Instant> {
         self.rare().deadline.replace(deadline)
+    }
+
+    /// Notes that its deadline has passed, and returns how often it had before.
+    pub fn note_late(&mut self) -> u32 {
+        self.mark(Flags::LATE | Flags::ABORTED);
+        let lateness = &mut self.rare().lateness;
+        std::mem::replace(lateness, *lateness + 1)
+    }
+
+    /// Whether all that is left is for a device to end its copies.
+    pub fn is_done_with_peer(&self) -> bool {
+        self.is_over() && self.state != State::Ending(Ending::Leaving)
+    }
+
+    /// Takes over what the application is to hear of from `other`.
+    pub(super) fn take_caller(&mut self, other: &mut Self) {
+        (self.record, self.envelope) = (other.record.take(), other.envelope);
+        self.flags = other.flags & Flags::UNWANTED;
+        if let Some(rare) = other.rare.as_mut().filter(|rare| matches!(rare.then, Then::Group(_))) {
+            self.then(std::mem::take(&mut rare.then));
+        }
     }
 
     pub fn is_over(&self) -> bool {

@@ -5,6 +5,7 @@
 //! among the completions.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use ucs::slab::Key;
 use ucs::{Error, Result, error};
@@ -14,10 +15,18 @@ use crate::connection::{self, Connection, Connections, Parts, batch};
 use crate::data::Buffer;
 use crate::endpoint::EndpointId;
 use crate::proto::Origin;
-use crate::reactor::{Descriptors, Reactor};
-use crate::request::{Completion, Pool, RequestId, Requests, Stage, Started};
+use crate::reactor::{Descriptors, Reactor, Timer};
+use crate::request::{
+    Completion, Flags, Pool, RequestId, Requests, Stage, Started, State, Transfer,
+};
 use crate::resources::Resources;
+use crate::select::INLINE;
 use crate::wireup::{News, Wiring};
+
+/// How long a request that has begun may outlast its deadline. It is counted in steps, so that the time for which this
+/// process did not run is not held against the peer.
+const OVERTIME_STEP: Duration = Duration::from_millis(10);
+const OVERTIME_STEPS: u32 = 10;
 
 pub struct Engine {
     pub connections: Connections,
@@ -164,6 +173,41 @@ impl Engine {
             None => connection::cancel(None, id, &mut self.parts),
         }
         self.settle();
+    }
+
+    /// Stops the transfer `id` if it is a long put or get, of which some may have been done.
+    pub fn interrupt(&mut self, id: Key) {
+        let is_long =
+            |it: &Transfer| it.len() > INLINE || matches!(it.state(), State::Group { .. });
+        let access =
+            self.parts.requests.get(id).filter(|it| it.has(Flags::FOR_FLUSH) && is_long(it));
+        if let Some(key) = access.and_then(Transfer::connection) {
+            let cause =
+                error!(Cancelled, "the request was cancelled, and may have been done in part");
+            self.on(key, |connection, parts| connection::abandon(connection, id, &cause, parts));
+        }
+    }
+
+    /// The deadline of the transfer `id` has passed. A peer that is there gets a moment to hand it back or to finish it.
+    pub(super) fn on_deadline(&mut self, id: Key, now: Instant) {
+        let lateness = self.parts.requests[id].note_late();
+        if lateness < OVERTIME_STEPS {
+            self.parts.requests[id].set_deadline(now + OVERTIME_STEP);
+            self.parts.reactor.set_timer(now + OVERTIME_STEP, Timer::Request(id));
+            return if lateness == 0 {
+                self.cancel(id)
+            };
+        }
+        let cause =
+            error!(TimedOut, "the request timed out while its peer had it, and may have been done");
+        if let Some(key) = self.parts.requests[id].connection() {
+            self.on(key, |connection, parts| {
+                if !connection::abandon(connection, id, &cause, parts) {
+                    let cause = "a request timed out whose buffer an adapter or a GPU still had";
+                    connection.fail(&error!(TimedOut, "{cause}"), parts);
+                }
+            });
+        }
     }
 
     /// Cancels a request of a batch that is still queued, and returns whether it was one. Its record is then to be

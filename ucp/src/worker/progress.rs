@@ -8,7 +8,6 @@ use super::Engine;
 use crate::connection::{Connection, Parts, Turn, overdue, relieve};
 use crate::link::Link;
 use crate::reactor::{Source, Timer};
-use crate::request::Flags;
 
 /// What a round came to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -199,10 +198,7 @@ impl Engine {
     fn on_timer(&mut self, timer: Timer, now: Instant) {
         let Self { connections, parts } = self;
         match timer {
-            Timer::Request(id) => {
-                parts.requests[id].mark(Flags::LATE);
-                self.cancel(id);
-            }
+            Timer::Request(id) => self.on_deadline(id, now),
             Timer::Close(id) => {
                 let Some(key) = parts.requests.get(id).and_then(|it| it.connection()) else {
                     return;

@@ -312,6 +312,11 @@ impl Channel for Rings {
         Sent::Left
     }
 
+    /// It copies every frame.
+    fn reclaim(&mut self) -> bool {
+        true
+    }
+
     fn flush(&mut self) -> u64 {
         self.writer.flush(&self.doorbell, || {
             let received = self.reader.as_ref().map_or(0, Reader::received);
