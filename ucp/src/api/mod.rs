@@ -4,6 +4,7 @@
 
 mod active;
 mod buffer;
+mod byte_stream;
 mod endpoint;
 #[cfg(feature = "any-cuda")]
 mod gpu;
@@ -27,6 +28,7 @@ mod worker;
 
 pub use active::{ActiveMessage, Handler, Inbox};
 pub use buffer::{Sink, Source};
+pub use byte_stream::ByteStream;
 pub use endpoint::Endpoint;
 #[cfg(feature = "any-cuda")]
 pub use gpu::StreamGroup;
@@ -37,7 +39,6 @@ pub use next::Next;
 pub use one_sided::{Place, Update, Word};
 pub use operation::{Operation, Report};
 pub use request::{Failed, Request};
-pub use stream::ByteStream;
 pub use tagged::{Envelope, Message, Tags};
 pub use unowned::Unowned;
 pub use worker::Worker;

@@ -51,6 +51,8 @@ pub(super) enum Decoded<'a> {
     Handled,
     /// It is a whole message that nobody waited for, with its class, word and prefix.
     Message(Box<(Class, u64, Vec<u8>, Message)>),
+    /// It is the next bytes of a stream, which were admitted at this cost.
+    Stream(Frame<'a>, usize),
     Parting(Frame<'a>),
 }
 
@@ -141,7 +143,13 @@ impl Open {
                     let into = target.on_eager_put((link, requests, regions), frame)?;
                     eager.take(link, requests, into, (body, more));
                 }
-                class @ (Class::Active | Class::Stream | Class::Late) => {
+                // A stream has no use for the bounds of a frame, so each piece stands alone.
+                Class::Stream => {
+                    let len = piece.bytes.len();
+                    let cost = if more == 0 { cost(Class::Stream, len) } else { len };
+                    return link.admit(cost).map(|()| Decoded::Stream(frame, cost));
+                }
+                class @ (Class::Active | Class::Late) => {
                     link.admit(cost(class, piece.bytes.len() + more))?;
                     if let Some(message) =
                         eager.keep(link, requests, (class, word, prefix), (body, more))

@@ -13,7 +13,7 @@ use uct::Report;
 use super::open::{Decoded, Open};
 use super::relief::relieve_if_mutual;
 use super::{BACKLOG, Connection, Job, Parts};
-use crate::endpoint::EndpointId;
+use crate::endpoint::{EndpointId, Feed, Stream};
 use crate::link::Asked;
 use crate::proto::rendezvous::{self, Choice};
 use crate::proto::{Message, Step, direct, eager};
@@ -120,6 +120,16 @@ impl Connection {
                     self.pin();
                     return Turn::Lent;
                 }
+                Ok(Decoded::Stream(frame, cost)) => {
+                    let endpoint = EndpointId::addressed(self.key, frame.word);
+                    let take = |stream: &mut Stream, feed: &mut Feed, is_held| {
+                        stream.on_piece(feed, (frame, cost), is_held)
+                    };
+                    if self.on_stream(endpoint, parts, take) == Some(true) {
+                        left = 0;
+                    }
+                    self.settle(parts);
+                }
                 other => {
                     self.follow_up(other, parts);
                     // The frame's handler may have sent something.
@@ -193,14 +203,26 @@ impl Connection {
                 parts.actives.on_message(&mut parts.requests, word, prefix, message);
             }
             _ if self.endpoints.may_read(endpoint.number()) => {
-                let is_held = self.endpoints.is_held(endpoint.number());
-                parts.stream_arrivals += 1;
-                self.with_stream(endpoint, parts, |it, feed| {
+                self.on_stream(endpoint, parts, |it, feed, is_held| {
                     it.on_message(feed, message, word & 1 != 0, is_held)
                 });
             }
             _ => self.origin(&parts.budget).dismiss(message, None),
         }
+    }
+
+    /// Has the stream of `endpoint` `take` what has come, and tells it whether that is held. Nobody may be left to read it.
+    fn on_stream<T>(
+        &mut self,
+        endpoint: EndpointId,
+        parts: &mut Parts,
+        take: impl FnOnce(&mut Stream, &mut Feed, bool) -> T,
+    ) -> Option<T> {
+        let is_held = self.endpoints.is_held(endpoint.number());
+        self.endpoints.may_read(endpoint.number()).then(|| {
+            parts.stream_arrivals += 1;
+            self.with_stream(endpoint, parts, |stream, feed| take(stream, feed, is_held))
+        })
     }
 
     /// Ends the loan of its last frame.

@@ -1,7 +1,7 @@
 //! The bytes that come to one endpoint from its counterpart.
 //!
 //! Each send is a message. Receives take bytes from the oldest, with no regard for where one ends.
-//! A long send stays with its sender until a receive wants it, and then moves straight into that
+//! A short send goes straight into a receive that waits for it. A long send stays with its sender until a receive wants it, and then moves straight into that
 //! buffer if it fits. One that does not fit is taken in parts, so a stream never keeps more than
 //! [`LONGEST_PART`] beyond its credit.
 
@@ -13,8 +13,9 @@ use ucs::{Error, Result, error};
 
 use super::EndpointId;
 use crate::data::Buffer;
-use crate::proto::{Message, Origin};
+use crate::proto::{Body, Message, Origin};
 use crate::request::{Flags, Requests, State, Then};
+use crate::wire::Frame;
 
 /// A send's first part is short, as it may be a header whose reader then asks for all the rest. Each
 /// part costs a round trip, so later ones grow.
@@ -41,6 +42,8 @@ pub struct Stream {
     /// The transfer whose data is on its way, which everything else waits for, and what it leaves of its send.
     fetching: Option<Key>,
     rest: Option<Message>,
+    /// Whether more of the last frame is about to come, which a receive with room waits for.
+    is_mid_frame: bool,
     /// Once bytes are missing, nothing after them may be read.
     gap: Option<Error>,
     /// Whether the peer has said that nothing follows these messages.
@@ -76,6 +79,29 @@ impl Stream {
         self.feed(feed);
     }
 
+    /// Takes a piece of a frame that was admitted at `cost`, and returns whether that has ended the last receive.
+    pub fn on_piece(&mut self, feed: &mut Feed, (frame, cost): (Frame, usize), held: bool) -> bool {
+        let (mut bytes, was_awaited) = (frame.body, !self.readers.is_empty());
+        self.is_mid_frame = frame.more > 0;
+        if let Some(&id) = self.readers.front()
+            && let Some(State::Reading { unit: 1, .. }) = feed.requests.state(id)
+            && self.messages.is_empty()
+            && self.fetching.is_none()
+            && self.gap.is_none()
+        {
+            let (is_owner, reader) = (feed.requests.is_owner(), &mut feed.requests[id]);
+            let len = bytes.len().min(reader.len() - reader.done());
+            reader.store(bytes.take(len), false, is_owner);
+            bytes = bytes.skip(len);
+        }
+        let rest = match feed.origin.link.as_deref_mut().filter(|_| bytes.len() > 0) {
+            Some(link) => Message::new(link, cost, Body::copy_of(bytes)),
+            None => Message::of(Vec::new()),
+        };
+        self.on_message(feed, rest, frame.word & 1 != 0 && frame.more == 0, held);
+        was_awaited && self.readers.is_empty()
+    }
+
     /// Notes that the stream the other way is being ended.
     pub fn note_own_end(&mut self) {
         self.said_end = true;
@@ -89,8 +115,15 @@ impl Stream {
         if transfer.len() == 0 || matches!(transfer.buffer().ready(), Poll::Ready(Err(_))) {
             return feed.requests.end(id, Ok(()));
         }
+        self.forget_ended_readers(feed.requests);
         self.readers.push_back(id);
         self.feed(feed);
+    }
+
+    /// Receives that were cancelled are otherwise skipped only as data comes.
+    fn forget_ended_readers(&mut self, requests: &Requests) {
+        let has_ended = |id: &mut Key| !matches!(requests.state(*id), Some(State::Reading { .. }));
+        while self.readers.pop_back_if(has_ended).is_some() {}
     }
 
     /// Whether a receive of `least` bytes would be over at once. If the next bytes are still the sender's,
@@ -145,10 +178,14 @@ impl Stream {
             } else if let Some(offered) = oldest.filter(|_| !is_satisfied) {
                 let len = offered.len().min(reader.len() - reader.len() % unit);
                 let fits = done == 0
+                    && !reader.has(Flags::BRIEF)
                     && len >= least.max(offered.len().min(self.next_part()))
                     && len % unit == 0;
                 self.fetch(feed, fits.then_some((id, len)));
-            } else if is_satisfied || room == 0 || end.is_some() {
+            } else if (is_satisfied && !(self.is_mid_frame && self.messages.is_empty()))
+                || room == 0
+                || end.is_some()
+            {
                 self.readers.pop_front();
                 reader.cut_short();
                 feed.requests.end(id, end.filter(|_| done == 0).unwrap_or(Ok(())));

@@ -25,6 +25,10 @@ impl Allowance {
         self.credit >= cost
     }
 
+    pub fn credit(&self) -> usize {
+        self.credit
+    }
+
     #[inline(always)]
     pub fn spend(&mut self, cost: usize) {
         self.credit -= cost;

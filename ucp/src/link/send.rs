@@ -108,6 +108,14 @@ impl Link {
         self.fits(prefix, len, self.paths.eager_below)
     }
 
+    /// How many of `len` bytes of a stream can go as one frame, with the credit that there is.
+    pub fn eager_part(&self, len: usize) -> usize {
+        let is_long = len >= self.paths.crowded_below && self.may_send_long_frames();
+        let below = if is_long { self.paths.eager_below } else { self.paths.crowded_below };
+        let credit = self.flow.allowance().credit().saturating_sub(cost(Class::Stream, 0));
+        len.min(below.saturating_sub(1)).min(credit)
+    }
+
     /// Whether it is eager, has its credit, and would overtake nothing.
     #[inline(always)]
     pub fn is_open_for(&self, class: Class, prefix: &[u8], len: usize) -> bool {

@@ -90,6 +90,11 @@ impl<'a> Entered<'a> {
         self.locked.change(|| false)
     }
 
+    /// The engine, for a call that progresses it but leaves the completions to another.
+    pub(crate) fn progressing(&self) -> Borrowed<'_> {
+        self.locked.begin_round()
+    }
+
     /// The engine, for a call that only looks.
     #[inline(always)]
     pub(crate) fn inspect(&self) -> Borrowed<'_> {

@@ -24,6 +24,10 @@ use crate::worker::{Core, Entered, Round};
 pub struct Drivers(RefCell<Vec<(Id, Option<Waker>)>>);
 
 impl Drivers {
+    pub fn is_empty(&self) -> bool {
+        self.0.borrow().is_empty()
+    }
+
     pub fn wake(&self) {
         self.0.borrow().iter().flat_map(|(_, waker)| waker).for_each(Waker::wake_by_ref);
     }

@@ -8,10 +8,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::runtime::Handle;
 use tokio::task::coop;
 use ucs::Result;
 
-use crate::api::stream::Waiting;
+use crate::api::byte_stream::Waiting;
 use crate::raw::Entered;
 use crate::{ByteStream, Failed, Next, Operation, Report, Request, Worker};
 
@@ -28,6 +29,19 @@ impl Worker {
             self.ensure_driver(&entered);
         }
         found
+    }
+
+    /// Makes a call that does not wait, when the task's budget allows. What it leaves behind is the driver's.
+    pub(crate) fn poll_at_once<T>(
+        &self,
+        task: &mut Context<'_>,
+        call: impl FnOnce(&Entered) -> Option<T>,
+    ) -> Poll<Option<T>> {
+        let (budget, entered) = (ready!(coop::poll_proceed(task)), self.enter());
+        if self.waiters(&entered).drivers.is_empty() && Handle::try_current().is_ok() {
+            self.ensure_driver(&entered);
+        }
+        Poll::Ready(call(&entered).inspect(|_| budget.made_progress()))
     }
 }
 
@@ -78,7 +92,13 @@ impl AsyncRead for ByteStream {
         task: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.take(buffer.remaining(), Waiting::Task(task)).map_ok(|bytes| buffer.put_slice(bytes))
+        // SAFETY: a read writes nothing but bytes, and as many as it says.
+        unsafe {
+            let len = ready!(self.take(buffer.unfilled_mut(), Waiting::Task(task)))?;
+            buffer.assume_init(len);
+            buffer.advance(len);
+        }
+        Poll::Ready(Ok(()))
     }
 }
 
