@@ -23,6 +23,7 @@ mod stream;
 mod tagged;
 mod unowned;
 mod wait;
+mod watchers;
 mod widths;
 mod worker;
 

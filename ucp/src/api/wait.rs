@@ -14,8 +14,7 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use ucs::slab::{Key, Slab};
-
+use super::watchers::{Awaited, Place, Watchers};
 use crate::Worker;
 use crate::raw::{Entered, Match};
 use crate::worker::Round;
@@ -29,10 +28,7 @@ pub const ROUNDS: u32 = 32;
 pub struct Waiters {
     pub has_leader: Cell<bool>,
     followers: RefCell<VecDeque<Thread>>,
-    /// Those that wait for a message to probe, or with no match for any handler to run.
-    watchers: RefCell<Slab<(Option<Match>, Waker)>>,
-    /// The count of arrivals that the watchers have been told of.
-    announced: Cell<u64>,
+    watchers: RefCell<Watchers>,
     #[cfg(feature = "tokio")]
     pub drivers: super::runtime::Drivers,
 }
@@ -46,7 +42,6 @@ impl Waiters {
             has_leader: Cell::new(false),
             followers: RefCell::default(),
             watchers: RefCell::default(),
-            announced: Cell::new(0),
             #[cfg(feature = "tokio")]
             drivers: Default::default(),
         }
@@ -56,31 +51,22 @@ impl Waiters {
     #[inline]
     pub fn announce_arrivals(&self, entered: &Entered) {
         if !self.watchers.borrow().is_empty() {
-            let arrivals = entered.arrivals();
-            if self.announced.replace(arrivals) != arrivals {
-                self.wake(|wanted| wanted.is_some_and(|wanted| entered.probe(wanted).is_some()));
-            }
+            let served = self.watchers.borrow_mut().take_served(&mut entered.inspect().parts.tags);
+            served.into_iter().for_each(Waker::wake);
         }
     }
 
     /// Wakes the watchers that wait for what a handler does.
     pub fn announce_handler(&self) {
-        self.wake(|wanted| wanted.is_none());
-    }
-
-    fn wake(&self, is_due: impl Fn(Option<Match>) -> bool) {
-        let due = self.watchers.borrow().keys_where(|&(wanted, _)| is_due(wanted));
-        for key in due {
-            let watcher = self.watchers.borrow_mut().remove(key);
-            watcher.into_iter().for_each(|(_, waker)| waker.wake());
-        }
+        let served = Vec::from_iter(self.watchers.borrow_mut().take(Awaited::Handler));
+        served.into_iter().for_each(Waker::wake);
     }
 }
 
 /// One waiter's place among the watchers, which it gives up when it is dropped.
 pub struct Watch<'a> {
     pub worker: &'a Worker,
-    key: Option<Key>,
+    key: Option<Place>,
 }
 
 impl<'a> Watch<'a> {
@@ -92,8 +78,11 @@ impl<'a> Watch<'a> {
     pub fn set(&mut self, entered: &Entered, wanted: Option<Match>, waker: Option<&Waker>) {
         if let Some(waker) = waker {
             self.clear();
-            let watcher = (wanted, waker.clone());
-            self.key = Some(self.worker.waiters(entered).watchers.borrow_mut().insert(watcher));
+            let awaited =
+                wanted.map_or(Awaited::Handler, |it| it.selector(&mut entered.inspect()).into());
+            self.key = Some(
+                self.worker.waiters(entered).watchers.borrow_mut().add(awaited, waker.clone()),
+            );
         }
     }
 

@@ -199,7 +199,7 @@ fn post(
 
 impl Match {
     #[inline(always)]
-    pub(super) fn selector(self, engine: &mut Engine) -> Selector {
+    pub(crate) fn selector(self, engine: &mut Engine) -> Selector {
         let mut name =
             |peer: EndpointId| engine.connections.get(peer.connection()).map(|it| it.name());
         Selector {

@@ -34,6 +34,9 @@ pub enum Arrival {
     InTransfer,
 }
 
+/// How many kept messages [`Tags::kept_since`] remembers.
+const RECENT: usize = 32;
+
 /// A worker's two queues.
 #[derive(Default)]
 pub struct Tags {
@@ -41,6 +44,8 @@ pub struct Tags {
     unexpected: Unexpected<Message>,
     /// How many messages have been kept.
     kept: u64,
+    /// The tags and senders of the last few, each at its count.
+    recent: [(u64, u64); RECENT],
     /// What the last probe that found nothing looked for, until that is found.
     missed: Option<Selector>,
 }
@@ -137,11 +142,19 @@ impl Tags {
     #[inline(always)]
     fn keep(&mut self, envelope: Envelope, message: Message) {
         self.unexpected.push(envelope, message);
+        self.recent[self.kept as usize % RECENT] = (envelope.tag, envelope.source.get());
         self.kept += 1;
     }
 
     pub fn kept(&self) -> u64 {
         self.kept
+    }
+
+    /// The tags and senders of those since there were `before`, and perhaps others, unless they are many.
+    pub fn kept_since(&self, before: u64) -> Option<impl Iterator<Item = (u64, u64)> + use<>> {
+        let recent = self.recent;
+        (self.kept.wrapping_sub(before) <= RECENT as u64)
+            .then(|| (before..self.kept).map(move |count| recent[count as usize % RECENT]))
     }
 
     /// Whether any message waits for a receive.
