@@ -22,16 +22,26 @@ pub struct ActiveMessage {
     pub header: Vec<u8>,
     /// Its data. A long message's stays with the sender until it is received.
     pub data: Message,
-    peer: EndpointId,
+    sender: Sender,
+}
+
+/// Whom an active message came from.
+#[derive(Debug)]
+pub(super) struct Sender {
+    pub peer: EndpointId,
     _use: Option<Use>,
 }
 
 impl ActiveMessage {
+    pub(super) fn into_parts(self) -> (Vec<u8>, Message, Sender) {
+        (self.header, self.data, self.sender)
+    }
+
     /// The counterpart of the sender's endpoint, to reply on, whether or not either side has kept its own. It
     /// fails once a listener's connection has been closed.
     pub fn sender(&self) -> Result<Endpoint> {
-        let worker = self.data.worker();
-        worker.enter().retain(self.peer).map(|()| Endpoint::new(worker, self.peer))
+        let (worker, peer) = (self.data.worker(), self.sender.peer);
+        worker.enter().retain(peer).map(|()| Endpoint::new(worker, peer))
     }
 }
 
@@ -116,7 +126,7 @@ impl Worker {
         })
     }
 
-    fn queue_active(
+    pub(super) fn queue_active(
         &self,
         id: u16,
         queue: Arc<Queue<ActiveMessage>>,
@@ -129,7 +139,7 @@ impl Worker {
             let probed = Probed { tag: id.into(), len: raw.len(), source: entered.name(peer) };
             let data = Message::new(&worker, probed, raw);
             let _use = Use::of(&worker, &entered, peer);
-            queue.items().push_back(ActiveMessage { header, data, peer, _use });
+            queue.items().push_back(ActiveMessage { header, data, sender: Sender { peer, _use } });
             then(&queue);
             worker.waiters(&entered).announce_handler();
         };

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::net::SocketAddr;
 
 use ucs::{Error, MemoryKind, Result};
 
@@ -86,6 +87,16 @@ impl Endpoint {
     /// The [`source`](crate::Envelope::source) of this peer's messages.
     pub fn id(&self) -> u64 {
         self.worker.enter().name(self.peer)
+    }
+
+    /// The socket address of the listener that it was connected to, or of the client that it was accepted from.
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        self.worker.enter().peer_address(self.peer)
+    }
+
+    /// Connects, and ends once that has succeeded or failed.
+    pub fn connected(&self) -> Operation<'_> {
+        Operation::bare(&self.worker, Action::Connected(self.peer))
     }
 
     /// Ends when all that was started before has left, and every put and atomic is done at the peer.

@@ -5,6 +5,7 @@
 mod active;
 mod buffer;
 mod byte_stream;
+mod calls;
 mod endpoint;
 #[cfg(feature = "any-cuda")]
 mod gpu;
@@ -30,6 +31,7 @@ mod worker;
 pub use active::{ActiveMessage, Handler, Inbox};
 pub use buffer::{Sink, Source};
 pub use byte_stream::ByteStream;
+pub use calls::{Call, Caller, Calls};
 pub use endpoint::Endpoint;
 #[cfg(feature = "any-cuda")]
 pub use gpu::StreamGroup;

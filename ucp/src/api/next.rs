@@ -30,7 +30,7 @@ impl<T> Queue<T> {
     }
 }
 
-/// The next message or client, when there is one. With the `tokio` feature it is a future.
+/// The next message, client, reply or connection, when there is one. With the `tokio` feature it is a future.
 ///
 /// It takes a thing only in the call that returns it, so dropping it, as `select!` does, loses nothing.
 #[must_use = "nothing is taken until this is waited for or awaited"]
@@ -44,11 +44,43 @@ pub struct Next<'a, T> {
 pub enum Origin<'a, T> {
     Tagged(Match, fn(&Worker, &Entered, Match) -> Option<T>),
     Queue(&'a Queue<T>),
+    /// The mutex only makes it `Sync`.
+    Steps(Mutex<Box<dyn Steps<T> + 'a>>),
+}
+
+/// Takes something that has several steps as far as it can go. If that is not its end, it has the waker used when it
+/// can go on.
+pub trait Steps<T>: FnMut(&Entered, Option<&Waker>) -> Option<Result<T>> + Send {}
+
+impl<T, F: FnMut(&Entered, Option<&Waker>) -> Option<Result<T>> + Send> Steps<T> for F {}
+
+/// What a handler or another thread has for one waiter, or else that waiter's waker.
+pub struct Delivery<T>(Mutex<(Option<T>, Option<Waker>)>);
+
+impl<T> Delivery<T> {
+    pub fn new() -> Self {
+        Self(Mutex::new((None, None)))
+    }
+
+    pub fn give(&self, value: T) {
+        let (_, waker) = std::mem::replace(&mut *lock(&self.0), (Some(value), None));
+        waker.into_iter().for_each(Waker::wake);
+    }
+
+    pub fn take(&self, waker: Option<&Waker>) -> Option<T> {
+        let (value, kept) = &mut *lock(&self.0);
+        *kept = waker.cloned().or(kept.take());
+        value.take()
+    }
 }
 
 impl<'a, T> Next<'a, T> {
     pub(super) fn new(worker: &'a Worker, origin: Origin<'a, T>) -> Self {
         Self { watch: Watch::new(worker), origin, failure: None }
+    }
+
+    pub(super) fn after(worker: &'a Worker, steps: impl Steps<T> + 'a) -> Self {
+        Self::new(worker, Origin::Steps(Mutex::new(Box::new(steps))))
     }
 
     pub(crate) fn take(&mut self, entered: &Entered, waker: Option<&Waker>) -> Option<Result<T>> {
@@ -59,14 +91,16 @@ impl<'a, T> Next<'a, T> {
         let (found, wanted) = match self.origin {
             Origin::Tagged(wanted, take) => (take(worker, entered, wanted), Some(wanted)),
             Origin::Queue(queue) => (queue.pop(), None),
+            Origin::Steps(ref steps) => return lock(steps)(entered, waker),
         };
         if found.is_some() {
             return found.map(Ok);
         }
         if let Some(peer) = wanted.and_then(|wanted| wanted.peer) {
             let watch = || Operation::bare(worker, Action::Watch(peer)).start();
-            if self.failure.get_or_insert_with(watch).settle(|_, slot| slot.poll(entered, waker)) {
-                return self.failure.take()?.finish().err().map(|failed| Err(failed.error));
+            self.failure.get_or_insert_with(watch);
+            if let Some(ended) = Request::take_result(&mut self.failure, entered, waker) {
+                return ended.err().map(Err);
             }
         }
         self.watch.set(entered, wanted, waker);

@@ -84,13 +84,14 @@ pub enum Action<'a> {
     Map(EndpointId, &'a RemoteKey),
     Flush(Option<EndpointId>),
     Watch(EndpointId),
+    Connected(EndpointId),
     Close(Endpoint),
 }
 
 impl Action<'_> {
     /// Whether it only waits for a peer, so that there is no point in going on once nobody listens.
     fn is_passive(&self) -> bool {
-        matches!(self, Self::Receive(_) | Self::Read { .. } | Self::Watch(_))
+        matches!(self, Self::Receive(_) | Self::Read { .. } | Self::Watch(_) | Self::Connected(_))
     }
 
     /// Returns how it ended, or if it is pending, the id of its [`Slot`].
@@ -136,6 +137,7 @@ impl Action<'_> {
                 Self::Map(peer, key) => entered.map(peer, key, done),
                 Self::Flush(peer) => entered.flush(peer, done),
                 Self::Watch(peer) => entered.watch(peer, done),
+                Self::Connected(peer) => entered.await_connection(peer, done),
                 Self::Close(endpoint) => entered.close(endpoint.into_raw(), done),
             }
         };
@@ -180,6 +182,11 @@ impl<'a, B, T: Report> Operation<'a, B, T> {
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = Some(timeout);
         self
+    }
+
+    /// Has it time out at `deadline`, if there is one.
+    pub(super) fn until(self, deadline: Option<Instant>) -> Self {
+        Self { timeout: deadline.map(|it| it.saturating_duration_since(Instant::now())), ..self }
     }
 
     #[inline(always)]

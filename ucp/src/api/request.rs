@@ -180,6 +180,16 @@ impl<B: Send + 'static, T: Report> Request<B, T> {
         }
     }
 
+    /// Takes the request out of `place` if it is over, for its result. Else `waker` is used when it is.
+    pub(super) fn take_result(
+        place: &mut Option<Self>,
+        entered: &Entered,
+        waker: Option<&Waker>,
+    ) -> Option<Result<()>> {
+        let mut request = place.take_if(|it| it.settle(|_, slot| slot.poll(entered, waker)))?;
+        Some(request.finish().map(drop).map_err(Into::into))
+    }
+
     /// Makes some progress, and returns whether the operation is over.
     pub fn is_done(&mut self) -> bool {
         self.settle(|worker, slot| {

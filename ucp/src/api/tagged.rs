@@ -3,6 +3,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::time::Instant;
 
 use maybe_dangling::MaybeDangling;
 
@@ -63,11 +64,18 @@ pub struct Message {
     probed: Probed,
     /// `None` once it has been given to the request machine.
     raw: Option<raw::Message>,
+    /// When receiving it times out, if it belongs to a call.
+    deadline: Option<Instant>,
 }
 
 impl Message {
     pub(super) fn new(worker: &Worker, probed: Probed, raw: raw::Message) -> Self {
-        Self { worker: worker.clone(), probed, raw: Some(raw) }
+        Self { worker: worker.clone(), probed, raw: Some(raw), deadline: None }
+    }
+
+    pub(super) fn until(mut self, deadline: Option<Instant>) -> Self {
+        self.deadline = deadline;
+        self
     }
 
     pub(super) fn into_raw(mut self) -> (Probed, raw::Message) {
@@ -79,8 +87,8 @@ impl Message {
     }
 
     fn fill<B: Sink, T: Report>(self, buffer: B) -> Operation<'static, B, T> {
-        let worker = Cow::Owned(self.worker.clone());
-        Operation::new(worker, Action::ReceiveMessage(self), buffer, B::room)
+        let (worker, deadline) = (Cow::Owned(self.worker.clone()), self.deadline);
+        Operation::new(worker, Action::ReceiveMessage(self), buffer, B::room).until(deadline)
     }
 
     /// Its tag, length and sender.

@@ -141,7 +141,6 @@ impl Worker {
         &self.0.waiters
     }
 
-    #[cfg(feature = "tokio")]
     pub(crate) fn core(&self) -> &Arc<Core> {
         &self.0.core
     }

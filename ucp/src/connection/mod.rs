@@ -73,6 +73,8 @@ pub enum Job {
     },
     Flush(Key),
     Fence,
+    /// It sends nothing, and so ends once the link is open.
+    Connected(Key),
 }
 
 impl Job {
@@ -92,8 +94,9 @@ pub struct Connection {
     is_paired: bool,
     /// Unknown for a peer that dialled us.
     address: Option<Box<Address>>,
-    /// This end's socket address, for a connection made through a listener.
+    /// The socket addresses of this end and of the other, for a connection made through a listener.
     local_address: Option<Box<SocketAddr>>,
+    peer_address: Option<Box<SocketAddr>>,
     outbox: VecDeque<Job>,
     /// The one class of messages that is all the outbox has had since it was empty. Those may wait for credit.
     pile: Option<Class>,
@@ -119,6 +122,7 @@ impl Connection {
             phase: Phase::Idle,
             has_heard_gone: false,
             pile: None,
+            peer_address: None,
             key, name, is_paired, address, local_address, outbox, endpoints, pins, is_awaited, refusal, is_unflushed,
         };
     }
@@ -153,6 +157,14 @@ impl Connection {
 
     pub fn set_local_address(&mut self, address: SocketAddr) {
         self.local_address = Some(address.into());
+    }
+
+    pub fn peer_address(&self) -> Option<SocketAddr> {
+        self.peer_address.as_deref().copied()
+    }
+
+    pub fn set_peer_address(&mut self, address: SocketAddr) {
+        self.peer_address = Some(address.into());
     }
 
     pub fn endpoints(&mut self) -> &mut Endpoints {

@@ -294,11 +294,15 @@ impl Connection {
             Job::Access(_, access) if access.signal.is_some() => Asked::Signal,
             Job::Access(..) | Job::Batch { .. } => Asked::Access,
             Job::Flush(_) => Asked::Answer,
-            Job::Send(..) | Job::Fence => Asked::Nothing,
+            Job::Send(..) | Job::Fence | Job::Connected(_) => Asked::Nothing,
         });
         let step = match *job {
             // It has been cancelled.
-            Job::Send(id, _) | Job::Access(id, _) | Job::Batch { id, .. } | Job::Flush(id)
+            Job::Send(id, _)
+            | Job::Access(id, _)
+            | Job::Batch { id, .. }
+            | Job::Flush(id)
+            | Job::Connected(id)
                 if requests.state(id) != Some(State::Queued) =>
             {
                 Step::Done
@@ -319,6 +323,10 @@ impl Connection {
             ),
             Job::Flush(id) => initiator.order().flush(link, requests, id, &mut self.refusal),
             Job::Fence => initiator.order().fence(),
+            Job::Connected(id) => {
+                requests.end(id, Ok(()));
+                Step::Done
+            }
         };
         self.outbox.pop_front_if(|_| step == Step::Done);
         for (id, access) in divided.into_iter().rev() {

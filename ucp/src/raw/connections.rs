@@ -11,10 +11,11 @@ use uct::{Attributes, Channel, Reach};
 
 use super::{Completion, ConnectionHandler, ConnectionRequest, EndpointId, Entered, Started};
 use crate::address::Address;
-use crate::connection::Connection;
+use crate::connection::{Connection, Job};
 use crate::data::Buffer;
 use crate::link::Lanes;
 use crate::reactor::Timer;
+use crate::request::Flags;
 use crate::select::{Case, Counter, Protocol};
 use crate::wireup::Wiring;
 use crate::worker::Engine;
@@ -93,6 +94,7 @@ impl Entered<'_> {
     ) -> Result<EndpointId> {
         let knock = Wiring::prepare_knock(local, address, private_data)?;
         self.new_pair(os::random_id()?, |connection, parts, key| {
+            connection.set_peer_address(address);
             parts.wiring.knock((key, connection.label()), knock, &mut parts.reactor);
             Ok(())
         })
@@ -101,6 +103,7 @@ impl Entered<'_> {
     /// Admits a client, and returns a handle on it. When either side closes, the other sees `Closed`.
     pub fn accept(&self, request: ConnectionRequest) -> Result<EndpointId> {
         self.new_pair(os::random_id()?, |connection, parts, key| {
+            connection.set_peer_address(request.client_address());
             parts.wiring.admit((key, connection.name().get()), request, &mut parts.reactor);
             Ok(())
         })
@@ -130,6 +133,26 @@ impl Entered<'_> {
     /// This end's socket address, if the connection was made through a listener.
     pub fn local_address(&self, peer: EndpointId) -> Option<SocketAddr> {
         self.ask(peer, |connection| connection.local_address())?
+    }
+
+    /// The other end's: the listener's, or where the client called from.
+    pub fn peer_address(&self, peer: EndpointId) -> Option<SocketAddr> {
+        self.ask(peer, |connection| connection.peer_address())?
+    }
+
+    /// Connects, and completes once that has succeeded or failed.
+    pub fn await_connection(
+        &self,
+        peer: EndpointId,
+        completion: impl FnOnce() -> Option<Completion>,
+    ) -> Started {
+        if self.is_connected(peer) {
+            return Ok(()).into();
+        }
+        self.engine().start_on(peer, Buffer::empty(), completion, |connection, parts, id| {
+            parts.requests[id].mark(Flags::PASSIVE);
+            connection.submit(Job::Connected(id), parts);
+        })
     }
 
     /// Adds a handle on an endpoint, such as the one that an active message came to.
