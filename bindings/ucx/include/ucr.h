@@ -63,9 +63,9 @@ ucs_status_ptr_t ucr_put_signal_nbx(ucp_ep_h ep, const void *buffer, size_t coun
                                     const ucr_signal_t *signal, const ucp_request_param_t *param);
 
 /*
- * Cancels a send or a receive that has not been matched `seconds` from now, which then ends with
- * UCS_ERR_TIMED_OUT. A later call replaces the time. It does nothing to a request that is over, or
- * to NULL or an error.
+ * Ends a send or a receive with UCS_ERR_TIMED_OUT `seconds` from now, whatever its peer does. One
+ * that has been matched gets 100 ms more. A later call replaces the time. It does nothing to a
+ * request that is over, or to NULL or an error.
  */
 ucs_status_t ucr_request_set_timeout(void *request, double seconds);
 

@@ -187,3 +187,60 @@ CASE(a_target_that_sees_the_signal_sees_the_data)
         free(bytes);
     }
 }
+
+/* A put or a get of pages that lie backwards in two windows, in runs of three. */
+static ucs_status_t move_list(int is_put, unsigned char *bytes, struct window *windows, size_t page, size_t shortfall)
+{
+    enum { COUNT = 60 };
+    void *buffers[COUNT];
+    size_t lengths[COUNT], remote_lengths[COUNT];
+    uint64_t addresses[COUNT];
+    ucp_rkey_h rkeys[COUNT];
+    for (int i = 0; i < COUNT; i++) {
+        buffers[i] = bytes + i * page;
+        lengths[i] = remote_lengths[i] = page;
+        addresses[i] = windows[i / 3 % 2].remote + (COUNT - 1 - i) * page;
+        rkeys[i] = windows[i / 3 % 2].rkey;
+    }
+    remote_lengths[7] -= shortfall;
+    ucp_dt_local_sgl_t local = {
+        .field_mask = UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS,
+        .buffers = buffers,
+        .lengths = lengths,
+    };
+    ucp_dt_remote_sgl_t remote = {
+        .field_mask = UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS | UCP_DT_REMOTE_SGL_FIELD_LENGTHS |
+                      UCP_DT_REMOTE_SGL_FIELD_RKEYS,
+        .remote_addrs = addresses,
+        .lengths = remote_lengths,
+        .rkeys = rkeys,
+    };
+    ucp_request_param_t param = {
+        .op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE |
+                        UCP_OP_ATTR_FIELD_REMOTE | UCP_OP_ATTR_FIELD_REMOTE_COUNT,
+        .datatype = UCP_DATATYPE_SGL,
+        .remote_datatype = UCP_DATATYPE_SGL,
+        .remote = &remote,
+        .remote_count = COUNT,
+    };
+    return finish(is_put ? ucp_put_nbx(a.ep, &local, COUNT, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &param)
+                         : ucp_get_nbx(a.ep, &local, COUNT, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &param));
+}
+
+CASE(a_scatter_gather_list_spans_several_keys)
+{
+    open_pair();
+    for (size_t page = 5; page < 100000; page *= 20) {
+        unsigned char *data = pattern(60 * page, 3), *room = calloc(60, page);
+        struct window windows[] = {expose(calloc(60, page), 60 * page, 0),
+                                   expose(NULL, 60 * page, UCP_MEM_MAP_ALLOCATE)};
+        OK(move_list(1, data, windows, page, 0));
+        OK(ucp_ep_flush(a.ep));
+        for (int i = 0; i < 60; i++)
+            CHECK(memcmp(windows[i / 3 % 2].bytes + (59 - i) * page, data + i * page, page) == 0);
+        OK(move_list(0, room, windows, page, 0));
+        CHECK(has_pattern(room, 60 * page, 3));
+        IS(UCS_ERR_INVALID_PARAM, move_list(1, data, windows, page, 1));
+    }
+    CHECK(logged("element 7 of the list") == 4);
+}

@@ -18,6 +18,7 @@ mod other_gpus;
 mod peers;
 mod process;
 mod rig;
+mod server;
 mod shortage;
 mod single_copy;
 mod soak;
@@ -68,6 +69,7 @@ fn main() -> ExitCode {
         single_copy::CASES,
         strangers::CASES,
         crowds::CASES,
+        server::CASES,
         guest::CASES,
         containers::CASES,
         holes::CASES,

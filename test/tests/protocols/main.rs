@@ -5,6 +5,7 @@
 
 mod active;
 mod atomics;
+mod batches;
 mod layouts;
 mod ordering;
 mod pair;
@@ -48,6 +49,7 @@ fn main() -> ExitCode {
         active::CASES,
         stream::CASES,
         remote_memory::CASES,
+        batches::CASES,
         atomics::CASES,
         ordering::CASES,
         refusals::CASES,

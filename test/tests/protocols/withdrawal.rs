@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use ucp::ErrorKind::{Cancelled, TimedOut};
-use ucr_test::{Layout, POISON};
+use ucp::raw::{Remote, Rights};
+use ucr_test::{Layout, Operation, POISON, Region, assert_same};
 
-use crate::pair::{ANY, FEW_SIZES, Pair, exactly};
-use crate::setup::Setup;
+use crate::pair::{ANY, FEW_SIZES, Pair, Side, eventually, exactly, pattern};
+use crate::setup::{Setup, Transport};
 
 crate::cases! {
     a_cancelled_receive_ends_at_once_and_takes_nothing: Memory;
@@ -16,6 +17,9 @@ crate::cases! {
     a_receive_times_out:;
     a_send_times_out: Protocols;
     a_deadline_yields_to_a_match: Protocols;
+    a_send_times_out_while_its_receiver_is_frozen: Others, Protocols, Memory;
+    a_receive_times_out_while_its_sender_is_frozen: Others, Protocols, Memory;
+    a_put_and_a_get_time_out_while_their_target_is_frozen: Others, Memory;
 }
 
 fn a_cancelled_receive_ends_at_once_and_takes_nothing(setup: &Setup) {
@@ -126,9 +130,95 @@ fn a_deadline_yields_to_a_match(setup: &Setup) {
         let send = near.send_synchronous(1, near.message(1, size));
         pair.arrival(ANY);
         let receive = far.receive(ANY, far.room(size));
-        near.set_deadline(&send, Instant::now());
-        far.set_deadline(&receive, Instant::now());
-        pair.succeed(&send);
+        let deadline = Instant::now();
+        near.set_deadline(&send, deadline);
+        far.set_deadline(&receive, deadline);
+        if [&send, &receive].map(|it| pair.end(it)) != [None; 2] {
+            // Only so slow a machine can give it up, and the connection may have ended with it.
+            return assert!(deadline.elapsed() >= OVERTIME);
+        }
         pair.expect(&receive, 1, size);
+    }
+}
+
+/// How long a request that has begun may outlast its deadline.
+const OVERTIME: Duration = Duration::from_millis(100);
+/// More than a ring or a socket holds.
+const HUGE: usize = 12 << 20;
+
+/// A connected pair, of which a side is frozen while it is not called.
+fn unserved(setup: &Setup) -> Pair {
+    let pair = Pair::with(setup, &[("UCR_SERVICE_THREAD", "n")]);
+    pair.round_trip();
+    pair
+}
+
+/// Gives the operation a deadline, and has `side` alone see it end.
+fn expire(side: &Side, operation: &Operation) {
+    side.set_deadline(operation, Instant::now());
+    eventually("it times out", || {
+        side.progress();
+        operation.is_over().then_some(())
+    });
+    assert!(matches!(operation.failure(), None | Some(TimedOut)), "{:?}", operation.outcome());
+}
+
+/// The connection works as before, unless hardware had the buffer.
+fn goes_on(pair: &Pair) {
+    if !pair.setup.has_device() && pair.setup.transport != Transport::Rdma {
+        let send = pair.near.send(2, pair.near.message(2, 100_000));
+        pair.expect(&pair.far.receive(exactly(2), pair.far.room(100_000)), 2, 100_000);
+        pair.succeed(&send);
+    }
+}
+
+fn a_send_times_out_while_its_receiver_is_frozen(setup: &Setup) {
+    for rounds in [0, 2] {
+        let pair @ Pair { near, far, .. } = &unserved(setup);
+        let receive = far.receive(exactly(1), far.room(HUGE));
+        let send = near.send_synchronous(1, near.message(1, HUGE));
+        (0..rounds).for_each(|_| _ = (near.progress(), far.progress()));
+        // As it ends its buffer is overwritten.
+        expire(near, &send);
+        assert!(rounds > 0 || send.failure() == Some(TimedOut));
+        goes_on(pair);
+        far.cancel(&receive);
+        if pair.end(&receive).is_none() {
+            assert_same(&receive.received(), &pattern(1, HUGE), "a message that was given up");
+        }
+    }
+}
+
+fn a_receive_times_out_while_its_sender_is_frozen(setup: &Setup) {
+    let pair @ Pair { near, far, .. } = &unserved(setup);
+    let send = near.send(1, near.message(1, HUGE));
+    pair.arrival(ANY);
+    let receive = far.receive(exactly(1), far.room(HUGE));
+    expire(far, &receive);
+    pair.end(&send);
+    goes_on(pair);
+    // This also checks that nothing was written after its end.
+    let bytes = receive.bytes();
+    assert!(receive.failure().is_some() || bytes == pattern(1, HUGE));
+    assert!(receive.failure().is_some() || setup.transport != Transport::Tcp);
+}
+
+fn a_put_and_a_get_time_out_while_their_target_is_frozen(setup: &Setup) {
+    for is_put in [true, false] {
+        let pair @ Pair { near, far, .. } = &unserved(setup);
+        let region = Region::register(far.context(), far.kind, &pattern(1, HUGE), Rights::all());
+        let (key, place) = (region.key(), Remote::At(region.address(0)));
+        pair.succeed(&near.get(&key, place.clone(), near.room(8)));
+        let access = match is_put {
+            true => near.put(&key, place, near.message(1, HUGE)),
+            false => near.get(&key, place, near.room(HUGE)),
+        };
+        expire(near, &access);
+        assert!(access.failure().is_some() || setup.transport != Transport::Tcp);
+        pair.end(&near.flush());
+        goes_on(pair);
+        // A put that has ended has had its buffer overwritten, and none of that may follow.
+        assert_same(&region.read(), &pattern(1, HUGE), "the target's memory");
+        assert!(is_put || access.bytes() == pattern(1, HUGE) || access.failure().is_some());
     }
 }

@@ -67,7 +67,7 @@ impl Caller {
         Operation::new(Cow::Borrowed(&self.worker), action, data, B::data).until(self.deadline)
     }
 
-    /// When it stops waiting, counted from the request's arrival, unless that is never.
+    /// When it stops waiting, counted from when this worker came upon the request, unless that is never.
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline
     }

@@ -165,7 +165,7 @@ impl Rendezvous {
         let result = match (ready, &offer.data) {
             _ if !self.revoked.is_empty() && self.revoked.remove(&remote) => Err(error!(
                 PeerLost,
-                "the sender gave the message up: it timed out, or its endpoint was closed by force"
+                "the message was given up: it timed out, or the sender's endpoint was closed by force"
             )),
             (ready, _) if ready.is_pending() || (has_choice && is_starting && !loaded) => {
                 requests.wait(id);

@@ -114,3 +114,73 @@ fn the_longest_duration_in_a_setting_means_no_limit() -> Result<()> {
     assert_eq!(bob.claim(1).wait()?.into_vec().wait()?, b"in time");
     Ok(())
 }
+
+#[test]
+fn a_dial_ends_when_it_is_answered_and_each_end_knows_the_other() -> Result<()> {
+    let [client, server] = [(); 2].map(|()| context("tcp").worker().unwrap());
+    let listener = server.listen("127.0.0.1:0")?;
+    let name = format!(" localhost:{}\n", listener.address().port());
+    std::thread::scope(|threads| {
+        let dial = || threads.spawn(|| client.dial(&name, b"hello").wait());
+        let rejected = dial();
+        drop(listener.next().wait()?);
+        assert_eq!(kind(rejected.join().unwrap()), Rejected);
+
+        let (admitted, request) = (dial(), listener.next().wait()?);
+        assert!(request.private_data() == b"hello" && !admitted.is_finished());
+        let from = request.client_address();
+        let (to_client, to_server) = (server.accept(request)?, admitted.join().unwrap()?);
+        assert_eq!(to_server.peer_address(), Some(listener.address()));
+        assert_eq!(to_client.peer_address(), Some(from));
+        assert_eq!(client.endpoint(server.address())?.peer_address(), None);
+        Ok(())
+    })
+}
+
+#[test]
+fn a_dial_fails_where_nothing_listens() -> Result<()> {
+    let worker = context("tcp").worker()?;
+    // It keeps the port, and does not listen.
+    let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    socket.bind(&std::net::SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    let address = socket.local_addr().unwrap().as_socket().unwrap();
+    let error = worker.dial(address, b"").wait().unwrap_err().to_string();
+    assert!(error.contains("refused") && error.contains(&address.to_string()), "{error}");
+    let error = worker.dial("localhost", b"").wait().unwrap_err();
+    assert!(error.kind() == InvalidAddress && error.to_string().contains("localhost"));
+    Ok(())
+}
+
+#[test]
+fn a_byte_stream_keeps_its_bytes_whatever_the_lengths_of_its_calls() -> io::Result<()> {
+    const LENGTHS: [usize; 8] = [1, 64, 8191, 8192, 8193, 100_000, 5, 3 << 20];
+    let bytes = pattern(20 << 20);
+    for Pair { to_bob, to_alice, .. } in pairs() {
+        let (mut from, mut to) = (ByteStream::new(to_bob), ByteStream::new(to_alice));
+        std::thread::scope(|threads| {
+            let mut rest = &bytes[..];
+            let writer = threads.spawn(move || {
+                for len in LENGTHS.into_iter().cycle() {
+                    // The buffer is the writer's again as soon as the call returns.
+                    let mut lent = rest.split_off(..len.min(rest.len())).unwrap().to_vec();
+                    from.write_all(&lent)?;
+                    std::hint::black_box(&mut lent).fill(0);
+                    if rest.is_empty() {
+                        break;
+                    }
+                }
+                from.flush()
+            });
+            let (mut got, mut room) = (Vec::new(), vec![0; 3 << 20]);
+            for len in LENGTHS.into_iter().rev().cycle() {
+                match to.read(&mut room[..len])? {
+                    0 => break,
+                    len => got.extend_from_slice(&room[..len]),
+                }
+            }
+            assert!(got == bytes);
+            writer.join().unwrap()
+        })?;
+    }
+    Ok(())
+}

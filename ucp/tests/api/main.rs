@@ -3,6 +3,7 @@
 
 mod abandon;
 mod allocation;
+mod calls;
 mod connections;
 mod devices;
 mod endpoints;

@@ -2,14 +2,16 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::task::Poll;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::{Poll, Wake};
 use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::{Builder, Handle};
 use tokio::task::{JoinSet, yield_now};
 use tokio::time::sleep;
-use ucp::{ByteStream, Context, ErrorKind, Result, Settings};
+use ucp::{ByteStream, Call, Context, ErrorKind, Result, Settings, Tags};
 
 use crate::abandon::Abandon;
 use crate::{LONG, Pair, context, pair, pairs, pattern};
@@ -244,4 +246,50 @@ fn a_runtime_that_is_run_no_more_leaves_the_others_able_to_wake() -> Result<()> 
     worker.progress();
     assert_eq!(news.recv_timeout(Duration::from_secs(60)), Ok(true));
     Ok(())
+}
+
+#[tokio::test]
+async fn a_message_wakes_only_the_claims_that_it_may_be_for() -> Result<()> {
+    struct Count(AtomicUsize);
+    impl Wake for Count {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, Relaxed);
+        }
+    }
+    let Pair { bob, to_bob, to_alice, .. } = pair("shm");
+    let to_myself = bob.endpoint(bob.address())?;
+    let masked = |tag| Tags { tag, mask: 0xf0 };
+    let for_others = [bob.claim(2), to_myself.claim(0x11), bob.claim(masked(0x20))];
+    let for_it = [bob.claim(0x11), to_alice.claim(0x11), to_alice.claim(masked(0x10))];
+    let mut claims = Vec::new();
+    for mut claim in for_others.into_iter().chain(for_it) {
+        let count = Arc::new(Count(AtomicUsize::new(0)));
+        let waker = count.clone().into();
+        assert!(
+            Pin::new(&mut claim).poll(&mut std::task::Context::from_waker(&waker)).is_pending()
+        );
+        claims.push((claim, count));
+    }
+    to_bob.send(0x11, ()).await?;
+    bob.probe(0x11).await?;
+    let woken = Vec::from_iter(claims.iter().map(|(_, count)| count.0.load(Relaxed)));
+    assert_eq!(woken, [0, 0, 0, 1, 1, 1]);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_dial_and_a_call_are_awaited_beside_their_server() -> Result<()> {
+    let [client, server] = [(); 2].map(|()| context("shm,tcp").worker().unwrap());
+    let (listener, asked, calls) =
+        (server.listen("127.0.0.1:0")?, server.calls(1)?, client.calls(1)?);
+    let name = format!("localhost:{}", listener.address().port());
+    let serving = tokio::spawn(async move {
+        let _client = server.accept(listener.next().await?)?;
+        let Call { data, caller } = asked.next().await?;
+        Ok::<_, ucp::Error>(caller.reply(data.into_vec().await?).await.map(drop)?)
+    });
+    let to_server = client.dial(name, b"").await?;
+    let reply = calls.call(&to_server, pattern(LONG), Duration::from_secs(60)).await?;
+    assert!(reply.into_vec().await? == pattern(LONG));
+    serving.await.unwrap()
 }
