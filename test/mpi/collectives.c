@@ -219,6 +219,8 @@ int main(int argc, char **argv)
         for (enum kind kind = all ? BCAST : REDUCE; kind < (all ? KINDS : GATHER); kind++)
             for (int form = 0; form < (counts[i] < 1e6 ? 9 : 3); form++) {
                 int uneven = kind >= REDUCE_SCATTER && form % 3 == 1;
+                /* Open MPI keeps MPI_Scatter. */
+                uneven |= kind == SCATTER && strcmp(memory, "h");
                 int count = counts[i] / (kind >= REDUCE_SCATTER && counts[i] > 1e6 ? ranks : 1);
                 if (form < 7 || rank > 0 || ranks == 2)
                     one_call(form < 7 ? WORLD : part, kind, count, uneven, form / 2 % 2);

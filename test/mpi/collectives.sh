@@ -30,6 +30,13 @@ collective() {
     limit=${limit:-180} job "$mpi/$1/collectives/$2" counted "$3" "$counters" "${run[@]}" -n "$3" "${@:5}"
 }
 
+# ends_the_job WHAT: no rank returns from a collective that has failed.
+ends_the_job() {
+    saying 1 'ends the job: .*another count' failing \
+        "$tests/on-library" "$on" shm "${launcher[@]}" -n 3 "$programs/communicators" "$1"
+    ! grep -q 'went on' "$work/output"
+}
+
 every_collective=$(echo {,i}{barrier,bcast,{all,}reduce,reduce_scatter{,_block},{gather,scatter,allgather,alltoall}{,v}})
 every_collective=${every_collective// /,}
 reductions='barrier reduce all-reduce reduce-scatter'
@@ -41,11 +48,14 @@ collectives_on_the_host() {
     collective shm all 5 "$reductions $others shared-memory" "$programs/collectives" h
     collective tcp all 3 "$reductions $others !shared-memory" "$programs/collectives" h
     collective two-hosts all 5 "$reductions $others shared-memory" "$programs/collectives" h
-    for what in many threads kinds; do
+    for what in many threads kinds idup unfinished; do
         collective shm $what 3 all-reduce "$programs/communicators" $what
     done
+    for what in differing differing-started; do
+        if [[ $library == ucr ]]; then job "$mpi/shm/collectives/$what" ends_the_job $what; fi
+    done
     collective shm spawn 2 all-reduce "$programs/communicators" spawn
-    collective shm interface 3 'all-reduce reduce-scatter all-gather' "$programs/ucc"
+    collective shm interface 3 'all-reduce reduce-scatter scatter all-gather' "$programs/ucc"
     if full; then limit=600 collective shm huge 2 reduce-scatter "$programs/communicators" huge; fi
 }
 

@@ -1,6 +1,6 @@
 /* Collectives on many communicators, and on those that UCC's interface does not serve.
  *
- *   communicators many|threads|kinds|spawn|huge */
+ *   communicators many|threads|kinds|idup|unfinished|differing|differing-started|spawn|huge */
 #include <mpi.h>
 
 #include "check.h"
@@ -132,6 +132,47 @@ static void kinds(void)
     CHECK(has_pattern(bytes, size, 3));
 }
 
+/* Open MPI makes the copy with non-blocking reductions of its own, which it starts as it progresses.
+ * So they fall among the program's blocking ones differently on each rank. */
+static void idup(void)
+{
+    for (int i = 0; i < 20; i++) {
+        MPI_Comm copy;
+        MPI_Request request;
+        MPI_Comm_idup(WORLD, &copy, &request);
+        for (int done, tests = rank == i % ranks ? 1000 : 0; tests > 0; tests--)
+            MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+        check_sum(WORLD, i);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        check_sum(copy, i);
+        MPI_Comm_free(&copy);
+    }
+}
+
+/* The standard forbids it, but it is harmless without UCR. */
+static void unfinished(void)
+{
+    MPI_Request request;
+    check_sum(WORLD, 1);
+    if (rank != 0)
+        MPI_Ibarrier(WORLD, &request);
+}
+
+/* Open MPI has no way to return the error, so the job must end before the call does. */
+static void differing(int is_started)
+{
+    int data[2] = {1, 1}, count = rank == 1 ? 2 : 1;
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    if (is_started)
+        MPI_Iallreduce(MPI_IN_PLACE, data, count, MPI_INT, MPI_SUM, WORLD, &request);
+    else
+        MPI_Allreduce(MPI_IN_PLACE, data, count, MPI_INT, MPI_SUM, WORLD);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    printf("rank %d went on with the sum %d\n", rank, *data);
+    fflush(stdout);
+}
+
 /* Ranks 1 of the parents and 0 of the children look, to each, like a communicator of their own job. */
 static void spawn(char *program)
 {
@@ -168,10 +209,14 @@ int main(int argc, char **argv)
 {
     CHECK(argc == 2);
     start_mpi(strcmp(argv[1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE);
-    !strcmp(argv[1], "many")      ? many()
-    : !strcmp(argv[1], "threads") ? threads()
-    : !strcmp(argv[1], "kinds")   ? kinds()
-    : !strcmp(argv[1], "spawn")   ? spawn(argv[0])
-                                  : huge();
+    !strcmp(argv[1], "many")                ? many()
+    : !strcmp(argv[1], "threads")           ? threads()
+    : !strcmp(argv[1], "kinds")             ? kinds()
+    : !strcmp(argv[1], "idup")              ? idup()
+    : !strcmp(argv[1], "unfinished")        ? unfinished()
+    : !strcmp(argv[1], "differing")         ? differing(0)
+    : !strcmp(argv[1], "differing-started") ? differing(1)
+    : !strcmp(argv[1], "spawn")             ? spawn(argv[0])
+                                            : huge();
     MPI_Finalize();
 }

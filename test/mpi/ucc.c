@@ -66,6 +66,18 @@ static void exercise(ucc_team_h team, int me)
     CHECK(ucc_collective_init(&args, &request, team) == UCC_OK && run(request) == UCC_OK);
     CHECK(values[2 * me + 1] == ranks * (2 * me + 1) && ucc_collective_finalize(request) == UCC_OK);
 
+    /* UCC itself has no scatter. */
+    for (int i = 0; i < ranks; i++)
+        values[i] = 10 * me + i;
+    ucc_coll_args_t scatter = {
+        .coll_type = UCC_COLL_TYPE_SCATTER,
+        .src.info = {values, ranks, UCC_DT_FLOAT32, UCC_MEMORY_TYPE_HOST},
+        .dst.info = {&value, 1, UCC_DT_FLOAT32, UCC_MEMORY_TYPE_HOST},
+        .root = 1,
+    };
+    if (ucc_collective_init(&scatter, &request, team) == UCC_OK)
+        CHECK(run(request) == UCC_OK && value == 10 + me && ucc_collective_finalize(request) == UCC_OK);
+
     uint64_t counts[ranks], places[ranks];
     for (int peer = 0; peer < ranks; peer++)
         counts[peer] = 1, places[peer] = 2 * (ranks - 1 - peer);

@@ -14,12 +14,12 @@ pub struct Context {
     job: Result<Job>,
     address: Vec<u8>,
     /// The caller, if it is that.
-    open_mpi: Option<OpenMpi>,
+    open_mpi: Option<&'static OpenMpi>,
 }
 
 impl Context {
-    pub fn open_mpi(&self) -> Option<&OpenMpi> {
-        self.open_mpi.as_ref()
+    pub fn open_mpi(&self) -> Option<&'static OpenMpi> {
+        self.open_mpi
     }
 
     pub fn job(&self) -> Result<&Job> {

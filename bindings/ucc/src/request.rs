@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::task::Poll;
 
 use ucg::collective::{self, Blocks, Call, Caller, Completion, Kind};
-use ucs::error;
+use ucs::{Result, error};
 
 use crate::abi::*;
 use crate::arguments;
-use crate::status::boundary;
+use crate::open_mpi::OpenMpi;
+use crate::status::{boundary, caught};
 use crate::team::Team;
 
 #[repr(C)]
@@ -20,6 +21,7 @@ struct Request {
     caller: Caller,
     /// The caller keeps it until the last post.
     team: *const collective::Team,
+    open_mpi: Option<&'static OpenMpi>,
     callback: Option<ucc_coll_callback_t>,
     call: Call,
 }
@@ -38,6 +40,7 @@ impl Request {
             status: UCC_OK.into(),
             caller: Caller::Waits,
             team: std::ptr::null(),
+            open_mpi: None,
             callback: None,
             call,
         })
@@ -52,7 +55,7 @@ unsafe impl Send for Posted {}
 
 impl Posted {
     #[inline(always)]
-    fn end(self, status: Status) {
+    fn end(&self, status: Status) {
         // SAFETY: the caller keeps the request until it sees the status. The callback is the
         // caller's.
         unsafe {
@@ -64,8 +67,17 @@ impl Posted {
         }
     }
 
+    /// The status for its result.
+    #[inline(always)]
+    fn judge(&self, result: Result<()>) -> Status {
+        boundary(|| {
+            // SAFETY: the caller keeps the request until it sees the status.
+            result.inspect_err(|cause| _ = unsafe { (*self.0).open_mpi }.map(|it| it.abort(cause)))
+        })
+    }
+
     fn completion(self) -> Completion {
-        Box::new(move |result| self.end(boundary(|| result)))
+        Box::new(move |result| self.end(self.judge(result)))
     }
 }
 
@@ -76,8 +88,10 @@ extern "C" fn ucc_collective_init(
     team: &Team,
 ) -> Status {
     boundary(|| {
-        let (inner, flags) =
-            (team.get()?, given!(args.flags, UCC_COLL_ARGS_FIELD_FLAGS).unwrap_or(0));
+        let flags = given!(args.flags, UCC_COLL_ARGS_FIELD_FLAGS).unwrap_or(0);
+        // Open MPI gives a callback with its non-blocking calls, and this hint with the others.
+        let callback = given!(args.cb, UCC_COLL_ARGS_FIELD_CB);
+        let inner = team.serving(callback.is_none())?;
         if args.with(UCC_COLL_ARGS_FIELD_ACTIVE_SET).is_some() {
             return Err(error!(Unsupported, "an active set is not supported"));
         }
@@ -85,14 +99,13 @@ extern "C" fn ucc_collective_init(
         // SAFETY: the arguments are the caller's.
         unsafe { arguments::read(args.address(), flags, inner, &mut new.call) }?;
         team.check(&new.call)?;
-        // Open MPI gives this hint with its blocking calls.
         new.caller = if flags & UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY != 0 {
             Caller::Waits
         } else {
             Caller::GoesOn
         };
         (new.status, new.team) = (UCC_OPERATION_INITIALIZED.into(), inner);
-        new.callback = given!(args.cb, UCC_COLL_ARGS_FIELD_CB);
+        (new.open_mpi, new.callback) = (team.open_mpi(), callback);
         request.write(new);
         Ok(())
     })
@@ -108,17 +121,15 @@ unsafe extern "C" fn ucc_collective_post(request: *const Request) -> Status {
             return still_pending();
         }
         (*request).status.store(UCC_INPROGRESS, Relaxed);
-        let mut is_over = true;
-        let status = boundary(|| {
-            let completion = || Posted(request).completion();
-            let started = (*(*request).team).start(&(*request).call, (*request).caller, completion);
-            is_over = started.is_ready();
-            if let Poll::Ready(result) = started { result } else { Ok(()) }
-        });
-        match (is_over, status) {
-            (false, _) => {}
-            (true, UCC_OK) => Posted(request).end(status),
-            (true, _) => (*request).status.store(status, Release),
+        let (team, call, posted) = (&*(*request).team, &(*request).call, Posted(request));
+        let start = || team.start(call, (*request).caller, || Posted(request).completion());
+        let Poll::Ready(result) = caught(start).unwrap_or_else(|bug| Poll::Ready(Err(bug))) else {
+            return UCC_OK;
+        };
+        let status = posted.judge(result);
+        match status {
+            UCC_OK => posted.end(status),
+            _ => (*request).status.store(status, Release),
         }
         status
     }

@@ -26,11 +26,16 @@ fn report(error: Error) -> Status {
     }
 }
 
+/// Turns a panic into an error.
+#[inline(always)]
+pub fn caught<T>(work: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(Error::from_panic)
+}
+
 /// Runs the body of a C function.
 #[inline(always)]
 pub fn boundary(body: impl FnOnce() -> Result<()>) -> Status {
-    catch_unwind(AssertUnwindSafe(|| body().map_or_else(report, |()| UCC_OK)))
-        .unwrap_or_else(|panic| report(Error::from_panic(panic)))
+    caught(body).flatten().map_or_else(report, |()| UCC_OK)
 }
 
 #[unsafe(no_mangle)]

@@ -1,8 +1,9 @@
 //! `ucc_team_h`. Making one from a map takes no communication.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::OnceLock;
 
-use ucg::collective::{self, Call, Datatype};
+use ucg::collective::{self, Call, Datatype, Kind};
 use ucs::{ErrorKind, Result, error};
 
 use crate::abi::*;
@@ -14,7 +15,10 @@ use crate::status::boundary;
 pub struct Team {
     /// Or the reason for refusing each of its collectives.
     inner: Result<collective::Team>,
-    is_open_mpi: bool,
+    open_mpi: Option<&'static OpenMpi>,
+    /// For Open MPI's non-blocking collectives. `MPI_Comm_idup` starts some of those as it
+    /// progresses, so their order among the blocking ones differs from rank to rank.
+    non_blocking: OnceLock<collective::Team>,
 }
 
 impl Team {
@@ -23,15 +27,30 @@ impl Team {
         self.inner.as_ref().map_err(Clone::clone)
     }
 
-    /// Fails for a call whose type may not be what it seems.
+    pub fn open_mpi(&self) -> Option<&'static OpenMpi> {
+        self.open_mpi
+    }
+
+    /// The team for a collective that the caller waits for, or not.
+    #[inline(always)]
+    pub fn serving(&self, is_blocking: bool) -> Result<&collective::Team> {
+        let team = self.get()?;
+        match is_blocking || self.open_mpi.is_none() {
+            true => Ok(team),
+            false => Ok(self.non_blocking.get_or_init(|| team.twin())),
+        }
+    }
+
+    /// Fails for a call that is left to Open MPI.
     #[inline(always)]
     pub fn check(&self, call: &Call) -> Result<()> {
-        match call.reduction.is_some_and(|it| it.datatype() == Datatype::LongDouble)
-            && self.is_open_mpi
-        {
-            true => Err(error!(Unsupported, "Open MPI has two types of 128-bit float")),
-            false => Ok(()),
-        }
+        let reason = match call.reduction {
+            Some(it) if it.datatype() == Datatype::LongDouble => "has two types of 128-bit float",
+            // UCC has no scatter, so programs whose ranks mix datatypes in one work on it.
+            None if call.kind == Kind::Scatter && !call.is_uneven => "may scatter a derived type",
+            _ => return Ok(()),
+        };
+        self.open_mpi.map_or(Ok(()), |_| Err(error!(Unsupported, "Open MPI {reason}")))
     }
 }
 
@@ -103,7 +122,8 @@ extern "C" fn ucc_team_create_post(
         match make(context, &params) {
             Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),
             inner => {
-                team.write(Box::new(Team { inner, is_open_mpi: context.open_mpi().is_some() }));
+                let (open_mpi, non_blocking) = (context.open_mpi(), OnceLock::new());
+                team.write(Box::new(Team { inner, open_mpi, non_blocking }));
                 Ok(())
             }
         }

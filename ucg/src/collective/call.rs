@@ -250,15 +250,18 @@ impl Call {
 
     /// A hash of what all ranks must agree on.
     pub(super) fn signature(&self) -> u64 {
-        let mix = |hash: u64, word: usize| {
-            (hash.rotate_left(26) ^ word as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-        };
         let lens = match (self.is_uneven, self.kind) {
-            (false, _) => self.longest(),
-            (true, Kind::ReduceScatter) => self.input.iter().map(|it| it.len).fold(0, mix) as usize,
-            (true, Kind::AllGather) => self.output.iter().map(|it| it.len).fold(0, mix) as usize,
-            (true, _) => 0,
+            (true, Kind::ReduceScatter) => self.input.iter().map(|it| it.len as u64).fold(0, mix),
+            (true, Kind::AllGather) => self.output.iter().map(|it| it.len as u64).fold(0, mix),
+            (true, kind) if !kind.has_windows() => 0,
+            _ => self.longest() as u64,
         };
-        mix(mix(0, self.code()), lens)
+        mix(mix(1, self.code() as u64), lens)
     }
+}
+
+/// Adds a word to a hash, whose high bits are the best.
+#[inline(always)]
+pub(super) fn mix(hash: u64, word: u64) -> u64 {
+    (hash.rotate_left(26) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }

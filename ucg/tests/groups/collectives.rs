@@ -1,6 +1,10 @@
 //! The collectives of a real group. The algorithms are tested one by one in the crate's simulation.
 
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 use std::pin::pin;
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Barrier};
 use std::task::{Context, Poll, Wake};
 use std::time::Duration;
@@ -17,7 +21,9 @@ use crate::ranks::*;
 crate::cases! {
     once: every_collective_gives_its_result, many_are_in_flight_and_end_in_any_order, they_can_be_awaited,
         subgroups_work_side_by_side_beyond_the_lanes, a_rank_that_leaves_fails_all_the_others,
-        a_call_that_differs_fails_the_group, bad_arguments_fail_the_others_too,
+        a_killed_rank_fails_all_the_others, calls_whose_data_never_meets_fail_the_group,
+        a_difference_that_nobody_saw_fails_the_next_call, a_late_rank_is_waited_for,
+        counts_hide_no_difference_in_length, a_call_that_differs_fails_the_group, bad_arguments_fail_the_others_too,
         kernels_give_the_same_bits_as_the_host_on_gpus, host_and_device_buffers_mix_on_gpus,
         a_rank_that_leaves_midway_fails_the_others_on_gpus;
     each: ;
@@ -160,21 +166,119 @@ fn a_rank_that_leaves_fails_all_the_others() {
     }
 }
 
+/// The killed rank is this test in another process, whose standard input is a socket to this one.
+fn a_killed_rank_fails_all_the_others() {
+    const VICTIM: &str = "UCR_TEST_VICTIM";
+    let sum = |group: &Group, len| group.all_reduce(Op::Sum, InPlace, &mut vec![1u8; len]).wait();
+    let cases = LAYOUTS[1..].iter().flat_map(|it| [(it, 0, 1), (it, 2, 1), (it, 2, 1 << 20)]);
+    for (case, (layout, victim, len)) in cases.enumerate() {
+        if let Ok(wanted) = std::env::var(VICTIM) {
+            if wanted != case.to_string() {
+                continue;
+            }
+            let socket = &UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().unwrap());
+            let exchange = |own: &[u8], all: &mut [u8]| {
+                Ok({ socket }.write_all(own).and_then(|()| { socket }.read_exact(all)).unwrap())
+            };
+            let context = context(layout[victim]);
+            let group = Group::from_all_gather(&context, victim, layout.len(), exchange).unwrap();
+            while sum(&group, len).is_ok() {}
+            return;
+        }
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args(["--exact", "collectives::a_killed_rank_fails_all_the_others"]);
+        command.env(VICTIM, case.to_string()).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
+        let child = std::sync::Mutex::new(command.spawn().unwrap());
+        drop(command);
+        let (size, board) = (layout.len(), Board::new(layout.len()));
+        let (running, failed) = (Barrier::new(2), Barrier::new(size - 1));
+        together(size, |rank| {
+            if rank == victim {
+                let (mut own, mut all) = ([0; 512], vec![0; 512 * size]);
+                (&ours).read_exact(&mut own).unwrap();
+                board.all_gather(rank)(&own, &mut all).unwrap();
+                (&ours).write_all(&all).unwrap();
+                running.wait();
+                let mut child = child.lock().unwrap();
+                return assert!(!child.kill().and_then(|()| child.wait()).unwrap().success());
+            }
+            let context = context(layout[rank]);
+            let group = Group::from_all_gather(&context, rank, size, board.all_gather(rank));
+            let group = group.unwrap();
+            if rank == 1 {
+                (0..3).for_each(|_| sum(&group, len).unwrap());
+                running.wait();
+            }
+            let error = std::iter::repeat_with(|| sum(&group, len)).find(Result::is_err).unwrap();
+            fails(error, PeerLost, &format!("rank {victim} was lost"));
+            failed.wait();
+        });
+    }
+}
+
+/// Each rank makes its `call`, and then waits in a barrier, until it learns that the calls differ.
+fn differ(layout: &[Variables], call: impl Fn(&Group) -> ucg::Result<()> + Sync) {
+    let failed = Barrier::new(layout.len());
+    run(layout, |group| {
+        let result = call(&group).and_then(|()| group.synchronize().wait());
+        fails(result, InvalidUsage, "another count, type, operation");
+        failed.wait();
+    });
+}
+
+fn calls_whose_data_never_meets_fail_the_group() {
+    together(LAYOUTS.len() - 1, |index| {
+        let layout = LAYOUTS[index + 1];
+        // Each takes the next one for the root.
+        differ(layout, |it| it.broadcast((it.rank() + 1) % it.size(), &mut [0]).wait());
+        // One waits for a message, and the others on the board if they have one.
+        differ(layout, |it| match it.rank() {
+            0 => it.scatter(1, &[0; 0], &mut [0]).wait(),
+            _ => it.synchronize().wait(),
+        });
+    });
+    // A ring, against recursive doubling.
+    differ(&[TCP; 3], |it| {
+        it.all_reduce(Op::Sum, InPlace, &mut vec![0u8; if it.rank() == 0 { 1 } else { 4 << 20 }])
+            .wait()
+    });
+}
+
+fn a_difference_that_nobody_saw_fails_the_next_call() {
+    differ(&[SHM; 2], |it| it.broadcast(it.rank(), &mut [0]).wait());
+}
+
+fn counts_hide_no_difference_in_length() {
+    differ(&[SHM; 2], |it| {
+        it.all_reduce(Op::Sum, InPlace, &mut vec![0; 1 + it.rank()]).counts(&[1, 1]).wait()
+    });
+}
+
+/// The others ask it where it is, and it finds their questions when it waits in turn.
+fn a_late_rank_is_waited_for() {
+    together(LAYOUTS.len() - 1, |index| {
+        run(LAYOUTS[index + 1], |group| {
+            for late in [0, 1] {
+                if group.rank() == late {
+                    std::thread::sleep(Duration::from_millis(1200));
+                }
+                group.synchronize().wait().unwrap();
+            }
+        });
+    });
+}
+
 fn a_call_that_differs_fails_the_group() {
     for (layout, (op, len)) in
         LAYOUTS[1..].iter().flat_map(|it| [(it, (Op::Max, 4)), (it, (Op::Sum, 5))])
     {
-        let failed = Barrier::new(layout.len());
-        run(layout, |group| {
+        differ(layout, |group| {
             let (mut buffer, (op, len)) =
                 ([7i32; 6], if group.rank() == 2 { (op, len) } else { (Op::Sum, 4) });
-            fails(
-                group.all_reduce(op, InPlace, &mut buffer[..len]).wait(),
-                InvalidUsage,
-                "another count, type, operation",
-            );
-            assert!(buffer[len..].iter().all(|&it| it == 7));
-            failed.wait();
+            let result = group.all_reduce(op, InPlace, &mut buffer[..len]).wait();
+            assert!(result.is_err() && buffer[len..].iter().all(|&it| it == 7));
+            result
         });
     }
 }

@@ -2,6 +2,7 @@
 
 mod executor;
 mod exposed;
+mod history;
 mod kernel_work;
 mod mapped;
 mod on_gpu;
@@ -11,6 +12,7 @@ mod scratch;
 mod staging;
 
 pub use executor::{Halt, Messages};
+pub use history::Mark;
 pub use on_gpu::Means;
 pub use plans::Plans;
 pub use runner::{Mileage, Runner};

@@ -7,6 +7,7 @@ use ucs::{Result, other_gpus};
 use uct::Device;
 
 use super::executor::{Cursor, Halt, Messages, Operands};
+use super::history::History;
 use super::on_gpu::{Means, OnGpu};
 use super::plans::Plans;
 use super::scratch::Scratch;
@@ -22,8 +23,7 @@ pub struct Runner {
     plans: Plans,
     board: Board,
     scratch: Scratch,
-    /// How many collectives it has begun.
-    count: u64,
+    history: History,
     window: Window,
     cursor: Cursor,
     on_gpu: Option<Box<OnGpu>>,
@@ -31,8 +31,8 @@ pub struct Runner {
 
 impl Runner {
     pub fn new(plans: Plans) -> Self {
-        let (board, scratch, window, cursor) = Default::default();
-        Self { plans, board, scratch, count: 0, window, cursor, on_gpu: None }
+        let (board, scratch, history, window, cursor) = Default::default();
+        Self { plans, board, scratch, history, window, cursor, on_gpu: None }
     }
 
     #[inline(always)]
@@ -52,7 +52,11 @@ impl Runner {
 
     /// It changes whenever a step has been taken.
     pub fn mileage(&self) -> Mileage {
-        (self.count, self.window.skip, self.cursor.steps_taken())
+        (self.history.mark().0, self.window.skip, self.cursor.steps_taken())
+    }
+
+    pub fn history(&self) -> &History {
+        &self.history
     }
 
     /// Starts the next collective, unless the call is not valid. `device` tells GPU memory from the
@@ -69,9 +73,7 @@ impl Runner {
         if device.is_some() || other_gpus::is_checked(plan.longest()) {
             self.on_gpu = OnGpu::find(device, call)?;
         }
-        self.count += 1;
-        // The high bits, which a tag has room for, differ from one collective to the next.
-        let signature = plan.signature() ^ self.count.rotate_right(16);
+        let signature = self.history.add(plan.signature());
         messages.begin(signature, self.on_gpu.is_none() || call.kind.has_windows());
         self.board.begin(signature);
         if self.on_gpu.is_none() && plan.schedule().units() > 0 {

@@ -9,10 +9,11 @@ use std::task::Poll;
 use ucs::{Error, Result};
 
 use super::counters::Counters;
+use super::inquiry::Inquiry;
 use super::patience::{Caller, Stall, linger};
 use super::resources::Resources;
 use super::setup::Setup;
-use super::wire::{Wire, differs, lost};
+use super::wire::{Wire, differs, inquiry_tag, lost};
 use crate::collective::algorithm::{Medium, Topology};
 use crate::collective::call::Call;
 use crate::collective::engine::{Halt, Plans, Runner};
@@ -39,6 +40,7 @@ pub struct Course {
     /// Whether the runner is in the middle of a call.
     is_running: bool,
     stall: Stall,
+    inquiry: Inquiry,
     counters: Counters,
 }
 
@@ -64,6 +66,7 @@ impl Course {
             phase,
             is_running: false,
             stall,
+            inquiry: Inquiry::new(inquiry_tag(key)),
             counters,
         }
     }
@@ -79,6 +82,17 @@ impl Course {
             Ok(()) => Poll::Ready(Ok(())),
             Err(halt) => self.halted(halt),
         }
+    }
+
+    /// As [`Course::advance`], for a call that has had to wait.
+    ///
+    /// # Safety
+    /// As for that.
+    pub unsafe fn resume(&mut self, call: &Call) -> Poll<Result<()>> {
+        // SAFETY: passed on to the caller.
+        let result = std::task::ready!(unsafe { self.advance(call, Caller::GoesOn) });
+        self.inquiry.withdraw();
+        Poll::Ready(result)
     }
 
     #[inline(always)]
@@ -137,10 +151,23 @@ impl Course {
             return self.fail(lost(peer, &cause));
         }
         let length = self.stall.length(self.runner.mileage());
-        if let Some(notice) = (length >= Stall::BRIEF).then(|| self.wire.notice()).flatten() {
-            self.stop(notice);
-        } else if let Some(peer) = awaited.filter(|_| length >= Stall::LONG) {
-            self.stall.set_loss(self.job.roster.failure(peer).map(|cause| (peer, cause)));
+        if length < Stall::BRIEF {
+            return;
+        }
+        if let Some(notice) = self.wire.notice() {
+            return self.stop(notice);
+        }
+        let (roster, history) = (&self.job.roster, self.runner.history());
+        if let Some((peer, _)) = self.inquiry.hear(roster).filter(|it| history.contradicts(it.1)) {
+            return self.fail(differs(peer));
+        }
+        if let Some(peer) = awaited.filter(|_| length >= Stall::LONG) {
+            self.stall.set_loss(roster.failure(peer).map(|cause| (peer, cause)));
+        }
+        if let Some(peer) = awaited.or(self.wire.awaited())
+            && self.stall.has_doubled(length, Inquiry::FIRST)
+        {
+            self.inquiry.ask(roster, peer, history.mark());
         }
     }
 

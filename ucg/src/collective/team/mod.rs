@@ -2,6 +2,7 @@
 
 mod counters;
 mod course;
+mod inquiry;
 mod locked;
 mod outcome;
 mod patience;
@@ -134,7 +135,7 @@ impl Job {
     /// A team of these ranks of the job, in this order. They all give the same `id`, which no other
     /// live team of theirs has. Making it takes no communication.
     pub fn team(&self, id: u32, members: Vec<u32>) -> Result<Team> {
-        const GENERATIONS: u64 = 1 << (u64::BITS - wire::KEY_SHIFT - u32::BITS - 1);
+        const GENERATIONS: u64 = 1 << (u64::BITS - wire::KEY_SHIFT - u32::BITS - 2);
         let mut seen = vec![false; self.size()];
         let is_new = |&peer: &Peer| {
             seen.get_mut(peer as usize).is_some_and(|it| !std::mem::replace(it, true))
@@ -262,6 +263,14 @@ impl Team {
         &self.job
     }
 
+    /// A second team of its ranks, whose calls have an order of their own. A team has at most one,
+    /// which each rank may make at any time.
+    pub fn twin(&self) -> Self {
+        const TWIN: u64 = 1 << (u64::BITS - wire::KEY_SHIFT - 1);
+        let first = &self.state.identity;
+        self.job.with(Identity { key: first.key | TWIN, is_founding: false, ..first.clone() })
+    }
+
     /// The endpoint to one of its ranks.
     pub(crate) fn endpoint(&self, rank: usize) -> Result<&Endpoint> {
         self.job.roster().endpoint(self.members()[rank])
@@ -355,7 +364,7 @@ impl Team {
         self.state.queue.with(|queue| queue.course(&self.state.identity).stop(cause));
     }
 
-    /// A tag, from the first on, that only this team has and that its collectives do not use.
+    /// A tag, from number 2 on, that only this team has and that its collectives do not use.
     pub(crate) fn spare_tag(&self, number: u8) -> u64 {
         wire::notice_tag(self.state.identity.key) + u64::from(number)
     }

@@ -47,6 +47,8 @@ pub struct Stall {
     polls: u64,
     loss: Option<(Peer, Error)>,
     since: Option<Instant>,
+    /// How long it had lasted when it last [doubled](Stall::has_doubled).
+    milestone: Duration,
 }
 
 impl Stall {
@@ -75,6 +77,13 @@ impl Stall {
             0 => self.since.get_or_insert_with(Instant::now).elapsed(),
             _ => Duration::ZERO,
         }
+    }
+
+    /// Says so when the `length` has reached `first`, and again each time that it has doubled.
+    pub fn has_doubled(&mut self, length: Duration, first: Duration) -> bool {
+        let has_doubled = length >= first.max(2 * self.milestone);
+        has_doubled.then(|| self.milestone = length);
+        has_doubled
     }
 
     pub fn set_loss(&mut self, loss: Option<(Peer, Error)>) {

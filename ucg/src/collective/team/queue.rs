@@ -26,6 +26,7 @@ struct Waiting {
 }
 
 /// Who a team is. That is all it costs until its first call.
+#[derive(Clone)]
 pub struct Identity {
     pub resources: Arc<Resources>,
     pub key: u64,
@@ -97,8 +98,7 @@ impl Queue {
                 Poll::Ready(settled) => settled.unwrap_or_else(|error| course.fail(error)),
             }
             // SAFETY: whoever pushed it has vouched for its memory.
-            let Poll::Ready(result) = (unsafe { course.advance(&first.call, Caller::GoesOn) })
-            else {
+            let Poll::Ready(result) = (unsafe { course.resume(&first.call) }) else {
                 break;
             };
             over.extend(self.waiting.pop_front().map(|first| (first.completion, result)));

@@ -38,6 +38,10 @@ pub fn notice_tag(key: u64) -> u64 {
     key << KEY_SHIFT | NOTICE
 }
 
+pub fn inquiry_tag(key: u64) -> u64 {
+    notice_tag(key) + 1
+}
+
 pub fn differs(peer: Peer) -> Error {
     error!(
         InvalidUsage,
@@ -69,6 +73,11 @@ impl Wire {
             self.roster.worker().claim(notice_tag(self.tag >> KEY_SHIFT)).now().ok()??;
         let unread = || error!(PeerLost, "another rank has given up a collective");
         Some(message.bytes().and_then(|it| decode(it).err()).unwrap_or_else(unread))
+    }
+
+    /// The rank with which the first open transfer is.
+    pub fn awaited(&self) -> Option<Peer> {
+        self.transfers.first().map(|it| it.0)
     }
 
     fn start(
