@@ -73,8 +73,9 @@ def table(lines: list[dict[str, str]]) -> str:
     )
 
 
-def note(rounds: int, hardware: str) -> str:
-    return f"Medians of {rounds} alternated rounds; ratios with their range. {hardware}."
+def note(rounds: int, hardware: str, ranges: bool = True) -> str:
+    detail = "; ratios with their range" * ranges
+    return f"Medians of {rounds} alternated rounds{detail}. {hardware}."
 
 
 def markdown(samples: Samples, rounds: int, hardware: str) -> str:

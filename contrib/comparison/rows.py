@@ -202,8 +202,11 @@ GROUPS["reductions"] = [
     Row(path, pattern, size)
     for path in ("shm", "shm8", "tcp")
     for pattern in REDUCTIONS
-    for size in (8, 104, 1000, 8 * KIB + 8, 100_000, MIB, 16 * MIB, 256 * MIB)
-    if size < 256 * MIB or (path, pattern) != ("shm8", "reducescatter")
+    for size in (8, 104, 1000, 5000, 72_000, 1000_000, 24_000_000, 256 * MIB)
+    # Those that are left out take Open MPI's own collectives seconds each.
+    if size * (RANKS.get(path, 2) if pattern == "reducescatter" else 1) <= 48_000_000
+    or path == "shm"
+    or pattern == "allreduce"
 ]
 
 

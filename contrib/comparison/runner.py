@@ -178,7 +178,10 @@ class Runner:
         cases = [f"{row.pattern}:{row.size}" for row in rows]
         return self.time_cases(launcher, program, memory, cases, library)
 
-    def run(self, rows: list[Row], libraries: list[str], rounds: int, floors: bool) -> Samples:
+    def run(
+        self, rows: list[Row], libraries: list[str], rounds: int, floors: bool, once: list[Row]
+    ) -> Samples:
+        """Samples each row in every round, or only in the first if it is among `once`."""
         samples: Samples = {row: defaultdict(list) for row in rows}
         jobs = defaultdict(list)
         for row in rows:
@@ -187,7 +190,8 @@ class Runner:
             print(f"round {number + 1} of {rounds}", file=sys.stderr)
             # Rotating the order keeps drift from favouring one library.
             turn = number % len(libraries)
-            for job in jobs.values():
+            for whole in jobs.values():
+                job = [row for row in whole if number == 0 or row not in once]
                 for library in libraries[turn:] + libraries[:turn]:
                     if part := [row for row in job if row.suits(library)]:
                         for row, sample in zip(part, self.time_rows(library, part), strict=True):
