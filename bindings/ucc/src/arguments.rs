@@ -7,13 +7,16 @@ use ucs::{Result, Span, error};
 
 use crate::abi::*;
 
+#[cold]
+fn unknown(what: &str, number: u64) -> ucs::Error {
+    error!(Unsupported, "there is no {what} with the number {number:#x}")
+}
+
 #[inline(always)]
 pub fn datatype(number: u64) -> Result<Datatype> {
     // A predefined type has no low bits.
     let known = Datatype::ALL.get(number.rotate_right(UCC_DATATYPE_SHIFT as u32) as usize);
-    known
-        .copied()
-        .ok_or_else(|| error!(Unsupported, "the datatype {number:#x} is not a predefined one"))
+    known.copied().ok_or_else(|| unknown("predefined datatype", number))
 }
 
 #[inline(always)]
@@ -21,7 +24,7 @@ pub fn op(number: c_uint) -> Result<Op> {
     match number {
         0..10 => Ok(Op::ALL[number as usize]),
         12 => Ok(Op::Average),
-        _ => Err(error!(Unsupported, "there is no operation {number} on a predefined type")),
+        _ => Err(unknown("operation on a predefined type", number.into())),
     }
 }
 
@@ -45,7 +48,7 @@ fn kind(number: c_uint) -> Result<(Kind, bool)> {
         UCC_COLL_TYPE_ALLGATHERV => (Kind::AllGather, true),
         UCC_COLL_TYPE_ALLTOALL => (Kind::AllToAll, false),
         UCC_COLL_TYPE_ALLTOALLV => (Kind::AllToAll, true),
-        _ => return Err(error!(Unsupported, "there is no collective {number:#x}")),
+        _ => return Err(unknown("collective", number.into())),
     })
 }
 
@@ -59,9 +62,12 @@ struct Side {
 
 #[inline(always)]
 fn bytes(count: u64, datatype: Datatype) -> Result<usize> {
-    let len =
-        (count as usize).checked_mul(datatype.size()).filter(|&len| isize::try_from(len).is_ok());
-    len.ok_or_else(|| error!(InvalidInput, "no buffer has {count} elements of {datatype:?}"))
+    #[cold]
+    fn too_many(count: u64) -> ucs::Error {
+        error!(InvalidInput, "no buffer has {count} elements")
+    }
+    // No address has more than 57 bits, and no element more than 32 bytes.
+    if count >> 57 == 0 { Ok(count as usize * datatype.size()) } else { Err(too_many(count)) }
 }
 
 /// The caller has filled in the fields that each function reads.
@@ -177,10 +183,29 @@ pub unsafe fn read(
     team: &Team,
     call: &mut Call,
 ) -> Result<()> {
+    // SAFETY: passed on to the caller. Each arm is compiled for its own collective.
+    unsafe {
+        match (*args).coll_type {
+            number @ UCC_COLL_TYPE_ALLREDUCE => read_as(number, args, flags, team, call),
+            number @ UCC_COLL_TYPE_REDUCE => read_as(number, args, flags, team, call),
+            number @ UCC_COLL_TYPE_BARRIER => read_as(number, args, flags, team, call),
+            number => read_as(number, args, flags, team, call),
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn read_as(
+    number: c_uint,
+    args: *const ucc_coll_args_t,
+    flags: u64,
+    team: &Team,
+    call: &mut Call,
+) -> Result<()> {
     let (rank, ranks) = (team.rank(), team.members().len());
     // SAFETY: UCC's header says which fields each collective has.
     unsafe {
-        let (kind, is_uneven) = kind((*args).coll_type)?;
+        let (kind, is_uneven) = kind(number)?;
         let root = if kind.has_root() { (*args).root as usize } else { 0 };
         let [src, dst] = [&raw const (*args).src, &raw const (*args).dst].map(|info| Side {
             info,

@@ -52,10 +52,7 @@ impl<'a> Recipe<'a> {
                 "this {kind} needs {ranks} counts that add up to {elements}"
             ));
         }
-        let next = |rest: &mut Span, count: &usize| {
-            Some(std::mem::replace(rest, rest.skip(count * size)).take(count * size))
-        };
-        Ok(Blocks::Listed(counts.iter().scan(buffer, next).collect()))
+        Ok(Blocks::cut(buffer, counts.iter().map(|count| count * size)))
     }
 
     /// There is no `input` if the output holds it.

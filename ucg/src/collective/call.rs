@@ -44,17 +44,20 @@ impl Kind {
     }
 
     /// Whether it combines elements.
+    #[inline]
     pub fn reduces(self) -> bool {
         matches!(self, Self::Reduce | Self::AllReduce | Self::ReduceScatter)
     }
 
     /// Whether one rank has a part of its own.
+    #[inline]
     pub fn has_root(self) -> bool {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
     }
 
     /// Whether each rank knows all the lengths, so that all can cut the data into the same windows.
     /// Only such a collective uses shared memory, and a level for each host.
+    #[inline]
     pub fn has_windows(self) -> bool {
         !matches!(self, Self::Gather | Self::Scatter | Self::AllToAll)
     }
@@ -102,6 +105,12 @@ impl Blocks {
         Self::Even(span, 1)
     }
 
+    /// Blocks with these lengths, one after another in `memory`.
+    pub(crate) fn cut(memory: Span, lens: impl Iterator<Item = usize>) -> Self {
+        let next = |rest: &mut Span, len| Some(std::mem::replace(rest, rest.skip(len)).take(len));
+        Self::Listed(lens.scan(memory, next).collect())
+    }
+
     /// How many there are.
     #[inline]
     pub fn count(&self) -> usize {
@@ -143,6 +152,14 @@ impl Blocks {
             Self::Listed(spans) => {
                 spans.iter().copied().find(|it| it.len > 0).unwrap_or(Span::EMPTY)
             }
+        }
+    }
+
+    /// Blocks of the same lengths, one after another in `memory`.
+    pub(super) fn laid_in(&self, memory: Span) -> Self {
+        match self {
+            &Self::Even(first, count) => Self::Even(memory.take(first.len), count),
+            Self::Listed(all) => Self::cut(memory, all.iter().map(|it| it.len)),
         }
     }
 
@@ -240,10 +257,9 @@ impl Call {
     /// Its kind, type, operation and root as one number.
     #[inline(always)]
     pub(super) fn code(&self) -> usize {
-        let how =
-            self.reduction.map_or(0xff, |it| it.datatype() as usize | (it.op() as usize) << 8);
-        self.root.min(u32::MAX as usize) << 32
-            | how << 16
+        let how = self.reduction.map_or(0, |it| it.code());
+        (self.root.min(u32::MAX as usize) << 32)
+            | (how as usize) << 16
             | usize::from(self.is_uneven) << 8
             | self.kind as usize
     }

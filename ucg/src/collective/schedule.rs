@@ -12,6 +12,8 @@ pub type Peer = u32;
 pub struct Slot {
     /// How many units the schedule's earlier slots take.
     pub at: u32,
+    /// How many they take with this one.
+    pub end: u32,
     pub len: u32,
 }
 
@@ -20,11 +22,6 @@ impl Slot {
     pub const UNIT: usize = 2048;
     /// The most bytes in a slot.
     pub const MOST: usize = 32 * Self::UNIT;
-
-    #[inline(always)]
-    pub fn end(self) -> u32 {
-        self.at + self.len.div_ceil(Self::UNIT as u32).max(1)
-    }
 
     /// All of the slot of the host's `member`.
     pub fn of(self, member: usize) -> Region {
@@ -77,7 +74,12 @@ impl Region {
     }
 }
 
+pub fn longest(regions: &[Region]) -> usize {
+    regions.iter().map(|it| it.len).max().unwrap_or(0)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
 pub enum Step {
     /// Starts to send. Until the next [`Step::Wait`] only other transfers follow.
     Send(Peer, Region),
@@ -101,20 +103,28 @@ pub enum Step {
     Claim(Slot),
     /// Lets the others read it.
     Publish(Slot),
+    /// Claims the slot, copies the data to it and publishes it.
+    Give(Slot, Region),
     /// Waits until one of the host's members has published its slot.
     Await(u32, Slot),
     /// Waits until all other members have.
     AwaitAll(Slot),
-    /// A hint that the others run ahead, and may have published the slots that follow this one.
-    LookAhead(Slot),
-    /// Combines, in the members' order, the bytes at `offset` in the others' slots and this rank's
-    /// `own`.
+    /// A hint that the writers do not wait for the reader, so that more slots like this one may
+    /// follow at once.
+    LookAhead {
+        slot: Slot,
+        is_writer: bool,
+    },
+    /// Awaits all. Then it combines, in the members' order, the bytes at `offset` in the others'
+    /// slots and this rank's `own`.
     Fold {
         slot: Slot,
         offset: u32,
         own: Region,
         to: Region,
     },
+    /// Awaits all. Then it copies the others' slots to their places among those of all the members.
+    Collect(Slot, Region),
     /// This rank is done with all the slots that end by this unit.
     Release(u32),
 }
@@ -144,6 +154,11 @@ impl Schedule {
         self.units
     }
 
+    /// Whether it needs neither messages nor scratch memory.
+    pub fn is_on_board(&self) -> bool {
+        self.scratch == 0 && !self.steps.contains(&Step::Wait)
+    }
+
     pub fn push(&mut self, step: Step) {
         self.steps.push(step);
     }
@@ -158,9 +173,9 @@ impl Schedule {
     /// The next slot. All members of a host ask for the same ones, whether they use them or not.
     pub fn slot(&mut self, len: usize) -> Slot {
         assert!(len <= Slot::MOST);
-        let slot = Slot { at: self.units, len: len as u32 };
-        self.units = slot.end();
-        slot
+        let at = self.units;
+        self.units += len.div_ceil(Slot::UNIT).max(1) as u32;
+        Slot { at, end: self.units, len: len as u32 }
     }
 
     pub fn copy(&mut self, from: Region, to: Region) {

@@ -111,6 +111,18 @@ impl Shape {
             && self.output.are_of(&call.output, window)
     }
 
+    /// As [`Shape::is_of`] for all of a call, where it is known to be even and not an all-to-all.
+    #[inline(always)]
+    pub fn is_of_even(&self, call: &Call) -> bool {
+        let are_of = |lens: &Lens, blocks: &Blocks| {
+            matches!((lens, blocks), (Lens::Even(len, count), Blocks::Even(first, blocks))
+                if (*len, count) == (first.len, blocks))
+        };
+        self.code == call.code()
+            && are_of(&self.input, &call.input)
+            && are_of(&self.output, &call.output)
+    }
+
     pub fn form(&self) -> Form {
         self.form
     }

@@ -25,6 +25,7 @@ crate::cases! {
         a_difference_that_nobody_saw_fails_the_next_call, a_late_rank_is_waited_for,
         counts_hide_no_difference_in_length, a_call_that_differs_fails_the_group, bad_arguments_fail_the_others_too,
         kernels_give_the_same_bits_as_the_host_on_gpus, host_and_device_buffers_mix_on_gpus,
+        each_host_is_summed_by_kernels_on_gpus,
         a_rank_that_leaves_midway_fails_the_others_on_gpus;
     each: ;
 }
@@ -393,6 +394,40 @@ fn host_and_device_buffers_mix_on_gpus() {
             assert_eq!(group.counters().staged(), u64::from(group.rank() % 3 != 1));
         });
     }
+}
+
+/// Ranks 0, 2 and 3 share a host. The data takes several windows, and its sums are not exact.
+fn each_host_is_summed_by_kernels_on_gpus() {
+    const COUNTS: &[usize] = &[900_000, 70_000, 0, 3, 200_000];
+    run(LAYOUTS[3], |group| {
+        let (me, len) = (group.rank(), COUNTS.iter().sum());
+        let values = Vec::from_iter((0..len).map(|at| (at * (me + 1) % 1009) as f32 / 7.0));
+        macro_rules! compare {
+            ($room:expr, |$input:pat_param, $output:ident| $call:expr) => {{
+                let mut wanted = values[..$room].to_vec();
+                let ($input, $output) = (&values, &mut wanted);
+                $call.wait().unwrap();
+                let before = group.counters().by_kernel();
+                // A kernel is loaded at an idle moment, which the other ranks' work can put off.
+                let is_summed = (0..200).any(|_| {
+                    let mut got = upload(&values[..$room]);
+                    let ($input, $output) = (&upload(&values), &mut got);
+                    $call.wait().unwrap();
+                    assert!(got.stream().clone_dtoh(&got).unwrap() == wanted);
+                    let mut kernels = [group.counters().by_kernel() - before];
+                    group.all_reduce(Op::Sum, InPlace, &mut kernels).wait().unwrap();
+                    kernels == [3]
+                });
+                assert!(is_summed, stringify!($call));
+            }};
+        }
+        compare!(len, |input, output| group.all_reduce(Op::Sum, input, output));
+        compare!(len, |_, output| group.all_reduce(Op::Sum, InPlace, output));
+        for root in [1, 3] {
+            compare!(len, |input, output| group.reduce(root, Op::Sum, input, output));
+        }
+        compare!(len, |_, output| group.reduce_scatter(Op::Sum, InPlace, output).counts(COUNTS));
+    });
 }
 
 /// Rank 0 launches for all. The leaver has made its offer, and perhaps given its verdict.

@@ -2,7 +2,7 @@
 //! length.
 
 use super::level::Level;
-use crate::collective::schedule::{Peer, Region, Schedule};
+use crate::collective::schedule::{Peer, Region, Schedule, longest};
 
 /// How many peers a rank deals with at a time.
 const AT_ONCE: usize = 32;
@@ -65,7 +65,7 @@ pub fn all_to_all(schedule: &mut Schedule, level: &Level, inputs: &[Region], out
 /// An all-to-all in place. In each round the ranks whose numbers add up to it swap, so one block's
 /// room is enough.
 pub fn swap(schedule: &mut Schedule, level: &Level, blocks: &[Region]) {
-    let spare = schedule.scratch(blocks.iter().map(|it| it.len).max().unwrap_or(0));
+    let spare = schedule.scratch(longest(blocks));
     let partners = (0..level.size()).map(|round| (round + level.size() - level.me) % level.size());
     for partner in partners.filter(|&partner| partner != level.me) {
         let block = blocks[partner];

@@ -14,6 +14,7 @@ pub struct Hosts<'a> {
     leaders: Vec<Peer>,
     /// The root's host.
     root: usize,
+    is_summed: bool,
 }
 
 impl<'a> Hosts<'a> {
@@ -23,6 +24,7 @@ impl<'a> Hosts<'a> {
         root: usize,
         medium: Medium,
         unit: usize,
+        is_summed: bool,
         choose: Choose<'a>,
     ) -> Self {
         let level = Level { peers: topology.neighbours(), me: topology.own_member(), medium, unit };
@@ -31,7 +33,8 @@ impl<'a> Hosts<'a> {
         Self {
             topology,
             local: Flat { level, choose },
-            leader: topology.member(root).unwrap_or(0),
+            leader: topology.leader(root),
+            is_summed,
             root: leaders.iter().position(|&it| it == root).expect("the root is a rank"),
             leaders: leaders.into_iter().map(|rank| topology.peers()[rank]).collect(),
         }
@@ -61,9 +64,18 @@ impl<'a> Hosts<'a> {
         )
     }
 
+    /// Gives the leader the `sum` of this host's inputs.
+    fn sum_up(&self, schedule: &mut Schedule, input: Region, sum: Region) {
+        if !self.is_summed {
+            self.local.reduce(schedule, self.leader, input, sum);
+        } else if self.local.level.me == self.leader {
+            schedule.copy(input, sum);
+        }
+    }
+
     /// With no data it is a barrier.
     pub fn all_reduce(&self, schedule: &mut Schedule, input: Region, output: Region) {
-        self.local.reduce(schedule, self.leader, input, output);
+        self.sum_up(schedule, input, output);
         self.across().inspect(|leaders| leaders.all_reduce(schedule, output, output));
         self.local.broadcast(schedule, self.leader, output);
     }
@@ -77,15 +89,18 @@ impl<'a> Hosts<'a> {
         let across = self.across();
         let is_relay = across.is_some() && self.topology.host() != self.root;
         let sum = if is_relay { schedule.scratch(input.len) } else { output };
-        self.local.reduce(schedule, self.leader, input, sum);
+        self.sum_up(schedule, input, sum);
         across.inspect(|leaders| leaders.reduce(schedule, self.root, sum, output));
     }
 
     pub fn reduce_scatter(&self, schedule: &mut Schedule, inputs: &[Region], output: Region) {
-        let (all, _) = pack(schedule, &self.sorted(inputs));
+        let all = match self.is_summed && self.local.level.me != self.leader {
+            true => schedule.scratch(total(inputs)),
+            false => pack(schedule, &self.sorted(inputs)).0,
+        };
         let shares = self.by_host(all, inputs);
         let share = shares[self.topology.host()];
-        self.local.reduce(schedule, self.leader, all, all);
+        self.sum_up(schedule, all, all);
         self.across().inspect(|leaders| leaders.reduce_scatter(schedule, &shares, share));
         self.local.broadcast(schedule, self.leader, share);
         schedule.copy(self.by_neighbour(share, inputs)[self.local.level.me], output);

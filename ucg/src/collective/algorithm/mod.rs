@@ -24,8 +24,15 @@ use super::call::Kind;
 use super::schedule::{Region, Schedule, Step};
 use super::shape::{Form, Shape};
 
-/// This rank's schedule. The ranks of its host are joined by `local`.
-pub fn plan(shape: &Shape, topology: &Topology, local: Medium, choose: Choose) -> Schedule {
+/// This rank's schedule. The ranks of its host are joined by `local`. If it `is_summed`, they
+/// have combined their inputs already, and the result is their [leader](Topology::leader)'s input.
+pub fn plan(
+    shape: &Shape,
+    topology: &Topology,
+    local: Medium,
+    is_summed: bool,
+    choose: Choose,
+) -> Schedule {
     let Form { kind, root, unit, is_average, is_uneven, overwrites } = shape.form();
     let (inputs, outputs, mut steps) = (shape.inputs(), shape.outputs(), Schedule::default());
     let [input, output] =
@@ -34,7 +41,7 @@ pub fn plan(shape: &Shape, topology: &Topology, local: Medium, choose: Choose) -
     let data = if me == root { input } else { output };
     let hosts = topology.hosts().len();
     if kind.has_windows() && (2..peers.len()).contains(&hosts) {
-        let hosts = Hosts::new(topology, root, local, unit, choose);
+        let hosts = Hosts::new(topology, root, local, unit, is_summed, choose);
         match kind {
             Kind::Broadcast => hosts.broadcast(schedule, data),
             Kind::Reduce => hosts.reduce(schedule, input, output),

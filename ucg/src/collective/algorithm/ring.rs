@@ -1,7 +1,7 @@
 //! Passing blocks round a circle: the least data for any number of ranks, in as many steps.
 
 use super::level::Level;
-use crate::collective::schedule::{Peer, Region, Schedule};
+use crate::collective::schedule::{Peer, Region, Schedule, longest};
 
 fn neighbours(level: &Level) -> [Peer; 2] {
     [level.after(1), level.before(1)].map(|member| level.peers[member])
@@ -9,7 +9,7 @@ fn neighbours(level: &Level) -> [Peer; 2] {
 
 /// A block's sum starts just after its owner, and gains an operand at each rank.
 pub fn reduce_scatter(schedule: &mut Schedule, level: &Level, inputs: &[Region], output: Region) {
-    let longest = inputs.iter().map(|it| it.len).max().unwrap_or(0);
+    let longest = longest(inputs);
     let (theirs, partial) = (schedule.scratch(longest), schedule.scratch(longest));
     let ([next, previous], mut sum) = (neighbours(level), inputs[level.before(1)]);
     for distance in 2..=level.size() {

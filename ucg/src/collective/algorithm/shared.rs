@@ -4,7 +4,7 @@
 //! waits. Operands are always combined in the members' order.
 
 use super::level::Level;
-use crate::collective::schedule::{Region, Schedule, Slot, Step};
+use crate::collective::schedule::{Region, Schedule, Slot, Step, longest};
 
 const LINE: usize = 64;
 /// What a rank publishes at a time, if every reader takes all of it.
@@ -41,20 +41,28 @@ fn publish(
     schedule.push(Step::Publish(slot));
 }
 
-/// Has each chunk of `len` bytes written, and read a turn later. Both are given its offset.
+fn fold(schedule: &mut Schedule, slot: Slot, offset: usize, own: Region, to: Region) {
+    schedule.push(match own.len {
+        0 => Step::AwaitAll(slot),
+        len => Step::Fold { slot, offset: offset as u32, own, to: to.part(0, len) },
+    });
+}
+
+/// Has each `step` of `len` bytes written to a slot with room for so many `copies`, and read a turn
+/// later. Both are given its offset.
 fn pipeline(
     schedule: &mut Schedule,
-    len: usize,
+    (len, step, copies): (usize, usize, usize),
     mut write: impl FnMut(&mut Schedule, Slot, usize),
     mut read: impl FnMut(&mut Schedule, Slot, usize),
 ) {
     let mut last = None;
-    for at in (0..len.max(1)).step_by(CHUNK) {
-        let slot = schedule.slot(CHUNK.min(len - at));
+    for at in (0..len.max(1)).step_by(step) {
+        let slot = schedule.slot(step.min(len - at) * copies);
         write(schedule, slot, at);
         if let Some((slot, at)) = last.replace((slot, at)) {
             read(schedule, slot, at);
-            schedule.push(Step::Release(slot.end()));
+            schedule.push(Step::Release(slot.end));
         }
     }
     last.into_iter().for_each(|(slot, at)| read(schedule, slot, at));
@@ -71,24 +79,24 @@ pub fn exchange(
 ) {
     let write = |schedule: &mut Schedule, slot, at| {
         if !readers.are_only(level.me) {
-            publish(schedule, level, slot, [(0, input.part(at, CHUNK))]);
+            schedule.push(Step::Give(slot, input.part(at, CHUNK)));
         }
     };
     let read = |schedule: &mut Schedule, slot, at| {
         if readers.has(level.me) {
-            schedule.push(Step::AwaitAll(slot));
-            readers.are_only(level.me).then(|| schedule.push(Step::LookAhead(slot)));
-            let (own, to) = (input.part(at, CHUNK), output.part(at, CHUNK));
-            (own.len > 0).then(|| schedule.push(Step::Fold { slot, offset: 0, own, to }));
+            fold(schedule, slot, 0, input.part(at, CHUNK), output.part(at, CHUNK));
+        }
+        if matches!(readers, Readers::Root(_)) && input.len <= Slot::UNIT {
+            schedule.push(Step::LookAhead { slot, is_writer: !readers.has(level.me) });
         }
     };
-    pipeline(schedule, input.len, write, read);
+    pipeline(schedule, (input.len, CHUNK, 1), write, read);
 }
 
 pub fn broadcast(schedule: &mut Schedule, level: &Level, root: usize, data: Region) {
     let write = |schedule: &mut Schedule, slot, at| {
         if level.me == root {
-            publish(schedule, level, slot, [(0, data.part(at, CHUNK))]);
+            schedule.push(Step::Give(slot, data.part(at, CHUNK)));
         }
     };
     let read = |schedule: &mut Schedule, slot: Slot, at| {
@@ -97,12 +105,12 @@ pub fn broadcast(schedule: &mut Schedule, level: &Level, root: usize, data: Regi
             schedule.copy(slot.of(root), data.part(at, CHUNK));
         }
     };
-    pipeline(schedule, data.len, write, read);
+    pipeline(schedule, (data.len, CHUNK, 1), write, read);
 }
 
 pub fn all_gather(schedule: &mut Schedule, level: &Level, input: Region, outputs: &[Region]) {
     let write = |schedule: &mut Schedule, slot, at| {
-        publish(schedule, level, slot, [(0, input.part(at, CHUNK))]);
+        schedule.push(Step::Give(slot, input.part(at, CHUNK)));
         schedule.copy(input.part(at, CHUNK), outputs[level.me].part(at, CHUNK));
     };
     let read = |schedule: &mut Schedule, slot: Slot, at| {
@@ -112,70 +120,28 @@ pub fn all_gather(schedule: &mut Schedule, level: &Level, input: Region, outputs
             schedule.copy(slot.of(member).part(0, to.len), to);
         }
     };
-    pipeline(schedule, outputs.iter().map(|it| it.len).max().unwrap_or(0), write, read);
+    pipeline(schedule, (longest(outputs), CHUNK, 1), write, read);
 }
 
 /// The most members among whom a slot can be shared out.
 pub const MOST_SHARES: usize = Slot::MOST / LINE;
 
-/// One turn of a reduction in which each member combines its own share.
-#[derive(Clone, Copy)]
-struct Turn {
-    slot: Slot,
-    /// Where its bytes start in each block.
-    at: usize,
-    /// The room for each share in the slot.
-    share: usize,
-}
-
-impl Turn {
-    /// The bytes of each block in one turn.
-    fn step(level: &Level) -> usize {
-        (Slot::MOST / level.size()).min(CHUNK) / LINE * LINE
-    }
-
-    /// Publishes what the others combine of the `inputs`, from `at` on.
-    fn give(
-        schedule: &mut Schedule,
-        level: &Level,
-        inputs: &[Region],
-        at: usize,
-        longest: usize,
-    ) -> Self {
-        let share = Self::step(level).min(longest - at);
-        let turn = Self { slot: schedule.slot(share * level.size()), at, share };
-        let parts = level.others().map(|member| (member * share, turn.of(inputs[member])));
-        publish(schedule, level, turn.slot, parts);
-        turn
-    }
-
-    fn of(self, block: Region) -> Region {
-        block.part(self.at, self.share)
-    }
-
-    fn fold(self, schedule: &mut Schedule, level: &Level, inputs: &[Region], to: Region) {
-        let (slot, offset, own) =
-            (self.slot, (level.me * self.share) as u32, self.of(inputs[level.me]));
-        schedule.push(Step::AwaitAll(slot));
-        (own.len > 0)
-            .then(|| schedule.push(Step::Fold { slot, offset, own, to: to.part(0, own.len) }));
-    }
-}
-
-fn turns(level: &Level, inputs: &[Region]) -> (usize, impl Iterator<Item = usize> + use<>) {
-    let longest = inputs.iter().map(|it| it.len).max().unwrap_or(0);
-    (longest, (0..longest.max(1)).step_by(Turn::step(level)))
+/// The most bytes that one member combines in a turn.
+fn most_share(level: &Level) -> usize {
+    (Slot::MOST / level.size()).min(CHUNK) / LINE * LINE
 }
 
 pub fn reduce_scatter(schedule: &mut Schedule, level: &Level, inputs: &[Region], output: Region) {
-    let ((longest, starts), mut last) = (turns(level, inputs), None);
-    for at in starts.map(Some).chain([None]) {
-        let given = at.map(|at| Turn::give(schedule, level, inputs, at, longest));
-        if let Some(turn) = std::mem::replace(&mut last, given) {
-            turn.fold(schedule, level, inputs, turn.of(output));
-            schedule.push(Step::Release(turn.slot.end()));
-        }
-    }
+    let share = |slot: Slot| slot.len as usize / level.size();
+    let write = |schedule: &mut Schedule, slot, at| {
+        let part = |member: usize| (member * share(slot), inputs[member].part(at, share(slot)));
+        publish(schedule, level, slot, level.others().map(part));
+    };
+    let read = |schedule: &mut Schedule, slot, at| {
+        let [own, to] = [inputs[level.me], output].map(|it| it.part(at, share(slot)));
+        fold(schedule, slot, level.me * share(slot), own, to);
+    };
+    pipeline(schedule, (longest(inputs), most_share(level), level.size()), write, read);
 }
 
 /// Each member combines one share, and the readers collect the results. That moves the least data.
@@ -186,34 +152,34 @@ pub fn shares(
     input: Region,
     output: Region,
 ) {
-    let inputs = input.cut(level.size(), level.unit);
-    let outputs = output.divide(inputs.iter().map(|it| it.len));
-    let (longest, starts) = turns(level, &inputs);
-    let (mut given, mut combined) = (None::<Turn>, None::<Turn>);
-    for at in starts.map(Some).chain([None, None]) {
+    let (me, size, len) = (level.me, level.size(), input.len.max(1));
+    let turns = len.div_ceil(most_share(level) * size);
+    let share = len.div_ceil(turns * size).next_multiple_of(LINE);
+    let (start, end, step) = (me * share, (me + 1) * share, size * share);
+    let (mut given, mut combined) = (None, None);
+    for at in (0..len).step_by(step).map(Some).chain([None, None]) {
         let before = schedule.units();
-        let next = at.map(|at| Turn::give(schedule, level, &inputs, at, longest));
-        let result = std::mem::replace(&mut given, next).map(|turn| {
-            let (slot, own) = (schedule.slot(turn.share), turn.of(outputs[level.me]));
-            let result = slot.of(level.me).part(0, turn.of(inputs[level.me]).len);
-            if readers.has(level.me) {
-                turn.fold(schedule, level, &inputs, own);
-                (!readers.are_only(level.me)).then(|| publish(schedule, level, slot, [(0, own)]));
+        let next = at.map(|at| {
+            let chunk = input.part(at, step);
+            let (slot, parts) = (schedule.slot(chunk.len), [(0, start), (end, step)]);
+            publish(schedule, level, slot, parts.map(|(at, len)| (at, chunk.part(at, len))));
+            (slot, at)
+        });
+        let result = std::mem::replace(&mut given, next).map(|(operands, at)| {
+            let slot = schedule.slot(share);
+            let [own, to] = [input, output].map(|it| it.part(at + start, share));
+            if readers.has(me) {
+                fold(schedule, operands, start, own, to);
+                (!readers.are_only(me)).then(|| schedule.push(Step::Give(slot, to)));
             } else {
                 schedule.push(Step::Claim(slot));
-                turn.fold(schedule, level, &inputs, result);
+                fold(schedule, operands, start, own, slot.of(me));
                 schedule.push(Step::Publish(slot));
             }
-            Turn { slot, ..turn }
+            (slot, at)
         });
-        if let Some(turn) =
-            std::mem::replace(&mut combined, result).filter(|_| readers.has(level.me))
-        {
-            for member in level.others() {
-                let to = turn.of(outputs[member]);
-                schedule.push(Step::Await(member as u32, turn.slot));
-                schedule.copy(turn.slot.of(member).part(0, to.len), to);
-            }
+        if let Some((slot, at)) = std::mem::replace(&mut combined, result) {
+            readers.has(me).then(|| schedule.push(Step::Collect(slot, output.part(at, step))));
         }
         schedule.push(Step::Release(before));
     }

@@ -52,8 +52,13 @@ impl Topology {
     }
 
     /// The number of `rank` among this host's, if it is one.
-    pub fn member(&self, rank: usize) -> Option<usize> {
+    fn member(&self, rank: usize) -> Option<usize> {
         self.hosts[self.host].binary_search(&rank).ok()
+    }
+
+    /// The member that deals with the other hosts. A `root` leads its own.
+    pub fn leader(&self, root: usize) -> usize {
+        self.member(root).unwrap_or(0)
     }
 
     pub fn own_member(&self) -> usize {

@@ -105,6 +105,8 @@ type Kernel = unsafe fn(*mut u8, *const u8, *const u8, usize);
 pub struct Reduction {
     datatype: Datatype,
     op: Op,
+    /// Both as one number, which is not zero.
+    code: u16,
     kernel: Kernel,
 }
 
@@ -113,28 +115,46 @@ impl Reduction {
     #[inline]
     pub fn new(datatype: Datatype, op: Op) -> Result<Self> {
         match kernels::find(datatype, op) {
-            Some(kernel) => Ok(Self { datatype, op, kernel }),
+            Some(kernel) => {
+                Ok(Self { datatype, op, code: (datatype as u16 + 1) << 8 | op as u16, kernel })
+            }
             None => Err(error!(Unsupported, "the type {datatype:?} has no operation {op:?}")),
         }
     }
 
     /// The type.
+    #[inline]
     pub fn datatype(&self) -> Datatype {
         self.datatype
     }
 
     /// The operation.
+    #[inline]
     pub fn op(&self) -> Op {
         self.op
     }
 
-    /// Sets `to` from `count` operands of its length, at least two, combined from the first to the
-    /// last.
+    #[inline(always)]
+    pub(super) fn code(&self) -> u16 {
+        self.code
+    }
+
+    /// Sets `to` from two operands of its length.
     ///
     /// # Safety
     /// All are host memory. `to` is writable, and is either apart from an operand or the same as
     /// it.
     #[inline(always)]
+    pub(super) unsafe fn combine(&self, to: Span, first: *const u8, second: *const u8) {
+        // SAFETY: passed on to the caller.
+        unsafe { (self.kernel)(to.address, first, second, to.len) }
+    }
+
+    /// As [`Reduction::combine`], with `count` operands from the first to the last.
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(never)]
     pub(super) unsafe fn fold(&self, to: Span, count: usize, operand: impl Fn(usize) -> *const u8) {
         /// What is summed up at a time, so that it stays in the first cache.
         #[repr(align(64))]
@@ -142,10 +162,6 @@ impl Reduction {
             _bytes: [u8; 2048],
         }
 
-        if count == 2 {
-            // SAFETY: passed on to the caller.
-            return unsafe { (self.kernel)(to.address, operand(0), operand(1), to.len) };
-        }
         let mut block = std::mem::MaybeUninit::<Block>::uninit();
         let partial = block.as_mut_ptr().cast::<u8>();
         for at in (0..to.len).step_by(size_of::<Block>()) {

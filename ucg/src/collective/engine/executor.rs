@@ -6,7 +6,7 @@ use ucs::{Result, Span};
 
 use crate::collective::arithmetic::Reduction;
 use crate::collective::call::Blocks;
-use crate::collective::schedule::{Area, Peer, Region, Step};
+use crate::collective::schedule::{Area, Peer, Region, Slot, Step};
 use crate::collective::shared::{Board, Obstacle};
 
 /// A team's messages. Those between two ranks match in order.
@@ -62,6 +62,12 @@ impl Halt {
     }
 }
 
+/// Says, each time that a call must wait, whether to try again at once.
+pub trait Linger {
+    /// `is_near` says that the wait is for ranks that are running.
+    fn again(&mut self, is_near: bool) -> bool;
+}
+
 /// Blocks, and the bytes of each that come before the schedule's window.
 pub type View<'a> = (&'a Blocks, usize);
 
@@ -76,18 +82,27 @@ pub struct Operands<'a> {
 }
 
 impl Operands<'_> {
-    /// It never reaches beyond the area.
+    /// It never reaches beyond the area: a plain schedule was made for just these lengths, and the
+    /// others' regions are cut to fit.
     #[inline(always)]
-    fn span(&self, board: &Board, &Region { area, offset, len }: &Region) -> Span {
+    fn span<const IS_PLAIN: bool>(&self, board: &Board, region: &Region) -> Span {
+        let &Region { area, offset, len } = region;
+        let get = |blocks: &Blocks, block: u32| match blocks {
+            _ if !IS_PLAIN => blocks.get(block as usize),
+            Blocks::Even(first, _) => {
+                Span::new(first.address.wrapping_add(block as usize * first.len), first.len)
+            }
+            Blocks::Listed(_) => unreachable!("a plain plan has even blocks"),
+        };
         let (whole, skip) = match area {
-            Area::Input(block) => (self.input.0.get(block as usize), self.input.1),
-            Area::Output(block) => (self.output.0.get(block as usize), self.output.1),
+            Area::Input(block) => (get(self.input.0, block), self.input.1),
+            Area::Output(block) => (get(self.output.0, block), self.output.1),
             Area::Scratch => (self.scratch, 0),
             Area::Slot(member, slot) => (board.data(member as usize, slot), 0),
         };
         let span = whole.skip(skip + offset).take(len);
         debug_assert_eq!(span.len, len);
-        span
+        if IS_PLAIN { Span::new(whole.address.wrapping_add(offset), len) } else { span }
     }
 
     #[inline(always)]
@@ -112,70 +127,90 @@ impl Cursor {
     /// Takes the `steps` that are left. While the board holds it up, it tries again as long as
     /// `linger` says so.
     ///
+    /// It is compiled twice. Leaving out all that a [plain](super::plans::Plan::is_plain) plan lacks
+    /// halves the instructions of a short call.
+    ///
     /// # Safety
     /// The operands have the schedule's shape, and stay valid until it ends or the messages have
     /// been abandoned. They are host memory, unless there is a `copier` and the schedule only
     /// sends, receives and copies.
     #[inline(always)]
-    pub unsafe fn run(
+    pub unsafe fn run<const IS_PLAIN: bool>(
         &mut self,
         steps: &[Step],
         operands: &Operands,
         (board, messages): (&mut Board, &mut impl Messages),
-        linger: &mut impl FnMut() -> bool,
+        linger: &mut impl Linger,
     ) -> Result<(), Halt> {
+        macro_rules! span {
+            ($region:expr) => {
+                operands.span::<IS_PLAIN>(board, $region)
+            };
+        }
         macro_rules! wait {
-            ($attempt:expr) => {
+            ($attempt:expr, $is_near:expr) => {
                 while let Err(obstacle) = $attempt {
-                    if !(matches!(obstacle, Obstacle::Behind(_)) && linger()) {
+                    if !(matches!(obstacle, Obstacle::Behind(_)) && linger.again($is_near)) {
                         return Err(obstacle.into());
                     }
                 }
             };
         }
-        while let Some(step) = steps.get(self.next) {
-            let span = |region| operands.span(board, region);
+        macro_rules! await_all {
+            ($slot:expr) => {
+                wait!(board.await_all($slot), board.awaits_other_cores($slot))
+            };
+        }
+        for step in &steps[self.next..] {
             // SAFETY: the caller vouches for the blocks, and a schedule touches a slot only after
             // claiming or awaiting it.
             unsafe {
                 match step {
-                    Step::Send(peer, from) => messages.send(*peer, span(from)),
-                    Step::Receive(peer, into) => messages.receive(*peer, span(into)),
+                    Step::Send(..) | Step::Receive(..) | Step::Wait if IS_PLAIN => {
+                        unreachable!("a plain plan has no messages")
+                    }
+                    Step::Send(peer, from) => messages.send(*peer, span!(from)),
+                    Step::Receive(peer, into) => messages.receive(*peer, span!(into)),
                     Step::Wait => {
                         while let Err(halt) = Halt::unless_ready(messages.poll()) {
-                            if !(matches!(halt, Halt::Busy) && linger()) {
+                            if !(matches!(halt, Halt::Busy) && linger.again(false)) {
                                 return Err(halt);
                             }
                         }
                     }
-                    Step::Copy { from, to } => match (span(from), span(to), operands.copier) {
+                    Step::Copy { from, to } => match (span!(from), span!(to), operands.copier) {
                         (from, to, _) if from.address == to.address => {}
                         (from, to, None) => _ = from.copy_to(to),
                         (from, to, Some(me)) => self.copy_by_message(from, to, me, messages)?,
                     },
                     Step::Reduce { first, second, to } => {
-                        let pair = [span(first).address, span(second).address];
-                        operands.reduction().fold(span(to), 2, |index| pair[index]);
+                        let (first, second) = (span!(first).address, span!(second).address);
+                        operands.reduction().combine(span!(to), first, second);
                     }
                     Step::Divide(sums, ranks) => {
-                        operands.reduction().divide(span(sums), *ranks as usize)
+                        operands.reduction().divide(span!(sums), *ranks as usize)
                     }
-                    Step::Claim(slot) => wait!(board.claim(*slot)),
+                    Step::Claim(slot) => wait!(board.claim(*slot), false),
                     Step::Publish(slot) => board.publish(*slot),
-                    Step::Await(member, slot) => wait!(board.await_one(*member as usize, *slot)),
-                    Step::AwaitAll(slot) => wait!(board.await_all(*slot)),
-                    Step::Fold { slot, offset, own, to } => {
-                        let own = span(own).address;
-                        operands.reduction().fold(span(to), board.size(), |member| {
-                            match member == board.me() {
-                                true => own,
-                                false => {
-                                    board.data(member, *slot).address.wrapping_add(*offset as usize)
-                                }
-                            }
-                        });
+                    Step::Give(slot, from) => {
+                        wait!(board.claim(*slot), false);
+                        span!(from).copy_to(board.own_data(*slot));
+                        board.publish(*slot);
                     }
-                    Step::LookAhead(slot) => board.look_ahead(*slot),
+                    Step::Await(member, slot) => {
+                        wait!(board.await_one(*member as usize, *slot), false)
+                    }
+                    Step::AwaitAll(slot) => await_all!(*slot),
+                    Step::Fold { slot, offset, own, to } => {
+                        await_all!(*slot);
+                        let (own, to) = (span!(own).address, span!(to));
+                        fold(board, operands.reduction(), (*slot, *offset as usize), own, to);
+                    }
+                    Step::Collect(slot, to) => {
+                        await_all!(*slot);
+                        collect(board, *slot, span!(to));
+                    }
+                    Step::LookAhead { slot, is_writer } => board.look_ahead(*slot, *is_writer),
                     Step::Release(units) => board.release(*units),
                 }
             }
@@ -200,5 +235,41 @@ impl Cursor {
             }
         }
         Halt::unless_ready(messages.poll()).map(|()| self.is_copying = false)
+    }
+}
+
+/// # Safety
+/// The slot has been awaited, and has as many bytes as `to` from the offset on. So has `own`.
+#[inline(always)]
+unsafe fn fold(
+    board: &Board,
+    reduction: &Reduction,
+    (slot, offset): (Slot, usize),
+    own: *mut u8,
+    to: Span,
+) {
+    let me = board.me();
+    let operand = move |member| match member == me {
+        true => own.cast_const(),
+        false => board.data(member, slot).address.wrapping_add(offset).cast_const(),
+    };
+    // SAFETY: passed on to the caller.
+    unsafe {
+        if board.size() == 2 {
+            let other = board.data(1 - me, slot).address.wrapping_add(offset);
+            let (first, second) = if me == 0 { (own, other) } else { (other, own) };
+            return reduction.combine(to, first, second);
+        }
+        reduction.fold(to, board.size(), operand)
+    }
+}
+
+/// # Safety
+/// The slot has been awaited, and `to` is writable host memory.
+#[inline(never)]
+unsafe fn collect(board: &Board, slot: Slot, to: Span) {
+    for member in (board.me() + 1..board.size()).chain(0..board.me()) {
+        // SAFETY: passed on to the caller.
+        unsafe { board.data(member, slot).copy_to(to.skip(member * slot.len as usize)) };
     }
 }

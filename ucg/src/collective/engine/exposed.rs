@@ -13,7 +13,7 @@ use super::staging::poll_all;
 
 /// Below this the way through the host is as quick. Above it, the application may need the memory
 /// more.
-const BOUNCED: std::ops::RangeInclusive<usize> = 256 << 10..=1 << 30;
+pub const BOUNCED: std::ops::RangeInclusive<usize> = 256 << 10..=1 << 30;
 
 pub struct Exposed {
     /// The input and the output.

@@ -241,7 +241,7 @@ impl Mapped {
 }
 
 /// Says once why GPU data takes the slower way.
-fn explain(reason: &ucs::Error) {
+pub fn explain(reason: &ucs::Error) {
     static SAID: std::sync::Once = std::sync::Once::new();
     SAID.call_once(|| {
         log!(Info, "a collective's GPU buffers are copied through the host: {reason}")

@@ -3,6 +3,7 @@
 mod executor;
 mod exposed;
 mod history;
+mod host_sum;
 mod kernel_work;
 mod mapped;
 mod on_gpu;
@@ -11,7 +12,7 @@ mod runner;
 mod scratch;
 mod staging;
 
-pub use executor::{Halt, Messages};
+pub use executor::{Halt, Linger, Messages};
 pub use history::Mark;
 pub use on_gpu::Means;
 pub use plans::Plans;

@@ -4,7 +4,7 @@
 //! - If all ranks are on one host and can map each other's buffers, [kernels](super::mapped) do all
 //!   the work.
 //! - Otherwise the data is [staged](super::staging), and the other ranks see a rank with host
-//!   memory.
+//!   memory. In a reduction between hosts, kernels first make [each host's sum](super::host_sum).
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -12,10 +12,11 @@ use std::task::Poll;
 use ucs::{MemoryKind, Result, Span, other_gpus};
 use uct::{Device, Pending};
 
-use super::executor::{Halt, View};
+use super::executor::{Halt, Linger, View};
+use super::host_sum::HostSum;
 use super::mapped::Mapped;
+use super::plans::Plans;
 use super::staging::{Staging, poll_all};
-use crate::collective::algorithm::Topology;
 use crate::collective::call::Call;
 use crate::collective::shape::Window;
 use crate::collective::shared::{Board, Obstacle};
@@ -31,6 +32,8 @@ pub enum Means {
     ByMessage,
     /// GPU buffers were copied through the host.
     Staged,
+    /// Kernels made this host's sum, which then was.
+    SummedAndStaged,
 }
 
 enum Way {
@@ -46,6 +49,8 @@ pub struct OnGpu {
     /// For the input and the output.
     on_device: [bool; 2],
     way: Way,
+    /// It is there while the kernels make it, and afterwards if they have.
+    sum: Option<HostSum>,
 }
 
 impl OnGpu {
@@ -69,7 +74,7 @@ impl OnGpu {
             ),
             false => Way::Messages,
         };
-        Ok(Some(Box::new(Self { device: device.clone(), on_device, way })))
+        Ok(Some(Box::new(Self { device: device.clone(), on_device, way, sum: None })))
     }
 
     /// Does what comes before a window's schedule. Returns whether the whole call has been done
@@ -82,14 +87,14 @@ impl OnGpu {
         &mut self,
         call: &Call,
         window: Window,
-        topology: &Topology,
+        plans: &mut Plans,
         board: &mut Board,
-        linger: &mut impl FnMut() -> bool,
+        linger: &mut impl Linger,
     ) -> Result<bool, Halt> {
         loop {
             // SAFETY: passed on to the caller.
-            match unsafe { self.try_to_prepare(call, window, topology, board) } {
-                Err(Halt::Busy | Halt::Board(Obstacle::Behind(_))) if linger() => {}
+            match unsafe { self.try_to_prepare(call, window, plans, board) } {
+                Err(Halt::Busy | Halt::Board(Obstacle::Behind(_))) if linger.again(false) => {}
                 result => return result,
             }
         }
@@ -99,37 +104,56 @@ impl OnGpu {
         &mut self,
         call: &Call,
         window: Window,
-        topology: &Topology,
+        plans: &mut Plans,
         board: &mut Board,
     ) -> Result<bool, Halt> {
-        let staged =
-            || Staging::new(self.device.clone(), call, self.on_device, window.len).map(Way::Staged);
+        let staged = |rest: &Call, on_device| {
+            Staging::new(self.device.clone(), rest, on_device, [call.longest(), window.len])
+                .map(Way::Staged)
+        };
         loop {
             self.way = match &mut self.way {
                 Way::Settling(work) => {
                     Halt::unless_ready(poll_all(work))?;
-                    let is_one_host = board.size() == topology.peers().len();
-                    match is_one_host
-                        .then(|| Mapped::new(call, self.on_device, board.size()))
-                        .flatten()
-                    {
+                    let (topology, size) = (plans.topology(), board.size());
+                    let mapped = if size == topology.peers().len() {
+                        Mapped::new(call, self.on_device, size)
+                    } else {
+                        self.sum = (size > 0)
+                            .then(|| HostSum::new(call, self.on_device, topology))
+                            .flatten();
+                        self.sum.as_ref().and_then(|it| Mapped::new(&it.local, [true; 2], size))
+                    };
+                    match mapped {
                         Some(mapped) => Way::Mapped(mapped.into()),
                         None => {
-                            (board.size() > 0).then(|| board.enter());
-                            staged()?
+                            (size > 0).then(|| board.enter());
+                            self.sum = None;
+                            staged(call, self.on_device)?
                         }
                     }
                 }
                 Way::Messages => return Ok(false),
-                // SAFETY: passed on to the caller.
-                Way::Mapped(mapped) => match unsafe { mapped.advance(call, &*self.device, board) }?
-                {
-                    true => return Ok(true),
-                    false => staged()?,
-                },
+                Way::Mapped(mapped) => {
+                    let work = self.sum.as_ref().map_or(call, |it| &it.local);
+                    // SAFETY: passed on to the caller.
+                    match (unsafe { mapped.advance(work, &*self.device, board) }?, &self.sum) {
+                        (true, None) => return Ok(true),
+                        (true, Some(HostSum { rest, .. })) => {
+                            plans.set_summed(true);
+                            plans.select(call)?;
+                            staged(rest, [rest.input.count() > 0, self.on_device[1]])?
+                        }
+                        (false, _) => {
+                            self.sum = None;
+                            staged(call, self.on_device)?
+                        }
+                    }
+                }
                 Way::Staged(staging) => {
+                    let rest = self.sum.as_ref().map_or(call, |it| &it.rest);
                     // SAFETY: as above.
-                    return Halt::unless_ready(unsafe { staging.prepare(call, window) })
+                    return Halt::unless_ready(unsafe { staging.prepare(rest, window) })
                         .map(|()| false);
                 }
             };
@@ -175,6 +199,7 @@ impl OnGpu {
             Way::Settling(work) => (poll_all(work), Means::Staged),
             Way::Messages => return Ok(Means::ByMessage),
             Way::Mapped(mapped) => (mapped.drain(), Means::ByKernel),
+            Way::Staged(staging) if self.sum.is_some() => (staging.drain(), Means::SummedAndStaged),
             Way::Staged(staging) => (staging.drain(), Means::Staged),
         };
         Halt::unless_ready(polled).map(|()| means)

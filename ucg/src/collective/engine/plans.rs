@@ -17,6 +17,7 @@ pub struct Plan {
     /// The length of the longest block.
     end: usize,
     first: Window,
+    is_plain: bool,
     /// The schedule in use, with the shape of its window.
     current: (Shape, Schedule),
     /// The one before it. The last window is often shorter than the others.
@@ -28,6 +29,12 @@ impl Plan {
     #[inline(always)]
     pub fn signature(&self) -> u64 {
         self.signature
+    }
+
+    /// Whether it has even blocks and one window, and uses only the board.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.is_plain
     }
 
     #[inline(always)]
@@ -51,6 +58,9 @@ impl Plan {
     }
 }
 
+/// Boxed, since a program that takes turns with a few calls has them moved each time.
+type Kept = Vec<Box<Plan>>;
+
 pub struct Plans {
     topology: Topology,
     local: Medium,
@@ -58,7 +68,11 @@ pub struct Plans {
     /// The bytes in a window of all of a buffer's blocks.
     window: usize,
     /// The one in use comes first.
-    kept: Vec<Plan>,
+    kept: Kept,
+    /// Whether those are for calls whose hosts have [summed](Plans::set_summed) their inputs, and
+    /// the plans for the other calls.
+    is_summed: bool,
+    set_aside: Kept,
 }
 
 impl Plans {
@@ -71,6 +85,8 @@ impl Plans {
             choose: Box::new(Problem::best),
             window,
             kept: Vec::new(),
+            is_summed: false,
+            set_aside: Vec::new(),
         }
     }
 
@@ -78,6 +94,14 @@ impl Plans {
     pub fn set_local(&mut self, medium: Medium) {
         self.local = medium;
         self.kept.clear();
+    }
+
+    /// Says whether this host's ranks have combined their inputs, and its leader's is the result.
+    /// A plan must be [selected](Plans::select) afterwards.
+    pub fn set_summed(&mut self, is_summed: bool) {
+        if std::mem::replace(&mut self.is_summed, is_summed) != is_summed {
+            std::mem::swap(&mut self.kept, &mut self.set_aside);
+        }
     }
 
     /// Has every collective take this algorithm, which each must have.
@@ -104,32 +128,35 @@ impl Plans {
         &self.kept[0]
     }
 
-    /// Makes the plan for `call` the [current](Plans::current) one, at its first window. It fails
-    /// if the call is not valid.
+    /// Whether the current plan is a [plain](Plan::is_plain) one for `call`.
     #[inline(always)]
-    pub fn select(&mut self, call: &Call) -> Result<()> {
-        match self.kept.first() {
-            Some(plan) if plan.shape.is_of(call, Window::WHOLE) && plan.other.is_none() => Ok(()),
-            _ => self.find(call),
-        }
+    pub fn is_repeated(&self, call: &Call) -> bool {
+        self.kept.first().is_some_and(|it| it.is_plain && it.shape.is_of_even(call))
     }
 
+    /// Makes the plan for `call` the [current](Plans::current) one, at its first window. It fails
+    /// if the call is not valid.
     #[inline(never)]
-    fn find(&mut self, call: &Call) -> Result<()> {
+    pub fn select(&mut self, call: &Call) -> Result<()> {
         let known = self.kept.iter().position(|it| it.shape.is_of(call, Window::WHOLE));
         if known.is_none() {
             call.check(self.topology.rank(), self.topology.peers().len())?;
             let first = Window { skip: 0, len: self.step(call) };
             let (shape, current) = (Shape::of(call, Window::WHOLE), self.schedule(call, first));
+            let is_plain = !call.is_uneven
+                && call.longest() <= first.len
+                && current.1.units() > 0
+                && current.1.is_on_board();
             self.kept.truncate(KEPT - 1);
-            self.kept.push(Plan {
+            self.kept.push(Box::new(Plan {
                 shape,
                 signature: call.signature(),
                 end: call.longest(),
                 first,
+                is_plain,
                 current,
                 other: None,
-            });
+            }));
         }
         let index = known.unwrap_or(self.kept.len() - 1);
         self.kept[..=index].rotate_right(1);
@@ -150,7 +177,8 @@ impl Plans {
 
     fn schedule(&self, call: &Call, window: Window) -> (Shape, Schedule) {
         let shape = Shape::of(call, window);
-        let schedule = algorithm::plan(&shape, &self.topology, self.local, &self.choose);
+        let schedule =
+            algorithm::plan(&shape, &self.topology, self.local, self.is_summed, &self.choose);
         (shape, schedule)
     }
 

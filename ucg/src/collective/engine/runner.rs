@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::task::Poll;
 
-use ucs::{Result, other_gpus};
+use ucs::{Result, Span, other_gpus};
 use uct::Device;
 
-use super::executor::{Cursor, Halt, Messages, Operands};
+use super::executor::{Cursor, Halt, Linger, Messages, Operands};
 use super::history::History;
 use super::on_gpu::{Means, OnGpu};
 use super::plans::Plans;
@@ -27,12 +27,14 @@ pub struct Runner {
     window: Window,
     cursor: Cursor,
     on_gpu: Option<Box<OnGpu>>,
+    /// Whether the call has a plain plan and host memory.
+    is_plain: bool,
 }
 
 impl Runner {
     pub fn new(plans: Plans) -> Self {
         let (board, scratch, history, window, cursor) = Default::default();
-        Self { plans, board, scratch, history, window, cursor, on_gpu: None }
+        Self { plans, board, scratch, history, window, cursor, on_gpu: None, is_plain: false }
     }
 
     #[inline(always)]
@@ -43,6 +45,9 @@ impl Runner {
     /// Has the ranks of this host use `board` from the first collective on.
     pub fn use_board(&mut self, board: Board, medium: Medium) {
         self.board = board;
+        if matches!(medium, Medium::SharedMemory { cores } if cores < self.board.size()) {
+            self.board.set_crowded();
+        }
         self.plans.set_local(medium);
     }
 
@@ -68,21 +73,29 @@ impl Runner {
         device: Option<&Arc<dyn Device>>,
         messages: &mut impl Messages,
     ) -> Result<()> {
-        self.plans.select(call)?;
+        if !self.plans.is_repeated(call) {
+            self.plans.select(call)?;
+        }
         let plan = self.plans.current();
+        let signature = self.history.add(plan.signature());
+        self.board.begin(signature);
         if device.is_some() || other_gpus::is_checked(plan.longest()) {
             self.on_gpu = OnGpu::find(device, call)?;
         }
-        let signature = self.history.add(plan.signature());
+        self.is_plain = plan.is_plain() && self.on_gpu.is_none();
+        if self.is_plain {
+            self.board.enter();
+            self.cursor = Cursor::default();
+            return Ok(());
+        }
         messages.begin(signature, self.on_gpu.is_none() || call.kind.has_windows());
-        self.board.begin(signature);
         if self.on_gpu.is_none() && plan.schedule().units() > 0 {
             self.board.enter();
         }
         self.open(plan.first_window())
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn open(&mut self, window: Window) -> Result<()> {
         (self.window, self.cursor) = (window, Cursor::default());
         self.scratch.reserve(self.plans.current().schedule().scratch_len())
@@ -98,18 +111,45 @@ impl Runner {
         &mut self,
         call: &Call,
         messages: &mut impl Messages,
-        linger: &mut impl FnMut() -> bool,
+        linger: &mut impl Linger,
+    ) -> Result<Means, Halt> {
+        if !self.is_plain {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.advance_by_windows(call, messages, linger) };
+        }
+        let schedule = self.plans.current().schedule();
+        let operands = Operands {
+            input: (&call.input, 0),
+            output: (&call.output, 0),
+            scratch: Span::EMPTY,
+            reduction: call.reduction.as_ref(),
+            copier: None,
+        };
+        let media = (&mut self.board, messages);
+        // SAFETY: passed on to the caller.
+        unsafe { self.cursor.run::<true>(schedule.steps(), &operands, media, linger) }?;
+        self.board.advance(schedule.units());
+        Ok(Means::OnHost)
+    }
+
+    #[inline(never)]
+    unsafe fn advance_by_windows(
+        &mut self,
+        call: &Call,
+        messages: &mut impl Messages,
+        linger: &mut impl Linger,
     ) -> Result<Means, Halt> {
         while self.window.len > 0 {
             let skip = self.window.skip;
             let (mut views, mut copier) = ([(&call.input, skip), (&call.output, skip)], None);
             if let Some(on_gpu) = &mut self.on_gpu {
-                let topology = self.plans.topology();
+                let (plans, board) = (&mut self.plans, &mut self.board);
                 // SAFETY: passed on to the caller.
-                if unsafe { on_gpu.prepare(call, self.window, topology, &mut self.board, linger) }?
-                {
+                if unsafe { on_gpu.prepare(call, self.window, plans, board, linger) }? {
                     break;
                 }
+                self.scratch.reserve(plans.current().schedule().scratch_len())?;
+                let topology = plans.topology();
                 match on_gpu.views(call, self.window) {
                     Some(mirrored) => views = mirrored,
                     None => copier = Some(topology.peers()[topology.rank()]),
@@ -123,10 +163,9 @@ impl Runner {
                 reduction: call.reduction.as_ref(),
                 copier,
             };
+            let media = (&mut self.board, &mut *messages);
             // SAFETY: passed on to the caller. The schedule was made for this window.
-            unsafe {
-                self.cursor.run(schedule.steps(), &operands, (&mut self.board, messages), linger)
-            }?;
+            unsafe { self.cursor.run::<false>(schedule.steps(), &operands, media, linger) }?;
             self.board.advance(schedule.units());
             if let Some(on_gpu) = &mut self.on_gpu {
                 // SAFETY: as above.
@@ -143,6 +182,7 @@ impl Runner {
         let mut means = Means::OnHost;
         if let Some(on_gpu) = &mut self.on_gpu {
             (means, self.on_gpu) = (on_gpu.finish()?, None);
+            self.plans.set_summed(false);
         }
         self.scratch.trim();
         Ok(means)

@@ -43,14 +43,15 @@ pub struct Staging {
 }
 
 impl Staging {
-    /// The windows have `step` bytes, and `on_device` is for the input and the output.
+    /// The windows have `step` bytes of blocks of at most `longest`. `on_device` is for the input and
+    /// the output.
     pub fn new(
         device: Arc<dyn Device>,
         call: &Call,
         on_device: [bool; 2],
-        step: usize,
+        [longest, step]: [usize; 2],
     ) -> Result<Self> {
-        let windows = call.longest().div_ceil(step);
+        let windows = longest.div_ceil(step);
         let mirrors = |blocks: &Blocks, is_needed: bool| {
             let mirror = |_| {
                 let (mut memory, len) = (Scratch::default(), blocks.longest().min(step));

@@ -7,6 +7,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use nix::sched::sched_getcpu;
 use ucs::{Span, prefetch};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -22,24 +23,49 @@ pub enum Obstacle {
     Differs(usize),
 }
 
-/// It has no lanes where the team uses messages.
-#[derive(Default)]
+/// A member says how far it has read only once in so many units. A writer that has come a lap ahead
+/// polls that word, and would take its line away between any two stores.
+const STRIDE: u64 = 16;
+/// How many short slots ahead cache lines are asked for. A line's way between cores that share no cache
+/// takes as long as that many short calls.
+const AHEAD: u32 = 4;
+
 pub struct Board {
+    /// It has none where the team uses messages.
     lanes: Box<[Lane]>,
+    own: Lane,
+    others: Box<[Lane]>,
     me: usize,
     /// The position of the current schedule's first slot.
     base: u64,
     /// All the others are known to be done up to here.
     floor: u64,
+    /// From here on, it is worth saying how far this member has read.
+    next_release: u64,
     signature: u64,
+    /// The core that this member has noted, if the members take turns on those.
+    core: Option<u64>,
+}
+
+impl Default for Board {
+    fn default() -> Self {
+        let (lanes, others, me, base, floor, next_release, signature, core) = Default::default();
+        Self { lanes, own: Lane::NONE, others, me, base, floor, next_release, signature, core }
+    }
 }
 
 impl Board {
     /// `base` is at or after the end of all that the lanes have held, none of which is read any
     /// more.
     pub fn new(lanes: Box<[Lane]>, me: usize, base: u64) -> Self {
-        lanes[me].progress().done.store(base, Release);
-        Self { lanes, me, base, floor: base, signature: 0 }
+        let (own, others) = (lanes[me], [&lanes[..me], &lanes[me + 1..]].concat().into());
+        own.progress().done.0.store(base, Release);
+        Self { lanes, own, others, me, base, floor: base, ..Self::default() }
+    }
+
+    /// Says that the members take turns on the cores.
+    pub fn set_crowded(&mut self) {
+        self.core = Some(u64::MAX);
     }
 
     #[inline(always)]
@@ -52,9 +78,11 @@ impl Board {
         self.me
     }
 
+    /// The other members, with their lanes.
     #[inline(always)]
     fn others(&self) -> impl Iterator<Item = (usize, &Lane)> {
-        self.lanes.iter().enumerate().filter(|it| it.0 != self.me)
+        let member = |index| index + usize::from(index >= self.me);
+        self.others.iter().enumerate().map(move |(index, lane)| (member(index), lane))
     }
 
     /// Starts a collective that uses the board.
@@ -65,28 +93,58 @@ impl Board {
 
     /// Tells the others that this member has left every note that it will leave first.
     #[inline(always)]
-    pub fn enter(&self) {
-        self.lanes[self.me].progress().begun.store(self.base + 1, Release);
+    pub fn enter(&mut self) {
+        self.own.progress().begun.0.store(self.base + 1, Release);
+        if self.core.is_some() {
+            self.note_core();
+        }
+    }
+
+    #[cold]
+    fn note_core(&mut self) {
+        let core = sched_getcpu().unwrap_or(0) as u64;
+        if self.core.replace(core) != Some(core) {
+            self.own.progress().core.0.store(core, Relaxed);
+        }
+    }
+
+    /// Whether the members take turns on the cores, and none that shares this one's has yet to
+    /// publish `slot`. Giving the core up would then only wake another that waits.
+    #[inline(never)]
+    pub fn awaits_other_cores(&self, slot: Slot) -> bool {
+        let position = self.base + u64::from(slot.at);
+        let is_due = |lane: &Lane| lane.header(position).stamp.load(Relaxed) != position + 1;
+        self.core.is_some_and(|core| {
+            !self.others.iter().any(|it| it.progress().core.0.load(Relaxed) == core && is_due(it))
+        })
     }
 
     #[inline(always)]
     pub fn data(&self, member: usize, slot: Slot) -> Span {
-        Span::new(
-            self.lanes[member].data(self.base + u64::from(slot.at), slot.len),
-            slot.len as usize,
-        )
+        self.data_in(&self.lanes[member], slot)
+    }
+
+    #[inline(always)]
+    pub fn own_data(&self, slot: Slot) -> Span {
+        self.data_in(&self.own, slot)
+    }
+
+    #[inline(always)]
+    fn data_in(&self, lane: &Lane, slot: Slot) -> Span {
+        Span::new(lane.data(self.base + u64::from(slot.at), slot.len), slot.len as usize)
     }
 
     #[inline(always)]
     pub fn claim(&mut self, slot: Slot) -> Result<(), Obstacle> {
-        let needed = (self.base + u64::from(slot.end())).saturating_sub(Lane::UNITS);
-        if self.floor >= needed { Ok(()) } else { self.await_readers(needed) }
+        let end = self.base + u64::from(slot.end);
+        if self.floor + Lane::UNITS >= end { Ok(()) } else { self.await_readers(end - Lane::UNITS) }
     }
 
+    #[inline(never)]
     fn await_readers(&mut self, position: u64) -> Result<(), Obstacle> {
         let mut least = u64::MAX;
         for (member, lane) in self.others() {
-            least = least.min(lane.progress().done.load(Acquire));
+            least = least.min(lane.progress().done.0.load(Acquire));
             if least < position {
                 return Err(Obstacle::Behind(member));
             }
@@ -119,11 +177,11 @@ impl Board {
 
     #[inline(always)]
     pub fn publish(&self, slot: Slot) {
-        let (lane, position) = (&self.lanes[self.me], self.base + u64::from(slot.at));
-        self.stamp(lane.header(position), position);
-        // Readers still hold the next header's line from the last lap. Taking it now spares the
-        // next slot that wait.
-        prefetch::claim(lane.first_lines(self.base + u64::from(slot.end()), slot.len));
+        let position = self.base + u64::from(slot.at);
+        self.stamp(self.own.header(position), position);
+        // Readers still hold the next slot's lines from the last lap. Taking them now spares it that
+        // wait.
+        self.own.ready(self.base + u64::from(slot.end), slot.len, prefetch::claim);
     }
 
     #[inline(always)]
@@ -135,22 +193,35 @@ impl Board {
     #[inline(always)]
     pub fn await_all(&mut self, slot: Slot) -> Result<(), Obstacle> {
         let position = self.base + u64::from(slot.at);
-        self.others()
-            .try_for_each(|(member, lane)| self.check(member, lane.header(position), position))?;
+        for (member, lane) in self.others() {
+            self.check(member, lane.header(position), position)?;
+        }
         // They are in this schedule, and so are done with the earlier ones.
         self.floor = self.floor.max(self.base);
         Ok(())
     }
 
     #[inline(always)]
-    pub fn look_ahead(&self, slot: Slot) {
-        let position = self.base + u64::from(slot.end());
-        self.others().for_each(|(_, lane)| prefetch::fetch(lane.first_lines(position, slot.len)));
+    pub fn look_ahead(&self, slot: Slot, is_writer: bool) {
+        let later = self.base + u64::from(slot.at + AHEAD);
+        match is_writer {
+            true => self.own.ready(later, slot.len, prefetch::claim),
+            false => self.others.iter().for_each(|it| it.ready(later, slot.len, prefetch::fetch)),
+        }
     }
 
     #[inline(always)]
-    pub fn release(&self, units: u32) {
-        self.lanes[self.me].progress().done.store(self.base + u64::from(units), Release);
+    pub fn release(&mut self, units: u32) {
+        let position = self.base + u64::from(units);
+        if position >= self.next_release {
+            self.own.progress().done.0.store(position, Release);
+            self.next_release = position + STRIDE;
+        }
+    }
+
+    /// Says that this member reads nothing more.
+    pub fn leave(&self) {
+        self.own.progress().done.0.store(self.base, Release);
     }
 
     /// Ends a schedule that has taken `units`.
@@ -166,7 +237,7 @@ impl Board {
     /// ensure that nobody still reads the last one.
     pub fn leave_note<T: IntoBytes + Immutable>(&self, index: usize, note: &T) {
         const { assert!(size_of::<T>() <= Lane::NOTE) };
-        let (header, room) = self.lanes[self.me].note(index);
+        let (header, room) = self.own.note(index);
         // SAFETY: the room is this rank's own.
         unsafe { Span::from(note.as_bytes()).copy_to(room) };
         self.stamp(header, self.base);
@@ -179,7 +250,7 @@ impl Board {
 
     /// Whether `member` has [entered](Board::enter) the current collective, or gone past it.
     pub fn has_entered(&self, member: usize) -> bool {
-        self.lanes[member].progress().begun.load(Acquire) > self.base
+        self.lanes[member].progress().begun.0.load(Acquire) > self.base
     }
 
     /// A note that has been [awaited](Board::await_note).

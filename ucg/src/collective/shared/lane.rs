@@ -17,12 +17,18 @@ pub struct Header {
     pub signature: AtomicU64,
 }
 
+/// A word that shares its cache lines with no other.
 #[repr(C, align(128))]
+pub struct Word(pub AtomicU64);
+
+#[repr(C)]
 pub struct Progress {
     /// The owner reads no slot before this position any more.
-    pub done: AtomicU64,
+    pub done: Word,
     /// The position of the last collective that it has begun, plus one.
-    pub begun: AtomicU64,
+    pub begun: Word,
+    /// The core on which it last began one, if the ranks take turns on those.
+    pub core: Word,
 }
 
 /// The address of a lane that stays mapped.
@@ -30,6 +36,8 @@ pub struct Progress {
 pub struct Lane(Span);
 
 impl Lane {
+    /// One that is never used.
+    pub const NONE: Self = Self(Span::EMPTY);
     pub const UNITS: u64 = 256;
     /// How many notes a lane has, and the bytes in each.
     pub const NOTES: usize = 3;
@@ -67,11 +75,19 @@ impl Lane {
         self.at(Self::header_offset(position))
     }
 
-    /// What a slot of `len` bytes uses of its header.
+    /// Has `hint` ready the cache lines that a slot at `position` would use, as far as they are in
+    /// its first unit.
     #[inline(always)]
-    pub fn first_lines(&self, position: u64, len: u32) -> Span {
-        let inline = if len as usize <= Self::INLINE { len as usize } else { 0 };
-        Span::new(self.header(position), 2 * size_of::<u64>() + inline)
+    pub fn ready(&self, position: u64, len: u32, hint: impl Fn(Span)) {
+        const LINE: usize = 64;
+        let header = Span::new(self.header(position), size_of::<Header>());
+        hint(header.take(LINE));
+        match len as usize {
+            len if len <= Self::INLINE - LINE => {}
+            len if len <= Self::INLINE => hint(header.skip(LINE)),
+            len if len <= Slot::UNIT => hint(Span::new(self.data(position, len as u32), len)),
+            _ => {}
+        }
     }
 
     /// The data of the slot with `len` bytes at `position`.

@@ -87,7 +87,7 @@ impl Segment {
         lanes[lane] = Use::Taken;
         Lease {
             lane: lane as u64,
-            position: self.lane(self.seat, lane).progress().done.load(Relaxed),
+            position: self.lane(self.seat, lane).progress().done.0.load(Relaxed),
         }
     }
 
@@ -105,6 +105,7 @@ impl Segment {
     /// Gives a lane back. One whose team has failed is never given back, as the ranks are out of
     /// step in it.
     pub fn retire(&self, lease: Lease, board: Board) {
+        board.leave();
         self.set(lease, Use::Retired(board));
     }
 

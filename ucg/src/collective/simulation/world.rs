@@ -12,7 +12,7 @@ use ucs::{Result, Span, error};
 
 use crate::collective::algorithm::{Medium, Topology};
 use crate::collective::call::Call;
-use crate::collective::engine::{Halt, Messages, Plans, Runner};
+use crate::collective::engine::{Halt, Linger, Messages, Plans, Runner};
 use crate::collective::schedule::Peer;
 use crate::collective::shared::{Board, Lane, Obstacle};
 
@@ -112,6 +112,14 @@ impl Messages for Port {
     }
 }
 
+struct Impatient;
+
+impl Linger for Impatient {
+    fn again(&mut self, _: bool) -> bool {
+        false
+    }
+}
+
 /// What has become of a rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fate {
@@ -201,7 +209,7 @@ impl World {
                     begun[*index] += 1;
                 }
                 // SAFETY: the test keeps the buffers.
-                match unsafe { runner.advance(call, port, &mut || false) } {
+                match unsafe { runner.advance(call, port, &mut Impatient) } {
                     Ok(_) => {
                         ended(*index, begun[*index]);
                         (*index, *is_begun, has_moved) = (*index + 1, false, true);

@@ -9,7 +9,7 @@ use crate::collective::engine::Means;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
     kinds: [u64; Kind::ALL.len()],
-    means: [u64; 4],
+    means: [u64; 5],
     on_board: u64,
 }
 
@@ -37,14 +37,14 @@ impl Counters {
         self.on_board
     }
 
-    /// Those that GPU kernels did on the ranks' own buffers.
+    /// Those in which GPU kernels worked on the ranks' own buffers.
     pub fn by_kernel(&self) -> u64 {
-        self.means[Means::ByKernel as usize]
+        self.means[Means::ByKernel as usize] + self.means[Means::SummedAndStaged as usize]
     }
 
     /// Those whose GPU buffers were copied through the host.
     pub fn staged(&self) -> u64 {
-        self.means[Means::Staged as usize]
+        self.means[Means::Staged as usize] + self.means[Means::SummedAndStaged as usize]
     }
 }
 

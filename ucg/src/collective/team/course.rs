@@ -10,7 +10,7 @@ use ucs::{Error, Result};
 
 use super::counters::Counters;
 use super::inquiry::Inquiry;
-use super::patience::{Caller, Stall, linger};
+use super::patience::{Caller, Patience, Stall};
 use super::resources::Resources;
 use super::setup::Setup;
 use super::wire::{Wire, differs, inquiry_tag, lost};
@@ -97,7 +97,6 @@ impl Course {
 
     #[inline(always)]
     unsafe fn attempt(&mut self, call: &Call, caller: Caller) -> Result<(), Halt> {
-        let mut linger = linger(caller, self.job.roster.is_crowded());
         if !matches!(self.phase, Phase::Ready) {
             self.set_up(caller)?;
         }
@@ -105,6 +104,7 @@ impl Course {
             self.runner.begin(call, self.job.device.as_ref(), &mut self.wire)?;
             self.is_running = true;
         }
+        let mut linger = Patience::new(caller, &self.job.roster);
         // SAFETY: passed on to the caller.
         let means = unsafe { self.runner.advance(call, &mut self.wire, &mut linger) }?;
         self.counters.add(call.kind, self.lease.is_some(), means);
@@ -115,7 +115,7 @@ impl Course {
     #[cold]
     fn set_up(&mut self, caller: Caller) -> Result<(), Halt> {
         let Phase::SettingUp(setup) = &mut self.phase else { return Err(Halt::Busy) };
-        let mut linger = linger(caller, self.job.roster.is_crowded());
+        let mut linger = Patience::new(caller, &self.job.roster);
         if let Some((lease, board)) = setup.advance(&mut self.wire, &mut linger)? {
             self.runner.use_board(board, Medium::SharedMemory { cores: self.job.roster.cores() });
             self.lease = Some(lease);

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use ucs::Error;
 
-use crate::collective::engine::Mileage;
+use super::roster::Roster;
+use crate::collective::engine::{Linger, Mileage};
 use crate::collective::schedule::Peer;
 
 /// Whether the caller has nothing else to do until the call is over.
@@ -16,18 +17,43 @@ pub enum Caller {
     Waits,
 }
 
-/// Says, each time that a call must wait, whether to try again. Meanwhile the caller's own traffic
-/// stands still.
-#[inline(always)]
-pub fn linger(caller: Caller, is_crowded: bool) -> impl FnMut() -> bool {
+/// How long a call waits before it returns. Meanwhile the caller's own traffic stands still.
+pub struct Patience<'a> {
+    caller: Caller,
+    roster: &'a Roster,
+    tries: u32,
+    spins: u32,
+    start: Option<Instant>,
+}
+
+impl<'a> Patience<'a> {
     const LONGEST: Duration = Duration::from_micros(100);
-    // Most waits are over before the clock is first read.
-    let (period, mut tries, mut start) = (if is_crowded { 4 } else { 32 }, 0u32, None);
-    move || {
-        tries += 1;
-        if caller == Caller::GoesOn
-            || (tries & (period - 1) == 0
-                && start.get_or_insert_with(Instant::now).elapsed() > LONGEST)
+    /// On a crowded host, how often it tries between two yields: for about as long as a few ranks
+    /// take on another core.
+    const SPINS: u32 = 128;
+
+    #[inline(always)]
+    pub fn new(caller: Caller, roster: &'a Roster) -> Self {
+        Self { caller, roster, tries: 0, spins: 0, start: None }
+    }
+}
+
+impl Linger for Patience<'_> {
+    #[inline(never)]
+    fn again(&mut self, is_near: bool) -> bool {
+        if self.caller == Caller::GoesOn {
+            return false;
+        }
+        let is_crowded = self.roster.is_crowded();
+        if is_near && self.spins < Self::SPINS {
+            self.spins += 1;
+            std::hint::spin_loop();
+            return true;
+        }
+        (self.tries, self.spins) = (self.tries + 1, 0);
+        // Most waits are over before the clock is first read.
+        if self.tries.is_multiple_of(if is_crowded { 4 } else { 32 })
+            && self.start.get_or_insert_with(Instant::now).elapsed() > Self::LONGEST
         {
             return false;
         }

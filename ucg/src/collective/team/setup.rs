@@ -13,7 +13,7 @@ use super::resources::Resources;
 use super::wire::Wire;
 use crate::collective::algorithm::{Algorithm, Topology};
 use crate::collective::call::{Blocks, Call, Kind};
-use crate::collective::engine::{Halt, Plans, Runner};
+use crate::collective::engine::{Halt, Linger, Plans, Runner};
 use crate::collective::shared::{Board, Lease, Segment};
 
 enum Stage {
@@ -95,7 +95,7 @@ impl Setup {
     pub fn advance(
         &mut self,
         wire: &mut Wire,
-        linger: &mut impl FnMut() -> bool,
+        linger: &mut impl Linger,
     ) -> Result<Option<(Lease, Board)>, Halt> {
         let (me, owner) = (self.runner.topology().rank(), self.runner.topology().peers()[0]);
         loop {
