@@ -48,7 +48,7 @@ collectives_on_the_host() {
     collective shm all 5 "$reductions $others shared-memory" "$programs/collectives" h
     collective tcp all 3 "$reductions $others !shared-memory" "$programs/collectives" h
     collective two-hosts all 5 "$reductions $others shared-memory" "$programs/collectives" h
-    for what in many threads kinds idup unfinished; do
+    for what in many threads kinds idup agree unfinished; do
         collective shm $what 3 all-reduce "$programs/communicators" $what
     done
     for what in differing differing-started; do
@@ -72,6 +72,8 @@ collectives_on_gpus() {
     # A pool's long buffers reach the kernel through copies.
     collective shm gpu-pool 2 'gpu-kernel gpu-staged' "$programs/collectives" p
     collective defaults all-on-gpu 3 "$others gpu-kernel gpu-staged" "$programs/collectives" dhmp
+    # The second host is given no environment.
+    collective two-hosts gpu 4 'gpu-kernel gpu-staged' -x LD_LIBRARY_PATH "$programs/collectives" D
     if full; then collective tcp gpu 3 'gpu-staged !gpu-kernel' "$programs/collectives" dh; fi
 }
 
@@ -95,27 +97,34 @@ collectives_in_mpi4py() {
 }
 
 collectives_in_mpich_suite() {
-    local program ranks arguments which line lines=() built=$cache/mpich-tests-built/$mpi
+    local program ranks arguments way ways line lines=() built=$cache/mpich-tests-built/$mpi
     while read -r program ranks arguments; do
-        full || [[ $program == *+ ]] || continue
-        which=all
-        if [[ $program == *- ]]; then which=default; fi
-        program=${program%[+-]}
-        if ! grep -qsw "$program" "$DEP_MPICH_TESTS/coll/Makefile.am"; then
-            skip "$mpi/collectives/suite/$program" "not in this distribution's version of MPICH"
-        elif selected "$mpi/shm/collectives/$which-in-suite/$program"; then
-            lines+=("$program $which $ranks $arguments")
+        if full; then
+            ways=({shm,tcp,two-hosts}/collectives/{default,all})
+        elif [[ $program == *+ ]]; then
+            ways=(shm/collectives/all)
+        else
+            continue
         fi
+        if ! grep -qsw "${program%[+-]}" "$DEP_MPICH_TESTS/coll/Makefile.am"; then
+            skip "$mpi/collectives/suite/${program%[+-]}" "not in this distribution's version of MPICH"
+            continue
+        fi
+        for way in "${ways[@]}"; do
+            if [[ $program != *- || $way == */default ]] && selected "$mpi/$way-in-suite/${program%[+-]}"; then
+                lines+=("${program%[+-]} $way $ranks $arguments")
+            fi
+        done
     done < <(grep '^[^#]' "$tests/mpich-collectives.txt")
     ((${#lines[@]})) || return 0
     local targets=("${lines[@]%% *}")
     prepare "$mpi/collectives/suite/build" build "${make_variables[@]}" OUT="$built" \
         SUITE="$DEP_MPICH_TESTS" "${targets[@]/#/$built/suite/coll/}"
     for line in "${lines[@]}"; do
-        read -r program which ranks arguments <<<"$line"
+        read -r program way ranks arguments <<<"$line"
         # Each program ends with a reduction of its errors.
         # shellcheck disable=SC2086 # several arguments
-        says='^ No Errors' collective shm "$which-in-suite/$program" "$ranks" reduce \
+        says='^ No Errors' collective "${way%%/*}" "${way##*/}-in-suite/$program" "$ranks" reduce \
             "$built/suite/coll/$program" $arguments
     done
 }

@@ -1,9 +1,10 @@
 /* Collectives on many communicators, and on those that UCC's interface does not serve.
  *
- *   communicators many|threads|kinds|idup|unfinished|differing|differing-started|spawn|huge */
+ *   communicators many|threads|kinds|idup|agree|unfinished|differing|differing-started|spawn|huge */
 #include <mpi.h>
 
 #include "check.h"
+#include <mpi-ext.h>
 #include <pthread.h>
 #include <string.h>
 
@@ -149,6 +150,22 @@ static void idup(void)
     }
 }
 
+/* An agreement has no order among the collectives, but Open MPI makes it a non-blocking reduction. */
+static void agree(void)
+{
+    for (int first = 0; first < ranks; first++) {
+        MPI_Request request;
+        int flags = ~(1 << rank);
+        if (rank == first)
+            MPIX_Comm_iagree(WORLD, &flags, &request);
+        check_sum(WORLD, first);
+        if (rank != first)
+            MPIX_Comm_iagree(WORLD, &flags, &request);
+        MPI_Wait(&request, MPI_STATUS_IGNORE);
+        CHECK(flags == -(1 << ranks));
+    }
+}
+
 /* The standard forbids it, but it is harmless without UCR. */
 static void unfinished(void)
 {
@@ -213,6 +230,7 @@ int main(int argc, char **argv)
     : !strcmp(argv[1], "threads")           ? threads()
     : !strcmp(argv[1], "kinds")             ? kinds()
     : !strcmp(argv[1], "idup")              ? idup()
+    : !strcmp(argv[1], "agree")             ? agree()
     : !strcmp(argv[1], "unfinished")        ? unfinished()
     : !strcmp(argv[1], "differing")         ? differing(0)
     : !strcmp(argv[1], "differing-started") ? differing(1)

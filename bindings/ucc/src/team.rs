@@ -16,8 +16,8 @@ pub struct Team {
     /// Or the reason for refusing each of its collectives.
     inner: Result<collective::Team>,
     open_mpi: Option<&'static OpenMpi>,
-    /// For Open MPI's non-blocking collectives. `MPI_Comm_idup` starts some of those as it
-    /// progresses, so their order among the blocking ones differs from rank to rank.
+    /// For Open MPI's non-blocking collectives. `MPI_Comm_idup` and `MPIX_Comm_iagree` are made of
+    /// those, and their order among the blocking ones differs from rank to rank.
     non_blocking: OnceLock<collective::Team>,
 }
 
