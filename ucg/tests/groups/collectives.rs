@@ -179,7 +179,8 @@ fn a_killed_rank_fails_all_the_others() {
             }
             let socket = &UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().unwrap());
             let exchange = |own: &[u8], all: &mut [u8]| {
-                Ok({ socket }.write_all(own).and_then(|()| { socket }.read_exact(all)).unwrap())
+                { socket }.write_all(own).and_then(|()| { socket }.read_exact(all)).unwrap();
+                Ok(())
             };
             let context = context(layout[victim]);
             let group = Group::from_all_gather(&context, victim, layout.len(), exchange).unwrap();
