@@ -1,16 +1,19 @@
 //! Puts and gets that are posted together. They travel together, and each still ends as if it were alone.
 
+use std::thread::scope;
+
 use ucp::ErrorKind::Cancelled;
 use ucp::MemoryKind::Host;
 use ucp::raw::{Remote, Rights};
 use ucr_test::{Operation, POISON, Region, assert_same};
 
-use crate::pair::{Pair, pattern};
+use crate::pair::{Pair, eventually, pattern};
 use crate::setup::{Setup, Transport};
 
 crate::cases! {
     scattered_pages_arrive_each_in_its_place: Protocols, Memory;
     pages_that_are_posted_together_travel_together: Others, Memory;
+    another_threads_progress_leaves_a_batch_to_grow_and_then_sends_it: Others;
     a_lone_put_leaves_within_its_call: Others, Addressed;
     one_of_many_is_cancelled_alone: Others, Memory;
     one_of_many_fails_alone: Memory;
@@ -64,16 +67,17 @@ fn scattered_pages_arrive_each_in_its_place(setup: &Setup) {
     }
 }
 
+fn transfers(pair: &Pair) -> u64 {
+    let counters = [&pair.near, &pair.far].map(|side| side.enter().counters());
+    counters.iter().flatten().map(|it| it.messages).sum()
+}
+
 fn pages_that_are_posted_together_travel_together(setup: &Setup) {
     const COUNT: usize = 100;
     let (pair, region, _) = pool(setup, &vec![POISON; COUNT * PAGE]);
-    let transfers = || -> u64 {
-        let counters = [&pair.near, &pair.far].map(|side| side.enter().counters());
-        counters.iter().flatten().map(|it| it.messages).sum()
-    };
-    let before = transfers();
+    let before = transfers(&pair);
     put_and_get(&pair, &region, &scattered(COUNT, PAGE), PAGE);
-    let made = transfers() - before;
+    let made = transfers(&pair) - before;
     let singly = match setup.transport {
         // An adapter is given each page, and needs no message.
         Transport::Rdma => 2 * COUNT,
@@ -84,12 +88,30 @@ fn pages_that_are_posted_together_travel_together(setup: &Setup) {
     assert!(made <= singly as u64 + 20, "{made} transfers");
 }
 
+fn another_threads_progress_leaves_a_batch_to_grow_and_then_sends_it(setup: &Setup) {
+    let image = pattern(1, 20 * PAGE);
+    let (pair @ Pair { near, far, .. }, region, key) = &pool(setup, &image);
+    let before = transfers(pair);
+    let get = |at| near.get(key, Remote::At(region.address(at * PAGE)), near.room(PAGE));
+    let mut gets = vec![get(0)];
+    for at in 1..20 {
+        gets.push(get(at));
+        scope(|threads| _ = threads.spawn(|| (far.progress(), near.progress())));
+    }
+    scope(|threads| _ = threads.spawn(|| gets.iter().for_each(|get| pair.succeed(get))));
+    for (get, page) in gets.iter().zip(image.chunks(PAGE)) {
+        assert_same(&get.bytes(), page, "a page");
+    }
+    let made = transfers(pair) - before;
+    assert!(made <= 10 || setup.transport == Transport::Rdma, "{made} transfers");
+}
+
 fn a_lone_put_leaves_within_its_call(setup: &Setup) {
     let (Pair { near, far, .. }, region, key) = &pool(setup, &[POISON; 100]);
     for seed in 0..3 {
         near.progress();
         near.put(key, Remote::At(region.address(0)), near.message(seed, 100));
-        crate::pair::eventually("it arrives with no other call of its sender's", || {
+        eventually("it arrives with no other call of its sender's", || {
             far.progress();
             (region.part(0, 100) == pattern(seed, 100)).then_some(())
         });

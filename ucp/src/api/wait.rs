@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use super::watchers::{Awaited, Place, Watchers};
 use crate::Worker;
 use crate::raw::{Entered, Match};
-use crate::worker::Round;
+use crate::worker::{Round, give_way};
 
 /// How long a waiter polls after the last work. It is a few times the cost of a sleep.
 pub const SPIN: Duration = Duration::from_micros(50);
@@ -229,10 +229,11 @@ impl Worker {
                     return Some(found);
                 }
                 drop(entered);
-                if round == Round::Worked {
-                    quiet_since = None;
-                } else if round == Round::Yield {
-                    thread::yield_now();
+                match round {
+                    Round::Worked => quiet_since = None,
+                    Round::Yield => thread::yield_now(),
+                    Round::GiveWay => give_way(),
+                    _ => {}
                 }
             }
             let now = Instant::now();

@@ -9,7 +9,7 @@ use ucs::Result;
 use ucs::os::{self, Poller};
 
 use super::wait::Waiters;
-use crate::worker::{Core, Entered, Round, share_processor};
+use crate::worker::{Core, Entered, Round, give_way, share_processor};
 use crate::{Address, Context};
 
 /// The place where messages are sent and received. Clones share it.
@@ -98,7 +98,13 @@ impl Worker {
                 #[inline(always)]
                 |entered| entered.round(),
             );
-            round == Round::Worked || (round == Round::Yield && share_processor(core))
+            match round {
+                Round::Worked => return true,
+                Round::Yield => return share_processor(core),
+                Round::GiveWay => give_way(),
+                _ => {}
+            }
+            false
         }
         !self.0.core.pass_idle_round() && work(&self.0.core)
     }

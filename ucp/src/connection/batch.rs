@@ -4,6 +4,9 @@
 //! it with the same key join it there. The batch then is one list: one frame, one kernel launch. A lone
 //! operation never waits, and nor does one that the processor or one frame can do in the call.
 
+use std::time::{Duration, Instant};
+
+use ucs::os::thread::thread_token;
 use ucs::slab::Key;
 use ucs::{MemoryKind, Span};
 
@@ -20,6 +23,32 @@ const LONGEST_ON_HOST: usize = 64 << 10;
 const LONGEST: usize = 4 << 20;
 /// A batch with this many bytes leaves, so that it travels while the next is posted.
 const FULL: usize = 16 << 20;
+
+/// A thread that has posted nothing for this long has no more to post.
+pub const LULL: Duration = Duration::from_micros(20);
+
+/// Which thread is adding to a batch. Its own next progress call sends that off. Another thread's, such as NIXL's
+/// progress thread makes all the time, must not take the operations one by one.
+pub struct Growth {
+    poster: usize,
+    /// When another thread first found it as it is.
+    seen: Option<Instant>,
+}
+
+impl Growth {
+    /// That of a batch to which this thread has just added.
+    fn fresh() -> Self {
+        Self { poster: thread_token(), seen: None }
+    }
+
+    /// Whether another thread may be about to add more.
+    pub fn goes_on(&mut self, now: impl FnOnce() -> Instant) -> bool {
+        self.poster != thread_token() && {
+            let now = now();
+            now < *self.seen.get_or_insert(now) + LULL
+        }
+    }
+}
 
 /// A put or a get of contiguous memory.
 #[derive(Clone, Copy)]
@@ -64,7 +93,7 @@ impl Candidate<'_> {
         parts.requests[id].mark(self.action.flags());
         let member = parts.requests.add_member(id, (self.local, self.address), completion);
         let access = Access::new(self.key, Remote::At(self.address), self.action);
-        connection.submit(Job::Batch { id, access: access.into(), is_growing: true }, parts);
+        connection.submit(Job::Batch { id, access: access.into(), growth: Growth::fresh() }, parts);
         member
     }
 
@@ -75,7 +104,7 @@ impl Candidate<'_> {
         (connection, parts): (&mut Connection, &mut Parts),
         append: impl FnOnce(&mut Buffer, &crate::data::Devices) -> bool,
     ) -> Option<Key> {
-        let Some(Job::Batch { id, access, is_growing }) = connection.outbox.back_mut() else {
+        let Some(Job::Batch { id, access, growth }) = connection.outbox.back_mut() else {
             return None;
         };
         let batch = parts.requests.get_mut(*id).filter(|it| it.state() == State::Queued)?;
@@ -87,7 +116,7 @@ impl Candidate<'_> {
             && self.suits(batch.buffer().kind());
         (fits && append(batch.buffer(), parts.resources.devices())).then(|| {
             access.remote.append(batch.len(), self.address, self.local.len);
-            *is_growing = true;
+            *growth = Growth::fresh();
             *id
         })
     }
@@ -95,8 +124,8 @@ impl Candidate<'_> {
 
 /// Lets the batch at the end of the outbox go, if there is one, as nothing more will join it.
 pub fn close(connection: &mut Connection, parts: &mut Parts) {
-    if let Some(Job::Batch { is_growing, .. }) = connection.outbox.back_mut() {
-        *is_growing = false;
+    if let Some(Job::Batch { growth, .. }) = connection.outbox.back_mut() {
+        *growth = Growth::fresh();
         connection.serve_now(parts);
     }
 }

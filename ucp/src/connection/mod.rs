@@ -65,11 +65,11 @@ struct Failure {
 pub enum Job {
     Send(Key, Heading),
     Access(Key, Box<Access>),
-    /// An access that others may join. It `is_growing` if one has since the last pump.
+    /// An access that others may join.
     Batch {
         id: Key,
         access: Box<Access>,
-        is_growing: bool,
+        growth: batch::Growth,
     },
     Flush(Key),
     Fence,

@@ -280,13 +280,12 @@ impl Connection {
         else {
             return Step::Wait;
         };
-        // Another thread may be posting, and this one must not take its operations one by one.
-        if let Job::Batch { is_growing, .. } = job
-            && std::mem::take(is_growing)
+        if let Job::Batch { growth, .. } = job
             && is_last
-            && initiator.order().open() > 0
+            && growth.goes_on(|| parts.reactor.now())
         {
             link.touch();
+            parts.reactor.give_way();
             return Step::Wait;
         }
         let (requests, mut divided) = (&mut parts.requests, Vec::new());

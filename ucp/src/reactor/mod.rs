@@ -88,6 +88,7 @@ pub struct Reactor {
     patience: i32,
     step: i32,
     has_paused: bool,
+    gives_way: bool,
     polled: Polled,
     /// Whether a message has gone whose flush was left for a lull.
     has_sent: bool,
@@ -114,6 +115,7 @@ impl Reactor {
             patience: LULL,
             step: 1,
             has_paused: false,
+            gives_way: false,
             polled: Polled::default(),
             has_sent: false,
             in_review: Vec::new(),
@@ -241,6 +243,15 @@ impl Reactor {
     pub fn note_idle(&mut self) -> bool {
         self.patience -= self.step;
         self.patience <= 0
+    }
+
+    /// Has this round, if it finds nothing else, end in a pause that leaves the worker to a thread that is posting.
+    pub fn give_way(&mut self) {
+        (self.patience, self.gives_way) = (0, true);
+    }
+
+    pub fn take_gives_way(&mut self) -> bool {
+        std::mem::take(&mut self.gives_way)
     }
 
     /// Begins a pause, and returns whether it is a long one, and not the first lull after some work.

@@ -11,6 +11,6 @@ mod shutdown;
 pub use self::core::Core;
 pub use self::engine::Engine;
 pub use self::entered::Entered;
-pub use self::pause::share_processor;
+pub use self::pause::{give_way, share_processor};
 pub use self::progress::Round;
 pub use self::service::Service;

@@ -9,6 +9,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use super::{Core, Entered};
+use crate::connection::batch::LULL;
 
 /// A yield that is quicker than the first switched to nobody. One slower than the second lost a slice.
 const SWITCH: Duration = Duration::from_micros(2);
@@ -47,6 +48,24 @@ pub fn share_processor(core: &Core) -> bool {
         }
     }
     false
+}
+
+/// Stays off the worker's lock for as long as a batch waits for more. Each visit stops the thread that posts for about
+/// as long, so during a long burst it naps, for half of the burst so far and at most a time slice.
+#[cold]
+pub fn give_way() {
+    // When the burst was first met, and when this last returned.
+    thread_local!(static BURST: Cell<Option<(Instant, Instant)>> = const { Cell::new(None) });
+
+    let start = Instant::now();
+    let began = BURST.get().filter(|&(_, last)| start < last + 3 * NAP).map_or(start, |it| it.0);
+    if start > began + NAP {
+        std::thread::sleep(SLICE.min((start - began) / 2));
+    }
+    while Instant::now() < start + LULL {
+        std::thread::yield_now();
+    }
+    BURST.set(Some((began, Instant::now())));
 }
 
 /// Arming is a round of its own, whose work a caller that is about to sleep must hear of.

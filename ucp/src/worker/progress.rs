@@ -16,6 +16,8 @@ pub enum Round {
     Idle,
     /// It is one of many that found nothing, so the processor should be offered to others.
     Yield,
+    /// Another thread is posting, and polls would only get in its way.
+    GiveWay,
     /// It has stopped at the polled connection with this index, for a message that is to be lent.
     Lent(usize),
 }
@@ -89,7 +91,10 @@ impl Engine {
 
     #[cold]
     fn pause(&mut self) -> Round {
-        if !self.parts.reactor.pause() {
+        let is_long = self.parts.reactor.pause();
+        if self.parts.reactor.take_gives_way() {
+            return Round::GiveWay;
+        } else if !is_long {
             self.flush_late();
             return Round::Idle;
         }

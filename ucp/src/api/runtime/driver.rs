@@ -113,7 +113,7 @@ impl Driver {
         let mut should_yield = false;
         let worked = (0..ROUNDS).any(|_| {
             let round = entered.round();
-            should_yield |= round == Round::Yield;
+            should_yield |= matches!(round, Round::Yield | Round::GiveWay);
             round == Round::Worked
         });
         waiters.announce_arrivals(&entered);
