@@ -129,6 +129,7 @@ pub struct Buffer {
     layout: Layout,
     runs: Vec<Range<usize>>,
     packing: Arc<Packing>,
+    is_alone: bool,
     _allocation: Box<dyn Allocation>,
 }
 
@@ -182,7 +183,20 @@ impl Buffer {
             allocation
         };
         let memory = Arc::new(Memory::new(context, kind, allocation.span().take(size)));
-        Self { memory, layout, runs, packing: Arc::default(), _allocation: allocation }
+        Self {
+            memory,
+            layout,
+            runs,
+            packing: Arc::default(),
+            is_alone: false,
+            _allocation: allocation,
+        }
+    }
+
+    /// Readies a contiguous one for a put or a get with a deadline.
+    #[must_use]
+    pub fn alone(self) -> Self {
+        Self { is_alone: true, ..self }
     }
 
     /// Its data, after a check of its guard bytes.
@@ -216,6 +230,7 @@ impl Buffer {
     pub(crate) fn data(&self) -> Data {
         let first = self.first_run();
         match self.layout {
+            Layout::Contiguous if self.is_alone => Data::contiguous(first).alone(),
             Layout::Contiguous => Data::contiguous(first),
             Layout::List | Layout::Segments(_) => {
                 Data::list(self.runs.iter().map(|run| self.span(run)))

@@ -13,6 +13,7 @@ use crate::strangers::allow_descriptors;
 
 crate::cases! {
     a_server_keeps_nothing_of_clients_that_freeze_and_vanish: SOCKETS;
+    calls_that_time_out_leave_nothing_at_either_end: BOTH;
 }
 
 const ID: u16 = 1;
@@ -145,5 +146,46 @@ fn a_server_keeps_nothing_of_clients_that_freeze_and_vanish(transport: &'static 
                 && settled.is_none_or(|it| heap::live() < it + 100 * count)
         });
         settled = Some(heap::live());
+    }
+}
+
+/// The server takes none of them in time: first it is busy, and then frozen.
+fn calls_that_time_out_leave_nothing_at_either_end(transport: &'static str) {
+    static DATA: [u8; LONG] = [0; LONG];
+    let [client, server] = [(); 2].map(|()| worker_with(transport, &[UNSERVED]));
+    let (to_server, calls) = (
+        client.endpoint(server.address()).unwrap(),
+        [&client, &server].map(|it| it.calls(ID).unwrap()),
+    );
+    let mut connected = to_server.connected().start();
+    until(&client, || {
+        server.progress();
+        connected.is_done()
+    });
+    for is_frozen in [false, true] {
+        let mut levels = Vec::with_capacity(12);
+        for _ in 0..12 {
+            // Headers this long soon fill a ring or a socket.
+            let send = |_| match is_frozen {
+                true => to_server.send_active(ID + 1, &DATA[..8000], &DATA[..]),
+                false => to_server.send_active(ID, &DATA[..16], &DATA[..]),
+            };
+            let mut sends = Vec::from_iter(
+                (0..500).map(send).map(|it| it.timeout(Duration::from_millis(20)).start()),
+            );
+            until(&client, || {
+                if !is_frozen {
+                    server.progress();
+                }
+                while sends.pop_if(Request::is_done).is_some() {}
+                sends.is_empty()
+            });
+            while !is_frozen && (server.progress() | client.progress()) {}
+            assert!(is_frozen || calls[1].next().now().unwrap().is_none());
+            levels.push(heap::live());
+        }
+        // The outbox is cleared whenever it is full, so it may hold two rounds.
+        let slack = if is_frozen { 4 * 8000 * 500 } else { 30_000 };
+        assert!(levels[11] < levels[1] + slack, "{levels:?}");
     }
 }

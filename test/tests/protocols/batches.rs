@@ -5,9 +5,9 @@ use std::thread::scope;
 use ucp::ErrorKind::Cancelled;
 use ucp::MemoryKind::Host;
 use ucp::raw::{Remote, Rights};
-use ucr_test::{Operation, POISON, Region, assert_same};
+use ucr_test::{Layout, Operation, POISON, Region, assert_same};
 
-use crate::pair::{Pair, eventually, pattern};
+use crate::pair::{LONG, Pair, eventually, pattern};
 use crate::setup::{Setup, Transport};
 
 crate::cases! {
@@ -19,6 +19,7 @@ crate::cases! {
     one_of_many_fails_alone: Memory;
     the_last_put_to_a_place_wins:;
     a_long_get_that_is_cancelled_writes_no_more: Others;
+    a_put_that_is_cancelled_writes_nothing_but_its_own_bytes: Others, Protocols;
 }
 
 /// Too long for a put that needs no answer.
@@ -171,11 +172,11 @@ fn the_last_put_to_a_place_wins(setup: &Setup) {
 }
 
 fn a_long_get_that_is_cancelled_writes_no_more(setup: &Setup) {
-    const LEN: usize = 16 << 20;
-    let image = pattern(1, LEN);
+    let len = setup.beyond_the_channel();
+    let image = pattern(1, len);
     let (pair @ Pair { near, far, .. }, region, key) = &pool(setup, &image);
     for rounds in 0..3 {
-        let get = near.get(key, Remote::At(region.address(0)), near.room(LEN));
+        let get = near.get(key, Remote::At(region.address(0)), near.room(len));
         (0..rounds).for_each(|_| _ = (far.progress(), near.progress()));
         near.cancel(&get);
         let failure = pair.end(&get);
@@ -187,4 +188,18 @@ fn a_long_get_that_is_cancelled_writes_no_more(setup: &Setup) {
         }
         assert!(failure.is_some() || setup.transport != Transport::Tcp || rounds > 0);
     }
+}
+
+/// Its buffer is overwritten as it ends.
+fn a_put_that_is_cancelled_writes_nothing_but_its_own_bytes(setup: &Setup) {
+    let (pair @ Pair { near, .. }, region, key) = &pool(setup, &vec![POISON; LONG]);
+    let put = near.put(
+        key,
+        Remote::At(region.address(0)),
+        near.holding(Layout::Contiguous, &vec![1; LONG]),
+    );
+    near.cancel(&put);
+    pair.end(&put);
+    pair.succeed(&near.flush());
+    assert!(region.read().iter().all(|&byte| byte == POISON || byte == 1));
 }

@@ -157,6 +157,11 @@ impl Setup {
         self.kinds != [Host; 2]
     }
 
+    /// A length that is more than its ring, its socket or its queues hold.
+    pub fn beyond_the_channel(&self) -> usize {
+        if self.transport == Transport::Tcp { 12 << 20 } else { 3 << 20 }
+    }
+
     pub fn over(self, transport: Transport) -> Self {
         Self { transport, ..self }
     }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ucp::ErrorKind::{Cancelled, TimedOut};
 use ucp::raw::{Remote, Rights};
-use ucr_test::{Layout, Operation, POISON, Region, assert_same};
+use ucr_test::{Endpoint, Layout, Operation, POISON, Region, assert_same};
 
 use crate::pair::{ANY, FEW_SIZES, Pair, Side, eventually, exactly, pattern};
 use crate::setup::{Setup, Transport};
@@ -19,7 +19,8 @@ crate::cases! {
     a_deadline_yields_to_a_match: Protocols;
     a_send_times_out_while_its_receiver_is_frozen: Others, Protocols, Memory;
     a_receive_times_out_while_its_sender_is_frozen: Others, Protocols, Memory;
-    a_put_and_a_get_time_out_while_their_target_is_frozen: Others, Memory;
+    a_put_and_a_get_time_out_while_their_target_is_frozen: Others, Protocols, Memory;
+    a_flush_times_out_while_its_peer_is_frozen: Others;
 }
 
 fn a_cancelled_receive_ends_at_once_and_takes_nothing(setup: &Setup) {
@@ -143,8 +144,6 @@ fn a_deadline_yields_to_a_match(setup: &Setup) {
 
 /// How long a request that has begun may outlast its deadline.
 const OVERTIME: Duration = Duration::from_millis(100);
-/// More than a ring or a socket holds.
-const HUGE: usize = 12 << 20;
 
 /// A connected pair, of which a side is frozen while it is not called.
 fn unserved(setup: &Setup) -> Pair {
@@ -173,10 +172,11 @@ fn goes_on(pair: &Pair) {
 }
 
 fn a_send_times_out_while_its_receiver_is_frozen(setup: &Setup) {
+    let huge = setup.beyond_the_channel();
     for rounds in [0, 2] {
         let pair @ Pair { near, far, .. } = &unserved(setup);
-        let receive = far.receive(exactly(1), far.room(HUGE));
-        let send = near.send_synchronous(1, near.message(1, HUGE));
+        let receive = far.receive(exactly(1), far.room(huge));
+        let send = near.send_synchronous(1, near.message(1, huge));
         (0..rounds).for_each(|_| _ = (near.progress(), far.progress()));
         // As it ends its buffer is overwritten.
         expire(near, &send);
@@ -184,41 +184,56 @@ fn a_send_times_out_while_its_receiver_is_frozen(setup: &Setup) {
         goes_on(pair);
         far.cancel(&receive);
         if pair.end(&receive).is_none() {
-            assert_same(&receive.received(), &pattern(1, HUGE), "a message that was given up");
+            assert_same(&receive.received(), &pattern(1, huge), "a message that was given up");
         }
     }
 }
 
 fn a_receive_times_out_while_its_sender_is_frozen(setup: &Setup) {
+    let huge = setup.beyond_the_channel();
     let pair @ Pair { near, far, .. } = &unserved(setup);
-    let send = near.send(1, near.message(1, HUGE));
+    let send = near.send(1, near.message(1, huge));
     pair.arrival(ANY);
-    let receive = far.receive(exactly(1), far.room(HUGE));
+    let receive = far.receive(exactly(1), far.room(huge));
     expire(far, &receive);
     pair.end(&send);
     goes_on(pair);
     // This also checks that nothing was written after its end.
     let bytes = receive.bytes();
-    assert!(receive.failure().is_some() || bytes == pattern(1, HUGE));
+    assert!(receive.failure().is_some() || bytes == pattern(1, huge));
     assert!(receive.failure().is_some() || setup.transport != Transport::Tcp);
 }
 
 fn a_put_and_a_get_time_out_while_their_target_is_frozen(setup: &Setup) {
+    let huge = setup.beyond_the_channel();
     for is_put in [true, false] {
         let pair @ Pair { near, far, .. } = &unserved(setup);
-        let region = Region::register(far.context(), far.kind, &pattern(1, HUGE), Rights::all());
+        let region = Region::register(far.context(), far.kind, &pattern(1, huge), Rights::all());
         let (key, place) = (region.key(), Remote::At(region.address(0)));
         pair.succeed(&near.get(&key, place.clone(), near.room(8)));
         let access = match is_put {
-            true => near.put(&key, place, near.message(1, HUGE)),
-            false => near.get(&key, place, near.room(HUGE)),
+            true => near.put(&key, place, near.message(1, huge).alone()),
+            false => near.get(&key, place, near.room(huge).alone()),
         };
         expire(near, &access);
         assert!(access.failure().is_some() || setup.transport != Transport::Tcp);
         pair.end(&near.flush());
         goes_on(pair);
         // A put that has ended has had its buffer overwritten, and none of that may follow.
-        assert_same(&region.read(), &pattern(1, HUGE), "the target's memory");
-        assert!(is_put || access.bytes() == pattern(1, HUGE) || access.failure().is_some());
+        assert_same(&region.read(), &pattern(1, huge), "the target's memory");
+        assert!(is_put || access.bytes() == pattern(1, huge) || access.failure().is_some());
+    }
+}
+
+fn a_flush_times_out_while_its_peer_is_frozen(setup: &Setup) {
+    let pair @ Pair { near, far, .. } = &unserved(setup);
+    let region = Region::register(far.context(), far.kind, &[POISON; 8], Rights::all());
+    let (key, place) = (region.key(), Remote::At(region.address(0)));
+    pair.succeed(&near.get(&key, place.clone(), near.room(8)));
+    for flush in [Endpoint::flush, Endpoint::flush_worker] {
+        near.put(&key, place.clone(), near.message(1, 8));
+        let flush = flush(near);
+        expire(near, &flush);
+        assert!(flush.failure().is_some() || setup.transport == Transport::Rdma);
     }
 }

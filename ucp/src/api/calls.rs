@@ -35,10 +35,12 @@ pub struct Calls {
     _handler: Arc<Handler>,
 }
 
+/// The [id](Endpoint::id) of the peer that was called, and the call's number.
+type CallId = (u64, u64);
+
 struct Shared {
     requests: Queue<Call>,
-    /// By the [id](Endpoint::id) of the peer that was called, and the call's number.
-    awaited: Mutex<FxHashMap<(u64, u64), Arc<Delivery<Message>>>>,
+    awaited: Mutex<FxHashMap<CallId, Arc<Delivery<Message>>>>,
 }
 
 /// A request that has arrived.
@@ -95,7 +97,7 @@ impl Shared {
 }
 
 /// A call's place among those that are awaited.
-struct Awaiting<'a>(&'a Shared, (u64, u64));
+struct Awaiting<'a>(&'a Shared, CallId);
 
 impl Drop for Awaiting<'_> {
     fn drop(&mut self) {

@@ -19,8 +19,10 @@ fn reclaim(link: &mut Link, transfer: &Transfer, id: Key) -> bool {
     }
     let is_lent = transfer.has(Flags::LENT) || transfer.is_over();
     let revoke = |link: &mut Link, index| link.with_mover(index, |it, _| it.revoke(id.to_bits()));
+    // A fetch learns only afterwards that it came too late, and must not leave other bytes in a put's target.
+    let is_put = transfer.has(Flags::ONE_SIDED);
     (!is_lent || !link.holds_frames() || link.reclaim())
-        && transfer.mover().is_none_or(|index| revoke(link, index) == Some(true))
+        && transfer.mover().is_none_or(|index| !is_put && revoke(link, index) == Some(true))
 }
 
 /// Ends the request `id` with `cause`. Returns `false` if hardware still has some of its buffer, and so it goes on.

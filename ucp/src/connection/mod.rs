@@ -35,7 +35,7 @@ use crate::endpoint::{EndpointId, Endpoints, Feed, Stream};
 use crate::link::{AnyChannel, Asked, Budget, Lanes, Link, Peer};
 use crate::memory::RemoteKey;
 use crate::proto::{Heading, Origin, Step};
-use crate::request::Flags;
+use crate::request::{Flags, Requests, State};
 use crate::rma::{Access, Action};
 use crate::wire::{Class, Profile};
 
@@ -78,6 +78,17 @@ pub enum Job {
 }
 
 impl Job {
+    fn is_cancelled(&self, requests: &Requests) -> bool {
+        match *self {
+            Self::Send(id, _)
+            | Self::Access(id, _)
+            | Self::Batch { id, .. }
+            | Self::Flush(id)
+            | Self::Connected(id) => requests.state(id) != Some(State::Queued),
+            Self::Fence => false,
+        }
+    }
+
     /// Its class, if it is a message whose receiver can tell when it needs to see it.
     fn piling_class(&self) -> Option<Class> {
         let Self::Send(_, heading) = self else { return None };
@@ -274,6 +285,11 @@ impl Connection {
         let (is_access, may_wait) =
             (matches!(job, Job::Access(..)), matches!(job, Job::Batch { .. }));
         let follows_batch = matches!(self.outbox.back(), Some(Job::Batch { .. }));
+        // Towards a peer that is frozen, nothing else takes out those that have timed out.
+        if self.outbox.len() == self.outbox.capacity() {
+            self.outbox.retain(|it| !it.is_cancelled(&parts.requests));
+            self.outbox.reserve(self.outbox.len());
+        }
         self.outbox.push_back(job);
         let queued = self.outbox.len();
         let Some(link) = self.link() else { return self.connect(parts) };

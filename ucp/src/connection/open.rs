@@ -7,8 +7,7 @@ use super::Parts;
 use crate::link::{Link, cost};
 use crate::proto::eager::{Eager, Late};
 use crate::proto::pipelined::{self, Pipelined};
-use crate::proto::rendezvous::{self, Rendezvous};
-use crate::proto::{Body, Message};
+use crate::proto::{Body, Message, rendezvous};
 use crate::request::{Flags, Sending, State};
 use crate::rma::{Initiator, Target};
 use crate::tag::Arrival;
@@ -33,7 +32,6 @@ pub(super) struct Open {
     pub link: Link,
     pub eager: Eager,
     pub late: Late,
-    pub rendezvous: Rendezvous,
     pub pipelined: Pipelined,
     pub initiator: Initiator,
     pub target: Target,
@@ -58,18 +56,8 @@ pub(super) enum Decoded<'a> {
 
 impl Open {
     pub fn new(link: Link, parting: Parting) -> Self {
-        let (eager, late, rendezvous, pipelined, initiator, target) = Default::default();
-        Self {
-            link,
-            eager,
-            late,
-            rendezvous,
-            pipelined,
-            initiator,
-            target,
-            parting,
-            is_gone: false,
-        }
+        let (eager, late, pipelined, initiator, target) = Default::default();
+        Self { link, eager, late, pipelined, initiator, target, parting, is_gone: false }
     }
 
     /// Whether nothing waits for the channel.
@@ -128,7 +116,7 @@ impl Open {
         parts: &mut Parts,
         refusal: &mut Option<Error>,
     ) -> Result<Decoded<'a>> {
-        let Self { link, eager, late, rendezvous, pipelined, initiator, target, .. } = self;
+        let Self { link, eager, late, pipelined, initiator, target, .. } = self;
         let (requests, regions) = (&mut parts.requests, parts.resources.regions());
         if let Eager::InPieces(into) = *eager {
             eager.take(link, requests, into, (piece.bytes, piece.more));
@@ -166,6 +154,10 @@ impl Open {
                 (Class::Reply, offer) => rendezvous::on_reply(link, requests, word, offer)?,
                 (Class::Late, _) => return Err(malformed()),
                 (class, offer) => {
+                    // One whose data could not be read names no transfer.
+                    if offer.id != 0 {
+                        link.offers().add(offer.id);
+                    }
                     return Ok(whole(class, Message::new(link, 0, Body::Offered(offer.into()))));
                 }
             },
@@ -175,7 +167,7 @@ impl Open {
             Kind::End => self.on_end(frame, parts, refusal)?,
             Kind::Cancel => {
                 let was_waiting = parts.tags.withdraw(link.connection(), word);
-                rendezvous.on_cancel(link, requests, frame, was_waiting);
+                rendezvous::on_cancel(link, requests, frame, was_waiting);
             }
             Kind::Put => Target::on_short_put((link, requests, regions), frame)?,
             Kind::Get => Target::on_get((link, requests, regions), pipelined, frame)?,

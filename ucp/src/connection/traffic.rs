@@ -296,16 +296,7 @@ impl Connection {
             Job::Send(..) | Job::Fence | Job::Connected(_) => Asked::Nothing,
         });
         let step = match *job {
-            // It has been cancelled.
-            Job::Send(id, _)
-            | Job::Access(id, _)
-            | Job::Batch { id, .. }
-            | Job::Flush(id)
-            | Job::Connected(id)
-                if requests.state(id) != Some(State::Queued) =>
-            {
-                Step::Done
-            }
+            _ if job.is_cancelled(requests) => Step::Done,
             Job::Send(id, ref heading) => {
                 let left = eager::send(link, requests, (id, heading), self.pile.is_some());
                 if left == Some(eager::Left::WithoutCredit) {
@@ -497,19 +488,18 @@ pub fn resume(mut connection: Option<&mut Connection>, id: Key, parts: &mut Part
         (Some(State::Sending(Sending::Wanted)), Some(open)) => {
             rendezvous::offer_again(&mut open.link, requests, id)
         }
-        (
-            Some(State::Receiving(Receiving::Matched)),
-            Some(Open { link, rendezvous, pipelined, .. }),
-        ) => match rendezvous.choose(link, requests, id) {
-            None => {}
-            Some(Choice::Pull { may_take_over }) => {
-                pipelined.pull(link, requests, id, may_take_over)
+        (Some(State::Receiving(Receiving::Matched)), Some(Open { link, pipelined, .. })) => {
+            match rendezvous::choose(link, requests, id) {
+                None => {}
+                Some(Choice::Pull { may_take_over }) => {
+                    pipelined.pull(link, requests, id, may_take_over)
+                }
+                Some(Choice::Trial) if !direct.is_tried(&mut requests[id], reactor.clock()) => {
+                    pipelined.pull(link, requests, id, true);
+                }
+                Some(Choice::Fetch | Choice::Trial) => direct::fetch(link, &mut requests[id], id),
             }
-            Some(Choice::Trial) if !direct.is_tried(&mut requests[id], reactor.clock()) => {
-                pipelined.pull(link, requests, id, true);
-            }
-            Some(Choice::Fetch | Choice::Trial) => direct::fetch(link, &mut requests[id], id),
-        },
+        }
         (Some(State::Ending(Ending::Ended)), Some(Open { link, .. }))
             if requests[id].has(Flags::LENT) && link.holds_frames() =>
         {

@@ -182,6 +182,10 @@ impl Buffer {
         self.0.runs(offset, len)
     }
 
+    pub fn is_alone(&self) -> bool {
+        self.0.extra.as_ref().is_some_and(|extra| extra.is_alone)
+    }
+
     /// How many runs it has, unless it is packed.
     pub fn count_runs(&self) -> Option<usize> {
         match self.0.extra.as_ref().map(|extra| &extra.shape) {

@@ -42,6 +42,7 @@ pub struct Data {
 #[derive(Default)]
 struct Extra {
     shape: Shape,
+    is_alone: bool,
     /// The first failure. From then on writes are dropped.
     fault: Option<Error>,
     settling: Vec<Box<dyn Pending>>,
@@ -116,10 +117,10 @@ impl Data {
         self
     }
 
-    /// Keeps a put or a get from joining others in a batch, which one with a deadline must not.
+    /// Readies a put or a get for a deadline: it joins no batch, and its target does not read the buffer itself.
     #[must_use]
     pub fn alone(mut self) -> Self {
-        self.extra();
+        self.extra().is_alone = true;
         self
     }
 

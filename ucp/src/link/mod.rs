@@ -9,6 +9,7 @@ mod credit;
 mod flow;
 mod interfaces;
 mod movers;
+mod offers;
 mod send;
 mod wait;
 
@@ -29,6 +30,7 @@ pub use self::credit::{Need, cost};
 pub use self::flow::{Credit, Flow};
 pub use self::interfaces::{Interfaces, Lanes};
 use self::movers::Movers;
+use self::offers::Offers;
 pub use self::wait::Asked;
 use self::wait::Wait;
 use crate::data::Bytes;
@@ -87,6 +89,7 @@ pub struct Link {
     /// Frames that found the channel full. They go before everything else.
     control: VecDeque<(Header, Vec<u8>)>,
     movers: Movers,
+    offers: Offers,
     paths: Arc<Paths>,
     /// A failure found where the link could not be taken down.
     broken: Option<Error>,
@@ -137,6 +140,7 @@ impl Link {
             leaving: VecDeque::new(),
             control: VecDeque::new(),
             movers: Movers::new(movers),
+            offers: Offers::default(),
             paths,
             broken: None,
             is_trimmed: false,
@@ -277,6 +281,10 @@ impl Link {
         self.repay();
     }
 
+    pub fn offers(&mut self) -> &mut Offers {
+        &mut self.offers
+    }
+
     #[inline]
     pub fn wait(&mut self) -> &mut Wait {
         &mut self.wait
@@ -361,6 +369,7 @@ impl Link {
     pub fn trim(&mut self, now: Instant, reactor: &mut Reactor) {
         // The next long message asks the channel again, which so can tell when they have ceased.
         self.eager_below.set(self.paths.crowded_below);
+        self.offers.trim();
         let next = self.channel.trim(now).or(self.is_polled.then(|| now + SWEEP));
         self.is_trimmed = next.is_some();
         next.into_iter().for_each(|time| reactor.set_timer(time, Timer::Trim(self.connection())));

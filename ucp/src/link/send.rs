@@ -72,6 +72,7 @@ impl Link {
 
     /// Tells the peer how its transfer `remote` ended.
     pub fn send_end(&mut self, remote: u64, failure: Option<&Error>) {
+        self.offers.take(remote, None);
         let message = failure.map(wire::encode_error).unwrap_or_default();
         let detail = failure.map_or(0, |error| error.kind() as u8);
         let code = failure.filter(|it| it.kind() == ErrorKind::Rejected).and_then(Error::number);

@@ -4,6 +4,7 @@
 use std::ops::Range;
 
 use ucs::slab::Key;
+use uct::Capabilities;
 
 use super::trial::{Trial, Way};
 use crate::link::Link;
@@ -15,6 +16,10 @@ use crate::wire::Offered;
 pub fn offer(link: &mut Link, requests: &mut Requests, id: Key) -> Option<(u8, Vec<u8>)> {
     let buffer = requests[id].buffer();
     let index = link.paths().mover_for(buffer.whole().filter(|it| it.span.len > 0)?.kind)?;
+    // A put cannot be taken back from a mover, and within a host it is as fast without.
+    let is_immediate =
+        link.paths().movers[usize::from(index)].0.capabilities.contains(Capabilities::IMMEDIATE);
+    (!is_immediate || !buffer.is_alone()).then_some(())?;
     let key =
         link.with_mover(index, |mover, reports| buffer.offer(id.to_bits(), mover, reports))?;
     let key = key.map_err(|reason| link.fall_back(index, reason)).ok()?;

@@ -5,7 +5,7 @@ use ucs::{Error, MemoryKind, error, make_room};
 
 use crate::data::Bytes;
 use crate::link::{Budget, Link};
-use crate::request::Requests;
+use crate::request::{Flags, Requests};
 use crate::select::INLINE;
 use crate::wire::{Class, Offer, Offered};
 
@@ -164,20 +164,23 @@ impl Origin<'_> {
     /// Receives a message into the transfer `id`.
     pub fn accept(&mut self, requests: &mut Requests, id: Key, mut message: Message) {
         self.release(&mut message);
-        let (is_linked, is_owner) = (self.link_of(&message).is_some(), requests.is_owner());
+        let (link, is_owner) = (self.link_of(&message), requests.is_owner());
         requests[id].fit(message.len());
         match message.body {
             Body::Tiny(..) | Body::Here(_) => {
                 requests[id].store(message.bytes().unwrap_or_default().into(), true, is_owner);
                 requests.end(id, Ok(()));
             }
-            Body::Offered(offer) if is_linked => {
-                requests.match_offer(id, message.connection, *offer)
-            }
-            Body::Offered(_) => {
-                let lost =
-                    error!(PeerLost, "the sender was lost before its message's data arrived");
-                requests.end(id, Err(lost));
+            Body::Offered(offer) => {
+                let part = requests[id].has(Flags::PART).then_some(id);
+                let cause = match link.map(|it| offer.id == 0 || it.offers().take(offer.id, part)) {
+                    Some(true) => return requests.match_offer(id, message.connection, *offer),
+                    Some(false) => {
+                        "the message was given up: it timed out, or the sender's endpoint was closed by force"
+                    }
+                    None => "the sender was lost before its message's data arrived",
+                };
+                requests.end(id, Err(error!(PeerLost, "{cause}")));
             }
         }
     }

@@ -12,7 +12,6 @@
 
 use std::task::Poll;
 
-use rustc_hash::FxHashSet;
 use ucs::slab::Key;
 use ucs::{Error, ErrorKind, MemoryKind, Result, error};
 use uct::{Capabilities, Contention};
@@ -126,82 +125,56 @@ pub enum Choice {
     Trial,
 }
 
-/// The receiving side of one link.
-#[derive(Default)]
-pub struct Rendezvous {
-    /// Offers that their sender has taken back by force, though someone here may have them.
-    revoked: FxHashSet<u64>,
+/// The sender wants an offer back. It gets it if the matcher still `had` that, or else if it insists and no transfer
+/// has begun.
+pub fn on_cancel(link: &mut Link, requests: &Requests, frame: Frame, had: bool) {
+    if had || (frame.detail != 0 && link.offers().is_waiting(frame.word, requests)) {
+        link.send_end(frame.word, Some(&error!(Cancelled, "the send was cancelled")));
+    }
 }
 
-impl Rendezvous {
-    /// The sender wants the offer `send` back. It gets it if that `was_waiting` for a receive, or else if it
-    /// insists and no transfer has begun.
-    pub fn on_cancel(
-        &mut self,
-        link: &mut Link,
-        requests: &Requests,
-        frame: Frame,
-        was_waiting: bool,
-    ) {
-        let (send, connection) = (frame.word, link.connection());
-        let has_begun = || {
-            let others = requests.of(connection, |it| it.remote() == send);
-            others.iter().any(|&id| !(requests[id].is_over() && requests[id].has(Flags::PART)))
-        };
-        if was_waiting || (frame.detail != 0 && !has_begun() && self.revoked.insert(send)) {
-            link.send_end(send, Some(&error!(Cancelled, "the send was cancelled")));
+/// Chooses the protocol for a matched receive, unless that is over or has to wait.
+pub fn choose(link: &mut Link, requests: &mut Requests, id: Key) -> Option<Choice> {
+    let (loaded, is_starting) = (requests.has_offers(), requests.is_starting(id));
+    let transfer = &mut requests[id];
+    let (ready, len, remote) = (transfer.buffer().ready(), transfer.len(), transfer.remote());
+    let (buffer, offer) = transfer.with_offer()?;
+    // A caller that posts its receive and then its send is about to be busy, which changes the choice.
+    let has_choice =
+        offer.memory == MemoryKind::Host && matches!(offer.data, Offered::Ready(Some(_)));
+    let result = match (ready, &offer.data) {
+        (ready, _) if ready.is_pending() || (has_choice && is_starting && !loaded) => {
+            requests.wait(id);
+            return None;
         }
-    }
-
-    /// Chooses the protocol for a matched receive, unless that is over or has to wait.
-    pub fn choose(&mut self, link: &mut Link, requests: &mut Requests, id: Key) -> Option<Choice> {
-        let (loaded, is_starting) = (requests.has_offers(), requests.is_starting(id));
-        let transfer = &mut requests[id];
-        let (ready, len, remote) = (transfer.buffer().ready(), transfer.len(), transfer.remote());
-        let (buffer, offer) = transfer.with_offer()?;
-        // A caller that posts its receive and then its send is about to be busy, which changes the choice.
-        let has_choice =
-            offer.memory == MemoryKind::Host && matches!(offer.data, Offered::Ready(Some(_)));
-        let result = match (ready, &offer.data) {
-            _ if !self.revoked.is_empty() && self.revoked.remove(&remote) => Err(error!(
-                PeerLost,
-                "the message was given up: it timed out, or the sender's endpoint was closed by force"
-            )),
-            (ready, _) if ready.is_pending() || (has_choice && is_starting && !loaded) => {
-                requests.wait(id);
-                return None;
-            }
-            (_, Offered::Failed(error)) => Err(error.clone()),
-            (Poll::Ready(Err(error)), _) => Err(error),
-            _ if len == 0 => Ok(()),
-            (_, Offered::Later) => {
-                transfer.receive(Receiving::Awaiting, 0);
-                link.control(header(Kind::Await, 0, 0, remote), id.to_bits().as_bytes());
-                return None;
-            }
-            (_, Offered::Ready(key)) => {
-                let key = key.as_ref().filter(|_| !transfer.has(Flags::PART));
-                let mover =
-                    key.and_then(|&(mover, _)| link.usable_mover(mover, buffer.whole()?.kind));
-                let is_immediate =
-                    mover.is_some_and(|it| it.capabilities.contains(Capabilities::IMMEDIATE));
-                let is_best = |loaded| {
-                    let case =
-                        Case { from: offer.memory, to: buffer.kind(), loaded, offered: true };
-                    link.paths().table(case).at(len).protocol == Protocol::Rendezvous
-                };
-                // Two copies are faster than one only while both ends run.
-                let is_contended = link.contention(len) != Contention::None;
-                return Some(match mover.is_some() && is_best(loaded) {
-                    _ if is_contended && is_immediate && link.paths().may_fetch => Choice::Fetch,
-                    false => Choice::Pull { may_take_over: is_immediate },
-                    true if !is_immediate || is_best(false) => Choice::Fetch,
-                    true => Choice::Trial,
-                });
-            }
-        };
-        transfer.mark(Flags::CONFIRM);
-        requests.end(id, result);
-        None
-    }
+        (_, Offered::Failed(error)) => Err(error.clone()),
+        (Poll::Ready(Err(error)), _) => Err(error),
+        _ if len == 0 => Ok(()),
+        (_, Offered::Later) => {
+            transfer.receive(Receiving::Awaiting, 0);
+            link.control(header(Kind::Await, 0, 0, remote), id.to_bits().as_bytes());
+            return None;
+        }
+        (_, Offered::Ready(key)) => {
+            let key = key.as_ref().filter(|_| !transfer.has(Flags::PART));
+            let mover = key.and_then(|&(mover, _)| link.usable_mover(mover, buffer.whole()?.kind));
+            let is_immediate =
+                mover.is_some_and(|it| it.capabilities.contains(Capabilities::IMMEDIATE));
+            let is_best = |loaded| {
+                let case = Case { from: offer.memory, to: buffer.kind(), loaded, offered: true };
+                link.paths().table(case).at(len).protocol == Protocol::Rendezvous
+            };
+            // Two copies are faster than one only while both ends run.
+            let is_contended = link.contention(len) != Contention::None;
+            return Some(match mover.is_some() && is_best(loaded) {
+                _ if is_contended && is_immediate && link.paths().may_fetch => Choice::Fetch,
+                false => Choice::Pull { may_take_over: is_immediate },
+                true if !is_immediate || is_best(false) => Choice::Fetch,
+                true => Choice::Trial,
+            });
+        }
+    };
+    transfer.mark(Flags::CONFIRM);
+    requests.end(id, result);
+    None
 }

@@ -54,6 +54,21 @@ impl Requests {
         }
     }
 
+    /// The connection of the transfer `id`, or if it has none, those of its parts.
+    pub fn connections_of(&self, id: Key) -> Vec<Key> {
+        let parts = || {
+            self.all_where(|it| {
+                it.connection.is_some()
+                    && it
+                        .rare
+                        .as_ref()
+                        .is_some_and(|rare| matches!(rare.then, Then::Group(group) if group == id))
+            })
+        };
+        let all = if self[id].connection.is_some() { vec![id] } else { parts() };
+        all.into_iter().flat_map(|it| self[it].connection).collect()
+    }
+
     /// What `id` is made of. `None` if some of that is no longer queued.
     pub fn queued_parts(&self, id: Key) -> Option<Vec<Key>> {
         let (mut next, mut queued) = match self.get(id)?.state {

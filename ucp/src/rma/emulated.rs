@@ -18,7 +18,7 @@ use crate::link::Link;
 use crate::memory::{Atomic, Remote, RemoteKey, Rights};
 use crate::proto::eager::{self, Left};
 use crate::proto::{Heading, Step};
-use crate::request::{Flags, Receiving, Requests};
+use crate::request::{Flags, Receiving, Requests, Transfer};
 use crate::select::INLINE;
 use crate::wire::{Class, Kind, header};
 
@@ -61,7 +61,9 @@ impl Initiator {
         may_carry: bool,
     ) -> Step {
         let (Access { key, remote, action, .. }, len) = (access, requests[id].len());
-        let is_whole = matches!(remote, Remote::At(_)) && requests[id].buffer().whole().is_some();
+        let is_one_run =
+            |it: &mut Transfer| matches!(remote, Remote::At(_)) && it.buffer().whole().is_some();
+        let is_whole = is_one_run(&mut requests[id]);
         if self.order.holds_back_message(access, is_whole.then_some(len)) {
             return Step::Wait;
         }
@@ -97,9 +99,7 @@ impl Initiator {
                 let eager = may_be_eager && !on_device;
                 let heading = Heading { class: Class::Put, word: 0, prefix: prefix(), eager };
                 // Data that has just been flattened may be fetched.
-                let is_whole =
-                    matches!(remote, Remote::At(_)) && requests[id].buffer().whole().is_some();
-                let len = is_whole.then_some(len);
+                let len = is_one_run(&mut requests[id]).then_some(len);
                 match eager::send(link, requests, (id, &heading), false) {
                     None => return Step::Wait,
                     Some(Left::WithData) => self.order.note_write(),

@@ -177,8 +177,9 @@ impl Engine {
 
     /// Stops the transfer `id` if it is a long put or get, of which some may have been done.
     pub fn interrupt(&mut self, id: Key) {
-        let is_long =
-            |it: &Transfer| it.len() > INLINE || matches!(it.state(), State::Group { .. });
+        let is_long = |it: &Transfer| {
+            (it.len() > INLINE && !it.is_over()) || matches!(it.state(), State::Group { .. })
+        };
         let access =
             self.parts.requests.get(id).filter(|it| it.has(Flags::FOR_FLUSH) && is_long(it));
         if let Some(key) = access.and_then(Transfer::connection) {
@@ -200,9 +201,11 @@ impl Engine {
         }
         let cause =
             error!(TimedOut, "the request timed out while its peer had it, and may have been done");
-        if let Some(key) = self.parts.requests[id].connection() {
+        for key in self.parts.requests.connections_of(id) {
             self.on(key, |connection, parts| {
-                if !connection::abandon(connection, id, &cause, parts) {
+                if parts.requests.get(id).is_some()
+                    && !connection::abandon(connection, id, &cause, parts)
+                {
                     let cause = "a request timed out whose buffer an adapter or a GPU still had";
                     connection.fail(&error!(TimedOut, "{cause}"), parts);
                 }
