@@ -1,7 +1,7 @@
 //! What an async service meets: byte streams beside the kernel's sockets, and a claim among idle ones. It prints
 //! Markdown tables.
 //!
-//! Each end is a process with one tokio thread.
+//! Each end is a process with one tokio thread. Arguments that are numbers replace the lengths of the writes.
 
 use std::env;
 use std::io::Result;
@@ -115,7 +115,10 @@ fn median(mut times: Vec<Duration>) -> Duration {
 /// The two kinds take turns, because cores move closer together and further apart as a run goes on.
 async fn compare(place: &str, kinds: [&str; 2]) -> Result<()> {
     let mut ends = [open(kinds[0]).await?, open(kinds[1]).await?];
-    for (size, is_answered) in [false, true].into_iter().flat_map(|it| SIZES.map(|size| (size, it)))
+    let given = Vec::from_iter(env::args().flat_map(|it| it.parse()));
+    let sizes = if given.is_empty() { &SIZES[..] } else { &given };
+    for (size, is_answered) in
+        [false, true].into_iter().flat_map(|it| sizes.iter().map(move |&size| (size, it)))
     {
         let count = ((256 << 20) / size as u64).min(if is_answered { 3000 } else { 50_000 });
         let mut times = [Vec::new(), Vec::new()];

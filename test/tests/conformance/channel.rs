@@ -21,6 +21,7 @@ crate::cases! {
     room_that_is_given_up_sends_nothing: Channel;
     a_deferred_frame_arrives_before_the_next: Channel;
     a_full_channel_refuses_and_loses_nothing: Channel;
+    payloads_that_are_reclaimed_still_arrive: Channel;
     a_frame_that_has_left_needs_no_further_call: Channel, TwoEnds;
     an_end_can_send_before_the_other_is_opened: Transport, Channel, TwoEnds;
     a_payload_stays_readable_through_other_calls: Channel;
@@ -104,6 +105,20 @@ fn a_full_channel_refuses_and_loses_nothing(subject: &Subject) {
         link.expect_nothing();
         link.pass(Message::new(0, subject.attributes.max_frame), Way::Prefix(0));
     }
+}
+
+fn payloads_that_are_reclaimed_still_arrive(subject: &Subject) {
+    let mut link = Link::new(subject);
+    let mut sent =
+        Vec::from_iter((0..4).map(|number| Message::new(number, [3000, 10][number % 2])));
+    for message in sent.iter().chain(&sent) {
+        assert_ne!(link.near().offer(message, Way::Prefix(8)), Sent::Full);
+    }
+    link.near().reclaim();
+    sent.extend_from_within(..);
+    sent.extend(link.near().fill(5000));
+    link.near().reclaim();
+    link.expect(&sent);
 }
 
 fn a_frame_that_has_left_needs_no_further_call(subject: &Subject) {

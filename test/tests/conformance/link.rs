@@ -169,6 +169,13 @@ impl End {
         sent
     }
 
+    /// Takes back the payloads of the held frames, if the channel gives them.
+    pub fn reclaim(&mut self) {
+        if self.channel.reclaim() {
+            self.held.iter_mut().for_each(|(_, payload)| spoil(payload));
+        }
+    }
+
     /// How many frames are held.
     pub fn held(&self) -> usize {
         self.held.len()

@@ -201,10 +201,10 @@ impl Channel for TcpChannel {
     }
 
     fn reclaim(&mut self) -> bool {
-        if self.output.borrows() {
+        if self.output.borrows() && !self.output.is_short() {
             self.write();
-            self.output.reclaim();
         }
+        self.output.reclaim();
         true
     }
 

@@ -132,8 +132,19 @@ impl Output {
             || self.unwritten.iter().any(|&it| !Span::from(&self.copied[..]).contains(it))
     }
 
-    /// Copies what a write has left over.
+    /// Whether copying all that is unwritten is cheaper than a write of its own.
+    pub fn is_short(&self) -> bool {
+        self.gathered - self.written < 2 * ENOUGH_COPIED as u64
+    }
+
+    /// Copies what it has borrowed.
     pub fn reclaim(&mut self) {
+        for (place, payload) in self.borrowed.drain(..).rev() {
+            let behind = self.copied.split_off(place);
+            // SAFETY: a payload is readable until it is written.
+            unsafe { payload.append_to(&mut self.copied) };
+            self.copied.extend(behind);
+        }
         if self.borrows() {
             let mut rest = Vec::with_capacity((self.gathered - self.written) as usize);
             // SAFETY: these are parts of `copied`, and payloads that are readable until they are written.
