@@ -20,6 +20,8 @@ pub struct Slot {
 impl Slot {
     /// The bytes in a unit of the board.
     pub const UNIT: usize = 2048;
+    /// The most bytes in a slot whose cache lines are asked for ahead of time.
+    pub const SHORT: usize = Self::UNIT * 3 / 4;
     /// The most bytes in a slot.
     pub const MOST: usize = 32 * Self::UNIT;
 
@@ -174,7 +176,9 @@ impl Schedule {
     pub fn slot(&mut self, len: usize) -> Slot {
         assert!(len <= Slot::MOST);
         let at = self.units;
-        self.units += len.div_ceil(Slot::UNIT).max(1) as u32;
+        // A gap keeps a reader's processor from fetching on into a slot that is being written.
+        let least = if len <= Slot::SHORT { 1 } else { 2 };
+        self.units += len.div_ceil(Slot::UNIT).max(least) as u32;
         Slot { at, end: self.units, len: len as u32 }
     }
 

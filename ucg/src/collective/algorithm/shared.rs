@@ -86,7 +86,7 @@ pub fn exchange(
         if readers.has(level.me) {
             fold(schedule, slot, 0, input.part(at, CHUNK), output.part(at, CHUNK));
         }
-        if matches!(readers, Readers::Root(_)) && input.len <= Slot::UNIT {
+        if matches!(readers, Readers::Root(_)) && input.len <= Slot::SHORT {
             schedule.push(Step::LookAhead { slot, is_writer: !readers.has(level.me) });
         }
     };

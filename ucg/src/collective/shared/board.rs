@@ -26,8 +26,8 @@ pub enum Obstacle {
 /// A member says how far it has read only once in so many units. A writer that has come a lap ahead
 /// polls that word, and would take its line away between any two stores.
 const STRIDE: u64 = 16;
-/// How many short slots ahead cache lines are asked for. A line's way between cores that share no cache
-/// takes as long as that many short calls.
+/// How many short slots ahead cache lines are asked for. A line's way between cores that share no
+/// cache takes as long as that many short calls.
 const AHEAD: u32 = 4;
 
 pub struct Board {
@@ -204,9 +204,20 @@ impl Board {
     #[inline(always)]
     pub fn look_ahead(&self, slot: Slot, is_writer: bool) {
         let later = self.base + u64::from(slot.at + AHEAD);
-        match is_writer {
-            true => self.own.ready(later, slot.len, prefetch::claim),
-            false => self.others.iter().for_each(|it| it.ready(later, slot.len, prefetch::fetch)),
+        if is_writer {
+            return self.own.ready(later, slot.len, prefetch::claim);
+        }
+        for lane in &self.others {
+            if slot.len as usize <= Lane::INLINE {
+                lane.ready(later, slot.len, prefetch::fetch);
+                continue;
+            }
+            // Asking for many lines that are yet to be written would take them from the writer.
+            let sooner = later - u64::from(AHEAD / 2);
+            lane.ready(later, 0, prefetch::fetch);
+            if lane.header(sooner).stamp.load(Relaxed) == sooner + 1 {
+                lane.ready(sooner, slot.len, prefetch::fetch);
+            }
         }
     }
 

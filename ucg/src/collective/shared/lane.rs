@@ -42,7 +42,8 @@ impl Lane {
     /// How many notes a lane has, and the bytes in each.
     pub const NOTES: usize = 3;
     pub const NOTE: usize = 384;
-    const INLINE: usize = size_of::<Header>() - 2 * size_of::<u64>();
+    /// The most bytes that a header has room for.
+    pub const INLINE: usize = size_of::<Header>() - 2 * size_of::<u64>();
     const HEADERS: usize = 4096;
     const DATA: usize = Self::HEADERS + Self::UNITS as usize * size_of::<Header>();
     pub const LEN: usize = Self::DATA + Self::UNITS as usize * Slot::UNIT + Slot::MOST;
@@ -75,8 +76,8 @@ impl Lane {
         self.at(Self::header_offset(position))
     }
 
-    /// Has `hint` ready the cache lines that a slot at `position` would use, as far as they are in
-    /// its first unit.
+    /// Has `hint` ready the cache lines that a slot at `position` would use: only its header,
+    /// unless it is short.
     #[inline(always)]
     pub fn ready(&self, position: u64, len: u32, hint: impl Fn(Span)) {
         const LINE: usize = 64;
@@ -85,7 +86,7 @@ impl Lane {
         match len as usize {
             len if len <= Self::INLINE - LINE => {}
             len if len <= Self::INLINE => hint(header.skip(LINE)),
-            len if len <= Slot::UNIT => hint(Span::new(self.data(position, len as u32), len)),
+            len if len <= Slot::SHORT => hint(Span::new(self.data(position, len as u32), len)),
             _ => {}
         }
     }
