@@ -118,11 +118,17 @@ fn a_forked_child_cannot_disturb_its_parent_and_can_start_afresh(transport: &'st
             peer.receive(ECHO, vec![0u8; LONG]).start(),
             peer.send(ECHO, pattern(round, LONG)).start(),
         ));
+        let mut unmatched = Some(peer.receive(2, ()).start());
         let child = Process::fork(|line| {
             let ((me, peer, memory, listener), (receive, send)) =
                 handles.take().zip(open.take()).unwrap();
             refused(peer.send(ECHO, "from the child").wait());
-            refused(receive.wait());
+            refused(unmatched.take().unwrap().wait());
+            match receive.wait() {
+                // The service thread may have finished it before the fork.
+                Ok((echo, _)) => assert_same(&echo, &pattern(round, LONG), "the echo"),
+                failed => refused(failed),
+            }
             drop(send.wait());
             refused(me.receive(1, ()).wait());
             refused(me.claim(1).wait());
