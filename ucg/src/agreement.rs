@@ -116,7 +116,7 @@ fn judge(offers: &[&[u8]]) -> Result<Vec<Vec<u8>>> {
     {
         return Err(error.context(format_args!("rank {rank}")));
     }
-    let what = |rank: usize| String::from_utf8_lossy(offers[rank][0]);
+    let what = |rank: usize| ucs::printable(offers[rank][0]);
     match (1..offers.len()).find(|&rank| what(rank) != what(0)) {
         Some(rank) => Err(error!(
             InvalidUsage,

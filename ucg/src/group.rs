@@ -14,7 +14,7 @@ use crate::meeting;
 use crate::packing::{decode, encode, garbled, pack, unpack, unpack_exactly};
 
 /// The bytes that each rank gives to the caller's all-gather.
-const INTRODUCTION: usize = 512;
+const INTRODUCTION: usize = 576;
 const _: () = assert!(Job::INTRODUCTION + 64 <= INTRODUCTION);
 
 /// One rank's membership of a group. Clones share it, and its windows and communicators keep it.
@@ -109,7 +109,7 @@ impl Group {
             match unpack_exactly(value)? {
                 [theirs, address] if theirs == place(rank).as_bytes() => Ok(address),
                 [theirs, _] => {
-                    let theirs = String::from_utf8_lossy(theirs);
+                    let theirs = ucs::printable(theirs);
                     Err(error!(InvalidUsage, "{} says that it is {theirs}", place(rank)))
                 }
             }

@@ -43,6 +43,6 @@ pub fn encode(outcome: Result<&[u8], &Error>) -> Vec<u8> {
 pub fn decode(bytes: &[u8]) -> Result<&[u8]> {
     match bytes.split_first().ok_or_else(garbled)? {
         (0, value) => Ok(value),
-        (&kind, text) => Err(Error::new(ErrorKind::from_code(kind), String::from_utf8_lossy(text))),
+        (&kind, text) => Err(Error::new(ErrorKind::from_code(kind), ucs::printable(text))),
     }
 }

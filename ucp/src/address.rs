@@ -6,7 +6,7 @@
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
-use ucs::{Result, error};
+use ucs::{Identity, Result, error};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::wire::VERSION;
@@ -29,6 +29,7 @@ struct Fixed {
     secret: Secret,
     kernel: u64,
     network: u64,
+    /// Whether it listens on a Unix socket, and above that bit the length of the identity that follows.
     local: u8,
 }
 
@@ -41,6 +42,7 @@ pub struct Address {
     pub(crate) network: u64,
     /// Whether it listens on a Unix socket.
     pub(crate) local: bool,
+    pub(crate) identity: Identity,
     pub(crate) sockets: Vec<SocketAddr>,
 }
 
@@ -48,11 +50,17 @@ impl Address {
     /// How many bytes [`Address::length`] needs.
     pub const PREFIX: usize = 6;
     /// No address is longer.
-    pub const MAX_LEN: usize = size_of::<Fixed>() + MAX_SOCKETS * 19 + CHECKSUM;
+    pub const MAX_LEN: usize =
+        size_of::<Fixed>() + size_of::<Identity>() + MAX_SOCKETS * 19 + CHECKSUM;
 
     /// The worker's incarnation id: random, and never used again.
     pub fn id(&self) -> u64 {
         self.id
+    }
+
+    /// The worker's process, as logs and errors name it.
+    pub fn identity(&self) -> Identity {
+        self.identity
     }
 
     /// The address as bytes, to hand to peers.
@@ -66,20 +74,24 @@ impl Address {
             sockets.extend([&[ip.len() as u8][..], &socket.port().to_le_bytes(), &ip].concat());
         }
         let Self { id, secret, kernel, network, local, .. } = *self;
-        let len = (size_of::<Fixed>() + sockets.len() + CHECKSUM) as u16;
-        let local = local.into();
+        let identity = self.identity.trimmed();
+        let len = (size_of::<Fixed>() + identity.len() + sockets.len() + CHECKSUM) as u16;
+        let local = u8::from(local) | (identity.len() as u8) << 1;
         let fixed =
             Fixed { magic: MAGIC, version: VERSION, len, id, secret, kernel, network, local };
-        let mut bytes = [fixed.as_bytes(), &sockets].concat();
+        let mut bytes = [fixed.as_bytes(), identity, &sockets].concat();
         bytes.extend_from_slice(&blake3::hash(&bytes).as_bytes()[..CHECKSUM]);
         bytes
     }
 
     /// The address with only as many of its network addresses, the preferred first, as fit in `len`
-    /// bytes. 77 hold loopback and one other.
+    /// bytes. 77 hold loopback and one other. Its identity goes first, which the handshake tells again.
     #[must_use]
     pub fn shortened(&self, len: usize) -> Self {
         let mut short = self.clone();
+        if short.to_bytes().len() > len {
+            short.identity = Identity::default();
+        }
         while short.to_bytes().len() > len && short.sockets.pop().is_some() {}
         short
     }
@@ -111,7 +123,11 @@ impl Address {
         if blake3::hash(bytes).as_bytes()[..CHECKSUM] != *checksum {
             return Err(garbled("its checksum is wrong"));
         }
-        let (fixed, mut rest) = Fixed::read_from_prefix(bytes).map_err(|_| short())?;
+        let (fixed, rest) = Fixed::read_from_prefix(bytes).map_err(|_| short())?;
+        let (identity, mut rest) =
+            rest.split_at_checked((fixed.local >> 1).into()).ok_or_else(short)?;
+        let identity =
+            Identity::from_trimmed(identity).ok_or_else(|| garbled("its name is too long"))?;
         let mut sockets = Vec::new();
         while let Some((&[len, low, high], tail)) = rest.split_first_chunk() {
             let (ip, tail) = tail.split_at_checked(len.into()).ok_or_else(short)?;
@@ -124,7 +140,7 @@ impl Address {
         if id == 0 {
             return Err(garbled("it names no worker"));
         }
-        Ok(Self { id, secret, kernel, network, local: local != 0, sockets })
+        Ok(Self { id, secret, kernel, network, local: local & 1 != 0, identity, sockets })
     }
 }
 
@@ -135,7 +151,7 @@ fn garbled(why: &str) -> ucs::Error {
 /// It leaves the secret out.
 impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "worker {:016x} at {:?}", self.id, self.sockets)
+        write!(f, "worker {:016x} of {} at {:?}", self.id, self.identity, self.sockets)
     }
 }
 
@@ -145,7 +161,8 @@ mod tests {
 
     fn sample() -> Address {
         let sockets = vec!["127.0.0.1:80".parse().unwrap(), "[::1]:65535".parse().unwrap()];
-        Address { id: 7, secret: [9; 16], kernel: 1, network: 2, local: true, sockets }
+        let identity = Identity::new("node", 12, Some(3));
+        Address { id: 7, secret: [9; 16], kernel: 1, network: 2, local: true, identity, sockets }
     }
 
     #[test]
@@ -156,7 +173,8 @@ mod tests {
 
     #[test]
     fn a_shortened_address_keeps_the_preferred_sockets() {
-        assert_eq!(sample().shortened(77), sample());
+        assert_eq!(sample().shortened(89), sample());
+        assert_eq!(sample().shortened(77), Address { identity: Identity::default(), ..sample() });
         assert_eq!(sample().shortened(76).sockets, sample().sockets[..1]);
     }
 

@@ -66,7 +66,7 @@ pub use context::Context;
 pub use cudarc;
 pub use raw::{ConnectionRequest, Path, RemoteKey, Rights};
 pub use select::{Case, Counter, Paths, Protocol, Range, Table};
-pub use ucs::{Error, ErrorKind, MemoryKind, Result, Settings, Span};
+pub use ucs::{Error, ErrorKind, Identity, MemoryKind, Result, Settings, Span};
 pub use uct::Reach;
 
 #[cfg(all(doctest, feature = "any-cuda", feature = "tokio"))]

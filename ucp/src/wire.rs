@@ -11,7 +11,7 @@ use crate::data::Bytes;
 pub(crate) use crate::data::malformed;
 
 /// The version of addresses, keys, the handshake and these frames.
-pub const VERSION: u8 = 2;
+pub const VERSION: u8 = 3;
 /// The most transports that a context may have.
 pub const MAX_TRANSPORTS: usize = 16;
 /// The flag in an active message's word by which its handler gets the data with it.
@@ -130,6 +130,7 @@ pub struct Profile {
     pub id: u64,
     pub kernel: u64,
     pub process: u64,
+    pub identity: ucs::Identity,
     /// A hash of each transport's name, then zeros.
     pub transports: [u32; MAX_TRANSPORTS],
 }
@@ -174,10 +175,7 @@ pub fn decode_memory(byte: u8) -> Result<MemoryKind> {
 }
 
 pub fn decode_error(kind: u8, message: &[u8]) -> Error {
-    Error::new(
-        ErrorKind::from_code(kind),
-        format!("on the peer: {}", String::from_utf8_lossy(message)),
-    )
+    Error::new(ErrorKind::from_code(kind), format!("on the peer: {}", ucs::printable(message)))
 }
 
 /// An error's message, cut to fit any frame.

@@ -160,6 +160,18 @@ impl<T, E: Into<io::Error>> OsContext<T> for Result<T, E> {
     }
 }
 
+/// Another process's words as one line of plain text: what would steer a terminal is spelled out.
+pub fn printable(words: impl AsRef<[u8]>) -> String {
+    let mut text = String::new();
+    for letter in String::from_utf8_lossy(words.as_ref()).chars() {
+        match letter {
+            '\\' | '"' | '\'' => text.push(letter),
+            _ => text.extend(letter.escape_debug()),
+        }
+    }
+    text
+}
+
 /// Runs the application's code where no panic may unwind. `None` if there was one.
 pub fn contain_panic<T>(code: impl FnOnce() -> T) -> Option<T> {
     // Dropping what was thrown is the application's code too.

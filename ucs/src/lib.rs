@@ -5,6 +5,7 @@ pub mod beacon;
 pub mod biased_lock;
 mod cross_core;
 mod error;
+mod identity;
 pub mod log;
 mod memory;
 pub mod os;
@@ -16,7 +17,8 @@ pub mod slab;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use error::{Error, ErrorKind, OsContext, Result, contain_panic};
+pub use error::{Error, ErrorKind, OsContext, Result, contain_panic, printable};
+pub use identity::{Identity, Launch};
 pub use memory::{MemoryKind, Span, make_room};
 pub use settings::Settings;
 

@@ -171,6 +171,9 @@ pub trait Channel: Any + Send {
         None
     }
 
+    /// Hears who is at its other end, for the lines that it logs.
+    fn name_peer(&mut self, _peer: ucs::Identity) {}
+
     /// Passes a descriptor, which the peer can take once it has received the next frame sent.
     fn send_descriptor(&mut self, _descriptor: BorrowedFd<'_>) -> Result<()> {
         Err(error!(Unsupported, "this channel carries no descriptors"))

@@ -95,6 +95,8 @@ pub struct Peer {
     pub local_id: u64,
     /// The peer's incarnation id: random, and never used again.
     pub id: u64,
+    /// How logs and errors name it.
+    pub identity: ucs::Identity,
     /// How far away it is.
     pub reach: Reach,
     /// Whether it lives in this process.

@@ -141,7 +141,11 @@ impl Communicator {
             (Notice::Posted(rooms), Some(connection)) => connection.on_posted(&entered, &rooms),
             (Notice::SenderClosed, None) => name.discard_unreceived(&entered),
             (Notice::SenderClosed | Notice::ReceiverClosed, Some(connection)) => {
-                let cause = error!(Closed, "the peer has closed the connection, or its listener");
+                let cause = error!(
+                    Closed,
+                    "{} has closed the connection, or its listener",
+                    entered.label(peer)
+                );
                 connection.end(&entered, cause);
             }
             // It crossed with this end's closing.

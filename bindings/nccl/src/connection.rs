@@ -256,7 +256,8 @@ impl Connection {
         let mut state = lock(&self.state);
         if state.receives.len() == MAX_RECEIVES {
             drop(state);
-            return self.end(entered, error!(Protocol, "the peer posted too many receives"));
+            let peer = entered.label(self.name.peer);
+            return self.end(entered, error!(Protocol, "{peer} posted too many receives"));
         }
         let numbered = rooms.iter().map(|&room| (state.next_buffer(), room)).collect();
         state.receives.push_back(numbered);

@@ -186,7 +186,15 @@ impl Subject {
         let (local_id, id) = (side as u64 + 1, (self.ends() - side) as u64);
         let process = Some(std::process::id());
         let descriptors = self.attributes.reach == Reach::Host;
-        Peer { local_id, id, reach, same_process: true, process, descriptors }
+        Peer {
+            local_id,
+            id,
+            identity: Default::default(),
+            reach,
+            same_process: true,
+            process,
+            descriptors,
+        }
     }
 }
 

@@ -82,7 +82,7 @@ fn a_death_at_any_step_fails_its_requests_and_leaves_nothing(transport: &'static
                 & watch.is_done()
         }));
         let cause = watch.wait().unwrap_err().error;
-        assert!(cause.to_string().contains(&format!("{:016x}", address.id())), "{cause}");
+        assert!(cause.to_string().starts_with(&address.identity().to_string()), "{cause}");
         assert!(never.wait().is_err() && read.wait().is_err());
         kinds.push((cause.kind(), receive.wait().map(|(got, _)| got == pattern(1, LONG)).ok()));
         get.wait().into_iter().for_each(|got| assert_same(&got, &pattern(4, LONG), "the get"));

@@ -22,8 +22,8 @@ crate::cases! {
     a_peer_that_scribbles_on_the_ring_is_cut_off: SHM;
 }
 
-const GREETING: &[u8] = b"UCH\x02";
-const HELLO_LEN: usize = 152;
+const GREETING: &[u8] = b"UCH\x03";
+const HELLO_LEN: usize = 200;
 
 fn unix_socket_of(address: &Address) -> SockAddr {
     SockAddr::unix(format!("\0ucr-{:016x}", address.id())).unwrap()

@@ -71,7 +71,11 @@ impl Interface for RcInterface {
         if peer.reach == Reach::Worker || peer.descriptors {
             return Err(error!(Unsupported, "the peer is reached through memory"));
         }
-        Ok(Box::new(RdmaMover::new(self.fabric.clone(), self.completions.clone(), token)))
+        Ok(Box::new(RdmaMover::new(
+            self.fabric.clone(),
+            self.completions.clone(),
+            (token, peer.identity),
+        )))
     }
 
     fn poll(&mut self, ready: &mut Vec<Token>) {

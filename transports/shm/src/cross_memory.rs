@@ -221,8 +221,15 @@ mod tests {
 
     fn mover(process: Option<u32>) -> Result<Box<dyn Mover>> {
         let reach = Reach::Host;
-        let peer =
-            Peer { local_id: 1, id: 2, reach, same_process: false, process, descriptors: true };
+        let peer = Peer {
+            local_id: 1,
+            id: 2,
+            identity: Default::default(),
+            reach,
+            same_process: false,
+            process,
+            descriptors: true,
+        };
         CrossMemory::new().mover(&peer, 0)
     }
 

@@ -150,6 +150,14 @@ impl Drop for Endpoint {
     }
 }
 
+/// It names the peer as logs and errors do: by its host, its process and its rank.
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let label = self.worker.enter().label(self.peer);
+        f.write_str(&label)
+    }
+}
+
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Endpoint({:016x})", self.id())

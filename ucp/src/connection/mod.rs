@@ -20,7 +20,7 @@ use std::net::SocketAddr;
 use std::num::NonZeroU64;
 
 use ucs::slab::Key;
-use ucs::{Error, Result, Span, error, log};
+use ucs::{Error, Identity, Result, Span, error, log};
 use uct::{Control, Mover};
 
 pub use self::abandon::abandon;
@@ -105,6 +105,8 @@ pub struct Connection {
     is_paired: bool,
     /// Unknown for a peer that dialled us.
     address: Option<Box<Address>>,
+    /// Who its peer has said that it is, in a handshake.
+    identity: Option<Box<Identity>>,
     /// The socket addresses of this end and of the other, for a connection made through a listener.
     local_address: Option<Box<SocketAddr>>,
     peer_address: Option<Box<SocketAddr>>,
@@ -134,6 +136,7 @@ impl Connection {
             has_heard_gone: false,
             pile: None,
             peer_address: None,
+            identity: None,
             key, name, is_paired, address, local_address, outbox, endpoints, pins, is_awaited, refusal, is_unflushed,
         };
     }
@@ -143,11 +146,21 @@ impl Connection {
         self.name
     }
 
+    /// Its peer's process, if that is known.
+    pub fn identity(&self) -> Identity {
+        let said = self.identity.as_deref().copied();
+        said.or_else(|| self.address().map(Address::identity)).unwrap_or_default()
+    }
+
     /// How messages refer to its peer.
     pub fn label(&self) -> String {
-        let mut sockets = self.address.iter().flat_map(|address| &address.sockets);
-        let place = sockets.find(|it| !it.ip().is_loopback()).map(|it| format!(" at {}", it.ip()));
-        format!("peer {:016x}{}", self.name, place.unwrap_or_default())
+        let identity = self.identity();
+        let socket = self.peer_address().or_else(|| self.address()?.sockets.last().copied());
+        match (identity.process(), socket) {
+            (Some(_), _) => identity.to_string(),
+            (None, Some(socket)) => format!("the peer at {socket}"),
+            (None, None) => format!("peer {:016x}", self.name),
+        }
     }
 
     pub fn is_paired(&self) -> bool {
@@ -252,6 +265,7 @@ impl Connection {
     /// Opens its link over a control link whose other end is `theirs`.
     pub fn establish(&mut self, control: Control, theirs: &Profile, parts: &mut Parts) {
         if self.failure().is_none() {
+            self.identity = Some(theirs.identity.into());
             let Parts { interfaces, resources, reactor, wiring, .. } = parts;
             let lanes = interfaces.open(
                 (self.key, wiring.address().id),

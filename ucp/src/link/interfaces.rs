@@ -75,7 +75,8 @@ impl Interfaces {
             described.push((*transport.attributes(), mover.as_ref().err().map(Error::to_string)));
             movers.push(mover.ok());
         }
-        let channel = self.of(&**transport, reactor)?.channel(control, token)?;
+        let mut channel = self.of(&**transport, reactor)?.channel(control, token)?;
+        channel.name_peer(theirs.identity);
         let paths = resources.paths(attributes, described);
         resources.report(&paths);
         for opened in self.all.iter_mut().filter(|it| it.interface.descriptor().is_some()) {

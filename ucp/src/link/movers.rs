@@ -141,7 +141,7 @@ impl Link {
     pub fn take_descriptor(&mut self) -> Result<Option<OwnedFd>> {
         match self.channel.take_descriptor() {
             Err(error) if error.kind() == ErrorKind::OutOfResources => {
-                log!(Warn, "a slower path is taken: {error}");
+                log!(Warn, "a slower path to {} is taken: {error}", self.peer.label);
                 self.movers.fallback = Some(error);
                 Ok(None)
             }
@@ -155,7 +155,8 @@ impl Link {
         counter.fallbacks += 1;
         let reason = reason.context(counter.transport);
         if self.movers.fallback.is_none() {
-            log!(Info, "a message goes over {} instead of {reason}", self.paths.channel.name);
+            let (peer, channel) = (&self.peer.label, self.paths.channel.name);
+            log!(Info, "a message exchanged with {peer} goes over {channel} instead of {reason}");
         }
         self.movers.fallback = Some(reason);
     }

@@ -224,6 +224,11 @@ impl Entered<'_> {
         self.ask(peer, |connection| connection.name().get()).unwrap_or(0)
     }
 
+    /// The peer as logs and errors name it: by its host, its process and its rank.
+    pub fn label(&self, peer: EndpointId) -> String {
+        self.ask(peer, |connection| connection.label()).unwrap_or("a closed endpoint's peer".into())
+    }
+
     /// Listens for clients on `address`, and returns the address that was bound.
     pub fn listen(
         &self,

@@ -46,7 +46,13 @@ impl Resources {
         let mut resources = Self {
             devices: Devices::of(&transports),
             interfaces: Vec::new(),
-            profile: Profile { id: 0, kernel, process, transports: codes },
+            profile: Profile {
+                id: 0,
+                kernel,
+                process,
+                identity: ucs::Identity::current(),
+                transports: codes,
+            },
             paths: Mutex::default(),
             report: Report::default(),
             regions: Regions::default(),
@@ -149,6 +155,7 @@ impl Resources {
         Peer {
             local_id,
             id: theirs.id,
+            identity: theirs.identity,
             reach: if is_near { channel.reach.min(Reach::Host) } else { Reach::Network },
             same_process: theirs.process == self.profile.process,
             process,

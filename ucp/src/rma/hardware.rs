@@ -102,7 +102,11 @@ impl Initiator {
         key.on_device(|| {
             let (index, exposed) = (mapping_mover(link, key)?, key.exposure(&self.identity)??);
             let mapped = link.with_mover(index, |mover, _| mover.map(&exposed.key))?;
-            mapped.inspect_err(|cause| log!(Info, "cannot map {key:?}: {cause}")).ok()
+            mapped
+                .inspect_err(|cause| {
+                    log!(Info, "cannot map {key:?} of {}: {cause}", link.peer().label)
+                })
+                .ok()
         })
     }
 

@@ -210,7 +210,11 @@ impl Target {
                         .map(|()| (1 + u8::from(exposure.has_atomics()), key))
                 });
                 admitted.inspect_err(|cause| {
-                    log!(Info, "one-sided operations travel as messages: {cause}")
+                    log!(
+                        Info,
+                        "the one-sided operations of {} travel as messages: {cause}",
+                        link.peer().label
+                    )
                 })
             }),
         };

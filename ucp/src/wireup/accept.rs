@@ -168,7 +168,7 @@ impl Wiring {
         let exchange =
             Exchange::new(socket, Stage::Hello, admission.as_bytes().to_vec(), Some(connection));
         match limited.os("admit a client").and_then(|()| self.begin_exchange(exchange, reactor)) {
-            Ok(key) => self.await_client((connection, ticket), (key, from), reactor),
+            Ok(key) => self.await_client(connection, (key, from), reactor),
             Err(error) => self.give_up(connection, error, reactor),
         }
     }

@@ -154,8 +154,8 @@ impl Wiring {
         };
         Err(error!(
             Unreachable,
-            "no transport leads to worker {:016x}: it is on {place} and listens to {offers}, and here UCX_TLS={}; check UCX_TLS and UCX_NET_DEVICES on both",
-            address.id,
+            "no transport leads to {}: it is on {place} and listens to {offers}, and here UCX_TLS={}; check UCX_TLS and UCX_NET_DEVICES on both",
+            address.identity,
             self.resources.settings().transports
         ))
     }
@@ -202,11 +202,11 @@ impl Wiring {
     /// Waits for a client that has been admitted in the handshake `key`.
     pub(super) fn await_client(
         &mut self,
-        (id, ticket): (Key, u64),
+        id: Key,
         (key, from): (Key, SocketAddr),
         reactor: &mut Reactor,
     ) {
-        let dial = self.begin_dial((id, format!("peer {ticket:016x}")), Vec::new(), reactor);
+        let dial = self.begin_dial((id, format!("the client at {from}")), Vec::new(), reactor);
         dial.attempts.push((key, from.to_string()));
     }
 

@@ -192,6 +192,7 @@ mod tests {
             kernel: 0,
             network: 0,
             local: false,
+            identity: Default::default(),
             sockets: vec![],
         };
         let (hello, profile) = (Hello::new_zeroed(), Profile::new_zeroed());

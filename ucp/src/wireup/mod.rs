@@ -104,7 +104,8 @@ impl Wiring {
     pub fn new(resources: Arc<Resources>, reactor: &Reactor) -> Result<Self> {
         let (id, secret, kernel) = (os::random_id()?, os::random()?, resources.profile(0).kernel);
         let (network, local) = (host::network_id()?, resources.has_channel(Reach::Host));
-        let address = Address { id, secret, kernel, network, local, sockets: Vec::new() };
+        let identity = resources.profile(0).identity;
+        let address = Address { id, secret, kernel, network, local, identity, sockets: Vec::new() };
         let mut wiring =
             Self { spare: Some(Event::new()?), ..Self::closed(address, resources.clone()) };
         if local {

@@ -229,9 +229,10 @@ impl<'a> Entered<'a> {
     /// Gives the next active message, which came on the connection `key`, its turn.
     fn deliver(&self, key: ucs::slab::Key) {
         let turn = self.engine().on(key, |connection, Parts { actives, requests, budget, .. }| {
-            let (name, link) = (connection.name(), connection.link());
+            let is_dropped = actives.next().is_some_and(|(_, has_handler)| !has_handler);
+            let (label, link) = (is_dropped.then(|| connection.label()), connection.link());
             actives.take_turn(
-                (&mut Origin { link, budget }, || format!("peer {name:016x}")),
+                (&mut Origin { link, budget }, || label.unwrap_or_default()),
                 requests,
                 self.worker_id(),
             )

@@ -23,7 +23,10 @@ fn a_peer_that_is_not_there_is_unreachable() {
         let peer = endpoint(&a, &address);
         let error = send(&a, peer, 1, 8).wait(&[&a]).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Unreachable);
-        assert!(error.to_string().contains(&format!("{:016x}", address.id())), "{error}");
+        assert!(
+            error.to_string().contains(&format!("process {} on ", std::process::id())),
+            "{error}"
+        );
         assert_eq!(send(&a, peer, 1, 8).wait(&[]).unwrap_err(), error);
     }
 }
@@ -54,7 +57,8 @@ fn a_killed_peer_fails_its_requests_and_no_others() {
             [send(&a, to_child, 1, LONG), receive(&a, Some(to_child), 2, 8), watch(&a, to_child)];
         let (other, from_anyone) = (send(&a, to_b, 3, LONG), receive(&a, None, 4, 8));
         send(&a, to_child, 5, 8).wait(&[&a]).unwrap();
-        let name = format!("{:016x}", child.address.id());
+        let name = child.address.identity().to_string();
+        assert!(name.starts_with("process ") && name != a.address().identity().to_string());
         drop(child);
         for op in doomed {
             let error = op.wait(&[&a]).unwrap_err();

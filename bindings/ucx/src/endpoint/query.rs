@@ -16,7 +16,7 @@ const SAMPLE_SIZES: [usize; 2] = [0, 1 << 30];
 
 impl Endpoint {
     fn name(&self) -> String {
-        let peer = || format!("to {:016x}", self.worker().enter().name(self.peer));
+        let peer = || format!("to {}", self.worker().enter().label(self.peer));
         self.name.get().cloned().unwrap_or_else(peer)
     }
 

@@ -29,7 +29,15 @@ impl Pair {
     pub fn new() -> Self {
         let open = |local_id, id| {
             let (reach, descriptors, process) = (Reach::Host, true, Some(std::process::id()));
-            let peer = Peer { local_id, id, reach, same_process: false, process, descriptors };
+            let peer = Peer {
+                local_id,
+                id,
+                identity: Default::default(),
+                reach,
+                same_process: false,
+                process,
+                descriptors,
+            };
             let transport = ucr_cuda::CudaIpc::new(&Settings::default()).unwrap();
             transport.interface().unwrap().mover(&peer, 0).unwrap()
         };

@@ -48,7 +48,7 @@ impl RcChannel {
         if !self.socket.channel.went_silent() || self.active.is_none() {
             return self.fail(cause);
         }
-        log!(Warn, "a connection goes on without its control socket: {cause}");
+        log!(Warn, "the connection to {} goes on without its control socket: {cause}", self.peer);
         self.backlog.extend(self.socket.unconfirmed.drain(..).map(|(_, packet)| packet));
         self.owes_state = true;
         self.ask_every_path();
@@ -87,7 +87,12 @@ impl RcChannel {
                     path.state = State::Proven;
                     self.fabric.counters.proven_paths.add(1);
                     if self.dead & 1 << rail != 0 {
-                        log!(Info, "a connection has its path over {} again", path.rail.port.name);
+                        log!(
+                            Info,
+                            "the connection to {} has its path over {} again",
+                            self.peer,
+                            path.rail.port.name
+                        );
                     }
                     self.dead &= !(1 << rail);
                     self.recoveries[rail].on_proven();
@@ -195,7 +200,7 @@ impl RcChannel {
         let cause = cause.unwrap_or_else(|| error!(Unreachable, "the peer cannot use it"));
         let cause = self.cause.insert(cause.context(&path.rail.port.name));
         if is_news {
-            log!(Warn, "a connection has lost its path over {cause}");
+            log!(Warn, "the connection to {} has lost its path over {cause}", self.peer);
             self.fabric.counters.failed_paths.add(1);
         }
         let is_frame = |packet: &Vec<u8>| packet[mem::offset_of!(Head, kind)] < STATE;
@@ -230,7 +235,13 @@ impl RcChannel {
         self.choose_path();
         let (u8::MAX, Some(cause), None) = (self.dead, &self.cause, &self.failure) else { return };
         let tcp = match (self.socket.ended, self.falls_back) {
-            (false, true) => return log!(Warn, "a connection falls back to TCP, after {cause}"),
+            (false, true) => {
+                return log!(
+                    Warn,
+                    "the connection to {} falls back to TCP, after {cause}",
+                    self.peer
+                );
+            }
             (true, _) => "its host does not answer over TCP",
             (false, false) => "UCX_TLS leaves out tcp",
         };

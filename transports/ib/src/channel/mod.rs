@@ -49,6 +49,7 @@ pub struct RcChannel {
     cause: Option<Error>,
     socket: SocketPath,
     falls_back: bool,
+    peer: ucs::Identity,
     /// Whether the peer's endpoints have come, and whether every path is proven or dead.
     connected: bool,
     settled: bool,
@@ -110,6 +111,7 @@ impl RcChannel {
             cause,
             socket,
             falls_back,
+            peer: Default::default(),
             connected: false,
             settled: false,
             sent: 0,
@@ -175,6 +177,10 @@ impl RcChannel {
 }
 
 impl Channel for RcChannel {
+    fn name_peer(&mut self, peer: ucs::Identity) {
+        self.peer = peer;
+    }
+
     #[inline]
     fn reserve(&mut self, len: usize) -> Option<Span> {
         assert!(len <= uct::WHOLE_FRAME, "a frame of {len} bytes is too long");

@@ -227,7 +227,7 @@ impl RdmaMover {
         let rail = &self.fabric.rails[usize::from(lane.name.rail)];
         let cause = self.cause.insert(cause.context(&rail.port.name)).clone();
         if lane.state == State::Proven || (here && lane.name.generation == 1) {
-            log!(Warn, "transfers to a peer have lost their path over {cause}");
+            log!(Warn, "transfers to {} have lost their path over {cause}", self.peer);
             self.fabric.counters.failed_paths.add(1);
         }
         reports.extend(here.then(|| Notice::Closed(lane.name).report()));

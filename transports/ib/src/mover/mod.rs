@@ -68,11 +68,16 @@ pub struct RdmaMover {
     /// Where the lanes report, by rail, and what they report under.
     queues: Arc<[Arc<Completions>]>,
     token: Token,
+    peer: ucs::Identity,
     fabric: Arc<Fabric>,
 }
 
 impl RdmaMover {
-    pub fn new(fabric: Arc<Fabric>, queues: Arc<[Arc<Completions>]>, token: Token) -> Self {
+    pub fn new(
+        fabric: Arc<Fabric>,
+        queues: Arc<[Arc<Completions>]>,
+        (token, peer): (Token, ucs::Identity),
+    ) -> Self {
         let (lanes, transfers, waiting, offers, awaited, completions) = Default::default();
         let (ticket, signals, turn, cause, quiet_since) = Default::default();
         Self {
@@ -89,6 +94,7 @@ impl RdmaMover {
             quiet_since,
             queues,
             token,
+            peer,
             fabric,
         }
     }
