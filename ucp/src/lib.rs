@@ -33,6 +33,7 @@
 //! | move a stream of bytes | [`Endpoint::write`], [`Endpoint::read`], [`ByteStream`] |
 //! | meet at a socket address | [`Worker::listen`], [`Worker::connect`] |
 //! | order transfers with GPU work | `StreamGroup`, with the feature `cuda` |
+//! | see what a process waits for, and has sent | [`Snapshot::take`] |
 //! | pass raw pointers, or bind another language | [`raw`] |
 
 mod active;
@@ -54,6 +55,8 @@ mod select;
 #[cfg(feature = "simulation")]
 #[doc(hidden)]
 pub mod simulation;
+pub mod snapshot;
+mod stamp;
 mod tag;
 mod wire;
 mod wireup;
@@ -66,6 +69,7 @@ pub use context::Context;
 pub use cudarc;
 pub use raw::{ConnectionRequest, Path, RemoteKey, Rights};
 pub use select::{Case, Counter, Paths, Protocol, Range, Table};
+pub use snapshot::Snapshot;
 pub use ucs::{Error, ErrorKind, Identity, MemoryKind, Result, Settings, Span};
 pub use uct::Reach;
 

@@ -14,6 +14,7 @@ use crate::status::boundary;
 pub struct Context {
     pub inner: ucp::Context,
     pub room: Room,
+    pub layout: Option<ucp::snapshot::TagLayout>,
     name: String,
 }
 
@@ -43,7 +44,13 @@ extern "C" fn ucp_init_version(
         let inner = ucp::Context::with_settings(settings)?;
         crate::loader::report_copies();
         crate::mpich::explain_local_traffic();
-        context.write(Box::new(Context { inner, room, name: name.unwrap_or("ucr".into()) }));
+        let layout = crate::tag_layouts::of_caller(&params);
+        context.write(Box::new(Context {
+            inner,
+            room,
+            layout,
+            name: name.unwrap_or("ucr".into()),
+        }));
         Ok(UCS_OK)
     })
 }

@@ -29,6 +29,7 @@ mod services;
 mod status;
 mod stream;
 mod tag;
+mod tag_layouts;
 mod worker;
 
 // Its names are exported here too, so that a process has one copy of UCR and of its GPU state.

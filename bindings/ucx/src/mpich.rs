@@ -11,6 +11,10 @@ fn no_local() -> impl Iterator<Item = String> {
         .flat_map(move |name| prefixes.map(|it| format!("{it}_{name}")))
 }
 
+pub fn is_loaded() -> bool {
+    crate::loader::process_defines("MPIR_Err_create_code")
+}
+
 /// Says so once, if this process is one of MPICH's ranks and may have neighbours.
 pub fn explain_local_traffic() {
     static ONCE: Once = Once::new();
@@ -19,7 +23,7 @@ pub fn explain_local_traffic() {
         let through_ucr = no_local().filter_map(|name| env::var(name).ok()).last().is_some_and(is_on);
         // Only MPICH's own launcher gives the count.
         let alone = env::var("MPI_LOCALNRANKS").is_ok_and(|count| count == "1");
-        if !through_ucr && !alone && crate::loader::process_defines("MPIR_Err_create_code") {
+        if !through_ucr && !alone && is_loaded() {
             ucs::log!(
                 Info,
                 "MPICH keeps the traffic within a host to its own shared memory; \

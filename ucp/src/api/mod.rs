@@ -20,6 +20,7 @@ mod races;
 mod request;
 #[cfg(feature = "tokio")]
 mod runtime;
+mod snapshot;
 mod stream;
 mod tagged;
 mod unowned;

@@ -9,7 +9,7 @@ use ucs::Result;
 use ucs::os::{self, Poller};
 
 use super::wait::Waiters;
-use crate::worker::{Core, Entered, Round, give_way, share_processor};
+use crate::worker::{Census, Core, Entered, Recorder, Round, give_way, share_processor};
 use crate::{Address, Context};
 
 /// The place where messages are sent and received. Clones share it.
@@ -50,6 +50,7 @@ impl Context {
     pub fn worker(&self) -> Result<Worker> {
         let core = Core::new(self.resources().clone(), self.service().event())?;
         self.service().add(core.clone());
+        Census::get().add(core.clone());
         let owner = Owner {
             core: core.clone(),
             running: Some(Running { core, context: self.clone() }),
@@ -178,5 +179,9 @@ impl Drop for Running {
         }
         Entered::new(&self.core).shut_down();
         self.context.service().remove(&self.core);
+        let ledger = Entered::new(&self.core).inspect().parts.ledger.clone();
+        if Census::get().remove(&self.core, &ledger) {
+            Recorder::record();
+        }
     }
 }

@@ -15,6 +15,7 @@ use crate::link::{AnyChannel, Link, Remains};
 use crate::reactor::Timer;
 use crate::request::{Ending, Flags, State, Transfer};
 use crate::rma::Action;
+use crate::stamp::Stamp;
 use crate::wire::{Frame, Kind, header};
 
 impl Connection {
@@ -186,6 +187,11 @@ impl Connection {
         let Open { link, mut initiator, .. } = *open;
         let remains = link.take_down(&mut parts.reactor);
         parts.counters.absorb(&remains.tally);
+        // A job's ranks are only so many, but a server's clients are not.
+        let is_reported = parts.resources.settings().report_directory.is_some();
+        let peer = Some(self.identity()).filter(|it| it.rank().is_some() || is_reported);
+        parts.ledger.absorb(peer.unwrap_or_default(), &remains.tally);
+        parts.link_ended_at = Stamp::now();
         Some((remains, initiator.order().is_confirmed()))
     }
 

@@ -163,6 +163,28 @@ impl Connection {
         }
     }
 
+    pub fn key(&self) -> Key {
+        self.key
+    }
+
+    /// Whether it is connecting, connected or failed.
+    pub fn has_begun(&self) -> bool {
+        !matches!(self.phase, Phase::Idle)
+    }
+
+    /// The transfers in its outbox, each with its tag if it is a tagged send.
+    pub fn queued(&self) -> impl Iterator<Item = (Key, Option<u64>)> {
+        self.outbox.iter().filter_map(|job| match *job {
+            Job::Send(id, Heading { class, word, .. }) => {
+                Some((id, (class == Class::Tag).then_some(word)))
+            }
+            Job::Access(id, _) | Job::Batch { id, .. } | Job::Flush(id) | Job::Connected(id) => {
+                Some((id, None))
+            }
+            Job::Fence => None,
+        })
+    }
+
     pub fn is_paired(&self) -> bool {
         self.is_paired
     }

@@ -188,7 +188,7 @@ impl Open {
                 link.with_flow(|flow, _| flow.on_want(frame))?;
                 parts.relief.note(link, &mut parts.reactor);
             }
-            Kind::Ring => {}
+            Kind::Ring => link.tally().note_ring(),
             Kind::Bye | Kind::Stay | Kind::Gone => return Ok(Decoded::Parting(frame)),
         }
         Ok(Decoded::Handled)

@@ -14,7 +14,8 @@ use crate::proto::direct::Direct;
 use crate::reactor::Reactor;
 use crate::request::Requests;
 use crate::resources::Resources;
-use crate::select::Counters;
+use crate::select::{Counters, Ledger};
+use crate::stamp::Stamp;
 use crate::tag::Tags;
 use crate::wireup::Wiring;
 
@@ -38,6 +39,9 @@ pub struct Parts {
     pub counters: Counters,
     pub links_opened: u32,
     pub stream_arrivals: u64,
+    /// What snapshots show of the links that have ended, and when the last one did.
+    pub ledger: Ledger,
+    pub link_ended_at: Stamp,
     /// Whether the reactor has been told that a transfer waits for a device.
     pub awaits_device: bool,
     /// Hears of each peer's failure, and whether the application expects it or will hear of it.
@@ -68,6 +72,8 @@ impl Parts {
             counters: Counters::default(),
             links_opened: 0,
             stream_arrivals: 0,
+            ledger: Ledger::default(),
+            link_ended_at: Stamp::now(),
             awaits_device: false,
             on_failure: |failure, _| log!(Debug, "{failure}"),
         }

@@ -46,7 +46,7 @@ impl Context {
         let settings = settings.limited();
         settings.apply_to_log();
         let resources = Arc::new(Resources::open(settings, own)?);
-        Ok(Self { service: Service::start(resources.settings().service_thread)?.into(), resources })
+        Ok(Self { service: Service::start(resources.settings())?.into(), resources })
     }
 
     /// Its settings.

@@ -377,6 +377,7 @@ impl Link {
 
     /// Whether there was traffic since the last call.
     pub fn take_traffic(&mut self) -> bool {
+        self.tally.last_traffic(self.received);
         let counts = (self.received, self.tally.eager_messages());
         std::mem::take(&mut self.touched) | (std::mem::replace(&mut self.swept, counts) != counts)
     }

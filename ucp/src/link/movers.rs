@@ -151,9 +151,7 @@ impl Link {
 
     /// Notes that a message takes the channel, and not `mover`.
     pub fn fall_back(&mut self, mover: u8, reason: Error) {
-        let counter = self.tally.mover(mover);
-        counter.fallbacks += 1;
-        let reason = reason.context(counter.transport);
+        let reason = reason.context(self.tally.note_fallback(mover, &reason));
         if self.movers.fallback.is_none() {
             let (peer, channel) = (&self.peer.label, self.paths.channel.name);
             log!(Info, "a message exchanged with {peer} goes over {channel} instead of {reason}");

@@ -139,6 +139,9 @@ impl Link {
         if sent != Sent::Full {
             self.flow.spend(cost(class, prefix.len() + run.len()));
             self.tally.eager(run.len());
+            if class == Class::Tag {
+                self.tally.note_tag(word);
+            }
         }
         sent
     }

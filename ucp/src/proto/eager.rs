@@ -15,7 +15,6 @@ use super::{Body, Heading, Message, rendezvous};
 use crate::data::{Buffer, Bytes, Run};
 use crate::link::{Credit, Link, Need, cost};
 use crate::request::{Flags, Label, Requests, Sending, State, Then, Transfer};
-use crate::select::Protocol;
 use crate::wire::{Class, TAKEN_WHOLE};
 
 /// With more transfers than this open on a connection, messages that are refused credit wait.
@@ -55,7 +54,7 @@ pub fn send(
             })
         }
         Credit::Refused if !piles => {
-            link.tally().channel(Protocol::Eager).fallbacks += 1;
+            link.tally().note_refusal();
             // Whether a handler gets the data with the message must not depend on the load.
             let word = if class == Class::Active { word | TAKEN_WHOLE } else { word };
             let heading = Heading { word, prefix: prefix.clone(), ..*heading };
@@ -117,6 +116,7 @@ impl Late {
                 == Credit::Enough
             && send_data(link, &mut requests[id], (Class::Late, id.to_bits(), &[]), run)
         {
+            requests[id].note_went_late();
             (_, worked) = (self.0.pop_front(), true);
         }
         worked

@@ -130,7 +130,13 @@ impl Pipelined {
     pub fn push(&mut self, link: &mut Link, transfer: &mut Transfer, id: Key, to: MemoryKind) {
         let is_on_host = [transfer.buffer().kind(), to] == [MemoryKind::Host; 2];
         let protocol = if is_on_host { Protocol::Pipelined } else { Protocol::Staged };
-        link.tally().channel(protocol).add(transfer.end() - transfer.done());
+        if !transfer.went_late() {
+            link.tally().by_channel(
+                protocol,
+                transfer.end() - transfer.done(),
+                transfer.buffer().kind(),
+            );
+        }
         self.pushes.push_back(id);
         link.touch();
     }

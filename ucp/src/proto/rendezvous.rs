@@ -53,6 +53,10 @@ pub fn offer(link: &mut Link, requests: &mut Requests, id: Key, heading: &Headin
     let frame = header(Kind::Offer, heading.class as u8, heading.prefix.len(), word);
     link.control(frame, &[&heading.prefix, fields.as_bytes(), &rest].concat());
     transfer.offered(heading.class);
+    if heading.class == Class::Tag {
+        transfer.set_envelope(word, 0);
+        link.tally().note_tag(word);
+    }
     if let Poll::Ready(Err(error)) = ready {
         requests.end(id, Err(error));
     }
@@ -100,8 +104,12 @@ pub fn on_end(
 ) -> Result<()> {
     let transfer = &mut requests[id];
     match (transfer.state(), transfer.mover(), &failure) {
+        (State::Sending(_), ..) if transfer.went_late() => {}
         (State::Sending(Sending::Offered(_)), Some(mover), None) => {
-            link.tally().mover(mover).add(transfer.len());
+            link.tally().by_mover(mover, transfer.len(), transfer.buffer().kind());
+        }
+        (State::Sending(Sending::Offered(_)), None, None) if transfer.len() == 0 => {
+            link.tally().eager(0)
         }
         (State::Sending(_), ..) => {}
         // Only the data itself may complete a receive.

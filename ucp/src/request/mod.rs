@@ -132,6 +132,10 @@ impl Requests {
         self.get(id).map(Transfer::state)
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &Transfer> {
+        self.transfers.iter().map(|(_, transfer)| transfer)
+    }
+
     pub fn all_where(&self, test: impl Fn(&Transfer) -> bool) -> Vec<Key> {
         self.transfers.keys_where(test)
     }

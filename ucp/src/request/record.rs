@@ -13,6 +13,7 @@ use ucs::slab::Key;
 use ucs::{Error, Result};
 
 use crate::data::Run;
+use crate::stamp::Stamp;
 
 /// How an operation ended.
 #[derive(Clone, Debug)]
@@ -92,6 +93,7 @@ struct Fields {
     source: Cell<u64>,
     /// A posted receive's buffer, unless it has a transfer.
     room: Cell<Run>,
+    /// The length of its outcome. While it is posted, the stamp of that.
     len: Cell<usize>,
     notify: Cell<unsafe fn(Record)>,
     transfer: Cell<Option<Key>>,
@@ -279,7 +281,12 @@ impl Record {
         fields.source.set(wanted.source.map_or(0, NonZeroU64::get));
         endpoint.into_iter().for_each(|endpoint| fields.endpoint.set(endpoint));
         fields.room.set(room);
+        fields.len.set(Stamp::now().to_bits() as usize);
         fields.stage.set(Stage::Posted);
+    }
+
+    pub(crate) fn posted_at(self) -> Stamp {
+        Stamp::from_bits(self.get().len.get() as u32)
     }
 
     #[inline(always)]

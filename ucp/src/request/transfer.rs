@@ -12,6 +12,7 @@ use uct::Channel;
 use super::batch::Member;
 use super::{Outcome, Record};
 use crate::data::{Buffer, Bytes};
+use crate::stamp::Stamp;
 use crate::wire::{Class, Offer};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -171,6 +172,9 @@ pub struct Transfer {
     flags: Flags,
     /// The mover that holds an offer of its buffer.
     pub(super) mover: Option<u8>,
+    since: Stamp,
+    /// Whether its data has gone late, and so has been counted whichever way the receiver takes it.
+    went_late: bool,
     error: Option<Error>,
     pub(super) rare: Option<Box<Rare>>,
 }
@@ -189,6 +193,7 @@ impl Transfer {
         #[rustfmt::skip]
         return Self {
             state, buffer, record, connection, endpoint, envelope, len, done, end, remote, flags, mover, error, rare,
+            since: Stamp::now(), went_late: false,
         };
     }
 
@@ -318,6 +323,24 @@ impl Transfer {
         if self.failure().is_none() {
             self.error = Some(error);
         }
+    }
+
+    /// When it was opened.
+    pub fn since(&self) -> Stamp {
+        self.since
+    }
+
+    pub fn went_late(&self) -> bool {
+        self.went_late
+    }
+
+    pub fn note_went_late(&mut self) {
+        self.went_late = true;
+    }
+
+    /// The tag and the sender of a tagged receive that is matched. A tagged send that is offered has the first.
+    pub fn envelope(&self) -> (u64, u64) {
+        self.envelope
     }
 
     pub fn set_envelope(&mut self, tag: u64, source: u64) {

@@ -5,6 +5,7 @@
 
 mod cost;
 mod counters;
+mod ledger;
 mod report;
 
 use std::fmt;
@@ -15,6 +16,7 @@ use uct::{Attributes, Reach};
 
 pub use self::cost::INLINE;
 pub use self::counters::{Counter, Counters, Tally};
+pub use self::ledger::Ledger;
 pub use self::report::Report;
 
 /// Nanoseconds that the two ends spend on an offer's requests, beside its frames.

@@ -20,6 +20,8 @@ use crate::link::{Link, cost};
 use crate::proto::eager::{self, Eager};
 use crate::proto::{Message, Origin};
 use crate::request::{Record, Requests, Selector};
+use crate::snapshot::TagLayout;
+use crate::stamp::Stamp;
 use crate::wire::Class;
 
 /// What became of an eager message.
@@ -41,13 +43,15 @@ const RECENT: usize = 32;
 #[derive(Default)]
 pub struct Tags {
     posted: Posted,
-    unexpected: Unexpected<Message>,
+    /// Each with the time at which it came.
+    unexpected: Unexpected<(Message, Stamp)>,
     /// How many messages have been kept.
     kept: u64,
     /// The tags and senders of the last few, each at its count.
     recent: [(u64, u64); RECENT],
-    /// What the last probe that found nothing looked for, until that is found.
-    missed: Option<Selector>,
+    /// What the last probe that found nothing looked for, until that is found, and since when.
+    missed: Option<(Selector, Stamp)>,
+    layout: Option<TagLayout>,
 }
 
 impl Tags {
@@ -141,7 +145,7 @@ impl Tags {
 
     #[inline(always)]
     fn keep(&mut self, envelope: Envelope, message: Message) {
-        self.unexpected.push(envelope, message);
+        self.unexpected.push(envelope, (message, Stamp::now()));
         self.recent[self.kept as usize % RECENT] = (envelope.tag, envelope.source.get());
         self.kept += 1;
     }
@@ -166,9 +170,12 @@ impl Tags {
     /// The oldest waiting message that is `wanted`.
     pub fn peek(&mut self, wanted: Selector) -> Option<(Envelope, &Message)> {
         let found = self.unexpected.peek(wanted);
-        self.missed =
-            if found.is_some() { self.missed.filter(|&it| it != wanted) } else { Some(wanted) };
-        found
+        match (&found, self.missed.is_some_and(|it| it.0 == wanted)) {
+            (Some(_), true) => self.missed = None,
+            (None, false) => self.missed = Some((wanted, Stamp::now())),
+            _ => {}
+        }
+        found.map(|(envelope, (message, _))| (envelope, message))
     }
 
     /// As [`Tags::peek`], and takes the message.
@@ -189,7 +196,7 @@ impl Tags {
 
     #[inline(always)]
     pub fn take(&mut self, wanted: Selector) -> Option<(Envelope, Message)> {
-        self.unexpected.take_match(wanted)
+        self.unexpected.take_match(wanted).map(|(envelope, (message, _))| (envelope, message))
     }
 
     /// Drops the offer of the peer's transfer `send`, and returns whether it was waiting.
@@ -201,7 +208,7 @@ impl Tags {
     pub fn on_late(&mut self, origin: &mut Origin, send: u64, mut data: Message) {
         let name = [data.connection().to_bits(), send];
         if data.bytes().is_some()
-            && let Some(offer) = self.unexpected.replace_named(name, name_of)
+            && let Some((offer, _)) = self.unexpected.replace_named(name, name_of)
         {
             std::mem::swap(offer, &mut data);
             self.kept += 1;
@@ -221,6 +228,31 @@ impl Tags {
         requests.unpost(receive)
     }
 
+    pub fn layout(&self) -> Option<TagLayout> {
+        self.layout
+    }
+
+    pub fn set_layout(&mut self, layout: TagLayout) {
+        self.layout = Some(layout);
+    }
+
+    /// The posted receives.
+    pub fn receives(&self) -> impl Iterator<Item = Record> {
+        self.posted.iter()
+    }
+
+    /// What a probe has yet to find, and since when.
+    pub fn open_probe(&self) -> Option<(Selector, Stamp)> {
+        self.missed
+    }
+
+    /// The waiting messages, oldest first, each with its length and the time at which it came.
+    pub fn messages(&self) -> impl Iterator<Item = (Envelope, usize, Stamp)> {
+        self.unexpected
+            .iter()
+            .map(|(envelope, (message, since))| (*envelope, message.len(), *since))
+    }
+
     /// Takes out all receives, or those that name the sender `from`, through one endpoint or any.
     pub fn take_posted(&mut self, from: Option<(NonZeroU64, Option<u32>)>) -> Vec<Record> {
         self.posted.take_where(|receive| {
@@ -232,7 +264,7 @@ impl Tags {
     }
 }
 
-fn name_of(message: &Message) -> Option<[u64; 2]> {
+fn name_of((message, _): &(Message, Stamp)) -> Option<[u64; 2]> {
     Some([message.connection().to_bits(), message.offer()?])
 }
 

@@ -42,6 +42,11 @@ impl Posted {
         self.fresh.first().is_none() && self.classes.is_empty()
     }
 
+    /// All of them, the filed ones in no order.
+    pub fn iter(&self) -> impl Iterator<Item = Record> {
+        self.slots.iter().flatten().map(|&(receive, _)| receive).chain(self.fresh.iter())
+    }
+
     /// Takes out a receive that is here.
     pub fn remove(&mut self, receive: Record) {
         while receive.slot().is_none()

@@ -66,6 +66,13 @@ impl<T> Unexpected<T> {
         self.fresh.is_empty() && self.arrived.first == NONE
     }
 
+    /// All of them, oldest first.
+    pub fn iter(&self) -> impl Iterator<Item = &(Envelope, T)> {
+        let next = |&slot: &u32| self.pool.nodes.get(slot as usize).map(|node| node.link.next);
+        let slots = std::iter::successors(Some(self.arrived.first), next);
+        slots.map_while(|slot| self.pool.get(slot)).chain(&self.fresh)
+    }
+
     /// The oldest message that `selector` accepts.
     #[inline]
     pub fn peek(&mut self, selector: Selector) -> Option<(Envelope, &T)> {

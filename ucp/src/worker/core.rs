@@ -3,19 +3,22 @@
 use std::cell::{Cell, UnsafeCell};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use ucs::Result;
 use ucs::biased_lock::{BiasedLock, Guard};
 use ucs::os::{self, Event};
 
 use super::Engine;
+use super::presence::Presence;
 use crate::address::Address;
 use crate::reactor::Descriptors;
 use crate::request::Pool;
 use crate::resources::Resources;
+use crate::stamp::Stamp;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Use {
@@ -41,6 +44,7 @@ pub struct Core {
     tick: AtomicBool,
     /// Set by an owner that finds that the service thread has been in.
     returned: AtomicBool,
+    presence: Mutex<Presence>,
     pool: Arc<Pool>,
     resources: Arc<Resources>,
     descriptors: Arc<Descriptors>,
@@ -76,6 +80,7 @@ impl Core {
     pub fn new(resources: Arc<Resources>, service: Arc<Event>) -> Result<Arc<Self>> {
         resources.check_fork()?;
         ucs::other_gpus::survey();
+        Stamp::advance(Instant::now());
         let (descriptors, pool) = (Descriptors::new(service)?, Pool::new());
         let engine = Engine::new(resources.clone(), descriptors.clone(), pool.clone())?;
         let core = Arc::new(Self {
@@ -89,6 +94,7 @@ impl Core {
             polls: AtomicU32::new(0),
             tick: AtomicBool::new(false),
             returned: AtomicBool::new(false),
+            presence: Presence::new().into(),
             pool,
             resources,
             descriptors,
@@ -154,6 +160,7 @@ impl Core {
 
     #[cold]
     fn note_return(&self) {
+        Stamp::advance(Instant::now());
         if let Some(is_whole) = self.inherited.take() {
             let (engine, address) = (self.engine.get(), self.address.clone());
             let fixed = (self.resources.clone(), self.descriptors.clone(), self.pool.clone());
@@ -204,6 +211,28 @@ impl Core {
     /// Whether the owner has been back since the last call.
     pub(super) fn take_return(&self) -> bool {
         self.returned.swap(false, SeqCst)
+    }
+
+    /// Notes what the service thread has seen: whether the owner `has_returned`, and the processor time `used`.
+    pub(super) fn observe(&self, now: Instant, has_returned: bool, used: Duration) {
+        let mut presence = ucs::lock(&self.presence);
+        presence.note_calls(now, self.polls(), has_returned);
+        presence.note_use(now, used);
+    }
+
+    /// The seconds since the owner's last call, and since it was seen computing.
+    pub(super) fn presence(&self) -> [f64; 2] {
+        let (mut presence, now) = (ucs::lock(&self.presence), Instant::now());
+        presence.note_calls(now, self.polls(), false);
+        presence.ages(now)
+    }
+
+    /// Shows `look` the engine, and whether a thread sleeps on it. It returns `false` if a thread is inside.
+    pub(super) fn look(&self, look: impl FnOnce(&mut Engine, bool)) -> bool {
+        let Some(_guard) = self.lock.visit() else { return false };
+        let is_slept_on = self.state.get() == Use::SleptOn;
+        look(&mut self.borrow(), is_slept_on);
+        true
     }
 
     /// One round on the owner's behalf, which ends in arming the worker if it `may_sleep`.

@@ -8,6 +8,7 @@ use super::Engine;
 use crate::connection::{Connection, Parts, Turn, overdue, relieve};
 use crate::link::Link;
 use crate::reactor::{Source, Timer};
+use crate::stamp::Stamp;
 
 /// What a round came to.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -155,6 +156,7 @@ impl Engine {
             has_news = true;
         }
         let now = self.parts.reactor.now();
+        Stamp::advance(now);
         while let Some(timer) = self.parts.reactor.take_timer(now) {
             self.on_timer(timer, now);
             self.settle();

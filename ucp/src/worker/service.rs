@@ -7,8 +7,10 @@
 //!
 //! An owner that only waits for a processor is not away. So unless it has been computing, the thread first takes its
 //! own place in that queue.
+//!
+//! The same sleep ends when someone asks for a snapshot, or one is due for a report.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -16,10 +18,14 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use ucs::os::{self, Event, thread};
-use ucs::{Result, lock};
+use ucs::{Result, Settings, lock};
 
+use super::census::Census;
 use super::core::{Core, Visit};
+use super::inquiries::Inquiries;
+use super::recorder::Recorder;
 use crate::reactor::{Clock, DOZE};
+use crate::stamp::Stamp;
 
 /// How long an owner may be away while there is a need. Each tick interrupts whoever shares the processor, so after
 /// a few they come half as often.
@@ -74,15 +80,18 @@ pub struct Service {
 }
 
 impl Service {
-    /// Without a `thread` it only keeps the list of workers.
-    pub fn start(thread: bool) -> Result<Self> {
+    /// If the settings want no thread, it only keeps the list of workers.
+    pub fn start(settings: &Settings) -> Result<Self> {
+        Census::get();
+        settings.report_directory.as_deref().map(Recorder::start).transpose()?;
         // Registering for the barrier is quick only before there is a second thread.
         thread::has_barrier_everywhere();
         let (wards, wanted, stop) = Default::default();
         let board = Arc::new(Board { wards, wanted, stop, event: Arc::new(Event::new()?) });
         let theirs = board.clone();
-        let thread = (thread && Clock.simulated().is_none())
-            .then(|| thread::spawn("ucr-service", move || theirs.run()))
+        let thread = (settings.service_thread && Clock.simulated().is_none())
+            .then(Inquiries::open)
+            .map(|inquiries| thread::spawn("ucr-service", move || theirs.run(inquiries)))
             .transpose()?;
         Ok(Self { board, thread, forks: os::fork_generation() })
     }
@@ -118,7 +127,7 @@ impl Service {
     #[cfg(feature = "simulation")]
     pub fn simulate(&self) -> bool {
         lock(&self.board.wards).iter().for_each(|it| it.core.shared().simulate_alarm(Clock.now()));
-        self.board.step(|_| Some(Instant::now()))
+        self.board.step(|_| Some(Instant::now()), None).0
     }
 
     pub fn workers(&self) -> Vec<Arc<Core>> {
@@ -166,8 +175,9 @@ impl Ward {
             core.shared().beacon.is_lit()
                 || os::sleep_on(&core.descriptors()[..1], Some(Instant::now()))[0]
         };
+        let has_returned = core.take_return();
         self.state = match self.state {
-            _ if core.take_return() => State::ALERT,
+            _ if has_returned => State::ALERT,
             State::Dozing { after } if has_news || core.shared().beacon.was_lit() => {
                 let least =
                     if now < self.seen + 2 * TICK { (2 * after).min(LONGEST_ALERT) } else { 1 };
@@ -191,6 +201,7 @@ impl Ward {
         if matches!(self.state, State::Dozing { .. } | State::Alert { .. }) {
             self.used = thread::time_of_others();
         }
+        core.observe(self.seen, has_returned, self.used);
     }
 
     /// Whether the owner has made no progress call since the last look, though it could have.
@@ -223,26 +234,40 @@ impl Ward {
 }
 
 impl Board {
-    fn run(&self) {
+    fn run(&self, mut inquiries: Inquiries) {
+        let mut record_at = Some(Instant::now());
         while !self.stop.load(SeqCst) {
             if self.wanted.load(SeqCst) > 0 {
                 std::thread::yield_now();
                 continue;
             }
-            self.step(|deadline| deadline);
+            let own = [record_at, inquiries.deadline()];
+            let until = |deadline| own.into_iter().chain([deadline]).flatten().min();
+            let ((_, is_asked), now) = (self.step(until, inquiries.descriptor()), Instant::now());
+            inquiries.step(is_asked, now);
+            if record_at.is_some_and(|time| time <= now) {
+                record_at = Recorder::record_if_due(now);
+            }
         }
     }
 
-    /// Sleeps until there is news or `until` the next deadline, and returns whether either has come.
-    fn step(&self, until: impl FnOnce(Option<Instant>) -> Option<Instant>) -> bool {
+    /// Sleeps until there is news or `until` the next deadline, and returns whether either has come, and whether
+    /// someone asks at the `door`.
+    fn step(
+        &self,
+        until: impl FnOnce(Option<Instant>) -> Option<Instant>,
+        door: Option<BorrowedFd>,
+    ) -> (bool, bool) {
         let mut wards = lock(&self.wards);
         let deadline = wards.iter().filter_map(Ward::deadline).min();
         let pollers =
             wards.iter().filter(|it| it.state.listens()).map(|it| it.core.descriptors()[0]);
-        let sources: Vec<_> = [self.event.as_fd()].into_iter().chain(pollers).collect();
-        let (news, now) = (os::sleep_on(&sources, until(deadline)), Clock.now());
+        let sources: Vec<_> = [self.event.as_fd()].into_iter().chain(pollers).chain(door).collect();
+        let (mut news, now) = (os::sleep_on(&sources, until(deadline)), Clock.now());
+        let is_asked = door.and_then(|_| news.pop()) == Some(true);
+        Stamp::advance(now);
         if !news.contains(&true) && deadline.is_none_or(|time| now < time) {
-            return false;
+            return (false, is_asked);
         }
         let mut news = news.into_iter();
         if news.next() == Some(true) {
@@ -252,6 +277,6 @@ impl Board {
             let has_news = ward.state.listens() && news.next() == Some(true);
             ward.step(now, has_news);
         }
-        true
+        (true, is_asked)
     }
 }

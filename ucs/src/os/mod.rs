@@ -53,6 +53,17 @@ pub fn check_shared_memory() -> Result<()> {
     }
 }
 
+/// Has `hook` run when the process exits in order, or this library is unloaded.
+pub fn at_exit(hook: extern "C" fn()) {
+    // SAFETY: the C library runs it before it unmaps the code that registered it.
+    unsafe { libc::atexit(hook) };
+}
+
+/// The user as whom this process acts.
+pub fn user() -> u32 {
+    nix::unistd::geteuid().as_raw()
+}
+
 /// A random number that is not zero.
 pub fn random_id() -> Result<u64> {
     Ok(u64::from_le_bytes(random()?).max(1))

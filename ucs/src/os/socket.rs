@@ -89,6 +89,17 @@ impl Socket {
         let peer = nix::sys::socket::getsockopt(self, nix::sys::socket::sockopt::PeerCredentials);
         peer.ok().map(|peer| peer.pid() as u32).filter(|&pid| pid != 0)
     }
+
+    /// The user at the other end of a Unix socket, as the kernel knows it.
+    pub fn peer_user(&self) -> Option<u32> {
+        let peer = nix::sys::socket::getsockopt(self, nix::sys::socket::sockopt::PeerCredentials);
+        // All the users that a user namespace does not map are shown there as one.
+        let read = |path| std::fs::read_to_string(path).unwrap_or_default();
+        let stand_in = read("/proc/sys/kernel/overflowuid").trim().parse().unwrap_or(65534);
+        let maps_all =
+            || read("/proc/self/uid_map").split_whitespace().eq(["0", "0", "4294967295"]);
+        peer.ok().map(|peer| peer.uid()).filter(|&user| user != stand_in || maps_all())
+    }
 }
 
 /// Finds out whether the kernel passes descriptors now. It refuses while more than `ulimit -n` are on their way between

@@ -124,7 +124,7 @@ settings! {
     /// pipelined, staged. The last two remain for a message that has no other way.
     protocols: Names = "UCR_PROTOCOLS", "all";
     /// Whether a thread of UCR's progresses a worker whose owner is away. Without it, first sends and
-    /// one-sided operations wait until the peer calls into the library.
+    /// one-sided operations wait until the peer calls into the library, and `ucr inspect` gets no answer.
     service_thread: bool = "UCR_SERVICE_THREAD", "y";
     /// How much is logged. At `info` each path and each fallback is.
     log_level: Level = "UCX_LOG_LEVEL", "warn";
@@ -136,6 +136,9 @@ settings! {
     /// set of transports. With `auto` it is at `debug`. A pattern with `cuda` or `gpu` in it
     /// shows only GPU memory, and one with `host` only host memory.
     protocol_info: ProtocolInfo = "UCX_PROTO_INFO", "auto";
+    /// A directory in which each process keeps a snapshot of itself, which its service thread renews every
+    /// few seconds. `ucr run --report` sets it.
+    report_directory: Option<PathBuf> = "UCR_REPORT_DIR", "";
     /// Memory that one worker may grant to its peers for messages that arrive before their
     /// receive, on top of 64 KiB for each connection. A size is a firm limit. With `auto` it is
     /// 64 MiB, and grows while the worker waits for something else and its senders are stuck, up to

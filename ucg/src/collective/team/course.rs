@@ -42,6 +42,7 @@ pub struct Course {
     stall: Stall,
     inquiry: Inquiry,
     counters: Counters,
+    gauge: ucp::snapshot::Gauge,
 }
 
 impl Course {
@@ -52,6 +53,7 @@ impl Course {
         rank: usize,
         is_founding: bool,
     ) -> Self {
+        let gauge = super::gauge::new(&job.roster, key, &peers, is_founding);
         let topology = Topology::new(peers, rank, |peer| job.roster.host_of(peer));
         let mut wire = Wire::new(job.roster.clone(), key);
         let phase = Setup::new(job, &topology, is_founding, &mut wire)
@@ -68,6 +70,7 @@ impl Course {
             stall,
             inquiry: Inquiry::new(inquiry_tag(key)),
             counters,
+            gauge,
         }
     }
 
@@ -78,10 +81,26 @@ impl Course {
     #[inline(always)]
     pub unsafe fn advance(&mut self, call: &Call, caller: Caller) -> Poll<Result<()>> {
         // SAFETY: passed on to the caller.
-        match unsafe { self.attempt(call, caller) } {
+        let polled = match unsafe { self.attempt(call, caller) } {
             Ok(()) => Poll::Ready(Ok(())),
-            Err(halt) => self.halted(halt),
-        }
+            Err(halt) => {
+                self.show_wait(call, &halt);
+                self.halted(halt)
+            }
+        };
+        polled.map(|result| (self.gauge.end(), result).1)
+    }
+
+    /// Tells snapshots what `call` waits for.
+    #[inline(never)]
+    fn show_wait(&mut self, call: &Call, halt: &Halt) {
+        let awaited = match *halt {
+            Halt::Board(Obstacle::Behind(member)) => {
+                Some(self.runner.topology().neighbours()[member])
+            }
+            _ => None,
+        };
+        self.gauge.wait(call.kind.name(), awaited);
     }
 
     /// As [`Course::advance`], for a call that has had to wait.

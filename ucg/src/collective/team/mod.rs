@@ -2,6 +2,7 @@
 
 mod counters;
 mod course;
+mod gauge;
 mod inquiry;
 mod locked;
 mod outcome;

@@ -90,6 +90,11 @@ impl Roster {
         self.ranks.len()
     }
 
+    /// A number that is the same at each rank of the job.
+    pub fn job_id(&self) -> u64 {
+        self.ranks[0].address.id()
+    }
+
     pub fn host_of(&self, peer: Peer) -> u32 {
         self.ranks[peer as usize].host
     }

@@ -1,0 +1,88 @@
+//! Sums of tallies for snapshots: of a worker's links that have ended, and of a process's workers that have.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+use ucs::{Identity, MemoryKind};
+
+use super::Protocol;
+use super::counters::{SIZES, Tally};
+use crate::snapshot::{Fallback, Name, PathVolume, PeerVolume, SizeCount, Traffic, Volume};
+
+#[derive(Clone)]
+pub struct Ledger {
+    paths: BTreeMap<(&'static str, Protocol), Volume>,
+    sizes: [u64; SIZES],
+    memory: [Volume; MemoryKind::ALL.len()],
+    peers: FxHashMap<Identity, Volume>,
+    /// By the path that was meant and the one that was taken, with the last cause.
+    fallbacks: BTreeMap<(&'static str, &'static str), (u64, String)>,
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        let (paths, memory, peers, fallbacks) = Default::default();
+        Self { paths, sizes: [0; SIZES], memory, peers, fallbacks }
+    }
+}
+
+impl Ledger {
+    /// Adds what was sent to `peer`.
+    pub fn absorb(&mut self, peer: Identity, tally: &Tally) {
+        for counter in tally.counters().filter(|it| it.messages > 0) {
+            *self.paths.entry((counter.transport, counter.protocol)).or_default() += counter.sent();
+        }
+        self.add_spread(tally.sizes(), &tally.by_memory());
+        if tally.sent().messages > 0 {
+            *self.peers.entry(peer).or_default() += tally.sent();
+        }
+        tally.fallbacks().for_each(|(paths, count, cause)| self.add_fallbacks(paths, count, cause));
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        other.paths.iter().for_each(|(&path, &sent)| *self.paths.entry(path).or_default() += sent);
+        self.add_spread(&other.sizes, &other.memory);
+        other.peers.iter().for_each(|(&peer, &sent)| *self.peers.entry(peer).or_default() += sent);
+        for (&paths, (count, cause)) in &other.fallbacks {
+            self.add_fallbacks(paths, *count, cause.clone());
+        }
+    }
+
+    fn add_spread(&mut self, sizes: &[u64], memory: &[Volume]) {
+        self.sizes.iter_mut().zip(sizes).for_each(|(sum, count)| *sum += count);
+        self.memory.iter_mut().zip(memory).for_each(|(sum, &sent)| *sum += sent);
+    }
+
+    fn add_fallbacks(&mut self, paths: (&'static str, &'static str), count: u64, cause: String) {
+        let sum = self.fallbacks.entry(paths).or_default();
+        *sum = (sum.0 + count, cause);
+    }
+
+    pub fn into_traffic(self, collectives: u64) -> Traffic {
+        let paths = self.paths.into_iter().map(|((transport, protocol), sent)| PathVolume {
+            transport: transport.into(),
+            protocol: protocol.to_string(),
+            sent,
+        });
+        let sizes = (0..).zip(self.sizes).filter(|&(_, messages)| messages > 0);
+        let sizes = sizes.map(|(log, messages)| SizeCount { from: (1 << log) & !1, messages });
+        let memory = MemoryKind::ALL.iter().zip(self.memory).filter(|it| it.1.messages > 0);
+        let peers = self.peers.into_iter().map(|(it, sent)| PeerVolume { to: Name::of(it), sent });
+        let mut peers = Vec::from_iter(peers);
+        peers.sort_by(|a, b| a.to.cmp(&b.to));
+        let fallbacks = self.fallbacks.into_iter().map(|((from, to), (count, cause))| Fallback {
+            from: from.into(),
+            to: to.into(),
+            count,
+            cause,
+        });
+        Traffic {
+            paths: paths.collect(),
+            sizes: sizes.collect(),
+            memory: memory.map(|(kind, sent)| (kind.to_string(), sent)).collect(),
+            peers,
+            fallbacks: fallbacks.collect(),
+            collectives,
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Whether a worker's owner is in the library, as seen by whoever looks at its count of progress calls.
+
+use std::time::{Duration, Instant};
+
+/// An owner that spends longer than this on the processor for each progress call is computing, not waiting.
+const ROUND: Duration = Duration::from_micros(200);
+/// That is judged over at least this long, and from at least this much use of the processor.
+const WINDOW: Duration = Duration::from_millis(50);
+const LEAST_USE: Duration = Duration::from_millis(2);
+
+pub struct Presence {
+    polls: u32,
+    called: Instant,
+    computed: Instant,
+    /// When the current window began, with the count and the processor time then.
+    window: (Instant, u32, Duration),
+}
+
+impl Presence {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self { polls: 0, called: now, computed: now, window: (now, 0, Duration::ZERO) }
+    }
+
+    /// Notes the count. The owner may have made another call, if it `has_entered`.
+    pub fn note_calls(&mut self, now: Instant, polls: u32, has_entered: bool) {
+        if std::mem::replace(&mut self.polls, polls) != polls || has_entered {
+            self.called = now;
+        }
+    }
+
+    /// Notes the processor time that the application has `used`.
+    pub fn note_use(&mut self, now: Instant, used: Duration) {
+        let (start, polls, used_before) = self.window;
+        if now < start + WINDOW {
+            return;
+        }
+        // Of many threads, only one need be the owner.
+        let busy = used.saturating_sub(used_before).min(now - start);
+        if busy > LEAST_USE.max(ROUND * self.polls.wrapping_sub(polls)) {
+            self.computed = now;
+        }
+        self.window = (now, self.polls, used);
+    }
+
+    /// The seconds since its last call, and since it was seen computing.
+    pub fn ages(&self, now: Instant) -> [f64; 2] {
+        [self.called, self.computed].map(|time| (now - time).as_millis() as f64 / 1e3)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn testing_between_computations_is_not_waiting() {
+        for (calls, is_waiting) in [(10, false), (100_000, true)] {
+            let (mut presence, start) = (Presence::new(), Instant::now());
+            let after = |ticks| Duration::from_millis(100) * ticks;
+            for tick in 1..=30 {
+                presence.note_calls(start + after(tick), tick * calls, false);
+                presence.note_use(start + after(tick), after(tick));
+            }
+            let [away, polling] = presence.ages(start + after(30));
+            assert_eq!((away, polling >= 3.0), (0.0, is_waiting));
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Snapshots. They are of a whole process, so these tests have one of their own, and take turns.
+
+use std::sync::Mutex;
+use std::time::Instant;
+
+use ucp::snapshot::{self, Awaited, Queue, Volume};
+use ucp::{Context, Settings, Snapshot, Worker};
+
+const LONG: usize = 1 << 20;
+
+static TURN: Mutex<()> = Mutex::new(());
+
+fn pair(own: &[(&str, &str)]) -> [Worker; 2] {
+    let mut settings = Settings::default();
+    for (name, value) in [("UCX_NET_DEVICES", "lo")].iter().chain(own) {
+        settings.set(name, value).unwrap();
+    }
+    [(); 2].map(|()| Context::with_settings(settings.clone()).unwrap().worker().unwrap())
+}
+
+/// The first view of `worker` of which `holds` is true.
+#[track_caller]
+fn seen(worker: &Worker, holds: impl Fn(&snapshot::Worker) -> bool) -> snapshot::Worker {
+    let start = Instant::now();
+    loop {
+        worker.progress();
+        let view = Snapshot::take().workers.into_iter().find(|it| it.id == worker.address().id());
+        let view = view.unwrap();
+        if holds(&view) {
+            return view;
+        }
+        assert!(start.elapsed().as_secs() < 60, "{view:#?}");
+    }
+}
+
+fn entries(queue: &Queue) -> Vec<(Awaited, u64, u64, u64)> {
+    let all = queue.entries.iter();
+    let mut all = Vec::from_iter(
+        all.map(|it| (it.awaits, it.tag.as_ref().unwrap().bits, it.count, it.bytes)),
+    );
+    all.sort_by_key(|it| it.1);
+    all
+}
+
+#[test]
+fn what_waits_is_shown_without_its_data_and_goes_on_afterwards() {
+    let _turn = ucs::lock(&TURN);
+    for transport in ["shm", "tcp"] {
+        let [alice, bob] = pair(&[("UCX_TLS", transport)]);
+        let to_bob = alice.endpoint(bob.address()).unwrap();
+        let receives = [(); 2].map(|()| bob.receive(1, vec![0u8; 16]).start());
+        to_bob.send(2, "classified").wait().unwrap();
+        let long = to_bob.send(3, vec![7u8; 16 * LONG]).start();
+
+        let view = seen(&bob, |it| it.messages.count == 2 && it.receives.entries[0].longest > 0.05);
+        let offered = (Awaited::Receive, 3, 1, 16 * LONG as u64);
+        assert_eq!(entries(&view.receives), [(Awaited::Message, 1, 2, 32)]);
+        assert_eq!(entries(&view.messages), [(Awaited::Receive, 2, 1, 10), offered]);
+        assert_eq!(view.messages.entries[0].peer, Some(view.peers[0].id));
+        assert_eq!(view.peers[0].name, Some(Snapshot::take().name));
+        assert_eq!(view.peers[0].transports[0], transport);
+        assert_eq!(entries(&seen(&alice, |it| !it.is_locked).sends), [offered]);
+        assert!(!format!("{:?}", Snapshot::take()).contains("classified"));
+
+        assert_eq!(bob.receive(3, vec![0u8; 16 * LONG]).start().wait().unwrap().0, [7; 16 * LONG]);
+        long.wait().unwrap();
+        drop(receives);
+        seen(&bob, |it| (it.receives.count, it.messages.count) == (0, 1));
+    }
+}
+
+#[test]
+fn a_long_queue_is_counted_whole_and_listed_in_part() {
+    let _turn = ucs::lock(&TURN);
+    let [worker, _] = pair(&[]);
+    let _receives = Vec::from_iter((0..100_000).map(|tag| worker.receive(tag, vec![0u8]).start()));
+    let queue = seen(&worker, |it| !it.is_locked).receives;
+    assert_eq!((queue.count, queue.entries.len()), (100_000, 1024));
+}
+
+#[test]
+fn each_message_counts_once_whichever_way_it_goes_and_after_its_worker_has_closed() {
+    let _turn = ucs::lock(&TURN);
+    for transport in ["shm", "tcp"] {
+        for own in [
+            ("UCR_UNEXPECTED_MEMORY", "0"),
+            ("UCR_UNEXPECTED_MEMORY", "200k"),
+            ("UCX_RNDV_THRESH", "0"),
+        ] {
+            let before = Snapshot::take().traffic.total();
+            let [alice, bob] = pair(&[("UCX_TLS", transport), own]);
+            let to_bob = alice.endpoint(bob.address()).unwrap();
+            let lengths = [0, 8, 1000, 5000, 70_000].repeat(60).into_iter().chain([LONG]);
+            let sends =
+                Vec::from_iter(lengths.clone().map(|len| to_bob.send(1, vec![1u8; len]).start()));
+            seen(&bob, |it| it.messages.count > 0);
+            for len in lengths.clone() {
+                alice.progress();
+                assert_eq!(bob.receive(1, &mut vec![0u8; len]).wait().unwrap().len, len);
+            }
+            let messages = sends.into_iter().map(|it| it.wait().unwrap()).count() as u64;
+            drop((to_bob, alice, bob));
+
+            let (traffic, mut expected) = (Snapshot::take().traffic, before);
+            expected += Volume { messages, bytes: lengths.sum::<usize>() as u64 };
+            assert_eq!(traffic.total(), expected, "{transport} with {own:?}");
+            assert_eq!(traffic.peers.iter().map(|it| it.sent).sum::<Volume>(), expected);
+            assert_eq!(traffic.memory["host"], expected);
+            assert_eq!(traffic.sizes.iter().map(|it| it.messages).sum::<u64>(), expected.messages);
+        }
+    }
+}
