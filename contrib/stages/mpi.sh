@@ -335,6 +335,8 @@ for name in openmpi mpich system-openmpi; do
     # The others are built without UCC.
     # shellcheck source=test/mpi/collectives.sh
     if [[ $mpi == openmpi ]]; then source $tests/collectives.sh; fi
+    # shellcheck source=test/mpi/inspection.sh
+    if [[ $library == ucr && $mpi != system-openmpi ]]; then source $tests/inspection.sh; fi
 done
 if ! require openmpi; then
     skip ucx-tools "$reason"

@@ -1,10 +1,16 @@
 //! The `ucr` command.
 
 mod algorithms;
+mod ask;
+mod diagnosis;
 mod info;
+mod inspect;
 mod perf;
+mod report;
 mod run;
 mod survey;
+mod top;
+mod words;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -18,11 +24,15 @@ use ucs::{OsContext, Result};
 #[command(after_help = "Examples:
   ucr info                        what works on this machine, and why the rest does not
   ucr perf                        measure every usable transport
-  ucr run mpirun -n 4 ./program   run an MPI job on UCR")]
+  ucr run mpirun -n 4 ./program   run an MPI job on UCR
+  ucr inspect                     why a job hangs")]
 enum Command {
     Info(info::Options),
     Perf(perf::Options),
     Run(run::Options),
+    Inspect(inspect::Options),
+    Top(top::Options),
+    Report(report::Options),
     /// Print a script that completes this command's words in a shell
     #[command(after_help = "Examples:
   ucr completions bash >~/.local/share/bash-completion/completions/ucr
@@ -39,7 +49,7 @@ enum Command {
     },
     /// What Open MPI starts in place of each rank
     #[command(hide = true)]
-    Rank(run::Options),
+    Rank(run::Words),
 }
 
 fn main() -> ExitCode {
@@ -47,6 +57,9 @@ fn main() -> ExitCode {
         Command::Info(options) => info::show(&options).map(|()| ExitCode::SUCCESS),
         Command::Perf(options) => perf::measure(&options).map(|()| ExitCode::SUCCESS),
         Command::Run(options) => run::job(&options),
+        Command::Inspect(options) => inspect::show(&options).map(|()| ExitCode::SUCCESS),
+        Command::Top(options) => top::watch(options).map(|()| ExitCode::SUCCESS),
+        Command::Report(options) => report::write(&options).map(|()| ExitCode::SUCCESS),
         Command::Completions { shell } => {
             // The generator would offer the hidden commands too.
             let (all, mut script) = (Command::command(), Vec::new());

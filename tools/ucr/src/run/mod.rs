@@ -8,6 +8,7 @@
 mod collectives;
 mod inherited;
 mod parameter_files;
+mod watched;
 
 use std::env::{self, var_os};
 use std::ffi::{OsStr, OsString};
@@ -16,7 +17,9 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use ucs::{OsContext, Result, Settings, error};
+use ucs::{Launch, OsContext, Result, Settings, error};
+
+use crate::report::Folder;
 
 const LIBRARIES: [&str; 5] =
     ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libucc.so.1", "libucm.so.0"];
@@ -52,21 +55,32 @@ const AGENTS: [(&str, &str); 2] = [("OMPI", "orte_fork_agent"), ("PRTE", "odls_b
 const PACKED: &str = "OMPI_UCR_";
 /// Reaches only those ranks that inherit the launcher's whole environment, and so its settings.
 const INHERITED: &str = "_UCR_RUN";
+const REPORT: &str = "UCR_REPORT_DIR";
 
 /// Run a command with UCR in place of UCX
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   ucr run mpirun -n 4 ./program
   UCX_TLS=tcp,self ucr run mpiexec -n 2 python script.py
-  srun -n 64 ucr run ./program")]
+  srun -n 64 ucr run ./program
+  ucr run --report job.html mpirun -n 4 ./program")]
 pub struct Options {
+    /// When the job ends, write a page about its traffic to FILE, and the data to FILE.json
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    #[command(flatten)]
+    words: Words,
+}
+
+#[derive(clap::Args)]
+pub struct Words {
     /// A launcher such as mpirun, or one rank under srun, with its arguments
     #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     command: Vec<OsString>,
 }
 
-/// Becomes the user's command.
-pub fn job(options: &Options) -> Result<ExitCode> {
+/// Becomes the user's command, unless this process has a report to write after it.
+pub fn job(Options { report, words: options }: &Options) -> Result<ExitCode> {
     let first = options.command[0].to_string_lossy();
     if first.starts_with('-') || first.split_once('=').is_some_and(|(name, _)| !name.contains('/'))
     {
@@ -106,11 +120,40 @@ pub fn job(options: &Options) -> Result<ExitCode> {
     for (name, value) in variables().filter(|(name, _)| is_setting(name)) {
         command.env(format!("{PACKED}{name}"), value);
     }
-    Ok(become_command(command, options))
+    // Under `srun` each rank has a `ucr run` of its own.
+    let launch = Launch::current();
+    let among = launch.ranks.filter(|&ranks| ranks > 1);
+    if among.is_none() && var_os(Launch::JOB).is_none() {
+        command.env(Launch::JOB, format!("ucr-{:016x}", ucs::os::random_id()?));
+    }
+    let Some(mut folder) = report.as_deref().map(Folder::of).transpose()? else {
+        return Ok(become_command(command, options));
+    };
+    let parts = folder.make()?;
+    command.env(REPORT, parts).env(format!("{PACKED}{REPORT}"), parts);
+    if among.is_some() && launch.rank != Some(0) {
+        return Ok(become_command(command, options));
+    }
+    folder.claim()?;
+    inherited::keep_signals(&mut command);
+    let status = match watched::run(command.args(&options.command[1..])) {
+        Ok(status) => status,
+        Err(error) => {
+            folder.clear();
+            return Ok(not_started(&error, options));
+        }
+    };
+    let others = among.filter(|_| status.success());
+    let waited = others.map_or(Ok(()), |ranks| folder.await_ranks(ranks));
+    // The job's own status matters more than its report's.
+    if let Err(error) = waited.and_then(|()| folder.write(Some(status))) {
+        let _ = writeln!(io::stderr(), "ucr: no report: {error}");
+    }
+    Ok(watched::end_with(status))
 }
 
 /// Becomes one rank of an Open MPI job. What `-x` has set stays.
-pub fn rank(options: &Options) -> Result<ExitCode> {
+pub fn rank(options: &Words) -> Result<ExitCode> {
     let tool = env::current_exe().os("find the ucr command")?;
     let mut command = Command::new(locate(options.command[0].as_ref()));
     command.arg0(&options.command[0]).env("LD_PRELOAD", preload(&tool)?);
@@ -191,9 +234,12 @@ fn preload(tool: &Path) -> Result<OsString> {
 }
 
 /// Returns only if the command cannot be started, with the status that a shell would give.
-fn become_command(mut command: Command, options: &Options) -> ExitCode {
+fn become_command(mut command: Command, options: &Words) -> ExitCode {
     inherited::keep_signals(&mut command);
-    let error = command.args(&options.command[1..]).exec();
+    not_started(&command.args(&options.command[1..]).exec(), options)
+}
+
+fn not_started(error: &io::Error, options: &Words) -> ExitCode {
     let _ = writeln!(io::stderr(), "ucr: cannot run {}: {error}", options.command[0].display());
     ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }

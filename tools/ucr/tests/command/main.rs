@@ -1,6 +1,7 @@
 //! The `ucr` command, run as users run it. All traffic stays on loopback.
 
 mod info;
+mod inspect;
 mod manual;
 mod perf;
 mod run;

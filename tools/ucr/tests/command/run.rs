@@ -2,10 +2,14 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::{TOOL, assert_says, clean, complaint, output};
 
@@ -24,6 +28,10 @@ impl Prefix {
 
     fn tool(&self) -> String {
         format!("{}/bin/ucr", self.0.display())
+    }
+
+    fn page(&self) -> String {
+        format!("{}/job.html", self.0.display())
     }
 
     fn libraries(&self) -> [String; 5] {
@@ -58,6 +66,7 @@ fn it_selects_the_ucx_path_and_keeps_what_the_user_set() {
         ("OMPI_MCA_coll_ucc_enable", "1"),
         ("OMPI_MCA_pml_ucx_tls", "tcp"),
         ("OMPI_MCA_orte_fork_agent", "nice"),
+        (ucs::Launch::JOB, "outer"),
     ];
     let seen = environment(prefix.run(&["env"]).envs(own));
     assert_eq!(seen["LD_PRELOAD"], format!("libm.so.6:{}", prefix.libraries().join(":")));
@@ -134,13 +143,38 @@ fn a_transport_that_only_the_ranks_have_is_not_refused() {
 #[test]
 fn arguments_the_exit_code_and_signals_pass() {
     let prefix = Prefix::new("passing");
-    let printed = output(&mut prefix.run(&["printf", "%s|", "--help", "--", "a b", "$HOME", ""]));
-    assert_eq!(printed, "--help|--|a b|$HOME||");
-    let status = |arguments: &[&str]| prefix.run(arguments).output().unwrap().status;
-    assert_eq!(status(&["sh", "-c", "exit 42"]).code(), Some(42));
-    assert_eq!(status(&["sh", "-c", "kill -TERM $$"]).signal(), Some(15));
-    assert_eq!(status(&["sh", "-c", "kill -PIPE $$"]).signal(), Some(13));
-    assert_eq!(status(&["no-such-program"]).code(), Some(127));
+    for options in [&[][..], &["--report", &prefix.page()]] {
+        let run = |arguments: &[&str]| prefix.run(&[options, arguments].concat());
+        let printed =
+            output(&mut run(&["printf", "%s|", "--help", "--report", "--", "a b", "$HOME", ""]));
+        assert_eq!(printed, "--help|--report|--|a b|$HOME||");
+        let status = |arguments: &[&str]| run(arguments).output().unwrap().status;
+        assert_eq!(status(&["sh", "-c", "exit 42"]).code(), Some(42));
+        assert_eq!(status(&["sh", "-c", "kill -TERM $$"]).signal(), Some(15));
+        assert_eq!(status(&["sh", "-c", "kill -PIPE $$"]).signal(), Some(13));
+        assert_eq!(status(&["no-such-program"]).code(), Some(127));
+    }
+}
+
+#[test]
+fn a_signal_reaches_the_job_that_is_reported_on_and_no_second_job_takes_its_name() {
+    let prefix = Prefix::new("reported");
+    let script = "trap 'exit 9' TERM; echo; while :; do sleep 0.05; done";
+    for (signal, code) in [(Signal::SIGKILL, None), (Signal::SIGTERM, Some(9))] {
+        let mut command = prefix.run(&["--report", &prefix.page(), "sh", "-c", script]);
+        let mut job = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        job.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        assert_says(
+            &complaint(&mut prefix.run(&["--report", &prefix.page(), "true"])),
+            "another job",
+        );
+        kill(Pid::from_raw(job.id() as i32), signal).unwrap();
+        // The pipe stays open for as long as the job lives.
+        assert_eq!(job.wait_with_output().unwrap().status.code(), code);
+    }
+    assert_says(&fs::read_to_string(prefix.page()).unwrap(), "exit status 9");
+    assert!(!Path::new(&(prefix.page() + ".parts")).exists());
+    assert_says(&complaint(&mut prefix.run(&["--report", "no/such.html", "true"])), "no/such.html");
 }
 
 #[test]
@@ -154,8 +188,12 @@ fn ignored_signals_closed_streams_and_limits_are_inherited() {
             let start = ["-c", &format!("{setup}; exec \"$@\""), "sh"];
             output(clean("sh").args(start).args(words).args(["sh", "-c", report]))
         };
-        for word in ["run", "rank"] {
-            assert_eq!(seen(&[&prefix.tool(), word]), seen(&[]), "{word} after {setup}");
+        for words in [&["run"][..], &["rank"], &["run", "--report", &prefix.page()]] {
+            assert_eq!(
+                seen(&[&[&*prefix.tool()], words].concat()),
+                seen(&[]),
+                "{words:?} after {setup}"
+            );
         }
     }
 }

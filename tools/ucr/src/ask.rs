@@ -1,0 +1,174 @@
+//! Finding this host's processes, and asking them all at once for their snapshots.
+//!
+//! Their sockets' names are in `/proc/net/unix`. A name proves nothing, so the kernel is asked whose each socket is.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::ErrorKind::{Interrupted, WouldBlock};
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use socket2::SockAddr;
+use ucp::Snapshot;
+use ucp::snapshot::Name;
+use ucs::os::{self, Socket};
+use ucs::{Identity, Launch, OsContext, Result, error};
+
+use crate::diagnosis::{Process, State};
+
+/// The processes that have not answered are given up when none has for this long.
+const SILENCE: Duration = Duration::from_secs(2);
+const LONGEST_ANSWER: usize = 1 << 28;
+
+struct Door {
+    name: String,
+    user: u32,
+    /// Its process's id, as that sees it.
+    process: u32,
+}
+
+struct Call {
+    process: u32,
+    socket: Option<Socket>,
+    answer: Vec<u8>,
+}
+
+fn doors() -> Result<Vec<Door>> {
+    let sockets = fs::read("/proc/net/unix").os("read /proc/net/unix")?;
+    let door = |line: &str| {
+        let name = line.split_once(" @")?.1;
+        let mut numbers = name.strip_prefix(Snapshot::SOCKET)?.split('-').skip(1).map(str::parse);
+        let (user, process) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
+        Some((name.to_owned(), Door { name: name.into(), user, process }))
+    };
+    // A call that is under way has its listener's name too.
+    let doors = BTreeMap::from_iter(String::from_utf8_lossy(&sockets).lines().filter_map(door));
+    Ok(doors.into_values().collect())
+}
+
+/// A line of the process's status, unless it has gone.
+fn status(process: u32, field: &str) -> Option<String> {
+    let status = fs::read(format!("/proc/{process}/status")).ok()?;
+    let status = String::from_utf8_lossy(&status);
+    status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(":\t")?.into()))
+}
+
+/// Its id in its own namespace.
+fn own_id(process: u32) -> u32 {
+    let innermost = || status(process, "NSpid")?.split_whitespace().next_back()?.parse().ok();
+    innermost().unwrap_or(process)
+}
+
+fn is_stopped(process: u32) -> bool {
+    status(process, "State").is_some_and(|state| state.starts_with(['T', 't']))
+}
+
+fn may_ask(user: u32) -> bool {
+    [0, user].contains(&os::user())
+}
+
+impl Door {
+    fn call(&self) -> Option<Call> {
+        let address = SockAddr::unix(format!("\0{}", self.name)).ok()?;
+        let (process, socket) = match Socket::dial(&address) {
+            Ok(socket) if socket.peer_user().is_some_and(may_ask) => {
+                (socket.peer_process().unwrap_or(self.process), Some(socket))
+            }
+            // Earlier calls fill its queue.
+            Err(error) if error.kind() == WouldBlock => (self.process, None),
+            _ => return None,
+        };
+        Some(Call { process, socket: socket.filter(|_| !is_stopped(process)), answer: Vec::new() })
+    }
+}
+
+impl Call {
+    /// Reads what has come, and hangs up at the end.
+    fn read(&mut self) {
+        let mut piece = [0; 1 << 16];
+        while let Some(socket) = &self.socket {
+            match socket.read_bytes(&mut piece) {
+                Ok(len @ 1..) if self.answer.len() < LONGEST_ANSWER => {
+                    self.answer.extend(&piece[..len])
+                }
+                Err(error) if matches!(error.kind(), WouldBlock | Interrupted) => return,
+                _ => self.socket = None,
+            }
+        }
+    }
+
+    /// Without an answer, the kernel tells who it is. One that has ended meanwhile is left out.
+    fn into_process(self) -> Result<Option<Process>> {
+        let Self { process, answer, .. } = self;
+        match crate::diagnosis::parse::<Snapshot>(&answer) {
+            Err(error) if error.kind() == ucs::ErrorKind::Unsupported => {
+                return Err(error.context(format_args!("process {process}")));
+            }
+            Err(_) => {}
+            Ok(mut snapshots) => return Ok(snapshots.pop().map(Into::into)),
+        }
+        let variables = fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
+        let variables = String::from_utf8_lossy(&variables);
+        let Launch { rank, ranks, job } = Launch::read(|name| {
+            let mut all = variables.split('\0');
+            all.find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()))
+        });
+        let is_alive = status(process, "State").is_some_and(|it| !it.starts_with(['Z', 'X']));
+        Ok(is_alive.then(|| Process {
+            name: Name { rank, host: Identity::current().host(), process: own_id(process) },
+            program: ucs::printable(status(process, "Name").unwrap_or_default()),
+            job,
+            ranks,
+            state: if is_stopped(process) { State::Stopped } else { State::Silent },
+            snapshot: None,
+        }))
+    }
+}
+
+/// Fails unless each of the `wanted` processes can be asked.
+pub fn check(wanted: &[u32]) -> Result<()> {
+    let doors = doors()?;
+    wanted.iter().try_for_each(|&process| {
+        let owner = || status(process, "Uid")?.split_whitespace().nth(1)?.parse().ok();
+        let id = own_id(process);
+        let why = match owner() {
+            None => "does not exist",
+            Some(owner) if !may_ask(owner) => "belongs to another user",
+            _ if doors.iter().any(|door| door.process == id) => return Ok(()),
+            _ => {
+                "cannot be asked: it has no UCR context, has UCR_SERVICE_THREAD=n, or is in another \
+                 network namespace. Name a rank and not its launcher, or nothing"
+            }
+        };
+        Err(error!(InvalidInput, "process {process} {why}"))
+    })
+}
+
+/// The `wanted` processes, or if none is, all of this user's. Those that have ended are left out.
+pub fn processes(wanted: &[u32]) -> Result<Vec<Process>> {
+    // A host has more ranks than the usual limit allows for only rarely, and those are then silent.
+    let _ = os::allow_descriptors(1 << 16);
+    let ids = Vec::from_iter(wanted.iter().map(|&it| own_id(it)));
+    let is_wanted = |door: &&Door| match wanted {
+        [] => door.user == os::user(),
+        _ => ids.contains(&door.process),
+    };
+    let mut calls = Vec::from_iter(doors()?.iter().filter(is_wanted).filter_map(Door::call));
+    calls.retain(|call| wanted.is_empty() || wanted.contains(&call.process));
+    let mut deadline = Instant::now() + SILENCE;
+    loop {
+        let open = Vec::from_iter(calls.iter_mut().filter(|call| call.socket.is_some()));
+        if open.is_empty() || Instant::now() >= deadline {
+            break;
+        }
+        let sockets = Vec::from_iter(open.iter().flat_map(|call| &call.socket).map(AsFd::as_fd));
+        let news = os::sleep_on(&sockets, Some(deadline));
+        for (call, _) in open.into_iter().zip(news).filter(|&(_, has_news)| has_news) {
+            call.read();
+            if call.socket.is_none() {
+                deadline = Instant::now() + SILENCE;
+            }
+        }
+    }
+    calls.into_iter().filter_map(|call| call.into_process().transpose()).collect()
+}

@@ -1,0 +1,219 @@
+//! What each process of a job is doing, and what it waits for.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use ucp::snapshot::{Entry, Worker};
+
+use super::job::{Job, Party, mpi_tag};
+use super::{Process, State};
+
+/// A process has settled when nothing in it has changed for this many seconds.
+const SETTLED: f64 = 1.0;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activity {
+    Stopped,
+    /// It did not answer, or a thread stays inside one of its workers.
+    Silent,
+    /// It has no worker.
+    Closed,
+    /// It has made no progress call for so long.
+    Away(f64),
+    /// It communicates, or computes between progress calls.
+    Busy,
+    /// It has done nothing but wait in the library for so long.
+    Waiting(f64),
+}
+
+/// Like operations of one process.
+pub struct Wait<'a> {
+    pub entry: &'a Entry,
+    pub worker: &'a Worker,
+    pub is_send: bool,
+    pub party: Party,
+}
+
+/// One collective call, with the processes that are in it.
+pub struct Gathering<'a> {
+    pub name: &'a str,
+    pub communicator: Option<u32>,
+    /// Which of its team's calls it is, if it is UCR's own. Otherwise it is made of an MPI's messages.
+    pub number: Option<u64>,
+    pub present: Vec<usize>,
+    /// Those that are known not to have come, or cannot say.
+    pub absent: Vec<usize>,
+    /// How many members were not asked.
+    pub unseen: usize,
+}
+
+/// A process's part in one of UCR's own collectives.
+pub struct Attendance {
+    pub gathering: usize,
+    pub since: f64,
+    /// The member that it polls for in shared memory.
+    pub awaits: Option<Party>,
+}
+
+pub struct Doing<'a> {
+    pub activity: Activity,
+    pub waits: Vec<Wait<'a>>,
+    pub attends: Vec<Attendance>,
+    /// Whether it has waits that the snapshot left out.
+    pub has_more: bool,
+    /// Whether its MPI carries its host's messages itself.
+    pub has_own_local_path: bool,
+}
+
+pub struct Waits<'a> {
+    pub job: &'a Job,
+    /// In the order of the job's processes.
+    pub doings: Vec<Doing<'a>>,
+    pub gatherings: Vec<Gathering<'a>>,
+}
+
+fn activity(process: &Process, waits: &[Wait]) -> Activity {
+    let workers = process.workers();
+    let least = |all: &mut dyn Iterator<Item = f64>| all.fold(f64::INFINITY, f64::min);
+    let away = least(&mut workers.iter().map(|it| it.away));
+    let polled = workers.iter().filter(|it| it.away < SETTLED);
+    let polling = polled.map(|it| it.polling).fold(0.0, f64::max);
+    let changes =
+        workers.iter().map(|it| it.quiet).chain(process.teams().iter().map(|it| it.quiet));
+    let still = least(&mut changes.chain(waits.iter().map(|it| it.entry.shortest))).min(polling);
+    match process.state {
+        State::Stopped => Activity::Stopped,
+        State::Silent => Activity::Silent,
+        _ if workers.is_empty() => Activity::Closed,
+        _ if workers.iter().any(|it| it.is_locked && it.away >= SETTLED) => Activity::Silent,
+        _ if workers.iter().any(|it| it.is_locked) => Activity::Busy,
+        _ if away >= SETTLED => Activity::Away(away),
+        _ if still >= SETTLED => Activity::Waiting(still),
+        _ => Activity::Busy,
+    }
+}
+
+impl<'a> Doing<'a> {
+    fn new(job: &'a Job, index: usize) -> Self {
+        let (process, mut waits, mut has_more) = (&job.processes()[index], Vec::new(), false);
+        for worker in process.workers() {
+            let party = job.parties(index, worker);
+            for (queue, is_send) in [(&worker.receives, false), (&worker.sends, true)] {
+                waits.extend(queue.entries.iter().map(|entry| Wait {
+                    entry,
+                    worker,
+                    is_send,
+                    party: party(entry),
+                }));
+                has_more |= queue.entries.iter().fold(0, |sum, it| it.count.saturating_add(sum))
+                    < queue.count;
+            }
+        }
+        waits.sort_by(|a, b| b.entry.longest.total_cmp(&a.entry.longest));
+        let keeps_local = |worker: &Worker| {
+            let mut names = worker.peers.iter().flat_map(|it| &it.name);
+            worker.mpi.as_deref() == Some("MPICH") && !names.any(|it| it.host == process.name.host)
+        };
+        let has_own_local_path = process.workers().iter().any(keeps_local);
+        Self {
+            activity: activity(process, &waits),
+            waits,
+            attends: Vec::new(),
+            has_more,
+            has_own_local_path,
+        }
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.activity, Activity::Waiting(_))
+    }
+
+    /// Whether it polls with nothing open.
+    pub fn is_idle(&self) -> bool {
+        self.is_waiting() && self.waits.is_empty() && self.attends.is_empty()
+    }
+}
+
+impl Wait<'_> {
+    /// The communicator and the name of the MPI's own collective that it is part of.
+    pub fn collective(&self) -> Option<(u32, &str)> {
+        mpi_tag(self.entry).and_then(|it| Some((it.communicator, it.collective.as_deref()?)))
+    }
+}
+
+impl<'a> Waits<'a> {
+    pub fn of(job: &'a Job) -> Self {
+        let doings = (0..job.processes().len()).map(|index| Doing::new(job, index)).collect();
+        let mut waits = Self { job, doings, gatherings: Vec::new() };
+        waits.gather_teams();
+        waits.gather_messages();
+        waits
+    }
+
+    /// A team's calls are numbered alike at each rank, so whoever has begun fewer has not come.
+    fn gather_teams(&mut self) {
+        let (job, mut begun, mut calls) = (self.job, HashMap::new(), BTreeMap::<_, Vec<_>>::new());
+        for (index, process) in job.processes().iter().enumerate() {
+            for team in process.teams() {
+                let count = team.ended.saturating_add(team.call.is_some().into());
+                // Threads of one process may be ranks of their own.
+                let least = begun.entry((team.job, team.key, index)).or_insert(count);
+                *least = count.min(*least);
+                if let Some(call) = &team.call {
+                    calls.entry((team.job, team.key, count)).or_default().push((index, team, call));
+                }
+            }
+        }
+        for ((id, key, number), present) in calls {
+            let ((_, team, call), gathering) = (present[0], self.gatherings.len());
+            let members = job.members(team);
+            let size: usize =
+                team.members.iter().map(|&[first, last]| (first..=last).size_hint().0).sum();
+            let is_absent = |&it: &usize| begun.get(&(id, key, it)).is_none_or(|&it| it < number);
+            let absent = Vec::from_iter(members.iter().copied().filter(is_absent));
+            for &(index, team, call) in &present {
+                let awaits = call.awaits.map(|it| job.member(team, it));
+                self.doings[index].attends.push(Attendance {
+                    gathering,
+                    since: team.quiet,
+                    awaits,
+                });
+                // The call's own messages would only repeat that.
+                self.doings[index]
+                    .waits
+                    .retain(|it| it.worker.id != team.worker || absent.is_empty());
+            }
+            self.gatherings.push(Gathering {
+                name: &call.name,
+                communicator: team.id,
+                number: Some(number),
+                present: present.iter().map(|it| it.0).collect(),
+                absent,
+                unseen: size.saturating_sub(members.len()),
+            });
+        }
+    }
+
+    /// Of an MPI's own collective it is only known whose messages are missing.
+    fn gather_messages(&mut self) {
+        let mut calls = BTreeMap::<_, [BTreeSet<usize>; 2]>::new();
+        for (index, doing) in self.doings.iter().enumerate() {
+            for wait in &doing.waits {
+                let Some(tag) = mpi_tag(wait.entry) else { continue };
+                let Some(name) = tag.collective.as_deref() else { continue };
+                let [present, awaited] = calls.entry((tag.communicator, name)).or_default();
+                present.insert(index);
+                awaited.extend(if let Party::Seen(it) = wait.party { Some(it) } else { None });
+            }
+        }
+        self.gatherings.extend(calls.into_iter().map(
+            |((communicator, name), [present, awaited])| Gathering {
+                name,
+                communicator: Some(communicator),
+                number: None,
+                absent: awaited.difference(&present).copied().collect(),
+                present: present.into_iter().collect(),
+                unseen: 0,
+            },
+        ));
+    }
+}
