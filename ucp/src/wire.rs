@@ -152,13 +152,13 @@ pub enum Offered {
 }
 
 impl Offer {
-    pub fn read(mut body: Bytes) -> Result<Self> {
+    pub fn read(mut body: Bytes, peer: &str) -> Result<Self> {
         let OfferFields { id, len, memory, readiness, detail } = body.read()?;
         let data = match decode(readiness)? {
             Readiness::Ready => Offered::Ready(detail.checked_sub(1).map(|it| (it, body.to_vec()))),
             Readiness::Later => Offered::Later,
             Readiness::Failed if detail == ErrorKind::Truncated as u8 => return Err(malformed()),
-            Readiness::Failed => Offered::Failed(decode_error(detail, &body.to_vec())),
+            Readiness::Failed => Offered::Failed(decode_error(detail, &body.to_vec(), peer)),
         };
         let len = isize::try_from(len).map_err(|_| malformed())? as usize;
         Ok(Self { id, len, memory: decode_memory(memory)?, data })
@@ -174,8 +174,8 @@ pub fn decode_memory(byte: u8) -> Result<MemoryKind> {
     MemoryKind::ALL.get(usize::from(byte)).copied().ok_or_else(malformed)
 }
 
-pub fn decode_error(kind: u8, message: &[u8]) -> Error {
-    Error::new(ErrorKind::from_code(kind), format!("on the peer: {}", ucs::printable(message)))
+pub fn decode_error(kind: u8, message: &[u8], peer: &str) -> Error {
+    Error::new(ErrorKind::from_code(kind), format!("{peer} reports: {}", ucs::printable(message)))
 }
 
 /// An error's message, cut to fit any frame.

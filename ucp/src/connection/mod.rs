@@ -480,6 +480,7 @@ impl Connection {
         parts: &mut Parts,
         work: impl FnOnce(&mut Stream, &mut Feed) -> T,
     ) -> T {
+        let peer = self.identity();
         let (link, failure) = match &mut self.phase {
             Phase::Open(open) => (Some(&mut open.link), None),
             Phase::Failed(failure) => (None, Some(&failure.error)),
@@ -488,7 +489,7 @@ impl Connection {
         let (origin, requests) = (Origin { link, budget: &parts.budget }, &mut parts.requests);
         work(
             self.endpoints.stream(endpoint.number()),
-            &mut Feed { endpoint, origin, requests, failure },
+            &mut Feed { endpoint, peer, origin, requests, failure },
         )
     }
 }

@@ -147,7 +147,7 @@ impl Open {
                 }
                 Class::Tag | Class::Reply => return Err(malformed()),
             },
-            Kind::Offer => match (wire::decode(detail)?, Offer::read(body)?) {
+            Kind::Offer => match (wire::decode(detail)?, Offer::read(body, &link.peer().label)?) {
                 (Class::Put, offer) => {
                     Target::on_offered_put((link, requests, regions), prefix, offer)?
                 }
@@ -202,7 +202,8 @@ impl Open {
     ) -> Result<()> {
         let failure = (frame.detail != 0).then(|| {
             let code = frame.prefix.read::<i64>().ok();
-            wire::decode_error(frame.detail, &frame.body.to_vec()).with_number(code)
+            wire::decode_error(frame.detail, &frame.body.to_vec(), &self.link.peer().label)
+                .with_number(code)
         });
         if frame.word == 0 {
             refusal.get_or_insert(failure.ok_or_else(malformed)?);

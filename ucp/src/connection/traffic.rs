@@ -360,7 +360,8 @@ impl Connection {
         match report {
             Report::Fetched(id, result) => {
                 initiator.on_done(Key::from_bits(id));
-                requests.end(Key::from_bits(id), result);
+                requests
+                    .end(Key::from_bits(id), result.map_err(|it| it.context(&link.peer().label)));
             }
             Report::Declined(id, reason) => {
                 let id = Key::from_bits(id);

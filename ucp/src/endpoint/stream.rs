@@ -25,6 +25,7 @@ const LONGEST_PART: usize = 1 << 20;
 /// What a stream is fed from.
 pub struct Feed<'a> {
     pub endpoint: EndpointId,
+    pub peer: ucs::Identity,
     pub origin: Origin<'a>,
     pub requests: &'a mut Requests,
     /// Why nothing more will come, if the connection has failed.
@@ -246,7 +247,7 @@ impl Stream {
             }
             Some(None) => self.fetch(feed, None),
             None if self.fetching.is_some() => {}
-            None if self.ended => return Err(error!(Closed, "the peer has ended its stream")),
+            None if self.ended => return Err(error!(Closed, "{} has ended its stream", feed.peer)),
             None => feed.failure.cloned().map_or(Ok(()), Err)?,
         }
         Ok(None)
