@@ -62,19 +62,34 @@ def launch(name, folder, report=None, each=False):
     return [*(launcher + run if each else run + launcher), PROGRAM, name, folder]
 
 
+def pids_in(folder):
+    return [it.stem.split("-")[1] for it in Path(folder).glob("*.rank")]
+
+
+def kill(pids):
+    """Ends them all before any hears of another's end."""
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(int(pid), number)
+
+
 @contextlib.contextmanager
 def job(name, report=None):
     """Gives its launcher, its ranks' process ids and its folder."""
-    with tempfile.TemporaryDirectory() as folder:
-        launcher = subprocess.Popen(launch(name, folder, report))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        # What a killed launcher leaves goes with the folder.
+        environment = os.environ | {"TMPDIR": folder}
+        launcher = subprocess.Popen(launch(name, folder, report), env=environment)
         try:
-            until(lambda: len(os.listdir(folder)) == RANKS or launcher.poll() is not None)
+            until(lambda: launcher.poll() is not None or len(pids_in(folder)) == RANKS)
             assert launcher.poll() is None
-            pids = [re.split("[-.]", it)[1] for it in os.listdir(folder)]
-            yield launcher, pids, Path(folder)
+            yield launcher, pids_in(folder), Path(folder)
         finally:
-            launcher.terminate()
-            launcher.wait()
+            # Open MPI's launcher, if it is asked to end a job, sometimes hangs itself.
+            if launcher.poll() is None:
+                kill([launcher.pid, *pids_in(folder)])
+                launcher.wait()
 
 
 def inspect(pids, *options):
@@ -88,13 +103,15 @@ def inspect(pids, *options):
 
 
 def finding(pids, name):
-    """Waits for the right finding alone. None on the way may blame only the innocent."""
-    culprits, text = HANGS[name]
+    """Waits for the right finding alone. No earlier one may blame only other ranks."""
+    (culprits, text), shown = HANGS[name], set()
 
     def attempt():
         findings = json.loads(inspect(pids, "--json"))["findings"]
-        print(findings)
         named = [[it["rank"] for it in finding["culprits"]] for finding in findings]
+        if (seen := str(findings)) not in shown:
+            shown.add(seen)
+            print(seen)
         assert all(set(it) & set(culprits) for it in named)
         return named == [culprits] and re.match(text, findings[0]["text"])
 
@@ -104,11 +121,14 @@ def finding(pids, name):
 def hang():
     with job(CASE) as (_, pids, _):
         finding(pids, CASE)
-        start = time.monotonic()
-        text = inspect(pids)
-        seconds = time.monotonic() - start
+
+        def in_words():
+            start, text = time.monotonic(), inspect(pids)
+            is_found = re.match("Finding: " + HANGS[CASE][1], " ".join(text.split()))
+            return is_found and (text, time.monotonic() - start)
+
+        text, seconds = until(in_words)
         print(text)
-        assert re.match("Finding: " + HANGS[CASE][1], " ".join(text.split()))
         assert "classified" not in inspect(pids, "--json") and len(text.splitlines()) < 100
         if RANKS >= 64:
             print(f"NOTE {RANKS} ranks answered in {seconds:.2f} s")
@@ -233,10 +253,11 @@ def killed():
         with job("wrong-tag", page) as (launcher, pids, _):
             until(lambda: output(UCR, "report", page) == "" and WRONG_TAG in page.read_text())
             page.unlink()
-            os.kill(int(pids[0]), signal.SIGKILL)
-            assert launcher.wait() != 0
+            parent = re.search(r"PPid:\s*(\d+)", Path(f"/proc/{pids[0]}/status").read_text())[1]
+            kill([parent, *pids])
+            assert launcher.wait() == -signal.SIGKILL
         report = json.loads(data.read_text())
-        assert not report["is_complete"] and pairs(report)[1, 0, "bytes"] >= 18
+        assert report["signal"] == signal.SIGKILL and pairs(report)[1, 0, "bytes"] >= 18
         assert "This report is incomplete" in page.read_text()
 
 

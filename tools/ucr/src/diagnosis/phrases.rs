@@ -84,6 +84,7 @@ pub fn doing(waits: &Waits, index: usize) -> String {
         (Activity::Away(time), ..) => {
             format!("has been outside the library for {}", duration(time))
         }
+        (Activity::Finalizing, ..) => "is in MPI_Finalize".into(),
         (Activity::Busy, ..) => "is at work".into(),
         (_, Some(it), _) => {
             format!("waits in {}", gathering(&waits.gatherings[it.gathering], has_mpi(waits.job)))
@@ -101,6 +102,7 @@ pub fn status(activity: Activity) -> String {
         Activity::Silent => "no answer".into(),
         Activity::Closed => "closed".into(),
         Activity::Away(time) => format!("outside {}", duration(time)),
+        Activity::Finalizing => "finalizing".into(),
         Activity::Busy => "at work".into(),
         Activity::Waiting(time) => format!("waiting {}", duration(time)),
     }
@@ -109,8 +111,8 @@ pub fn status(activity: Activity) -> String {
 fn amount(entry: &Entry) -> String {
     match (entry.count, entry.bytes) {
         (1, 0) => String::new(),
-        (1, len) => format!(" ({})", bytes(len)),
-        (count, len) => format!(" ({count} times, {} in all)", bytes(len)),
+        (1, len) => format!(", {}", bytes(len)),
+        (count, len) => format!(", {count} times, {} in all", bytes(len)),
     }
 }
 
@@ -163,6 +165,9 @@ pub fn details(waits: &Waits, index: usize, most: usize) -> Vec<(&'static str, S
             let own =
                 doing.waits.iter().filter(|it| it.worker.id == worker.id && it.is_send == is_send);
             list(heading, queue.count, own.map(|it| (it.entry, wait(job, it))).collect());
+        }
+        if process.carries_teams(worker) {
+            continue;
         }
         let party = job.parties(index, worker);
         let messages =

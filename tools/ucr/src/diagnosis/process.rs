@@ -38,6 +38,11 @@ impl Process {
         self.snapshot.as_ref().map_or(&[], |it| &it.workers)
     }
 
+    /// Whether `worker` is one that UCR's collectives have made for themselves.
+    pub fn carries_teams(&self, worker: &Worker) -> bool {
+        worker.mpi.is_none() && self.teams().iter().any(|it| it.worker == worker.id)
+    }
+
     pub fn teams(&self) -> &[Team] {
         self.snapshot.as_ref().map_or(&[], |it| &it.teams)
     }

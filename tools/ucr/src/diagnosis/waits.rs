@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use ucp::snapshot::{Entry, Worker};
+use ucp::snapshot::{Awaited, Entry, Worker};
 
 use super::job::{Job, Party, mpi_tag};
 use super::{Process, State};
@@ -23,6 +23,8 @@ pub enum Activity {
     Busy,
     /// It has done nothing but wait in the library for so long.
     Waiting(f64),
+    /// It is in MPICH's `MPI_Finalize`, which closes every endpoint and then waits outside the library.
+    Finalizing,
 }
 
 /// Like operations of one process.
@@ -71,14 +73,26 @@ pub struct Waits<'a> {
     pub gatherings: Vec<Gathering<'a>>,
 }
 
+fn is_mpich(worker: &Worker) -> bool {
+    worker.mpi.as_deref() == Some("MPICH")
+}
+
 fn activity(process: &Process, waits: &[Wait]) -> Activity {
     let workers = process.workers();
     let least = |all: &mut dyn Iterator<Item = f64>| all.fold(f64::INFINITY, f64::min);
     let away = least(&mut workers.iter().map(|it| it.away));
     let polled = workers.iter().filter(|it| it.away < SETTLED);
     let polling = polled.map(|it| it.polling).fold(0.0, f64::max);
-    let changes =
-        workers.iter().map(|it| it.quiet).chain(process.teams().iter().map(|it| it.quiet));
+    // Ranks that wait in a collective tell each other so, which is no progress.
+    let counts = |it: &&Worker| {
+        !process.carries_teams(it) || waits.iter().any(|wait| wait.worker.id == it.id)
+    };
+    let changes = workers
+        .iter()
+        .filter(counts)
+        .map(|it| it.quiet)
+        .chain(process.teams().iter().map(|it| it.quiet));
+    let has_ended = |it: &Worker| is_mpich(it) && it.has_closed_endpoints && it.quiet >= SETTLED;
     let still = least(&mut changes.chain(waits.iter().map(|it| it.entry.shortest))).min(polling);
     match process.state {
         State::Stopped => Activity::Stopped,
@@ -86,6 +100,7 @@ fn activity(process: &Process, waits: &[Wait]) -> Activity {
         _ if workers.is_empty() => Activity::Closed,
         _ if workers.iter().any(|it| it.is_locked && it.away >= SETTLED) => Activity::Silent,
         _ if workers.iter().any(|it| it.is_locked) => Activity::Busy,
+        _ if waits.is_empty() && workers.iter().all(has_ended) => Activity::Finalizing,
         _ if away >= SETTLED => Activity::Away(away),
         _ if still >= SETTLED => Activity::Waiting(still),
         _ => Activity::Busy,
@@ -111,20 +126,14 @@ impl<'a> Doing<'a> {
         waits.sort_by(|a, b| b.entry.longest.total_cmp(&a.entry.longest));
         let keeps_local = |worker: &Worker| {
             let mut names = worker.peers.iter().flat_map(|it| &it.name);
-            worker.mpi.as_deref() == Some("MPICH") && !names.any(|it| it.host == process.name.host)
+            is_mpich(worker) && !names.any(|it| it.host == process.name.host)
         };
         let has_own_local_path = process.workers().iter().any(keeps_local);
-        Self {
-            activity: activity(process, &waits),
-            waits,
-            attends: Vec::new(),
-            has_more,
-            has_own_local_path,
-        }
+        Self { activity: Activity::Busy, waits, attends: Vec::new(), has_more, has_own_local_path }
     }
 
     pub fn is_waiting(&self) -> bool {
-        matches!(self.activity, Activity::Waiting(_))
+        matches!(self.activity, Activity::Waiting(_) | Activity::Finalizing)
     }
 
     /// Whether it polls with nothing open.
@@ -145,6 +154,14 @@ impl<'a> Waits<'a> {
         let doings = (0..job.processes().len()).map(|index| Doing::new(job, index)).collect();
         let mut waits = Self { job, doings, gatherings: Vec::new() };
         waits.gather_teams();
+        for (doing, process) in waits.doings.iter_mut().zip(job.processes()) {
+            // A team's own messages say something only of a call to which all have come.
+            let is_under_way =
+                doing.attends.iter().any(|it| waits.gatherings[it.gathering].absent.is_empty());
+            let is_telling = |it: &Wait| is_under_way && it.entry.awaits != Awaited::Probe;
+            doing.waits.retain(|it| !process.carries_teams(it.worker) || is_telling(it));
+            doing.activity = activity(process, &doing.waits);
+        }
         waits.gather_messages();
         waits
     }
@@ -177,10 +194,6 @@ impl<'a> Waits<'a> {
                     since: team.quiet,
                     awaits,
                 });
-                // The call's own messages would only repeat that.
-                self.doings[index]
-                    .waits
-                    .retain(|it| it.worker.id != team.worker || absent.is_empty());
             }
             self.gatherings.push(Gathering {
                 name: &call.name,

@@ -59,7 +59,7 @@ fn status(activity: Activity) -> Span<'static> {
         Activity::Waiting(_) => Color::Yellow,
         Activity::Away(_) => Color::Blue,
         Activity::Busy => Color::Green,
-        Activity::Closed => Color::DarkGray,
+        Activity::Closed | Activity::Finalizing => Color::DarkGray,
     })
 }
 
