@@ -145,7 +145,7 @@ def healthy():
             return any(it["from"] == 1 << 20 and it["messages"] > 20 for it in sizes)
 
         until(has_been_asked_at_work)
-        assert output(UCR, "inspect", *pids).startswith("No finding.")
+        assert output(UCR, "inspect", str(launcher.pid)).startswith(f"No finding.\n\n{RANKS} ranks")
         watch(pids)
         (folder / "enough").touch()
         assert launcher.wait() == 0

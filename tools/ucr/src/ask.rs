@@ -59,6 +59,12 @@ fn own_id(process: u32) -> u32 {
     innermost().unwrap_or(process)
 }
 
+/// Whether it is one of `wanted`, or descends from one, as a rank does from its launcher.
+fn is_under(process: u32, wanted: &[u32]) -> bool {
+    let parent = |&it: &u32| status(it, "PPid")?.parse().ok();
+    std::iter::successors(Some(process), parent).any(|it| wanted.contains(&it))
+}
+
 fn is_stopped(process: u32) -> bool {
     status(process, "State").is_some_and(|state| state.starts_with(['T', 't']))
 }
@@ -134,27 +140,32 @@ pub fn check(wanted: &[u32]) -> Result<()> {
         let why = match owner() {
             None => "does not exist",
             Some(owner) if !may_ask(owner) => "belongs to another user",
-            _ if doors.iter().any(|door| door.process == id) => return Ok(()),
+            _ if doors
+                .iter()
+                .any(|door| door.process == id || is_under(door.process, &[process])) =>
+            {
+                return Ok(());
+            }
             _ => {
-                "cannot be asked: it has no UCR context, has UCR_SERVICE_THREAD=n, or is in another \
-                 network namespace. Name a rank and not its launcher, or nothing"
+                "has no UCR context, nor has a process that it started; or they have \
+                 UCR_SERVICE_THREAD=n, or are in another network namespace"
             }
         };
         Err(error!(InvalidInput, "process {process} {why}"))
     })
 }
 
-/// The `wanted` processes, or if none is, all of this user's. Those that have ended are left out.
+/// The `wanted` processes and their descendants, or if none is, all of this user's. Those that have ended are left out.
 pub fn processes(wanted: &[u32]) -> Result<Vec<Process>> {
     // A host has more ranks than the usual limit allows for only rarely, and those are then silent.
     let _ = os::allow_descriptors(1 << 16);
     let ids = Vec::from_iter(wanted.iter().map(|&it| own_id(it)));
     let is_wanted = |door: &&Door| match wanted {
         [] => door.user == os::user(),
-        _ => ids.contains(&door.process),
+        _ => ids.contains(&door.process) || is_under(door.process, wanted),
     };
     let mut calls = Vec::from_iter(doors()?.iter().filter(is_wanted).filter_map(Door::call));
-    calls.retain(|call| wanted.is_empty() || wanted.contains(&call.process));
+    calls.retain(|call| wanted.is_empty() || is_under(call.process, wanted));
     let mut deadline = Instant::now() + SILENCE;
     loop {
         let open = Vec::from_iter(calls.iter_mut().filter(|call| call.socket.is_some()));

@@ -21,11 +21,11 @@ const WIDTH: usize = 100;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   ucr inspect                              all your processes on this host
-  ucr inspect 4711 4712                    these two
+  ucr inspect 4711                         this one, or the ranks that it has started
   srun -o %n.json ucr inspect --json       each host of a job, and then
   ucr inspect --from *.json                all of them together")]
 pub struct Options {
-    /// The processes to ask. By default, all of yours
+    /// The processes to ask, or their launcher. By default, all of yours
     #[arg(value_name = "PID")]
     processes: Vec<u32>,
     /// Read what --json has written, or snapshots, and ask nobody. `-` is the standard input

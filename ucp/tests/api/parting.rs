@@ -44,7 +44,12 @@ fn a_flush_reports_a_refusal_although_the_target_has_closed_since() -> Result<()
     until([&bob; 2], || after.is_done());
     let closing = std::thread::spawn(move || drop((after, bob)));
     std::thread::sleep(std::time::Duration::from_millis(100));
-    assert_eq!(kind(to_bob.flush().wait()), AccessDenied);
+    let refusal = to_bob.flush().wait().unwrap_err();
+    assert_eq!(refusal.kind(), AccessDenied);
+    assert!(
+        refusal.to_string().contains(&format!("process {} on ", std::process::id())),
+        "{refusal}"
+    );
     closing.join().unwrap();
     Ok(())
 }

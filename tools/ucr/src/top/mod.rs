@@ -24,7 +24,7 @@ const SHORTEST: Duration = Duration::from_millis(100);
   ucr top                        all your processes on this host
   ucr top 4711 --interval 5s     one, less often")]
 pub struct Options {
-    /// The processes to watch. By default, all of yours
+    /// The processes to watch, or their launcher. By default, all of yours
     #[arg(value_name = "PID")]
     processes: Vec<u32>,
     /// The time between two looks

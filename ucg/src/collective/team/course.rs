@@ -83,24 +83,12 @@ impl Course {
         // SAFETY: passed on to the caller.
         let polled = match unsafe { self.attempt(call, caller) } {
             Ok(()) => Poll::Ready(Ok(())),
-            Err(halt) => {
-                self.show_wait(call, &halt);
-                self.halted(halt)
-            }
+            Err(halt) => self.halted(call, halt),
         };
-        polled.map(|result| (self.gauge.end(), result).1)
-    }
-
-    /// Tells snapshots what `call` waits for.
-    #[inline(never)]
-    fn show_wait(&mut self, call: &Call, halt: &Halt) {
-        let awaited = match *halt {
-            Halt::Board(Obstacle::Behind(member)) => {
-                Some(self.runner.topology().neighbours()[member])
-            }
-            _ => None,
-        };
-        self.gauge.wait(call.kind.name(), awaited);
+        if polled.is_ready() {
+            self.gauge.end();
+        }
+        polled
     }
 
     /// As [`Course::advance`], for a call that has had to wait.
@@ -144,7 +132,7 @@ impl Course {
     }
 
     #[inline(never)]
-    fn halted(&mut self, halt: Halt) -> Poll<Result<()>> {
+    fn halted(&mut self, call: &Call, halt: Halt) -> Poll<Result<()>> {
         if matches!(self.phase, Phase::Failing { .. } | Phase::Failed(_)) {
             return self.wind_up();
         }
@@ -152,10 +140,15 @@ impl Course {
         match halt {
             Halt::Failed(error) => self.fail(error),
             Halt::Board(Obstacle::Differs(member)) => self.fail(differs(neighbour(member))),
-            Halt::Board(Obstacle::Behind(member)) => self.look_for_failure(Some(neighbour(member))),
-            Halt::Busy => self.look_for_failure(None),
+            Halt::Board(Obstacle::Behind(member)) => self.wait(call, Some(neighbour(member))),
+            Halt::Busy => self.wait(call, None),
         }
         self.wind_up()
+    }
+
+    fn wait(&mut self, call: &Call, awaited: Option<Peer>) {
+        self.gauge.wait(call.kind.name(), awaited);
+        self.look_for_failure(awaited);
     }
 
     /// A message fails by itself when its peer dies, but nothing shows that on the board.
