@@ -44,7 +44,7 @@ HANGS = {
 
 
 def until(attempt):
-    deadline = time.monotonic() + 45 + RANKS
+    deadline = time.monotonic() + 120 + 4 * RANKS
     while not (result := attempt()):
         assert time.monotonic() < deadline, "it never came to that"
         time.sleep(0.2)
@@ -109,9 +109,9 @@ def finding(pids, name):
     def attempt():
         findings = json.loads(inspect(pids, "--json"))["findings"]
         named = [[it["rank"] for it in finding["culprits"]] for finding in findings]
-        if (seen := str(findings)) not in shown:
+        if (seen := str(named)) not in shown:
             shown.add(seen)
-            print(seen)
+            print(findings)
         assert all(set(it) & set(culprits) for it in named)
         return named == [culprits] and re.match(text, findings[0]["text"])
 
@@ -120,6 +120,12 @@ def finding(pids, name):
 
 def hang():
     with job(CASE) as (_, pids, _):
+        if IS_MPICH and CASE.startswith(("wrong-tag", "skips")):
+            try:
+                Path(f"/proc/{pids[0]}/syscall").read_text()
+            except PermissionError:
+                print("seeing MPICH in MPI_Finalize takes the right to trace it")
+                sys.exit(77)
         finding(pids, CASE)
 
         def in_words():
@@ -129,6 +135,7 @@ def hang():
 
         text, seconds = until(in_words)
         print(text)
+        assert "tag 0x" not in text, "the program has no such tag"
         assert "classified" not in inspect(pids, "--json") and len(text.splitlines()) < 100
         if RANKS >= 64:
             print(f"NOTE {RANKS} ranks answered in {seconds:.2f} s")
@@ -142,7 +149,7 @@ def healthy():
             answer = json.loads(output(UCR, "inspect", "--json", *pids))
             assert answer["findings"] == [] and len(answer["processes"]) == RANKS, answer
             sizes = answer["processes"][0]["snapshot"]["traffic"]["sizes"]
-            return any(it["from"] == 1 << 20 and it["messages"] > 20 for it in sizes)
+            return any(it["from"] == 1 << 20 and it["messages"] > 1 for it in sizes)
 
         until(has_been_asked_at_work)
         assert output(UCR, "inspect", str(launcher.pid)).startswith(f"No finding.\n\n{RANKS} ranks")

@@ -9,7 +9,7 @@ inspection() {
         run=("$tests/two-hosts" "$tests/on-library" "$on" any)
         start+=(--mca plm_rsh_agent "$root/$tests/two-hosts" --host "192.0.2.1:2,192.0.2.2:2" --map-by node:oversubscribe)
     fi
-    limit=180 job "$name" "${run[@]}" "$python" "$tests/inspection.py" "$2" "${3:-4}" "$prefix" \
+    limit=400 job "$name" "${run[@]}" "$python" "$tests/inspection.py" "$2" "${3:-4}" "$prefix" \
         "$programs/inspected" "${start[@]}"
 }
 

@@ -69,6 +69,22 @@ fn is_stopped(process: u32) -> bool {
     status(process, "State").is_some_and(|state| state.starts_with(['T', 't']))
 }
 
+/// A variable that the process was started with.
+fn variable(process: u32, name: &str) -> Option<String> {
+    let all = fs::read(format!("/proc/{process}/environ")).ok()?;
+    let all = String::from_utf8_lossy(&all);
+    all.split('\0').find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()))
+}
+
+/// Whether its first thread reads from PMI's socket. The kernel tells only those who may trace it.
+fn awaits_launcher(process: u32) -> bool {
+    let socket = variable(process, "PMI_FD").and_then(|it| it.parse::<u32>().ok());
+    socket.is_some_and(|socket| {
+        let call = fs::read_to_string(format!("/proc/{process}/syscall")).unwrap_or_default();
+        call.starts_with(&format!("{} {socket:#x} ", nix::libc::SYS_read))
+    })
+}
+
 fn may_ask(user: u32) -> bool {
     [0, user].contains(&os::user())
 }
@@ -111,14 +127,12 @@ impl Call {
                 return Err(error.context(format_args!("process {process}")));
             }
             Err(_) => {}
-            Ok(mut snapshots) => return Ok(snapshots.pop().map(Into::into)),
+            Ok(mut snapshots) => {
+                let awaits_launcher = awaits_launcher(process);
+                return Ok(snapshots.pop().map(|it| Process { awaits_launcher, ..it.into() }));
+            }
         }
-        let variables = fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
-        let variables = String::from_utf8_lossy(&variables);
-        let Launch { rank, ranks, job } = Launch::read(|name| {
-            let mut all = variables.split('\0');
-            all.find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()))
-        });
+        let Launch { rank, ranks, job } = Launch::read(|name| variable(process, name));
         let is_alive = status(process, "State").is_some_and(|it| !it.starts_with(['Z', 'X']));
         Ok(is_alive.then(|| Process {
             name: Name { rank, host: Identity::current().host(), process: own_id(process) },
@@ -126,6 +140,7 @@ impl Call {
             job,
             ranks,
             state: if is_stopped(process) { State::Stopped } else { State::Silent },
+            awaits_launcher: false,
             snapshot: None,
         }))
     }

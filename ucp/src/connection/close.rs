@@ -25,7 +25,6 @@ impl Connection {
         if !self.endpoints.release(number) {
             return;
         }
-        parts.endpoints_closed += 1;
         let (is_last, limit) =
             (self.endpoints.handles() == 0, parts.resources.settings().close_timeout);
         if self.is_awaited {

@@ -42,7 +42,6 @@ pub struct Parts {
     /// What snapshots show of the links that have ended, and when the last one did.
     pub ledger: Ledger,
     pub link_ended_at: Stamp,
-    pub endpoints_closed: u64,
     /// Whether the reactor has been told that a transfer waits for a device.
     pub awaits_device: bool,
     /// Hears of each peer's failure, and whether the application expects it or will hear of it.
@@ -75,7 +74,6 @@ impl Parts {
             stream_arrivals: 0,
             ledger: Ledger::default(),
             link_ended_at: Stamp::now(),
-            endpoints_closed: 0,
             awaits_device: false,
             on_failure: |failure, _| log!(Debug, "{failure}"),
         }

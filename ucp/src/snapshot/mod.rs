@@ -86,8 +86,6 @@ pub struct Worker {
     pub polling: f64,
     /// The time since it sent or received anything.
     pub quiet: f64,
-    /// Whether it has had endpoints, and has closed them all.
-    pub has_closed_endpoints: bool,
     /// The peers that it has called or been called by.
     pub peers: Vec<Peer>,
     /// Its receives that wait.

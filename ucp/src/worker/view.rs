@@ -72,8 +72,6 @@ impl Engine {
         let Self { connections, parts } = self;
         let (layout, requests) = (parts.tags.layout(), &parts.requests);
         let [mut receives, mut messages, mut sends] = [(); 3].map(|()| Summary::new(layout));
-        worker.has_closed_endpoints = parts.endpoints_closed > 0
-            && connections.iter().all(|it| it.endpoints().handles() == 0);
         let mut names = FxHashMap::<Key, u64>::default();
         for connection in connections.iter().filter(|it| it.has_begun()) {
             let (name, awaits) = (connection.name().get(), obstacle(connection));

@@ -1,6 +1,6 @@
 //! The processes of one job, and finding the one that a rank, a peer or an MPI's tag stands for.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use ucp::snapshot::{Entry, MpiTag, Name, Peer, Team, Worker};
 
@@ -30,6 +30,20 @@ pub struct Job {
     by_number: HashMap<(u64, u32), usize>,
     /// The last sender to a process that had this communicator and this rank in it.
     by_source: HashMap<(usize, u32, u32), usize>,
+    team_workers: HashSet<u64>,
+}
+
+/// Such a worker may have outlived its teams, but it talks only to others of its kind.
+fn team_workers(processes: &[Process]) -> HashSet<u64> {
+    let workers = processes.iter().flat_map(Process::workers);
+    let mut peers = HashMap::<_, _>::from_iter(workers.map(|it| (it.id, &it.peers)));
+    let mut next = Vec::from_iter(processes.iter().flat_map(Process::teams).map(|it| it.worker));
+    let mut found = HashSet::new();
+    while let Some(id) = next.pop() {
+        found.insert(id);
+        next.extend(peers.remove(&id).into_iter().flatten().map(|it| it.id));
+    }
+    found
 }
 
 impl Job {
@@ -58,7 +72,13 @@ impl Job {
             };
             by_source.extend(process.workers().iter().flat_map(|it| &it.peers).filter_map(source));
         }
-        Self { processes, by_name, by_rank, by_number, by_source }
+        let team_workers = team_workers(&processes);
+        Self { processes, by_name, by_rank, by_number, by_source, team_workers }
+    }
+
+    /// Whether `worker` is one that UCR's collectives have made for themselves.
+    pub fn carries_teams(&self, worker: &Worker) -> bool {
+        self.team_workers.contains(&worker.id)
     }
 
     /// In the order of their ranks.

@@ -84,7 +84,7 @@ pub fn doing(waits: &Waits, index: usize) -> String {
         (Activity::Away(time), ..) => {
             format!("has been outside the library for {}", duration(time))
         }
-        (Activity::Finalizing, ..) => "is in MPI_Finalize".into(),
+        (Activity::Finalizing, ..) => "waits for its launcher, as in MPI_Finalize".into(),
         (Activity::Busy, ..) => "is at work".into(),
         (_, Some(it), _) => {
             format!("waits in {}", gathering(&waits.gatherings[it.gathering], has_mpi(waits.job)))
@@ -166,7 +166,7 @@ pub fn details(waits: &Waits, index: usize, most: usize) -> Vec<(&'static str, S
                 doing.waits.iter().filter(|it| it.worker.id == worker.id && it.is_send == is_send);
             list(heading, queue.count, own.map(|it| (it.entry, wait(job, it))).collect());
         }
-        if process.carries_teams(worker) {
+        if job.carries_teams(worker) {
             continue;
         }
         let party = job.parties(index, worker);

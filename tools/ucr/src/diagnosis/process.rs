@@ -22,6 +22,8 @@ pub struct Process {
     pub job: Option<String>,
     pub ranks: Option<u32>,
     pub state: State,
+    /// Whether it is blocked on its launcher, as MPICH is in `MPI_Finalize`.
+    pub awaits_launcher: bool,
     pub snapshot: Option<Snapshot>,
 }
 
@@ -29,18 +31,21 @@ impl From<Snapshot> for Process {
     fn from(snapshot: Snapshot) -> Self {
         let Snapshot { name, program, job, ranks, .. } = &snapshot;
         let (name, program, job, ranks) = (name.clone(), program.clone(), job.clone(), *ranks);
-        Self { name, program, job, ranks, state: State::Answered, snapshot: Some(snapshot) }
+        Self {
+            name,
+            program,
+            job,
+            ranks,
+            state: State::Answered,
+            awaits_launcher: false,
+            snapshot: Some(snapshot),
+        }
     }
 }
 
 impl Process {
     pub fn workers(&self) -> &[Worker] {
         self.snapshot.as_ref().map_or(&[], |it| &it.workers)
-    }
-
-    /// Whether `worker` is one that UCR's collectives have made for themselves.
-    pub fn carries_teams(&self, worker: &Worker) -> bool {
-        worker.mpi.is_none() && self.teams().iter().any(|it| it.worker == worker.id)
     }
 
     pub fn teams(&self) -> &[Team] {

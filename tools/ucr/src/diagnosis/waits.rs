@@ -23,7 +23,7 @@ pub enum Activity {
     Busy,
     /// It has done nothing but wait in the library for so long.
     Waiting(f64),
-    /// It is in MPICH's `MPI_Finalize`, which closes every endpoint and then waits outside the library.
+    /// It waits outside the library for its launcher, as MPICH does in `MPI_Finalize`.
     Finalizing,
 }
 
@@ -73,26 +73,20 @@ pub struct Waits<'a> {
     pub gatherings: Vec<Gathering<'a>>,
 }
 
-fn is_mpich(worker: &Worker) -> bool {
-    worker.mpi.as_deref() == Some("MPICH")
-}
-
-fn activity(process: &Process, waits: &[Wait]) -> Activity {
+fn activity(job: &Job, process: &Process, waits: &[Wait]) -> Activity {
     let workers = process.workers();
     let least = |all: &mut dyn Iterator<Item = f64>| all.fold(f64::INFINITY, f64::min);
     let away = least(&mut workers.iter().map(|it| it.away));
     let polled = workers.iter().filter(|it| it.away < SETTLED);
     let polling = polled.map(|it| it.polling).fold(0.0, f64::max);
     // Ranks that wait in a collective tell each other so, which is no progress.
-    let counts = |it: &&Worker| {
-        !process.carries_teams(it) || waits.iter().any(|wait| wait.worker.id == it.id)
-    };
+    let counts =
+        |it: &&Worker| !job.carries_teams(it) || waits.iter().any(|wait| wait.worker.id == it.id);
     let changes = workers
         .iter()
         .filter(counts)
         .map(|it| it.quiet)
         .chain(process.teams().iter().map(|it| it.quiet));
-    let has_ended = |it: &Worker| is_mpich(it) && it.has_closed_endpoints && it.quiet >= SETTLED;
     let still = least(&mut changes.chain(waits.iter().map(|it| it.entry.shortest))).min(polling);
     match process.state {
         State::Stopped => Activity::Stopped,
@@ -100,7 +94,7 @@ fn activity(process: &Process, waits: &[Wait]) -> Activity {
         _ if workers.is_empty() => Activity::Closed,
         _ if workers.iter().any(|it| it.is_locked && it.away >= SETTLED) => Activity::Silent,
         _ if workers.iter().any(|it| it.is_locked) => Activity::Busy,
-        _ if waits.is_empty() && workers.iter().all(has_ended) => Activity::Finalizing,
+        _ if away >= SETTLED && process.awaits_launcher => Activity::Finalizing,
         _ if away >= SETTLED => Activity::Away(away),
         _ if still >= SETTLED => Activity::Waiting(still),
         _ => Activity::Busy,
@@ -123,10 +117,14 @@ impl<'a> Doing<'a> {
                     < queue.count;
             }
         }
+        // Beside an MPI, only libraries probe another worker, for notices that need never come.
+        if process.workers().iter().any(|it| it.mpi.is_some()) {
+            waits.retain(|it| it.worker.mpi.is_some() || it.entry.awaits != Awaited::Probe);
+        }
         waits.sort_by(|a, b| b.entry.longest.total_cmp(&a.entry.longest));
         let keeps_local = |worker: &Worker| {
             let mut names = worker.peers.iter().flat_map(|it| &it.name);
-            is_mpich(worker) && !names.any(|it| it.host == process.name.host)
+            worker.mpi.as_deref() == Some("MPICH") && !names.any(|it| it.host == process.name.host)
         };
         let has_own_local_path = process.workers().iter().any(keeps_local);
         Self { activity: Activity::Busy, waits, attends: Vec::new(), has_more, has_own_local_path }
@@ -159,8 +157,11 @@ impl<'a> Waits<'a> {
             let is_under_way =
                 doing.attends.iter().any(|it| waits.gatherings[it.gathering].absent.is_empty());
             let is_telling = |it: &Wait| is_under_way && it.entry.awaits != Awaited::Probe;
-            doing.waits.retain(|it| !process.carries_teams(it.worker) || is_telling(it));
-            doing.activity = activity(process, &doing.waits);
+            doing.waits.retain(|it| !job.carries_teams(it.worker) || is_telling(it));
+            doing.activity = activity(job, process, &doing.waits);
+            if doing.activity == Activity::Finalizing {
+                doing.waits.clear();
+            }
         }
         waits.gather_messages();
         waits

@@ -116,8 +116,8 @@ fn row(waits: &Waits, index: usize, before: Option<&Totals>, now: Option<&Totals
         }
     }));
     peers.sort_by_key(|it| std::cmp::Reverse(it.sent.bytes));
-    let queues =
-        process.workers().iter().map(|it| [it.receives.count, it.messages.count, it.sends.count]);
+    let own = process.workers().iter().filter(|it| !waits.job.carries_teams(it));
+    let queues = own.map(|it| [it.receives.count, it.messages.count, it.sends.count]);
     let fallbacks = process.snapshot.iter().flat_map(|it| &it.traffic.fallbacks);
     let mut details = diagnosis::details(waits, index, LINES);
     details.retain(|(heading, _)| *heading != "peers");
