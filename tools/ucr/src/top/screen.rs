@@ -207,8 +207,8 @@ fn processes(rows: &[Row], width: u16) -> Table<'static> {
 fn narrow(count: u64) -> String {
     match count {
         ..10_000 => count.to_string(),
-        ..1_000_000 => format!("{}k", count / 1000),
-        ..1_000_000_000 => format!("{}M", count / 1_000_000),
+        10_000..1_000_000 => format!("{}k", count / 1000),
+        1_000_000..1_000_000_000 => format!("{}M", count / 1_000_000),
         _ => format!("{}G", count / 1_000_000_000),
     }
 }
