@@ -14,6 +14,8 @@ mod matcher;
 mod posted;
 #[path = "../src/request/mod.rs"]
 mod request;
+#[path = "../src/stamp.rs"]
+mod stamp;
 #[path = "../src/tag/unexpected.rs"]
 mod unexpected;
 #[path = "../src/wire.rs"]

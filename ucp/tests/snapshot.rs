@@ -98,7 +98,8 @@ fn each_message_counts_once_whichever_way_it_goes_and_after_its_worker_has_close
                 alice.progress();
                 assert_eq!(bob.receive(1, &mut vec![0u8; len]).wait().unwrap().len, len);
             }
-            let messages = sends.into_iter().map(|it| it.wait().unwrap()).count() as u64;
+            let messages = sends.len() as u64;
+            sends.into_iter().for_each(|it| _ = it.wait().unwrap());
             drop((to_bob, alice, bob));
 
             let (traffic, mut expected) = (Snapshot::take().traffic, before);

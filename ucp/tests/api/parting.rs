@@ -3,7 +3,7 @@
 use ucp::ErrorKind::{AccessDenied, PeerLost};
 use ucp::{ByteStream, Endpoint, Result, Rights, Strided, Worker};
 
-use crate::{LONG, kind, pattern, unserved, until};
+use crate::{LONG, pattern, unserved, until};
 
 fn connect(from: &Worker, to: &Worker) -> Result<Endpoint> {
     let endpoint = from.endpoint(to.address())?;
