@@ -22,7 +22,7 @@ extern "C" fn ucp_config_read(prefix: Text, file: Text, config: Out<Box<Settings
 extern "C" fn ucp_config_release(_config: Option<Box<Settings>>) {}
 
 /// `name` comes without `UCX_`. Libraries tune many of UCX's settings that mean nothing here, and
-/// some stop if one is refused. A misspelt `UCR_` name is an error.
+/// some stop if one is refused, so only what UCX refuses is. A misspelt `UCR_` name is an error.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_config_modify(config: &mut Settings, name: Text, value: Text) -> Status {
     boundary(|| {

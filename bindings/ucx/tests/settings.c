@@ -43,6 +43,18 @@ CASE(what_nixl_ucxx_and_mercury_set_is_taken_and_can_be_read_back)
     ucp_config_release(config);
 }
 
+CASE(a_value_that_ucx_refuses_is_refused_though_its_setting_means_nothing)
+{
+    ucp_config_t *config;
+    OK(ucp_config_read(NULL, NULL, &config));
+    OK(ucp_config_modify(config, "SEG_SIZE", "3M"));
+    IS(UCS_ERR_INVALID_PARAM, ucp_config_modify(config, "SEG_SIZE", "invalid-size"));
+    CHECK(logged("UCX_SEG_SIZE=\"invalid-size\" is not valid; expected a size") == 1);
+    CHECK(strstr(printed(config), "\nUCX_SEG_SIZE=3M\n"));
+    OK(ucp_config_modify(config, "TCP_TX_SEG_SIZE", "invalid-size"));
+    ucp_config_release(config);
+}
+
 CASE(a_settings_file_is_read_under_the_environment)
 {
     char name[64];

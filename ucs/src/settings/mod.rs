@@ -9,6 +9,7 @@
 
 mod files;
 mod hardware;
+mod ignored;
 mod names;
 mod number;
 mod reports;
@@ -220,19 +221,20 @@ impl Settings {
     pub fn set(&mut self, name: &str, text: &str) -> Result<()> {
         let (setting, spelling) = find(name).ok_or_else(|| unknown(name))?;
         let Description { name, default, forms, .. } = *setting;
-        let text = Some(text.trim().trim_matches(['"', '\''])).filter(|text| !text.is_empty());
-        let text = text.unwrap_or(default);
-        self.assign(name, text).ok_or_else(|| {
-            error!(InvalidInput, "{spelling}={text:?} is not valid; expected {forms}")
-        })?;
+        let text = Some(unquoted(text)).filter(|text| !text.is_empty()).unwrap_or(default);
+        self.assign(name, text).ok_or_else(|| invalid(spelling, text, forms))?;
         self.typed.push((name.to_owned(), text.to_owned()));
         Ok(())
     }
 
-    /// As [`Settings::set`], but a `UCX_` name that means nothing here is only noted.
+    /// As [`Settings::set`], but a `UCX_` name that means nothing here is only noted, unless UCX
+    /// would refuse its value.
     pub fn set_or_ignore(&mut self, name: &str, text: &str) -> Result<()> {
         if find(name).is_some() || !name.starts_with("UCX_") {
             return self.set(name, text);
+        }
+        if let Some(forms) = ignored::expected(name, unquoted(text)) {
+            return Err(invalid(name, text, &forms));
         }
         self.ignore(name, text);
         Ok(())
@@ -270,6 +272,14 @@ fn parse<T: Value>(name: &str, text: &str, default: &str) -> Option<T> {
         true => T::parse_as_ucx(text),
         false => None,
     })
+}
+
+fn unquoted(text: &str) -> &str {
+    text.trim().trim_matches(['"', '\''])
+}
+
+fn invalid(name: &str, text: &str, forms: &str) -> crate::Error {
+    error!(InvalidInput, "{name}={text:?} is not valid; expected {forms}")
 }
 
 fn unknown(name: &str) -> crate::Error {

@@ -1,5 +1,6 @@
 //! The same settings put to UCR and to UCX's own `ucx_info`, which `DEP_OPENMPI` leads to.
 
+use std::collections::HashSet;
 use std::fs;
 use std::process::Command;
 
@@ -34,6 +35,11 @@ const VALUES: &str = "auto AUTO inf INF infinity nan all ^all ^ , y n yes no on 
     intra:1:2,3 fatal ERROR Warn diag info debug trace req data async func poll print \
     stdout stderr file: file:x:y a,^b ^a,^b \\a a[1-3]:1 a[3-1] a[1-999] a[ *tag*";
 
+fn ucx_takes(name: &str, text: &str) -> bool {
+    let said = ucx_info("-c").env(name, text).output().unwrap();
+    !String::from_utf8_lossy(&[said.stdout, said.stderr].concat()).contains("Invalid value")
+}
+
 #[test]
 #[ignore = "needs UCX, from ./configure-env openmpi"]
 fn every_value_that_ucx_takes_is_taken() {
@@ -41,14 +47,44 @@ fn every_value_that_ucx_takes_is_taken() {
     for name in ucx_s_settings().map(|setting| setting.name) {
         let texts = VALUES.split(' ').chain([" 4", "4 ", "4 # four"]);
         for text in texts.filter(|text| Settings::default().set(name, text).is_err()) {
-            let said = ucx_info("-c").env(name, text).output().unwrap();
-            let said = [said.stdout, said.stderr].concat();
-            if !String::from_utf8_lossy(&said).contains("Invalid value") {
+            if ucx_takes(name, text) {
                 refused.push(format!("{name}={text}"));
             }
         }
     }
     assert!(refused.is_empty(), "UCX takes these, and UCR does not: {refused:?}");
+}
+
+#[test]
+#[ignore = "needs UCX, from ./configure-env openmpi"]
+fn a_change_to_any_of_ucp_s_settings_is_checked_no_more_strictly_than_by_ucx() {
+    let manual = output(&mut ucx_info("-f"));
+    let (_, rest) = manual.split_once("# UCP context configuration").unwrap();
+    let section = rest.split(" configuration\n#\n\n").next().unwrap();
+    let takes = |name: &str, text: &str| Settings::default().set_or_ignore(name, text).is_ok();
+    let (mut tried, mut checked) = (HashSet::new(), 0);
+    for paragraph in section.split("\n\n") {
+        let Some(syntax) = after(paragraph, "# syntax:").map(str::trim) else { continue };
+        let (name, default) = after(paragraph, "UCX_").unwrap().split_once('=').unwrap();
+        let name = &format!("UCX_{name}");
+        assert!(takes(name, default), "{name}={default}");
+        let words = syntax.split_once('[').filter(|it| it.0.is_empty() || it.0.ends_with("of: "));
+        for word in words.iter().flat_map(|(_, words)| words.trim_end_matches(']').split('|')) {
+            assert!(takes(name, word), "{name}={word}");
+        }
+        // Any text is a string, and the other lists are of pairs or sizes.
+        if syntax == "string" || syntax.starts_with("comma") && words.is_none() {
+            continue;
+        }
+        assert!(!takes(name, "bad"), "{name} is not checked");
+        checked += 1;
+        if tried.insert(words.map_or(syntax, |(kind, _)| kind)) {
+            for text in VALUES.split(' ') {
+                assert!(takes(name, text) || !ucx_takes(name, text), "UCX takes {name}={text}");
+            }
+        }
+    }
+    assert!(checked >= 70, "only {checked} settings were found in:\n{section}");
 }
 
 #[test]
