@@ -2,6 +2,7 @@
  * itself, so they assert only what it does too. */
 #include "harness.h"
 
+#include <poll.h>
 #include <signal.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -649,4 +650,33 @@ CASE(an_early_reply_ep_takes_the_error_handler_that_is_given_later)
     UNTIL(failure.calls);
     close_ep(got.reply[0], UCP_EP_CLOSE_FLAG_FORCE);
     CHECK(failure.calls == 1 && UCS_STATUS_IS_ERR(failure.status));
+}
+
+/* ucxx's blocking mode, which is Dask's, arms once and then progresses while the descriptor is readable. */
+CASE(a_descriptor_that_was_armed_once_tells_of_every_message)
+{
+    struct pollfd wake = {.events = POLLIN};
+    void *receives[MAX_MESSAGES];
+    /* That thread would hide a missed message, after a delay. */
+    setenv("UCR_SERVICE_THREAD", "n", 1);
+    open_pair();
+    settle();
+    OK(ucp_worker_get_efd(b.worker, &wake.fd));
+    for (int tag = 0; tag < MAX_MESSAGES; tag++)
+        receives[tag] = ucp_tag_recv_nbx(b.worker, NULL, 0, tag, ALL_BITS, &plain);
+    while (ucp_worker_arm(b.worker) == UCS_ERR_BUSY)
+        progress();
+    for (int tag = 0; tag < MAX_MESSAGES; tag++) {
+        void *send = ucp_tag_send_nbx(a.ep, NULL, 0, tag, &plain);
+        while (ucp_request_check_status(receives[tag]) == UCS_INPROGRESS) {
+            ucp_worker_progress(a.worker);
+            if (poll(&wake, 1, 1) == 1)
+                ucp_worker_progress(b.worker);
+        }
+        CHECK(send == NULL || finish(send) == UCS_OK);
+        ucp_request_free(receives[tag]);
+        /* Enough rounds to take whatever else is keeping the descriptor readable. */
+        for (int round = 0; round < 2000; round++)
+            ucp_worker_progress(b.worker);
+    }
 }

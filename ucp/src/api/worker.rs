@@ -116,13 +116,14 @@ impl Worker {
         os::sleep_on(&self.0.core.descriptors(), deadline);
     }
 
-    /// The descriptor that becomes readable where [`Worker::sleep`] would return.
+    /// The descriptor that becomes readable where [`Worker::sleep`] would return. Once that sleep is over it stays
+    /// readable until the worker is armed again, so an event loop that never does so misses nothing.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
         if let Some(poller) = self.0.descriptor.get() {
             return Ok(poller.as_fd());
         }
         let poller = Poller::new()?;
-        self.0.core.descriptors().into_iter().try_for_each(|it| poller.follow(it))?;
+        self.0.core.share_descriptors().into_iter().try_for_each(|it| poller.follow(it))?;
         Ok(self.0.descriptor.get_or_init(|| poller).as_fd())
     }
 

@@ -36,6 +36,8 @@ pub struct Core {
     sleeper: Cell<usize>,
     /// Whether the service thread has set `signal` since the owner last took it.
     signalled: Cell<bool>,
+    /// Whether the application waits on the descriptors itself.
+    is_watched: AtomicBool,
     /// Set in a forked child until its first call, to whether no other thread was inside at the fork.
     inherited: Cell<Option<bool>>,
     /// Counts the owner's progress calls, for the service thread to watch.
@@ -90,6 +92,7 @@ impl Core {
             state: Cell::new(Use::Free),
             sleeper: Cell::new(0),
             signalled: Cell::new(false),
+            is_watched: AtomicBool::new(false),
             inherited: Cell::new(None),
             polls: AtomicU32::new(0),
             tick: AtomicBool::new(false),
@@ -111,6 +114,13 @@ impl Core {
     /// The poller, and what a thread that sleeps on the worker waits for beside it.
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         [self.descriptors.poller.as_fd(), self.signal.as_fd()]
+    }
+
+    /// The descriptors, for the application's own event loop. That may arm only once, so from now on they stay
+    /// readable from the call that ends a sleep until the next arming.
+    pub fn share_descriptors(&self) -> [BorrowedFd<'_>; 2] {
+        self.is_watched.store(true, Relaxed);
+        self.descriptors()
     }
 
     pub fn signal(&self) {
@@ -295,7 +305,7 @@ impl<'a> Locked<'a> {
         #[cold]
         fn rouse(core: &Core, is_awake: bool) {
             drop(core.borrow());
-            if !is_awake {
+            if !is_awake || core.is_watched.load(Relaxed) {
                 core.signal.set();
             }
         }
