@@ -31,6 +31,8 @@ const IDLE_LOOK: i32 = 512;
 const LULL: i32 = 64;
 /// A poll that is a system call counts as this many.
 const KERNEL_POLL: i32 = 32;
+/// Polls that are further apart than this come from an event loop, beside whose turn a pause costs little.
+const LOOP_TURN: Duration = Duration::from_micros(4);
 /// With more channels in the kernel than this, one look at the poller is cheaper than polling them.
 const FEW_KERNEL_LINKS: usize = 2;
 /// A peer that is quiet for this long is no longer polled, once polling it has cost as much as a doorbell would.
@@ -89,6 +91,9 @@ pub struct Reactor {
     step: i32,
     has_paused: bool,
     gives_way: bool,
+    /// When the owner's event loop last paused, and whether its polls were far apart.
+    loop_paused_at: Option<Instant>,
+    is_loop_slow: bool,
     polled: Polled,
     /// Whether a message has gone whose flush was left for a lull.
     has_sent: bool,
@@ -116,6 +121,8 @@ impl Reactor {
             step: 1,
             has_paused: false,
             gives_way: false,
+            loop_paused_at: None,
+            is_loop_slow: false,
             polled: Polled::default(),
             has_sent: false,
             in_review: Vec::new(),
@@ -260,6 +267,20 @@ impl Reactor {
         std::mem::replace(&mut self.has_paused, true)
     }
 
+    /// Notes a long pause of an event loop that does not sleep. While its polls are far apart, each idle one pauses.
+    pub fn time_loop(&mut self) {
+        let (now, polls) = (self.now(), (IDLE_LOOK / self.step).max(1) as u32);
+        let last = self.loop_paused_at.replace(now);
+        self.is_loop_slow = last.is_some_and(|last| now > last + polls * LOOP_TURN);
+        self.set_step();
+    }
+
+    /// Notes that the owner means to sleep, and so takes no processor from others.
+    pub fn end_loop(&mut self) {
+        (self.loop_paused_at, self.is_loop_slow) = (None, false);
+        self.set_step();
+    }
+
     #[inline(always)]
     pub fn polled(&mut self) -> &mut Polled {
         &mut self.polled
@@ -335,8 +356,11 @@ impl Reactor {
     }
 
     fn set_step(&mut self) {
-        self.step =
-            if self.kernel_links > 0 { KERNEL_POLL } else { 1 + self.polled.len() as i32 / 4 };
+        self.step = match self.kernel_links {
+            _ if self.is_loop_slow => IDLE_LOOK,
+            0 => 1 + self.polled.len() as i32 / 4,
+            _ => KERNEL_POLL,
+        };
     }
 
     /// Counts channels whose polls are system calls.

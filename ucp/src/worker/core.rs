@@ -123,6 +123,16 @@ impl Core {
         self.descriptors()
     }
 
+    /// Notes a pause of the caller's, if it is an event loop that has armed the worker and gone on polling.
+    pub(super) fn time_loop(&self) {
+        if self.is_watched.load(Relaxed) {
+            let locked = self.lock();
+            if self.sleeper.get() == os::thread::thread_token() {
+                locked.inspect().parts.reactor.time_loop();
+            }
+        }
+    }
+
     pub fn signal(&self) {
         self.signal.set();
     }
@@ -334,6 +344,7 @@ impl<'a> Locked<'a> {
     pub fn arm(&self, sleeper: usize) -> bool {
         let (core, mut engine) = (self.core, self.inspect());
         core.signalled.set(false);
+        engine.parts.reactor.end_loop();
         let is_armed =
             !core.signal.take() && engine.arm() && engine.parts.requests.due().first().is_none();
         core.sleeper.set(sleeper);

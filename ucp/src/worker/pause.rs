@@ -4,6 +4,9 @@
 //! message that comes during one waits. If a thread that never yields is, each costs a whole time slice,
 //! which no message cuts short; so for a while the pauses are brief sleeps, which a message does end. A worker with
 //! many busy peers always yields: they are who has the processor, and each would have to wake it.
+//!
+//! Pauses are hundreds of polls apart. That is milliseconds for an event loop that spins, as Dask's does, and would
+//! keep the processor from the threads that compute. So such a loop pauses at each idle poll.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -30,6 +33,7 @@ enum Next {
 pub fn share_processor(core: &Core) -> bool {
     thread_local!(static NEXT: Cell<Next> = const { Cell::new(Next::Yield) });
 
+    core.time_loop();
     match NEXT.get() {
         Next::Spin { times: times @ 1.. } => NEXT.set(Next::Spin { times: times - 1 }),
         Next::Nap { until } if Instant::now() < until => return nap(core),
@@ -84,4 +88,44 @@ fn nap(core: &Core) -> bool {
         (false, false) => std::thread::yield_now(),
     }
     has_news || !(is_armed || is_nested)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::worker::Round;
+    use crate::{Context, Worker};
+
+    /// How many of 100 idle rounds are pauses, after a while of polls that are far apart.
+    fn pauses_of_a_slow_loop(worker: &Worker) -> usize {
+        for _ in 0..1200 {
+            std::thread::sleep(Duration::from_micros(10));
+            worker.progress();
+        }
+        pauses(worker)
+    }
+
+    fn pauses(worker: &Worker) -> usize {
+        (0..100).filter(|_| worker.enter().round() == Round::Yield).count()
+    }
+
+    #[test]
+    fn an_event_loop_that_spins_pauses_at_each_idle_poll_until_it_arms() -> ucs::Result<()> {
+        let mut settings = ucs::Settings::default();
+        settings.set("UCX_TLS", "shm,self")?;
+        settings.service_thread = false;
+        let worker = Context::with_settings(settings)?.worker()?;
+        while !worker.enter().arm() {}
+        // It may be computing between its polls.
+        assert!(pauses_of_a_slow_loop(&worker) <= 1);
+        worker.descriptor()?;
+        assert!(pauses_of_a_slow_loop(&worker) >= 95);
+        while !worker.enter().arm() {}
+        assert!(pauses(&worker) <= 1);
+        // So may a thread beside the one that sleeps.
+        std::thread::scope(|scope| {
+            assert!(scope.spawn(|| pauses_of_a_slow_loop(&worker)).join().unwrap() <= 1);
+        });
+        Ok(())
+    }
 }
