@@ -45,13 +45,30 @@ run_c() {
     fi
 }
 
+# run_python SNIPPET PART: with the shell snippet of the same number, which gives the program its name.
+run_python() {
+    local start=${1%.python}.sh environment=DEP_${2^^} isolated=$root/test/loading/isolated
+    mkdir "$1.home"
+    cd "$1.home" || return
+    cp "$1" "$(grep -oE '\w+\.py' "$start")"
+    "$isolated" PATH="$prefix/bin:${!environment}/bin:$PATH" UCX_LOG_LEVEL=info UCX_LOG_FILE=log \
+        bash -ex "$start"
+    grep -E 'UCR.* shm' log
+}
+
 for snippet in "$snippets"/*; do
     name=${snippet##*/} mark='' parts=()
     page=${name%-*}
     if [[ $name == *.mark || $name == *.text ]] || ! selected "$name"; then continue; fi
     if [[ -e $snippet.mark ]]; then mark=$(<"$snippet.mark"); fi
     case $name in
+    *.python)
+        parts=(dask iproute2)
+        if grep -q nixl "$snippet"; then parts[0]=wheels; fi
+        command=(run_python "$snippet" "${parts[0]}")
+        ;;
     *.sh)
+        if [[ -e ${snippet%.sh}.python ]]; then continue; fi
         command=(run_shell "$snippet")
         if grep -qE 'mpirun|nccl/run' "$snippet"; then parts+=(system-openmpi); fi
         if grep -q contrib/compare "$snippet"; then parts+=(openmpi make python-lint); fi

@@ -32,15 +32,9 @@ for name in any-name by-search by-cache by-origin rpath runpath library-path inh
         "$DEP_WHEELS"/lib/python3*/site-packages/nixl_cu12.libs $name
 done
 
-# wheel NAME VARIABLE...: in a network namespace that has only loopback. NIXL would look for etcd if
-# its variable were set, even to nothing.
+# wheel NAME VARIABLE...
 wheel() {
-    local isolate=(unshare --map-root-user --net --pid --mount-proc --kill-child)
-    "${isolate[@]}" true || { echo "cannot make a network namespace" && exit 77; }
-    # shellcheck disable=SC2016 # for the inner shell
-    "${isolate[@]}" sh -c '"$0" link set lo up && "$@"' "$DEP_IPROUTE2" \
-        env -u NIXL_ETCD_ENDPOINTS UCXPY_IFNAME=lo UCX_NET_DEVICES=lo "${@:2}" \
-        "$prefix/bin/ucr" run "$DEP_WHEELS/bin/python" -B "$tests/wheels.py" "$1" "$prefix"
+    $tests/isolated "${@:2}" "$prefix/bin/ucr" run "$DEP_WHEELS/bin/python" -B $tests/wheels.py "$1" "$prefix"
 }
 for transport in shm tcp; do
     limit=120 check wheels/$transport/nixl wheel nixl UCX_TLS=$transport,self
