@@ -32,12 +32,15 @@ for name in any-name by-search by-cache by-origin rpath runpath library-path inh
         "$DEP_WHEELS"/lib/python3*/site-packages/nixl_cu12.libs $name
 done
 
+python=("$prefix/bin/ucr" run "$DEP_WHEELS/bin/python" -B)
 # wheel NAME VARIABLE...
-wheel() {
-    $tests/isolated "${@:2}" "$prefix/bin/ucr" run "$DEP_WHEELS/bin/python" -B $tests/wheels.py "$1" "$prefix"
-}
+wheel() { "$tests/isolated" "${@:2}" "${python[@]}" "$tests/wheels.py" "$1" "$prefix"; }
+# pages VARIABLE...
+pages() { "$tests/isolated" "$@" "${python[@]}" "$tests/pages.py" --count 3000 --page 4096 --rounds 2; }
 for transport in shm tcp; do
     limit=120 check wheels/$transport/nixl wheel nixl UCX_TLS=$transport,self
     limit=120 check wheels/$transport/nixl-deepbind wheel nixl UCX_TLS=$transport,self NIXL_UCX_DEEPBIND=1
+    limit=120 check wheels/$transport/nixl-pages pages UCX_TLS=$transport,self
+    limit=120 check wheels/$transport/nixl-pages-sgl pages UCX_TLS=$transport,self NIXL_UCX_SGL_ENABLE=1
     limit=120 check wheels/$transport/ucxx wheel ucxx UCX_TLS=$transport,self
 done
