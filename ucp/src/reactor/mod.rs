@@ -91,7 +91,7 @@ pub struct Reactor {
     step: i32,
     has_paused: bool,
     gives_way: bool,
-    /// When the owner's event loop last paused, and whether its polls were far apart.
+    /// When the last pause of the owner's event loop ended, and whether its polls were far apart.
     loop_paused_at: Option<Instant>,
     is_loop_slow: bool,
     polled: Polled,
@@ -267,11 +267,12 @@ impl Reactor {
         std::mem::replace(&mut self.has_paused, true)
     }
 
-    /// Notes a long pause of an event loop that does not sleep. While its polls are far apart, each idle one pauses.
-    pub fn time_loop(&mut self) {
-        let (now, polls) = (self.now(), (IDLE_LOOK / self.step).max(1) as u32);
+    /// Ends a long pause of an event loop that does not sleep. While its polls are far apart, each idle one pauses.
+    /// The time since the pause `began` does not count, or pauses would keep a quick loop slow.
+    pub fn time_loop(&mut self, began: Instant) {
+        let (now, polls) = (Instant::now(), (IDLE_LOOK / self.step).max(1) as u32);
         let last = self.loop_paused_at.replace(now);
-        self.is_loop_slow = last.is_some_and(|last| now > last + polls * LOOP_TURN);
+        self.is_loop_slow = last.is_some_and(|last| began > last + polls * LOOP_TURN);
         self.set_step();
     }
 

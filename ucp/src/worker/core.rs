@@ -123,13 +123,11 @@ impl Core {
         self.descriptors()
     }
 
-    /// Notes a pause of the caller's, if it is an event loop that has armed the worker and gone on polling.
-    pub(super) fn time_loop(&self) {
-        if self.is_watched.load(Relaxed) {
-            let locked = self.lock();
-            if self.sleeper.get() == os::thread::thread_token() {
-                locked.inspect().parts.reactor.time_loop();
-            }
+    /// Whether the caller is an event loop that has armed the worker and gone on polling.
+    pub(super) fn is_loop(&self) -> bool {
+        self.is_watched.load(Relaxed) && {
+            let _locked = self.lock();
+            self.sleeper.get() == os::thread::thread_token()
         }
     }
 

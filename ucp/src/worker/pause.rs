@@ -31,9 +31,17 @@ enum Next {
 /// Returns whether it may have made progress itself.
 #[cold]
 pub fn share_processor(core: &Core) -> bool {
+    let began = core.is_loop().then(Instant::now);
+    let has_worked = pause(core);
+    if let Some(began) = began {
+        Entered::new(core).inspect().parts.reactor.time_loop(began);
+    }
+    has_worked
+}
+
+fn pause(core: &Core) -> bool {
     thread_local!(static NEXT: Cell<Next> = const { Cell::new(Next::Yield) });
 
-    core.time_loop();
     match NEXT.get() {
         Next::Spin { times: times @ 1.. } => NEXT.set(Next::Spin { times: times - 1 }),
         Next::Nap { until } if Instant::now() < until => return nap(core),
