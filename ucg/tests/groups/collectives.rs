@@ -179,7 +179,8 @@ fn a_killed_rank_fails_all_the_others() {
             }
             let socket = &UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().unwrap());
             let exchange = |own: &[u8], all: &mut [u8]| {
-                { socket }.write_all(own).and_then(|()| { socket }.read_exact(all)).unwrap();
+                { socket }.write_all(&[&own.len().to_ne_bytes(), own].concat()).unwrap();
+                { socket }.read_exact(all).unwrap();
                 Ok(())
             };
             let context = context(layout[victim]);
@@ -197,7 +198,10 @@ fn a_killed_rank_fails_all_the_others() {
         let (running, failed) = (Barrier::new(2), Barrier::new(size - 1));
         together(size, |rank| {
             if rank == victim {
-                let (mut own, mut all) = ([0; 512], vec![0; 512 * size]);
+                let mut part = [0; size_of::<usize>()];
+                (&ours).read_exact(&mut part).unwrap();
+                let part = usize::from_ne_bytes(part);
+                let (mut own, mut all) = (vec![0; part], vec![0; part * size]);
                 (&ours).read_exact(&mut own).unwrap();
                 board.all_gather(rank)(&own, &mut all).unwrap();
                 (&ours).write_all(&all).unwrap();
