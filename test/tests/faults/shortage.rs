@@ -62,6 +62,11 @@ fn refuse_for_a_while<T>(transport: &str, remedy: &str, squeeze: impl FnOnce() -
     let (to_old, key) = (me.endpoint(&address).unwrap(), RemoteKey::from_bytes(&old.line.hear()));
     let (new, address) = peer_with(&me, || worker(transport), call_twice);
     converse(&to_old);
+    // On a busy host that was a single copy. These go round the rings, which so are mapped whole.
+    for _ in 0..64 {
+        to_old.send(ECHO, &[0u8; 8000]).wait().unwrap();
+        to_old.receive(ECHO, &mut [0u8; 8000]).wait().unwrap();
+    }
 
     let log = log_of(|| {
         let squeezed = squeeze();
