@@ -1,7 +1,9 @@
 //! Snapshots. They are of a whole process, so these tests have one of their own, and take turns.
 
+use std::process::{Command, Stdio};
 use std::sync::Mutex;
 use std::time::Instant;
+use std::{env, fs};
 
 use ucp::snapshot::{self, Awaited, Queue, Volume};
 use ucp::{Context, Settings, Snapshot, Worker};
@@ -110,4 +112,28 @@ fn each_message_counts_once_whichever_way_it_goes_and_after_its_worker_has_close
             assert_eq!(traffic.sizes.iter().map(|it| it.messages).sum::<u64>(), expected.messages);
         }
     }
+}
+
+#[test]
+fn a_process_that_has_closed_its_workers_writes_no_more_until_it_makes_another() {
+    const SETTING: &str = "UCR_REPORT_DIR";
+    let take_all = |folder: &str| {
+        fs::read_dir(folder).unwrap().map(|it| fs::remove_file(it.unwrap().path()).unwrap()).count()
+    };
+    if let Ok(folder) = env::var(SETTING) {
+        for _ in 0..2 {
+            drop(pair(&[(SETTING, &folder)]));
+            assert_eq!(take_all(&folder), 1);
+        }
+        return;
+    }
+    // What a process does as it exits shows only from outside.
+    let folder = format!("{}/parts-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    fs::create_dir_all(&folder).unwrap();
+    let mut child = Command::new(env::current_exe().unwrap());
+    child.arg("writes_no_more").env(SETTING, &folder).stderr(Stdio::inherit());
+    let printed = String::from_utf8(child.output().unwrap().stdout).unwrap();
+    let left = take_all(&folder);
+    fs::remove_dir(&folder).unwrap();
+    assert!(printed.contains("ok. 1 passed") && left == 0, "{left} left after {printed}");
 }

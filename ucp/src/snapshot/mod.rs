@@ -34,7 +34,7 @@ pub struct Snapshot {
     pub time: f64,
     /// The time since the process made its first context.
     pub age: f64,
-    /// Whether it is the last of a process that keeps them for a report, taken as that exits.
+    /// Whether it is the last of a process that keeps them for a report, taken as that exits with a worker open.
     pub has_exited: bool,
     /// Its workers that are open.
     pub workers: Vec<Worker>,

@@ -57,7 +57,7 @@ struct Lists {
     /// What the workers and the teams that have gone have done.
     ledger: Ledger,
     collectives: u64,
-    has_had_worker: bool,
+    workers_made: u64,
 }
 
 impl Default for Census {
@@ -85,14 +85,14 @@ impl Census {
         self.started.elapsed()
     }
 
-    pub fn has_had_worker(&self) -> bool {
-        lock(&self.lists).has_had_worker
+    pub fn workers_made(&self) -> u64 {
+        lock(&self.lists).workers_made
     }
 
     pub fn add(&self, core: Arc<Core>) {
         let mut lists = lock(&self.lists);
         lists.workers.push(core);
-        lists.has_had_worker = true;
+        lists.workers_made += 1;
     }
 
     /// Removes a worker that has shut down, and keeps its `ledger`. Returns whether it was the last.

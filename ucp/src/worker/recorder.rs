@@ -2,6 +2,7 @@
 //!
 //! It is renewed when the last worker closes and when the process exits, and by a service thread at growing intervals, so
 //! that a process which is killed leaves most of what it has done. A reader never sees a part of one.
+//! One that shows no worker is the last until another is made, as the report may then be written and the folder removed.
 
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, Once};
@@ -19,7 +20,9 @@ pub struct Recorder {
     file: PathBuf,
     due: Instant,
     has_exited: bool,
-    has_warned: bool,
+    is_quiet: bool,
+    /// How many workers had been made when the file last showed none open.
+    workers_ended: u64,
 }
 
 static RECORDER: PerProcess<Mutex<Option<Recorder>>> = PerProcess::new();
@@ -29,8 +32,12 @@ impl Recorder {
     pub fn start(directory: &Path) -> Result<()> {
         extern "C" fn at_exit() {
             ucs::contain_panic(|| {
-                lock(RECORDER.get()).iter_mut().for_each(|it| it.has_exited = true);
-                Recorder::record();
+                if let Some(recorder) = &mut *lock(RECORDER.get()) {
+                    recorder.has_exited = true;
+                    recorder.write();
+                    // A later exit handler may yet close the workers, when the folder has rightly gone.
+                    recorder.is_quiet = true;
+                }
             });
         }
         static HOOKED: Once = Once::new();
@@ -41,7 +48,8 @@ impl Recorder {
             file,
             due: Instant::now(),
             has_exited: false,
-            has_warned: false,
+            is_quiet: false,
+            workers_ended: 0,
         });
         Ok(())
     }
@@ -54,14 +62,18 @@ impl Recorder {
     /// Renews it if that is due, and returns when it next is.
     pub fn record_if_due(now: Instant) -> Option<Instant> {
         let mut recorder = lock(RECORDER.get());
-        recorder.iter_mut().filter(|it| it.due <= now).for_each(Self::write);
-        recorder.as_ref().map(|it| it.due)
+        let recorder = recorder.as_mut().filter(|it| !it.has_exited)?;
+        if recorder.due <= now {
+            recorder.write();
+        }
+        Some(recorder.due)
     }
 
     fn write(&mut self) {
         let census = Census::get();
         self.due = Instant::now() + (census.age() / 8).clamp(SHORTEST, LONGEST);
-        if !census.has_had_worker() {
+        let workers_made = census.workers_made();
+        if workers_made == self.workers_ended {
             return;
         }
         let snapshot = Snapshot { has_exited: self.has_exited, ..census.snapshot() };
@@ -74,8 +86,11 @@ impl Recorder {
             .map_err(Into::into)
             .and_then(|text| std::fs::write(&draft, text))
             .and_then(|()| std::fs::rename(&draft, &self.file));
+        if written.is_ok() && snapshot.workers.is_empty() {
+            self.workers_ended = workers_made;
+        }
         if let Err(error) = written.os(format_args!("write {}", self.file.display()))
-            && !std::mem::replace(&mut self.has_warned, true)
+            && !std::mem::replace(&mut self.is_quiet, true)
         {
             log!(
                 Warn,

@@ -56,7 +56,7 @@ impl Folder {
         Ok(&self.parts)
     }
 
-    /// Takes the folder for a new job. A process of that job which has written already writes again.
+    /// Takes the folder for a new job. A process of that job which has a worker open writes again.
     pub fn claim(&mut self) -> Result<()> {
         let path = self.parts.join(LOCK);
         let lock = File::create(&path).os(format_args!("write {path:?}"))?;
