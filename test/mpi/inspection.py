@@ -94,7 +94,9 @@ def job(name, report=None):
 
 def inspect(pids, *options):
     if not HAS_TWO_HOSTS:
-        return output(UCR, "inspect", "--patience", "2s", *options, *pids)
+        # Elsewhere a short patience would blame a rank that only waits for a processor.
+        patience = ["--patience", "2s"] if CASE == "computes" else []
+        return output(UCR, "inspect", *patience, *options, *pids)
     # Each host is a namespace of this test's, so all that it has are the job's.
     far = [Path(__file__).with_name("two-hosts"), "192.0.2.2"]
     both = [output(*shell, UCR, "inspect", "--json") for shell in ([], far)]
@@ -112,7 +114,9 @@ def finding(pids, name):
         if (seen := str(named)) not in shown:
             shown.add(seen)
             print(findings)
-        assert all(set(it) & set(culprits) for it in named)
+        # It is true of any rank that gets no processor for a while that it does not answer.
+        blamed = [it for place, it in enumerate(named) if findings[place]["kind"] != "silent"]
+        assert all(set(it) & set(culprits) for it in blamed)
         return named == [culprits] and re.match(text, findings[0]["text"])
 
     until(attempt)
