@@ -137,3 +137,13 @@ fn a_process_that_has_closed_its_workers_writes_no_more_until_it_makes_another()
     fs::remove_dir(&folder).unwrap();
     assert!(printed.contains("ok. 1 passed") && left == 0, "{left} left after {printed}");
 }
+
+#[test]
+fn a_worker_is_shared_once_a_second_thread_has_used_it() {
+    let _turn = ucs::lock(&TURN);
+    let [alice, bob] = pair(&[]);
+    alice.endpoint(bob.address()).unwrap().send(1, "the service thread takes this").wait().unwrap();
+    assert!(!seen(&bob, |it| it.messages.count == 1).is_shared);
+    std::thread::scope(|scope| _ = scope.spawn(|| _ = bob.progress()));
+    assert!(seen(&bob, |it| !it.is_locked).is_shared);
+}

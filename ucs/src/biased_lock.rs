@@ -46,6 +46,8 @@ struct Seat {
 struct History {
     #[expect(clippy::vec_box, reason = "the bias points at a seat, so it must not move")]
     seats: Vec<Box<Seat>>,
+    /// The first thread that has insisted on the lock, and not only tried or visited it.
+    first: Option<usize>,
     last: usize,
     streak: u32,
     visited: bool,
@@ -64,6 +66,7 @@ pub struct BiasedLock {
     depth: AtomicU32,
     hold: UnsafeCell<Option<ManuallyDrop<MutexGuard<'static, History>>>>,
     inherited: AtomicBool,
+    shared: AtomicBool,
     /// How many threads wait for the mutex; a visitor gives way to them.
     waiting: AtomicU32,
     history: Mutex<History>,
@@ -94,6 +97,7 @@ impl Default for BiasedLock {
             depth: AtomicU32::new(0),
             hold: UnsafeCell::new(None),
             inherited: AtomicBool::new(false),
+            shared: AtomicBool::new(false),
             waiting: AtomicU32::new(0),
             history: Mutex::default(),
         }
@@ -156,6 +160,9 @@ impl BiasedLock {
         };
         history.streak = if history.last == me { history.streak.saturating_add(1) } else { 1 };
         history.last = me;
+        if waits && *history.first.get_or_insert(me) != me && !self.is_shared() {
+            self.shared.store(true, Relaxed);
+        }
         while !self.evict() {
             waits.then(yield_now)?;
         }
@@ -264,6 +271,11 @@ impl BiasedLock {
             unsafe { ptr::from_ref(&self.history).cast_mut().write(Mutex::default()) };
         }
         [0, me].contains(&holder) && !is_seated.contains(&true)
+    }
+
+    /// Whether more than one thread has [locked](Self::lock) it.
+    pub fn is_shared(&self) -> bool {
+        self.shared.load(Relaxed)
     }
 
     /// Whether it was [inherited](Self::inherit).

@@ -80,6 +80,9 @@ pub struct Worker {
     pub mpi: Option<String>,
     /// Whether a thread stayed inside it, so that nothing below could be seen.
     pub is_locked: bool,
+    /// Whether more than one of the application's threads has used it.
+    #[serde(default)]
+    pub is_shared: bool,
     /// The time since the application last progressed it. It is zero while a thread sleeps on it.
     pub away: f64,
     /// The time since the application was last seen computing between its progress calls.

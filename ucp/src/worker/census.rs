@@ -134,7 +134,7 @@ impl Census {
                 std::thread::sleep(PAUSE);
                 is_seen = os::between_forks(&mut look);
             }
-            Worker { is_locked: !is_seen, ..worker }
+            Worker { is_locked: !is_seen, is_shared: core.is_shared(), ..worker }
         };
         let workers = lists.workers.iter().map(describe).collect();
         let teams = Vec::from_iter(lists.teams.iter().map(|dials| dials.read()));

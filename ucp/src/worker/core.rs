@@ -245,6 +245,11 @@ impl Core {
         presence.ages(now)
     }
 
+    /// Whether more than one of the application's threads has been in.
+    pub(super) fn is_shared(&self) -> bool {
+        self.lock.is_shared()
+    }
+
     /// Shows `look` the engine, and whether a thread sleeps on it. It returns `false` if a thread is inside.
     pub(super) fn look(&self, look: impl FnOnce(&mut Engine, bool)) -> bool {
         let Some(_guard) = self.lock.visit() else { return false };

@@ -35,9 +35,9 @@ impl Presence {
         if now < start + WINDOW {
             return;
         }
-        // Of many threads, only one need be the owner.
-        let busy = used.saturating_sub(used_before).min(now - start);
-        if busy > LEAST_USE.max(ROUND * self.polls.wrapping_sub(polls)) {
+        // However often one thread polls, it cannot account for much more than one processor.
+        let for_polling = (ROUND * self.polls.wrapping_sub(polls)).min((now - start) * 3 / 2);
+        if used.saturating_sub(used_before) > LEAST_USE.max(for_polling) {
             self.computed = now;
         }
         self.window = (now, self.polls, used);
@@ -54,13 +54,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn testing_between_computations_is_not_waiting() {
-        for (calls, is_waiting) in [(10, false), (100_000, true)] {
+    fn polling_between_or_beside_computations_is_not_waiting() {
+        for (calls, processors, is_waiting) in
+            [(10, 1, false), (100_000, 1, true), (100_000, 2, false)]
+        {
             let (mut presence, start) = (Presence::new(), Instant::now());
             let after = |ticks| Duration::from_millis(100) * ticks;
             for tick in 1..=30 {
                 presence.note_calls(start + after(tick), tick * calls, false);
-                presence.note_use(start + after(tick), after(tick));
+                presence.note_use(start + after(tick), after(tick) * processors);
             }
             let [away, polling] = presence.ages(start + after(30));
             assert_eq!((away, polling >= 3.0), (0.0, is_waiting));

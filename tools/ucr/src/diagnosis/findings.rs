@@ -104,7 +104,9 @@ fn who_can_go_on(waits: &Waits, patience: f64) -> Vec<bool> {
         awaited.extend((doing.is_idle() || doing.has_more).then_some(anyone));
         awaited.extend(doing.has_own_local_path.then(|| host_nodes[&job.name(index).host]));
         match doing.activity {
-            Activity::Waiting(_) => graph.add(1, awaited),
+            Activity::Waiting(time) if time >= patience || !doing.is_threaded => {
+                graph.add(1, awaited)
+            }
             Activity::Stopped | Activity::Finalizing => graph.add(1, Vec::new()),
             Activity::Away(time) if time >= patience => graph.add(1, Vec::new()),
             _ => graph.add(0, Vec::new()),

@@ -125,6 +125,15 @@ fn receives_that_are_only_posted_early_are_no_cycle() {
 }
 
 #[test]
+fn a_thread_that_listens_beside_others_is_no_finding_until_the_patience_has_passed() {
+    let listener =
+        |own: u32| rank(own, 2).receive(1 - own, 1).worker(|it| it["is_shared"] = true.into());
+    let jobs = Job::all(vec![listener(0).build(), listener(1).build()]);
+    let count = |patience| findings(&Waits::of(&jobs[0]), patience).len();
+    assert_eq!((count(PATIENCE), count(std::time::Duration::from_secs(10))), (0, 1));
+}
+
+#[test]
 fn a_rank_that_was_not_asked_is_taken_to_go_on() {
     assert_eq!(found([rank(0, 3).receive(2, 1), rank(1, 3).receive(None, 1)]), NOTHING);
     let long = rank(0, 3).receive(2, 1).worker(|it| {

@@ -64,6 +64,8 @@ pub struct Doing<'a> {
     pub has_more: bool,
     /// Whether its MPI carries its host's messages itself.
     pub has_own_local_path: bool,
+    /// Whether one of its threads may be at work while another waits.
+    pub is_threaded: bool,
 }
 
 pub struct Waits<'a> {
@@ -127,7 +129,15 @@ impl<'a> Doing<'a> {
             worker.mpi.as_deref() == Some("MPICH") && !names.any(|it| it.host == process.name.host)
         };
         let has_own_local_path = process.workers().iter().any(keeps_local);
-        Self { activity: Activity::Busy, waits, attends: Vec::new(), has_more, has_own_local_path }
+        let is_threaded = process.workers().iter().any(|it| it.is_shared && !job.carries_teams(it));
+        Self {
+            activity: Activity::Busy,
+            waits,
+            attends: Vec::new(),
+            has_more,
+            has_own_local_path,
+            is_threaded,
+        }
     }
 
     pub fn is_waiting(&self) -> bool {
