@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 use std::{env, fs};
 
+use ucp::raw::Match;
 use ucp::snapshot::{self, Awaited, Queue, Volume};
 use ucp::{Context, Settings, Snapshot, Worker};
 
@@ -146,4 +147,15 @@ fn a_worker_is_shared_once_a_second_thread_has_used_it() {
     assert!(!seen(&bob, |it| it.messages.count == 1).is_shared);
     std::thread::scope(|scope| _ = scope.spawn(|| _ = bob.progress()));
     assert!(seen(&bob, |it| !it.is_locked).is_shared);
+}
+
+#[test]
+fn a_probe_waits_only_while_it_is_repeated() {
+    let _turn = ucs::lock(&TURN);
+    let [worker, _] = pair(&[]);
+    seen(&worker, |it| {
+        assert!(worker.enter().probe(Match { tag: 1, mask: !0, peer: None }).is_none());
+        it.receives.entries.iter().any(|it| it.awaits == Awaited::Probe && it.longest > 1.0)
+    });
+    seen(&worker, |it| !it.is_locked && it.receives.count == 0);
 }

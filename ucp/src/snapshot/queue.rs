@@ -46,7 +46,7 @@ pub struct Entry {
 pub enum Awaited {
     /// A message that matches it.
     Message,
-    /// The same, for the last probe that found nothing.
+    /// The same, for the last probe that found nothing, within a second or while a thread sleeps on the worker.
     Probe,
     /// More of its byte stream.
     Stream,

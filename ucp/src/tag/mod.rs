@@ -51,6 +51,8 @@ pub struct Tags {
     recent: [(u64, u64); RECENT],
     /// What the last probe that found nothing looked for, until that is found, and since when.
     missed: Option<(Selector, Stamp)>,
+    /// When a probe last found nothing.
+    missed_at: Stamp,
     layout: Option<TagLayout>,
 }
 
@@ -172,8 +174,12 @@ impl Tags {
         let found = self.unexpected.peek(wanted);
         match (&found, self.missed.is_some_and(|it| it.0 == wanted)) {
             (Some(_), true) => self.missed = None,
-            (None, false) => self.missed = Some((wanted, Stamp::now())),
-            _ => {}
+            (Some(_), false) => {}
+            (None, true) => self.missed_at = Stamp::now(),
+            (None, false) => {
+                self.missed_at = Stamp::now();
+                self.missed = Some((wanted, self.missed_at));
+            }
         }
         found.map(|(envelope, (message, _))| (envelope, message))
     }
@@ -241,9 +247,9 @@ impl Tags {
         self.posted.iter()
     }
 
-    /// What a probe has yet to find, and since when.
-    pub fn open_probe(&self) -> Option<(Selector, Stamp)> {
-        self.missed
+    /// What a probe has yet to find, and since when. Whoever still wants it repeats the probe, unless it `may_sleep`.
+    pub fn open_probe(&self, may_sleep: bool) -> Option<(Selector, Stamp)> {
+        self.missed.filter(|_| may_sleep || self.missed_at.age() < 1.0)
     }
 
     /// The waiting messages, oldest first, each with its length and the time at which it came.

@@ -125,7 +125,7 @@ impl Census {
             let mut look = || {
                 core.look(|engine, is_slept_on| {
                     engine.account(&mut ledger);
-                    engine.describe(&mut worker);
+                    engine.describe(&mut worker, is_slept_on);
                     worker.away = if is_slept_on { 0.0 } else { worker.away };
                 })
             };

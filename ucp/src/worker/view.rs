@@ -68,7 +68,7 @@ impl Engine {
     }
 
     /// Fills in what `worker` has to say of its peers and its queues.
-    pub(super) fn describe(&mut self, worker: &mut Worker) {
+    pub(super) fn describe(&mut self, worker: &mut Worker, is_slept_on: bool) {
         let Self { connections, parts } = self;
         let (layout, requests) = (parts.tags.layout(), &parts.requests);
         let [mut receives, mut messages, mut sends] = [(); 3].map(|()| Summary::new(layout));
@@ -95,7 +95,7 @@ impl Engine {
             let len = receive.transfer().map_or(receive.room().len(), |id| requests[id].len());
             receives.add(wanted(Awaited::Message, receive.selector()), len, receive.posted_at());
         }
-        if let Some((selector, since)) = parts.tags.open_probe() {
+        if let Some((selector, since)) = parts.tags.open_probe(is_slept_on) {
             receives.add(wanted(Awaited::Probe, selector), 0, since);
         }
         for transfer in requests.iter() {
