@@ -173,7 +173,7 @@ impl Initiator {
         self.order.note_open(transfer, newest);
         self.in_hardware
             .insert(id, Access { signal: signal.and(access.signal.clone()), ..access.clone() });
-        link.tally().by_mover(index, transfer.len(), transfer.buffer().kind());
+        link.tally().one_sided(index, action, transfer.len(), transfer.buffer().kind());
         let offset = whole.map(|address| (address - key.address()) as usize);
         let (id, key, buffer) = (id.to_bits(), &exposed.key[..], transfer.buffer());
         link.with_mover(index, |mover, reports| match offset {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use ucs::{Error, MemoryKind};
+use uct::Action;
 
 use super::{Paths, Protocol};
 use crate::snapshot::Volume;
@@ -52,6 +53,8 @@ pub struct Tally {
     sizes: [u64; SIZES],
     /// What did not go with its envelope, by the kind of its memory.
     memory: [Volume; MemoryKind::ALL.len()],
+    /// The part of the movers' counts that was gets, whose data came the other way.
+    fetched: Volume,
     /// How many of the frames that have come were only a peer ringing.
     rings: u32,
     /// The counts of other frames and of messages sent, and when they were first seen so.
@@ -78,6 +81,7 @@ impl Tally {
             last_tag: NO_TAG,
             sizes: [0; SIZES],
             memory: Default::default(),
+            fetched: Volume::default(),
             rings: 0,
             seen: Default::default(),
         }
@@ -123,6 +127,14 @@ impl Tally {
         self.count_later(len, kind);
     }
 
+    /// Counts a one-sided operation that the mover at `index` took.
+    pub fn one_sided(&mut self, index: u8, action: Action, len: usize, kind: MemoryKind) {
+        self.by_mover(index, len, kind);
+        if action == Action::Get {
+            self.fetched += Volume { messages: 1, bytes: len as u64 };
+        }
+    }
+
     fn count_later(&mut self, len: usize, kind: MemoryKind) {
         self.count_size(len);
         self.memory[kind as usize] += Volume { messages: 1, bytes: len as u64 };
@@ -164,6 +176,10 @@ impl Tally {
 
     pub fn sent(&self) -> Volume {
         self.counters().map(Counter::sent).sum()
+    }
+
+    pub(super) fn fetched(&self) -> Volume {
+        self.fetched
     }
 
     pub(super) fn counters(&self) -> impl Iterator<Item = &Counter> {

@@ -14,7 +14,8 @@ pub struct Ledger {
     paths: BTreeMap<(&'static str, Protocol), Volume>,
     sizes: [u64; SIZES],
     memory: [Volume; MemoryKind::ALL.len()],
-    peers: FxHashMap<Identity, Volume>,
+    /// All of it, and the part that was fetched.
+    peers: FxHashMap<Identity, [Volume; 2]>,
     /// By the path that was meant and the one that was taken, with the last cause.
     fallbacks: BTreeMap<(&'static str, &'static str), (u64, String)>,
 }
@@ -34,7 +35,7 @@ impl Ledger {
         }
         self.add_spread(tally.sizes(), &tally.by_memory());
         if tally.sent().messages > 0 {
-            *self.peers.entry(peer).or_default() += tally.sent();
+            self.add_peer(peer, [tally.sent(), tally.fetched()]);
         }
         tally.fallbacks().for_each(|(paths, count, cause)| self.add_fallbacks(paths, count, cause));
     }
@@ -42,10 +43,15 @@ impl Ledger {
     pub fn merge(&mut self, other: &Self) {
         other.paths.iter().for_each(|(&path, &sent)| *self.paths.entry(path).or_default() += sent);
         self.add_spread(&other.sizes, &other.memory);
-        other.peers.iter().for_each(|(&peer, &sent)| *self.peers.entry(peer).or_default() += sent);
+        other.peers.iter().for_each(|(&peer, &volumes)| self.add_peer(peer, volumes));
         for (&paths, (count, cause)) in &other.fallbacks {
             self.add_fallbacks(paths, *count, cause.clone());
         }
+    }
+
+    fn add_peer(&mut self, peer: Identity, volumes: [Volume; 2]) {
+        let sums = self.peers.entry(peer).or_default();
+        sums.iter_mut().zip(volumes).for_each(|(sum, volume)| *sum += volume);
     }
 
     fn add_spread(&mut self, sizes: &[u64], memory: &[Volume]) {
@@ -67,7 +73,11 @@ impl Ledger {
         let sizes = (0..).zip(self.sizes).filter(|&(_, messages)| messages > 0);
         let sizes = sizes.map(|(log, messages)| SizeCount { from: (1 << log) & !1, messages });
         let memory = MemoryKind::ALL.iter().zip(self.memory).filter(|it| it.1.messages > 0);
-        let peers = self.peers.into_iter().map(|(it, sent)| PeerVolume { to: Name::of(it), sent });
+        let peers = self.peers.into_iter().map(|(it, [sent, fetched])| PeerVolume {
+            to: Name::of(it),
+            sent,
+            fetched,
+        });
         let mut peers = Vec::from_iter(peers);
         peers.sort_by(|a, b| a.to.cmp(&b.to));
         let fallbacks = self.fallbacks.into_iter().map(|((from, to), (count, cause))| Fallback {

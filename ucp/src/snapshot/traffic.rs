@@ -1,7 +1,7 @@
 //! What has been sent: messages, and the one-sided operations that a transport carried.
 
 use std::collections::BTreeMap;
-use std::ops::AddAssign;
+use std::ops::{AddAssign, Sub};
 
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +41,17 @@ impl AddAssign for Volume {
     }
 }
 
+impl Sub for Volume {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self {
+            messages: self.messages.saturating_sub(other.messages),
+            bytes: self.bytes.saturating_sub(other.bytes),
+        }
+    }
+}
+
 impl std::iter::Sum for Volume {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
         let mut sum = Self::default();
@@ -77,6 +88,10 @@ pub struct PeerVolume {
     pub to: Option<Name>,
     /// How much it was.
     pub sent: Volume,
+    /// The part of that which was gets that an adapter or a GPU carried. Their data came from that process, which
+    /// cannot count them.
+    #[serde(default)]
+    pub fetched: Volume,
 }
 
 /// Messages, sent or received, that were meant for one path and had to take another.

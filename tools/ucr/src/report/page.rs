@@ -59,8 +59,9 @@ pub fn render(summary: &Summary) -> String {
                     section { "No message went through UCR. MPICH gives it those within a host only with MPIR_CVAR_NOLOCAL=1." }
                 }
                 footer {
-                    "Messages are counted at their sender, an MPI's own too. Not counted: what UCR's collectives move "
-                    "through shared memory, and puts and gets other than those that an adapter or a GPU carries. "
+                    "Messages, puts and gets count in the direction of their data, an MPI's own too. Not counted: what "
+                    "UCR's collectives move through shared memory, loads and stores on mapped memory, and atomics "
+                    "that no adapter carries. "
                     "UCR " (env!("CARGO_PKG_VERSION")) "."
                 }
                 div #tip hidden {}

@@ -142,14 +142,20 @@ impl Summary {
             self.processes.push(Process { name: name.clone(), record: Record::Missing, sent, to });
         }
         let (mut paths, mut sizes) = (BTreeMap::<_, Volume>::new(), BTreeMap::<_, u64>::new());
-        let mut fallbacks = BTreeMap::new();
+        let (mut fallbacks, mut pairs) = (BTreeMap::new(), BTreeMap::<_, Volume>::new());
         for snapshot @ Snapshot { name, traffic, .. } in snapshots {
             let process = &mut self.processes[places[name]];
             let is_partial = !is_complete(snapshot) || process.record == Record::Partial;
             process.record = if is_partial { Record::Partial } else { Record::Complete };
-            process.sent += traffic.total();
-            let to = traffic.peers.iter().filter_map(|it| Some((it.to.as_ref()?, it.sent)));
-            process.to.extend(to.map(|(name, sent)| (places[name], sent.messages, sent.bytes)));
+            let named = traffic.peers.iter().filter_map(|it| Some((places[it.to.as_ref()?], it)));
+            process.sent += traffic.total() - named.clone().map(|it| it.1.fetched).sum();
+            for (peer, it) in named {
+                *pairs.entry((places[name], peer)).or_default() += it.sent - it.fetched;
+                if it.fetched.messages > 0 {
+                    *pairs.entry((peer, places[name])).or_default() += it.fetched;
+                    self.processes[peer].sent += it.fetched;
+                }
+            }
             self.sent += traffic.total();
             self.collectives = self.collectives.max(traffic.collectives);
             for it in &traffic.paths {
@@ -179,6 +185,9 @@ impl Summary {
                 sum.count = sum.count.saturating_add(it.count);
                 sum.processes.push(places[name]);
             }
+        }
+        for ((from, to), sent) in pairs.into_iter().filter(|it| it.1.messages > 0) {
+            self.processes[from].to.push((to, sent.messages, sent.bytes));
         }
         self.paths.extend(paths.into_iter().map(|((transport, protocol), sent)| PathVolume {
             transport: transport.clone(),

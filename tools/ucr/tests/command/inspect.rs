@@ -74,6 +74,27 @@ fn a_report_of_a_thousand_ranks_is_one_small_page_and_says_who_is_missing() {
 }
 
 #[test]
+fn a_get_counts_in_the_direction_of_its_data() {
+    let folder = Folder::new("gets");
+    let volume = |messages: u32| json!({"messages": messages, "bytes": 8 * messages});
+    let ranks = [0, 1].map(|rank| ended(rank, 2, "node"));
+    for (rank, sent, fetched) in [(0, 5, 3), (1, 4, 0)] {
+        let (mut it, to) = (ranks[rank].clone(), &ranks[1 - rank]["name"]);
+        it["traffic"]["peers"] =
+            json!([{"to": to, "sent": volume(sent), "fetched": volume(fetched)}]);
+        it["traffic"]["paths"][0]["sent"] = volume(sent);
+        folder.add(rank as u32, it);
+    }
+    let data = folder.report().1;
+    let of = |rank: usize| json!([data["processes"][rank]["sent"], data["processes"][rank]["to"]]);
+    assert_eq!(
+        [of(0), of(1)],
+        [json!([volume(2), [[1, 2, 16]]]), json!([volume(7), [[0, 7, 56]]])]
+    );
+    assert_eq!(data["sent"], volume(9));
+}
+
+#[test]
 fn a_process_s_words_stay_text_in_the_page_and_in_the_terminal() {
     let folder = Folder::new("hostile");
     let file = folder.add(0, ended(0, 60, HOSTILE));
