@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind::{Interrupted, WouldBlock};
 use std::os::fd::AsFd;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use socket2::SockAddr;
@@ -19,12 +20,15 @@ use crate::diagnosis::{Process, State};
 /// The processes that have not answered are given up when none has for this long.
 const SILENCE: Duration = Duration::from_secs(2);
 const LONGEST_ANSWER: usize = 1 << 28;
+/// A listener's flags in `/proc/net/unix`.
+const LISTENS: &str = "00010000";
 
 struct Door {
     name: String,
     user: u32,
     /// Its process's id, as that sees it.
     process: u32,
+    inode: String,
 }
 
 struct Call {
@@ -36,12 +40,16 @@ struct Call {
 fn doors() -> Result<Vec<Door>> {
     let sockets = fs::read("/proc/net/unix").os("read /proc/net/unix")?;
     let door = |line: &str| {
-        let name = line.split_once(" @")?.1;
+        let (fields, name) = line.split_once(" @")?;
+        // A call that is under way has its listener's name too.
+        let [_, _, _, LISTENS, _, _, inode] = Vec::from_iter(fields.split_whitespace())[..] else {
+            return None;
+        };
         let mut numbers = name.strip_prefix(Snapshot::SOCKET)?.split('-').skip(1).map(str::parse);
         let (user, process) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
-        Some((name.to_owned(), Door { name: name.into(), user, process }))
+        Some((name.to_owned(), Door { name: name.into(), user, process, inode: inode.into() }))
     };
-    // A call that is under way has its listener's name too.
+    // A list that changes as it is read may have a line twice.
     let doors = BTreeMap::from_iter(String::from_utf8_lossy(&sockets).lines().filter_map(door));
     Ok(doors.into_values().collect())
 }
@@ -51,6 +59,10 @@ fn status(process: u32, field: &str) -> Option<String> {
     let status = fs::read(format!("/proc/{process}/status")).ok()?;
     let status = String::from_utf8_lossy(&status);
     status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(":\t")?.into()))
+}
+
+fn owner(process: u32) -> Option<u32> {
+    status(process, "Uid")?.split_whitespace().nth(1)?.parse().ok()
 }
 
 /// Its id in its own namespace.
@@ -90,14 +102,31 @@ fn may_ask(user: u32) -> bool {
 }
 
 impl Door {
+    /// The process that it is named after, if that is its user's and has it open.
+    fn holder(&self) -> Option<u32> {
+        let link = PathBuf::from(format!("socket:[{}]", self.inode));
+        let entries = |path: String| fs::read_dir(path).into_iter().flatten().flatten();
+        let holds = |&process: &u32| {
+            let mut open = entries(format!("/proc/{process}/fd"));
+            own_id(process) == self.process
+                && owner(process) == Some(self.user)
+                && open.any(|it| fs::read_link(it.path()).is_ok_and(|it| it == link))
+        };
+        // In a container it has another id than here.
+        let all = entries("/proc".into()).filter_map(|it| it.file_name().to_str()?.parse().ok());
+        std::iter::once(self.process).chain(all).find(holds)
+    }
+
     fn call(&self) -> Option<Call> {
         let address = SockAddr::unix(format!("\0{}", self.name)).ok()?;
         let (process, socket) = match Socket::dial(&address) {
-            Ok(socket) if socket.peer_user().is_some_and(may_ask) => {
-                (socket.peer_process().unwrap_or(self.process), Some(socket))
+            Ok(socket) if may_ask(self.user) && socket.peer_user() == Some(self.user) => {
+                // One that has no id here is believed only if it is the caller's own.
+                let named = Some(self.process).filter(|_| self.user == os::user());
+                (socket.peer_process().or(named)?, Some(socket))
             }
             // Earlier calls fill its queue.
-            Err(error) if error.kind() == WouldBlock => (self.process, None),
+            Err(error) if error.kind() == WouldBlock => (self.holder()?, None),
             _ => return None,
         };
         Some(Call { process, socket: socket.filter(|_| !is_stopped(process)), answer: Vec::new() })
@@ -150,9 +179,8 @@ impl Call {
 pub fn check(wanted: &[u32]) -> Result<()> {
     let doors = doors()?;
     wanted.iter().try_for_each(|&process| {
-        let owner = || status(process, "Uid")?.split_whitespace().nth(1)?.parse().ok();
         let id = own_id(process);
-        let why = match owner() {
+        let why = match owner(process) {
             None => "does not exist",
             Some(owner) if !may_ask(owner) => "belongs to another user",
             _ if doors
@@ -197,4 +225,19 @@ pub fn processes(wanted: &[u32]) -> Result<Vec<Process>> {
         }
     }
     calls.into_iter().filter_map(|call| call.into_process().transpose()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_is_not_believed_unless_it_is_the_user_s_that_it_names() {
+        let name = format!("ucr-test-{:016x}", os::random_id().unwrap());
+        let listener = Socket::bound(&SockAddr::unix(format!("\0{name}")).unwrap()).unwrap();
+        listener.listen(2).unwrap();
+        let door = |user| Door { name: name.clone(), user, process: 0, inode: String::new() };
+        assert_eq!(door(os::user()).call().map(|it| it.process), Some(std::process::id()));
+        assert!(door(os::user() + 1).call().is_none());
+    }
 }

@@ -1,10 +1,13 @@
 //! `ucr inspect`, `ucr top` and `ucr report` on made-up files and on wrong input. The `mpi` stage has real jobs.
 
 use std::fs;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use socket2::{Domain, SockAddr};
 use ucp::Snapshot;
+use ucs::os::{self, Socket};
 
 use crate::{assert_says, complaint, output, ucr};
 
@@ -123,4 +126,23 @@ fn what_cannot_be_asked_or_read_is_named_with_the_cause() {
         assert_says(&complaint(ucr(command).arg(bystander.id().to_string())), "has no UCR context");
     }
     bystander.wait().unwrap();
+}
+
+#[test]
+fn a_full_socket_makes_a_process_silent_only_if_it_is_that_process_s() {
+    for is_own in [true, false] {
+        let (listener, mut cat) = (Socket::new(Domain::UNIX).unwrap(), crate::clean("cat"));
+        if is_own {
+            cat.stdout(listener.as_fd().try_clone_to_owned().unwrap());
+        }
+        let mut child = cat.stdin(std::process::Stdio::piped()).spawn().unwrap();
+        let name = format!("\0{}-{}-{}-0", Snapshot::SOCKET, os::user(), child.id());
+        let address = SockAddr::unix(name).unwrap();
+        listener.bind(&address).and_then(|()| listener.listen(0)).unwrap();
+        let _callers = Vec::from_iter((0..8).map(|_| Socket::dial(&address)));
+        let answer = crate::json(ucr("inspect").arg(child.id().to_string()));
+        child.wait().unwrap();
+        let states = answer["processes"].as_array().unwrap().iter().map(|it| &it["state"]);
+        assert_eq!(Vec::from_iter(states), Vec::from_iter(is_own.then_some("silent")));
+    }
 }
