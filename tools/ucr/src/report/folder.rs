@@ -1,8 +1,9 @@
 //! A report's files: the page `FILE`, its data `FILE.json`, and the folder `FILE.parts` with each process's snapshot.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
@@ -18,6 +19,8 @@ use crate::diagnosis;
 const GRACE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(100);
 const LOCK: &str = "lock";
+/// A snapshot is only for its own user, as an answer to `ucr inspect` is.
+const PRIVATE: u32 = 0o700;
 
 pub struct Folder {
     page: PathBuf,
@@ -49,17 +52,36 @@ impl Folder {
 
     /// Makes the folder of snapshots, and returns its path.
     pub fn make(&self) -> Result<&Path> {
-        match fs::create_dir(&self.parts) {
-            Err(_) if self.parts.is_dir() => Ok(()),
-            made => made.os(format_args!("make {:?} for the report", self.parts)),
-        }?;
+        match DirBuilder::new().mode(PRIVATE).create(&self.parts) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
+                self.check_owner()?;
+                // Some file systems have no modes.
+                let _ = fs::set_permissions(&self.parts, Permissions::from_mode(PRIVATE));
+            }
+            made => made.os(format_args!("make {:?} for the report", self.parts))?,
+        }
         Ok(&self.parts)
+    }
+
+    /// Fails unless a folder that was there already is this user's.
+    pub fn check_owner(&self) -> Result<()> {
+        let parts = &self.parts;
+        let found = fs::symlink_metadata(parts).os(format_args!("read {parts:?}"))?;
+        if !found.is_dir() || found.uid() != ucs::os::user() {
+            return Err(error!(
+                AccessDenied,
+                "{parts:?} is not a folder of yours, but a link, a file or another user's"
+            ));
+        }
+        Ok(())
     }
 
     /// Takes the folder for a new job. A process of that job which has a worker open writes again.
     pub fn claim(&mut self) -> Result<()> {
         let path = self.parts.join(LOCK);
-        let lock = File::create(&path).os(format_args!("write {path:?}"))?;
+        let mut options = File::options();
+        options.write(true).create(true).truncate(false).custom_flags(nix::libc::O_NOFOLLOW);
+        let lock = options.open(&path).os(format_args!("write {path:?}"))?;
         // Some shared file systems have no locks.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             return Err(error!(

@@ -21,5 +21,7 @@ pub struct Options {
 }
 
 pub fn write(options: &Options) -> Result<()> {
-    Folder::of(&options.file)?.write(None)
+    let folder = Folder::of(&options.file)?;
+    folder.check_owner()?;
+    folder.write(None)
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs;
 use std::io::Read;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -175,6 +175,32 @@ fn a_signal_reaches_the_job_that_is_reported_on_and_no_second_job_takes_its_name
     assert_says(&fs::read_to_string(prefix.page()).unwrap(), "exit status 9");
     assert!(!Path::new(&(prefix.page() + ".parts")).exists());
     assert_says(&complaint(&mut prefix.run(&["--report", "no/such.html", "true"])), "no/such.html");
+}
+
+#[test]
+fn the_folder_of_a_report_is_private_and_follows_no_link() {
+    let prefix = Prefix::new("private");
+    let (parts, other) = (prefix.0.join("job.html.parts"), prefix.0.join("other"));
+    let run =
+        || prefix.run(&["--report", &prefix.page(), "sh", "-c", "stat -c %a \"$UCR_REPORT_DIR\""]);
+    assert_eq!(output(&mut run()), "700\n");
+
+    fs::create_dir(&other).unwrap();
+    fs::write(other.join("lock"), "kept").unwrap();
+    symlink(&other, &parts).unwrap();
+    assert_says(&complaint(&mut run()), "not a folder of yours");
+    assert_says(&complaint(crate::ucr("report").arg(prefix.page())), "not a folder of yours");
+
+    fs::remove_file(&parts).and_then(|()| fs::create_dir(&parts)).unwrap();
+    symlink(other.join("lock"), parts.join("lock")).unwrap();
+    assert_says(&complaint(&mut run()), "job.html.parts/lock");
+    assert_eq!(fs::read_to_string(other.join("lock")).unwrap(), "kept");
+    assert_eq!(fs::metadata(&parts).unwrap().permissions().mode() & 0o777, 0o700);
+
+    // Only root can give a folder away.
+    if chown(&parts, Some(ucs::os::user() + 1), None).is_ok() {
+        assert_says(&complaint(&mut run()), "not a folder of yours");
+    }
 }
 
 #[test]
