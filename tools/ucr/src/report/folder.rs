@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
@@ -24,6 +24,7 @@ const PRIVATE: u32 = 0o700;
 
 pub struct Folder {
     page: PathBuf,
+    data: PathBuf,
     parts: PathBuf,
     /// Held by the `ucr run` that will write the page.
     lock: Option<File>,
@@ -40,6 +41,24 @@ fn is_part(file: &Path) -> bool {
     name.is_some_and(|(process, id)| process.parse::<u32>().is_ok() && id.len() == 16)
 }
 
+/// Fails if writing `file` would lose anything but an earlier report, which `is_report` knows by how it begins.
+fn check_replaceable(file: &Path, is_report: fn(&str) -> bool) -> Result<()> {
+    let Ok(found) = fs::metadata(file) else { return Ok(()) };
+    if found.is_file() {
+        let mut start = Vec::new();
+        let read = File::open(file).and_then(|it| it.take(1 << 16).read_to_end(&mut start));
+        if read.os(format_args!("read {file:?}"))? == 0
+            || is_report(&String::from_utf8_lossy(&start))
+        {
+            return Ok(());
+        }
+    }
+    Err(error!(
+        InvalidInput,
+        "{file:?} exists and is no report of UCR's; move it, or choose another name"
+    ))
+}
+
 impl Folder {
     pub fn of(file: &Path) -> Result<Self> {
         let page = std::path::absolute(file).os(format_args!("find {file:?}"))?;
@@ -47,7 +66,14 @@ impl Folder {
             return Err(error!(InvalidInput, "{file:?} is a folder; name a file, as in job.html"));
         }
         let parts = page.with_added_extension("parts");
-        Ok(Self { page, parts, lock: None, snapshots: BTreeMap::new() })
+        let data = page.with_added_extension("json");
+        let folder = Self { page, data, parts, lock: None, snapshots: BTreeMap::new() };
+        folder.check_files().map(|()| folder)
+    }
+
+    fn check_files(&self) -> Result<()> {
+        check_replaceable(&self.page, page::begins)?;
+        check_replaceable(&self.data, Summary::begins)
     }
 
     /// Makes the folder of snapshots, and returns its path.
@@ -137,8 +163,10 @@ impl Folder {
         let summary =
             Summary::new(std::mem::take(&mut self.snapshots).into_values().collect(), status);
         let data = serde_json::to_vec(&summary).map_err(io::Error::from).os("write JSON")?;
-        let (page, data_file) = (page::render(&summary), self.page.with_added_extension("json"));
-        for (file, content) in [(&data_file, &data[..]), (&self.page, page.as_bytes())] {
+        let page = page::render(&summary);
+        // The job itself may have written one.
+        self.check_files()?;
+        for (file, content) in [(&self.data, &data[..]), (&self.page, page.as_bytes())] {
             fs::write(file, content).os(format_args!("write {file:?}"))?;
         }
         tell(format_args!("the report is in {}", self.page.display()));

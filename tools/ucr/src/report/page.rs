@@ -12,6 +12,13 @@ use crate::words::{self, bytes, counted, duration, number};
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
 /// How many of the busiest pairs are listed.
 const PAIRS: usize = 5;
+const TITLE_END: &str = " · UCR report";
+
+/// Whether `text` is the start of such a page.
+pub fn begins(text: &str) -> bool {
+    let title = text.split_once("</title>");
+    text.starts_with(DOCTYPE.0) && title.is_some_and(|it| it.0.ends_with(TITLE_END))
+}
 
 pub fn render(summary: &Summary) -> String {
     let title = match summary.programs.len() {
@@ -33,7 +40,7 @@ pub fn render(summary: &Summary) -> String {
                 meta charset="utf-8";
                 meta http-equiv="Content-Security-Policy" content=(POLICY);
                 meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (title) " · UCR report" }
+                title { (title) (TITLE_END) }
                 style { (PreEscaped(include_str!("page.css"))) }
             }
             body {

@@ -12,9 +12,12 @@ use crate::diagnosis::{self, Activity, Finding, Job, Waits};
 
 /// The version of this format. Fields may be added without a new one.
 const VERSION: u32 = 1;
+const FORMAT: &str = "ucr-report";
 
 #[derive(Default, Serialize)]
 pub struct Summary {
+    /// With the version, it marks a file as one of these.
+    format: &'static str,
     version: u32,
     pub programs: BTreeSet<String>,
     /// When its first process began to use UCR, in seconds since 1970.
@@ -111,8 +114,14 @@ fn findings(snapshots: Vec<Snapshot>) -> Vec<Finding> {
 }
 
 impl Summary {
+    /// Whether `text` is the start of one as JSON.
+    pub fn begins(text: &str) -> bool {
+        text.starts_with(&format!(r#"{{"format":"{FORMAT}","#))
+    }
+
     pub fn new(snapshots: Vec<Snapshot>, status: Option<ExitStatus>) -> Self {
         let mut summary = Self {
+            format: FORMAT,
             version: VERSION,
             programs: snapshots.iter().map(|it| it.program.clone()).collect(),
             start: snapshots.iter().map(|it| it.time - it.age).reduce(f64::min).unwrap_or(0.0),

@@ -204,6 +204,23 @@ fn the_folder_of_a_report_is_private_and_follows_no_link() {
 }
 
 #[test]
+fn a_report_replaces_only_a_report() {
+    let prefix = Prefix::new("replacing");
+    let run = |script: &str| prefix.run(&["--report", &prefix.page(), "sh", "-c", script]);
+    for file in [prefix.page(), prefix.page() + ".json"] {
+        let write = format!("printf '{{}}' >'{file}'");
+        assert!(run(&write).output().unwrap().status.success());
+        assert_says(&complaint(&mut run("true")), "is no report");
+        assert_eq!(fs::read_to_string(&file).unwrap(), "{}");
+        fs::write(&file, "").unwrap();
+        for _ in 0..2 {
+            output(&mut run("true"));
+        }
+        assert_says(&fs::read_to_string(&file).unwrap(), "report");
+    }
+}
+
+#[test]
 fn ignored_signals_closed_streams_and_limits_are_inherited() {
     let prefix = Prefix::new("inherited");
     // The higher signals include the C library's own.
