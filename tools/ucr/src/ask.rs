@@ -89,11 +89,11 @@ fn variable(process: u32, name: &str) -> Option<String> {
 }
 
 /// Whether its first thread reads from PMI's socket. The kernel tells only those who may trace it.
-fn awaits_launcher(process: u32) -> bool {
+fn awaits_launcher(process: u32) -> Option<bool> {
     let socket = variable(process, "PMI_FD").and_then(|it| it.parse::<u32>().ok());
-    socket.is_some_and(|socket| {
-        let call = fs::read_to_string(format!("/proc/{process}/syscall")).unwrap_or_default();
-        call.starts_with(&format!("{} {socket:#x} ", nix::libc::SYS_read))
+    socket.map_or(Some(false), |socket| {
+        let call = fs::read_to_string(format!("/proc/{process}/syscall")).ok()?;
+        Some(call.starts_with(&format!("{} {socket:#x} ", nix::libc::SYS_read)))
     })
 }
 
@@ -169,7 +169,7 @@ impl Call {
             job,
             ranks,
             state: if is_stopped(process) { State::Stopped } else { State::Silent },
-            awaits_launcher: false,
+            awaits_launcher: Some(false),
             snapshot: None,
         }))
     }

@@ -57,8 +57,9 @@ struct Inquest<'a> {
 pub fn findings(waits: &Waits, patience: Duration) -> Vec<Finding> {
     let mut inquest = Inquest::new(waits, patience.as_secs_f64());
     inquest.absentees();
+    let held_up = inquest.explained.clone();
     inquest.losses();
-    inquest.mismatches();
+    inquest.mismatches(&held_up);
     inquest.cycles(|wait| wait.collective().is_none());
     inquest.gatherings();
     inquest.cycles(|_| true);
@@ -266,8 +267,8 @@ impl<'a> Inquest<'a> {
     }
 
     /// A receive that waits, though its sender has sent something else. That holds even if the sender is to blame
-    /// for something more.
-    fn mismatches(&mut self) {
+    /// for something more, but not if either is absent or `held_up` by one that is: the message may yet come.
+    fn mismatches(&mut self, held_up: &[bool]) {
         let (job, mut found) = (self.waits.job, Vec::new());
         let is_own = |entry: &Entry| mpi_tag(entry).is_none_or(|it| it.collective.is_none());
         let place = |entry: &Entry| mpi_tag(entry).map(|it| it.communicator);
@@ -306,6 +307,13 @@ impl<'a> Inquest<'a> {
             };
             let sender = if let Party::Seen(it) = sender { Some(it) } else { None };
             let pair = Vec::from_iter([index].into_iter().chain(sender));
+            let may_have_ended = |it: usize| {
+                matches!(self.waits.doings[it].activity, Activity::Away(_))
+                    && job.processes()[it].awaits_launcher.is_none()
+            };
+            if pair.iter().any(|&it| held_up[it]) && !sender.is_some_and(may_have_ended) {
+                continue;
+            }
             // A sender that goes on to wait for something else may be the victim of another cause.
             let is_its_cause = |&it: &usize| {
                 it == index || self.waits.doings[it].is_idle() || self.waiters[index].contains(&it)

@@ -22,8 +22,8 @@ pub struct Process {
     pub job: Option<String>,
     pub ranks: Option<u32>,
     pub state: State,
-    /// Whether it is blocked on its launcher, as MPICH is in `MPI_Finalize`.
-    pub awaits_launcher: bool,
+    /// Whether it is blocked on its launcher, as MPICH is in `MPI_Finalize`, unless the kernel would not say.
+    pub awaits_launcher: Option<bool>,
     pub snapshot: Option<Snapshot>,
 }
 
@@ -37,7 +37,7 @@ impl From<Snapshot> for Process {
             job,
             ranks,
             state: State::Answered,
-            awaits_launcher: false,
+            awaits_launcher: Some(false),
             snapshot: Some(snapshot),
         }
     }

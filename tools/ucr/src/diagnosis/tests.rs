@@ -107,6 +107,23 @@ fn waiting_for_a_slower_rank_is_no_finding_until_it_has_been_away_for_minutes() 
 }
 
 #[test]
+fn a_message_that_came_early_is_no_mismatch_while_its_sender_is_absent() {
+    use super::findings::Kind::{Mismatch, Outside, Stopped};
+    let kinds = |source: Option<u32>, sender: &Process| {
+        let jobs =
+            Job::all(vec![rank(0, 2).receive(source, 12).holding(1, 11).build(), sender.clone()]);
+        Vec::from_iter(findings(&Waits::of(&jobs[0]), PATIENCE).iter().map(|it| it.kind))
+    };
+    let away = rank(1, 2).away(300).build();
+    for source in [Some(1), None] {
+        assert_eq!(kinds(source, &away), [Outside]);
+        assert_eq!(kinds(source, &Process { state: State::Stopped, ..away.clone() }), [Stopped]);
+    }
+    // It may be in MPICH's MPI_Finalize.
+    assert_eq!(kinds(Some(1), &Process { awaits_launcher: None, ..away }), [Outside, Mismatch]);
+}
+
+#[test]
 fn receives_that_are_only_posted_early_are_no_cycle() {
     let pair = || [rank(0, 3).receive(1, 1), rank(1, 3).receive(0, 1)];
     let cycle = "ranks 0 and 1 wait for each other: rank 0 waits for tag 1 from rank 1; rank 1 waits for tag 1 from rank 0.";

@@ -96,7 +96,7 @@ fn activity(job: &Job, process: &Process, waits: &[Wait]) -> Activity {
         _ if workers.is_empty() => Activity::Closed,
         _ if workers.iter().any(|it| it.is_locked && it.away >= SETTLED) => Activity::Silent,
         _ if workers.iter().any(|it| it.is_locked) => Activity::Busy,
-        _ if away >= SETTLED && process.awaits_launcher => Activity::Finalizing,
+        _ if away >= SETTLED && process.awaits_launcher == Some(true) => Activity::Finalizing,
         _ if away >= SETTLED => Activity::Away(away),
         _ if still >= SETTLED => Activity::Waiting(still),
         _ => Activity::Busy,
