@@ -6,7 +6,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
 
-use nix::libc::{kill, siginfo_t};
+use nix::libc::{getpid, getsid, kill, siginfo_t};
 use nix::sys::prctl;
 use nix::sys::signal::Signal::{self, *};
 use nix::sys::signal::{
@@ -21,11 +21,13 @@ const PASSED_ON: [Signal; 8] =
 /// The command's process, while that number is its own.
 static CHILD: AtomicI32 = AtomicI32::new(0);
 
-/// What the terminal sends, the command gets by itself.
+/// What the terminal sends, the command gets by itself, except that only a session's leader hears of a hang-up.
 extern "C" fn pass_on(number: c_int, details: *mut siginfo_t, _: *mut c_void) {
-    // SAFETY: the kernel gives the details, and `kill` may be called in a handler.
+    // SAFETY: the kernel gives the details, and these calls may be made in a handler.
     unsafe {
-        if let (child @ 1.., ..=0) = (CHILD.load(SeqCst), (*details).si_code) {
+        let is_ours =
+            (*details).si_code <= 0 || (number == SIGHUP as c_int && getsid(0) == getpid());
+        if let (child @ 1.., true) = (CHILD.load(SeqCst), is_ours) {
             kill(child, number);
         }
     }

@@ -3,11 +3,14 @@
 use std::collections::HashMap;
 use std::fs;
 use std::io::Read;
-use std::os::unix::fs::{PermissionsExt, chown, symlink};
-use std::os::unix::process::ExitStatusExt;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, chown, symlink};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use nix::errno::Errno;
+use nix::libc;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
@@ -175,6 +178,29 @@ fn a_signal_reaches_the_job_that_is_reported_on_and_no_second_job_takes_its_name
     assert_says(&fs::read_to_string(prefix.page()).unwrap(), "exit status 9");
     assert!(!Path::new(&(prefix.page() + ".parts")).exists());
     assert_says(&complaint(&mut prefix.run(&["--report", "no/such.html", "true"])), "no/such.html");
+}
+
+#[test]
+fn a_hang_up_reaches_the_job_when_the_tool_leads_the_session() {
+    let prefix = Prefix::new("hang-up");
+    let mut options = fs::File::options();
+    let terminal = options.read(true).custom_flags(libc::O_NOCTTY).open("/dev/ptmx").unwrap();
+    let script = "trap 'exit 9' HUP; echo; for _ in $(seq 400); do sleep 0.05; done";
+    let mut command = prefix.run(&["--report", &prefix.page(), "sh", "-c", script]);
+    let ours = terminal.as_raw_fd();
+    // SAFETY: the closure only makes system calls, on a descriptor that is open.
+    unsafe {
+        command.pre_exec(move || {
+            nix::unistd::setsid()?;
+            Errno::result(libc::unlockpt(ours))?;
+            let theirs = Errno::result(libc::ioctl(ours, libc::TIOCGPTPEER, libc::O_RDWR))?;
+            Ok(Errno::result(libc::ioctl(theirs, libc::TIOCSCTTY, 0)).map(drop)?)
+        });
+    }
+    let mut job = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    job.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    drop(terminal);
+    assert_eq!(job.wait().unwrap().code(), Some(9));
 }
 
 #[test]
