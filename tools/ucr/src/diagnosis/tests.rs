@@ -148,6 +148,14 @@ fn a_thread_that_listens_beside_others_is_no_finding_until_the_patience_has_pass
     let jobs = Job::all(vec![listener(0).build(), listener(1).build()]);
     let count = |patience| findings(&Waits::of(&jobs[0]), patience).len();
     assert_eq!((count(PATIENCE), count(std::time::Duration::from_secs(10))), (0, 1));
+
+    let beside_a_library = |own: u32| {
+        let (mut it, mut other) = (rank(own, 2).receive(1 - own, 1), json!(Worker::default()));
+        (other["id"], other["quiet"], other["is_shared"]) = (9.into(), 30.into(), true.into());
+        it.0["workers"].as_array_mut().unwrap().push(other);
+        it
+    };
+    assert_eq!(found([0, 1].map(beside_a_library)).len(), 1);
 }
 
 #[test]

@@ -119,8 +119,9 @@ impl<'a> Doing<'a> {
                     < queue.count;
             }
         }
+        let has_mpi = process.workers().iter().any(|it| it.mpi.is_some());
         // Beside an MPI, only libraries probe another worker, for notices that need never come.
-        if process.workers().iter().any(|it| it.mpi.is_some()) {
+        if has_mpi {
             waits.retain(|it| it.worker.mpi.is_some() || it.entry.awaits != Awaited::Probe);
         }
         waits.sort_by(|a, b| b.entry.longest.total_cmp(&a.entry.longest));
@@ -129,7 +130,9 @@ impl<'a> Doing<'a> {
             worker.mpi.as_deref() == Some("MPICH") && !names.any(|it| it.host == process.name.host)
         };
         let has_own_local_path = process.workers().iter().any(keeps_local);
-        let is_threaded = process.workers().iter().any(|it| it.is_shared && !job.carries_teams(it));
+        // UCR's collectives have threads of their own.
+        let is_own = |it: &Worker| if has_mpi { it.mpi.is_some() } else { !job.carries_teams(it) };
+        let is_threaded = process.workers().iter().any(|it| it.is_shared && is_own(it));
         Self {
             activity: Activity::Busy,
             waits,
