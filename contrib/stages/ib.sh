@@ -39,23 +39,25 @@ queue() {
 
 build_suite() { cargo test "${workspace[@]}" --no-run --test "$1" 2>&1 | tee "$work/built"; }
 
-# queue_suite NAME SECONDS SUITE ARGUMENT...: a Rust suite, after the settings in $environment.
+# queue_suite NAME SECONDS SUITE ARGUMENT...: a Rust suite, after the settings in $environment and under $wrapper.
 queue_suite() {
     selected "$1" || return 0
     prepare "$1/build" build_suite "$3"
-    queue check_cargo "$1" "$2" $crossing 200 env "${environment[@]}" \
+    queue check_cargo "$1" "$2" "${wrapper[@]}" $crossing 200 env "${environment[@]}" \
         "$(realpath "$(grep -oE "[^(]*/deps/$3-[0-9a-f]+" "$work/built")")" --test-threads 1 "${@:4}"
 }
 
+build_c() { "${CC:-cc}" -O2 -Wall -Wextra -Werror -pthread -o "$work/$1" "${@:2}"; }
+prepare layer build_c quirks.so -shared -fPIC test/rdma/quirks.c
+prepare stand-in build_stand_in
+layer=LD_PRELOAD=$work/quirks.so stand_in=LD_LIBRARY_PATH=$(<"$work/stand-in")
+direct=("$layer" QUIRKS_PLAY=dma-bufs "$stand_in" FAKE_CUDA_DMA_BUFS=1 FAKE_CUDA_DEVICES=8)
+
+environment=() wrapper=()
+queue_suite device 1200 rdma --skip quirks:: --skip nearest::
+environment=("$layer")
+queue_suite quirks 900 rdma quirks::
 environment=()
-queue_suite device 1200 rdma --skip quirks::
-if selected quirks; then
-    prepare quirks/layer "${CC:-cc}" -O2 -Wall -Wextra -Werror -shared -fPIC -pthread \
-        -o "$work/quirks.so" test/rdma/quirks.c
-    environment=(LD_PRELOAD="$work/quirks.so")
-    queue_suite quirks 900 rdma quirks::
-    environment=()
-fi
 if full; then
     queue_suite conformance 600 conformance rdma
     # The counts of the long forms are for real processors.
@@ -68,20 +70,17 @@ else
     queue_suite holes 120 faults a_send_from_one_never_succeeds/rc
 fi
 queue_suite groups 300 groups soft_roce
-if selected gpu-staged; then
-    prepare gpu-staged/stand-in build_stand_in
-    environment+=(LD_LIBRARY_PATH="$(<"$work/stand-in")")
-    cases=messages_arrive
-    if full; then cases=''; fi
-    queue_suite gpu-staged 900 protocols "$cases::rdma::gpu_cuda_cuda"
-fi
+cases=messages_arrive
+if full; then cases=''; fi
+environment=(-u UCR_TEST_FULL "$stand_in")
+queue_suite gpu-staged 900 protocols "$cases::rdma::gpu_cuda_cuda"
 
 for name in info perf locked-memory no-library; do
     queue check tool/$name 120 test/rdma/tool "$prefix/bin/ucr" $name
 done
 
 build_cost() {
-    "${CC:-cc}" -O2 -Wall -Wextra -Werror -rdynamic -o "$work/cost" test/rdma/{cost,tally}.c \
+    build_c cost -rdynamic test/rdma/{cost,tally}.c \
         -isystem "$DEP_OPENMPI/include" -L"$DEP_OPENMPI/lib" -Wl,-rpath,"$DEP_OPENMPI/lib" -lucp
 }
 
@@ -97,6 +96,16 @@ else
     skip beside-ucx "$reason"
     skip mpi4py "$reason"
 fi
+
+# These come last, as they add devices for a while.
+environment=("${direct[@]}") wrapper=(test/rdma/on-tree eight-gpus)
+queue_suite nearest/transfers 600 rdma nearest::
+prepare nearest/build build_c nccl-devices test/rdma/nccl-devices.c -ldl
+queue check nearest/nccl 200 "${wrapper[@]}" env "${direct[@]}" UCR_IB_RECEIVE_BUFFERS=32 \
+    "$work/nccl-devices" "$prefix/lib/libnccl-net-ucr.so"
+for name in eight-gpus two-sockets; do
+    queue check nearest/$name 120 test/rdma/on-tree $name env "${direct[@]}" test/rdma/tool "$prefix/bin/ucr" $name
+done
 
 replay() {
     local outcome time

@@ -16,7 +16,9 @@ static void properties(void)
     OK(net->getProperties(0, &it));
     CHECK(devices == 1);
     REFUSED(net->getProperties(1, &it), INVALID_ARGUMENT, "no device 1");
-    CHECK(strcmp(net->name, "UCR") == 0 && strcmp(it.name, "ucr") == 0 && !it.pciPath);
+    char name[16] = "ucr";
+    if (strstr(getenv("UCX_TLS"), "rc_verbs")) sprintf(name, "rxe%d:1", rank);
+    CHECK(strcmp(net->name, "UCR") == 0 && strcmp(it.name, name) == 0 && !it.pciPath);
     CHECK(it.speed > 0 && it.latency > 0 && it.maxRecvs == MAX_GROUP && it.maxComms >= 65536);
     CHECK(it.maxP2pBytes == 1024 * MIB && it.maxCollBytes == 1024 * MIB);
     CHECK(it.regIsGlobal && it.vProps.ndevs == 1 && it.maxMultiRequestSize == 1);

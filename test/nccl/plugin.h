@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 enum { SUCCESS = 0, INTERNAL_ERROR = 3, INVALID_ARGUMENT = 4, REMOTE_ERROR = 6 };
-enum { HOST_POINTER = 1, CUDA_POINTER = 2 };
+enum { HOST_POINTER = 1, CUDA_POINTER = 2, DMA_BUF_POINTER = 4 };
 enum { LOG_WARN = 2, LOG_INFO = 3 };
 enum { MAX_RECEIVES = 32, MAX_GROUP = 8 };
 
@@ -34,7 +34,8 @@ typedef struct {
     int (*connect)(void *context, int device, Handle *, void **sender, void **offload);
     int (*accept)(void *listener, void **receiver, void **offload);
     int (*regMr)(void *connection, void *data, size_t size, int type, void **memory);
-    void *regMrDmaBuf;
+    int (*regMrDmaBuf)(void *connection, void *data, size_t size, int type, uint64_t offset, int file,
+                       void **memory);
     int (*deregMr)(void *connection, void *memory);
     int (*isend)(void *sender, void *data, size_t size, int tag, void *memory, void *profiler,
                  void **request);

@@ -1,12 +1,13 @@
 /* Plays what real adapters do and Soft-RoCE does not. It is preloaded, and stands between libibverbs and a library
- * that looks its calls up. Both ends of a connection must be in this process.
+ * that looks its calls up. A quirk is played from quirks_play on, or from the start if QUIRKS_PLAY names it.
  *
  *   late-writes     what the devices rxe2 and rxe3 write is acknowledged at once, and lands 50 ms later, or before
- *                   anything from that device that PCIe keeps behind it
+ *                   anything from that device that PCIe keeps behind it. Both ends must be in this process
  *   no-inline       a queue pair is granted no inline data, whatever it asks for
  *   no-windows      a device claims memory windows, and cannot make one
  *   slow-neighbour  two of three transitions to "ready to receive" time out
- *   dead-address    no address handle can be made from the IPv4 address */
+ *   dead-address    no address handle can be made from the IPv4 address
+ *   dma-bufs        a device takes the stand-in CUDA driver's dma-bufs, with the rights that Linux allows for those */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -15,6 +16,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #define REAL(name, version) \
@@ -33,6 +35,8 @@ void quirks_play(const char *name)
     playing = name;
     quirks_shown = 0;
 }
+
+__attribute__((constructor)) static void start(void) { quirks_play(getenv("QUIRKS_PLAY") ?: ""); }
 
 static bool plays(const char *name) { return strcmp(playing, name) == 0; }
 
@@ -164,6 +168,24 @@ static struct ibv_mr *reg_mr_iova2(struct ibv_pd *domain, void *address, size_t 
     return REAL(ibv_reg_mr_iova2, "1.8")(domain, address, size, iova, access);
 }
 
+/* The region's pins outlast the mapping. */
+static struct ibv_mr *reg_dmabuf_mr(struct ibv_pd *domain, uint64_t offset, size_t size, uint64_t iova,
+                                    int file, int access)
+{
+    if (!shows("dma-bufs"))
+        return REAL(ibv_reg_dmabuf_mr, "1.12")(domain, offset, size, iova, file, access);
+    if (access & IBV_ACCESS_MW_BIND || (offset ^ iova) % getpagesize())
+        return errno = EINVAL, NULL;
+    char *pages = file < 0 ? (errno = EBADF, MAP_FAILED)
+                           : mmap(NULL, offset + size, PROT_READ | PROT_WRITE, MAP_SHARED, file,
+                                  lseek(file, 0, SEEK_CUR));
+    if (pages == MAP_FAILED)
+        return NULL;
+    struct ibv_mr *region = reg_mr_iova2(domain, pages + offset, size, iova, access);
+    munmap(pages, offset + size);
+    return region;
+}
+
 void *dlsym(void *restrict library, const char *restrict name)
 {
 #define INSTEAD(call) if (strcmp(name, "ibv_" #call) == 0) return call
@@ -173,6 +195,7 @@ void *dlsym(void *restrict library, const char *restrict name)
     INSTEAD(create_srq);
     INSTEAD(create_ah);
     INSTEAD(reg_mr_iova2);
+    INSTEAD(reg_dmabuf_mr);
     __typeof__(&dlsym) find = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5");
     return find(library, name);
 }

@@ -6,6 +6,7 @@ pub mod biased_lock;
 mod cross_core;
 mod error;
 mod identity;
+pub mod lines;
 pub mod log;
 mod memory;
 pub mod os;
@@ -14,6 +15,7 @@ pub mod prefetch;
 mod racing;
 pub mod settings;
 pub mod slab;
+pub mod topology;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -100,6 +100,11 @@ pub trait Device: Send + Sync {
         None
     }
 
+    /// The PCI address of the unit that has the device memory `span`, as sysfs spells it.
+    fn pci_address(&self, _span: Span) -> Option<&str> {
+        None
+    }
+
     /// A dma-buf of whole host-sized `pages` of device memory, for a network adapter to reach.
     fn export(&self, _pages: Span) -> Result<OwnedFd> {
         Err(error!(Unsupported, "the device has no dma-bufs"))

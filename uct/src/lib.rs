@@ -14,6 +14,7 @@ mod channel;
 mod device;
 mod interface;
 mod mover;
+mod ports;
 mod transport;
 mod watch;
 
@@ -24,5 +25,6 @@ pub use mover::{
     Action, Buffer, Exposure, Fetch, MAX_KEY, Mover, OneSided, OneSidedList, Report, Signal, Sleep,
     TransferId,
 };
+pub use ports::Port;
 pub use transport::{Attributes, Capabilities, Control, Cost, Peer, Reach, Transport};
 pub use watch::Watch;

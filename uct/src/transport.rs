@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ucs::os::Socket;
 use ucs::{MemoryKind, Result, Span, error};
 
-use crate::{Buffer, Device, Exposure, Interface};
+use crate::{Buffer, Device, Exposure, Interface, Port};
 
 bitflags::bitflags! {
     /// What a transport offers and guarantees.
@@ -118,6 +118,17 @@ pub trait Transport: Send + Sync {
     /// driver, so only diagnostics call it.
     fn describe(&self) -> Result<Vec<String>> {
         Ok(Vec::new())
+    }
+
+    /// The ports of its adapters.
+    fn ports(&self) -> Vec<Port> {
+        Vec::new()
+    }
+
+    /// The names of those that it would take for the memory of the GPU with this PCI address, or with none for
+    /// the host's.
+    fn ports_for(&self, _gpu: Option<&str>) -> Vec<String> {
+        Vec::new()
     }
 
     /// What it has done so far, as counts with names of its own.

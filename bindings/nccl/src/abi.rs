@@ -14,6 +14,7 @@ pub const MAX_LEN: usize = 1 << 30;
 
 pub const POINTER_HOST: c_int = 1;
 pub const POINTER_CUDA: c_int = 2;
+pub const POINTER_DMA_BUF: c_int = 4;
 
 pub const LOG_WARN: c_int = 2;
 pub const LOG_INFO: c_int = 3;
@@ -50,6 +51,7 @@ impl From<ErrorKind> for Status {
 }
 
 /// `ncclNetProperties_v11_t`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Properties {
     pub name: *const c_char,
@@ -89,7 +91,7 @@ pub struct Table {
     pub connect: unsafe extern "C" fn(Pointer, c_int, Pointer, *mut Pointer, Pointer) -> Status,
     pub accept: unsafe extern "C" fn(Pointer, *mut Pointer, Pointer) -> Status,
     pub register: unsafe extern "C" fn(Pointer, Pointer, usize, c_int, *mut Pointer) -> Status,
-    pub register_dma_buf: Absent,
+    pub register_dma_buf: RegisterDmaBuf,
     pub deregister: unsafe extern "C" fn(Pointer, Pointer) -> Status,
     pub send: Send,
     pub receive: Receive,
@@ -105,6 +107,8 @@ pub struct Table {
     pub set_attributes: extern "C" fn(Pointer, Pointer) -> Status,
 }
 
+type RegisterDmaBuf =
+    unsafe extern "C" fn(Pointer, Pointer, usize, c_int, u64, c_int, *mut Pointer) -> Status;
 type Send =
     unsafe extern "C" fn(Pointer, Pointer, usize, c_int, Pointer, Pointer, *mut Pointer) -> Status;
 type Receive = unsafe extern "C" fn(
@@ -122,5 +126,9 @@ type Flush =
 
 // SAFETY: the one pointer is to a constant string.
 unsafe impl Sync for Table {}
+// SAFETY: the pointers are to strings that never change or go.
+unsafe impl std::marker::Send for Properties {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Properties {}
 
 const _: () = assert!(size_of::<Properties>() == 112 && size_of::<Table>() == 22 * 8);

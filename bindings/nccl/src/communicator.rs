@@ -1,4 +1,4 @@
-//! One communicator's worker: its listeners, how connections come about, and who gets each notice.
+//! One communicator's worker on one device: its listeners, how connections come about, and who gets each notice.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
@@ -9,13 +9,13 @@ use ucp::raw::{self, ActiveFlags, ActiveMessage, EndpointId, Entered};
 use ucs::{Result, Span, error, lock, log};
 
 use crate::connection::{Connection, End, Name};
+use crate::device::Device;
 use crate::handle::Handle;
 use crate::notice::{self, Notice};
-use crate::process::Process;
 
 pub struct Communicator {
     pub worker: Worker,
-    pub process: Arc<Process>,
+    pub device: Arc<Device>,
     directory: Mutex<Directory>,
 }
 
@@ -75,10 +75,9 @@ impl raw::Handle for Notices {
 }
 
 impl Communicator {
-    pub fn new() -> Result<Arc<Self>> {
-        let process = Process::open()?;
-        let worker = process.context.worker()?;
-        let this = Arc::new(Self { worker, process, directory: Mutex::default() });
+    pub fn new(device: Arc<Device>) -> Result<Arc<Self>> {
+        let worker = device.context.worker()?;
+        let this = Arc::new(Self { worker, device, directory: Mutex::default() });
         let handler = Notices(Arc::downgrade(&this));
         this.worker.enter().set_handler(notice::ID, Some(Arc::new(handler)), true);
         Ok(this)
@@ -164,7 +163,7 @@ impl Communicator {
         Ok(())
     }
 
-    /// What is open, what has been sent by each transport and protocol, and the transports' own counts.
+    /// What is open, and what has been sent by each transport and protocol.
     pub fn counters(&self) -> Vec<(String, u64)> {
         self.worker.progress();
         let connections = lock(&self.directory).open.len();
@@ -173,7 +172,6 @@ impl Communicator {
             ("peers".into(), peers as u64),
             ("peers_opened".into(), peers_opened.into()),
             ("connections".into(), connections as u64),
-            ("registrations".into(), self.process.registrations() as u64),
         ];
         for sent in self.worker.enter().counters() {
             let counts =
@@ -181,17 +179,11 @@ impl Communicator {
             let name = |what| format!("{what}/{}/{}", sent.transport, sent.protocol);
             counters.extend(counts.map(|(what, count)| (name(what), count)));
         }
-        for transport in self.process.context.transports() {
-            let (own, name) = (transport.counters().into_iter(), transport.attributes().name);
-            counters.extend(own.map(|(what, count)| (format!("{name}/{what}"), count)));
-        }
         counters
     }
 
     /// Ends everything. After a failure NCCL leaves some listeners and connections open for good.
     pub fn close(&self) {
-        let counters = self.counters().into_iter().filter(|&(_, count)| count > 0);
-        counters.for_each(|(name, count)| log!(Info, "{name}: {count}"));
         let entered = self.worker.enter();
         let directory = std::mem::take(&mut *lock(&self.directory));
         drop(directory);

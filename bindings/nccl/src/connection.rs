@@ -147,7 +147,7 @@ impl Connection {
     }
 
     fn data(&self, buffer: Buffer, most: usize) -> Result<Data> {
-        self.communicator.process.data(buffer.registration, buffer.span.take(most))
+        self.communicator.device.data(buffer.registration, buffer.span.take(most))
     }
 
     fn keep(&self, transfers: SmallVec<[Transfer; 1]>) -> *const Request {
@@ -210,7 +210,10 @@ impl Connection {
         if lock(&self.state).requests.len() == MAX_RECEIVES {
             return Ok(None);
         }
-        let all = buffers.iter().map(|&buffer| self.data(buffer, MAX_LEN));
+        let shaped = |data: Data| {
+            if self.communicator.device.is_read_in_lines { data.in_lines() } else { data }
+        };
+        let all = buffers.iter().map(|&buffer| self.data(buffer, MAX_LEN).map(shaped));
         let all = all.collect::<Result<SmallVec<[_; MAX_GROUP]>>>()?;
         let (mut rooms, mut transfers) = (SmallVec::new(), SmallVec::new());
         for (buffer, data) in buffers.iter().zip(all) {

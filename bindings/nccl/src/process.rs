@@ -1,38 +1,135 @@
-//! What a process's communicators share: the context, the one device that NCCL is shown, and the
-//! registered memory. It lasts from the first `init` until the last `finalize`.
+//! The devices that NCCL is shown. They last from the first `init` until the last `finalize`.
+//!
+//! Each RDMA port is one, so that NCCL matches them with its GPUs, and has a context that keeps to that port. Without
+//! ports there is one device, on no PCI bus, for which UCR chooses the wire to each peer.
 
-use std::ffi::c_int;
+use std::collections::BTreeSet;
+use std::ffi::{CString, c_char, c_int};
+use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Mutex, Weak};
 
-use rustc_hash::FxHashMap;
-use ucp::raw::{Data, Registration};
 use ucp::{Case, Context, Reach};
-use ucs::slab::{Key, Slab};
-use ucs::{MemoryKind, Result, Span, error, lock};
-use uct::Capabilities;
+use ucs::settings::Names;
+use ucs::{MemoryKind, Result, Settings, error, lock};
+use uct::{Capabilities, Port};
 
-use crate::abi::{MAX_GROUP, MAX_LEN, POINTER_CUDA, POINTER_HOST, Properties};
+use crate::abi::{MAX_GROUP, MAX_LEN, POINTER_CUDA, POINTER_DMA_BUF, POINTER_HOST, Properties};
+use crate::device::Device;
 
 static CURRENT: Mutex<Weak<Process>> = Mutex::new(Weak::new());
 
 pub struct Process {
-    pub context: Context,
-    registry: Mutex<Registry>,
+    devices: Vec<Listed>,
 }
 
-/// An address, a length and a kind of pointer.
-type Range = (usize, usize, c_int);
-
-#[derive(Default)]
-struct Registry {
-    entries: Slab<Entry>,
-    by_range: FxHashMap<Range, Key>,
+struct Listed {
+    properties: Properties,
+    settings: Settings,
+    /// It is opened at its first use.
+    open: Mutex<Option<Arc<Device>>>,
 }
 
-struct Entry {
-    registration: Registration,
-    range: Range,
-    holders: usize,
+/// A copy of `text` that is never freed, as NCCL keeps the pointers that it is given.
+fn for_good(text: &[u8]) -> *const c_char {
+    static KEPT: Mutex<BTreeSet<CString>> = Mutex::new(BTreeSet::new());
+    let (text, mut kept) = (CString::new(text).unwrap_or_default(), lock(&KEPT));
+    kept.insert(text.clone());
+    kept.get(&text).map_or(std::ptr::null(), |it| it.as_ptr())
+}
+
+/// The estimates for the farthest peer that can be reached, in Mb/s and microseconds.
+fn speed_and_latency(context: &Context) -> Result<(c_int, f32)> {
+    let outward = context.interfaces().iter().find(|it| !it.address.is_loopback());
+    let reach = if outward.is_some() { Reach::Network } else { Reach::Host };
+    let paths = context.paths(reach).ok_or_else(|| {
+        let names = &context.settings().transports;
+        error!(InvalidInput, "UCX_TLS={names} leaves no path to another process")
+    })?;
+    let movers = paths.movers.iter().filter(|(_, unusable)| unusable.is_none());
+    let per_nanosecond =
+        movers.map(|(mover, _)| mover.cost.bandwidth).fold(paths.channel.cost.bandwidth, f64::max);
+    // A socket's estimate is for the processor, and its interface may well be slower.
+    let link = outward
+        .filter(|_| paths.channel.capabilities.contains(Capabilities::KERNEL))
+        .and_then(|it| std::fs::read_to_string(format!("/sys/class/net/{}/speed", it.name)).ok())
+        .and_then(|speed| speed.trim().parse().ok().filter(|&speed| speed > 0));
+    let speed = ((per_nanosecond * 8000.0) as c_int).min(link.unwrap_or(c_int::MAX));
+    let latency = paths.table(Case::new(MemoryKind::Host, MemoryKind::Host)).at(0).estimate(0);
+    Ok((speed, (latency / 1000.0) as f32))
+}
+
+/// The properties of a device that is all of `context`.
+fn whole(context: &Context) -> Result<Properties> {
+    let (speed, latency) = speed_and_latency(context)?;
+    Ok(Properties {
+        name: c"ucr".as_ptr(),
+        pci_path: std::ptr::null(),
+        guid: 0,
+        pointers: POINTER_HOST | context.device().map_or(0, |_| POINTER_CUDA),
+        registration_is_global: 1,
+        force_flush: 0,
+        speed,
+        port: 0,
+        latency,
+        max_connections: c_int::MAX,
+        max_group: MAX_GROUP as c_int,
+        offload: 0,
+        offload_version: 0,
+        part_count: 1,
+        parts: [0; 4],
+        max_point_to_point_len: MAX_LEN,
+        max_collective_len: MAX_LEN,
+        max_multi_request: 1,
+    })
+}
+
+/// The settings of `context`, narrowed to `port`. Peers on this host are reached through it too, as the transports
+/// within a host do not keep LL128's lines whole.
+fn settings_for(context: &Context, port: &Port) -> Settings {
+    let interfaces = context.interfaces().iter().map(|it| it.name.clone());
+    let transports = context.transports().iter().map(|it| it.attributes());
+    let transports = transports.filter(|it| it.reach != Reach::Host).map(|it| it.name.to_owned());
+    let mut settings = context.settings().clone();
+    settings.net_devices =
+        Names { listed: interfaces.chain([port.name.clone()]).collect(), excluded: false };
+    settings.transports = Names { listed: transports.collect(), excluded: false };
+    settings
+}
+
+fn list(context: Context) -> Result<Vec<Listed>> {
+    let (properties, mut transports) = (whole(&context)?, context.transports().iter());
+    let Some(transport) = transports.find(|it| !it.ports().is_empty()) else {
+        let settings = context.settings().clone();
+        return Ok(vec![Listed {
+            properties,
+            settings,
+            open: Some(Device::new(context, false).into()).into(),
+        }]);
+    };
+    let (ports, is_direct) =
+        (transport.ports(), transport.attributes().memory.contains(&MemoryKind::Cuda));
+    let listed = ports.iter().enumerate().map(|(index, port)| {
+        let path = port.location.as_ref().map(|it| for_good(it.path.as_os_str().as_bytes()));
+        // Left to itself NCCL passes GPU buffers to a device that is near, and it stages them better than UCR could.
+        let pointers = match (is_direct, path) {
+            (true, _) => properties.pointers | POINTER_DMA_BUF,
+            (false, Some(_)) => POINTER_HOST,
+            (false, None) => properties.pointers,
+        };
+        let properties = Properties {
+            name: for_good(port.name.as_bytes()),
+            pci_path: path.unwrap_or(std::ptr::null()),
+            guid: port.guid,
+            pointers,
+            speed: (port.rate * 1000.0) as c_int,
+            // NCCL takes devices with one GUID and one port for a single cable.
+            port: 1 + ports[..index].iter().filter(|it| it.guid == port.guid).count() as c_int,
+            parts: [index as c_int, 0, 0, 0],
+            ..properties
+        };
+        Listed { properties, settings: settings_for(&context, port), open: Mutex::default() }
+    });
+    Ok(listed.collect())
 }
 
 impl Process {
@@ -42,7 +139,7 @@ impl Process {
         if let Some(process) = current.upgrade() {
             return Ok(process);
         }
-        let process = Arc::new(Self { context: Context::new()?, registry: Mutex::default() });
+        let process = Arc::new(Self { devices: list(Context::new()?)? });
         *current = Arc::downgrade(&process);
         Ok(process)
     }
@@ -51,113 +148,29 @@ impl Process {
         lock(&CURRENT).upgrade().ok_or_else(|| error!(InvalidInput, "init has not been called"))
     }
 
-    /// UCR chooses the wire for each peer, so there is one device, on no PCI bus.
-    pub fn properties(&self) -> Result<Properties> {
-        let (speed, latency) = self.speed_and_latency()?;
-        Ok(Properties {
-            name: c"ucr".as_ptr(),
-            pci_path: std::ptr::null(),
-            guid: 0,
-            pointers: POINTER_HOST | self.context.device().map_or(0, |_| POINTER_CUDA),
-            registration_is_global: 1,
-            force_flush: 0,
-            speed,
-            port: 0,
-            latency,
-            max_connections: c_int::MAX,
-            max_group: MAX_GROUP as c_int,
-            offload: 0,
-            offload_version: 0,
-            part_count: 1,
-            parts: [0; 4],
-            max_point_to_point_len: MAX_LEN,
-            max_collective_len: MAX_LEN,
-            max_multi_request: 1,
-        })
+    /// Those of each device.
+    pub fn properties(&self) -> impl ExactSizeIterator<Item = Properties> {
+        self.devices.iter().map(|device| device.properties)
     }
 
-    /// The estimates for the farthest peer that can be reached, in Mb/s and microseconds.
-    fn speed_and_latency(&self) -> Result<(c_int, f32)> {
-        let outward = self.context.interfaces().iter().find(|it| !it.address.is_loopback());
-        let reach = if outward.is_some() { Reach::Network } else { Reach::Host };
-        let paths = self.context.paths(reach).ok_or_else(|| {
-            let names = &self.context.settings().transports;
-            error!(InvalidInput, "UCX_TLS={names} leaves no path to another process")
-        })?;
-        let movers = paths.movers.iter().filter(|(_, unusable)| unusable.is_none());
-        let per_nanosecond = movers
-            .map(|(mover, _)| mover.cost.bandwidth)
-            .fold(paths.channel.cost.bandwidth, f64::max);
-        // A socket's estimate is for the processor, and its interface may well be slower.
-        let link = outward
-            .filter(|_| paths.channel.capabilities.contains(Capabilities::KERNEL))
-            .and_then(|it| {
-                std::fs::read_to_string(format!("/sys/class/net/{}/speed", it.name)).ok()
-            })
-            .and_then(|speed| speed.trim().parse().ok().filter(|&speed| speed > 0));
-        let speed = ((per_nanosecond * 8000.0) as c_int).min(link.unwrap_or(c_int::MAX));
-        let latency = paths.table(Case::new(MemoryKind::Host, MemoryKind::Host)).at(0).estimate(0);
-        Ok((speed, (latency / 1000.0) as f32))
+    /// The place of NCCL's `device`.
+    pub fn index(&self, device: c_int) -> Result<usize> {
+        let index = usize::try_from(device).ok().filter(|&index| index < self.devices.len());
+        index.ok_or_else(|| error!(InvalidInput, "there is no device {device}"))
     }
 
-    /// Registers `span`, or adds a holder if it is registered.
-    ///
-    /// # Safety
-    /// The memory stays valid until it is released.
-    pub unsafe fn register(&self, span: Span, pointer: c_int) -> Result<Key> {
-        let kind = match pointer {
-            POINTER_HOST => MemoryKind::Host,
-            POINTER_CUDA => MemoryKind::Cuda,
-            _ => {
-                return Err(error!(Unsupported, "pointer type {pointer} is neither host nor CUDA"));
-            }
+    pub fn device(&self, index: usize) -> Result<Arc<Device>> {
+        let Listed { properties, settings, open } = &self.devices[index];
+        let mut open = lock(open);
+        let make = || {
+            let context = Context::with_settings(settings.clone())?;
+            Ok(Arc::new(Device::new(context, !properties.pci_path.is_null())))
         };
-        // SAFETY: passed on to the caller. This can wait for the driver, so no lock is held.
-        let registration = unsafe { self.context.register_own(span, kind) }?;
-        let range = (span.address as usize, span.len, pointer);
-        // One that is not needed is dropped after the lock.
-        let Registry { entries, by_range } = &mut *lock(&self.registry);
-        let key = match by_range.get(&range) {
-            Some(&key) => key,
-            None => entries.insert(Entry { registration, range, holders: 0 }),
-        };
-        by_range.insert(range, key);
-        entries[key].holders += 1;
-        Ok(key)
+        open.clone().map_or_else(make, Ok).map(|device| open.insert(device).clone())
     }
 
-    /// Removes a holder. After the last, no transfer touches the memory.
-    pub fn release(&self, key: Key) -> Result<()> {
-        let mut registry = lock(&self.registry);
-        let entry = registry.entries.get_mut(key).ok_or_else(unregistered)?;
-        entry.holders -= 1;
-        if let Entry { holders: 0, range, .. } = *entry {
-            registry.by_range.remove(&range);
-            let entry = registry.entries.remove(key);
-            // Ending a registration enters the workers.
-            drop(registry);
-            drop(entry);
-        }
-        Ok(())
+    /// Those that are in use.
+    pub fn open_devices(&self) -> impl Iterator<Item = Arc<Device>> {
+        self.devices.iter().filter_map(|device| lock(&device.open).clone())
     }
-
-    /// `span`, which lies in the registration `key` unless it is empty.
-    pub fn data(&self, key: Key, span: Span) -> Result<Data> {
-        if span.len == 0 {
-            return Ok(Data::empty());
-        }
-        let registry = lock(&self.registry);
-        let Entry { registration, range, .. } =
-            registry.entries.get(key).ok_or_else(unregistered)?;
-        let data = registration.data((span.address as usize).wrapping_sub(range.0), span.len);
-        data.map_err(|error| error!(InvalidInput, "{error}"))
-    }
-
-    pub fn registrations(&self) -> usize {
-        lock(&self.registry).by_range.len()
-    }
-}
-
-fn unregistered() -> ucs::Error {
-    error!(InvalidInput, "the memory handle did not come from regMr, or has been released")
 }

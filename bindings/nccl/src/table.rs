@@ -1,7 +1,7 @@
 //! The functions that NCCL calls. Each of its opaque pointers is the address of a Rust object, or for
 //! memory a key. The `SAFETY` lines rest on NCCL passing what its interface says.
 
-use std::ffi::{CString, c_char, c_int};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
@@ -12,9 +12,10 @@ use ucs::slab::Key;
 use ucs::{Result, Span, error, log};
 
 use crate::abi::{Logger, MAX_GROUP, Pointer, Properties, Status, Table};
-use crate::communicator::{Communicator, Listener};
+use crate::communicator::Listener;
 use crate::connection::{Buffer, Connection, End, Request};
 use crate::handle::Handle;
+use crate::instance::Instance;
 use crate::logger;
 use crate::process::Process;
 
@@ -28,7 +29,7 @@ static TABLE: Table = Table {
     connect,
     accept,
     register,
-    register_dma_buf: None,
+    register_dma_buf,
     deregister,
     send,
     receive,
@@ -82,10 +83,6 @@ unsafe fn borrow_end(object: Pointer, end: End) -> Result<ManuallyDrop<Arc<Conne
     is_right.then_some(connection).ok_or_else(|| error!(InvalidInput, "a connection is one-way"))
 }
 
-fn check_device(device: c_int) -> Result<()> {
-    (device == 0).then_some(()).ok_or_else(|| error!(InvalidInput, "there is no device {device}"))
-}
-
 fn group_len(count: c_int) -> Result<usize> {
     let len = usize::try_from(count).ok().filter(|len| (1..=MAX_GROUP).contains(len));
     len.ok_or_else(|| error!(Unsupported, "a receive has 1 to {MAX_GROUP} buffers, not {count}"))
@@ -116,10 +113,15 @@ unsafe extern "C" fn init(
     let init = || {
         logger.into_iter().for_each(logger::install);
         answer_to_the_default_name();
-        let communicator = Communicator::new()?;
-        let Properties { speed, latency, .. } = communicator.process.properties()?;
-        log!(Info, "device 0 has {speed} Mb/s and {latency:.1} us");
-        Ok(Some(Arc::into_raw(communicator)))
+        let instance = Instance::new()?;
+        for (index, Properties { name, speed, latency, .. }) in
+            instance.process.properties().enumerate()
+        {
+            // SAFETY: the name is a string that lasts.
+            let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+            log!(Info, "device {index} is {name}, with {speed} Mb/s and {latency:.1} us");
+        }
+        Ok(Some(Arc::into_raw(Arc::new(instance))))
     };
     // SAFETY: see the module.
     unsafe { giving("init", out, init) }
@@ -129,7 +131,7 @@ unsafe extern "C" fn init(
 unsafe extern "C" fn finalize(communicator: Pointer) -> Status {
     boundary("finalize", || {
         // SAFETY: see the module.
-        if let Ok(communicator) = unsafe { borrow::<Communicator>(communicator) } {
+        if let Ok(communicator) = unsafe { borrow::<Instance>(communicator) } {
             ManuallyDrop::into_inner(communicator).close();
         }
         Ok(())
@@ -145,16 +147,19 @@ unsafe extern "C" fn close<T>(object: Pointer) -> Status {
 }
 
 unsafe extern "C" fn devices(count: *mut c_int) -> Status {
-    // SAFETY: see the module.
-    unsafe { count.write(1) };
-    Status::Success
+    boundary("devices", || {
+        // SAFETY: see the module.
+        Process::current().map(|it| unsafe { count.write(it.properties().len() as c_int) })
+    })
 }
 
 unsafe extern "C" fn properties(device: c_int, out: *mut Properties) -> Status {
     boundary("getProperties", || {
-        check_device(device)?;
+        let process = Process::current()?;
+        let properties = process.properties().nth(process.index(device)?);
         // SAFETY: see the module.
-        Process::current()?.properties().map(|properties| unsafe { out.write(properties) })
+        properties.into_iter().for_each(|properties| unsafe { out.write(properties) });
+        Ok(())
     })
 }
 
@@ -172,8 +177,7 @@ unsafe extern "C" fn listen(
     // SAFETY: see the module.
     unsafe {
         giving("listen", out, || {
-            check_device(device)?;
-            let (listener, made) = borrow::<Communicator>(communicator)?.listen()?;
+            let (listener, made) = borrow::<Instance>(communicator)?.on(device)?.listen()?;
             handle.cast::<Handle>().write(made);
             Ok(Some(Arc::into_raw(Arc::new(listener))))
         })
@@ -190,8 +194,8 @@ unsafe extern "C" fn connect(
     // SAFETY: see the module.
     unsafe {
         giving("connect", out, || {
-            check_device(device)?;
-            let connection = borrow::<Communicator>(communicator)?.connect(&*handle.cast())?;
+            let connection =
+                borrow::<Instance>(communicator)?.on(device)?.connect(&*handle.cast())?;
             Ok(connection.map(Arc::into_raw))
         })
     }
@@ -215,10 +219,25 @@ unsafe extern "C" fn register(
     unsafe {
         giving("regMr", out, || {
             let connection = borrow::<Connection>(connection)?;
-            let key = connection.communicator.process.register(Span::new(address, len), pointer)?;
+            let key = connection.communicator.device.register(Span::new(address, len), pointer)?;
             Ok(Some(ptr::without_provenance::<()>(key.to_bits() as usize)))
         })
     }
+}
+
+/// NCCL closes its dma-buf after the call, and the adapter is given the memory only at its first transfer. So
+/// that gets another dma-buf of the same pages.
+unsafe extern "C" fn register_dma_buf(
+    connection: Pointer,
+    address: Pointer,
+    len: usize,
+    pointer: c_int,
+    _offset: u64,
+    _dma_buf: c_int,
+    out: *mut Pointer,
+) -> Status {
+    // SAFETY: see the module.
+    unsafe { register(connection, address, len, pointer, out) }
 }
 
 fn key(registration: Pointer) -> Key {
@@ -228,7 +247,7 @@ fn key(registration: Pointer) -> Key {
 unsafe extern "C" fn deregister(connection: Pointer, registration: Pointer) -> Status {
     boundary("deregMr", || {
         // SAFETY: see the module.
-        unsafe { borrow::<Connection>(connection) }?.communicator.process.release(key(registration))
+        unsafe { borrow::<Connection>(connection) }?.communicator.device.release(key(registration))
     })
 }
 
@@ -308,7 +327,7 @@ unsafe extern "C" fn ucr_nccl_counters(
 ) -> Status {
     // SAFETY: the caller passes what `init` gave, and a function that reads the name during its call.
     boundary("counters", || unsafe {
-        for (name, count) in borrow::<Communicator>(communicator)?.counters() {
+        for (name, count) in borrow::<Instance>(communicator)?.counters() {
             each(argument, CString::new(name).unwrap_or_default().as_ptr(), count);
         }
         Ok(())

@@ -3,13 +3,14 @@
 //! Device addresses come from an arena that is never readable, so the host faults on them before
 //! and after they are freed. The lowest free address is always taken, so addresses are reused.
 
-use crate::driver::{Driver, Handle};
+use crate::driver::{Driver, Handle, setting};
 use crate::status::{Error, Outcome, require};
 use crate::storage::Storage;
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 pub const GRANULARITY: usize = 2 << 20;
+pub const PAGE: usize = 4096;
 static ARENA_SIZE: LazyLock<usize> =
     LazyLock::new(|| (4 * crate::device::capacity()).max(32 << 30));
 
@@ -20,6 +21,10 @@ static ARENA: LazyLock<usize> = LazyLock::new(|| {
     assert!(start != libc::MAP_FAILED, "no address space for device memory");
     (start as usize).next_multiple_of(GRANULARITY)
 });
+
+pub fn has_dma_bufs() -> bool {
+    setting("FAKE_CUDA_DMA_BUFS", 0) != 0
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -156,7 +161,13 @@ impl Driver {
         kind: Kind,
         owner: (Handle, i32),
     ) -> Outcome<usize> {
-        let alignment = if storage.size >= GRANULARITY { GRANULARITY } else { 512 };
+        let alignment = if storage.size >= GRANULARITY {
+            GRANULARITY
+        } else if has_dma_bufs() {
+            PAGE
+        } else {
+            512
+        };
         let start = self.space.reserve(storage.size, alignment)?;
         self.add_region((start, storage.size), kind, owner, Some(storage));
         Ok(start)

@@ -11,10 +11,11 @@
 //! | `CUDA_DEVICE_MAX_CONNECTIONS` | 1 makes all streams of a context wait for each other | 8 |
 //! | `FAKE_CUDA_PEER_ACCESS` | 0 if the devices cannot reach each other | 1 |
 //! | `FAKE_CUDA_HOST_KERNELS` | 1 lets the host touch `cuMemMap` memory, so that threads can play kernels | 0 |
+//! | `FAKE_CUDA_DMA_BUFS` | 1 exports pages as a file that stands at their offset, for `test/rdma/quirks.c`; each allocation then starts a page | 0 |
 //! | `FAKE_CUDA_MEMORY_MIB` | what each process may allocate on each device; it costs nothing until touched | 2048 |
 //! | `FAKE_CUDA_DELAY_US` | how late asynchronous work runs; 50 times that for the synchronous calls that return early | 100 |
 //!
-//! It runs no kernels but UCR's own, records no graphs, makes no dma-bufs, and treats the per-thread stream as the legacy one.
+//! It runs no kernels but UCR's own, records no graphs, and treats the per-thread stream as the legacy one.
 //! A call that frees memory, loads a module, makes a context synchronous or makes a fortieth stream waits for the
 //! work on every stream, and holds up the same calls of other threads as the driver's does. Its devices are
 //! small: each runs 10,240 threads at once.

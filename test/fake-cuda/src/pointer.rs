@@ -1,9 +1,11 @@
 //! What the driver says about an address.
 
-use crate::address_space::{GRANULARITY, Kind, Region};
+use crate::address_space::{GRANULARITY, Kind, PAGE, Region, has_dma_bufs};
 use crate::allocate;
 use crate::driver::{Driver, driver};
 use crate::status::{Error, In, Out, Outcome, require};
+use std::io::{Seek, SeekFrom};
+use std::os::fd::IntoRawFd;
 
 const SYNC_MEMOPS: u32 = 6;
 
@@ -86,9 +88,17 @@ export! {
         region.sync_memops = value.items(1)?[0] != 0;
         Ok(())
     }
-    fn cuMemGetHandleForAddressRange(_result: usize, _at: usize, _size: usize, _kind: u32, _flags: u64) {
-        driver()?.current()?;
-        Err(Error::NotSupported)
+    fn cuMemGetHandleForAddressRange(result: Out<i32>, at: usize, size: usize, _kind: u32, _flags: u64) {
+        let driver = driver()?;
+        driver.current()?;
+        require(has_dma_bufs(), Error::NotSupported)?;
+        let region = driver.space.find(at).ok_or(Error::InvalidValue)?;
+        let offset = at - region.start;
+        require((at | size).is_multiple_of(PAGE), Error::InvalidValue)?;
+        require(offset + size <= region.size.next_multiple_of(PAGE), Error::InvalidValue)?;
+        let mut file = region.storage.as_ref().ok_or(Error::InvalidValue)?.export()?;
+        file.seek(SeekFrom::Start(offset as u64))?;
+        result.set(file.into_raw_fd())
     }
     fn cuFlushGPUDirectRDMAWrites(_target: u32, _scope: u32) {
         driver()?.current().map(drop)

@@ -5,6 +5,7 @@
 mod cables;
 mod lab;
 mod memory;
+mod nearest;
 mod one_sided;
 mod peers;
 #[path = "../faults/process.rs"]
@@ -38,6 +39,7 @@ fn main() -> ExitCode {
         peers::CASES,
         cables::CASES,
         quirks::CASES,
+        nearest::CASES,
     ];
     let is_guest = std::env::var("SOFTROCE_GUEST_DEVICES").is_ok_and(|count| count.as_str() >= "4");
     let trials = modules.into_iter().flatten().map(|&(name, case)| {

@@ -2,6 +2,8 @@
 //!
 //! The facts are gathered once, as JSON, and the text is made from that, so the two cannot differ.
 
+mod tree;
+
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use serde_json::{Value, json};
 use ucp::{Case, Context, MemoryKind, Reach};
@@ -97,6 +99,7 @@ fn gather(context: &Context, ranks: usize) -> Result<Value> {
         "transports": Value::from_iter(transports),
         "unusable": Value::from_iter(unusable),
         "interfaces": Value::from_iter(interfaces),
+        "tree": tree::gather(context),
         "memory": Value::from_iter(kinds.iter().map(MemoryKind::to_string)),
         "descriptor_limit": descriptors.now,
         "locked_memory_limit": (locked.now != RLIM_INFINITY).then_some(locked.now),
@@ -221,6 +224,7 @@ fn describe(facts: &Value) -> Vec<String> {
     let devices = items(&facts["transports"]).flat_map(|it| items(&it["devices"]));
     machine.extend(devices.map(|device| format!("device      {}", text(device))));
     section("This machine", machine);
+    section("Adapters and GPUs", tree::describe(&facts["tree"]));
 
     for (reach, title) in [("host", "a peer on this host"), ("network", "another host")] {
         let tables = items(&facts["selection"]).filter(|it| {

@@ -1,6 +1,8 @@
 //! What a network adapter needs to reach GPU memory itself: GPUDirect RDMA.
 
+use std::ffi::CStr;
 use std::os::fd::OwnedFd;
+use std::sync::OnceLock;
 
 use cudarc::driver::sys;
 use ucs::{Result, Span, error};
@@ -9,6 +11,21 @@ use crate::copy::copier::Copier;
 use crate::driver::call::{call, get, own_descriptor};
 use crate::driver::pointer::Place;
 use crate::stream_order::retained::place_of;
+
+/// The PCI address of the GPU that has `span`, as sysfs spells it.
+pub fn pci_address(span: Span) -> Option<&'static str> {
+    static BY_ORDINAL: OnceLock<Vec<Option<String>>> = OnceLock::new();
+    let address = |ordinal| {
+        let mut text = [0u8; 32];
+        // SAFETY: the call needs no context, and the last byte stays NUL.
+        unsafe { call!(cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), 31, ordinal)) }.ok()?;
+        Some(CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy().to_lowercase())
+    };
+    let ordinal = Place::at(span.address as u64)?.ordinal;
+    // SAFETY: the driver has started, as it knows the memory.
+    let all = || (0..unsafe { get!(cuDeviceGetCount()) }.unwrap_or(0)).map(address).collect();
+    BY_ORDINAL.get_or_init(all).get(ordinal as usize)?.as_deref()
+}
 
 /// A dma-buf of `pages`, which may reach beyond both ends of a short allocation.
 pub fn dma_buf(pages: Span) -> Result<OwnedFd> {

@@ -140,6 +140,10 @@ impl Device for Cuda {
         (place.allocator != Allocator::Pinned && place.holds(span)).then_some(place.id)
     }
 
+    fn pci_address(&self, span: Span) -> Option<&str> {
+        adapter::pci_address(span)
+    }
+
     fn export(&self, pages: Span) -> Result<OwnedFd> {
         adapter::dma_buf(pages)
     }

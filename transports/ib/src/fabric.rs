@@ -1,4 +1,4 @@
-//! What the connections of one context share: the rails, which are the ports in use, with their
+//! What the connections of one context share: the rails, which are the ports that may be used, with their
 //! buffers, and the registration cache.
 
 use std::path::Path;
@@ -6,15 +6,20 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use ucs::os::Event;
+use ucs::topology::Topology;
 use ucs::{ErrorKind, Result, Settings, error, lock, log};
+use uct::Buffer;
 
 use crate::buffers::{BLOCK, Block, Pool, Receives};
 use crate::cache::Cache;
 use crate::counters::{Counter, Counters};
 use crate::mover::{Binder, ReadBack};
+use crate::nearness::{Nearness, Rails, Ranking};
 use crate::verbs::{Device, Port, PortEvent, discover};
 
-/// The most rails, and the most queue pairs that a mover has on each.
+/// The most rails in all, the most that one buffer or one channel takes, and the most queue pairs that a mover has
+/// between two rails.
+pub const MAX_PORTS: usize = 64;
 pub const MAX_RAILS: usize = 8;
 pub const MAX_PAIRS: usize = 16;
 
@@ -37,6 +42,7 @@ pub struct Rail {
 
 pub struct Fabric {
     pub rails: Vec<Arc<Rail>>,
+    pub nearness: Nearness,
     pub cache: Cache,
     pub settings: Settings,
     pub counters: Arc<Counters>,
@@ -128,7 +134,7 @@ impl Fabric {
         // Ports that are down or left out are as their owner wants them.
         let mut kind = if ports.is_empty() { ErrorKind::Io } else { ErrorKind::Unreachable };
         for port in ports {
-            let (most, mut read_back) = (settings.ib_rails.0, None);
+            let mut read_back = None;
             let unused = if !names.allows(&[&port.name, &port.device.name]) {
                 Some(format!("UCX_NET_DEVICES={names} leaves it out"))
             } else if port.fault.is_some() {
@@ -140,12 +146,13 @@ impl Fabric {
                     "beside InfiniBand, an Ethernet port is used only if UCX_NET_DEVICES names it"
                         .into(),
                 )
-            } else if rails.len() == most {
-                Some(format!("UCX_MAX_RNDV_RAILS={most} is reached"))
+            } else if rails.len() == MAX_PORTS {
+                Some(format!("only {MAX_PORTS} ports are used"))
             } else {
                 // The least that a connection needs, to receive and to send.
-                let trial = Block::new(&port.device, 2 * FEWEST_RECEIVES)
-                    .and_then(|_| ReadBack::new(&port.device));
+                let buffers =
+                    rails.is_empty().then(|| Block::new(&port.device, 2 * FEWEST_RECEIVES));
+                let trial = buffers.transpose().and_then(|_| ReadBack::new(&port.device));
                 let trial = trial.map(|it| read_back = Some(it));
                 trial.inspect_err(|error| kind = error.kind()).err().map(|error| error.to_string())
             };
@@ -174,9 +181,30 @@ impl Fabric {
             ));
             staged.is_none()
         });
+        let ports = rails.iter().map(|rail| rail.port.summary()).collect();
+        let nearness = Nearness::new(ports, Topology::here());
         let cache = Cache::new(devices, gpu, settings, counters.clone());
         let (settings, adapter_failed) = (settings.clone(), Event::new()?);
-        Ok(Self { rails, cache, settings, counters, description, adapter_failed })
+        Ok(Self { rails, nearness, cache, settings, counters, description, adapter_failed })
+    }
+
+    pub fn rail(&self, number: u8) -> &Arc<Rail> {
+        &self.rails[usize::from(number)]
+    }
+
+    pub fn is_up(&self, number: u8) -> bool {
+        self.rail(number).up.load(Relaxed)
+    }
+
+    /// The order in which `buffer` wants the rails.
+    pub fn ranking(&self, buffer: Buffer) -> Arc<Ranking> {
+        self.nearness
+            .ranking(self.cache.gpu_of(buffer).and_then(|gpu| gpu.pci_address(buffer.span)))
+    }
+
+    /// The rails that are best now for a transfer of memory with this `ranking`.
+    pub fn best(&self, ranking: &Ranking) -> Rails {
+        ranking.best(|rail| self.is_up(rail), self.settings.ib_rails.0)
     }
 
     /// Takes in the adapters' asynchronous events.

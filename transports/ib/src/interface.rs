@@ -64,7 +64,7 @@ impl Interface for RcInterface {
             self.watched.insert(key, (token, has_rung.clone()));
         }
         let (fabric, socket) = (self.fabric.clone(), SocketPath::new(socket, has_rung));
-        Ok(Box::new(RcChannel::new(fabric, &self.completions, token, socket, self.falls_back)))
+        Ok(Box::new(RcChannel::new(fabric, &self.completions, token, socket, self.falls_back)?))
     }
 
     fn mover(&mut self, peer: &Peer, token: Token) -> Result<Box<dyn Mover>> {

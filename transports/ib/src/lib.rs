@@ -18,6 +18,10 @@ mod fabric;
 mod interface;
 #[cfg(feature = "verbs")]
 mod mover;
+#[cfg(any(test, feature = "verbs"))]
+mod nearness;
+#[cfg(any(test, feature = "verbs"))]
+mod network;
 #[cfg(feature = "verbs")]
 mod transport;
 #[cfg(feature = "verbs")]

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use ucs::os::{self, Event, Poller};
 use ucs::{MemoryKind, Result, Settings, Span, error};
 use uct::{
-    Attributes, Buffer, Capabilities, Cost, Device, Exposure, Interface, Reach, Transport,
+    Attributes, Buffer, Capabilities, Cost, Device, Exposure, Interface, Port, Reach, Transport,
     WHOLE_FRAME,
 };
 
@@ -94,7 +94,8 @@ pub fn open(
     if !falls_back {
         for_socket.network_timeout = settings.network_timeout.min(SOCKET_SILENCE);
     }
-    let rate: f64 = fabric.rails.iter().map(|rail| rail.port.rate).sum();
+    let usual = fabric.best(&fabric.nearness.ranking(None));
+    let rate: f64 = usual.iter().map(|&rail| fabric.rail(rail).port.rate).sum();
     let attributes = Attributes {
         name: crate::NAME,
         aliases: crate::ALIASES,
@@ -122,6 +123,17 @@ impl Transport for Verbs {
 
     fn describe(&self) -> Result<Vec<String>> {
         Ok(self.fabric.description.iter().cloned().chain([self.fabric.cache.describe()]).collect())
+    }
+
+    fn ports(&self) -> Vec<Port> {
+        self.fabric.nearness.ports().to_vec()
+    }
+
+    fn ports_for(&self, gpu: Option<&str>) -> Vec<String> {
+        let fabric = &self.fabric;
+        let best =
+            fabric.best(&fabric.nearness.ranking(gpu.filter(|_| fabric.cache.gpu.is_some())));
+        best.iter().map(|&rail| fabric.rail(rail).port.name.clone()).collect()
     }
 
     fn counters(&self) -> Vec<(String, u64)> {

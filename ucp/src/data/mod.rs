@@ -8,6 +8,7 @@ mod buffer;
 mod bytes;
 mod devices;
 mod gate;
+mod lines;
 mod ready;
 mod shape;
 mod sink;
@@ -121,6 +122,16 @@ impl Data {
     #[must_use]
     pub fn alone(mut self) -> Self {
         self.extra().is_alone = true;
+        self
+    }
+
+    /// Declares a contiguous receive buffer that is read [line by line](ucs::lines) as it fills. Channels and
+    /// adapters then keep each line whole. The movers within a host do not.
+    #[must_use]
+    pub fn in_lines(mut self) -> Self {
+        if self.whole().is_some() {
+            self.extra().shape = Shape::Lines;
+        }
         self
     }
 

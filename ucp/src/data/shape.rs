@@ -38,6 +38,8 @@ pub enum Shape {
     Contiguous,
     /// Contiguous, in this vector's spare room.
     Heap(Vec<u8>),
+    /// Contiguous, and read [line by line](ucs::lines) as it fills.
+    Lines,
     /// Spans that are not empty, each with its offset in the data.
     List(Vec<(usize, Span)>),
     Strided {
@@ -106,7 +108,7 @@ impl Shape {
     }
 
     pub fn is_contiguous(&self) -> bool {
-        matches!(self, Self::Contiguous | Self::Heap(_))
+        matches!(self, Self::Contiguous | Self::Heap(_) | Self::Lines)
     }
 
     /// Spans, none empty, that cover all the data.
@@ -182,6 +184,10 @@ impl Shape {
         if let Self::Packed(packer) = self {
             // SAFETY: passed on to the caller.
             return unsafe { packer.unpack(offset, from) };
+        } else if let Self::Lines = self {
+            // SAFETY: passed on to the caller.
+            unsafe { ucs::lines::copy(from, span.skip(offset)) };
+            return Ok(());
         }
         self.runs(span, offset, from.len, |run| {
             // SAFETY: passed on to the caller.

@@ -29,7 +29,7 @@ impl Buffer {
         }
         match (&mut extra.stage, &extra.shape) {
             (Some(stage), _) => stage.room().map(|room| room.take(len)),
-            (None, Shape::Packed(_)) => None,
+            (None, Shape::Packed(_) | Shape::Lines) => None,
             (None, shape) => {
                 Some(shape.run(span, offset).take(len)).filter(|it| it.len >= LONG_RUN)
             }

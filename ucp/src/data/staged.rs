@@ -9,6 +9,7 @@ use ucs::{Error, Result, Span};
 use uct::{Allocation, Device, Pending, Piece};
 
 use super::Shape;
+use super::lines::CopyInLines;
 
 /// The most chunks that one transfer holds.
 const DEPTH: usize = 4;
@@ -89,7 +90,14 @@ impl Stage {
             host = host.skip(run.len);
         });
         // SAFETY: the chunk is queued until its copy ends, and the callers vouch for the data.
-        chunk.copy = Some(unsafe { self.device.copy(&pieces) }?);
+        chunk.copy = Some(unsafe {
+            match (shape, &pieces[..]) {
+                (Shape::Lines, &[piece]) if inward => {
+                    Box::new(CopyInLines::start(&self.device, piece)?)
+                }
+                _ => self.device.copy(&pieces)?,
+            }
+        });
         self.chunks.push_back(chunk);
         Ok(())
     }

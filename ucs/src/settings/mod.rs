@@ -111,7 +111,7 @@ settings! {
     /// The transports that may be used. `ucr info` lists their names, and UCX's are understood too.
     transports: Names = "UCX_TLS", "all";
     /// The network interfaces on which other hosts may reach this one, and the RDMA ports, such as
-    /// `mlx5_0:1`, in the order in which they are paired with a peer's. `mlx5_[0-3]:1` stands for four.
+    /// `mlx5_0:1`, of which the nearest are used. `mlx5_[0-3]:1` stands for four.
     /// A list of RDMA ports alone leaves every interface open, for setting connections up.
     net_devices: Names = "UCX_NET_DEVICES", "all";
     /// The ports on which workers listen for other hosts, for TCP and for setting RDMA up. Each worker
@@ -166,7 +166,7 @@ settings! {
     /// Whether groups may use CUDA's virtual memory calls, which GPU windows and device
     /// communicators need.
     cuda_vmm: bool = "UCR_CUDA_VMM", "y";
-    /// The most RDMA ports that are used. Long transfers are striped over them, and each stands in
+    /// The most RDMA ports that one transfer, or the messages to one peer, use. Long transfers are striped over them, and each stands in
     /// for the others.
     ib_rails: Count<1, 8> = "UCX_MAX_RNDV_RAILS", "2",
         read as ["UCX_MAX_RNDV_RAILS", "UCX_MAX_RNDV_LANES"];

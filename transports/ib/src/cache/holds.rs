@@ -47,10 +47,6 @@ impl Holds {
         found.map(|(&id, hold)| (id, hold))
     }
 
-    pub fn pin(&mut self, id: HoldId, registered: &Arc<Registered>) {
-        self.all.entry(id).and_modify(|hold| hold.registered = Some(registered.clone()));
-    }
-
     /// Stops trusting those whose pages have `changed` after all. If what changed is unknown, the
     /// application's word stands, and they are pinned afresh at their next use.
     pub fn drop_changed(&mut self, changed: &Range<usize>) {

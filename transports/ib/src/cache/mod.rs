@@ -12,7 +12,7 @@ mod watcher;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ucs::os::page_size;
 use ucs::settings::Size;
@@ -28,13 +28,25 @@ use crate::verbs::{Access, Device, Region};
 /// Regions are an adapter's resource too, however small they are.
 const MAX_ENTRIES: usize = 4096;
 
-/// Pages that are registered on every rail.
+/// Pages that are registered on the rails that have needed them.
 pub struct Registered {
-    /// By rail. An adapter that has failed has none, and does not hold the others back.
-    pub regions: Vec<Option<Region>>,
+    buffer: Buffer,
+    access: Access,
+    /// By rail.
+    regions: Box<[OnceLock<Region>]>,
     /// Whether the cache knew these pages, so that it may hand out this registration again.
     pub is_cached: bool,
-    pub takes_windows: bool,
+}
+
+impl Registered {
+    /// An adapter that has failed has none, and does not hold the others back.
+    pub fn region(&self, rail: u8) -> Option<&Region> {
+        self.regions[usize::from(rail)].get()
+    }
+
+    pub fn takes_windows(&self) -> bool {
+        self.access.contains(Access::WINDOWS)
+    }
 }
 
 struct Entry {
@@ -168,55 +180,74 @@ impl Cache {
         self.gpu_of(buffer).map_or(Ok(()), |gpu| gpu.flush_adapter_writes(buffer.span))
     }
 
-    fn gpu_of(&self, buffer: Buffer) -> Option<&Arc<dyn uct::Device>> {
+    pub fn gpu_of(&self, buffer: Buffer) -> Option<&Arc<dyn uct::Device>> {
         self.gpu.as_ref().filter(|_| buffer.kind != MemoryKind::Host)
     }
 
-    /// Registers `buffer` on every rail, outside the cache, which gives way if locked memory is short.
+    /// Registers `buffer` on `rails`, outside the cache, which gives way if locked memory is short.
     ///
     /// # Safety
     /// While the result lives, peers may do to `buffer` what `access` allows.
-    pub unsafe fn register(&self, buffer: Buffer, access: Access) -> Result<Registered> {
-        // A GPU that cannot make an adapter's writes visible is better found before there are any.
-        self.flush(buffer)?;
-        // SAFETY: passed on to the caller.
-        unsafe { self.register_evicting(buffer, access, || lock(&self.table).give_way()) }
-    }
-
-    /// # Safety
-    /// As for [`Cache::register`].
-    unsafe fn register_evicting(
+    pub unsafe fn register(
         &self,
         buffer: Buffer,
         access: Access,
-        mut evict: impl FnMut() -> bool,
+        rails: &[u8],
     ) -> Result<Registered> {
-        // Without a dma-buf, a peer-memory module may still know the address.
-        let pages = span_of(&pages_of(buffer.span));
-        let dma_buf = self.gpu_of(buffer).and_then(|gpu| gpu.export(pages).ok());
-        let dma_buf = dma_buf.as_ref().map(AsFd::as_fd);
+        // SAFETY: passed on to the caller.
+        let registered = unsafe { self.describe_pages(buffer, access) };
+        self.extend(&registered, rails).map(|()| registered)
+    }
+
+    /// A registration that is on no rail yet.
+    ///
+    /// # Safety
+    /// As for [`Cache::register`].
+    unsafe fn describe_pages(&self, buffer: Buffer, access: Access) -> Registered {
         // An atomic must not pass the writes before it.
         let access = access
             .with(Access::RELAXED, self.is_relaxed && !access.contains(Access::REMOTE_ATOMIC));
-        let register = |device: &Arc<Device>| {
-            // SAFETY: passed on to the caller.
-            let register = || unsafe { device.register(buffer.span, dma_buf, access) };
-            (!device.has_failed()).then(register).transpose()
-        };
-        if self.devices.iter().all(|device| device.has_failed()) {
-            return Err(error!(Io, "every RDMA adapter has failed"));
-        }
-        let regions = loop {
-            match self.devices.iter().map(register).collect::<Result<_>>() {
-                Err(error) if error.kind() == ErrorKind::OutOfResources && evict() => {}
-                result => break result?,
+        let regions = self.devices.iter().map(|_| OnceLock::new()).collect();
+        Registered { buffer, access, regions, is_cached: false }
+    }
+
+    /// Adds `rails` to a registration whose pages are still there.
+    pub fn extend(&self, registered: &Registered, rails: &[u8]) -> Result<()> {
+        self.pin(registered, rails, || lock(&self.table).give_way())
+    }
+
+    /// As [`Cache::extend`]. While locked memory is short it calls `evict`, until that has nothing left.
+    fn pin(
+        &self,
+        registered: &Registered,
+        rails: &[u8],
+        mut evict: impl FnMut() -> bool,
+    ) -> Result<()> {
+        let Registered { buffer, access, ref regions, .. } = *registered;
+        for rail in rails.iter().map(|&rail| usize::from(rail)) {
+            let device = &self.devices[rail];
+            if regions[rail].get().is_some() || device.has_failed() {
+                continue;
             }
-        };
-        Ok(Registered {
-            regions,
-            is_cached: false,
-            takes_windows: access.contains(Access::WINDOWS),
-        })
+            // A GPU that cannot make an adapter's writes visible is better found before there are any.
+            self.flush(buffer)?;
+            // Without a dma-buf, a peer-memory module may still know the address.
+            let pages = span_of(&pages_of(buffer.span));
+            let dma_buf = self.gpu_of(buffer).and_then(|gpu| gpu.export(pages).ok());
+            let dma_buf = dma_buf.as_ref().map(AsFd::as_fd);
+            let region = loop {
+                // SAFETY: whoever described the pages has vouched for that access.
+                match unsafe { device.register(buffer.span, dma_buf, access) } {
+                    Err(error) if error.kind() == ErrorKind::OutOfResources && evict() => {}
+                    result => break result?,
+                }
+            };
+            _ = regions[rail].set(region);
+        }
+        match rails.iter().any(|&rail| registered.region(rail).is_some()) {
+            true => Ok(()),
+            false => Err(error!(Io, "every RDMA adapter has failed, or is down")),
+        }
     }
 
     /// Has transfers within `span` of host memory share one registration, of whatever sort its pages are.
@@ -242,31 +273,30 @@ impl Cache {
         &self,
         table: &mut Table,
         pages: &Range<usize>,
-        access: Access,
+        (access, rails): (Access, &[u8]),
     ) -> Option<Arc<Registered>> {
         let (id, hold) = table.holds.covering(pages)?;
-        if hold.registered.is_some() {
-            self.counters.cache_hits.add(1);
-            return hold.registered.clone();
-        }
+        self.counters.cache_hits.add(hold.registered.is_some().into());
         let whole = Buffer { span: span_of(&hold.pages), kind: MemoryKind::Host };
         // SAFETY: no remote access is given.
-        let registered = unsafe { self.register_evicting(whole, access, || table.evict()) }
+        let new =
+            || Registered { is_cached: true, ..unsafe { self.describe_pages(whole, access) } };
+        let registered = hold.registered.get_or_insert_with(|| new().into()).clone();
+        self.pin(&registered, rails, || table.evict())
             .inspect_err(|cause| log!(Info, "registered memory is not kept pinned: {cause}"))
-            .inspect_err(|_| table.holds.remove(id));
-        let registered = Arc::new(Registered { is_cached: true, ..registered.ok()? });
-        table.holds.pin(id, &registered);
-        Some(registered)
+            .inspect_err(|_| table.holds.remove(id))
+            .ok()
+            .map(|()| registered)
     }
 
-    /// A registration of the writable `buffer` for this process's own work requests and, if it is
+    /// A registration of the writable `buffer` on `rails`, for this process's own work requests and, if it is
     /// host memory, for windows.
-    pub fn get(&self, buffer: Buffer) -> Result<Arc<Registered>> {
+    pub fn get(&self, buffer: Buffer, rails: &[u8]) -> Result<Arc<Registered>> {
         let (pages, gpu) = (pages_of(buffer.span), self.gpu_of(buffer));
         let windows = gpu.is_none() && self.devices.iter().all(|device| device.has_windows());
         let access = Access::LOCAL_WRITE.with(Access::WINDOWS, windows);
         // SAFETY: no remote access is given.
-        let uncached = || unsafe { self.register(buffer, access) }.map(Arc::new);
+        let uncached = || unsafe { self.register(buffer, access, rails) }.map(Arc::new);
         let id = gpu.and_then(|gpu| gpu.identify(buffer.span));
         let watcher = self.watcher.as_ref().ok().filter(|_| gpu.is_none());
         if watcher.is_some_and(|watcher| !watcher.is_settled()) {
@@ -274,7 +304,7 @@ impl Cache {
         }
         let mut table = lock(&self.table);
         watcher.into_iter().for_each(|watcher| table.drop_changed(watcher));
-        if let Some(registered) = self.held(&mut table, &pages, access) {
+        if let Some(registered) = self.held(&mut table, &pages, (access, rails)) {
             return Ok(registered);
         }
         if pages.len() > self.cap || (id.is_none() && watcher.is_none()) {
@@ -286,16 +316,17 @@ impl Cache {
         if let Some(entry) = table.covering(&pages).filter(|entry| is_kin(entry)) {
             entry.used = used;
             self.counters.cache_hits.add(1);
-            return Ok(entry.registered.clone());
+            let registered = entry.registered.clone();
+            return self.pin(&registered, rails, || table.give_way()).map(|()| registered);
         }
         if watcher.is_some_and(|watcher| watcher.watch(&pages).is_err()) {
             drop(table);
             return uncached();
         }
-        self.flush(buffer)?;
         let whole = Buffer { span: span_of(&pages), ..buffer };
         // SAFETY: no remote access is given.
-        let registered = unsafe { self.register_evicting(whole, access, || table.give_way()) }?;
+        let registered = unsafe { self.describe_pages(whole, access) };
+        self.pin(&registered, rails, || table.give_way())?;
         let is_cached = watcher.is_none_or(|watcher| watcher.is_private(&pages));
         let registered = Arc::new(Registered { is_cached, ..registered });
         if is_cached {

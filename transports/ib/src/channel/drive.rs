@@ -1,4 +1,4 @@
-//! Moving a channel along: taking in packets, wiring up and giving up paths, sending what waits.
+//! Moving a channel along: taking in packets, and sending what waits.
 
 use std::mem;
 use std::sync::Once;
@@ -10,8 +10,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::RcChannel;
 use super::packet::{Arrival, HEAD, HELLO, Head, Home, RECOVERY, RIDDEN, Rider, STATE, widen};
 use super::path::{Path, State};
-use super::recovery::CLOSED;
-use crate::verbs::{Completion, Endpoint};
+use crate::verbs::Completion;
 
 fn malformed() -> Error {
     error!(Protocol, "the peer sent a packet that rc_verbs does not know")
@@ -26,6 +25,7 @@ impl RcChannel {
             self.read_socket();
         }
         self.poll_paths();
+        self.make_paths();
         if self.owes_state || self.left < self.sent || !self.backlog.is_empty() {
             self.pump();
         }
@@ -85,18 +85,7 @@ impl RcChannel {
                 path.retire(count);
                 if path.state == State::Probing {
                     path.state = State::Proven;
-                    self.fabric.counters.proven_paths.add(1);
-                    if self.dead & 1 << rail != 0 {
-                        log!(
-                            Info,
-                            "the connection to {} has its path over {} again",
-                            self.peer,
-                            path.rail.port.name
-                        );
-                    }
-                    self.dead &= !(1 << rail);
-                    self.recoveries[rail].on_proven();
-                    self.review();
+                    self.on_proven(rail);
                 }
             }
             Completion::Failed { buffer, done, cause, .. } => {
@@ -138,117 +127,19 @@ impl RcChannel {
     #[inline]
     fn take_state(&mut self, head: Head, payload: Span) -> Result<()> {
         let consumed = widen(head.consumed, self.sent);
-        if consumed > self.sent || head.kind > RECOVERY || (head.kind == HELLO && self.connected) {
+        if consumed > self.sent || head.kind > RECOVERY || (head.kind == HELLO && self.is_paired) {
             return Err(malformed());
         }
         self.limit = self.limit.max(consumed + u64::from(head.window));
         while self.socket.unconfirmed.pop_front_if(|(number, _)| *number < consumed).is_some() {}
-        if head.kind == RECOVERY {
-            // SAFETY: the caller holds the packet's home.
-            unsafe { self.take_step(payload) }?;
-        }
-        if !self.settled || head.dead & !self.dead != 0 || head.kind == HELLO {
-            // SAFETY: the caller holds the packet's home.
-            let endpoints = (head.kind == HELLO).then(|| unsafe { payload.to_vec() });
-            self.wire_up(head, endpoints)?;
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn wire_up(&mut self, head: Head, endpoints: Option<Vec<u8>>) -> Result<()> {
-        for rail in 0..self.paths.len() {
-            if head.dead & 1 << rail != 0 && self.recoveries[rail].generation() == 0 {
-                self.lose(rail, None);
-            }
-            let Some(path) = self.paths[rail].as_mut().filter(|it| it.state == State::Waiting)
-            else {
-                continue;
-            };
-            if let Some(endpoints) = &endpoints {
-                let bytes = endpoints.get(rail * size_of::<Endpoint>()..).unwrap_or_default();
-                let (peer, _) = Endpoint::read_from_prefix(bytes).map_err(|_| malformed())?;
-                if let Err(cause) = path.pair.connect(peer, &self.fabric.settings) {
-                    self.lose(rail, Some(cause));
-                }
-            } else if self.connected && head.connected != 0 {
-                self.probe(rail);
+        // SAFETY: the caller holds the packet's home.
+        unsafe {
+            match head.kind {
+                HELLO => self.on_hello(&payload.to_vec()),
+                RECOVERY => self.take_step(payload),
+                _ => Ok(()),
             }
         }
-        if endpoints.is_some() {
-            (self.connected, self.owes_state) = (true, true);
-        }
-        Ok(())
-    }
-
-    pub(super) fn probe(&mut self, rail: usize) {
-        let Some(path) = &mut self.paths[rail] else { return };
-        path.state = State::Probing;
-        // A switch may drop only the packets that are too long for it.
-        let len = path.pair.port.mtu();
-        self.send_state(rail, len);
-    }
-
-    /// Gives up a path, for a `cause` found here or because the peer has.
-    #[cold]
-    pub(super) fn lose(&mut self, rail: usize, cause: Option<Error>) {
-        let Some(path) = self.paths[rail].as_mut().filter(|it| it.state != State::Dead) else {
-            return;
-        };
-        let (was_dead, is_found_here) = (self.dead & 1 << rail != 0, cause.is_some());
-        let is_news = !was_dead && (is_found_here || self.connected) && self.failure.is_none();
-        let cause = cause.unwrap_or_else(|| error!(Unreachable, "the peer cannot use it"));
-        let cause = self.cause.insert(cause.context(&path.rail.port.name));
-        if is_news {
-            log!(Warn, "the connection to {} has lost its path over {cause}", self.peer);
-            self.fabric.counters.failed_paths.add(1);
-        }
-        let is_frame = |packet: &Vec<u8>| packet[mem::offset_of!(Head, kind)] < STATE;
-        self.backlog.extend(path.stop().into_iter().filter(is_frame));
-        if !self.connected {
-            self.paths[rail] = None;
-        } else {
-            self.recoveries[rail].on_lost();
-        }
-        if is_found_here && self.recoveries[rail].generation() > 0 {
-            self.tell(CLOSED, rail);
-        }
-        if was_dead {
-            return self.choose_path();
-        }
-        (self.dead, self.owes_state) = (self.dead | 1 << rail, true);
-        self.review();
-        // If the cause is the peer's, the other paths then run out of time together.
-        self.ask_every_path();
-    }
-
-    fn choose_path(&mut self) {
-        let mut states = self.paths.iter().map(|path| path.as_ref().map(|path| path.state));
-        self.settled =
-            !states.clone().any(|it| matches!(it, Some(State::Waiting | State::Probing)));
-        self.active =
-            states.position(|it| it == Some(State::Proven)).filter(|_| self.failure.is_none());
-    }
-
-    /// Chooses the path to send on, or fails for want of one.
-    pub(super) fn review(&mut self) {
-        self.choose_path();
-        let (u8::MAX, Some(cause), None) = (self.dead, &self.cause, &self.failure) else { return };
-        let tcp = match (self.socket.ended, self.falls_back) {
-            (false, true) => {
-                return log!(
-                    Warn,
-                    "the connection to {} falls back to TCP, after {cause}",
-                    self.peer
-                );
-            }
-            (true, _) => "its host does not answer over TCP",
-            (false, false) => "UCX_TLS leaves out tcp",
-        };
-        let failure = error!(Unreachable, "no RDMA path is left ({cause}), and {tcp}");
-        // Told this, the peer reports the same cause and not a mere hang-up.
-        self.send_state_by_socket();
-        self.fail(failure);
     }
 
     pub(super) fn send_state_by_socket(&mut self) -> bool {
@@ -258,7 +149,7 @@ impl RcChannel {
 
     /// Breaks the channel. What has arrived is still handed up.
     #[cold]
-    fn fail(&mut self, error: Error) {
+    pub(super) fn fail(&mut self, error: Error) {
         self.failure.get_or_insert(error);
         self.active = None;
         self.backlog.clear();
@@ -298,15 +189,6 @@ impl RcChannel {
             Err(cause) => self.lose(rail, Some(cause)),
         }
         true
-    }
-
-    /// Sends on every proven path, so that each finds out whether it still works.
-    pub(super) fn ask_every_path(&mut self) {
-        for rail in 0..self.paths.len() {
-            if self.paths[rail].as_ref().is_some_and(|path| path.state == State::Proven) {
-                self.send_state(rail, HEAD);
-            }
-        }
     }
 
     /// Sends the backlog and the state, as far as there is room.

@@ -1,6 +1,6 @@
 //! The channel: frames over the first rail that works, with the control socket behind it.
 //!
-//! It starts on the socket, where the ends swap their queue pairs' addresses, and moves to a rail
+//! It starts on the socket, where the ends pair their rails and swap their queue pairs' addresses, and moves to a rail
 //! once a full-sized packet has crossed it. When a path fails, what it had in flight is sent again
 //! on the next, and it is [made anew](recovery) later. The socket's hang-up stays the peer's death notice.
 
@@ -8,8 +8,8 @@ mod drive;
 mod packet;
 mod path;
 mod recovery;
-mod remake;
 mod socket;
+mod wire_up;
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -21,14 +21,13 @@ use ucs::{Error, Result, Span};
 use uct::{Channel, Frame, Header, Sent, Token};
 use zerocopy::IntoBytes;
 
-use self::packet::{
-    FIRST_WINDOW, FRAME, HEAD, HELLO, Head, Home, Inbox, MAX_WINDOW, RIDDEN, Rider,
-};
+use self::packet::{FIRST_WINDOW, FRAME, HEAD, Head, Home, Inbox, RIDDEN, Rider};
 use self::path::{Path, State};
 use self::recovery::Recovery;
 pub use self::recovery::Rest;
 pub use self::socket::SocketPath;
 use crate::fabric::Fabric;
+use crate::nearness::Rails;
 use crate::verbs::{CHAIN, Completion, Completions};
 
 /// This many frames of a burst are posted as they come, and the rest in chains.
@@ -37,10 +36,14 @@ const UNCHAINED: usize = 8;
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub struct RcChannel {
-    /// By rail. One that never connected is `None`.
+    /// This end's rails: those on offer, and then those that are paired with the peer's. In this module a rail is
+    /// known by its place here.
+    rails: Rails,
+    lot: u64,
+    /// By rail.
     paths: Vec<Option<Path>>,
     recoveries: Vec<Recovery>,
-    /// Where its queue pairs report, by rail, and what they report under.
+    /// Where its queue pairs report, by the fabric's rails, and what they report under.
     reports_to: (Arc<[Arc<Completions>]>, Token),
     /// The first path that is proven.
     active: Option<usize>,
@@ -50,8 +53,8 @@ pub struct RcChannel {
     socket: SocketPath,
     falls_back: bool,
     peer: ucs::Identity,
-    /// Whether the peer's endpoints have come, and whether every path is proven or dead.
-    connected: bool,
+    /// Whether the peer's hello has come, and whether every path is proven or has failed before.
+    is_paired: bool,
     settled: bool,
 
     /// How many frames have been accepted, and how many the peer has room for.
@@ -91,28 +94,20 @@ impl RcChannel {
         token: Token,
         socket: SocketPath,
         falls_back: bool,
-    ) -> Self {
-        let (mut paths, mut cause) = (Vec::new(), None);
-        let (mut dead, mut window, mut endpoints) = (u8::MAX, MAX_WINDOW, Vec::new());
-        for (index, rail) in fabric.rails.iter().enumerate() {
-            let path =
-                Path::new(rail, &completions[index], token, &fabric.settings).inspect(|path| {
-                    (dead, window) = (dead & !(1 << index), window.min(path.window()));
-                });
-            endpoints.push(path.as_ref().map(|path| path.pair.endpoint).unwrap_or_default());
-            paths.push(path.map_err(|error| cause = Some(error.context(&rail.port.name))).ok());
-        }
+    ) -> Result<Self> {
         let mut channel = Self {
-            recoveries: paths.iter().map(|_| Recovery::default()).collect(),
+            rails: fabric.nearness.ranking(None).all(|rail| fabric.is_up(rail)),
+            lot: ucs::os::random_id()?,
+            recoveries: Vec::new(),
             reports_to: (completions.clone(), token),
-            paths,
+            paths: Vec::new(),
             active: None,
-            dead,
-            cause,
+            dead: 0,
+            cause: None,
             socket,
             falls_back,
             peer: Default::default(),
-            connected: false,
+            is_paired: false,
             settled: false,
             sent: 0,
             limit: FIRST_WINDOW.into(),
@@ -124,7 +119,7 @@ impl RcChannel {
             draft: Vec::new(),
             rider: None,
             inbox: Inbox::default(),
-            window,
+            window: FIRST_WINDOW,
             announced: 0,
             owes_state: false,
             lent: None,
@@ -133,10 +128,8 @@ impl RcChannel {
             finished: false,
             fabric,
         };
-        let hello = channel.head(HELLO, Header::default());
-        channel.socket.send(&[hello.as_bytes(), endpoints.as_bytes()].concat());
-        channel.review();
-        channel
+        channel.say_hello();
+        Ok(channel)
     }
 
     /// The head of the next packet.
@@ -144,8 +137,7 @@ impl RcChannel {
     fn head(&mut self, kind: u8, Header { code, word }: Header) -> Head {
         self.announced = self.inbox.consumed;
         let (sequence, consumed) = (self.sent as u32, self.announced as u32);
-        let (window, connected, dead) = (self.window, self.connected.into(), self.dead);
-        Head { word, code, sequence, consumed, window, kind, connected, dead }
+        Head { word, code, sequence, consumed, window: self.window, kind, unused: 0 }
     }
 
     #[inline]
@@ -249,7 +241,6 @@ impl Channel for RcChannel {
         self.end_loan();
         if !self.inbox.is_ready() && !self.finished {
             self.drive();
-            self.recover();
         }
         if let Some(Rider { word, code }) = self.inbox.next_rider() {
             return Ok(Some(Frame {
@@ -283,7 +274,6 @@ impl Channel for RcChannel {
         let (was_held, dead) = (self.left < self.sent, self.dead);
         self.notified();
         self.drive();
-        self.recover();
         let socket_is_quiet = self.socket.arm();
         let unblocked = self.count_left() && (was_held || self.has_room());
         socket_is_quiet
@@ -306,7 +296,7 @@ impl Channel for RcChannel {
             Some(now + HEARTBEAT)
         } else {
             self.recoveries.iter_mut().for_each(|it| it.review(now));
-            self.recover();
+            self.make_paths();
             self.socket.trim(now)
         }
     }

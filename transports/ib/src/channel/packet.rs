@@ -18,7 +18,7 @@ pub const FRAME: u8 = 0;
 pub const RIDDEN: u8 = 1;
 /// Only the head counts.
 pub const STATE: u8 = 2;
-/// An endpoint for each rail follows. It is the first packet on the socket.
+/// A [`Hello`] follows, and the network of each of its sender's rails, the best first. It is the first packet on the socket.
 pub const HELLO: u8 = 3;
 /// A [step](super::recovery::Step) follows. It too goes over the socket.
 pub const RECOVERY: u8 = 4;
@@ -34,13 +34,19 @@ pub struct Head {
     pub consumed: u32,
     pub window: u8,
     pub kind: u8,
-    /// Whether its queue pairs are ready to receive.
-    pub connected: u8,
-    /// A bit for each rail that it lacks or has given up.
-    pub dead: u8,
+    pub unused: u16,
 }
 
 pub const HEAD: usize = size_of::<Head>();
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Hello {
+    /// A random number. The end with the greater comes first wherever the two must agree on an order.
+    pub lot: u64,
+    /// The most rails that its sender takes.
+    pub rails: u8,
+}
 
 /// The header of a deferred frame, which is handed up before the frame that carried it.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -24,11 +24,10 @@ const REPOST: usize = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub enum State {
-    /// The peer's end is not known to be ready.
-    Waiting,
-    /// It has been made anew, and waits for the peer's end; or is connected to that, which is not known to be ready.
-    Reopened,
-    Reconnected,
+    /// It waits for the peer's end.
+    Opened,
+    /// It is connected to that, which is not known to be ready.
+    Connected,
     /// The first packet is on its way.
     Probing,
     Proven,
@@ -79,7 +78,7 @@ impl Path {
         let unposted = if receives.queue.is_some() { 0 } else { receives.count as u32 };
         let mut path = Self {
             pair: QueuePair::new(port, shape)?,
-            state: State::Waiting,
+            state: State::Opened,
             rail: rail.clone(),
             receives,
             spent: (0..unposted).collect(),

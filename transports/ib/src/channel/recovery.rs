@@ -1,7 +1,7 @@
-//! Making a failed path anew, so that messages return to a rail that has recovered.
+//! When a rail's path is made, and made anew, so that messages return to a rail that has recovered.
 //!
 //! While a connection has traffic, either end tries now and then. Each making has a generation, and the ends speak
-//! of it only over the socket: a packet's bit for a dead rail may be old news, so it counts only for the first.
+//! of it only over the socket.
 
 use std::time::{Duration, Instant};
 
@@ -41,6 +41,7 @@ pub const CLOSED: u8 = 2;
 #[repr(C, packed)]
 pub struct Step {
     pub what: u8,
+    /// The place of the two ends' rails among the channel's pairs.
     pub rail: u8,
     pub generation: u32,
     pub endpoint: Endpoint,
@@ -72,8 +73,12 @@ impl Recovery {
     /// Has a lost path made anew, if it has rested until `now`.
     pub fn review(&mut self, now: Instant) {
         if self.due.take_if(|due| *due <= now).is_some() {
-            self.wanted.get_or_insert((self.generation.wrapping_add(1), None));
+            self.want();
         }
+    }
+
+    pub fn want(&mut self) {
+        self.wanted.get_or_insert((self.generation.wrapping_add(1), None));
     }
 
     /// The peer has begun a later generation.
@@ -83,10 +88,7 @@ impl Recovery {
 
     /// The peer has given a generation up that has not begun here.
     pub fn pass_over(&mut self, generation: u32) {
-        if self.wanted.take_if(|(wanted, _)| *wanted <= generation).is_some() {
-            self.generation = generation;
-            self.on_lost();
-        }
+        (self.generation, self.wanted) = (generation, None);
     }
 
     pub fn is_wanted(&self) -> bool {

@@ -8,43 +8,17 @@ use std::time::{Duration, Instant};
 
 use ucs::{Result, Settings, Span, error, lock, log};
 use uct::{Buffer, Exposure};
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::IntoBytes;
 
+use super::key::{EVERY_RAIL, FIRST_RAIL, Key, NO_ATOMICS};
 use crate::cache::Registered;
-use crate::fabric::{Fabric, MAX_RAILS, Rail};
+use crate::fabric::{Fabric, Rail};
 use crate::verbs::{Access, Completion, Completions, QueuePair, Receiving, Region, Shape, Window};
 
 /// Binding sends no packet, so only a broken adapter takes this long.
 const BIND_TIMEOUT: Duration = Duration::from_secs(5);
 /// How many closed windows a rail keeps.
 const SPARE_WINDOWS: usize = 256;
-
-/// Through which of the owner's rails its memory takes atomics.
-const NO_ATOMICS: u8 = 0;
-pub const FIRST_RAIL: u8 = 1;
-const EVERY_RAIL: u8 = 2;
-
-/// What a peer needs to use a grant.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
-#[repr(C, packed)]
-pub struct Key {
-    pub address: u64,
-    pub len: u64,
-    pub by_rail: [u32; MAX_RAILS],
-    pub atomics: u8,
-}
-
-impl Key {
-    /// Reads a key that a peer sent, and narrows it to `len` bytes at `offset`.
-    pub fn part(bytes: &[u8], offset: usize, len: usize) -> Result<Self> {
-        let key = Self::read_from_bytes(bytes).map_err(|_| error!(Protocol, "a key is garbled"))?;
-        let (offset, len, size) = (offset as u64, len as u64, key.len);
-        if offset > size || len > size - offset {
-            return Err(error!(AccessDenied, "{len} bytes at {offset} lie outside {size} granted"));
-        }
-        Ok(Self { address: key.address.wrapping_add(offset), len, ..key })
-    }
-}
 
 /// A rail's spare windows, and the queue pair, connected to itself, that binds them.
 #[derive(Default)]
@@ -92,7 +66,7 @@ pub struct Grant {
     pub key: Key,
     pub buffer: Buffer,
     /// Each with its rail's number.
-    windows: Vec<(usize, Window)>,
+    windows: Vec<(u8, Window)>,
     /// The registration under the windows, or the range's own.
     pub registered: Arc<Registered>,
     /// The cache's registration of the range. While the cache has it, the pages are the same.
@@ -101,38 +75,37 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// Opens `buffer`, through windows on `registered` if there is such a thing.
+    /// Opens `buffer` on `rails`, through windows on `registered` if there is such a thing.
     ///
     /// # Safety
     /// While the grant lives, peers may do to `buffer` what `access` allows.
     pub unsafe fn new(
         fabric: &Arc<Fabric>,
         buffer @ Buffer { span, .. }: Buffer,
-        access: Access,
+        (access, rails): (Access, &[u8]),
         registered: Option<Arc<Registered>>,
     ) -> Result<Self> {
         let cached = registered.clone().filter(|registered| registered.is_cached);
         let start = |registered| {
-            let (address, len) = (span.address as u64, span.len as u64);
-            let key = Key { address, len, by_rail: [0; MAX_RAILS], atomics: NO_ATOMICS };
+            let key = Key::new(buffer);
             fabric.counters.grants.add(1);
             let (windows, cached, fabric) = (Vec::new(), cached.clone(), fabric.clone());
             Self { key, buffer, windows, registered, cached, fabric }
         };
-        if let Some(mut grant) = registered.filter(|it| it.takes_windows).map(start) {
+        if let Some(mut grant) = registered.filter(|it| it.takes_windows()).map(start) {
             // SAFETY: passed on to the caller.
-            match unsafe { grant.open_windows(span, access) } {
+            match unsafe { grant.open_windows(span, access, rails) } {
                 Ok(()) => return Ok(grant),
                 Err(cause) => log!(Info, "a buffer is registered for lack of a window: {cause}"),
             }
         }
         let access = access.with(Access::LOCAL_WRITE, access.contains(Access::REMOTE_WRITE));
         // SAFETY: passed on to the caller.
-        let mut grant = start(Arc::new(unsafe { fabric.cache.register(buffer, access) }?));
-        let regions = &grant.registered.regions;
-        grant.key.by_rail = std::array::from_fn(|rail| {
-            regions.get(rail).and_then(Option::as_ref).map_or(0, |it| it.remote_key)
-        });
+        let mut grant = start(Arc::new(unsafe { fabric.cache.register(buffer, access, rails) }?));
+        for &rail in rails {
+            let region = grant.registered.region(rail);
+            region.into_iter().for_each(|region| grant.key.add(fabric, rail, region.remote_key));
+        }
         Ok(grant)
     }
 
@@ -146,7 +119,9 @@ impl Grant {
         read: bool,
         write: bool,
     ) -> Result<Self> {
-        let mut devices = fabric.rails.iter().map(|rail| &rail.port.device);
+        // A port that is down counts, so that the first rail is the same for all grants of a word.
+        let rails = fabric.ranking(buffer).best(|_| true, fabric.settings.ib_rails.0);
+        let mut devices = rails.iter().map(|&rail| &fabric.rail(rail).port.device);
         let atomics = if !(read && write && devices.clone().all(|it| it.has_atomics())) {
             NO_ATOMICS
         } else if devices.all(|it| it.has_global_atomics()) {
@@ -161,29 +136,27 @@ impl Grant {
             .with(Access::REMOTE_WRITE, write)
             .with(Access::REMOTE_ATOMIC, atomics != NO_ATOMICS);
         // SAFETY: passed on to the caller.
-        let mut grant = unsafe { Self::new(fabric, buffer, access, None) }?;
+        let mut grant = unsafe { Self::new(fabric, buffer, (access, &rails), None) }?;
         grant.key.atomics = atomics;
         Ok(grant)
     }
 
     /// # Safety
     /// As for [`Grant::new`].
-    unsafe fn open_windows(&mut self, span: Span, access: Access) -> Result<()> {
-        let mut keys = [0; MAX_RAILS];
-        for (number, rail) in self.fabric.rails.iter().enumerate() {
-            let region = self.registered.regions[number].as_ref();
+    unsafe fn open_windows(&mut self, span: Span, access: Access, rails: &[u8]) -> Result<()> {
+        for &number in rails {
+            let (rail, region) = (self.fabric.rail(number), self.registered.region(number));
             let Some(region) = region.filter(|_| !rail.port.device.has_failed()) else { continue };
             let spare = lock(&rail.binder.0).1.pop();
             let window = spare.map_or_else(|| rail.port.device.window(), Ok)?;
             // SAFETY: the grant holds the region until it has closed the window.
-            keys[number] =
-                unsafe { rail.bind((&window, region), span, access, &self.fabric.settings) }?;
+            let key = unsafe { rail.bind((&window, region), span, access, &self.fabric.settings) }?;
+            self.key.add(&self.fabric, number, key);
             self.windows.push((number, window));
         }
         if self.windows.is_empty() {
             return Err(error!(Io, "every RDMA adapter has failed"));
         }
-        self.key.by_rail = keys;
         Ok(())
     }
 }
@@ -201,8 +174,8 @@ impl Exposure for Grant {
 impl Drop for Grant {
     fn drop(&mut self) {
         for (number, window) in self.windows.drain(..) {
-            let (rail, settings) = (&self.fabric.rails[number], &self.fabric.settings);
-            let Some(region) = &self.registered.regions[number] else { continue };
+            let (rail, settings) = (self.fabric.rail(number), &self.fabric.settings);
+            let Some(region) = self.registered.region(number) else { continue };
             let nothing = Span::new(std::ptr::null::<u8>(), 0);
             // SAFETY: this gives no access. If it fails, dropping the window closes it.
             let closed = unsafe { rail.bind((&window, region), nothing, Access::NONE, settings) };

@@ -6,15 +6,16 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use ucs::{Error, Result, Span, error, log};
+use ucs::{Error, Result, Span, error, log, slab};
 use uct::Report;
 
 use super::RdmaMover;
+use super::key::Leg;
 use super::notice::{Immediate, LaneName, Notice, Opening};
 use super::read_back::Landing;
 use super::transfer::Piece;
 use crate::channel::Rest;
-use crate::fabric::MAX_PAIRS;
+use crate::fabric::{MAX_PAIRS, MAX_PORTS};
 use crate::verbs::{Completion, Operation, QueuePair, Receiving, Remote, Shape, Work};
 
 const DEPTH: usize = 64;
@@ -64,11 +65,11 @@ impl Lane {
 }
 
 impl RdmaMover {
-    fn lane_for(&mut self, rail: u8, number: u8) -> usize {
-        let is_it = |lane: &Lane| (lane.name.rail, lane.name.number) == (rail, number);
+    fn lane_for(&mut self, name: LaneName) -> usize {
+        let name = LaneName { generation: 0, ..name };
+        let is_it = |lane: &Lane| LaneName { generation: 0, ..lane.name } == name;
         self.lanes.iter().position(is_it).unwrap_or_else(|| {
-            let (name, state) =
-                (LaneName { rail, number, generation: 0 }, State::Dead(Instant::now()));
+            let state = State::Dead(Instant::now());
             let (pieces, landing, peer, rest) = Default::default();
             self.lanes.push(Lane {
                 name,
@@ -84,11 +85,11 @@ impl RdmaMover {
         })
     }
 
-    /// Opens the lanes that the settings ask for and that are not resting.
-    pub(super) fn open_lanes(&mut self, reports: &mut Vec<Report>) {
-        for rail in 0..self.fabric.rails.len() as u8 {
+    /// Opens the lanes of a transfer's route that are not resting.
+    pub(super) fn open_lanes(&mut self, transfer: slab::Key, reports: &mut Vec<Report>) {
+        for Leg { rail, far_rail, .. } in self.transfers[transfer].route.0.clone() {
             for number in 0..self.fabric.settings.ib_queue_pairs.0 as u8 {
-                let index = self.lane_for(rail, number);
+                let index = self.lane_for(LaneName { rail, far_rail, number, generation: 0 });
                 let Lane { name, state, .. } = self.lanes[index];
                 if matches!(state, State::Dead(until) if until <= Instant::now()) {
                     self.open(index, name.generation.wrapping_add(1), reports);
@@ -120,12 +121,14 @@ impl RdmaMover {
         Opening { name, endpoint, read_back, read_back_key }: Opening,
         reports: &mut Vec<Report>,
     ) {
+        let name = name.turned();
         if usize::from(name.rail) >= self.fabric.rails.len()
+            || usize::from(name.far_rail) >= MAX_PORTS
             || usize::from(name.number) >= MAX_PAIRS
         {
             return reports.push(Notice::Closed(name).report());
         }
-        let index = self.lane_for(name.rail, name.number);
+        let index = self.lane_for(name);
         if name.generation > self.lanes[index].name.generation {
             self.lose(index, error!(Unreachable, "the peer has replaced it"), false, reports);
             self.open(index, name.generation, reports);
@@ -147,8 +150,7 @@ impl RdmaMover {
     }
 
     fn named(&self, name: LaneName) -> Option<usize> {
-        let parts = |name: LaneName| (name.rail, name.number, name.generation);
-        self.lanes.iter().position(|lane| parts(lane.name) == parts(name))
+        self.lanes.iter().position(|lane| lane.name == name)
     }
 
     pub(super) fn on_ready(&mut self, name: LaneName, reports: &mut Vec<Report>) {

@@ -4,6 +4,7 @@
 //! buffer to the sender instead, and an immediate on each lane tells it that the data is there.
 
 mod grant;
+mod key;
 mod lanes;
 mod notice;
 mod offers;
@@ -23,8 +24,8 @@ use ucs::{Error, MemoryKind, Result, error};
 use uct::{Action, Buffer, Fetch, Mover, OneSided, Report, Signal, Sleep, Token, TransferId};
 use zerocopy::IntoBytes;
 
-use self::grant::Key;
 pub use self::grant::{Binder, Grant};
+use self::key::{FIRST_RAIL, Key, Route};
 use self::lanes::Lane;
 use self::notice::{Immediate, Notice, Order, TICKETS};
 use self::offers::Offers;
@@ -104,10 +105,24 @@ impl RdmaMover {
         purpose: Purpose,
         local: Buffer,
         registered: Option<Arc<Registered>>,
-        remote: Key,
+        (remote, route): (Key, Route),
     ) {
-        let transfer = Transfer { purpose, local, registered, remote, open: 1, failure: None };
+        let transfer =
+            Transfer { purpose, local, registered, remote, route, open: 1, failure: None };
         self.waiting.push((self.transfers.insert(transfer), 0..local.span.len));
+    }
+
+    /// Starts a transfer between `remote` and `local`, which is part of `grant`.
+    fn start_granted(
+        &mut self,
+        purpose: Purpose,
+        (grant, local): (&Grant, Buffer),
+        remote: Key,
+    ) -> Result<()> {
+        let route = remote.route(&self.fabric, local, false)?;
+        self.fabric.cache.extend(&grant.registered, &route.rails())?;
+        self.start(purpose, local, Some(grant.registered.clone()), (remote, route));
+        Ok(())
     }
 
     /// Starts a transfer of this end's own.
@@ -119,12 +134,22 @@ impl RdmaMover {
         remote: Key,
         reports: &mut Vec<Report>,
     ) -> Result<()> {
-        let cache = &self.fabric.cache;
+        let is_atomic = !matches!(action, Action::Put | Action::Get);
+        let is_confined = is_atomic && remote.atomics == FIRST_RAIL;
+        let route = match remote.route(&self.fabric, local, is_confined) {
+            // As a message it would not be atomic with the adapter's.
+            Err(cause) if is_confined => {
+                reports.push(Report::Fetched(id, Err(cause)));
+                return Ok(());
+            }
+            route => route?,
+        };
+        let (cache, rails) = (&self.fabric.cache, route.rails());
         let is_copied = local.span.len <= COPIED && local.kind == MemoryKind::Host;
-        let registered = (!is_copied).then(|| match cache.get(local) {
+        let registered = (!is_copied).then(|| match cache.get(local, &rails) {
             Err(_) if action == Action::Put => {
                 // SAFETY: no remote access is given. The source of a put may be read-only.
-                unsafe { cache.register(local, Access::NONE) }.map(Arc::new)
+                unsafe { cache.register(local, Access::NONE, &rails) }.map(Arc::new)
             }
             registered => registered,
         });
@@ -132,7 +157,7 @@ impl RdmaMover {
         let purpose = signal.map_or(Purpose::Own(id, action), |signal| {
             Purpose::Signalled(id, self.signals.announce(signal, reports))
         });
-        self.start(purpose, local, registered, remote);
+        self.start(purpose, local, registered, (remote, route));
         Ok(())
     }
 
@@ -144,10 +169,11 @@ impl RdmaMover {
         from: Key,
         reports: &mut Vec<Report>,
     ) -> Result<()> {
-        let registered = Some(self.fabric.cache.get(fetch.to)?);
+        let rails = self.fabric.best(&self.fabric.ranking(fetch.to));
+        let (registered, access) =
+            (self.fabric.cache.get(fetch.to, &rails)?, (Access::REMOTE_WRITE, &rails[..]));
         // SAFETY: the grant ends before the fetch is reported.
-        let grant =
-            unsafe { Grant::new(&self.fabric, fetch.to, Access::REMOTE_WRITE, registered) }?;
+        let grant = unsafe { Grant::new(&self.fabric, fetch.to, access, Some(registered)) }?;
         self.ticket = (self.ticket + 1) % TICKETS;
         while self.awaited.contains_key(&self.ticket) {
             self.ticket = (self.ticket + 1) % TICKETS;
@@ -164,8 +190,8 @@ impl RdmaMover {
 
     /// Puts what waits on the lanes and posts it, and returns whether there was any.
     fn dispatch(&mut self, reports: &mut Vec<Report>) -> bool {
-        if !self.waiting.is_empty() {
-            self.open_lanes(reports);
+        for index in 0..self.waiting.len() {
+            self.open_lanes(self.waiting[index].0, reports);
         }
         let deals = self.can_deal();
         if deals {
@@ -177,13 +203,18 @@ impl RdmaMover {
         deals
     }
 
-    fn on_order(&mut self, Order { offer, offset, ticket, to }: Order) -> Result<()> {
+    fn on_order(
+        &mut self,
+        Order { offer, offset, ticket, to }: Order,
+        reports: &mut Vec<Report>,
+    ) -> Result<()> {
         let unknown = || error!(Protocol, "the peer ordered bytes that were not offered");
         let grant = self.offers.order(offer).filter(|_| to.len > 0).ok_or_else(unknown)?;
         let (offset, len) = (offset as usize, to.len as usize);
         Key::part(grant.key.as_bytes(), offset, len)?;
         let local = Buffer { span: grant.buffer.span.skip(offset).take(len), ..grant.buffer };
-        self.start(Purpose::Ordered(ticket), local, Some(grant.registered.clone()), to);
+        let started = self.start_granted(Purpose::Ordered(ticket), (&grant, local), to);
+        reports.extend(started.err().map(|_| Notice::Unwritten(ticket).report()));
         Ok(())
     }
 
@@ -215,10 +246,11 @@ impl RdmaMover {
         worked | self.dispatch(reports)
     }
 
-    fn on_unwritten(&mut self, ticket: u32) {
+    fn on_unwritten(&mut self, ticket: u32, reports: &mut Vec<Report>) {
         if let Some(Awaited { id, grant, from, .. }) = self.awaited.remove(&ticket) {
-            let registered = Some(grant.registered.clone());
-            self.start(Purpose::Own(id, Action::Get), grant.buffer, registered, from);
+            let started =
+                self.start_granted(Purpose::Own(id, Action::Get), (&grant, grant.buffer), from);
+            reports.extend(started.err().map(|reason| Report::Declined(id, reason)));
         }
     }
 }
@@ -270,10 +302,10 @@ impl Mover for RdmaMover {
     ) -> Result<()> {
         match Notice::read(bytes)? {
             Notice::Opened(opening) => self.on_opened(opening, reports),
-            Notice::Ready(name) => self.on_ready(name, reports),
-            Notice::Closed(name) => self.on_closed(name, reports),
-            Notice::Write(order) => self.on_order(order)?,
-            Notice::Unwritten(ticket) => self.on_unwritten(ticket),
+            Notice::Ready(name) => self.on_ready(name.turned(), reports),
+            Notice::Closed(name) => self.on_closed(name.turned(), reports),
+            Notice::Write(order) => self.on_order(order, reports)?,
+            Notice::Unwritten(ticket) => self.on_unwritten(ticket, reports),
             Notice::Herald(herald) => reports.extend(self.signals.on_herald(herald)),
             Notice::Landed(()) => reports.extend(self.signals.on_landed()),
             Notice::Recall(()) => reports.push(self.signals.on_recall()),

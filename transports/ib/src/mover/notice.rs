@@ -4,16 +4,24 @@ use ucs::{Result, error};
 use uct::{Report, Signal};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::grant::Key;
+use super::key::Key;
 use crate::verbs::Endpoint;
 
-/// One making of one lane.
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+/// One making of one lane, as one of its ends knows it.
+#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 pub struct LaneName {
     pub rail: u8,
+    pub far_rail: u8,
     pub number: u8,
     pub generation: u32,
+}
+
+impl LaneName {
+    /// As the other end knows it.
+    pub fn turned(self) -> Self {
+        Self { rail: self.far_rail, far_rail: self.rail, ..self }
+    }
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]

@@ -34,17 +34,20 @@ impl Offers {
         id: TransferId,
         buffer @ Buffer { span, .. }: Buffer,
     ) -> Result<&Grant> {
+        let rails = fabric.best(&fabric.ranking(buffer));
         // Read-only memory cannot be had this way.
-        let registered = fabric.cache.get(buffer).ok();
+        let (registered, access) =
+            (fabric.cache.get(buffer, &rails).ok(), (Access::REMOTE_READ, &rails[..]));
         let earlier = self.lingering.get(&(span.address as u64, span.len as u64));
         let grant = match (earlier, &registered) {
             (Some((grant, _)), Some(now))
-                if grant.cached.as_ref().is_some_and(|then| Arc::ptr_eq(then, now)) =>
+                if grant.cached.as_ref().is_some_and(|then| Arc::ptr_eq(then, now))
+                    && grant.key.is_open_on(&rails) =>
             {
                 grant.clone()
             }
             // SAFETY: passed on to the caller.
-            _ => Arc::new(unsafe { Grant::new(fabric, buffer, Access::REMOTE_READ, registered) }?),
+            _ => Arc::new(unsafe { Grant::new(fabric, buffer, access, registered) }?),
         };
         self.keep(fabric, &grant);
         Ok(&self.open.entry(id).insert_entry((grant, 0)).into_mut().0)

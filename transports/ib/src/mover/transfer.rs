@@ -7,19 +7,19 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ucs::{Error, Span, error, slab};
+use ucs::{Error, Span, error, lines, slab};
 use uct::{Action, Buffer, Report, TransferId};
 
 use super::RdmaMover;
-use super::grant::{FIRST_RAIL, Key};
+use super::key::{FIRST_RAIL, Key, Leg, Route};
 use super::lanes::State;
-use super::notice::{Immediate, Notice};
+use super::notice::{Immediate, LaneName, Notice};
 use crate::buffers::Loan;
 use crate::cache::Registered;
 use crate::verbs::{CHAIN, Operation, Remote, Work};
 
-/// Parts start at multiples of this, so that no two queue pairs share a GPU's cache line.
-const ALIGNMENT: usize = 128;
+/// Parts start at multiples of this, so that no two queue pairs share a line.
+const ALIGNMENT: usize = lines::LINE;
 /// A shorter transfer keeps to one rail.
 const STRIPED: usize = 64 << 10;
 /// The longest piece. It is within the limit of any peer's port, and the most that is done twice.
@@ -41,6 +41,7 @@ pub struct Transfer {
     /// Without one, each piece is copied through a send buffer.
     pub registered: Option<Arc<Registered>>,
     pub remote: Key,
+    pub route: Route,
     /// How many of its pieces are on a lane, or wait for one.
     pub open: usize,
     /// Why it is not done, and whether that is final; else another way is tried.
@@ -92,6 +93,10 @@ impl Transfer {
     }
 }
 
+fn is_on(lane: LaneName, leg: &Leg) -> bool {
+    (lane.rail, lane.far_rail) == (leg.rail, leg.far_rail)
+}
+
 /// Cuts `range` in proportion to `weights`, at aligned offsets. Some parts may be empty.
 fn divide(range: Range<usize>, weights: &[f64]) -> impl Iterator<Item = Range<usize>> {
     let (total, mut sum, mut start) = (weights.iter().sum::<f64>(), 0.0, range.start);
@@ -107,12 +112,11 @@ impl RdmaMover {
     /// The part of `range` for each lane that takes some.
     fn shares(&mut self, range: Range<usize>, transfer: slab::Key) -> Vec<(usize, Range<usize>)> {
         let transfer = &self.transfers[transfer];
-        let usable = if transfer.is_confined() { 1 } else { self.fabric.rails.len() };
         let (mut rails, mut rates) = (Vec::new(), Vec::new());
-        for (number, rail) in self.fabric.rails[..usable].iter().enumerate() {
-            let proven = self.lanes.iter().enumerate().filter(|(_, lane)| {
-                usize::from(lane.name.rail) == number && lane.state == State::Proven
-            });
+        for leg in &transfer.route.0 {
+            let (rail, lanes) = (self.fabric.rail(leg.rail), self.lanes.iter().enumerate());
+            let proven =
+                lanes.filter(|(_, lane)| is_on(lane.name, leg) && lane.state == State::Proven);
             let lanes: Vec<_> = proven.map(|(index, _)| index).collect();
             if !lanes.is_empty() && (rails.is_empty() || range.len() >= STRIPED) {
                 rails.push(lanes);
@@ -190,7 +194,7 @@ impl RdmaMover {
             let chain = pieces.map(|(place, piece)| {
                 let transfer = &self.transfers[piece.transfer];
                 let (mut local, action) = (transfer.part(piece), transfer.action());
-                let region = transfer.registered.as_ref().map(|it| it.regions[rail].as_ref());
+                let region = transfer.registered.as_ref().map(|it| it.region(lane.name.rail));
                 // Without a region the adapter has failed, and the lane's next poll says so.
                 let mut key = region.map(|region| region.map_or(0, |it| it.local_key));
                 if key.is_none() && (action != Action::Put || local.len > pair.inline) {
@@ -202,7 +206,9 @@ impl RdmaMover {
                     (local, key) = (loan.span.take(local.len), Some(loan.key));
                 }
                 let address = transfer.remote.address.wrapping_add(piece.range.start as u64);
-                let at = Remote { address, key: { transfer.remote.by_rail }[rail] };
+                let leg = transfer.route.0.iter().find(|leg| is_on(lane.name, leg));
+                let at =
+                    Remote { address, key: leg.expect("the piece was dealt by its route").key };
                 let (operation, counter) = match (action, piece.immediate) {
                     (Action::Get, _) => (Operation::Read(at), &counters.reads),
                     (Action::Put, None) => (Operation::Write(at), &counters.writes),
@@ -250,7 +256,7 @@ impl RdmaMover {
             if let Some(loan) = piece.loan.take() {
                 if transfer.action() != Action::Put {
                     // SAFETY: the buffer is still on loan, and the transfer is open.
-                    unsafe { loan.span.copy_to(transfer.part(&piece)) };
+                    unsafe { lines::copy(loan.span, transfer.part(&piece)) };
                 }
                 rail.pool.give(loan);
             }

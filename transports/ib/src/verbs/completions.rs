@@ -9,6 +9,7 @@
 //! destroying one and emptying the queue after it.
 
 use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rdma_sys::{ibv_cq, ibv_qp};
@@ -24,6 +25,8 @@ use super::library::Owned;
 /// It takes nothing from the device until its first queue pair is made.
 pub struct Completions {
     state: Mutex<State>,
+    /// Whether it has ever had one. Most of a host's rails never do, and cost a poll nothing.
+    is_used: AtomicBool,
     /// What is to watch the completion channel, and under which key. Without it there is no channel.
     watcher: Option<(Arc<Poller>, u64)>,
     device: Arc<Device>,
@@ -94,12 +97,20 @@ impl State {
 
 impl Completions {
     pub fn new(device: &Arc<Device>, watcher: Option<(Arc<Poller>, u64)>) -> Arc<Self> {
-        Arc::new(Self { state: Mutex::default(), watcher, device: device.clone() })
+        Arc::new(Self {
+            state: Mutex::default(),
+            is_used: false.into(),
+            watcher,
+            device: device.clone(),
+        })
     }
 
     /// Appends the tokens of the queue pairs that have had completions since the last call.
     #[inline]
     pub fn poll(&self, ready: &mut Vec<Token>) {
+        if !self.is_used.load(Relaxed) {
+            return;
+        }
         let state = &mut *lock(&self.state);
         state.sort(&self.device);
         let Owners { by_number, listed } = &mut state.owners;
@@ -157,6 +168,7 @@ impl Completions {
         make: impl FnOnce(*mut ibv_cq) -> Result<Owned<ibv_qp>>,
     ) -> Result<Member> {
         let state = &mut *lock(&self.state);
+        self.is_used.store(true, Relaxed);
         let index = self.make_room(state, claim)?;
         let made = make(state.queues[index].0.raw());
         let raw = made.inspect_err(|_| state.queues.retain(|(queue, _)| !queue.is_unused()))?;

@@ -1,17 +1,20 @@
 //! Finding adapters and their ports, and the address by which a port is reached.
 
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::{fmt, fs};
 
+use nix::sys::socket::SockaddrStorage;
 use rdma_sys::*;
 use ucs::settings::{Partition, Size};
+use ucs::topology::Location;
 use ucs::{Error, OsContext, Result, Settings, error};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::Device;
 use super::library::{check, library, text, zeroed};
 use crate::counters::Counters;
+use crate::network::Network;
 
 /// The InfiniBand port reaches nobody without a global route header.
 const GRH_REQUIRED: u8 = 1;
@@ -45,6 +48,7 @@ pub struct Port {
     pub max_message: usize,
     /// Why it cannot be used.
     pub fault: Option<String>,
+    pub network: Network,
     pub(super) address: Address,
     pub(super) gid_index: u8,
     pub(super) traffic_class: u8,
@@ -83,6 +87,24 @@ fn choose_partition(keys: &[u16], wanted: Option<Partition>) -> Option<u16> {
 /// The traffic class for all of a port's packets, among the rules that its driver lists.
 fn global_class(rules: &str) -> Option<u8> {
     rules.lines().find_map(|rule| rule.strip_prefix("Global tclass=")?.trim().parse().ok())
+}
+
+/// The IP subnet of a RoCE address. One that no interface has stands for the usual subnet of its kind.
+fn subnet_of(gid: [u8; 16]) -> Network {
+    let address = Ipv6Addr::from(gid).to_canonical();
+    let ip = |it: Option<SockaddrStorage>| {
+        let v4 = it?.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
+        v4.or(it?.as_sockaddr_in6().map(|v6| v6.ip().into()))
+    };
+    let mut interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    let mask =
+        match interfaces.find(|it| ip(it.address) == Some(address)).and_then(|it| ip(it.netmask)) {
+            Some(IpAddr::V4(mask)) => mask.to_bits().into(),
+            Some(IpAddr::V6(mask)) => mask.to_bits(),
+            None if address.is_ipv4() => !0 << 8,
+            None => !0 << 64,
+        };
+    Network::ip(address, mask)
 }
 
 /// Every port of every adapter, and an error for each adapter that does not open.
@@ -194,6 +216,13 @@ impl Port {
             name: format!("{}:{number}", device.name),
             rate: read("rate").split(' ').next().and_then(|rate| rate.parse().ok()).unwrap_or(10.0),
             max_message: port.max_msg_sz as usize,
+            network: match ethernet {
+                true => subnet_of(gid.address),
+                false => Network::infiniband(
+                    (u128::from_be_bytes(gid.address) >> 64) as u64,
+                    port.sm_lid,
+                ),
+            },
             address: Address {
                 gid: gid.address,
                 lid: port.lid,
@@ -211,6 +240,18 @@ impl Port {
             fault,
             state,
         })
+    }
+
+    /// What the layers above know of it.
+    pub fn summary(&self) -> uct::Port {
+        let link = format!("/sys/class/infiniband/{}/device", self.device.name);
+        let guid = u64::from_be(self.device.limits.sys_image_guid);
+        uct::Port {
+            name: self.name.clone(),
+            location: Location::of(link.as_ref()),
+            guid,
+            rate: self.rate,
+        }
     }
 
     pub fn is_ethernet(&self) -> bool {
