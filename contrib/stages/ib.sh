@@ -54,7 +54,7 @@ layer=LD_PRELOAD=$work/quirks.so stand_in=LD_LIBRARY_PATH=$(<"$work/stand-in")
 direct=("$layer" QUIRKS_PLAY=dma-bufs "$stand_in" FAKE_CUDA_DMA_BUFS=1 FAKE_CUDA_DEVICES=8)
 
 environment=() wrapper=()
-queue_suite device 1200 rdma --skip quirks:: --skip nearest::
+queue_suite device 1200 rdma --skip quirks:: --skip gpus:: --skip nearest::
 environment=("$layer")
 queue_suite quirks 900 rdma quirks::
 environment=()
@@ -74,27 +74,33 @@ cases=messages_arrive
 if full; then cases=''; fi
 environment=(-u UCR_TEST_FULL "$stand_in")
 queue_suite gpu-staged 900 protocols "$cases::rdma::gpu_cuda_cuda"
+environment=(-u UCR_TEST_FULL "${direct[@]}")
+queue_suite gpu-direct/protocols 900 protocols "$cases::rdma::gpu_cuda_cuda"
+queue_suite gpu-direct/registration 300 rdma gpus::
 
 for name in info perf locked-memory no-library; do
     queue check tool/$name 120 test/rdma/tool "$prefix/bin/ucr" $name
 done
 
-build_cost() {
-    build_c cost -rdynamic test/rdma/{cost,tally}.c \
-        -isystem "$DEP_OPENMPI/include" -L"$DEP_OPENMPI/lib" -Wl,-rpath,"$DEP_OPENMPI/lib" -lucp
+# build_tallied NAME LIBRARY: a program that counts what libibverbs is asked for.
+build_tallied() {
+    build_c "$1" -rdynamic test/rdma/{"$1",tally}.c \
+        -isystem "$DEP_OPENMPI/include" -L"$DEP_OPENMPI/lib" -Wl,-rpath,"$DEP_OPENMPI/lib" -l"$2"
 }
 
 if require openmpi mpi4py-tests; then
-    prepare beside-ucx/build build_cost
+    prepare beside-ucx/build build_tallied cost ucp
     queue check beside-ucx 300 test/rdma/beside-ucx "$prefix" "$work/cost"
     # shellcheck disable=SC2016 # each rank's shell picks its device
-    queue check mpi4py 600 $crossing 1000 env UCX_TLS=rc,self test/mpi/on-library "$prefix" any \
-        "$DEP_OPENMPI/bin/mpiexec" -n 2 sh -c 'UCX_NET_DEVICES=rxe$OMPI_COMM_WORLD_RANK:1 "$@"' - \
+    two_ranks=(env 'UCX_TLS=rc,self' test/mpi/on-library "$prefix" any
+        "$DEP_OPENMPI/bin/mpiexec" -n 2 sh -c 'UCX_NET_DEVICES=rxe$OMPI_COMM_WORLD_RANK:1 "$@"' -)
+    queue check mpi4py 600 $crossing 1000 "${two_ranks[@]}" \
         "$DEP_OPENMPI/bin/python" -B "$DEP_MPI4PY_TESTS/main.py" -v --no-builddir --no-numpy \
         -i '^test_p2p_buf\b' -x Self -x Dup
+    prepare no-userfaultfd/build build_tallied unwatched mpi
+    queue check no-userfaultfd 300 $crossing 1000 "${two_ranks[@]}" "$work/unwatched"
 else
-    skip beside-ucx "$reason"
-    skip mpi4py "$reason"
+    for name in beside-ucx mpi4py no-userfaultfd; do skip $name "$reason"; done
 fi
 
 # These come last, as they add devices for a while.

@@ -25,6 +25,7 @@
 /* What the library has asked for, and how often the quirk has shown. */
 _Atomic int quirks_shown, quirks_traffic_class, quirks_timeout, quirks_queue_depth,
     quirks_shared_receives, quirks_relaxed_regions;
+_Atomic uint64_t quirks_last_read;
 
 static const char *_Atomic playing = "";
 static struct ibv_context_ops provider;
@@ -94,6 +95,8 @@ static int post_send(struct ibv_qp *pair, struct ibv_send_wr *first, struct ibv_
     for (struct ibv_send_wr *request = first; request; request = request->next) {
         if (request->send_flags & IBV_SEND_INLINE && plays("no-inline"))
             return *bad = request, ENOMEM;
+        if (request->opcode == IBV_WR_RDMA_READ)
+            quirks_last_read = request->wr.rdma.remote_addr;
         if (is_late && request->opcode != IBV_WR_RDMA_WRITE)
             quirks_land();
         else if (is_late && request->num_sge > 0 && shows("late-writes"))

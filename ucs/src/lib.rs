@@ -16,6 +16,7 @@ mod racing;
 pub mod settings;
 pub mod slab;
 pub mod topology;
+pub mod unmappings;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -100,6 +100,11 @@ pub trait Device: Send + Sync {
         None
     }
 
+    /// All of the allocation, or of the chunk of a mapped range, in which the device memory `span` starts.
+    fn allocation(&self, _span: Span) -> Option<Span> {
+        None
+    }
+
     /// The PCI address of the unit that has the device memory `span`, as sysfs spells it.
     fn pci_address(&self, _span: Span) -> Option<&str> {
         None

@@ -12,7 +12,7 @@ use std::time::Instant;
 
 use ucs::{Error, MemoryKind, Result, Span, error};
 
-use crate::Allocation;
+use crate::{Allocation, Cost};
 
 /// The longest key that an offer may have, and the longest notice.
 pub const MAX_KEY: usize = 4096;
@@ -155,6 +155,11 @@ pub trait Mover: Send {
         key: &mut Vec<u8>,
         reports: &mut Vec<Report>,
     ) -> Result<()>;
+
+    /// What it would cost to register `buffer` for one transfer, if that is needed and cannot be kept.
+    fn registration(&self, _buffer: Buffer) -> Option<Cost> {
+        None
+    }
 
     /// Forgets an offer that the peer has fetched, or will not fetch.
     fn release(&mut self, _id: TransferId) {}

@@ -166,6 +166,14 @@ pub trait Transport: Send + Sync {
         None
     }
 
+    /// The same for device memory of a kind that it works on.
+    ///
+    /// # Safety
+    /// As for [`Transport::hold`].
+    unsafe fn hold_on_device(&self, _buffer: Buffer) -> Option<Box<dyn Send + Sync>> {
+        None
+    }
+
     /// Its device.
     fn device(&self) -> Option<Arc<dyn Device>> {
         None

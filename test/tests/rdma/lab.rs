@@ -16,6 +16,8 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub const ANY: Match = Match { tag: 0, mask: 0, peer: None };
 pub const ONE_RAIL: (&str, &str) = ("UCX_MAX_RNDV_RAILS", "1");
 pub const WRITES: (&str, &str) = ("UCR_IB_RENDEZVOUS_WRITES", "y");
+/// Soft-RoCE is so slow that copying would beat any registration that is not kept.
+pub const NO_COPYING: (&str, &str) = ("UCR_PROTOCOLS", "^pipelined");
 
 pub type Changes<'a> = &'a [(&'a str, &'a str)];
 

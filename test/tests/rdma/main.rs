@@ -3,6 +3,7 @@
 //! The cases pull cables, so they run one at a time, and only in the guest of contrib/with-softroce.
 
 mod cables;
+mod gpus;
 mod lab;
 mod memory;
 mod nearest;
@@ -39,6 +40,7 @@ fn main() -> ExitCode {
         peers::CASES,
         cables::CASES,
         quirks::CASES,
+        gpus::CASES,
         nearest::CASES,
     ];
     let is_guest = std::env::var("SOFTROCE_GUEST_DEVICES").is_ok_and(|count| count.as_str() >= "4");

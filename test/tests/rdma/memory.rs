@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use ucp::raw::{Registration, Rights};
 use ucr_test::{Endpoint, assert_same};
 
-use crate::lab::{Lab, ONE_RAIL, WRITES, count, counter, pattern, rise};
+use crate::lab::{Lab, NO_COPYING, ONE_RAIL, WRITES, count, counter, pattern, rise};
 use crate::resources::objects;
 
 crate::cases! {
@@ -15,6 +15,7 @@ crate::cases! {
     unmapped_memory_is_unpinned_unasked,
     the_cache_keeps_to_its_cap,
     without_a_cache_each_transfer_registers,
+    without_a_cache_only_registered_memory_is_worth_reading,
     a_truncated_file_is_not_served_from_the_cache,
     a_mapping_that_was_sent_in_part_can_still_be_moved,
     registered_memory_of_any_sort_stays_pinned_until_it_is_deregistered,
@@ -151,10 +152,22 @@ fn the_cache_keeps_to_its_cap() {
 }
 
 fn without_a_cache_each_transfer_registers() {
-    let lab = Lab::new(&[ONE_RAIL, ("UCR_IB_CACHE", "0")]);
+    let lab = Lab::new(&[ONE_RAIL, ("UCR_IB_CACHE", "0"), NO_COPYING]);
     let (mut from, mut to) = (Pages::new(), Pages::new());
     let thrice = || (0..3).for_each(|seed| pass(&lab, seed, &mut from, &mut to));
     assert_eq!(rise(&lab.far, ["registrations", "reads", "cache_hits"], thrice), [3, 3, 0]);
+}
+
+fn without_a_cache_only_registered_memory_is_worth_reading() {
+    let lab = Lab::new(&[ONE_RAIL, ("UCR_IB_CACHE", "0")]);
+    let (mut from, mut to) = (Pages::new(), Pages::new());
+    let reads =
+        |seed, from: &mut _, to: &mut _| rise(&lab.far, ["reads"], || pass(&lab, seed, from, to));
+    assert_eq!((reads(0, &mut from, &mut to), counter(&lab.near, "grants")), ([0], 0));
+    let _source = from.register(&lab.near);
+    assert_eq!(reads(1, &mut from, &mut to), [0]);
+    let _destination = to.register(&lab.far);
+    assert_eq!(reads(2, &mut from, &mut to), [1]);
 }
 
 fn a_truncated_file_is_not_served_from_the_cache() {
@@ -188,7 +201,7 @@ fn a_mapping_that_was_sent_in_part_can_still_be_moved() {
 fn registered_memory_of_any_sort_stays_pinned_until_it_is_deregistered() {
     let shared = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
     for (flags, cache) in [(shared, "4g"), (PRIVATE, "0")] {
-        let lab = Lab::new(&[ONE_RAIL, ("UCR_IB_CACHE", cache)]);
+        let lab = Lab::new(&[ONE_RAIL, ("UCR_IB_CACHE", cache), NO_COPYING]);
         let [mut from, mut to] = [(); 2].map(|()| Pages::map(null_mut(), flags, -1));
         pass(&lab, 0, &mut from, &mut to);
         let regions = || [0, 1].map(|device| objects(device, "mr"));

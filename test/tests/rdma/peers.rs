@@ -9,7 +9,9 @@ use ucp::{Endpoint, ErrorKind, RemoteKey, Rights, Worker};
 use ucr_test::assert_same;
 
 use crate::cables::Fault;
-use crate::lab::{Changes, ONE_RAIL, WRITES, count, device_counter, pattern, total, until, worker};
+use crate::lab::{
+    Changes, NO_COPYING, ONE_RAIL, WRITES, count, device_counter, pattern, total, until, worker,
+};
 use crate::process::{Line, Process, Usage};
 use crate::resources::{census, objects};
 
@@ -22,8 +24,13 @@ crate::cases! {
 /// A narrow cable takes many seconds over this.
 const LONG: usize = 2 << 20;
 const NARROW: &str = "rate 2mbit";
-const SETTINGS: Changes<'_> =
-    &[ONE_RAIL, ("UCX_RC_TIMEOUT", "8s"), ("UCR_IB_RECEIVE_BUFFERS", "64"), ("UCR_IB_CACHE", "0")];
+const SETTINGS: Changes<'_> = &[
+    ONE_RAIL,
+    ("UCX_RC_TIMEOUT", "8s"),
+    ("UCR_IB_RECEIVE_BUFFERS", "64"),
+    ("UCR_IB_CACHE", "0"),
+    NO_COPYING,
+];
 
 /// Starts a process that registers `len` bytes, and runs `body` with an endpoint to `me`.
 fn peer_of(

@@ -1,7 +1,7 @@
 //! What real adapters do and Soft-RoCE does not, as played by the preloaded `test/rdma/quirks.c`.
 
 use std::ffi::{CStr, c_char, c_void};
-use std::sync::atomic::{AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
 
 use ucp::raw::Remote;
 use ucr_test::assert_same;
@@ -33,6 +33,12 @@ fn symbol(name: &CStr) -> *mut c_void {
 fn seen(name: &CStr) -> &'static AtomicI32 {
     // SAFETY: the callers name the layer's atomic numbers.
     unsafe { &*symbol(name).cast() }
+}
+
+/// The address that the latest RDMA read named.
+pub fn last_read() -> u64 {
+    // SAFETY: this is the variable's type.
+    unsafe { &*symbol(c"quirks_last_read").cast::<AtomicU64>() }.load(SeqCst)
 }
 
 /// Plays a quirk during `work`, and returns how often it showed.

@@ -3,7 +3,7 @@
 use ucp::Worker;
 
 use crate::lab::{
-    Changes, Lab, ONE_RAIL, count, counter, device_counter, pattern, run, until, worker,
+    Changes, Lab, NO_COPYING, ONE_RAIL, count, counter, device_counter, pattern, run, until, worker,
 };
 use crate::process::Usage;
 
@@ -28,7 +28,8 @@ pub fn objects(number: usize, kind: &str) -> usize {
 
 fn connections_leave_nothing_behind() {
     let idle = census();
-    let few_buffers = [ONE_RAIL, ("UCR_IB_RECEIVE_BUFFERS", "32"), ("UCR_IB_CACHE", "0")];
+    let few_buffers =
+        [ONE_RAIL, ("UCR_IB_RECEIVE_BUFFERS", "32"), ("UCR_IB_CACHE", "0"), NO_COPYING];
     let workers = [0, 1].map(|side| worker(side, &few_buffers));
     let cycle = |[near, far]: &[Worker; 2]| {
         let lab = Lab::between(near, far);

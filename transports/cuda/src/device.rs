@@ -140,6 +140,10 @@ impl Device for Cuda {
         (place.allocator != Allocator::Pinned && place.holds(span)).then_some(place.id)
     }
 
+    fn allocation(&self, span: Span) -> Option<Span> {
+        Place::at(span.address as u64).map(|it| Span::new(it.base as *const u8, it.size as usize))
+    }
+
     fn pci_address(&self, span: Span) -> Option<&str> {
         adapter::pci_address(span)
     }

@@ -11,7 +11,7 @@ use ucs::{ErrorKind, Result, Settings, error, lock, log};
 use uct::Buffer;
 
 use crate::buffers::{BLOCK, Block, Pool, Receives};
-use crate::cache::Cache;
+use crate::cache::{Cache, Registrar};
 use crate::counters::{Counter, Counters};
 use crate::mover::{Binder, ReadBack};
 use crate::nearness::{Nearness, Rails, Ranking};
@@ -183,7 +183,11 @@ impl Fabric {
         });
         let ports = rails.iter().map(|rail| rail.port.summary()).collect();
         let nearness = Nearness::new(ports, Topology::here());
-        let cache = Cache::new(devices, gpu, settings, counters.clone());
+        let cache = Cache::new(
+            Registrar::new(devices, gpu, settings.ib_relaxed_ordering != Some(false)),
+            settings,
+            counters.clone(),
+        );
         let (settings, adapter_failed) = (settings.clone(), Event::new()?);
         Ok(Self { rails, nearness, cache, settings, counters, description, adapter_failed })
     }
@@ -198,8 +202,12 @@ impl Fabric {
 
     /// The order in which `buffer` wants the rails.
     pub fn ranking(&self, buffer: Buffer) -> Arc<Ranking> {
-        self.nearness
-            .ranking(self.cache.gpu_of(buffer).and_then(|gpu| gpu.pci_address(buffer.span)))
+        self.nearness.ranking(self.pci_address(buffer))
+    }
+
+    /// That of the GPU which has `buffer`.
+    pub fn pci_address(&self, buffer: Buffer) -> Option<&str> {
+        self.cache.registrar.gpu_of(buffer)?.pci_address(buffer.span)
     }
 
     /// The rails that are best now for a transfer of memory with this `ranking`.

@@ -20,8 +20,8 @@ use crate::mover::Grant;
 /// How long a control socket that may carry no data stays silent before the rails are asked instead.
 const SOCKET_SILENCE: Duration = Duration::from_secs(5);
 
-/// How often the cache asks whether its GPU memory has been freed.
-const GPU_LOOK: Duration = Duration::from_secs(1);
+/// How often the cache asks whether memory has been freed, where nothing announces that.
+const LOOK: Duration = Duration::from_secs(1);
 
 const STOP: u64 = 0;
 const NEWS: u64 = 1;
@@ -51,9 +51,9 @@ fn watch(fabric: &Fabric, poller: &Poller) {
         if has_news {
             fabric.take_events();
             fabric.cache.drop_stale();
-            next_look = Instant::now() + GPU_LOOK;
+            next_look = Instant::now() + LOOK;
         }
-        os::sleep_on(&[poller.as_fd()], fabric.cache.gpu.as_ref().map(|_| next_look));
+        os::sleep_on(&[poller.as_fd()], fabric.cache.must_be_asked().then_some(next_look));
     }
 }
 
@@ -104,7 +104,7 @@ pub fn open(
             | Capabilities::ONE_SIDED
             | Capabilities::MULTIPLEXED,
         reach: Reach::Network,
-        memory: match fabric.cache.gpu {
+        memory: match fabric.cache.registrar.gpu() {
             Some(_) => &[MemoryKind::Host, MemoryKind::Cuda],
             None => &[MemoryKind::Host],
         },
@@ -131,8 +131,8 @@ impl Transport for Verbs {
 
     fn ports_for(&self, gpu: Option<&str>) -> Vec<String> {
         let fabric = &self.fabric;
-        let best =
-            fabric.best(&fabric.nearness.ranking(gpu.filter(|_| fabric.cache.gpu.is_some())));
+        let best = fabric
+            .best(&fabric.nearness.ranking(gpu.filter(|_| fabric.cache.registrar.gpu().is_some())));
         best.iter().map(|&rail| fabric.rail(rail).port.name.clone()).collect()
     }
 
@@ -154,8 +154,13 @@ impl Transport for Verbs {
     }
 
     unsafe fn expose(&self, buffer: Buffer, read: bool, write: bool) -> Result<Box<dyn Exposure>> {
-        if buffer.kind != MemoryKind::Host {
-            return Err(error!(Unsupported, "only its owner can make writes visible to a GPU"));
+        if !self.attributes.memory.contains(&buffer.kind) {
+            return Err(error!(Unsupported, "the adapters do not reach {} memory", buffer.kind));
+        } else if buffer.kind != MemoryKind::Host && !read {
+            return Err(error!(
+                Unsupported,
+                "only a read makes an adapter's writes visible to a GPU"
+            ));
         }
         // SAFETY: passed on to the caller.
         Ok(Box::new(unsafe { Grant::lasting(&self.fabric, buffer, read, write) }?))
@@ -163,7 +168,12 @@ impl Transport for Verbs {
 
     unsafe fn hold(&self, span: Span) -> Option<Box<dyn Send + Sync>> {
         // SAFETY: passed on to the caller.
-        let id = unsafe { self.fabric.cache.hold(span) };
+        unsafe { self.hold_on_device(Buffer { span, kind: MemoryKind::Host }) }
+    }
+
+    unsafe fn hold_on_device(&self, buffer: Buffer) -> Option<Box<dyn Send + Sync>> {
+        // SAFETY: passed on to the caller.
+        let id = unsafe { self.fabric.cache.hold(buffer) }?;
         Some(Box::new(Holding { id, fabric: self.fabric.clone(), forks: self.forks }))
     }
 }

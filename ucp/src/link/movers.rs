@@ -42,6 +42,13 @@ impl Link {
         (is_usable && attributes.memory.contains(&kind)).then_some(*attributes)
     }
 
+    /// Whether copying `buffer` through the channel beats having the mover at `index` register it.
+    pub fn is_better_copied(&self, index: u8, buffer: uct::Buffer) -> bool {
+        let mover = self.movers.ends.get(usize::from(index)).and_then(Option::as_ref);
+        let registration = mover.and_then(|mover| mover.registration(buffer));
+        registration.is_some_and(|cost| !self.paths.repays(cost, buffer.span.len))
+    }
+
     /// Makes a call of the mover at `index`, if it opened.
     pub fn with_mover<T>(
         &mut self,

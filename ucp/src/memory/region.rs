@@ -212,10 +212,17 @@ impl Regions {
         // A mapping cannot hold its holder to fewer rights.
         let mappable =
             matches!(backing, Backing::Shared { .. } | Backing::Exported { .. }) && rights.is_all();
+        let kind = residence.kind;
         let holders =
-            transports.iter().filter(|_| residence.kind == MemoryKind::Host && span.len > 0);
+            transports.iter().filter(|it| span.len > 0 && it.attributes().memory.contains(&kind));
         // SAFETY: the region ends its holds before its owner gets the memory back.
-        let _holds = holders.filter_map(|transport| unsafe { transport.hold(span) }).collect();
+        let hold = |transport: &Arc<dyn Transport>| unsafe {
+            match kind {
+                MemoryKind::Host => transport.hold(span),
+                _ => transport.hold_on_device(uct::Buffer { span, kind }),
+            }
+        };
+        let _holds = holders.filter_map(hold).collect();
         let mut table = self.table.write().unwrap_or_else(PoisonError::into_inner);
         let key = table.insert_with(|key| {
             let grant = Grant {

@@ -15,7 +15,9 @@ use crate::wire::Offered;
 /// Has a mover make the data of the send `id` fetchable, if one can. Returns its place and its key.
 pub fn offer(link: &mut Link, requests: &mut Requests, id: Key) -> Option<(u8, Vec<u8>)> {
     let buffer = requests[id].buffer();
-    let index = link.paths().mover_for(buffer.whole().filter(|it| it.span.len > 0)?.kind)?;
+    let whole = buffer.whole().filter(|it| it.span.len > 0)?;
+    let index =
+        link.paths().mover_for(whole.kind).filter(|&it| !link.is_better_copied(it, whole))?;
     // A put cannot be taken back from a mover, and within a host it is as fast without.
     let is_immediate =
         link.paths().movers[usize::from(index)].0.capabilities.contains(Capabilities::IMMEDIATE);

@@ -165,7 +165,12 @@ pub fn choose(link: &mut Link, requests: &mut Requests, id: Key) -> Option<Choic
         }
         (_, Offered::Ready(key)) => {
             let key = key.as_ref().filter(|_| !transfer.has(Flags::PART));
-            let mover = key.and_then(|&(mover, _)| link.usable_mover(mover, buffer.whole()?.kind));
+            // Staging would cost a device's memory more than any registration here.
+            let is_copied =
+                |mover, to| offer.memory == MemoryKind::Host && link.is_better_copied(mover, to);
+            let mover = key.and_then(|&(mover, _)| {
+                link.usable_mover(mover, buffer.whole().filter(|&to| !is_copied(mover, to))?.kind)
+            });
             let is_immediate =
                 mover.is_some_and(|it| it.capabilities.contains(Capabilities::IMMEDIATE));
             let is_best = |loaded| {

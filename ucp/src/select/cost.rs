@@ -2,7 +2,7 @@
 
 use ucs::settings::Thresholds;
 use ucs::{MemoryKind, Settings};
-use uct::Reach;
+use uct::{Cost, Reach};
 
 use super::{Case, Lanes, Line, Protocol};
 
@@ -16,6 +16,16 @@ const LONGEST: usize = 256 * 1024;
 /// Nanoseconds that a sender on this host loses in taking back the lines of its private cache that a
 /// mover has read, when it next writes its buffer. Ranks that exchange data soon do.
 const TAKING_BACK: f64 = 12_000.0;
+/// Nanoseconds that a processor takes to copy a byte of a long message, which has left its caches.
+const COPYING: f64 = 0.17;
+
+/// Whether `direct` beats `pipelined` for `len` bytes though a buffer needs a `registration` first. An adapter may be
+/// faster than the processors that fill and empty its channel.
+pub(super) fn repays(registration: Cost, [direct, pipelined]: [Line; 2], len: usize) -> bool {
+    let registering = registration.overhead + len as f64 / registration.bandwidth;
+    let copied = Line { per_byte: pipelined.per_byte.max(COPYING), ..pipelined };
+    direct.at(len) + registering < copied.at(len)
+}
 
 pub(super) fn eager(
     protocol: Protocol,
@@ -83,4 +93,22 @@ pub(super) fn pipelined(protocol: Protocol, lanes: &Lanes<'_>, case: Case) -> Re
         below: usize::MAX,
         by_rule: false,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_registration_for_one_transfer_is_repaid_only_by_a_long_message_on_a_fast_link() {
+        let registration = Cost { latency: 0.0, overhead: 16_000.0, bandwidth: 16.0 };
+        let repays = |gigabits: f64, len| {
+            let per_byte = 8.0 / gigabits;
+            let line =
+                Line { transport: "", fixed: 3000.0, per_byte, below: usize::MAX, by_rule: false };
+            repays(registration, [line; 2], len)
+        };
+        let cases = [(400.0, 64 << 10), (400.0, 1 << 20), (25.0, 1 << 30)];
+        assert_eq!(cases.map(|(gigabits, len)| repays(gigabits, len)), [false, true, false]);
+    }
 }

@@ -12,7 +12,7 @@ use std::fmt;
 
 use ucs::settings::Size;
 use ucs::{MemoryKind, Settings};
-use uct::{Attributes, Reach};
+use uct::{Attributes, Cost, Reach};
 
 pub use self::cost::INLINE;
 pub use self::counters::{Counter, Counters, Tally};
@@ -143,6 +143,8 @@ pub struct Table {
     pub ranges: Vec<Range>,
     /// Why each of the other protocols is not used.
     pub rejected: Vec<(Protocol, String)>,
+    /// The lines of the rendezvous and of the pipelined protocol, if both can run.
+    rivals: Option<[Line; 2]>,
 }
 
 impl Table {
@@ -183,7 +185,9 @@ impl Table {
         rejected.extend(
             unused.map(|&(protocol, _)| (protocol, "another is faster at every size".into())),
         );
-        Self { ranges, rejected }
+        let line = |wanted| lines.iter().find(|it| it.0 == wanted).map(|it| it.1);
+        let rivals = line(Protocol::Rendezvous).zip(line(Protocol::Pipelined)).map(Into::into);
+        Self { ranges, rejected, rivals }
     }
 
     /// The smallest size that takes a protocol listed after `last`.
@@ -314,6 +318,12 @@ impl Paths {
     #[inline]
     pub fn table(&self, case: Case) -> &Table {
         &self.tables[case.index()]
+    }
+
+    /// Whether a mover is still the faster for `len` bytes of host memory that need a `registration` first.
+    pub(crate) fn repays(&self, registration: Cost, len: usize) -> bool {
+        let table = self.table(Case::new(MemoryKind::Host, MemoryKind::Host));
+        table.rivals.is_none_or(|rivals| cost::repays(registration, rivals, len))
     }
 
     pub(crate) fn mover_for(&self, kind: MemoryKind) -> Option<u8> {

@@ -2,6 +2,7 @@
 
 mod clock;
 mod log;
+mod memory_events;
 pub mod socket;
 
 use std::ffi::{CStr, c_char, c_int, c_long, c_uint};
@@ -174,22 +175,3 @@ extern "C" fn uct_query_components(components: Out<Pointer>, count: Out<c_uint>)
 
 #[unsafe(no_mangle)]
 extern "C" fn uct_release_component_list(_components: Pointer) {}
-
-// UCR hears of unmappings from the kernel, where it needs to. So it has all the memory events that it
-// needs, and does nothing with those it is given, which Open MPI sends from inside `munmap`.
-
-#[unsafe(no_mangle)]
-extern "C" fn ucm_test_events(_events: c_int) -> Status {
-    UCS_OK
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucm_test_external_events(_events: c_int) -> Status {
-    UCS_OK
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucm_set_external_event(_events: c_int) {}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucm_vm_munmap(_address: Pointer, _length: usize) {}

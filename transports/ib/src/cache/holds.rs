@@ -6,14 +6,18 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Registered;
-use super::watcher::ANYWHERE;
+use ucs::unmappings::ANYWHERE;
+
+use super::allocations::Allocations;
+use super::registrar::Registered;
 
 /// A hold's first address, and a number that no other has.
 pub type HoldId = (usize, u64);
 
 pub struct Hold {
+    /// Whole pages of the host's, or exactly the bytes of a GPU's.
     pub pages: Range<usize>,
+    pub allocations: Allocations,
     pub registered: Option<Arc<Registered>>,
 }
 
@@ -26,10 +30,10 @@ pub struct Holds {
 }
 
 impl Holds {
-    pub fn add(&mut self, pages: Range<usize>) -> HoldId {
+    pub fn add(&mut self, pages: Range<usize>, allocations: Allocations) -> HoldId {
         (self.made, self.longest) = (self.made + 1, self.longest.max(pages.len()));
         let id = (pages.start, self.made);
-        self.all.insert(id, Hold { pages, registered: None });
+        self.all.insert(id, Hold { pages, allocations, registered: None });
         id
     }
 
@@ -73,7 +77,7 @@ mod tests {
     #[test]
     fn a_hold_outlasts_forgotten_changes_but_not_one_to_its_pages() {
         let (mut holds, pages) = (Holds::default(), 8192..16384);
-        holds.add(pages.clone());
+        holds.add(pages.clone(), Allocations::default());
         for (changed, is_kept) in [(ANYWHERE, true), (4096..8192, true), (12288..20480, false)] {
             holds.drop_changed(&changed);
             assert_eq!(holds.covering(&pages).is_some(), is_kept, "after {changed:?}");

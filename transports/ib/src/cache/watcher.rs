@@ -7,15 +7,14 @@
 //! A range can be registered with only one descriptor, and a forked child's copy of that would keep
 //! the events coming with nobody to read them. So a process has one watcher, which never ends.
 
-use std::fs::File;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
 use nix::errno::Errno;
 use nix::ioctl_readwrite;
 use ucs::os::{self, Event, Mapping, page_size};
+use ucs::unmappings::ANYWHERE;
 use ucs::{OsContext, Result, lock};
 use zerocopy::IntoBytes;
 
@@ -29,19 +28,13 @@ ioctl_readwrite!(handshake, 0xaa, 0x3f, [u64; 3]);
 ioctl_readwrite!(register, 0xaa, 0x00, [u64; 4]);
 ioctl_readwrite!(write_protect, 0xaa, 0x06, [u64; 3]);
 
-/// The bit of /proc/self/pagemap for a page of a file or of shared memory.
-const FILE_OR_SHARED: u64 = 1 << 61;
-
 /// How many changes are remembered.
 const RING: usize = 256;
-/// The change that stands for forgotten ones.
-pub const ANYWHERE: Range<usize> = 0..usize::MAX;
 
 pub struct Watcher {
     descriptor: OwnedFd,
     /// A watched page that never changes.
     sentinel: Mapping,
-    page_map: File,
     /// How many changes there have been, and the latest.
     changes: Mutex<(usize, [(usize, usize); RING])>,
     /// Set after each change and never taken, so it is watched for edges.
@@ -70,7 +63,6 @@ impl Watcher {
         let watcher = Arc::new(Self {
             descriptor,
             sentinel: Mapping::private(page_size())?,
-            page_map: File::open("/proc/self/pagemap").os("open /proc/self/pagemap")?,
             changes: Mutex::new((0, [(0, 0); RING])),
             changed: Event::new()?,
         });
@@ -108,15 +100,6 @@ impl Watcher {
         let mut request = [pages.start as u64, pages.len() as u64, MODE_WRITE_PROTECT, 0];
         // SAFETY: the argument has the layout of `uffdio_register`.
         unsafe { register(self.descriptor.as_raw_fd(), &mut request) }.map(drop).os("watch memory")
-    }
-
-    /// Whether pinned `pages` are all this process's own. Others can be replaced with no event, as
-    /// when their file is truncated.
-    pub fn is_private(&self, pages: &Range<usize>) -> bool {
-        let mut entries = vec![0u64; pages.len() / page_size()];
-        let offset = (pages.start / page_size() * size_of::<u64>()) as u64;
-        self.page_map.read_exact_at(entries.as_mut_bytes(), offset).is_ok()
-            && entries.iter().all(|entry| entry & FILE_OR_SHARED == 0)
     }
 
     /// Whether every change so far will be seen by the next [`Watcher::next_change`]. An address is

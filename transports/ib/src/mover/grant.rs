@@ -1,12 +1,13 @@
-//! Remote access to exactly one range of memory, which ends when its grant is dropped.
+//! Remote access to a range of memory, which ends when its grant is dropped.
 //!
-//! A cached registration gives peers nothing. A memory window opens part of it, with no system call.
-//! Where there can be no window, as on read-only or GPU memory, the range gets a region of its own.
+//! A cached registration of host memory gives peers nothing. A memory window opens part of it, with no system call.
+//! Where there can be no window, as on read-only memory, the range gets a region of its own. GPU memory takes no windows
+//! either, and is read with its cached registration's key, which lasts as long as that does.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use ucs::{Result, Settings, Span, error, lock, log};
+use ucs::{MemoryKind, Result, Settings, Span, error, lock, log};
 use uct::{Buffer, Exposure};
 use zerocopy::IntoBytes;
 
@@ -87,12 +88,24 @@ impl Grant {
     ) -> Result<Self> {
         let cached = registered.clone().filter(|registered| registered.is_cached);
         let start = |registered| {
-            let key = Key::new(buffer);
+            let key = Key::new(fabric, buffer);
             fabric.counters.grants.add(1);
             let (windows, cached, fabric) = (Vec::new(), cached.clone(), fabric.clone());
             Self { key, buffer, windows, registered, cached, fabric }
         };
-        if let Some(mut grant) = registered.filter(|it| it.takes_windows()).map(start) {
+        let with_keys = |mut grant: Self| {
+            for &rail in rails {
+                let region = grant.registered.region(rail);
+                region
+                    .into_iter()
+                    .for_each(|region| grant.key.add(fabric, rail, region.remote_key));
+            }
+            grant
+        };
+        if let Some(open) = cached.clone().filter(|it| it.allows(access)) {
+            return Ok(with_keys(start(open)));
+        }
+        if let Some(mut grant) = registered.filter(|it| it.allows(Access::WINDOWS)).map(start) {
             // SAFETY: passed on to the caller.
             match unsafe { grant.open_windows(span, access, rails) } {
                 Ok(()) => return Ok(grant),
@@ -101,12 +114,7 @@ impl Grant {
         }
         let access = access.with(Access::LOCAL_WRITE, access.contains(Access::REMOTE_WRITE));
         // SAFETY: passed on to the caller.
-        let mut grant = start(Arc::new(unsafe { fabric.cache.register(buffer, access, rails) }?));
-        for &rail in rails {
-            let region = grant.registered.region(rail);
-            region.into_iter().for_each(|region| grant.key.add(fabric, rail, region.remote_key));
-        }
-        Ok(grant)
+        Ok(with_keys(start(Arc::new(unsafe { fabric.cache.register(buffer, access, rails) }?))))
     }
 
     /// Opens `buffer` for one-sided operations.
@@ -122,7 +130,9 @@ impl Grant {
         // A port that is down counts, so that the first rail is the same for all grants of a word.
         let rails = fabric.ranking(buffer).best(|_| true, fabric.settings.ib_rails.0);
         let mut devices = rails.iter().map(|&rail| &fabric.rail(rail).port.device);
-        let atomics = if !(read && write && devices.clone().all(|it| it.has_atomics())) {
+        // An adapter's atomic is not atomic with a GPU's own.
+        let is_host = buffer.kind == MemoryKind::Host;
+        let atomics = if !(is_host && read && write && devices.clone().all(|it| it.has_atomics())) {
             NO_ATOMICS
         } else if devices.all(|it| it.has_global_atomics()) {
             EVERY_RAIL

@@ -1,7 +1,10 @@
 //! What a peer needs to use a grant, and the way from this end's buffer to the memory that it names.
 
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
-use ucs::{Result, error};
+use ucs::{MemoryKind, Result, error};
 use uct::Buffer;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -28,6 +31,8 @@ struct RailKey {
 pub struct Key {
     pub address: u64,
     pub len: u64,
+    /// Tells the owner's GPUs apart. It is zero for host memory.
+    pub gpu: u32,
     pub atomics: u8,
     /// The first `count`, the nearest first.
     count: u8,
@@ -53,8 +58,10 @@ impl Route {
 
 impl Key {
     /// One for `buffer` that is open on no rail yet.
-    pub fn new(Buffer { span, .. }: Buffer) -> Self {
-        Self { address: span.address as u64, len: span.len as u64, ..Self::new_zeroed() }
+    pub fn new(fabric: &Fabric, buffer @ Buffer { span, kind }: Buffer) -> Self {
+        let name = || FxBuildHasher.hash_one(fabric.pci_address(buffer)) as u32 | 1;
+        let gpu = if kind == MemoryKind::Host { 0 } else { name() };
+        Self { address: span.address as u64, len: span.len as u64, gpu, ..Self::new_zeroed() }
     }
 
     pub fn add(&mut self, fabric: &Fabric, rail: u8, key: u32) {

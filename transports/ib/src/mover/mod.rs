@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use ucs::slab::{self, Slab};
 use ucs::{Error, MemoryKind, Result, error};
-use uct::{Action, Buffer, Fetch, Mover, OneSided, Report, Signal, Sleep, Token, TransferId};
+use uct::{Action, Buffer, Cost, Fetch, Mover, OneSided, Report, Signal, Sleep, Token, TransferId};
 use zerocopy::IntoBytes;
 
 pub use self::grant::{Binder, Grant};
@@ -38,6 +38,8 @@ use crate::verbs::{Access, Completion, Completions};
 
 /// Up to this many bytes are quicker to copy than to find a registration for.
 const COPIED: usize = 8 << 10;
+/// What UCX assumes of pinning memory and unpinning it.
+const REGISTRATION: Cost = Cost { latency: 0.0, overhead: 16_000.0, bandwidth: 1.0 / 0.06 };
 /// Work that has made no completion for this long is left for the interface to report.
 const SPIN: Duration = Duration::from_millis(1);
 
@@ -120,7 +122,7 @@ impl RdmaMover {
         remote: Key,
     ) -> Result<()> {
         let route = remote.route(&self.fabric, local, false)?;
-        self.fabric.cache.extend(&grant.registered, &route.rails())?;
+        self.fabric.cache.extend(&grant.registered, local.kind, &route.rails())?;
         self.start(purpose, local, Some(grant.registered.clone()), (remote, route));
         Ok(())
     }
@@ -225,8 +227,10 @@ impl RdmaMover {
         let Some(awaited) = self.awaited.get_mut(&immediate.ticket) else { return };
         awaited.immediates = awaited.immediates.saturating_add(1);
         if awaited.immediates == immediate.lanes {
-            reports
-                .push(Report::Fetched(awaited.id, self.fabric.cache.flush(awaited.grant.buffer)));
+            reports.push(Report::Fetched(
+                awaited.id,
+                self.fabric.cache.registrar.flush(awaited.grant.buffer),
+            ));
             self.awaited.remove(&immediate.ticket);
         }
     }
@@ -268,13 +272,18 @@ impl Mover for RdmaMover {
         Ok(())
     }
 
+    fn registration(&self, buffer: Buffer) -> Option<Cost> {
+        self.fabric.cache.would_forget(buffer).then_some(REGISTRATION)
+    }
+
     fn release(&mut self, id: TransferId) {
         self.offers.release(&self.fabric, id);
     }
 
     unsafe fn fetch(&mut self, fetch: Fetch<'_>, reports: &mut Vec<Report>) {
         let started = Key::part(fetch.key, fetch.offset, fetch.to.span.len).and_then(|from| {
-            match self.fabric.settings.ib_rendezvous_writes {
+            // GPU memory would need a region of its own for each order.
+            match self.fabric.settings.ib_rendezvous_writes && fetch.to.kind == MemoryKind::Host {
                 // SAFETY: passed on to the caller.
                 true => unsafe { self.order(fetch, from, reports) },
                 false => self.start_own(fetch.id, (Action::Get, None), fetch.to, from, reports),

@@ -3,7 +3,8 @@
 //! An acknowledgement says only that the peer's adapter has the data, which may still be crossing its PCIe bus while
 //! a flag that came through another adapter is there already. A read passes no earlier write of its adapter. So a lane
 //! that has written reads a byte back, and its writes are over only then. One such read is in flight at a time, and
-//! stands for all the writes before it.
+//! stands for all the writes before it. PCIe keeps that order only on the way to one place, so after writes to a GPU
+//! the byte is that GPU's, and writes to another place wait until the read has been posted.
 
 use std::cell::UnsafeCell;
 use std::sync::Arc;
@@ -12,40 +13,53 @@ use ucs::{Result, Span};
 
 use crate::verbs::{Access, Device, Operation, Region, Remote, Work};
 
-/// A rail's byte for that, which peers read and into which it reads theirs. It is always zero.
-pub struct ReadBack {
+struct Byte {
     region: Region,
     byte: Box<UnsafeCell<u8>>,
 }
 
 // SAFETY: only adapters touch the byte.
-unsafe impl Sync for ReadBack {}
+unsafe impl Sync for Byte {}
+
+impl Byte {
+    fn new(device: &Arc<Device>, access: Access) -> Result<Self> {
+        let byte = Box::<UnsafeCell<u8>>::default();
+        // SAFETY: the region is dropped before the byte, which is never read here.
+        let region = unsafe { device.register(Span::new(byte.get(), 1), None, access) }?;
+        Ok(Self { region, byte })
+    }
+}
+
+/// A rail's bytes for that: one that peers read, which is always zero, and one into which it reads theirs.
+pub struct ReadBack {
+    source: Byte,
+    sink: Byte,
+}
 
 impl ReadBack {
     pub fn new(device: &Arc<Device>) -> Result<Self> {
-        let (byte, access) =
-            (Box::<UnsafeCell<u8>>::default(), Access::LOCAL_WRITE.with(Access::REMOTE_READ, true));
-        // SAFETY: the region is dropped before the byte, which holds nothing.
-        let region = unsafe { device.register(Span::new(byte.get(), 1), None, access) }?;
-        Ok(Self { region, byte })
+        Ok(Self {
+            source: Byte::new(device, Access::REMOTE_READ)?,
+            sink: Byte::new(device, Access::LOCAL_WRITE)?,
+        })
     }
 
     /// Where a peer finds it.
     pub fn place(&self) -> Remote {
-        Remote { address: self.byte.get() as u64, key: self.region.remote_key }
+        Remote { address: self.source.byte.get() as u64, key: self.source.region.remote_key }
     }
 
     /// The request that reads the peer's.
     pub fn of(&self, peer: Remote) -> Work {
-        let (local, key) = (Span::new(self.byte.get(), 1), Some(self.region.local_key));
+        let (local, key) = (Span::new(self.sink.byte.get(), 1), Some(self.sink.region.local_key));
         Work { operation: Operation::Read(peer), local, key, signalled: true }
     }
 }
 
 /// What a lane has written that is not known to have landed.
 pub struct Landing<T> {
-    /// Whether a write has been posted since the last read.
-    is_due: bool,
+    /// If writes have been posted since the last read, their [GPU](super::key::Key::gpu) and the byte to read.
+    due: Option<(u32, Remote)>,
     /// How many of the lane's requests are ahead of the read in flight.
     ahead: Option<usize>,
     acknowledged: Vec<T>,
@@ -53,13 +67,13 @@ pub struct Landing<T> {
 
 impl<T> Default for Landing<T> {
     fn default() -> Self {
-        Self { is_due: false, ahead: None, acknowledged: Vec::new() }
+        Self { due: None, ahead: None, acknowledged: Vec::new() }
     }
 }
 
 impl<T> Landing<T> {
     pub fn is_busy(&self) -> bool {
-        self.is_due || self.ahead.is_some()
+        self.due.is_some() || self.ahead.is_some()
     }
 
     /// Whether the lane must keep a place in its queue for the next read.
@@ -67,15 +81,21 @@ impl<T> Landing<T> {
         self.ahead.is_none()
     }
 
-    pub fn note_write(&mut self) {
-        self.is_due = true;
+    /// How many requests may be posted now, of those that have these `gpus` if they write.
+    pub fn admitted(&self, gpus: impl Iterator<Item = Option<u32>>) -> usize {
+        let mut due = self.due.map(|(gpu, _)| gpu);
+        gpus.take_while(|gpu| gpu.is_none_or(|gpu| *due.get_or_insert(gpu) == gpu)).count()
     }
 
-    /// Returns whether a read must now follow the requests that are `posted`.
-    pub fn begin_read(&mut self, posted: usize) -> bool {
-        let begins = self.ahead.is_none() && std::mem::take(&mut self.is_due);
-        self.ahead = self.ahead.or(begins.then_some(posted));
-        begins
+    pub fn note_write(&mut self, gpu: u32, byte: Remote) {
+        self.due = Some((gpu, byte));
+    }
+
+    /// The byte of a read that must now follow the requests that are `posted`.
+    pub fn begin_read(&mut self, posted: usize) -> Option<Remote> {
+        let (_, byte) = self.due.take_if(|_| self.ahead.is_none())?;
+        self.ahead = Some(posted);
+        Some(byte)
     }
 
     pub fn is_read_next(&self) -> bool {
@@ -95,5 +115,20 @@ impl<T> Landing<T> {
     /// The lane is lost. These were acknowledged.
     pub fn abandon(&mut self) -> Vec<T> {
         std::mem::take(self).acknowledged
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_read_stands_only_for_writes_to_one_place() {
+        let (mut landing, queued) = (Landing::<()>::default(), [Some(7), None, Some(7), Some(0)]);
+        assert_eq!(landing.admitted(queued.into_iter()), 3);
+        landing.note_write(7, Remote { address: 1, key: 2 });
+        assert_eq!(landing.admitted(queued[3..].iter().copied()), 0);
+        assert_eq!(landing.begin_read(3).map(|byte| byte.address), Some(1));
+        assert_eq!(landing.admitted(queued[3..].iter().copied()), 1);
     }
 }

@@ -68,6 +68,8 @@ impl Transfer {
     fn immediate(&self, lanes: usize) -> Option<Immediate> {
         let (is_signal, ticket) = match self.purpose {
             Purpose::Own(..) => return None,
+            // Its completion would reach the host's memory before the data has reached the GPU's.
+            _ if self.remote.gpu != 0 => return None,
             Purpose::Ordered(ticket) => (false, ticket),
             Purpose::Signalled(_, ticket) => (true, ticket),
         };
@@ -179,15 +181,16 @@ impl RdmaMover {
         let Some(pair) = &mut lane.pair else { return };
         let cause = loop {
             let room = pair.room().saturating_sub(lane.landing.needs_room().into());
-            let count = (lane.pieces.len() - lane.posted).min(room).min(CHAIN);
+            let next = lane.pieces.range(lane.posted..).take(room.min(CHAIN));
+            let next = next.map(|piece| &self.transfers[piece.transfer]);
+            let count =
+                lane.landing.admitted(next.map(|it| it.must_land().then_some(it.remote.gpu)));
             if count == 0 {
-                if !lane.landing.begin_read(lane.posted) {
-                    return;
-                }
+                let Some(byte) = lane.landing.begin_read(lane.posted) else { return };
                 counters.read_backs.add(1);
-                let read = self.fabric.rails[rail].read_back.of(lane.peer);
+                let read = self.fabric.rails[rail].read_back.of(byte);
                 // SAFETY: the byte lives as long as the rail, which outlives the pair.
-                let Err(cause) = (unsafe { pair.post([read].into_iter()) }) else { return };
+                let Err(cause) = (unsafe { pair.post([read].into_iter()) }) else { continue };
                 break cause;
             }
             let pieces = lane.pieces.range_mut(lane.posted..lane.posted + count).enumerate();
@@ -222,7 +225,8 @@ impl RdmaMover {
                 };
                 counter.add(1);
                 if transfer.must_land() {
-                    lane.landing.note_write();
+                    let gpu = transfer.remote.gpu;
+                    lane.landing.note_write(gpu, if gpu == 0 { lane.peer } else { at });
                 }
                 let signalled = place + 1 == count || local.len >= STRIPED;
                 Ok(Work { operation, local, key, signalled })
@@ -316,7 +320,7 @@ impl RdmaMover {
         let report = match (transfer.purpose, transfer.failure) {
             (Purpose::Own(id, Action::Put), None) => Report::Fetched(id, Ok(())),
             (Purpose::Own(id, _), None) => {
-                Report::Fetched(id, self.fabric.cache.flush(transfer.local))
+                Report::Fetched(id, self.fabric.cache.registrar.flush(transfer.local))
             }
             (Purpose::Own(id, _), Some((cause, true))) => Report::Fetched(id, Err(cause)),
             (Purpose::Own(id, _), Some((cause, false))) => Report::Declined(id, cause),
