@@ -59,7 +59,7 @@ environment=("$layer")
 queue_suite quirks 900 rdma quirks::
 environment=()
 if full; then
-    queue_suite conformance 600 conformance rdma
+    queue_suite conformance 600 conformance rdma --skip rdma_datagrams --skip rdma_moving
     # The counts of the long forms are for real processors.
     environment=(-u UCR_TEST_FULL)
     queue_suite protocols 1500 protocols ::rdma --skip gpu_
@@ -69,6 +69,16 @@ else
     queue_suite protocols 300 protocols ::rdma --skip ::rdma:: --skip a_batch_has
     queue_suite holes 120 faults a_send_from_one_never_succeeds/rc
 fi
+weather=(-u UCR_TEST_FULL "$layer" QUIRKS_PLAY=bad-weather)
+environment=("${weather[@]}" UCR_TEST_RDMA=UCR_IB_BUSY=inf)
+queue_suite datagrams/protocols 600 protocols ::rdma --skip ::rdma:: --skip a_batch_has
+queue_suite moving/conformance 600 conformance rdma_moving::
+queue_suite datagrams/conformance 600 conformance rdma_datagrams::
+if full; then
+    environment=("${weather[@]}" 'UCR_TEST_RDMA=UCR_IB_BUSY=8k,UCR_IB_IDLE=0')
+    queue_suite moving/protocols 900 protocols ::rdma --skip ::rdma:: --skip a_batch_has
+fi
+environment=()
 queue_suite groups 300 groups soft_roce
 cases=messages_arrive
 if full; then cases=''; fi

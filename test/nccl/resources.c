@@ -123,7 +123,7 @@ const Scenario resource_scenarios[] = {
     {"11-many-registrations", 2, .run = many_registrations},
     {"13-connection-cycles", 2, .run = connection_cycles},
     {"14-connection-batches", 2, .run = connection_batches},
-    {"24-endurance", 2, .run = endurance},
+    {"24-endurance", 2, .run = endurance, .settings = STEADY},
     {"25-gpu-buffers", 2, gpu_buffers, .needs = GPU},
     {0},
 };

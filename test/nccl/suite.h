@@ -21,6 +21,9 @@ typedef struct {
     const char *settings;
 } Scenario;
 
+/* For a census of open RDMA connections, whose queue pairs would otherwise come and go with their traffic. */
+#define STEADY "UCR_IB_BUSY=0 UCR_IB_IDLE=inf"
+
 /* Each list ends with an empty entry. */
 extern const Scenario message_scenarios[], resource_scenarios[], verbs_scenarios[],
     traffic_scenarios[], contract_scenarios[], failure_scenarios[], measurements[];

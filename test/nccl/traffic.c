@@ -88,7 +88,7 @@ const Scenario traffic_scenarios[] = {
     {"18-fan-out", 4, .run = fan_out},
     {"19-all-to-all", 4, .run = all_to_all},
     {"21-both-directions", 4, .run = both_directions},
-    {"22-long-fan-in", 4, .run = long_fan_in},
+    {"22-long-fan-in", 4, .run = long_fan_in, .settings = STEADY},
     {"23-opposing-saturation", 2, .run = opposing_saturation},
     {0},
 };

@@ -91,7 +91,7 @@ static void split_fan_in(void)
 
 const Scenario verbs_scenarios[] = {
     {"06-adaptive-routing", 2, adaptive_routing, VERBS, WRITES "UCR_IB_ADAPTIVE_THRESHOLD=8192"},
-    {"07-inline-sends", 2, inline_sends, VERBS, "UCR_IB_INLINE=220"},
+    {"07-inline-sends", 2, inline_sends, VERBS, "UCR_IB_INLINE=220 UCR_IB_BUSY=0"},
     {"15-split-queue-pairs", 2, split_over_queue_pairs, VERBS, PAIRS(8) " UCR_IB_SPLIT=y"},
     {"16-queue-pairs-in-turn", 2, queue_pairs_in_turn, VERBS, PAIRS(4)},
     {"20-split-fan-in", 4, split_fan_in, VERBS, PAIRS(4) " UCR_IB_SPLIT=y"},

@@ -5,8 +5,10 @@
  *                   anything from that device that PCIe keeps behind it. Both ends must be in this process
  *   no-inline       a queue pair is granted no inline data, whatever it asks for
  *   no-windows      a device claims memory windows, and cannot make one
- *   slow-neighbour  two of three transitions to "ready to receive" time out
+ *   slow-neighbour  two of three transitions to "ready to receive" time out, and of the address handles for peers
  *   dead-address    no address handle can be made from the IPv4 address
+ *   bad-weather     one datagram in a hundred is lost, and those that one poll finds come in reverse. At its exit a
+ *                   process fails unless both have happened
  *   dma-bufs        a device takes the stand-in CUDA driver's dma-bufs, with the rights that Linux allows for those */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -14,6 +16,7 @@
 #include <infiniband/verbs.h>
 #include <pthread.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -89,12 +92,55 @@ static void hold_back(struct ibv_send_wr *request)
     pthread_mutex_unlock(&lock);
 }
 
+/* By the low bits of a device's number and of a queue pair's. */
+static bool takes_datagrams[8][1 << 16];
+static _Atomic long datagrams, lost, reordered;
+
+static bool *kind_of(struct ibv_context *context, uint32_t pair)
+{
+    return &takes_datagrams[context->device->name[3] & 7][pair & 0xffff];
+}
+
+/* The receiver drops one that has the wrong key. Multiples of the golden ratio fall into step with no pattern. */
+static void lose_some(struct ibv_send_wr *request)
+{
+    if ((uint32_t)(++datagrams * 0x9e3779b9) < UINT32_MAX / 100)
+        request->wr.ud.remote_qkey ^= 1, lost++;
+}
+
+static int poll_cq(struct ibv_cq *queue, int most, struct ibv_wc *entries)
+{
+    int count = provider.poll_cq(queue, most, entries), found = 0;
+    if (count < 2 || !plays("bad-weather"))
+        return count;
+    struct ibv_wc *places[count];
+    for (struct ibv_wc *entry = entries; entry < entries + count; entry++)
+        if (!entry->status && entry->opcode == IBV_WC_RECV && *kind_of(queue->context, entry->qp_num))
+            places[found++] = entry;
+    for (int first = 0, last = found - 1; first < last; first++, last--, reordered += 2) {
+        struct ibv_wc kept = *places[first];
+        *places[first] = *places[last], *places[last] = kept;
+    }
+    return count;
+}
+
+__attribute__((destructor)) static void report(void)
+{
+    if (!plays("bad-weather"))
+        return;
+    fprintf(stderr, "of %ld datagrams, %ld were lost and %ld reordered\n", datagrams, lost, reordered);
+    if (!lost || !reordered)
+        _exit(1);
+}
+
 static int post_send(struct ibv_qp *pair, struct ibv_send_wr *first, struct ibv_send_wr **bad)
 {
     bool is_late = plays("late-writes") && strcmp(pair->context->device->name, "rxe2") >= 0;
     for (struct ibv_send_wr *request = first; request; request = request->next) {
         if (request->send_flags & IBV_SEND_INLINE && plays("no-inline"))
             return *bad = request, ENOMEM;
+        if (pair->qp_type == IBV_QPT_UD && plays("bad-weather"))
+            lose_some(request);
         if (request->opcode == IBV_WR_RDMA_READ)
             quirks_last_read = request->wr.rdma.remote_addr;
         if (is_late && request->opcode != IBV_WR_RDMA_WRITE)
@@ -124,6 +170,7 @@ static struct ibv_context *open_device(struct ibv_device *device)
     if (context) {
         provider = context->ops;
         context->ops.post_send = post_send;
+        context->ops.poll_cq = poll_cq;
         context->ops.post_srq_recv = post_shared;
         context->ops.alloc_mw = make_window;
     }
@@ -133,6 +180,8 @@ static struct ibv_context *open_device(struct ibv_device *device)
 static struct ibv_qp *create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wanted)
 {
     struct ibv_qp *pair = REAL(ibv_create_qp, "1.1")(domain, wanted);
+    if (pair)
+        *kind_of(domain->context, pair->qp_num) = wanted->qp_type == IBV_QPT_UD;
     if (shows("no-inline"))
         wanted->cap.max_inline_data = 0;
     return pair;
@@ -140,13 +189,13 @@ static struct ibv_qp *create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *
 
 static int modify_qp(struct ibv_qp *pair, struct ibv_qp_attr *state, int fields)
 {
-    if (state->qp_state == IBV_QPS_RTR) {
+    if (fields & IBV_QP_AV) {
         quirks_traffic_class = state->ah_attr.grh.traffic_class;
         static _Thread_local int tries;
         if (shows("slow-neighbour") && ++tries % 3)
             return ETIMEDOUT;
     }
-    if (state->qp_state == IBV_QPS_RTS)
+    if (fields & IBV_QP_TIMEOUT)
         quirks_timeout = state->timeout;
     return REAL(ibv_modify_qp, "1.1")(pair, state, fields);
 }
@@ -161,6 +210,9 @@ static struct ibv_ah *create_ah(struct ibv_pd *domain, struct ibv_ah_attr *route
 {
     if (route->grh.dgid.raw[0] == 0 && shows("dead-address"))
         return errno = EINVAL, NULL;
+    static _Thread_local int tries;
+    if (route->dlid != 0xc000 && shows("slow-neighbour") && ++tries % 3)
+        return errno = ETIMEDOUT, NULL;
     return REAL(ibv_create_ah, "1.1")(domain, route);
 }
 

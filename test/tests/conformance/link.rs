@@ -62,6 +62,8 @@ pub struct End {
     pub landing: usize,
     /// How many bytes of the last place offered are still to come.
     offered: usize,
+    /// How many frames it has received, if it is trimmed after some of them.
+    received: Option<usize>,
 }
 
 impl End {
@@ -89,6 +91,7 @@ impl End {
             first_piece: 0,
             landing: 0,
             offered: 0,
+            received: subject.is_trimmed_midway.then_some(0),
         }
     }
 
@@ -250,6 +253,10 @@ impl End {
             }
             self.offered = self.offered.saturating_sub(payload.len);
             if frame.more == 0 {
+                self.received = self.received.map(|count| count + 1);
+                if self.received.is_some_and(|count| count % 100 == 10) {
+                    self.channel.trim(std::time::Instant::now());
+                }
                 return Ok(Some(message));
             }
             self.arriving = Some((message, start + payload.len));

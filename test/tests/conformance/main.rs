@@ -71,8 +71,15 @@ fn rdma_subjects() -> ucs::Result<Vec<Subject>> {
         ("UCR_IB_SPLIT", "y"),
     ];
     let direct = ("UCX_IB_GPU_DIRECT_RDMA", "y");
-    let mut subjects =
-        vec![open("rdma", &[])?.warmed_until("proven_paths", 2), open("rdma_other", &other)?];
+    let mut subjects = vec![
+        open("rdma", &[("UCR_IB_BUSY", "0")])?.warmed_until("proven_paths", 2),
+        open("rdma_other", &other)?,
+    ];
+    // An end that its case leaves alone does not answer, and the other is to go on with datagrams all the same.
+    let quiet = [("UCR_IB_BUSY", "inf"), ("UCX_RC_TIMEOUT", "30s")];
+    subjects.push(open("rdma_datagrams", &quiet)?.warmed_until("datagram_paths", 2));
+    let moving = open("rdma_moving", &[("UCR_IB_BUSY", "8k"), ("UCR_IB_IDLE", "0")])?;
+    subjects.push(moving.warmed_until("datagram_paths", 2).trimmed_midway());
     subjects.push(open("rdma_direct", &[direct])?);
     if ucr_test::is_full() {
         subjects.push(open("rdma_direct_other", &[&other[..], &[direct]].concat())?);

@@ -46,6 +46,8 @@ pub struct Subject {
     host: IpAddr,
     /// A counter of the transport's that a new channel must raise, and by how much, before its case.
     warm_up: Option<(&'static str, u64)>,
+    /// Whether its channels are trimmed while frames pass.
+    pub is_trimmed_midway: bool,
     /// What allocates and copies its memory, where that is not the host's.
     pub device: Option<Arc<dyn Device>>,
 }
@@ -58,7 +60,15 @@ impl Subject {
     pub fn shared(name: &'static str, transport: Arc<dyn Transport>) -> Self {
         let attributes = *transport.attributes();
         let (device, source) = (transport.device(), Source::Transport(transport));
-        Self { name, attributes, source, host: Ipv4Addr::LOCALHOST.into(), warm_up: None, device }
+        Self {
+            name,
+            attributes,
+            source,
+            host: Ipv4Addr::LOCALHOST.into(),
+            warm_up: None,
+            is_trimmed_midway: false,
+            device,
+        }
     }
 
     pub fn memory(name: &'static str, options: Options) -> Self {
@@ -69,6 +79,7 @@ impl Subject {
             source: Source::Memory(options),
             host: Ipv4Addr::LOCALHOST.into(),
             warm_up: None,
+            is_trimmed_midway: false,
             device: None,
         }
     }
@@ -84,6 +95,10 @@ impl Subject {
     /// For a transport whose channels start on the socket, so that short cases would never leave it.
     pub fn warmed_until(self, counter: &'static str, rises_by: u64) -> Self {
         Self { warm_up: Some((counter, rises_by)), ..self }
+    }
+
+    pub fn trimmed_midway(self) -> Self {
+        Self { is_trimmed_midway: true, ..self }
     }
 
     pub fn has(&self, capability: Capabilities) -> bool {

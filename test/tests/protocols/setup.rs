@@ -168,12 +168,15 @@ impl Setup {
 
     /// A worker with these settings, and then `more`.
     pub fn worker(&self, more: &[(&str, &str)]) -> Worker {
+        // Further settings for RDMA, as in `UCR_IB_BUSY=8k,UCR_IB_IDLE=0`.
+        let for_rdma = std::env::var("UCR_TEST_RDMA").unwrap_or_default();
         let mut settings = vec![("UCX_TLS", self.transport.names().1)];
         if self.transport == Transport::Rdma {
             static TURN: AtomicUsize = AtomicUsize::new(0);
             // Pinning the usual number would take most of an emulated trial's time.
             settings.push(("UCR_IB_RECEIVE_BUFFERS", "64"));
             settings.push(("UCX_NET_DEVICES", RDMA_PORTS[TURN.fetch_add(1, Relaxed) % 2]));
+            settings.extend(for_rdma.split(',').filter_map(|it| it.split_once('=')));
         }
         settings.extend(self.forcing.map(|(_, setting)| setting));
         // A wire has nothing to sleep on, and without a second thread its runs repeat exactly.

@@ -58,8 +58,13 @@ pub fn total(worker: &Worker, name: &str) -> u64 {
     counters.find(|(known, _)| known == name).map_or(0, |(_, count)| count)
 }
 
-/// The near worker for side 0, and the far one for side 1.
+/// The near worker for side 0, and the far one for side 1. Its peers have connected queue pairs throughout.
 pub fn worker(side: usize, changes: Changes<'_>) -> Worker {
+    usual_worker(side, &[&[("UCR_IB_BUSY", "0"), ("UCR_IB_IDLE", "inf")], changes].concat())
+}
+
+/// One whose quiet peers get datagrams, as they do by default.
+pub fn usual_worker(side: usize, changes: Changes<'_>) -> Worker {
     let ports = format!("lo,rxe{side}:1,rxe{}:1", side + 2);
     // A pulled cable is then noticed after two seconds, not eight.
     let usual = [("UCX_TLS", "rc"), ("UCX_NET_DEVICES", &ports), ("UCX_RC_TIMEOUT", "250ms")];

@@ -14,6 +14,7 @@ mod peers;
 mod process;
 mod quirks;
 mod resources;
+mod scale;
 mod shapes;
 mod signals;
 
@@ -37,6 +38,7 @@ fn main() -> ExitCode {
         one_sided::CASES,
         signals::CASES,
         resources::CASES,
+        scale::CASES,
         peers::CASES,
         cables::CASES,
         quirks::CASES,

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
 use ucp::raw::Remote;
 use ucr_test::assert_same;
 
-use crate::lab::{Lab, ONE_RAIL, count, counter, holding, pattern, rise, worker};
+use crate::lab::{Lab, ONE_RAIL, count, counter, holding, pattern, rise, usual_worker, worker};
 
 crate::cases! {
     a_flag_behind_a_fence_never_shows_old_data,
@@ -123,6 +123,10 @@ fn a_transition_that_times_out_is_tried_again() {
         let lab = Lab::new(&[]);
         lab.pass(200_000);
         assert_eq!(["reads", "failed_paths"].map(|it| counter(&lab.far, it)), [2, 0]);
+        let patient = [0, 1]
+            .map(|side| usual_worker(side, &[("UCX_RC_TIMEOUT", "60s"), ("UCR_IB_BUSY", "inf")]));
+        let quiet = Lab::between(&patient[0], &patient[1]);
+        assert_eq!(["datagram_paths", "proven_paths"].map(|it| counter(&quiet.far, it)), [1, 0]);
     });
 }
 

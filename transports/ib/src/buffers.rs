@@ -19,23 +19,33 @@ pub const BLOCK: usize = 512;
 pub struct Block {
     region: Region,
     pages: Mapping,
+    size: usize,
 }
 
 impl Block {
     pub fn new(device: &Arc<Device>, count: usize) -> Result<Self> {
-        let pages = Mapping::private(count * BUFFER)?;
+        Self::of_size(device, count, BUFFER)
+    }
+
+    pub fn of_size(device: &Arc<Device>, count: usize, size: usize) -> Result<Self> {
+        let pages = Mapping::private(count * size)?;
         // SAFETY: the pages are ours. Without this advice a fork would copy them all, as they are pinned.
         unsafe {
             libc::madvise(pages.span().address.cast(), pages.span().len, libc::MADV_WIPEONFORK)
         };
         // SAFETY: no remote access is given.
         let region = unsafe { device.register(pages.span(), None, Access::LOCAL_WRITE) }?;
-        Ok(Self { region, pages })
+        Ok(Self { region, pages, size })
     }
 
     #[inline]
-    fn buffer(&self, number: u32) -> Span {
-        self.pages.span().skip(number as usize * BUFFER).take(BUFFER)
+    pub fn buffer(&self, number: u32) -> Span {
+        self.pages.span().skip(number as usize * self.size).take(self.size)
+    }
+
+    #[inline]
+    pub fn key(&self) -> u32 {
+        self.region.local_key
     }
 }
 
@@ -55,7 +65,7 @@ impl Pool {
         let (free, blocks) = &mut *lock(&self.0);
         if free.is_empty() {
             let block = Block::new(device, GROWTH)?;
-            let key = block.region.local_key;
+            let key = block.key();
             free.extend((0..GROWTH as u32).map(|number| Loan { span: block.buffer(number), key }));
             blocks.push(block);
         }
@@ -115,7 +125,7 @@ impl Receives {
     #[inline]
     fn entry(&self, number: u32) -> (u32, Span, u32) {
         let block = self.blocks[number as usize / BLOCK].get().expect("it has been posted");
-        (number, block.buffer(number % BLOCK as u32), block.region.local_key)
+        (number, block.buffer(number % BLOCK as u32), block.key())
     }
 
     #[inline]

@@ -48,8 +48,8 @@ pub struct Fabric {
     pub counters: Arc<Counters>,
     /// A line about each port that was found.
     pub description: Vec<String>,
-    /// Has an edge when an adapter fails, for the workers that sleep.
-    pub adapter_failed: Event,
+    /// Has an edge when an adapter or a link of datagrams fails, for the workers that sleep.
+    pub failure: Event,
 }
 
 impl Rail {
@@ -188,8 +188,8 @@ impl Fabric {
             settings,
             counters.clone(),
         );
-        let (settings, adapter_failed) = (settings.clone(), Event::new()?);
-        Ok(Self { rails, nearness, cache, settings, counters, description, adapter_failed })
+        let (settings, failure) = (settings.clone(), Event::new()?);
+        Ok(Self { rails, nearness, cache, settings, counters, description, failure })
     }
 
     pub fn rail(&self, number: u8) -> &Arc<Rail> {
@@ -224,7 +224,7 @@ impl Fabric {
                     PortEvent::Down(number) => (Some(number), false),
                     PortEvent::Fatal => {
                         device.fail();
-                        self.adapter_failed.set();
+                        self.failure.set();
                         (None, false)
                     }
                     PortEvent::Other(what) => {

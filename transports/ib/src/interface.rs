@@ -1,4 +1,4 @@
-//! One worker's use of the rails: a completion queue on each, which all its channels and movers share.
+//! One worker's use of the rails: the queues that all its channels and movers share.
 //!
 //! Its descriptor is a set of the completion channels and of the channels' control sockets. So a channel
 //! needs no descriptor of its own, and learns of its socket's news with no system call.
@@ -13,21 +13,21 @@ use ucs::{Result, error};
 use uct::{Channel, Control, Interface, Mover, Peer, Reach, Token};
 
 use crate::channel::{RcChannel, SocketPath};
+use crate::datagram::{Datagrams, Timers};
 use crate::fabric::Fabric;
 use crate::mover::RdmaMover;
-use crate::verbs::Completions;
+use crate::queues::Queues;
 
-/// The poller's keys for a failed adapter, and for the first rail. A socket's is its descriptor.
-const ADAPTERS: u64 = 1 << 32;
-const RAILS: u64 = ADAPTERS + 1;
+/// The poller's keys for a failure, and for the first rail. A socket's is its descriptor.
+const FAILURE: u64 = 1 << 32;
+const RAILS: u64 = FAILURE + 1;
 
 /// A socket with news is usually wiring up, or standing in for the rails, so more is about to come.
 /// This many polls then look at the sockets too.
 const SOCKET_POLLS: u32 = 1024;
 
 pub struct RcInterface {
-    /// By rail.
-    completions: Arc<[Arc<Completions>]>,
+    queues: Arc<Queues>,
     poller: Arc<Poller>,
     /// By key, each socket's connection and the flag that tells its channel of news. The entry of one
     /// that has closed lasts until its descriptor's number is used for another.
@@ -42,15 +42,17 @@ pub struct RcInterface {
 }
 
 impl RcInterface {
-    pub fn new(fabric: Arc<Fabric>, sockets: Box<dyn Interface>, falls_back: bool) -> Result<Self> {
+    pub fn new(
+        (fabric, timers): (Arc<Fabric>, &Arc<Timers<Datagrams>>),
+        sockets: Box<dyn Interface>,
+        falls_back: bool,
+    ) -> Result<Self> {
         let poller = Arc::new(Poller::new()?);
-        poller.watch(&fabric.adapter_failed, ADAPTERS, false)?;
-        let completions = (RAILS..)
-            .zip(&fabric.rails)
-            .map(|(key, rail)| Completions::new(&rail.port.device, Some((poller.clone(), key))))
-            .collect();
+        poller.watch(&fabric.failure, FAILURE, false)?;
+        let ports = fabric.rails.iter().map(|rail| &rail.port);
+        let queues = Arc::new(Queues::new(ports, (&poller, RAILS), timers, &fabric.settings));
         let (watched, rung, socket_polls) = Default::default();
-        Ok(Self { completions, poller, watched, rung, socket_polls, sockets, falls_back, fabric })
+        Ok(Self { queues, poller, watched, rung, socket_polls, sockets, falls_back, fabric })
     }
 }
 
@@ -64,7 +66,7 @@ impl Interface for RcInterface {
             self.watched.insert(key, (token, has_rung.clone()));
         }
         let (fabric, socket) = (self.fabric.clone(), SocketPath::new(socket, has_rung));
-        Ok(Box::new(RcChannel::new(fabric, &self.completions, token, socket, self.falls_back)?))
+        Ok(Box::new(RcChannel::new(fabric, &self.queues, token, socket, self.falls_back)?))
     }
 
     fn mover(&mut self, peer: &Peer, token: Token) -> Result<Box<dyn Mover>> {
@@ -73,7 +75,7 @@ impl Interface for RcInterface {
         }
         Ok(Box::new(RdmaMover::new(
             self.fabric.clone(),
-            self.completions.clone(),
+            self.queues.clone(),
             (token, peer.identity),
         )))
     }
@@ -84,7 +86,7 @@ impl Interface for RcInterface {
             self.notified();
         }
         ready.append(&mut self.rung);
-        self.completions.iter().for_each(|rail| rail.poll(ready));
+        self.queues.poll(ready);
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -97,7 +99,7 @@ impl Interface for RcInterface {
             for key in self.poller.ready() {
                 has_more = true;
                 if let Some(rail) = key.checked_sub(RAILS) {
-                    self.completions[rail as usize].take_events();
+                    self.queues.completions(rail as u8).take_events();
                 } else if let Some((token, has_rung)) = self.watched.get(&key) {
                     has_rung.store(true, Relaxed);
                     self.rung.push(*token);
@@ -109,6 +111,6 @@ impl Interface for RcInterface {
 
     fn arm(&mut self) -> bool {
         self.notified();
-        self.rung.is_empty() && self.completions.iter().all(|rail| rail.arm())
+        self.rung.is_empty() && self.queues.arm()
     }
 }

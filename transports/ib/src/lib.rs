@@ -1,4 +1,4 @@
-//! The InfiniBand and RoCE transport, on reliable-connected queue pairs.
+//! The InfiniBand and RoCE transport, on reliable-connected queue pairs and, for quiet peers, on datagrams.
 //!
 //! Its channel sends frames through registered buffers, and its mover reads and writes the
 //! application's own. Each has its own queue pairs, so a long transfer never holds up a short
@@ -13,6 +13,8 @@ mod channel;
 #[cfg(feature = "verbs")]
 mod counters;
 #[cfg(feature = "verbs")]
+mod datagram;
+#[cfg(feature = "verbs")]
 mod fabric;
 #[cfg(feature = "verbs")]
 mod interface;
@@ -22,6 +24,10 @@ mod mover;
 mod nearness;
 #[cfg(any(test, feature = "verbs"))]
 mod network;
+#[cfg(feature = "verbs")]
+mod queues;
+#[cfg(any(test, feature = "verbs"))]
+mod retransmission;
 #[cfg(feature = "verbs")]
 mod transport;
 #[cfg(feature = "verbs")]

@@ -1,4 +1,5 @@
-//! The transport, and its thread, which hears of ports that change and of memory that is unmapped.
+//! The transport, and its thread, which hears of ports that change and of memory that is unmapped, and sends
+//! lost datagrams again.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use uct::{
 };
 
 use crate::cache::HoldId;
+use crate::datagram::{Datagrams, Timers};
 use crate::fabric::Fabric;
 use crate::interface::RcInterface;
 use crate::mover::Grant;
@@ -25,10 +27,12 @@ const LOOK: Duration = Duration::from_secs(1);
 
 const STOP: u64 = 0;
 const NEWS: u64 = 1;
+const TIMER: u64 = 2;
 
 struct Verbs {
     attributes: Attributes,
     fabric: Arc<Fabric>,
+    timers: Arc<Timers<Datagrams>>,
     sockets: Box<dyn Transport>,
     /// Whether the control socket may carry a connection's data once its rails have failed.
     falls_back: bool,
@@ -38,13 +42,20 @@ struct Verbs {
 }
 
 /// The transport's thread.
-fn watch(fabric: &Fabric, poller: &Poller) {
+fn watch(fabric: &Fabric, timers: &Timers<Datagrams>, poller: &Poller) {
     let mut next_look = Instant::now();
     loop {
         let mut has_news = Instant::now() >= next_look;
         for token in poller.ready() {
             match token {
                 STOP => return,
+                TIMER => {
+                    let now = Instant::now();
+                    let due = timers.take_due(now);
+                    if due.iter().filter(|datagrams| datagrams.on_timer(now)).count() > 0 {
+                        fabric.failure.set();
+                    }
+                }
                 _ => has_news = true,
             }
         }
@@ -87,8 +98,10 @@ pub fn open(
     for source in devices.iter().map(|device| device.events()).chain(fabric.cache.changes()) {
         poller.watch(source, NEWS, false)?;
     }
-    let watched = fabric.clone();
-    let thread = os::thread::spawn("ucr-ib", move || watch(&watched, &poller))?;
+    let timers = Arc::new(Timers::new()?);
+    poller.watch(timers.descriptor(), TIMER, false)?;
+    let (watched, timed) = (fabric.clone(), timers.clone());
+    let thread = os::thread::spawn("ucr-ib", move || watch(&watched, &timed, &poller))?;
     let falls_back = settings.transports.selects_transport("tcp", &[]);
     let mut for_socket = settings.clone();
     if !falls_back {
@@ -113,7 +126,7 @@ pub fn open(
         fragment: WHOLE_FRAME,
     };
     let (sockets, thread, forks) = (sockets(&for_socket), Some(thread), os::fork_generation());
-    Ok(Arc::new(Verbs { attributes, fabric, sockets, falls_back, stop, thread, forks }))
+    Ok(Arc::new(Verbs { attributes, fabric, timers, sockets, falls_back, stop, thread, forks }))
 }
 
 impl Transport for Verbs {
@@ -150,7 +163,7 @@ impl Transport for Verbs {
 
     fn interface(&self) -> Result<Box<dyn Interface>> {
         let (fabric, sockets) = (self.fabric.clone(), self.sockets.interface()?);
-        Ok(Box::new(RcInterface::new(fabric, sockets, self.falls_back)?))
+        Ok(Box::new(RcInterface::new((fabric, &self.timers), sockets, self.falls_back)?))
     }
 
     unsafe fn expose(&self, buffer: Buffer, read: bool, write: bool) -> Result<Box<dyn Exposure>> {

@@ -22,7 +22,7 @@ use std::time::Duration;
 pub use names::Names;
 pub use number::{Count, Partition, Ports};
 pub use reports::ProtocolInfo;
-pub use value::{Size, Thresholds, Value};
+pub use value::{FOREVER, Size, Thresholds, Value};
 
 use crate::log::{Destination, Level};
 use crate::{Result, error};
@@ -192,6 +192,14 @@ settings! {
     /// The most shared receive buffers of 16 KiB that each RDMA port has. It starts with 512, and has 64 for
     /// each connection.
     ib_receive_buffers: Count<32, 16384> = "UCR_IB_RECEIVE_BUFFERS", "4095";
+    /// A peer that is sent this much within a second gets connected queue pairs for its messages, each of which counts as
+    /// at least 1 KiB. Until then they go as datagrams. With 0 every peer gets them at once.
+    ib_busy: Size = "UCR_IB_BUSY", "64k";
+    /// How long a peer's connected queue pairs may be idle before they are given back.
+    ib_idle: Duration = "UCR_IB_IDLE", "10s";
+    /// The most connected queue pairs of one worker, on all its RDMA ports. Further peers' messages and transfers go as
+    /// datagrams.
+    ib_most_connected: Count<0, 262144> = "UCR_IB_MAX_CONNECTED", "1024";
     /// How many queue pairs on each RDMA port carry the transfers to one peer.
     ib_queue_pairs: Count<1, 16> = "UCR_IB_QUEUE_PAIRS", "1";
     /// Whether each transfer is split over those queue pairs. Otherwise they take transfers in turn.

@@ -61,7 +61,7 @@ macro_rules! counts {
     )+};
 }
 
-counts!(0 to 15, 1 to 8, 1 to 16, 32 to 16384);
+counts!(0 to 15, 1 to 8, 1 to 16, 32 to 16384, 0 to 262144);
 
 /// `None` is `auto`.
 impl Value for Option<u8> {

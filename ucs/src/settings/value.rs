@@ -26,7 +26,7 @@ pub trait Value: Sized {
 }
 
 /// Longer than any job, yet safe to add to an instant.
-const FOREVER: Duration = Duration::from_secs(1_000_000_000);
+pub const FOREVER: Duration = Duration::from_secs(1_000_000_000);
 
 /// Splits `1.5 KB` into its number and its lower-case unit.
 fn quantity(text: &str) -> Option<(f64, String)> {

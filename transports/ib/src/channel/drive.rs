@@ -2,14 +2,17 @@
 
 use std::mem;
 use std::sync::Once;
+use std::time::Instant;
 
 use ucs::{Error, Result, Span, error, log};
 use uct::Header;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::RcChannel;
-use super::packet::{Arrival, HEAD, HELLO, Head, Home, RECOVERY, RIDDEN, Rider, STATE, widen};
+use super::packet::{Arrival, HEAD, HELLO, Head, Home, RECOVERY, RIDDEN, Rider, STATE};
 use super::path::{Path, State};
+use crate::datagram::News;
+use crate::retransmission::widen;
 use crate::verbs::Completion;
 
 fn malformed() -> Error {
@@ -20,15 +23,38 @@ impl RcChannel {
     /// Does everything that can be done now.
     #[inline]
     pub(super) fn drive(&mut self) {
-        let by_socket = !self.settled || self.active.is_none() || self.inbox.has_gap();
+        let by_socket = !self.settled || !self.has_rdma_path() || self.inbox.has_gap();
         if (by_socket || self.socket.has_news || self.socket.is_stalled()) && !self.socket.ended {
             self.read_socket();
         }
         self.poll_paths();
+        if self.active.is_none() || self.datagrams.has_news() {
+            self.poll_datagrams();
+        }
         self.make_paths();
         if self.owes_state || self.left < self.sent || !self.backlog.is_empty() {
             self.pump();
         }
+    }
+
+    #[inline]
+    fn has_rdma_path(&self) -> bool {
+        self.active.is_some() || self.datagrams.is_proven()
+    }
+
+    #[inline(never)]
+    fn poll_datagrams(&mut self) {
+        let Some(News { packets, is_answered, failure }) = self.datagrams.poll() else { return };
+        packets.into_iter().for_each(|packet| self.take_bytes(packet));
+        match failure {
+            Some(cause) => self.lose_datagrams(&cause),
+            None if is_answered && !self.datagrams.is_proven() => self.on_datagrams_proven(),
+            None => {}
+        }
+    }
+
+    pub(super) fn take_bytes(&mut self, packet: Vec<u8>) {
+        self.take(packet[..].into(), Home::Heap { _bytes: packet });
     }
 
     #[inline(never)]
@@ -40,12 +66,16 @@ impl RcChannel {
         let cause = loop {
             match self.socket.receive() {
                 Ok(None) => return,
-                Ok(Some(bytes)) => self.take(bytes[..].into(), Home::Heap { _bytes: bytes }),
+                Ok(Some(bytes)) => {
+                    // A hang-up behind the data makes no edge of its own, and shows only in a further read.
+                    self.socket.has_news = true;
+                    self.take_bytes(bytes);
+                }
                 Err(cause) => break cause,
             }
         };
         self.socket.ended = true;
-        if !self.socket.channel.went_silent() || self.active.is_none() {
+        if !self.socket.channel.went_silent() || !self.has_rdma_path() {
             return self.fail(cause);
         }
         log!(Warn, "the connection to {} goes on without its control socket: {cause}", self.peer);
@@ -130,6 +160,7 @@ impl RcChannel {
         if consumed > self.sent || head.kind > RECOVERY || (head.kind == HELLO && self.is_paired) {
             return Err(malformed());
         }
+        self.confirmed = self.confirmed.max(consumed);
         self.limit = self.limit.max(consumed + u64::from(head.window));
         while self.socket.unconfirmed.pop_front_if(|(number, _)| *number < consumed).is_some() {}
         // SAFETY: the caller holds the packet's home.
@@ -145,6 +176,15 @@ impl RcChannel {
     pub(super) fn send_state_by_socket(&mut self) -> bool {
         let state = self.head(STATE, Header::default());
         self.socket.send(state.as_bytes())
+    }
+
+    /// Sends the state as a datagram, if those are proven.
+    pub(super) fn send_state_by_datagram(&mut self) -> bool {
+        if self.datagrams.is_proven() {
+            let state = self.head(STATE, Header::default());
+            self.datagrams.send(state.as_bytes().to_vec(), Instant::now());
+        }
+        self.datagrams.is_proven()
     }
 
     /// Breaks the channel. What has arrived is still handed up.
@@ -198,6 +238,15 @@ impl RcChannel {
             return;
         }
         while let Some(packet) = self.backlog.pop_front() {
+            if self.active.is_none() {
+                let now = Instant::now();
+                self.seek_path(packet.len(), now);
+                if self.datagrams.is_proven() {
+                    self.fabric.counters.datagram_sends.add_quickly(1);
+                    self.datagrams.send(packet, now);
+                    continue;
+                }
+            }
             let path = self.active.and_then(|rail| self.paths[rail].as_mut());
             let room = path.map(|it| (it.has_room().then(|| it.reserve(packet.len())), it));
             if let Some((Some(Err(cause)), path)) = &room
@@ -232,7 +281,7 @@ impl RcChannel {
         if mem::take(&mut self.owes_state) {
             let is_told = match self.active {
                 Some(rail) => self.send_state(rail, HEAD),
-                None => self.send_state_by_socket(),
+                None => self.send_state_by_datagram() || self.send_state_by_socket(),
             };
             self.owes_state |= !is_told;
         }

@@ -1,9 +1,12 @@
 //! The channel: frames over the first rail that works, with the control socket behind it.
 //!
-//! It starts on the socket, where the ends pair their rails and swap their queue pairs' addresses, and moves to a rail
-//! once a full-sized packet has crossed it. When a path fails, what it had in flight is sent again
-//! on the next, and it is [made anew](recovery) later. The socket's hang-up stays the peer's death notice.
+//! It starts on the socket, where the ends pair their rails and swap their addresses, and moves to [datagrams] once a
+//! full-sized one has crossed. While it is [busy](demand) it has a connected queue pair on each rail, and takes the first
+//! that is proven in the same way. When a path fails or is given back, what it had in flight is sent again on the
+//! next, and a failed one is [made anew](recovery) later. The socket's hang-up stays the peer's death notice.
 
+mod datagrams;
+mod demand;
 mod drive;
 mod packet;
 mod path;
@@ -21,6 +24,8 @@ use ucs::{Error, Result, Span};
 use uct::{Channel, Frame, Header, Sent, Token};
 use zerocopy::IntoBytes;
 
+use self::datagrams::DatagramPath;
+use self::demand::Demand;
 use self::packet::{FIRST_WINDOW, FRAME, HEAD, Head, Home, Inbox, RIDDEN, Rider};
 use self::path::{Path, State};
 use self::recovery::Recovery;
@@ -28,11 +33,12 @@ pub use self::recovery::Rest;
 pub use self::socket::SocketPath;
 use crate::fabric::Fabric;
 use crate::nearness::Rails;
-use crate::verbs::{CHAIN, Completion, Completions};
+use crate::queues::Queues;
+use crate::verbs::{CHAIN, Completion};
 
 /// This many frames of a burst are posted as they come, and the rest in chains.
 const UNCHAINED: usize = 8;
-/// How often the rails ask after a peer whose socket has gone silent.
+/// How often the rails ask after a peer whose socket has gone silent, and an idle channel looks at its paths.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 
 pub struct RcChannel {
@@ -43,8 +49,14 @@ pub struct RcChannel {
     /// By rail.
     paths: Vec<Option<Path>>,
     recoveries: Vec<Recovery>,
-    /// Where its queue pairs report, by the fabric's rails, and what they report under.
-    reports_to: (Arc<[Arc<Completions>]>, Token),
+    datagrams: DatagramPath,
+    demand: Demand,
+    /// Whether it has connected queue pairs, or is trying to get them.
+    is_busy: bool,
+    /// Whether one that was given back is still there, as a frame may lie in its buffers.
+    has_spent_paths: bool,
+    /// Where its paths report, and what they report under.
+    reports_to: (Arc<Queues>, Token),
     /// The first path that is proven.
     active: Option<usize>,
     /// A bit for each rail that is missing or has failed, and why the last one did.
@@ -57,8 +69,9 @@ pub struct RcChannel {
     is_paired: bool,
     settled: bool,
 
-    /// How many frames have been accepted, and how many the peer has room for.
+    /// How many frames have been accepted, how many the peer has handed up, and how many it has room for.
     sent: u64,
+    confirmed: u64,
     limit: u64,
     /// All frames up to this count have left, and this is the last that was held.
     left: u64,
@@ -83,14 +96,16 @@ pub struct RcChannel {
     failure: Option<Error>,
     /// Whether the failure has been reported, or only the socket's close remains.
     finished: bool,
+    /// Whether it makes no more paths.
+    is_closing: bool,
     fabric: Arc<Fabric>,
 }
 
 impl RcChannel {
-    /// Its queue pairs report to `completions`, which are by rail, under `token`.
+    /// Its paths report to `queues` under `token`.
     pub fn new(
         fabric: Arc<Fabric>,
-        completions: &Arc<[Arc<Completions>]>,
+        queues: &Arc<Queues>,
         token: Token,
         socket: SocketPath,
         falls_back: bool,
@@ -99,7 +114,11 @@ impl RcChannel {
             rails: fabric.nearness.ranking(None).all(|rail| fabric.is_up(rail)),
             lot: ucs::os::random_id()?,
             recoveries: Vec::new(),
-            reports_to: (completions.clone(), token),
+            datagrams: DatagramPath::default(),
+            demand: Demand::default(),
+            is_busy: false,
+            has_spent_paths: false,
+            reports_to: (queues.clone(), token),
             paths: Vec::new(),
             active: None,
             dead: 0,
@@ -110,6 +129,7 @@ impl RcChannel {
             is_paired: false,
             settled: false,
             sent: 0,
+            confirmed: 0,
             limit: FIRST_WINDOW.into(),
             left: 0,
             held: 0,
@@ -126,6 +146,7 @@ impl RcChannel {
             completions: Vec::new(),
             failure: None,
             finished: false,
+            is_closing: false,
             fabric,
         };
         channel.say_hello();
@@ -295,16 +316,18 @@ impl Channel for RcChannel {
             self.ask_every_path();
             Some(now + HEARTBEAT)
         } else {
-            self.recoveries.iter_mut().for_each(|it| it.review(now));
-            self.make_paths();
-            self.socket.trim(now)
+            // No call comes before the time returned, and the next burst must not wait long for one.
+            let idle_from = self.review_pairs(now).map(|time| time.min(now + HEARTBEAT));
+            self.socket.trim(now).into_iter().chain(idle_from).min()
         }
     }
 
     fn close(&mut self) -> Poll<()> {
         self.end_loan();
         if !self.finished {
-            self.socket.has_news = true;
+            // Only a peer that runs acknowledges datagrams, so the last of them take another path.
+            (self.is_closing, self.socket.has_news) = (true, true);
+            self.stop_datagrams();
             self.drive();
             while let Some(frame) = self.inbox.next() {
                 self.vacate(frame.home);
@@ -314,7 +337,9 @@ impl Channel for RcChannel {
                     self.send_state(rail, HEAD);
                 }
             }
-            let in_flight = |path: &Path| path.state == State::Proven && !path.is_idle();
+            let in_flight = |path: &Path| {
+                matches!(path.state, State::Proven | State::Leaving) && !path.is_idle()
+            };
             if self.failure.is_none()
                 && (!self.count_left()
                     || !self.backlog.is_empty()
@@ -332,8 +357,10 @@ impl Drop for RcChannel {
     fn drop(&mut self) {
         // Without a close, the socket takes what it can of the frames that are still in flight.
         if !self.finished && self.failure.is_none() {
+            self.is_closing = true;
             self.poll_paths();
-            for packet in self.paths.iter_mut().flatten().flat_map(Path::stop) {
+            let (_, by_datagrams) = self.datagrams.stop();
+            for packet in self.paths.iter_mut().flatten().flat_map(Path::stop).chain(by_datagrams) {
                 self.socket.send(&packet);
             }
         }

@@ -9,6 +9,8 @@ use ucs::{Result, Span, error};
 use uct::Header;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::retransmission::widen;
+
 /// The frames that may be sent before the peer has stated its window, and the smallest window.
 pub const FIRST_WINDOW: u8 = 16;
 pub const MAX_WINDOW: u8 = 128;
@@ -38,6 +40,7 @@ pub struct Head {
 }
 
 pub const HEAD: usize = size_of::<Head>();
+pub const LONGEST: usize = HEAD + uct::WHOLE_FRAME + size_of::<Rider>();
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
@@ -54,12 +57,6 @@ pub struct Hello {
 pub struct Rider {
     pub word: u64,
     pub code: u32,
-}
-
-/// The number nearest to `near` that has these low bits.
-#[inline]
-pub fn widen(low: u32, near: u64) -> u64 {
-    near.wrapping_add_signed((low.wrapping_sub(near as u32) as i32).into())
 }
 
 /// What holds a packet that has arrived.

@@ -31,6 +31,8 @@ pub enum State {
     /// The first packet is on its way.
     Probing,
     Proven,
+    /// It sends nothing more, and waits for the peer to let it go.
+    Leaving,
     /// It sends nothing more. What had arrived is still polled.
     Dead,
 }

@@ -35,6 +35,12 @@ impl Rest {
 pub const OPENED: u8 = 0;
 pub const READY: u8 = 1;
 pub const CLOSED: u8 = 2;
+/// It has no more use for it, or has let it go for that reason or for its limit.
+pub const LEAVING: u8 = 3;
+pub const RETURNED: u8 = 4;
+
+/// In place of a rail, the path of datagrams.
+pub const DATAGRAMS: u8 = u8::MAX;
 
 /// What a `RECOVERY` packet says.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -45,6 +51,10 @@ pub struct Step {
     pub rail: u8,
     pub generation: u32,
     pub endpoint: Endpoint,
+    /// The id of a link of datagrams.
+    pub link: u64,
+    /// Whether datagrams have failed, so that no limit holds for this queue pair.
+    pub is_needed: u8,
 }
 
 /// One rail of a channel, across the makings of its path.
@@ -53,8 +63,8 @@ pub struct Recovery {
     generation: u32,
     rest: Rest,
     due: Option<Instant>,
-    /// The generation that is to be made next, with the peer's end if that has begun it.
-    wanted: Option<(u32, Option<Endpoint>)>,
+    /// The generation that is to be made next, with the peer's step if that has begun it.
+    wanted: Option<(u32, Option<Step>)>,
 }
 
 impl Recovery {
@@ -77,13 +87,16 @@ impl Recovery {
         }
     }
 
+    /// Has the path made, unless it rests.
     pub fn want(&mut self) {
-        self.wanted.get_or_insert((self.generation.wrapping_add(1), None));
+        if self.due.is_none() {
+            self.wanted.get_or_insert((self.generation.wrapping_add(1), None));
+        }
     }
 
     /// The peer has begun a later generation.
-    pub fn follow(&mut self, generation: u32, peer: Endpoint) {
-        self.wanted = Some((generation, Some(peer)));
+    pub fn follow(&mut self, peer: Step) {
+        self.wanted = Some((peer.generation, Some(peer)));
     }
 
     /// The peer has given a generation up that has not begun here.
@@ -95,8 +108,8 @@ impl Recovery {
         self.wanted.is_some()
     }
 
-    /// Begins the generation that is wanted, and returns the peer's end if that is known.
-    pub fn begin(&mut self) -> Option<Option<Endpoint>> {
+    /// Begins the generation that is wanted, and returns the peer's step if that has begun it.
+    pub fn begin(&mut self) -> Option<Option<Step>> {
         let peer;
         ((self.generation, peer), self.due) = (self.wanted.take()?, None);
         Some(peer)

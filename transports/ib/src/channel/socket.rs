@@ -7,11 +7,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use ucs::{Result, Span, error};
-use uct::{Channel, Header, Sent, WHOLE_FRAME};
+use uct::{Channel, Header, Sent};
 
-use super::packet::{HEAD, Rider};
-
-const LONGEST: usize = HEAD + WHOLE_FRAME + size_of::<Rider>();
+use super::packet::LONGEST;
 
 pub struct SocketPath {
     pub channel: Box<dyn Channel>,

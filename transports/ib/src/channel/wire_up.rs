@@ -1,7 +1,8 @@
 //! Pairing the two ends' rails, and making and giving up the [paths](super::recovery) between them.
 
-use std::mem;
+use std::time::Instant;
 
+use ucs::settings::FOREVER;
 use ucs::{Error, Result, Span, error, log};
 use uct::Header;
 use zerocopy::{FromBytes, IntoBytes};
@@ -9,9 +10,10 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::RcChannel;
 use super::packet::{HEAD, HELLO, Head, Hello, RECOVERY, STATE};
 use super::path::{Path, State};
-use super::recovery::{CLOSED, OPENED, READY, Recovery, Step};
+use super::recovery::{CLOSED, DATAGRAMS, LEAVING, OPENED, READY, RETURNED, Recovery, Step};
 use crate::fabric::MAX_PORTS;
 use crate::network::{Network, pair};
+use crate::retransmission::widen;
 use crate::verbs::Endpoint;
 
 fn garbled() -> Error {
@@ -53,24 +55,171 @@ impl RcChannel {
             Unreachable,
             "no port that is up is on the same kind of network as one of the peer's"
         ));
-        self.recoveries.iter_mut().for_each(Recovery::want);
+        self.seek_path(0, Instant::now());
         self.review();
         Ok(())
+    }
+
+    /// Has the kind of path made that suits a channel which sends `len` more bytes with no connected queue pair.
+    pub(super) fn seek_path(&mut self, len: usize, now: Instant) {
+        if self.is_busy || !self.may_make_paths() {
+            return;
+        }
+        let is_busy = self.demand.count(len, now, &self.fabric.settings);
+        if self.needs_pairs() || (is_busy && self.reports_to.0.may_connect()) {
+            self.want_pairs();
+        } else if !self.datagrams.is_open() {
+            self.open_datagrams(self.datagrams.generation().wrapping_add(1));
+        }
+    }
+
+    fn may_make_paths(&self) -> bool {
+        !(self.paths.is_empty() || self.is_closing || self.socket.ended || self.failure.is_some())
+    }
+
+    fn needs_pairs(&self) -> bool {
+        self.datagrams.is_hopeless(self.rails.len())
+    }
+
+    fn want_pairs(&mut self) {
+        self.is_busy = true;
+        for (path, recovery) in self.paths.iter().zip(&mut self.recoveries) {
+            if path.as_ref().is_none_or(|it| it.state == State::Dead) {
+                recovery.want();
+            }
+        }
+        self.make_paths();
+    }
+
+    fn say(&mut self, step: Step) {
+        let head = self.head(RECOVERY, Header::default());
+        self.socket.send_in_turn([head.as_bytes(), step.as_bytes()].concat());
+    }
+
+    fn open_datagrams(&mut self, generation: u32) {
+        let (queues, token) = &self.reports_to;
+        match self.datagrams.open((generation, &self.rails), (&self.fabric, queues), *token) {
+            Ok(()) => self.say(self.datagrams.step()),
+            Err(cause) => self.lose_datagrams(&cause),
+        }
+        self.choose_path();
+    }
+
+    pub(super) fn on_datagrams_proven(&mut self) {
+        self.fabric.counters.datagram_paths.add(1);
+        self.datagrams.on_proven();
+        self.choose_path();
+    }
+
+    pub(super) fn stop_datagrams(&mut self) {
+        let (arrived, unconfirmed) = self.datagrams.stop();
+        arrived.into_iter().for_each(|packet| self.take_bytes(packet));
+        self.send_again(unconfirmed);
+        self.choose_path();
+    }
+
+    /// Gives them up for a `cause` found here, and goes on to the next rail or to connected queue pairs.
+    #[cold]
+    pub(super) fn lose_datagrams(&mut self, cause: &Error) {
+        self.stop_datagrams();
+        self.datagrams.on_lost(cause);
+        self.say(self.datagrams.step());
+        self.owes_state = true;
+        if self.socket.ended && self.active.is_none() {
+            self.cause = Some(cause.clone().context("datagrams"));
+            self.dead = u8::MAX;
+        } else if self.may_make_paths() && self.active.is_none() {
+            match self.needs_pairs() {
+                true => self.want_pairs(),
+                false => return self.open_datagrams(self.datagrams.generation().wrapping_add(1)),
+            }
+        }
+        self.review();
+    }
+
+    fn take_datagram_step(&mut self, Step { what, generation, endpoint, link, .. }: Step) {
+        let ours = self.datagrams.generation();
+        if generation < ours || self.is_closing {
+            return;
+        } else if generation > ours || (what == CLOSED && self.datagrams.is_open()) {
+            // The state may have been in flight.
+            self.owes_state |= self.datagrams.is_proven();
+            self.stop_datagrams();
+            match what {
+                OPENED => self.open_datagrams(generation),
+                _ => self.datagrams.pass_over(generation),
+            }
+            if self.needs_pairs() {
+                self.review();
+            }
+        }
+        if what == OPENED && self.datagrams.generation() == generation {
+            let state = self.head(STATE, Header::default());
+            let connected =
+                self.datagrams.connect((endpoint, link), state.as_bytes(), &self.fabric);
+            connected.unwrap_or_else(|cause| self.lose_datagrams(&cause));
+        }
     }
 
     fn tell(&mut self, what: u8, rail: usize) {
         let endpoint = self.paths[rail].as_ref().map(|it| it.pair.endpoint).unwrap_or_default();
         let generation = self.recoveries[rail].generation();
-        let (head, step) = (
-            self.head(RECOVERY, Header::default()),
-            Step { what, rail: rail as u8, generation, endpoint },
-        );
-        self.socket.send_in_turn([head.as_bytes(), step.as_bytes()].concat());
+        let is_needed = self.needs_pairs().into();
+        self.say(Step { what, rail: rail as u8, generation, endpoint, link: 0, is_needed });
     }
 
-    /// Makes the paths that are wanted.
+    /// Tries failed rails again, or gives the queue pairs back if they are idle. Returns when they will be.
+    pub(super) fn review_pairs(&mut self, now: Instant) -> Option<Instant> {
+        if !self.is_busy {
+            return None;
+        }
+        let frames = self.sent + self.inbox.consumed;
+        let idle_from = self.demand.idle_from(frames, now, &self.fabric.settings);
+        if now < idle_from {
+            self.recoveries.iter_mut().for_each(|it| it.review(now));
+            self.make_paths();
+            return (self.fabric.settings.ib_idle < FOREVER).then_some(idle_from);
+        }
+        for rail in 0..self.paths.len() {
+            let is_kept = |path: &&mut Path| !matches!(path.state, State::Leaving | State::Dead);
+            if let Some(path) = self.paths[rail].as_mut().filter(is_kept) {
+                path.state = State::Leaving;
+                self.tell(LEAVING, rail);
+            }
+        }
+        self.on_fewer_pairs();
+        None
+    }
+
+    /// Lets a queue pair go that has not failed.
+    fn give_back(&mut self, rail: usize) {
+        if self.stop(rail) {
+            self.fabric.counters.returned_paths.add(1);
+            (self.has_spent_paths, self.owes_state) = (true, true);
+        }
+        self.on_fewer_pairs();
+    }
+
+    fn on_fewer_pairs(&mut self) {
+        let is_kept = |path: &Path| !matches!(path.state, State::Leaving | State::Dead);
+        self.is_busy = self.paths.iter().flatten().any(is_kept)
+            || self.recoveries.iter().any(Recovery::is_wanted);
+        if !self.is_busy {
+            self.demand.on_given_back();
+            self.datagrams.try_afresh();
+        }
+        self.choose_path();
+    }
+
+    /// Makes the paths that are wanted, and removes those that were given back.
     #[inline]
     pub(super) fn make_paths(&mut self) {
+        if self.has_spent_paths {
+            self.has_spent_paths = !(0..self.paths.len()).all(|rail| {
+                self.paths[rail].as_ref().is_none_or(|it| it.state != State::Dead)
+                    || self.clear(rail)
+            });
+        }
         if self.recoveries.iter().any(Recovery::is_wanted) && self.failure.is_none() {
             (0..self.paths.len()).for_each(|rail| self.make_path(rail));
             self.choose_path();
@@ -91,19 +240,19 @@ impl RcChannel {
             return;
         }
         let Some(peer) = self.recoveries[rail].begin() else { return };
-        let (fabric, (completions, token), number) =
-            (&self.fabric, &self.reports_to, self.rails[rail]);
-        match Path::new(
-            fabric.rail(number),
-            &completions[usize::from(number)],
-            *token,
-            &fabric.settings,
-        ) {
+        let (fabric, (queues, token), number) = (&self.fabric, &self.reports_to, self.rails[rail]);
+        if !(queues.may_connect() || self.needs_pairs() || peer.is_some_and(|it| it.is_needed != 0))
+        {
+            self.tell(RETURNED, rail);
+            return self.on_fewer_pairs();
+        }
+        self.is_busy = true;
+        match Path::new(fabric.rail(number), queues.completions(number), *token, &fabric.settings) {
             Ok(path) => {
                 self.window = self.window.max(path.window());
                 self.paths[rail] = Some(path);
                 self.tell(OPENED, rail);
-                peer.into_iter().for_each(|peer| self.connect(rail, peer));
+                peer.into_iter().for_each(|peer| self.connect(rail, peer.endpoint));
             }
             Err(cause) => self.go_without(rail, Some(cause)),
         }
@@ -135,6 +284,7 @@ impl RcChannel {
         }
         self.dead &= !(1 << rail);
         self.recoveries[rail].on_proven();
+        self.demand.on_granted();
         self.review();
     }
 
@@ -142,20 +292,35 @@ impl RcChannel {
     /// `payload` is readable.
     pub(super) unsafe fn take_step(&mut self, payload: Span) -> Result<()> {
         // SAFETY: passed on to the caller.
-        let (Step { what, rail, generation, endpoint }, _) =
+        let (step @ Step { what, rail, generation, endpoint, .. }, _) =
             unsafe { payload.split() }.ok_or_else(garbled)?;
+        if rail == DATAGRAMS && !self.paths.is_empty() {
+            self.take_datagram_step(step);
+            return Ok(());
+        }
         let rail = usize::from(rail);
         let recovery = self.recoveries.get_mut(rail).ok_or_else(garbled)?;
         let (ours, state) = (recovery.generation(), self.paths[rail].as_ref().map(|it| it.state));
         match (what, state) {
             (OPENED, _) if generation > ours => {
-                recovery.follow(generation, endpoint);
+                recovery.follow(step);
                 self.lose(rail, None);
             }
             (CLOSED, _) if generation > ours => {
                 recovery.pass_over(generation);
                 self.stop(rail);
                 self.go_without(rail, None);
+            }
+            (LEAVING | RETURNED, _) if generation >= ours => {
+                if generation > ours {
+                    recovery.pass_over(generation);
+                }
+                self.give_back(rail);
+                match (what, state) {
+                    (LEAVING, _) => self.tell(RETURNED, rail),
+                    (_, Some(State::Opened)) if !self.is_busy => self.demand.on_refused(),
+                    _ => {}
+                }
             }
             _ if generation != ours => {}
             (OPENED, Some(State::Opened)) => self.connect(rail, endpoint),
@@ -169,8 +334,16 @@ impl RcChannel {
     /// Stops a path, and returns whether it was running. Its frames in flight go again.
     fn stop(&mut self, rail: usize) -> bool {
         let path = self.paths[rail].as_mut().filter(|it| it.state != State::Dead);
-        let is_frame = |packet: &Vec<u8>| packet[mem::offset_of!(Head, kind)] < STATE;
-        path.map(|path| self.backlog.extend(path.stop().into_iter().filter(is_frame))).is_some()
+        path.map(Path::stop).map(|packets| self.send_again(packets)).is_some()
+    }
+
+    /// Queues those of a stopped path's `packets` that are frames which the peer may lack.
+    fn send_again(&mut self, packets: Vec<Vec<u8>>) {
+        let is_needed = |packet: &Vec<u8>| {
+            let (head, _) = Head::read_from_prefix(packet).expect("it has a head");
+            head.kind < STATE && widen(head.sequence, self.sent) >= self.confirmed
+        };
+        self.backlog.extend(packets.into_iter().filter(is_needed));
     }
 
     /// Gives up a path, for a `cause` found here or because the peer has.
@@ -208,6 +381,9 @@ impl RcChannel {
                 self.send_state(rail, HEAD);
             }
         }
+        if self.active.is_none() {
+            self.send_state_by_datagram();
+        }
     }
 
     fn choose_path(&mut self) {
@@ -217,8 +393,9 @@ impl RcChannel {
                 || matches!(state(rail), Some(State::Opened | State::Connected | State::Probing))
         };
         let mut rails = 0..self.paths.len();
-        self.settled =
-            self.is_paired && !rails.clone().any(|it| self.dead & 1 << it == 0 && is_coming(it));
+        self.settled = self.is_paired
+            && self.datagrams.is_open() == self.datagrams.is_proven()
+            && !rails.clone().any(|it| self.dead & 1 << it == 0 && is_coming(it));
         self.active =
             rails.find(|&it| state(it) == Some(State::Proven)).filter(|_| self.failure.is_none());
     }
@@ -227,6 +404,9 @@ impl RcChannel {
     fn review(&mut self) {
         self.choose_path();
         let (u8::MAX, Some(cause), None) = (self.dead, &self.cause, &self.failure) else { return };
+        if self.datagrams.is_open() {
+            return;
+        }
         let tcp = match (self.socket.ended, self.falls_back) {
             (false, true) => {
                 return log!(

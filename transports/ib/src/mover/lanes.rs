@@ -1,10 +1,11 @@
 //! A mover's queue pairs: making each on first use, proving it, giving it up and making it again.
 //!
 //! Either end opens a lane, and the other answers in kind. A lane carries data once a probe has
-//! crossed it. Its generation tells a new queue pair from the one that it replaces.
+//! crossed it. Its generation tells a new queue pair from the one that it replaces. One that both ends
+//! have left idle is given back, and none is made beyond the worker's limit.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ucs::{Error, Result, Span, error, log, slab};
 use uct::Report;
@@ -21,6 +22,8 @@ use crate::verbs::{Completion, Operation, QueuePair, Receiving, Remote, Shape, W
 const DEPTH: usize = 64;
 /// Receives for immediates. They have no buffer.
 const RECEIVES: usize = 64;
+/// The least time until a lane that the peer has kept is offered back again.
+const ASK_AGAIN: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -28,6 +31,8 @@ pub enum State {
     Connected,
     Probing,
     Proven,
+    /// It has been offered back, and the answer has not come.
+    Idle,
     Dead(Instant),
 }
 
@@ -43,6 +48,10 @@ pub struct Lane {
     /// Where it reads back.
     pub peer: Remote,
     rest: Rest,
+    /// Whether it has not failed since it was first wanted, or last given back.
+    is_fresh: bool,
+    /// Whether it is never given back.
+    is_lasting: bool,
 }
 
 impl Lane {
@@ -58,9 +67,10 @@ impl Lane {
         self.posted > 0 || self.landing.is_busy() || self.state == State::Probing
     }
 
-    /// Whether it is being made for the first time, so that transfers should wait for it.
+    /// Whether it is about to be there, so that transfers should wait for it.
     pub fn is_awaited(&self) -> bool {
-        self.name.generation == 1 && !matches!(self.state, State::Proven | State::Dead(_))
+        self.state == State::Idle
+            || (self.is_fresh && !matches!(self.state, State::Proven | State::Dead(_)))
     }
 }
 
@@ -80,18 +90,23 @@ impl RdmaMover {
                 landing,
                 peer,
                 rest,
+                is_fresh: true,
+                is_lasting: false,
             });
             self.lanes.len() - 1
         })
     }
 
-    /// Opens the lanes of a transfer's route that are not resting.
+    /// Opens the lanes of a transfer's route that are not resting. An atomic that no message can stand in for
+    /// may exceed the limit.
     pub(super) fn open_lanes(&mut self, transfer: slab::Key, reports: &mut Vec<Report>) {
         for Leg { rail, far_rail, .. } in self.transfers[transfer].route.0.clone() {
             for number in 0..self.fabric.settings.ib_queue_pairs.0 as u8 {
                 let index = self.lane_for(LaneName { rail, far_rail, number, generation: 0 });
                 let Lane { name, state, .. } = self.lanes[index];
-                if matches!(state, State::Dead(until) if until <= Instant::now()) {
+                if matches!(state, State::Dead(until) if until <= Instant::now())
+                    && (self.queues.may_connect() || self.transfers[transfer].is_confined())
+                {
                     self.open(index, name.generation.wrapping_add(1), reports);
                 }
             }
@@ -102,13 +117,20 @@ impl RdmaMover {
         let (lane, inline) = (&mut self.lanes[index], self.fabric.settings.ib_inline.0.min(256));
         (lane.name.generation, lane.state) = (generation, State::Opened);
         let receiving = Receiving::Own(RECEIVES);
-        let (completions, token) = (&self.queues[usize::from(lane.name.rail)], self.token);
+        let (completions, token) = (self.queues.completions(lane.name.rail), self.token);
+        let is_lasting = (!self.fabric.settings.service_thread).into();
+        self.idle_from = None;
         let shape = Shape { sends: DEPTH, receiving, inline, one_sided: true, completions, token };
         let rail = &self.fabric.rails[usize::from(lane.name.rail)];
         let Remote { address: read_back, key: read_back_key } = rail.read_back.place();
         let made = rail.live_port().and_then(|port| QueuePair::new(port, shape)).and_then(|pair| {
-            let opening =
-                Opening { name: lane.name, endpoint: pair.endpoint, read_back, read_back_key };
+            let opening = Opening {
+                name: lane.name,
+                endpoint: pair.endpoint,
+                read_back,
+                read_back_key,
+                is_lasting,
+            };
             await_immediates(lane.pair.insert(pair), RECEIVES)?;
             reports.push(Notice::Opened(opening).report());
             Ok(())
@@ -118,7 +140,7 @@ impl RdmaMover {
 
     pub(super) fn on_opened(
         &mut self,
-        Opening { name, endpoint, read_back, read_back_key }: Opening,
+        Opening { name, endpoint, read_back, read_back_key, is_lasting }: Opening,
         reports: &mut Vec<Report>,
     ) {
         let name = name.turned();
@@ -131,9 +153,14 @@ impl RdmaMover {
         let index = self.lane_for(name);
         if name.generation > self.lanes[index].name.generation {
             self.lose(index, error!(Unreachable, "the peer has replaced it"), false, reports);
-            self.open(index, name.generation, reports);
+            // The adapter's atomics may have no other way to come.
+            match self.queues.may_connect() || self.fabric.settings.ib_adapter_atomics {
+                true => self.open(index, name.generation, reports),
+                false => self.lanes[index].name = name,
+            }
         }
         let lane = &mut self.lanes[index];
+        lane.is_lasting = is_lasting != 0 || !self.fabric.settings.service_thread;
         if let (Some(pair), State::Opened, true) =
             (&lane.pair, lane.state, name.generation == lane.name.generation)
         {
@@ -170,6 +197,56 @@ impl RdmaMover {
         if let Some(index) = self.named(name) {
             self.lose(index, error!(Unreachable, "the peer cannot use it"), false, reports);
         }
+    }
+
+    /// Offers the lanes back if they are idle, and else returns when they may be.
+    pub(super) fn offer_back(&mut self, reports: &mut Vec<Report>) -> Option<Instant> {
+        let is_spare = |lane: &Lane| lane.state == State::Proven && !lane.is_lasting;
+        if !self.lanes.iter().any(is_spare) || self.has_work() {
+            self.idle_from = None;
+            return None;
+        }
+        let now = Instant::now();
+        let idle_from = *self.idle_from.get_or_insert(now + self.fabric.settings.ib_idle);
+        if now < idle_from {
+            return Some(idle_from);
+        }
+        for lane in self.lanes.iter_mut().filter(|lane| is_spare(lane)) {
+            lane.state = State::Idle;
+            reports.push(Notice::Idle(lane.name).report());
+        }
+        None
+    }
+
+    /// The peer cannot see this end's reads and writes. The lane goes if there has been none for half of the idle time.
+    pub(super) fn on_idle(&mut self, name: LaneName, reports: &mut Vec<Report>) {
+        let Some(index) = self.named(name) else { return };
+        let soon = Instant::now() + self.fabric.settings.ib_idle / 2;
+        let is_unused = !self.has_work() && self.idle_from.is_some_and(|time| time <= soon);
+        // Of two ends that offer it at once, both agree.
+        if self.lanes[index].state == State::Idle || is_unused {
+            self.on_returned(name, reports);
+            reports.push(Notice::Returned(name).report());
+        } else {
+            reports.push(Notice::Kept(name).report());
+        }
+    }
+
+    pub(super) fn on_kept(&mut self, name: LaneName) {
+        let wait = self.fabric.settings.ib_idle.max(ASK_AGAIN);
+        if let Some(index) = self.named(name).filter(|&it| self.lanes[it].state == State::Idle) {
+            (self.lanes[index].state, self.idle_from) =
+                (State::Proven, Some(Instant::now() + wait));
+        }
+    }
+
+    pub(super) fn on_returned(&mut self, name: LaneName, reports: &mut Vec<Report>) {
+        let Some(index) = self.named(name).filter(|&it| self.lanes[it].pair.is_some()) else {
+            return;
+        };
+        self.fabric.counters.returned_paths.add(1);
+        self.stop(index, Instant::now(), &error!(Unreachable, "it was given back"), reports);
+        self.lanes[index].is_fresh = true;
     }
 
     /// Takes in a lane's completions, and returns whether there were any.
@@ -228,12 +305,20 @@ impl RdmaMover {
         }
         let rail = &self.fabric.rails[usize::from(lane.name.rail)];
         let cause = self.cause.insert(cause.context(&rail.port.name)).clone();
-        if lane.state == State::Proven || (here && lane.name.generation == 1) {
+        if lane.state == State::Proven || (here && lane.is_fresh) {
             log!(Warn, "transfers to {} have lost their path over {cause}", self.peer);
             self.fabric.counters.failed_paths.add(1);
         }
         reports.extend(here.then(|| Notice::Closed(lane.name).report()));
-        lane.state = State::Dead(lane.rest.begin());
+        lane.is_fresh = false;
+        let until = lane.rest.begin();
+        self.stop(index, until, &cause, reports);
+    }
+
+    /// Destroys a lane's queue pair, which is not made again `until` then.
+    fn stop(&mut self, index: usize, until: Instant, cause: &Error, reports: &mut Vec<Report>) {
+        let lane = &mut self.lanes[index];
+        lane.state = State::Dead(until);
         // The peer takes a write that was acknowledged for done, so its immediate must be seen.
         lane.pair.iter().for_each(QueuePair::stop);
         self.poll(index, reports);
@@ -243,9 +328,9 @@ impl RdmaMover {
         let (acknowledged, pieces) = (lane.landing.abandon(), std::mem::take(&mut lane.pieces));
         acknowledged
             .into_iter()
-            .for_each(|piece| self.rescue_acknowledged(piece, rail, &cause, reports));
+            .for_each(|piece| self.rescue_acknowledged(piece, rail, cause, reports));
         for (place, piece) in pieces.into_iter().enumerate() {
-            self.rescue(piece, rail, place < posted, &cause, reports);
+            self.rescue(piece, rail, place < posted, cause, reports);
         }
     }
 }

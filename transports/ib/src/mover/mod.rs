@@ -34,7 +34,8 @@ use self::signal::Signals;
 use self::transfer::{Purpose, Transfer};
 use crate::cache::Registered;
 use crate::fabric::Fabric;
-use crate::verbs::{Access, Completion, Completions};
+use crate::queues::Queues;
+use crate::verbs::{Access, Completion};
 
 /// Up to this many bytes are quicker to copy than to find a registration for.
 const COPIED: usize = 8 << 10;
@@ -68,8 +69,10 @@ pub struct RdmaMover {
     completions: Vec<Completion>,
     /// Since when work has been in flight with no completion.
     quiet_since: Option<Instant>,
-    /// Where the lanes report, by rail, and what they report under.
-    queues: Arc<[Arc<Completions>]>,
+    /// When the lanes count as idle. It is `None` from each use until the clock is next read.
+    idle_from: Option<Instant>,
+    /// Where the lanes report, and what they report under.
+    queues: Arc<Queues>,
     token: Token,
     peer: ucs::Identity,
     fabric: Arc<Fabric>,
@@ -78,11 +81,11 @@ pub struct RdmaMover {
 impl RdmaMover {
     pub fn new(
         fabric: Arc<Fabric>,
-        queues: Arc<[Arc<Completions>]>,
+        queues: Arc<Queues>,
         (token, peer): (Token, ucs::Identity),
     ) -> Self {
         let (lanes, transfers, waiting, offers, awaited, completions) = Default::default();
-        let (ticket, signals, turn, cause, quiet_since) = Default::default();
+        let (ticket, signals, turn, cause, quiet_since, idle_from) = Default::default();
         Self {
             lanes,
             transfers,
@@ -95,6 +98,7 @@ impl RdmaMover {
             cause,
             completions,
             quiet_since,
+            idle_from,
             queues,
             token,
             peer,
@@ -111,6 +115,7 @@ impl RdmaMover {
     ) {
         let transfer =
             Transfer { purpose, local, registered, remote, route, open: 1, failure: None };
+        self.idle_from = None;
         self.waiting.push((self.transfers.insert(transfer), 0..local.span.len));
     }
 
@@ -239,6 +244,10 @@ impl RdmaMover {
         !self.awaited.is_empty() || self.signals.is_due()
     }
 
+    fn has_work(&self) -> bool {
+        !self.transfers.is_empty() || self.awaits_immediates()
+    }
+
     /// Takes in completions and starts what waits, and returns whether there was either.
     fn step(&mut self, reports: &mut Vec<Report>) -> bool {
         let (mut worked, listens) = (false, self.awaits_immediates());
@@ -313,6 +322,9 @@ impl Mover for RdmaMover {
             Notice::Opened(opening) => self.on_opened(opening, reports),
             Notice::Ready(name) => self.on_ready(name.turned(), reports),
             Notice::Closed(name) => self.on_closed(name.turned(), reports),
+            Notice::Idle(name) => self.on_idle(name.turned(), reports),
+            Notice::Kept(name) => self.on_kept(name.turned()),
+            Notice::Returned(name) => self.on_returned(name.turned(), reports),
             Notice::Write(order) => self.on_order(order, reports)?,
             Notice::Unwritten(ticket) => self.on_unwritten(ticket, reports),
             Notice::Herald(herald) => reports.extend(self.signals.on_herald(herald)),
@@ -324,9 +336,10 @@ impl Mover for RdmaMover {
     }
 
     fn progress(&mut self, _: &Waker, reports: &mut Vec<Report>) -> Sleep {
-        // This is called for every message of its connection, so an idle mover reads no clock.
+        // This is called for every message of its connection, so a mover with no lanes reads no clock.
         let worked = self.step(reports);
-        let asleep = self.offers.expire().map_or(Sleep::Yes, Sleep::Until);
+        let next = self.offers.expire().into_iter().chain(self.offer_back(reports)).min();
+        let asleep = next.map_or(Sleep::Yes, Sleep::Until);
         let is_idle =
             !(self.can_deal() || self.awaits_immediates() || self.lanes.iter().any(Lane::is_busy));
         self.quiet_since.take_if(|_| worked || is_idle);

@@ -32,6 +32,8 @@ pub struct Opening {
     /// The address and the key of the rail's byte for [reading back](super::read_back).
     pub read_back: u64,
     pub read_back_key: u32,
+    /// Whether its sender has no service thread, and so might leave an [`Notice::Idle`] unanswered.
+    pub is_lasting: u8,
 }
 
 /// A receiver's request to have part of an offer written to it.
@@ -118,4 +120,9 @@ notices! {
     Recall(()) = 8,
     /// The answer: whether its signal was still due.
     Recalled(u8) = 9,
+    /// The sender has no use for this lane, and posts nothing until it has the answer.
+    Idle(LaneName) = 10,
+    /// The answers: its receiver still uses the lane, or has let it go.
+    Kept(LaneName) = 11,
+    Returned(LaneName) = 12,
 }

@@ -86,7 +86,7 @@ impl Transfer {
     }
 
     /// Whether it is an atomic that is atomic only on the peer's first adapter.
-    fn is_confined(&self) -> bool {
+    pub fn is_confined(&self) -> bool {
         self.is_atomic() && self.remote.atomics == FIRST_RAIL
     }
 
@@ -143,7 +143,9 @@ impl RdmaMover {
         let shares = self.shares(range, key);
         let transfer = &mut self.transfers[key];
         if shares.is_empty() {
-            let cause = self.cause.as_ref().map(|cause| format!(" ({cause})")).unwrap_or_default();
+            let limit = || error!(OutOfResources, "UCR_IB_MAX_CONNECTED is reached");
+            let cause = self.cause.clone().or_else(|| (!self.queues.may_connect()).then(limit));
+            let cause = cause.map(|cause| format!(" ({cause})")).unwrap_or_default();
             let failure = error!(Unreachable, "no RDMA path is left{cause}");
             transfer.failure = Some((failure, transfer.is_confined()));
         }

@@ -9,7 +9,7 @@
 //! destroying one and emptying the queue after it.
 
 use std::mem::ManuallyDrop;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use rdma_sys::{ibv_cq, ibv_qp};
@@ -27,6 +27,8 @@ pub struct Completions {
     state: Mutex<State>,
     /// Whether it has ever had one. Most of a host's rails never do, and cost a poll nothing.
     is_used: AtomicBool,
+    /// How many of them are connected ones.
+    connected: AtomicUsize,
     /// What is to watch the completion channel, and under which key. Without it there is no channel.
     watcher: Option<(Arc<Poller>, u64)>,
     device: Arc<Device>,
@@ -49,7 +51,8 @@ struct Owners {
 
 /// What waits for one queue pair.
 struct Owner {
-    token: Token,
+    /// The one for datagrams has none.
+    token: Option<Token>,
     /// The address of its completion queue.
     queue: usize,
     entries: Vec<Entry>,
@@ -100,25 +103,33 @@ impl Completions {
         Arc::new(Self {
             state: Mutex::default(),
             is_used: false.into(),
+            connected: 0.into(),
             watcher,
             device: device.clone(),
         })
     }
 
-    /// Appends the tokens of the queue pairs that have had completions since the last call.
+    pub fn connected(&self) -> usize {
+        self.connected.load(Relaxed)
+    }
+
+    /// Appends the tokens of the queue pairs that have had completions since the last call, and returns whether
+    /// the one for datagrams has.
     #[inline]
-    pub fn poll(&self, ready: &mut Vec<Token>) {
+    pub fn poll(&self, ready: &mut Vec<Token>) -> bool {
         if !self.is_used.load(Relaxed) {
-            return;
+            return false;
         }
-        let state = &mut *lock(&self.state);
+        let (state, mut has_datagrams) = (&mut *lock(&self.state), false);
         state.sort(&self.device);
         let Owners { by_number, listed } = &mut state.owners;
         for number in listed.drain(..) {
             let owner = by_number.get_mut(&number).expect("one that goes is taken off the list");
             owner.is_listed = false;
-            ready.push(owner.token);
+            ready.extend(owner.token);
+            has_datagrams |= owner.token.is_none();
         }
+        has_datagrams
     }
 
     /// Empties the completion channel.
@@ -164,7 +175,7 @@ impl Completions {
     pub(super) fn join(
         self: &Arc<Self>,
         claim: Claim,
-        token: Token,
+        token: Option<Token>,
         make: impl FnOnce(*mut ibv_cq) -> Result<Owned<ibv_qp>>,
     ) -> Result<Member> {
         let state = &mut *lock(&self.state);
@@ -178,6 +189,7 @@ impl Completions {
         let (number, queue) = (unsafe { (*raw.raw()).qp_num }, queue.raw().addr());
         let owner = Owner { token, queue, entries: Vec::new(), failure: None, is_listed: false };
         state.owners.by_number.insert(number, owner);
+        self.connected.fetch_add(token.is_some().into(), Relaxed);
         let (raw, completions, forks) = (ManuallyDrop::new(raw), self.clone(), fork_generation());
         Ok(Member { raw, number, claim, completions, forks })
     }
@@ -223,6 +235,7 @@ impl Drop for Member {
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.raw) };
         let owner = state.owners.by_number.remove(&self.number).expect("it has joined");
+        self.completions.connected.fetch_sub(owner.token.is_some().into(), Relaxed);
         state.owners.listed.retain(|&number| number != self.number);
         state.sort(&self.completions.device);
         state.queues.retain_mut(|(queue, _)| {

@@ -14,6 +14,9 @@ use super::library::{AsyncEvent, Library, Owned, RegisterDmaBuf, check, text, ze
 use super::work::post_receives;
 use crate::counters::Counters;
 
+/// On RoCE v2 a route's LID chooses the UDP source port, which is at least this.
+pub(super) const SOURCE_PORTS: u16 = 0xc000;
+
 /// What may be done with registered memory. Reading it locally is always allowed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Access(pub(super) u32);
@@ -223,10 +226,8 @@ impl Device {
 
     /// Whether packets can be sent from this address of a RoCE port. A table may list some that they cannot.
     pub(super) fn can_send_from(&self, port: u8, (index, gid): (u8, [u8; 16])) -> bool {
-        /// On RoCE v2 this field chooses the UDP source port, which is at least this.
-        const SOURCE_PORT: u16 = 0xc000;
         let mut route = zeroed!(ibv_ah_attr);
-        (route.port_num, route.is_global, route.dlid) = (port, 1, SOURCE_PORT);
+        (route.port_num, route.is_global, route.dlid) = (port, 1, SOURCE_PORTS);
         (route.grh.dgid.raw, route.grh.sgid_index, route.grh.hop_limit) = (gid, index, u8::MAX);
         // SAFETY: the domain is live, and the handle is paired with its destructor.
         unsafe {

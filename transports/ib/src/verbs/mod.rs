@@ -5,6 +5,7 @@
 
 mod completion_queue;
 mod completions;
+mod destination;
 mod device;
 mod library;
 mod port;
@@ -12,7 +13,8 @@ mod queue_pair;
 mod work;
 
 pub use completions::Completions;
+pub use destination::{Destination, Endpoint};
 pub use device::{Access, Device, PortEvent, Region, SharedQueue, Window};
 pub use port::{Address, Port, discover};
-pub use queue_pair::{Endpoint, QueuePair, Receiving, Shape};
+pub use queue_pair::{QueuePair, Receiving, Shape};
 pub use work::{CHAIN, Completion, Operation, Remote, Work};

@@ -1,4 +1,4 @@
-//! A reliable-connected queue pair.
+//! A queue pair: a reliable-connected one, or one for unreliable datagrams.
 //!
 //! It counts its own work, so the send queue cannot overrun however the device has rounded its
 //! size, and it claims a completion entry for every request and every receive.
@@ -10,23 +10,19 @@ use std::sync::Arc;
 use rdma_sys::*;
 use ucs::{Result, Settings, Span, error};
 use uct::Token;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::completion_queue::{Claim, Entry};
 use super::completions::Member;
+use super::destination::{Endpoint, TRIES, route};
 use super::library::{Owned, check, text, zeroed};
-use super::work::{RECEIVE, post_receives};
-use super::{
-    Access, Address, CHAIN, Completion, Completions, Port, Region, SharedQueue, Window, Work,
-};
+use super::work::{QUEUE_KEY, RECEIVE, post_receives};
+use super::{Access, CHAIN, Completion, Completions, Port, Region, SharedQueue, Window, Work};
 
 /// Seven would be one more, but Soft-RoCE reads it as "for ever".
 const RETRIES: u8 = 6;
 /// A receiver that is out of buffers is asked again every 0.64 ms, for ever.
 const NOT_READY_DELAY: u8 = 12;
 const NOT_READY_RETRIES: u8 = 7;
-/// How often a transition is tried. On RoCE each waits a second for the neighbour's answer, which a busy fabric loses.
-const TRANSITIONS: u32 = 4;
 /// The vendor that Soft-RoCE states.
 const SOFT_ROCE: u32 = 0xff_ffff;
 
@@ -51,15 +47,6 @@ pub struct Shape<'a> {
     pub token: Token,
 }
 
-/// What a peer needs to connect to a queue pair.
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C, packed)]
-pub struct Endpoint {
-    address: Address,
-    number: u32,
-    first_packet: u32,
-}
-
 /// Once it is dropped, the device touches no memory on its behalf.
 pub struct QueuePair {
     member: Member,
@@ -72,10 +59,39 @@ pub struct QueuePair {
 }
 
 impl QueuePair {
+    /// A reliable one, which is yet to be [connected](QueuePair::connect).
     pub fn new(port: &Arc<Port>, shape: Shape<'_>) -> Result<Self> {
+        let mut state = zeroed!(ibv_qp_attr);
+        state.qp_access_flags = Access::NONE
+            .with(Access::REMOTE_READ, shape.one_sided)
+            .with(Access::REMOTE_WRITE, shape.one_sided)
+            .with(Access::REMOTE_ATOMIC, shape.one_sided && port.device.has_atomics())
+            .0;
+        let first = (state, ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS);
+        Self::make(port, shape, ibv_qp_type::IBV_QPT_RC, first)
+    }
+
+    /// One that is ready to exchange datagrams with any peer, so its completions are reported under no token.
+    pub fn for_datagrams(port: &Arc<Port>, shape: Shape<'_>) -> Result<Self> {
+        use ibv_qp_attr_mask as Mask;
+        let mut state = zeroed!(ibv_qp_attr);
+        state.qkey = QUEUE_KEY;
+        let pair = Self::make(port, shape, ibv_qp_type::IBV_QPT_UD, (state, Mask::IBV_QP_QKEY))?;
+        pair.enter(ibv_qp_state::IBV_QPS_RTR, zeroed!(ibv_qp_attr), Mask(0))?;
+        pair.enter(ibv_qp_state::IBV_QPS_RTS, zeroed!(ibv_qp_attr), Mask::IBV_QP_SQ_PSN)?;
+        Ok(pair)
+    }
+
+    /// One of this `kind`, with these `fields` of its first `state` beside the port's.
+    fn make(
+        port: &Arc<Port>,
+        shape: Shape<'_>,
+        kind: u32,
+        (mut state, fields): (ibv_qp_attr, ibv_qp_attr_mask),
+    ) -> Result<Self> {
         let (device, library) = (&port.device, port.device.library);
         let mut wanted = zeroed!(ibv_qp_init_attr);
-        wanted.qp_type = ibv_qp_type::IBV_QPT_RC;
+        wanted.qp_type = kind;
         (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (shape.sends as u32, 1);
         let claim = match shape.receiving {
             Receiving::Shared(queue) => {
@@ -88,7 +104,8 @@ impl QueuePair {
             }
         };
         let (mut inline, first_packet) = (shape.inline, ucs::os::random_id()? as u32 & 0xff_ffff);
-        let member = shape.completions.join(claim, shape.token, |queue| {
+        let token = (kind == ibv_qp_type::IBV_QPT_RC).then_some(shape.token);
+        let member = shape.completions.join(claim, token, |queue| {
             (wanted.send_cq, wanted.recv_cq) = (queue, queue);
             // A device tells its inline limit by refusing, or by granting less.
             loop {
@@ -113,15 +130,8 @@ impl QueuePair {
         let endpoint = Endpoint { address: port.address, number: member.number(), first_packet };
         let (depth, posted, completed) = (shape.sends, 0, 0);
         let pair = Self { member, port: port.clone(), endpoint, inline, depth, posted, completed };
-        let mut state = zeroed!(ibv_qp_attr);
         (state.port_num, state.pkey_index) = (port.number, port.partition_index);
-        state.qp_access_flags = Access::NONE
-            .with(Access::REMOTE_READ, shape.one_sided)
-            .with(Access::REMOTE_WRITE, shape.one_sided)
-            .with(Access::REMOTE_ATOMIC, shape.one_sided && device.has_atomics())
-            .0;
-        use ibv_qp_attr_mask as Mask;
-        let fields = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | Mask::IBV_QP_ACCESS_FLAGS;
+        let fields = fields | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX | ibv_qp_attr_mask::IBV_QP_PORT;
         pair.enter(ibv_qp_state::IBV_QPS_INIT, state, fields)?;
         Ok(pair)
     }
@@ -132,7 +142,7 @@ impl QueuePair {
             (self.port.device.library.modify_qp, fields | ibv_qp_attr_mask::IBV_QP_STATE);
         // SAFETY: the queue pair is live, and the kernel checks the values.
         let mut tries =
-            (0..TRANSITIONS).map(|_| unsafe { modify(self.member.raw(), &mut with, fields.0) });
+            (0..TRIES).map(|_| unsafe { modify(self.member.raw(), &mut with, fields.0) });
         let status = tries.find(|&status| status != libc::ETIMEDOUT).unwrap_or(libc::ETIMEDOUT);
         check(status, "connect a queue pair")
     }
@@ -141,19 +151,8 @@ impl QueuePair {
     pub fn connect(&self, peer: Endpoint, settings: &Settings) -> Result<()> {
         use ibv_qp_attr_mask as Mask;
         let (ours, theirs) = (self.port.address, peer.address);
-        if ours.ethernet != theirs.ethernet {
-            return Err(error!(Unreachable, "one port is InfiniBand and the other Ethernet"));
-        }
         let mut state = zeroed!(ibv_qp_attr);
-        let route = &mut state.ah_attr;
-        (route.dlid, route.port_num) = (theirs.lid, self.port.number);
-        route.sl = settings.ib_service_level.map_or(0, |level| level.0 as u8);
-        let same_subnet = ours.gid[..8] == theirs.gid[..8];
-        if ours.needs_global_route != 0 || theirs.needs_global_route != 0 || !same_subnet {
-            (route.is_global, route.grh.dgid.raw, route.grh.hop_limit) = (1, theirs.gid, u8::MAX);
-            route.grh.sgid_index = self.port.gid_index;
-            route.grh.traffic_class = self.port.traffic_class;
-        }
+        state.ah_attr = route(&self.port, theirs, settings)?;
         state.path_mtu = ours.mtu.min(theirs.mtu).into();
         (state.dest_qp_num, state.rq_psn) = (peer.number, peer.first_packet);
         (state.max_dest_rd_atomic, state.min_rnr_timer) = (ours.reads, NOT_READY_DELAY);

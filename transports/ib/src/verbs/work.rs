@@ -22,9 +22,20 @@ pub struct Remote {
     pub key: u32,
 }
 
+/// What a datagram must bear for a queue pair to take it. A key with the highest bit needs a privilege.
+pub(super) const QUEUE_KEY: u32 = 0x5543_5231;
+
+/// A peer's queue pair for datagrams.
+#[derive(Clone, Copy)]
+pub struct Recipient {
+    pub(super) handle: *mut ibv_ah,
+    pub(super) number: u32,
+}
+
 #[derive(Clone, Copy)]
 pub enum Operation {
     Send,
+    SendTo(Recipient),
     Read(Remote),
     Write(Remote),
     /// A write that also completes one of the peer's receives with this number.
@@ -89,6 +100,10 @@ impl Work {
         };
         (request.opcode, request.wr) = match self.operation {
             Operation::Send => (IBV_WR_SEND, rdma(Remote::default())),
+            Operation::SendTo(Recipient { handle, number }) => {
+                let ud = ud_t { ah: handle, remote_qpn: number, remote_qkey: QUEUE_KEY };
+                (IBV_WR_SEND, wr_t { ud })
+            }
             Operation::Read(at) => (IBV_WR_RDMA_READ, rdma(at)),
             Operation::Write(at) => (IBV_WR_RDMA_WRITE, rdma(at)),
             Operation::WriteWithImmediate(at, number) => {

@@ -1,0 +1,68 @@
+//! Whether a peer is busy enough for connected queue pairs, and when it has been idle long enough to give them back.
+
+use std::time::{Duration, Instant};
+
+use ucs::Settings;
+
+use super::recovery::Rest;
+
+/// What is sent is counted over this time, and a packet as at least this many bytes.
+const PERIOD: Duration = Duration::from_secs(1);
+const LEAST: usize = 1024;
+
+#[derive(Default)]
+pub struct Demand {
+    /// The bytes that have been sent without them in the period, and when that ends.
+    bytes: usize,
+    period_end: Option<Instant>,
+    /// After a refusal, when they may be asked for again.
+    rest: Rest,
+    resting_until: Option<Instant>,
+    /// The count of frames both ways, and since when it has been that.
+    quiet: Option<(u64, Instant)>,
+}
+
+impl Demand {
+    /// Counts a packet of `len` bytes that goes without them, and returns whether the peer is busy.
+    pub fn count(&mut self, len: usize, now: Instant, settings: &Settings) -> bool {
+        if self.period_end.is_none_or(|end| end <= now) {
+            (self.bytes, self.period_end) = (0, Some(now + PERIOD));
+        }
+        self.bytes += len.max(LEAST);
+        self.bytes >= settings.ib_busy.0 && self.resting_until.is_none_or(|time| time <= now)
+    }
+
+    pub fn on_granted(&mut self) {
+        self.rest = Rest::default();
+    }
+
+    pub fn on_refused(&mut self) {
+        self.resting_until = Some(self.rest.begin());
+    }
+
+    pub fn on_given_back(&mut self) {
+        (self.period_end, self.quiet) = (None, None);
+    }
+
+    /// When a connection that has passed so many `frames` by `now` is idle, if it passes no more.
+    pub fn idle_from(&mut self, frames: u64, now: Instant, settings: &Settings) -> Instant {
+        self.quiet.take_if(|(known, _)| *known != frames);
+        self.quiet.get_or_insert((frames, now)).1 + settings.ib_idle
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_burst_is_busy_and_a_trickle_never_is() {
+        let (mut demand, start, settings) =
+            (Demand::default(), Instant::now(), Settings::default());
+        let mut send =
+            |time, len| demand.count(len, start + Duration::from_millis(time), &settings);
+        assert!((0..1000).all(|number| !send(20 * number, 8)));
+        assert_eq!((1..100).find(|_| send(30_000, 8)), Some(64));
+        assert_eq!((1..100).find(|_| send(40_000, 16 << 10)), Some(4));
+    }
+}

@@ -1,0 +1,317 @@
+//! One worker's datagrams on one rail: a single queue pair, and an [exchange](crate::retransmission) with each peer.
+//!
+//! The worker takes in what arrives and answers at once. The transport's thread keeps the time, so a packet is
+//! sent again though its sender makes no further call. What that thread takes in wakes a sleeping worker like any
+//! other completion. The queue pair is made for the first [`Link`], and goes with the last.
+
+mod queue;
+mod timers;
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use ucs::os::{fork_generation, random_id};
+use ucs::{Error, Result, Settings, error, lock};
+use uct::Token;
+use zerocopy::{FromBytes, IntoBytes};
+
+use self::queue::Queue;
+pub use self::timers::Timers;
+use crate::retransmission::{Datagram, Exchange, Label};
+use crate::verbs::{Completions, Destination, Endpoint, Port};
+
+/// A datagram starts with the id of the link that it is for, and a label.
+const FRONT: usize = size_of::<u64>() + size_of::<Label>();
+
+struct Peer {
+    exchange: Exchange,
+    /// Once it is connected: where its datagrams go, and the id of the link there.
+    far: Option<(Arc<Destination>, u64)>,
+    failure: Option<Error>,
+    token: Token,
+    /// Tells the link of news.
+    has_news: Arc<AtomicBool>,
+    /// Whether it is in the list of those that may have something to send.
+    is_queued: bool,
+}
+
+#[derive(Default)]
+struct State {
+    queue: Option<Queue>,
+    /// By the ids of their links, which are random, so that a stray datagram finds none.
+    peers: FxHashMap<u64, Peer>,
+    sending: VecDeque<u64>,
+    /// Those that may have a deadline, and when the thread will next look at them.
+    timed: FxHashSet<u64>,
+    alarm: Option<Instant>,
+    /// The connections with news that is not yet reported.
+    listed: FxHashSet<Token>,
+}
+
+pub struct Datagrams {
+    state: Mutex<State>,
+    /// Whether any connection is listed.
+    has_news: AtomicBool,
+    /// How long a peer may be silent.
+    patience: Duration,
+    completions: Arc<Completions>,
+    timers: Arc<Timers<Self>>,
+    port: Arc<Port>,
+}
+
+impl Peer {
+    fn tell(&self, listed: &mut FxHashSet<Token>) {
+        self.has_news.store(true, Relaxed);
+        listed.insert(self.token);
+    }
+
+    fn fail(&mut self, cause: Error, listed: &mut FxHashSet<Token>) {
+        self.failure.get_or_insert(cause);
+        self.tell(listed);
+    }
+
+    fn enqueue(&mut self, id: u64, sending: &mut VecDeque<u64>) {
+        sending.extend((!std::mem::replace(&mut self.is_queued, true)).then_some(id));
+    }
+}
+
+impl State {
+    fn receive(&mut self) -> Result<()> {
+        let (Self { queue, peers, sending, listed, .. }, mut now) = (self, None);
+        let Some(queue) = queue else { return Ok(()) };
+        queue.poll(|datagram| {
+            let Ok((id, rest)) = u64::read_from_prefix(datagram) else { return };
+            let (Some(peer), Ok((label, bytes))) =
+                (peers.get_mut(&id), Label::read_from_prefix(rest))
+            else {
+                return;
+            };
+            let was_answered = peer.exchange.is_answered();
+            match peer.exchange.on_datagram(label, bytes, *now.get_or_insert_with(Instant::now)) {
+                Err(cause) => peer.fail(cause, listed),
+                _ if peer.exchange.has_packets() || peer.exchange.is_answered() != was_answered => {
+                    peer.tell(listed);
+                }
+                _ => {}
+            }
+            peer.enqueue(id, sending);
+        })
+    }
+
+    /// Sends what is due, as far as there is room. Returns the first deadline of the peers that it has seen to.
+    fn transmit(&mut self, port: &Port) -> Result<Option<Instant>> {
+        let (Some(queue), counters) = (&mut self.queue, &port.device.counters) else {
+            return Ok(None);
+        };
+        let mut first = None;
+        while let Some(id) = self.sending.pop_front_if(|_| queue.has_room()) {
+            let Some(peer) = self.peers.get_mut(&id) else { continue };
+            while queue.has_room()
+                && let Some((to, far_id)) = &peer.far
+                && let Some(Datagram { label, bytes, is_repeat }) = peer.exchange.next_datagram()
+            {
+                counters.datagrams.add_quickly(1);
+                counters.retransmissions.add_quickly(is_repeat.into());
+                queue.send(to, [far_id.as_bytes(), label.as_bytes(), bytes])?;
+            }
+            peer.is_queued = !queue.has_room();
+            self.sending.extend(peer.is_queued.then_some(id));
+            first = first.into_iter().chain(peer.exchange.deadline()).min();
+        }
+        Ok(first)
+    }
+}
+
+impl Datagrams {
+    pub fn new(
+        (port, completions): (&Arc<Port>, &Arc<Completions>),
+        timers: &Arc<Timers<Self>>,
+        settings: &Settings,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            state: Mutex::default(),
+            has_news: false.into(),
+            patience: settings.ib_timeout,
+            completions: completions.clone(),
+            timers: timers.clone(),
+            port: port.clone(),
+        })
+    }
+
+    /// Opens a link for the connection `token`, which takes packets of up to `longest` bytes.
+    pub fn link(
+        self: &Arc<Self>,
+        token: Token,
+        longest: usize,
+        settings: &Settings,
+    ) -> Result<Link> {
+        let (state, id) = (&mut *lock(&self.state), random_id()?);
+        let queue = match &mut state.queue {
+            Some(queue) => queue,
+            none => none.insert(Queue::new(&self.port, &self.completions, settings)?),
+        };
+        let (exchange, has_news) = (Exchange::new(longest), Arc::<AtomicBool>::default());
+        let (far, failure, is_queued) = Default::default();
+        let peer = Peer { exchange, far, failure, token, has_news: has_news.clone(), is_queued };
+        state.peers.insert(id, peer);
+        let (endpoint, forks) = (queue.endpoint(), fork_generation());
+        Ok(Link { id, endpoint, room: 0, has_news, datagrams: self.clone(), forks })
+    }
+
+    fn look_at(self: &Arc<Self>, state: &mut State, time: Option<Instant>) {
+        if let Some(time) = time.filter(|time| state.alarm.is_none_or(|set| *time < set)) {
+            state.alarm = Some(time);
+            self.timers.set(time, self);
+        }
+    }
+
+    /// Sends what is due, unless the queue pair has failed in what went `before`.
+    fn transmit(self: &Arc<Self>, state: &mut State, before: Result<()>) {
+        match before.and_then(|()| state.transmit(&self.port)) {
+            Ok(deadline) => self.look_at(state, deadline),
+            Err(cause) => {
+                state.queue = None;
+                for peer in state.peers.values_mut() {
+                    peer.far = None;
+                    peer.fail(cause.clone(), &mut state.listed);
+                }
+            }
+        }
+        self.has_news.store(!state.listed.is_empty(), Relaxed);
+    }
+
+    fn drive(self: &Arc<Self>, state: &mut State) {
+        let received = state.receive();
+        self.transmit(state, received);
+    }
+
+    /// Whether a [poll](Datagrams::poll) is due, though the queue pair may have had no completion.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.has_news.load(Relaxed)
+    }
+
+    /// Takes in what has come, and appends the tokens of the connections that have had news since the last call.
+    pub fn poll(self: &Arc<Self>, ready: &mut Vec<Token>) {
+        let state = &mut *lock(&self.state);
+        self.drive(state);
+        ready.extend(std::mem::take(&mut state.listed));
+        self.has_news.store(false, Relaxed);
+    }
+
+    /// Sends again what is overdue. Returns whether a link has failed, which no completion tells its worker.
+    pub fn on_timer(self: &Arc<Self>, now: Instant) -> bool {
+        let state = &mut *lock(&self.state);
+        state.alarm.take_if(|alarm| *alarm <= now);
+        let (received, mut first, mut has_failed) = (state.receive(), None, false);
+        let State { peers, sending, timed, listed, .. } = state;
+        timed.retain(|&id| {
+            let Some(peer) = peers.get_mut(&id).filter(|it| it.far.is_some()) else { return false };
+            peer.exchange.on_time(now);
+            peer.enqueue(id, sending);
+            if peer.exchange.silence() >= self.patience && peer.failure.is_none() {
+                peer.fail(error!(TimedOut, "no answer came in {:?}", self.patience), listed);
+                has_failed = true;
+            }
+            first = first.into_iter().chain(peer.exchange.deadline()).min();
+            peer.exchange.deadline().is_some()
+        });
+        self.look_at(state, first);
+        self.transmit(state, received);
+        has_failed || state.queue.is_none()
+    }
+}
+
+/// What a link has to tell.
+pub struct News {
+    pub packets: VecDeque<Vec<u8>>,
+    /// Whether the peer has acknowledged the first packet.
+    pub is_answered: bool,
+    /// Why it should be given up. It goes on trying until it is.
+    pub failure: Option<Error>,
+}
+
+/// One connection's use of the datagrams.
+pub struct Link {
+    id: u64,
+    endpoint: Endpoint,
+    /// The most bytes of a packet that one datagram carries. It is zero until the link is connected.
+    room: usize,
+    has_news: Arc<AtomicBool>,
+    datagrams: Arc<Datagrams>,
+    forks: u32,
+}
+
+impl Link {
+    /// What the peer's end connects to.
+    pub fn name(&self) -> (Endpoint, u64) {
+        (self.endpoint, self.id)
+    }
+
+    pub fn room(&self) -> usize {
+        self.room
+    }
+
+    pub fn connect(&mut self, (endpoint, id): (Endpoint, u64), settings: &Settings) -> Result<()> {
+        let to = Destination::new(&self.datagrams.port, endpoint, settings)?;
+        self.room = to.mtu() - FRONT;
+        let state = &mut *lock(&self.datagrams.state);
+        let peer = state.peers.get_mut(&self.id).expect("it is open");
+        peer.far = peer.failure.is_none().then(|| (Arc::new(to), id));
+        Ok(())
+    }
+
+    /// Sends a packet on a link that is connected.
+    pub fn send(&self, packet: Vec<u8>, now: Instant) {
+        let state = &mut *lock(&self.datagrams.state);
+        let peer = state.peers.get_mut(&self.id).expect("it is open");
+        peer.exchange.send(packet, self.room, now);
+        peer.enqueue(self.id, &mut state.sending);
+        let deadline = peer.exchange.deadline();
+        state.timed.insert(self.id);
+        self.datagrams.look_at(state, deadline);
+        self.datagrams.transmit(state, Ok(()));
+    }
+
+    /// Whether the interface's last poll has found anything for it.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.has_news.load(Relaxed)
+    }
+
+    pub fn poll(&self) -> News {
+        let state = &mut *lock(&self.datagrams.state);
+        self.datagrams.drive(state);
+        self.has_news.store(false, Relaxed);
+        let Peer { exchange, failure, .. } = state.peers.get_mut(&self.id).expect("it is open");
+        let (packets, is_answered) = (exchange.take_packets(), exchange.is_answered());
+        News { packets, is_answered, failure: failure.clone() }
+    }
+
+    /// Ends it, and returns the packets that it has acknowledged and not told of, and those that may not have arrived.
+    pub fn stop(self) -> (VecDeque<Vec<u8>>, Vec<Vec<u8>>) {
+        self.leave().map_or_else(Default::default, |Peer { mut exchange, .. }| {
+            (exchange.take_packets(), exchange.into_unconfirmed().collect())
+        })
+    }
+
+    fn leave(&self) -> Option<Peer> {
+        // In a child, the lock may be held by a thread that it lacks.
+        if self.forks != fork_generation() {
+            return None;
+        }
+        let state = &mut *lock(&self.datagrams.state);
+        let peer = state.peers.remove(&self.id);
+        state.queue.take_if(|_| state.peers.is_empty());
+        peer
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.leave();
+    }
+}
