@@ -103,6 +103,8 @@ pub struct OneSidedList<'a> {
     pub key: &'a [u8],
     /// Whether they write the peer's memory.
     pub is_put: bool,
+    /// What this end's bytes are.
+    pub kind: MemoryKind,
     /// Each one's offset in the exposed memory, and this end's bytes. Neither the list nor a span is empty.
     pub pieces: &'a [(usize, Span)],
 }
@@ -110,7 +112,8 @@ pub struct OneSidedList<'a> {
 impl<'a> OneSided<'a> {
     /// A put or a get as a list of these `pieces`.
     pub fn as_list(&self, pieces: &'a [(usize, Span)]) -> OneSidedList<'a> {
-        OneSidedList { id: self.id, key: self.key, is_put: self.action == Action::Put, pieces }
+        let (is_put, kind) = (self.action == Action::Put, self.local.kind);
+        OneSidedList { id: self.id, key: self.key, is_put, kind, pieces }
     }
 }
 
@@ -202,7 +205,7 @@ pub trait Mover: Send {
         reports.push(Report::Declined(access.id, error!(Unsupported, "it is not one-sided")));
     }
 
-    /// As [`Mover::access`], for many pieces in no order. Only a transport that stays on its host is given lists.
+    /// As [`Mover::access`], for many pieces in no order.
     ///
     /// # Safety
     /// The pieces' spans are valid until the report, or until [`Mover::close`] is ready.

@@ -11,6 +11,7 @@ use crate::lab::{Lab, ONE_RAIL, counter, holding, pattern, rise, room};
 crate::cases! {
     the_targets_processor_has_no_part_in_them,
     atomics_of_one_adapter_are_not_used_unasked,
+    a_list_leaves_as_one_chain_on_each_rail,
     a_completed_put_outlives_its_worker,
     deregistered_memory_is_closed_to_the_adapter,
 }
@@ -57,6 +58,38 @@ fn atomics_of_one_adapter_are_not_used_unasked() {
     let word = region.first_word();
     lab.succeed(&near.atomic(&region.key(), region.address(word), ADD, Some(room(near, 8))));
     assert_eq!((region.word(word), counter(near, "atomics")), (5, 0));
+}
+
+fn a_list_leaves_as_one_chain_on_each_rail() {
+    const PIECES: usize = 40;
+    for (rails, len) in [(1, 4096), (2, 10_000)] {
+        let changes = [("UCX_MAX_RNDV_RAILS", &*rails.to_string()), ("UCX_RC_TIMEOUT", "8s")];
+        let lab @ Lab { near, .. } = &Lab::new(&changes);
+        let (region, bytes) = (lab.region(2 * PIECES * len), pattern(1, PIECES * len));
+        let (key, offsets) = (region.key(), (0..PIECES).rev().map(|it| 2 * it * len));
+        let list = Remote::List(offsets.clone().map(|it| (region.address(it), len)).collect());
+        lab.succeed(&near.get(&key, list.clone(), room(near, bytes.len())));
+        let put = || {
+            let operations = [near.put(&key, list.clone(), holding(near, &bytes)), near.flush()];
+            operations.iter().for_each(|it| lab.succeed(it));
+        };
+        // Each chain of writes is followed by its read back.
+        let names = ["writes", "read_backs", "doorbells", "inline_sends"];
+        let [writes, read_backs, doorbells, messages] = rise(near, names, put);
+        assert_eq!([writes, read_backs, doorbells - messages], [PIECES as u64, rails, 2 * rails]);
+        assert_same(
+            &Vec::from_iter(offsets.flat_map(|it| region.part(it, len))),
+            &bytes,
+            "the puts",
+        );
+        let get = || {
+            let get = near.get(&key, list.clone(), room(near, bytes.len()));
+            lab.succeed(&get);
+            assert_same(&get.bytes(), &bytes, "the gets");
+        };
+        let [reads, doorbells, messages] = rise(near, ["reads", "doorbells", "inline_sends"], get);
+        assert_eq!([reads, doorbells - messages], [PIECES as u64, rails]);
+    }
 }
 
 fn a_completed_put_outlives_its_worker() {

@@ -39,7 +39,7 @@ macro_rules! counters {
 }
 
 counters! {
-    work_requests, inline_sends, buffered_sends, datagram_sends, socket_sends, reads, writes, atomics, read_backs,
+    work_requests, doorbells, inline_sends, buffered_sends, datagram_sends, socket_sends, reads, writes, atomics, read_backs,
     joined_immediates, separate_immediates, registrations, cache_hits, grants, revocations, proven_paths,
     failed_paths, returned_paths, datagram_paths, datagrams, retransmissions
 }

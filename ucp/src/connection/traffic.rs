@@ -288,7 +288,7 @@ impl Connection {
             parts.reactor.give_way();
             return Step::Wait;
         }
-        let (requests, mut divided) = (&mut parts.requests, Vec::new());
+        let requests = &mut parts.requests;
         link.wait().note(match job {
             Job::Access(_, access) if access.signal.is_some() => Asked::Signal,
             Job::Access(..) | Job::Batch { .. } => Asked::Access,
@@ -308,8 +308,7 @@ impl Connection {
                 link,
                 requests,
                 (id, access),
-                (&parts.resources, self.refusal.as_ref()),
-                &mut divided,
+                (parts.resources.regions(), self.refusal.as_ref()),
             ),
             Job::Flush(id) => initiator.order().flush(link, requests, id, &mut self.refusal),
             Job::Fence => initiator.order().fence(),
@@ -319,9 +318,6 @@ impl Connection {
             }
         };
         self.outbox.pop_front_if(|_| step == Step::Done);
-        for (id, access) in divided.into_iter().rev() {
-            self.outbox.push_front(Job::Access(id, access.into()));
-        }
         self.settle(parts);
         step
     }

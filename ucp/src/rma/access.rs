@@ -163,7 +163,7 @@ impl Access {
     }
 
     /// Makes the transfer `id` a group, with a part for each of these places and lengths.
-    pub(super) fn divide(
+    fn divide(
         &self,
         id: Key,
         parts: impl Iterator<Item = (Remote, usize)>,

@@ -18,7 +18,7 @@ use uct::{Capabilities, OneSided, OneSidedList, Reach, Signal};
 use super::emulated::encode_atomic;
 use super::order::Newest;
 use super::{Access, Action, Initiator};
-use crate::data::{Buffer, Devices};
+use crate::data::Buffer;
 use crate::link::Link;
 use crate::memory::{Atomic, AtomicOp, Exposed, Remote, RemoteKey, Rights, Width};
 use crate::proto::Step;
@@ -27,9 +27,9 @@ use crate::select::INLINE;
 
 /// The most that are under way to one peer, which bounds the copies of short puts.
 pub(super) const UNDER_WAY: usize = 512;
-/// The longest list for a mover on this host, whose pieces are written out.
+/// The longest list for a mover, whose pieces are written out.
 const MOST_PIECES: usize = 1 << 20;
-/// An adapter takes a list piece by piece, which beats one message from this length on.
+/// An adapter takes a work request for each piece of a list, which beats one message from this length on.
 const ADAPTER_PIECE: usize = 4096;
 
 /// The place of the mover that would reach the key's memory if it were exposed, and whether it is on this host.
@@ -114,10 +114,9 @@ impl Initiator {
     pub(super) fn run_in_hardware(
         &mut self,
         link: &mut Link,
-        (requests, devices): (&mut Requests, &Devices),
+        requests: &mut Requests,
         (mut id, access): (Key, &Access),
         may_carry: bool,
-        parts: &mut Vec<(Key, Access)>,
     ) -> Option<Step> {
         let Access { key, remote, by_message: false, .. } = access else { return None };
         let ((index, is_near), action) = (one_sided_mover(link, key)?, in_hardware(access.action)?);
@@ -142,16 +141,9 @@ impl Initiator {
         {
             return Some(Step::Wait);
         }
-        if whole.is_none() && !is_near {
-            let part = |&(offset, span): &(usize, Span)| {
-                (Remote::At(key.address() + offset as u64), span.len)
-            };
-            access.divide(id, pieces.iter().map(part), (requests, devices), parts);
-            return Some(Step::Done);
-        }
         // On one host the fence costs no round trip.
         let Poll::Ready(signal) =
-            self.signal_to_carry(link, requests, access, may_carry && !is_near)
+            self.signal_to_carry(link, requests, access, may_carry && !is_near && whole.is_some())
         else {
             return Some(Step::Wait);
         };
@@ -183,7 +175,7 @@ impl Initiator {
                 reports,
             ),
             None => buffer.access_list(
-                OneSidedList { id, key, is_put, pieces: &pieces },
+                OneSidedList { id, key, is_put, kind: buffer.kind(), pieces: &pieces },
                 mover,
                 reports,
             ),

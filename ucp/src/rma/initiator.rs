@@ -18,7 +18,6 @@ use crate::link::Link;
 use crate::memory::{Exposed, Regions, RemoteKey};
 use crate::proto::Step;
 use crate::request::{Requests, Then};
-use crate::resources::Resources;
 use crate::wire::{Frame, Kind, header, malformed};
 
 /// The starting side of one link.
@@ -40,17 +39,16 @@ impl Initiator {
     }
 
     /// Starts the operation of the transfer `id`, which is at the head of the outbox. `refusal` is the failure of an
-    /// earlier one that no flush has reported yet. If the operation is divided, its `parts` must take its place.
+    /// earlier one that no flush has reported yet.
     pub fn run(
         &mut self,
         link: &mut Link,
         requests: &mut Requests,
         (id, access): (Key, &Access),
-        (resources, refusal): (&Resources, Option<&Error>),
-        parts: &mut Vec<(Key, Access)>,
+        (regions, refusal): (&Regions, Option<&Error>),
     ) -> Step {
         let Access { key, remote, action, .. } = access;
-        if self.find_mapping(link, requests, key, resources.regions()) == Step::Wait
+        if self.find_mapping(link, requests, key, regions) == Step::Wait
             || self.order.holds_back(*action)
         {
             return Step::Wait;
@@ -73,13 +71,7 @@ impl Initiator {
             Ok(())
         } else if key.mapping().is_none() || !is_at_hand {
             let may_carry = refusal.is_none();
-            let step = self.run_in_hardware(
-                link,
-                (requests, resources.devices()),
-                (id, access),
-                may_carry,
-                parts,
-            );
+            let step = self.run_in_hardware(link, requests, (id, access), may_carry);
             return step.unwrap_or_else(|| self.emulate(link, requests, (id, access), may_carry));
         } else if self.order.awaits_messages(link, requests, *action) {
             return Step::Wait;

@@ -64,7 +64,7 @@ impl Connection {
     }
 
     fn start_access(&mut self, list: OneSidedList<'_>) -> Result<()> {
-        let OneSidedList { id, mut key, is_put, pieces } = list;
+        let OneSidedList { id, mut key, is_put, pieces, .. } = list;
         let (name, serial, region): Key = read(&mut key)?;
         if self.link.peer_board().is_none_or(|board| board.name() != name) {
             return Err(error!(Unsupported, "the memory's owner shares no page with this process"));

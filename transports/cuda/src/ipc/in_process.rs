@@ -46,7 +46,11 @@ impl InProcess {
     }
 
     /// Has the pieces of `list` copied to or from the `buffer` on its key's shelf.
-    fn wish(&mut self, buffer: TransferId, OneSidedList { id, key, is_put, pieces }: OneSidedList) {
+    fn wish(
+        &mut self,
+        buffer: TransferId,
+        OneSidedList { id, key, is_put, pieces, .. }: OneSidedList,
+    ) {
         match Shelf::find(key) {
             Ok(shelf) => {
                 self.outbox.divide(id, pieces.len());
@@ -110,7 +114,8 @@ impl Mover for InProcess {
 
     unsafe fn fetch(&mut self, fetch: Fetch<'_>, _: &mut Vec<Report>) {
         let Fetch { id, offer, key, offset, to } = fetch;
-        self.wish(offer, OneSidedList { id, key, is_put: false, pieces: &[(offset, to.span)] });
+        let pieces = &[(offset, to.span)];
+        self.wish(offer, OneSidedList { id, key, is_put: false, kind: to.kind, pieces });
     }
 
     unsafe fn access(&mut self, it: OneSided<'_>, _: &mut Vec<Report>) {

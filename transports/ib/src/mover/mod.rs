@@ -6,6 +6,7 @@
 mod grant;
 mod key;
 mod lanes;
+mod lists;
 mod notice;
 mod offers;
 mod read_back;
@@ -20,18 +21,22 @@ use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
 use ucs::slab::{self, Slab};
-use ucs::{Error, MemoryKind, Result, error};
-use uct::{Action, Buffer, Cost, Fetch, Mover, OneSided, Report, Signal, Sleep, Token, TransferId};
+use ucs::{Error, MemoryKind, Result, Span, error};
+use uct::{
+    Action, Buffer, Cost, Fetch, Mover, OneSided, OneSidedList, Report, Signal, Sleep, Token,
+    TransferId,
+};
 use zerocopy::IntoBytes;
 
 pub use self::grant::{Binder, Grant};
 use self::key::{FIRST_RAIL, Key, Route};
 use self::lanes::Lane;
+use self::lists::Lists;
 use self::notice::{Immediate, Notice, Order, TICKETS};
 use self::offers::Offers;
 pub use self::read_back::ReadBack;
 use self::signal::Signals;
-use self::transfer::{Purpose, Transfer};
+use self::transfer::{Purpose, STRIPED, Transfer};
 use crate::cache::Registered;
 use crate::fabric::Fabric;
 use crate::queues::Queues;
@@ -59,6 +64,7 @@ pub struct RdmaMover {
     transfers: Slab<Transfer>,
     /// Parts of transfers that are on no lane.
     waiting: Vec<(slab::Key, Range<usize>)>,
+    lists: Lists,
     offers: Offers,
     awaited: HashMap<u32, Awaited>,
     ticket: u32,
@@ -90,6 +96,7 @@ impl RdmaMover {
             lanes,
             transfers,
             waiting,
+            lists: Lists::default(),
             offers,
             awaited,
             ticket,
@@ -132,6 +139,49 @@ impl RdmaMover {
         Ok(())
     }
 
+    /// The registration for this end's side of an `action`, unless that is copied.
+    fn register(
+        &self,
+        local: Buffer,
+        action: Action,
+        route: &Route,
+    ) -> Result<Option<Arc<Registered>>> {
+        let (cache, rails) = (&self.fabric.cache, route.rails());
+        let is_copied = local.span.len <= COPIED && local.kind == MemoryKind::Host;
+        let registered = (!is_copied).then(|| match cache.get(local, &rails) {
+            Err(_) if action == Action::Put => {
+                // SAFETY: no remote access is given. The source of a put may be read-only.
+                unsafe { cache.register(local, Access::NONE, &rails) }.map(Arc::new)
+            }
+            registered => registered,
+        });
+        registered.transpose()
+    }
+
+    /// Starts every piece of a list or none. All take the first one's rails, and a long list is shared among those.
+    fn start_list(
+        &mut self,
+        OneSidedList { id, key, is_put, kind, pieces }: OneSidedList<'_>,
+    ) -> Result<()> {
+        let (action, first) = (if is_put { Action::Put } else { Action::Get }, pieces[0].1);
+        let route =
+            Key::part(key, 0, 0)?.route(&self.fabric, Buffer { span: first, kind }, false)?;
+        let prepare = |&(offset, span): &(usize, Span)| {
+            let (local, remote) = (Buffer { span, kind }, Key::part(key, offset, span.len)?);
+            Ok((local, self.register(local, action, &route)?, remote))
+        };
+        let prepared = pieces.iter().map(prepare).collect::<Result<Vec<_>>>()?;
+        let is_long = pieces.iter().map(|(_, span)| span.len).sum::<usize>() >= STRIPED;
+        let legs = if is_long { route.0.len() } else { 1 };
+        self.lists.begin(id, pieces.len());
+        for (place, (local, registered, remote)) in prepared.into_iter().enumerate() {
+            let mut turned = route.0.clone();
+            turned.rotate_left(place % legs);
+            self.start(Purpose::Own(id, action), local, registered, (remote, Route(turned)));
+        }
+        Ok(())
+    }
+
     /// Starts a transfer of this end's own.
     fn start_own(
         &mut self,
@@ -151,16 +201,7 @@ impl RdmaMover {
             }
             route => route?,
         };
-        let (cache, rails) = (&self.fabric.cache, route.rails());
-        let is_copied = local.span.len <= COPIED && local.kind == MemoryKind::Host;
-        let registered = (!is_copied).then(|| match cache.get(local, &rails) {
-            Err(_) if action == Action::Put => {
-                // SAFETY: no remote access is given. The source of a put may be read-only.
-                unsafe { cache.register(local, Access::NONE, &rails) }.map(Arc::new)
-            }
-            registered => registered,
-        });
-        let registered = registered.transpose()?;
+        let registered = self.register(local, action, &route)?;
         let purpose = signal.map_or(Purpose::Own(id, action), |signal| {
             Purpose::Signalled(id, self.signals.announce(signal, reports))
         });
@@ -309,6 +350,13 @@ impl Mover for RdmaMover {
             // Its caller may not call again for a while.
             Ok(()) => _ = self.dispatch(reports),
             Err(reason) => reports.push(Report::Declined(id, reason)),
+        }
+    }
+
+    unsafe fn access_list(&mut self, list: OneSidedList<'_>, reports: &mut Vec<Report>) {
+        match self.start_list(list) {
+            Ok(()) => _ = self.dispatch(reports),
+            Err(reason) => reports.push(Report::Declined(list.id, reason)),
         }
     }
 

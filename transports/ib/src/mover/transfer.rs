@@ -16,12 +16,12 @@ use super::lanes::State;
 use super::notice::{Immediate, LaneName, Notice};
 use crate::buffers::Loan;
 use crate::cache::Registered;
-use crate::verbs::{CHAIN, Operation, Remote, Work};
+use crate::verbs::{LONGEST_CHAIN, Operation, Remote, Work};
 
 /// Parts start at multiples of this, so that no two queue pairs share a line.
 const ALIGNMENT: usize = lines::LINE;
 /// A shorter transfer keeps to one rail.
-const STRIPED: usize = 64 << 10;
+pub const STRIPED: usize = 64 << 10;
 /// The longest piece. It is within the limit of any peer's port, and the most that is done twice.
 const LONGEST: usize = 4 << 20;
 
@@ -183,7 +183,7 @@ impl RdmaMover {
         let Some(pair) = &mut lane.pair else { return };
         let cause = loop {
             let room = pair.room().saturating_sub(lane.landing.needs_room().into());
-            let next = lane.pieces.range(lane.posted..).take(room.min(CHAIN));
+            let next = lane.pieces.range(lane.posted..).take(room.min(LONGEST_CHAIN));
             let next = next.map(|piece| &self.transfers[piece.transfer]);
             let count =
                 lane.landing.admitted(next.map(|it| it.must_land().then_some(it.remote.gpu)));
@@ -332,7 +332,10 @@ impl RdmaMover {
                 return self.signals.end(id, failure.map(|(cause, _)| cause), reports);
             }
         };
-        reports.push(report);
+        match transfer.purpose {
+            Purpose::Own(id, _) => reports.extend(self.lists.end(id, report)),
+            _ => reports.push(report),
+        }
     }
 }
 

@@ -16,7 +16,9 @@ use super::completions::Member;
 use super::destination::{Endpoint, TRIES, route};
 use super::library::{Owned, check, text, zeroed};
 use super::work::{QUEUE_KEY, RECEIVE, post_receives};
-use super::{Access, CHAIN, Completion, Completions, Port, Region, SharedQueue, Window, Work};
+use super::{
+    Access, Completion, Completions, LONGEST_CHAIN, Port, Region, SharedQueue, Window, Work,
+};
 
 /// Seven would be one more, but Soft-RoCE reads it as "for ever".
 const RETRIES: u8 = 6;
@@ -211,19 +213,23 @@ impl QueuePair {
         self.depth - (self.posted - self.completed) as usize
     }
 
-    /// Posts up to [`CHAIN`] requests, for which there is room, with one doorbell. After an error
+    /// Posts up to [`LONGEST_CHAIN`] requests, for which there is room, with one doorbell. After an error
     /// it is not known which of them will run.
     ///
     /// # Safety
     /// Memory given with a key is the device's until the request is over or the queue pair dropped.
     #[inline]
     pub unsafe fn post(&mut self, work: impl ExactSizeIterator<Item = Work>) -> Result<()> {
-        assert!((1..=self.room().min(CHAIN)).contains(&work.len()), "the send queue would overrun");
-        let mut elements = [MaybeUninit::uninit(); CHAIN];
-        let mut requests = [const { MaybeUninit::<ibv_send_wr>::uninit() }; CHAIN];
+        assert!(
+            (1..=self.room().min(LONGEST_CHAIN)).contains(&work.len()),
+            "the send queue would overrun"
+        );
+        let mut elements = [MaybeUninit::uninit(); LONGEST_CHAIN];
+        let mut requests = [const { MaybeUninit::<ibv_send_wr>::uninit() }; LONGEST_CHAIN];
         let (mut first, device) = (null_mut(), &self.port.device);
         let mut link = &raw mut first;
         device.counters.work_requests.add_quickly(work.len());
+        device.counters.doorbells.add_quickly(1);
         for ((work, element), request) in work.zip(&mut elements).zip(&mut requests) {
             self.posted += 1;
             let request: *mut _ = request.write(work.encode(self.posted, element));

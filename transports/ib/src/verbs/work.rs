@@ -9,8 +9,10 @@ use ucs::{Error, Result, Span};
 
 use super::library::{check, zeroed};
 
-/// The most work requests that one call posts, and the most completions that one call takes.
+/// The most messages or receives that one call posts, and the most completions that one call takes.
 pub const CHAIN: usize = 16;
+/// The most work requests of any kind that one call posts.
+pub const LONGEST_CHAIN: usize = 64;
 
 /// Marks the id of a receive, as a failed completion does not say what kind it is.
 pub(super) const RECEIVE: u64 = 1 << 63;
