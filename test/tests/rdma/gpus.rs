@@ -36,7 +36,8 @@ fn the_blocks_of_a_registered_pool_are_read_with_no_further_registration() {
     let (theirs, ours) = (pool(far, &bytes), pool(near, &vec![0; bytes.len()]));
     let key = theirs.key();
     let read = |blocks: std::ops::Range<usize>| {
-        for offset in blocks.map(|block| block * BLOCK) {
+        // In rising order, neighbours would be merged into one read.
+        for offset in blocks.rev().map(|block| block * BLOCK) {
             let to = Data::contiguous(Span::new(ours.address(offset) as *const u8, BLOCK));
             // SAFETY: the pool outlives the flush.
             _ = unsafe {
