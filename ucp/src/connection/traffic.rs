@@ -363,7 +363,14 @@ impl Connection {
                 let id = Key::from_bits(id);
                 link.fall_back(mover, reason);
                 match initiator.on_declined(requests, id) {
-                    Some(access) => self.outbox.push_front(Job::Access(id, access.into())),
+                    Some(access) => {
+                        // Those that were declined lead the outbox, in the order in which they began.
+                        let earlier = 1..access.turn;
+                        let place = self.outbox.partition_point(
+                            |job| matches!(job, Job::Access(_, it) if earlier.contains(&it.turn)),
+                        );
+                        self.outbox.insert(place, Job::Access(id, access.into()));
+                    }
                     None => pipelined.pull(link, requests, id, false),
                 }
             }

@@ -93,13 +93,15 @@ pub struct Access {
     pub action: Action,
     /// Whether it keeps off the adapter.
     pub by_message: bool,
+    /// Its place, from 1, among those that its link has given to movers. It is zero until then.
+    pub turn: u64,
     /// For a put, the signal that is queued behind it, in case it can take that along.
     pub signal: Option<Box<Access>>,
 }
 
 impl Access {
     pub fn new(key: &RemoteKey, remote: Remote, action: Action) -> Self {
-        Self { key: key.clone(), remote, action, by_message: false, signal: None }
+        Self { key: key.clone(), remote, action, by_message: false, turn: 0, signal: None }
     }
 
     /// Fails unless its key allows it on `len` bytes.
@@ -174,8 +176,11 @@ impl Access {
         requests.open_group(id);
         for (remote, len) in parts {
             let buffer = requests[id].buffer().slice(offset, len, devices);
-            let part =
-                Self { by_message: self.by_message, ..Self::new(&self.key, remote, self.action) };
+            let part = Self {
+                by_message: self.by_message,
+                turn: self.turn,
+                ..Self::new(&self.key, remote, self.action)
+            };
             part.prepare(requests.open_part(id, connection, buffer), (requests, devices), queued);
             offset += len;
         }

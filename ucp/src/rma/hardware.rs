@@ -163,8 +163,9 @@ impl Initiator {
             _ => Newest::AdapterAtomic,
         };
         self.order.note_open(transfer, newest);
-        self.in_hardware
-            .insert(id, Access { signal: signal.and(access.signal.clone()), ..access.clone() });
+        self.turns += 1;
+        let carried = signal.and(access.signal.clone());
+        self.in_hardware.insert(id, Access { signal: carried, turn: self.turns, ..access.clone() });
         link.tally().one_sided(index, action, transfer.len(), transfer.buffer().kind());
         let offset = whole.map(|address| (address - key.address()) as usize);
         let (id, key, buffer) = (id.to_bits(), &exposed.key[..], transfer.buffer());
@@ -236,7 +237,7 @@ impl Initiator {
         self.in_hardware.remove(&id);
     }
 
-    /// A mover has declined it. If it is one of these, this is what must go to the head of the outbox.
+    /// A mover has declined it. If it is one of these, this is what must go back to the outbox, in its turn.
     pub fn on_declined(&mut self, requests: &mut Requests, id: Key) -> Option<Access> {
         let access = self.in_hardware.remove(&id)?;
         requests[id].requeue();

@@ -26,6 +26,8 @@ pub struct Initiator {
     pub(super) order: Order,
     /// The operations that a mover is doing, in case it declines them.
     pub(super) in_hardware: FxHashMap<Key, Access>,
+    /// How many there have been.
+    pub(super) turns: u64,
     /// Stands for the link in the keys that have asked it for an exposure.
     pub(super) identity: Arc<()>,
     /// The transfer that asks for a mapping or an exposure, and the key that it asks about.
