@@ -47,6 +47,11 @@ impl Changes {
         }
     }
 
+    /// Whether the application has ceased to report.
+    pub fn have_stopped(&self) -> bool {
+        matches!(self, Self::Reported) && !self.are_known()
+    }
+
     /// The change after the `seen` ones. It covers every address if some have been forgotten.
     pub fn next(&self, seen: &mut usize) -> Option<Range<usize>> {
         match self {

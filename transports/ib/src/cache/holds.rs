@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
+use ucs::MemoryKind;
 use ucs::unmappings::ANYWHERE;
 
 use super::allocations::Allocations;
@@ -17,6 +18,7 @@ pub type HoldId = (usize, u64);
 pub struct Hold {
     /// Whole pages of the host's, or exactly the bytes of a GPU's.
     pub pages: Range<usize>,
+    kind: MemoryKind,
     pub allocations: Allocations,
     pub registered: Option<Arc<Registered>>,
 }
@@ -30,10 +32,15 @@ pub struct Holds {
 }
 
 impl Holds {
-    pub fn add(&mut self, pages: Range<usize>, allocations: Allocations) -> HoldId {
+    pub fn add(
+        &mut self,
+        pages: Range<usize>,
+        kind: MemoryKind,
+        allocations: Allocations,
+    ) -> HoldId {
         (self.made, self.longest) = (self.made + 1, self.longest.max(pages.len()));
         let id = (pages.start, self.made);
-        self.all.insert(id, Hold { pages, allocations, registered: None });
+        self.all.insert(id, Hold { pages, kind, allocations, registered: None });
         id
     }
 
@@ -52,10 +59,10 @@ impl Holds {
     }
 
     /// Stops trusting those whose pages have `changed` after all. If what changed is unknown, the
-    /// application's word stands, and they are pinned afresh at their next use.
+    /// application's word stands, and the host's are pinned afresh at their next use.
     pub fn drop_changed(&mut self, changed: &Range<usize>) {
         if *changed == ANYWHERE {
-            return self.all.values_mut().for_each(|hold| hold.registered = None);
+            return self.on_host().for_each(|hold| hold.registered = None);
         }
         let near = self.near(changed.start, changed.end.saturating_sub(1));
         let stale = near.filter(|(_, it)| it.pages.end > changed.start);
@@ -64,20 +71,39 @@ impl Holds {
         }
     }
 
-    /// Unpins one until its next use, if any is pinned.
+    fn on_host(&mut self) -> impl Iterator<Item = &mut Hold> {
+        self.all.values_mut().filter(|hold| hold.kind == MemoryKind::Host)
+    }
+
+    /// Unpins one of the host's until its next use, if any is pinned.
     pub fn unpin_one(&mut self) -> bool {
-        self.all.values_mut().any(|hold| hold.registered.take().is_some())
+        self.on_host().any(|hold| hold.registered.take().is_some())
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::registrar::{Registrar, span_of};
     use super::*;
+    use crate::verbs::Access;
+
+    #[test]
+    fn what_befalls_host_memory_leaves_a_gpus_pinned() {
+        let (mut holds, pages, kind) = (Holds::default(), 8192..16384, MemoryKind::Cuda);
+        holds.add(pages.clone(), kind, Allocations::default());
+        let (registrar, buffer) =
+            (Registrar::new(Vec::new(), None, false), uct::Buffer { span: span_of(&pages), kind });
+        // SAFETY: it gives no access.
+        let registered = unsafe { registrar.begin(buffer, Access::NONE, true) };
+        holds.covering(&pages).unwrap().1.registered = Some(registered.into());
+        holds.drop_changed(&ANYWHERE);
+        assert!(!holds.unpin_one() && holds.covering(&pages).unwrap().1.registered.is_some());
+    }
 
     #[test]
     fn a_hold_outlasts_forgotten_changes_but_not_one_to_its_pages() {
         let (mut holds, pages) = (Holds::default(), 8192..16384);
-        holds.add(pages.clone(), Allocations::default());
+        holds.add(pages.clone(), MemoryKind::Host, Allocations::default());
         for (changed, is_kept) in [(ANYWHERE, true), (4096..8192, true), (12288..20480, false)] {
             holds.drop_changed(&changed);
             assert_eq!(holds.covering(&pages).is_some(), is_kept, "after {changed:?}");

@@ -115,7 +115,8 @@ impl Cache {
     pub fn would_forget(&self, buffer: Buffer) -> bool {
         let pages = || pages_of(buffer.span);
         buffer.kind == MemoryKind::Host
-            && (self.changes.is_err() || buffer.span.len > self.cap)
+            && (buffer.span.len > self.cap
+                || self.changes.as_ref().ok().is_none_or(Changes::have_stopped))
             && lock(&self.table).holds.covering(&pages()).is_none()
     }
 
@@ -147,14 +148,18 @@ impl Cache {
         // Programs do free memory that is still registered, so that is looked out for where it can be.
         if let Some(gpu) = self.registrar.gpu_of(buffer) {
             let allocations = Allocations::of(buffer.span, gpu)?;
-            return Some(lock(&self.table).holds.add(bytes_of(buffer.span), allocations));
+            return Some(lock(&self.table).holds.add(
+                bytes_of(buffer.span),
+                buffer.kind,
+                allocations,
+            ));
         }
         let (pages, mut table) = (pages_of(buffer.span), lock(&self.table));
         if let Ok(changes) = &self.changes {
             table.drop_changed(changes);
             _ = changes.watch(&pages);
         }
-        Some(table.holds.add(pages, Allocations::default()))
+        Some(table.holds.add(pages, buffer.kind, Allocations::default()))
     }
 
     pub fn let_go(&self, id: HoldId) {
@@ -212,6 +217,10 @@ impl Cache {
     /// A registration of the writable `buffer` on `rails`, for this process's own work requests and, if it is host
     /// memory, for windows.
     pub fn get(&self, buffer: Buffer, rails: &[u8]) -> Result<Arc<Registered>> {
+        // Otherwise this would count against the hold that covers it.
+        if rails.is_empty() {
+            return Err(error!(Io, "every RDMA adapter has failed, or is down"));
+        }
         let cached = match self.registrar.gpu_of(buffer) {
             Some(gpu) => self.get_on_gpu(buffer, rails, gpu),
             None => self.get_on_host(buffer, rails),
@@ -227,13 +236,19 @@ impl Cache {
         rails: &[u8],
     ) -> Result<Option<Arc<Registered>>> {
         let (pages, changes) = (pages_of(span), self.changes.as_ref().ok());
-        if changes.is_some_and(|changes| !changes.are_known()) {
+        let are_known = changes.is_some_and(Changes::are_known);
+        // The kernel's word is about to come, and may be about a hold.
+        if !are_known && matches!(changes, Some(Changes::Watched(_))) {
             return Ok(None);
         }
         let table = &mut *lock(&self.table);
         changes.into_iter().for_each(|changes| table.drop_changed(changes));
+        if !are_known {
+            table.host = Entries::default();
+        }
         let found = self.find(table, (&pages, kind), rails)?;
         if found.is_some()
+            || !are_known
             || pages.len() > self.cap
             || changes.is_none_or(|it| it.watch(&pages).is_err())
         {
@@ -273,5 +288,29 @@ impl Cache {
         let registered = Arc::new(registered);
         table.gpu.add(range, (registered.clone(), allocations), usize::MAX);
         Ok(Some(registered))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// One with no adapter that holds `buffer`, and whose application has ceased to report.
+    fn holding(buffer: Buffer) -> Cache {
+        let registrar = Registrar::new(Vec::new(), None, false);
+        let (changes, table, counters) = (Ok(Changes::Reported), Mutex::default(), Arc::default());
+        let cache = Cache { registrar, changes, table, cap: usize::MAX, counters };
+        assert!(cache.would_forget(buffer));
+        // SAFETY: nothing is registered.
+        unsafe { cache.hold(buffer) }.unwrap();
+        cache
+    }
+
+    #[test]
+    fn a_hold_outlasts_a_time_with_every_port_down() {
+        let buffer = Buffer { span: span_of(&(8192..16384)), kind: MemoryKind::Host };
+        let cache = holding(buffer);
+        assert!(cache.get(buffer, &[]).is_err());
+        assert!(!cache.would_forget(buffer));
     }
 }
