@@ -50,6 +50,18 @@ impl Fault {
         Self(format!("tc qdisc del dev port{device} root"), device)
     }
 
+    /// Loses all that the control sockets send, and returns once the kernel has given those up.
+    pub fn silence_sockets(lab: &Lab) -> Self {
+        run("tc qdisc add dev lo root netem loss 100%");
+        let fault = Self("tc qdisc del dev lo root".into(), 0);
+        let is_established = |line: &str| line.split_whitespace().nth(3) == Some("01");
+        lab.until("the sockets have timed out", || {
+            !std::fs::read_to_string("/proc/net/tcp").unwrap().lines().any(is_established)
+        });
+        (0..10).for_each(|_| lab.pass(8));
+        fault
+    }
+
     /// How many packets it is holding back.
     pub fn backlog(&self) -> usize {
         let state = run(&format!("tc -s qdisc show dev port{}", self.1));

@@ -112,5 +112,10 @@ fn rails_are_paired_by_their_subnets() {
         "{by_messages:?}"
     );
     drop(lab);
+    // The sender's best rail is on a plane that the receiver lacks.
+    let lab = Lab::between(&on("lo,rxe4:1,rxe5:1"), &on("lo,rxe6:1"));
+    assert_eq!(carriers(|| lab.pass(LEN)), [[5], [6]]);
+    assert_eq!(counter(&lab.far, "bytes/rxe6:1/0"), LEN as u64);
+    drop(lab);
     moved.iter().for_each(|(device, old, new)| change(*device, new, old));
 }

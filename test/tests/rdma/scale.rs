@@ -1,14 +1,15 @@
 //! Quiet peers on datagrams, busy ones on connected queue pairs, and the way between the two.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ucp::Worker;
+use ucp::raw::Remote;
 use ucr_test::{Endpoint, assert_same};
 
 use crate::cables::Fault;
 use crate::lab::{
     ANY, Changes, Lab, ONE_RAIL, count, counter, device_counter, holding, pattern, rise, room,
-    total, until, usual_worker,
+    total, until, usual_worker, worker,
 };
 use crate::process::Usage;
 use crate::resources::{census, objects};
@@ -22,6 +23,9 @@ crate::cases! {
     a_peer_that_is_away_is_not_taken_for_a_failed_path,
     datagrams_move_to_the_other_rail,
     a_quiet_peer_with_no_path_left_fails,
+    puts_that_the_limit_turns_into_messages_keep_their_order,
+    without_the_socket_a_peer_may_pause,
+    without_the_socket_a_completed_send_outlives_its_worker,
 }
 
 /// A slow emulator is then not taken for a silent peer.
@@ -31,6 +35,7 @@ const QUIET: (&str, &str) = ("UCR_IB_BUSY", "inf");
 const SOON_BUSY: (&str, &str) = ("UCR_IB_BUSY", "7k");
 const LONGISH: usize = 8000;
 const UNSERVED: (&str, &str) = ("UCR_SERVICE_THREAD", "n");
+const BRIEF_SILENCE: (&str, &str) = ("UCR_NETWORK_TIMEOUT", "4s");
 
 fn connect(changes: Changes<'_>) -> Lab {
     Lab::between(&usual_worker(0, changes), &usual_worker(1, changes))
@@ -187,4 +192,42 @@ fn a_quiet_peer_with_no_path_left_fails() {
     let error = watch.outcome().result.as_ref().unwrap_err().to_string();
     // The end that finds it out first hangs up.
     assert!(counter(near, "failed_paths") + counter(far, "failed_paths") > 0, "{error}");
+}
+
+/// Both wait for the one queue pair, which the target refuses.
+fn puts_that_the_limit_turns_into_messages_keep_their_order() {
+    let changes = [ONE_RAIL, PATIENT];
+    let far = worker(1, &[&changes[..], &[("UCR_IB_MAX_CONNECTED", "1")]].concat());
+    let lab @ Lab { near, .. } = &Lab::between(&worker(0, &changes), &far);
+    let region = lab.region(8);
+    let (key, place) = (region.key(), Remote::At(region.address(0)));
+    let puts = [1, 2].map(|it| near.put(&key, place.clone(), holding(near, &[it; 8])));
+    puts.iter().chain([&near.flush()]).for_each(|it| lab.succeed(it));
+    assert_eq!((region.read(), counter(near, "writes")), (vec![2; 8], 0));
+}
+
+fn without_the_socket_a_peer_may_pause() {
+    let lab = connect(&[ONE_RAIL, QUIET, UNSERVED, BRIEF_SILENCE, ("UCX_RC_TIMEOUT", "2s")]);
+    let (_silence, bytes) = (Fault::silence_sockets(&lab), pattern(1, 100));
+    // With its answers lost, the far end seems stopped even while its transport has timers.
+    let (fault, operations) = (Fault::netem(0, "loss 100%"), lab.start(&bytes));
+    let start = Instant::now();
+    until(&[&lab.near.worker], "a timeout has passed", || start.elapsed().as_secs() >= 4);
+    drop(fault);
+    lab.finish(&operations, &bytes);
+    lab.pass(8);
+}
+
+fn without_the_socket_a_completed_send_outlives_its_worker() {
+    let lab = connect(&[ONE_RAIL, QUIET, PATIENT, BRIEF_SILENCE]);
+    let (_silence, bytes) = (Fault::silence_sockets(&lab), pattern(1, 100));
+    let (fault, [send, receive]) = (Fault::netem(1, "loss 100%"), lab.start(&bytes));
+    lab.succeed(&send);
+    let Lab { near, far } = lab;
+    std::thread::scope(|scope| {
+        scope.spawn(|| (std::thread::sleep(Duration::from_millis(300)), drop(fault)));
+        drop((send, near));
+    });
+    until(&[&far.worker], "it arrives", || receive.is_over());
+    assert_same(&receive.received(), &bytes, "a message");
 }

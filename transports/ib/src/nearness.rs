@@ -31,6 +31,11 @@ impl Ranking {
         self.rails.iter().map(|it| it.0).filter(|&rail| is_usable(rail)).collect()
     }
 
+    /// The best of those that is not slow.
+    pub fn first_fast(&self, is_usable: impl Fn(u8) -> bool) -> Option<u8> {
+        self.rails.iter().find(|&&(rail, (is_slow, _))| !is_slow && is_usable(rail)).map(|it| it.0)
+    }
+
     /// Whether `other` may share a transfer with the `first` that it has taken.
     pub fn goes_with(&self, first: u8, other: u8) -> bool {
         let grade = |rail| self.rails.iter().find(|it| it.0 == rail).map(|it| it.1);

@@ -7,11 +7,13 @@ use ucs::os::Poller;
 use uct::Token;
 
 use crate::datagram::{Datagrams, Timers};
+use crate::network::PeerNetworks;
 use crate::verbs::{Completions, Port};
 
 pub struct Queues {
     /// By rail.
     rails: Vec<(Arc<Completions>, Arc<Datagrams>)>,
+    networks: PeerNetworks,
     most_connected: usize,
 }
 
@@ -29,7 +31,7 @@ impl Queues {
             (completions, datagrams)
         };
         let rails = (first_key..).zip(ports).map(on_rail).collect();
-        Self { rails, most_connected: settings.ib_most_connected.0 }
+        Self { rails, networks: PeerNetworks::new(), most_connected: settings.ib_most_connected.0 }
     }
 
     pub fn completions(&self, rail: u8) -> &Arc<Completions> {
@@ -38,6 +40,10 @@ impl Queues {
 
     pub fn datagrams(&self, rail: u8) -> &Arc<Datagrams> {
         &self.rails[usize::from(rail)].1
+    }
+
+    pub fn networks(&self) -> &PeerNetworks {
+        &self.networks
     }
 
     /// Whether the worker may have another connected queue pair.

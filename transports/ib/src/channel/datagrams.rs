@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use ucs::{Error, Result, error, log};
+use ucs::{Result, error};
 
 use super::packet::LONGEST;
 use super::recovery::{CLOSED, DATAGRAMS, OPENED, Step};
@@ -19,6 +19,8 @@ use crate::verbs::Endpoint;
 #[derive(Default)]
 pub struct DatagramPath {
     link: Option<Link>,
+    /// That of a channel which is closing. It only goes on with what it had been given.
+    parting: Option<Link>,
     /// It tells the makings apart, and chooses the rail.
     generation: u32,
     is_proven: bool,
@@ -104,9 +106,27 @@ impl DatagramPath {
         (self.is_proven, self.losses) = (true, 0);
     }
 
-    pub fn on_lost(&mut self, cause: &Error) {
-        log!(Info, "a connection gives up a path of datagrams: {cause}");
+    pub fn on_lost(&mut self) {
         self.losses += 1;
+    }
+
+    /// Without the socket it cannot be made again, so it bears a longer silence.
+    pub fn be_patient(&self) {
+        self.link.iter().for_each(Link::be_patient);
+    }
+
+    /// Ends its use, and returns the packets that may not have arrived and are `needed`. It goes on trying with those.
+    pub fn part(&mut self, needed: impl Fn(&Vec<u8>) -> bool) -> Vec<Vec<u8>> {
+        self.is_proven = false;
+        let Some(link) = self.link.take() else { return Vec::new() };
+        let packets = Vec::from_iter(link.unconfirmed().into_iter().filter(needed));
+        self.parting = (!packets.is_empty()).then_some(link);
+        packets
+    }
+
+    /// Whether it is still doing that.
+    pub fn is_parting(&self) -> bool {
+        self.parting.as_ref().is_some_and(Link::is_delivering)
     }
 
     /// Returns the packets that have come, and those that may not have arrived.

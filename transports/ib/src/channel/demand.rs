@@ -9,6 +9,8 @@ use super::recovery::Rest;
 /// What is sent is counted over this time, and a packet as at least this many bytes.
 const PERIOD: Duration = Duration::from_secs(1);
 const LEAST: usize = 1024;
+/// So many frames within the idle time keep them, whatever makes a peer busy.
+const ENOUGH: usize = 64;
 
 #[derive(Default)]
 pub struct Demand {
@@ -18,7 +20,7 @@ pub struct Demand {
     /// After a refusal, when they may be asked for again.
     rest: Rest,
     resting_until: Option<Instant>,
-    /// The count of frames both ways, and since when it has been that.
+    /// The count of frames both ways when the idle time began, and when that was.
     quiet: Option<(u64, Instant)>,
 }
 
@@ -44,9 +46,11 @@ impl Demand {
         (self.period_end, self.quiet) = (None, None);
     }
 
-    /// When a connection that has passed so many `frames` by `now` is idle, if it passes no more.
+    /// When a connection that has passed so many `frames` by `now` is idle, if it passes no more. Fewer than
+    /// would make it busy in one burst do not put that off.
     pub fn idle_from(&mut self, frames: u64, now: Instant, settings: &Settings) -> Instant {
-        self.quiet.take_if(|(known, _)| *known != frames);
+        let enough = (settings.ib_busy.0 / LEAST).clamp(1, ENOUGH) as u64;
+        self.quiet.take_if(|(known, _)| frames - *known >= enough);
         self.quiet.get_or_insert((frames, now)).1 + settings.ib_idle
     }
 }
@@ -64,5 +68,14 @@ mod tests {
         assert!((0..1000).all(|number| !send(20 * number, 8)));
         assert_eq!((1..100).find(|_| send(30_000, 8)), Some(64));
         assert_eq!((1..100).find(|_| send(40_000, 16 << 10)), Some(4));
+    }
+
+    #[test]
+    fn a_trickle_does_not_put_off_the_idle_time() {
+        let (mut demand, start, settings) =
+            (Demand::default(), Instant::now(), Settings::default());
+        let at = |second| start + Duration::from_secs(second);
+        assert!((0..10).all(|second| demand.idle_from(second, at(second), &settings) == at(10)));
+        assert_eq!(demand.idle_from(64, at(9), &settings), at(19));
     }
 }

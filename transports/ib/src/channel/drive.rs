@@ -79,6 +79,7 @@ impl RcChannel {
             return self.fail(cause);
         }
         log!(Warn, "the connection to {} goes on without its control socket: {cause}", self.peer);
+        self.datagrams.be_patient();
         self.backlog.extend(self.socket.unconfirmed.drain(..).map(|(_, packet)| packet));
         self.owes_state = true;
         self.ask_every_path();
@@ -167,7 +168,7 @@ impl RcChannel {
         unsafe {
             match head.kind {
                 HELLO => self.on_hello(&payload.to_vec()),
-                RECOVERY => self.take_step(payload),
+                RECOVERY => self.take_step(head, payload),
                 _ => Ok(()),
             }
         }

@@ -249,6 +249,11 @@ impl Channel for RcChannel {
         self.rider.is_none() && self.rider.replace(Rider { word, code }).is_none()
     }
 
+    /// Every frame is copied.
+    fn reclaim(&mut self) -> bool {
+        true
+    }
+
     fn flush(&mut self) -> u64 {
         self.burst = 0;
         if self.left < self.sent || !self.settled {
@@ -325,9 +330,10 @@ impl Channel for RcChannel {
     fn close(&mut self) -> Poll<()> {
         self.end_loan();
         if !self.finished {
-            // Only a peer that runs acknowledges datagrams, so the last of them take another path.
             (self.is_closing, self.socket.has_news) = (true, true);
-            self.stop_datagrams();
+            // This finds out whether the socket is still there, and gives the datagrams the backlog.
+            self.drive();
+            self.part_from_datagrams();
             self.drive();
             while let Some(frame) = self.inbox.next() {
                 self.vacate(frame.home);
@@ -343,6 +349,7 @@ impl Channel for RcChannel {
             if self.failure.is_none()
                 && (!self.count_left()
                     || !self.backlog.is_empty()
+                    || (self.socket.ended && self.active.is_none() && self.datagrams.is_parting())
                     || self.paths.iter().flatten().any(in_flight))
             {
                 return Poll::Pending;
@@ -364,6 +371,7 @@ impl Drop for RcChannel {
                 self.socket.send(&packet);
             }
         }
+        self.reports_to.0.networks().forget(self.reports_to.1, self.lot);
         self.end_loan();
         std::mem::take(&mut self.inbox).into_frames().for_each(|frame| self.vacate(frame.home));
     }

@@ -50,6 +50,8 @@ pub struct Path {
     pub state: State,
     pub rail: Arc<Rail>,
     pub receives: Arc<Receives>,
+    /// Whether no message was arriving when it stopped, so that it takes no shared buffer with it.
+    pub ends_cleanly: bool,
     /// Receive buffers that wait to be posted again.
     spent: Vec<u32>,
     /// Oldest first. The last `unposted` have not been posted.
@@ -83,6 +85,7 @@ impl Path {
             state: State::Opened,
             rail: rail.clone(),
             receives,
+            ends_cleanly: false,
             spent: (0..unposted).collect(),
             packets: VecDeque::new(),
             unposted: 0,
@@ -241,6 +244,8 @@ impl Drop for Path {
         ));
         // Only a failed adapter refuses, and then no other connection needs the buffers.
         let _ = self.repost();
-        self.rail.leave(&self.receives);
+        if !self.ends_cleanly {
+            self.rail.leave(&self.receives);
+        }
     }
 }

@@ -24,6 +24,12 @@ fn given_up_there() -> Error {
     error!(Unreachable, "the peer cannot use it")
 }
 
+/// Whether `packet` is a frame that the peer may lack.
+fn is_needed(packet: &[u8], (confirmed, sent): (u64, u64)) -> bool {
+    let (head, _) = Head::read_from_prefix(packet).expect("it has a head");
+    head.kind < STATE && widen(head.sequence, sent) >= confirmed
+}
+
 impl RcChannel {
     fn networks(&self) -> Vec<Network> {
         self.rails.iter().map(|&rail| self.fabric.rail(rail).port.network).collect()
@@ -48,6 +54,7 @@ impl RcChannel {
             true => pair(&ours, &theirs, most).iter().map(|it| self.rails[it.0]).collect(),
             false => pair(&theirs, &ours, most).iter().map(|it| self.rails[it.1]).collect(),
         };
+        self.reports_to.0.networks().note(self.reports_to.1, self.lot, theirs);
         self.paths.resize_with(self.rails.len(), || None);
         self.recoveries.resize_with(self.rails.len(), Recovery::default);
         (self.is_paired, self.dead) = (true, (u16::MAX << self.rails.len()) as u8);
@@ -111,7 +118,17 @@ impl RcChannel {
         self.choose_path();
     }
 
-    pub(super) fn stop_datagrams(&mut self) {
+    /// Only a peer that runs acknowledges datagrams, so the last of them take another path too, if there is one.
+    pub(super) fn part_from_datagrams(&mut self) {
+        let counts = (self.confirmed, self.sent);
+        let frames = self.datagrams.part(|packet| is_needed(packet, counts));
+        if !self.socket.ended || self.active.is_some() {
+            self.backlog.extend(frames);
+        }
+        self.choose_path();
+    }
+
+    fn stop_datagrams(&mut self) {
         let (arrived, unconfirmed) = self.datagrams.stop();
         arrived.into_iter().for_each(|packet| self.take_bytes(packet));
         self.send_again(unconfirmed);
@@ -122,7 +139,8 @@ impl RcChannel {
     #[cold]
     pub(super) fn lose_datagrams(&mut self, cause: &Error) {
         self.stop_datagrams();
-        self.datagrams.on_lost(cause);
+        log!(Info, "the connection to {} gives up a path of datagrams: {cause}", self.peer);
+        self.datagrams.on_lost();
         self.say(self.datagrams.step());
         self.owes_state = true;
         if self.socket.ended && self.active.is_none() {
@@ -290,7 +308,7 @@ impl RcChannel {
 
     /// # Safety
     /// `payload` is readable.
-    pub(super) unsafe fn take_step(&mut self, payload: Span) -> Result<()> {
+    pub(super) unsafe fn take_step(&mut self, head: Head, payload: Span) -> Result<()> {
         // SAFETY: passed on to the caller.
         let (step @ Step { what, rail, generation, endpoint, .. }, _) =
             unsafe { payload.split() }.ok_or_else(garbled)?;
@@ -314,6 +332,12 @@ impl RcChannel {
             (LEAVING | RETURNED, _) if generation >= ours => {
                 if generation > ours {
                     recovery.pass_over(generation);
+                }
+                // The peer sends nothing more on it, so with all its frames here none is half way.
+                let has_all = widen(head.sequence, self.inbox.consumed) <= self.inbox.consumed;
+                if let Some(path) = &mut self.paths[rail] {
+                    path.ends_cleanly |=
+                        has_all && matches!(path.state, State::Proven | State::Leaving);
                 }
                 self.give_back(rail);
                 match (what, state) {
@@ -339,11 +363,8 @@ impl RcChannel {
 
     /// Queues those of a stopped path's `packets` that are frames which the peer may lack.
     fn send_again(&mut self, packets: Vec<Vec<u8>>) {
-        let is_needed = |packet: &Vec<u8>| {
-            let (head, _) = Head::read_from_prefix(packet).expect("it has a head");
-            head.kind < STATE && widen(head.sequence, self.sent) >= self.confirmed
-        };
-        self.backlog.extend(packets.into_iter().filter(is_needed));
+        let counts = (self.confirmed, self.sent);
+        self.backlog.extend(packets.into_iter().filter(|packet| is_needed(packet, counts)));
     }
 
     /// Gives up a path, for a `cause` found here or because the peer has.

@@ -7,14 +7,14 @@
 mod queue;
 mod timers;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use ucs::os::{fork_generation, random_id};
-use ucs::{Error, Result, Settings, error, lock};
+use ucs::{Error, ErrorKind, Result, Settings, error, lock};
 use uct::Token;
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -25,6 +25,8 @@ use crate::verbs::{Completions, Destination, Endpoint, Port};
 
 /// A datagram starts with the id of the link that it is for, and a label.
 const FRONT: usize = size_of::<u64>() + size_of::<Label>();
+/// How many timeouts a link outlasts that has no other path behind it. A connected queue pair has as many.
+const LAST_TRIES: u32 = 7;
 
 struct Peer {
     exchange: Exchange,
@@ -36,6 +38,12 @@ struct Peer {
     has_news: Arc<AtomicBool>,
     /// Whether it is in the list of those that may have something to send.
     is_queued: bool,
+    /// Its place among those that are timed. That is never after its deadline.
+    due: Option<Instant>,
+    /// How long it may be silent.
+    patience: Duration,
+    /// Whether it is news that everything has been acknowledged.
+    is_awaited: bool,
 }
 
 #[derive(Default)]
@@ -45,7 +53,7 @@ struct State {
     peers: FxHashMap<u64, Peer>,
     sending: VecDeque<u64>,
     /// Those that may have a deadline, and when the thread will next look at them.
-    timed: FxHashSet<u64>,
+    timed: BTreeSet<(Instant, u64)>,
     alarm: Option<Instant>,
     /// The connections with news that is not yet reported.
     listed: FxHashSet<Token>,
@@ -55,7 +63,7 @@ pub struct Datagrams {
     state: Mutex<State>,
     /// Whether any connection is listed.
     has_news: AtomicBool,
-    /// How long a peer may be silent.
+    /// How long a peer may be silent at first.
     patience: Duration,
     completions: Arc<Completions>,
     timers: Arc<Timers<Self>>,
@@ -76,11 +84,20 @@ impl Peer {
     fn enqueue(&mut self, id: u64, sending: &mut VecDeque<u64>) {
         sending.extend((!std::mem::replace(&mut self.is_queued, true)).then_some(id));
     }
+
+    /// Has it looked at by its deadline. One that has moved later is found out then.
+    fn schedule(&mut self, id: u64, timed: &mut BTreeSet<(Instant, u64)>) {
+        let is_sooner = |time: &Instant| self.due.is_none_or(|due| *time < due);
+        if let Some(time) = self.exchange.deadline().filter(is_sooner) {
+            self.due.replace(time).into_iter().for_each(|old| _ = timed.remove(&(old, id)));
+            timed.insert((time, id));
+        }
+    }
 }
 
 impl State {
     fn receive(&mut self) -> Result<()> {
-        let (Self { queue, peers, sending, listed, .. }, mut now) = (self, None);
+        let (Self { queue, peers, sending, timed, listed, .. }, mut now) = (self, None);
         let Some(queue) = queue else { return Ok(()) };
         queue.poll(|datagram| {
             let Ok((id, rest)) = u64::read_from_prefix(datagram) else { return };
@@ -95,18 +112,19 @@ impl State {
                 _ if peer.exchange.has_packets() || peer.exchange.is_answered() != was_answered => {
                     peer.tell(listed);
                 }
+                _ if peer.is_awaited && peer.exchange.deadline().is_none() => peer.tell(listed),
                 _ => {}
             }
             peer.enqueue(id, sending);
+            peer.schedule(id, timed);
         })
     }
 
-    /// Sends what is due, as far as there is room. Returns the first deadline of the peers that it has seen to.
-    fn transmit(&mut self, port: &Port) -> Result<Option<Instant>> {
+    /// Sends what is due, as far as there is room.
+    fn transmit(&mut self, port: &Port) -> Result<()> {
         let (Some(queue), counters) = (&mut self.queue, &port.device.counters) else {
-            return Ok(None);
+            return Ok(());
         };
-        let mut first = None;
         while let Some(id) = self.sending.pop_front_if(|_| queue.has_room()) {
             let Some(peer) = self.peers.get_mut(&id) else { continue };
             while queue.has_room()
@@ -119,9 +137,8 @@ impl State {
             }
             peer.is_queued = !queue.has_room();
             self.sending.extend(peer.is_queued.then_some(id));
-            first = first.into_iter().chain(peer.exchange.deadline()).min();
         }
-        Ok(first)
+        Ok(())
     }
 }
 
@@ -154,15 +171,26 @@ impl Datagrams {
             none => none.insert(Queue::new(&self.port, &self.completions, settings)?),
         };
         let (exchange, has_news) = (Exchange::new(longest), Arc::<AtomicBool>::default());
-        let (far, failure, is_queued) = Default::default();
-        let peer = Peer { exchange, far, failure, token, has_news: has_news.clone(), is_queued };
+        let (far, failure, is_queued, due, is_awaited) = Default::default();
+        let peer = Peer {
+            exchange,
+            far,
+            failure,
+            token,
+            has_news: has_news.clone(),
+            is_queued,
+            due,
+            patience: self.patience,
+            is_awaited,
+        };
         state.peers.insert(id, peer);
         let (endpoint, forks) = (queue.endpoint(), fork_generation());
         Ok(Link { id, endpoint, room: 0, has_news, datagrams: self.clone(), forks })
     }
 
-    fn look_at(self: &Arc<Self>, state: &mut State, time: Option<Instant>) {
-        if let Some(time) = time.filter(|time| state.alarm.is_none_or(|set| *time < set)) {
+    fn set_alarm(self: &Arc<Self>, state: &mut State) {
+        let first = state.timed.first().map(|it| it.0);
+        if let Some(time) = first.filter(|time| state.alarm.is_none_or(|set| *time < set)) {
             state.alarm = Some(time);
             self.timers.set(time, self);
         }
@@ -171,7 +199,7 @@ impl Datagrams {
     /// Sends what is due, unless the queue pair has failed in what went `before`.
     fn transmit(self: &Arc<Self>, state: &mut State, before: Result<()>) {
         match before.and_then(|()| state.transmit(&self.port)) {
-            Ok(deadline) => self.look_at(state, deadline),
+            Ok(()) => self.set_alarm(state),
             Err(cause) => {
                 state.queue = None;
                 for peer in state.peers.values_mut() {
@@ -206,20 +234,20 @@ impl Datagrams {
     pub fn on_timer(self: &Arc<Self>, now: Instant) -> bool {
         let state = &mut *lock(&self.state);
         state.alarm.take_if(|alarm| *alarm <= now);
-        let (received, mut first, mut has_failed) = (state.receive(), None, false);
+        let (received, mut has_failed) = (state.receive(), false);
         let State { peers, sending, timed, listed, .. } = state;
-        timed.retain(|&id| {
-            let Some(peer) = peers.get_mut(&id).filter(|it| it.far.is_some()) else { return false };
+        while let Some(&(due, id)) = timed.first().filter(|it| it.0 <= now) {
+            timed.remove(&(due, id));
+            let Some(peer) = peers.get_mut(&id).filter(|it| it.far.is_some()) else { continue };
+            peer.due = None;
             peer.exchange.on_time(now);
             peer.enqueue(id, sending);
-            if peer.exchange.silence() >= self.patience && peer.failure.is_none() {
-                peer.fail(error!(TimedOut, "no answer came in {:?}", self.patience), listed);
+            if peer.exchange.silence() >= peer.patience && peer.failure.is_none() {
+                peer.fail(error!(TimedOut, "no answer came in {:?}", peer.patience), listed);
                 has_failed = true;
             }
-            first = first.into_iter().chain(peer.exchange.deadline()).min();
-            peer.exchange.deadline().is_some()
-        });
-        self.look_at(state, first);
+            peer.schedule(id, timed);
+        }
         self.transmit(state, received);
         has_failed || state.queue.is_none()
     }
@@ -270,10 +298,34 @@ impl Link {
         let peer = state.peers.get_mut(&self.id).expect("it is open");
         peer.exchange.send(packet, self.room, now);
         peer.enqueue(self.id, &mut state.sending);
-        let deadline = peer.exchange.deadline();
-        state.timed.insert(self.id);
-        self.datagrams.look_at(state, deadline);
+        peer.schedule(self.id, &mut state.timed);
         self.datagrams.transmit(state, Ok(()));
+    }
+
+    fn with_peer<T>(&self, call: impl FnOnce(&mut Peer) -> T) -> T {
+        call(lock(&self.datagrams.state).peers.get_mut(&self.id).expect("it is open"))
+    }
+
+    /// Has it bear a longer silence, as nothing could take its place.
+    pub fn be_patient(&self) {
+        self.with_peer(|peer| {
+            peer.patience = self.datagrams.patience.saturating_mul(LAST_TRIES);
+            peer.failure.take_if(|it| it.kind() == ErrorKind::TimedOut && peer.far.is_some());
+        });
+    }
+
+    /// Copies of the packets that may not have arrived.
+    pub fn unconfirmed(&self) -> Vec<Vec<u8>> {
+        self.with_peer(|peer| peer.exchange.unconfirmed().collect())
+    }
+
+    /// Whether it is still trying to deliver any. The end of that is then news.
+    pub fn is_delivering(&self) -> bool {
+        self.poll().failure.is_none()
+            && self.with_peer(|peer| {
+                peer.is_awaited = true;
+                peer.exchange.deadline().is_some()
+            })
     }
 
     /// Whether the interface's last poll has found anything for it.
@@ -294,7 +346,7 @@ impl Link {
     /// Ends it, and returns the packets that it has acknowledged and not told of, and those that may not have arrived.
     pub fn stop(self) -> (VecDeque<Vec<u8>>, Vec<Vec<u8>>) {
         self.leave().map_or_else(Default::default, |Peer { mut exchange, .. }| {
-            (exchange.take_packets(), exchange.into_unconfirmed().collect())
+            (exchange.take_packets(), exchange.unconfirmed().collect())
         })
     }
 

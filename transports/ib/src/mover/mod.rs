@@ -38,7 +38,8 @@ pub use self::read_back::ReadBack;
 use self::signal::Signals;
 use self::transfer::{Purpose, STRIPED, Transfer};
 use crate::cache::Registered;
-use crate::fabric::Fabric;
+use crate::fabric::{Fabric, MAX_RAILS};
+use crate::nearness::Rails;
 use crate::queues::Queues;
 use crate::verbs::{Access, Completion};
 
@@ -209,6 +210,23 @@ impl RdmaMover {
         Ok(())
     }
 
+    /// The rails on which to open `buffer` to the peer: the best, and a farther one if only that shares a subnet with it.
+    fn rails_to_open(&self, buffer: Buffer) -> Rails {
+        let (fabric, ranking) = (&self.fabric, self.fabric.ranking(buffer));
+        let is_shared = |rail| {
+            fabric.is_up(rail)
+                && self.queues.networks().has(self.token, fabric.rail(rail).port.network)
+        };
+        let mut rails = fabric.best(&ranking);
+        if !rails.iter().any(|&rail| is_shared(rail))
+            && let Some(rail) = ranking.first_fast(is_shared)
+        {
+            rails.truncate(MAX_RAILS - 1);
+            rails.push(rail);
+        }
+        rails
+    }
+
     /// # Safety
     /// As for [`Mover::fetch`].
     unsafe fn order(
@@ -217,7 +235,7 @@ impl RdmaMover {
         from: Key,
         reports: &mut Vec<Report>,
     ) -> Result<()> {
-        let rails = self.fabric.best(&self.fabric.ranking(fetch.to));
+        let rails = self.rails_to_open(fetch.to);
         let (registered, access) =
             (self.fabric.cache.get(fetch.to, &rails)?, (Access::REMOTE_WRITE, &rails[..]));
         // SAFETY: the grant ends before the fetch is reported.
@@ -317,8 +335,9 @@ impl Mover for RdmaMover {
         key: &mut Vec<u8>,
         _reports: &mut Vec<Report>,
     ) -> Result<()> {
+        let rails = self.rails_to_open(from);
         // SAFETY: passed on to the caller. A grant that lingers reaches only the pages that it pins.
-        key.extend(unsafe { self.offers.add(&self.fabric, id, from) }?.key.as_bytes());
+        key.extend(unsafe { self.offers.add(&self.fabric, id, from, &rails) }?.key.as_bytes());
         Ok(())
     }
 

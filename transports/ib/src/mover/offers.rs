@@ -33,16 +33,16 @@ impl Offers {
         fabric: &Arc<Fabric>,
         id: TransferId,
         buffer @ Buffer { span, .. }: Buffer,
+        rails: &[u8],
     ) -> Result<&Grant> {
-        let rails = fabric.best(&fabric.ranking(buffer));
         // Read-only memory cannot be had this way.
         let (registered, access) =
-            (fabric.cache.get(buffer, &rails).ok(), (Access::REMOTE_READ, &rails[..]));
+            (fabric.cache.get(buffer, rails).ok(), (Access::REMOTE_READ, rails));
         let earlier = self.lingering.get(&(span.address as u64, span.len as u64));
         let grant = match (earlier, &registered) {
             (Some((grant, _)), Some(now))
                 if grant.cached.as_ref().is_some_and(|then| Arc::ptr_eq(then, now))
-                    && grant.key.is_open_on(&rails) =>
+                    && grant.key.is_open_on(rails) =>
             {
                 grant.clone()
             }

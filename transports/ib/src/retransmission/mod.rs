@@ -281,10 +281,9 @@ impl Exchange {
         std::mem::take(&mut self.ready)
     }
 
-    /// Ends it, and returns the packets that may not have arrived.
-    pub fn into_unconfirmed(self) -> impl Iterator<Item = Vec<u8>> {
-        let ends = self.segments.into_iter().filter(Segment::is_last);
-        ends.map(|segment| Arc::unwrap_or_clone(segment.packet))
+    /// Copies of the packets that may not have arrived.
+    pub fn unconfirmed(&self) -> impl Iterator<Item = Vec<u8>> {
+        self.segments.iter().filter(|it| it.is_last()).map(|it| it.packet.to_vec())
     }
 }
 

@@ -166,7 +166,7 @@ fn every_packet_has_arrived_or_is_handed_back() {
         (0..20).for_each(|_| world.send(0, 250));
         (0..seed).for_each(|_| _ = world.step());
         let [sender, _] = world.ends;
-        let back = Vec::from_iter(sender.into_unconfirmed());
+        let back = Vec::from_iter(sender.unconfirmed());
         assert!(world.sent[0].ends_with(&back) && world.received[1].len() + back.len() >= 20);
     }
 }
