@@ -71,7 +71,10 @@ else
 fi
 weather=(-u UCR_TEST_FULL "$layer" QUIRKS_PLAY=bad-weather)
 environment=("${weather[@]}" UCR_TEST_RDMA=UCR_IB_BUSY=inf)
-queue_suite datagrams/protocols 600 protocols ::rdma --skip ::rdma:: --skip a_batch_has
+# Every case runs on connected queue pairs above, so the quick form repeats only some.
+left_out=(--skip={withdrawal,layouts,stream,remote_memory,batches,refusals}::)
+if full; then left_out=(--skip a_batch_has); fi
+queue_suite datagrams/protocols 600 protocols ::rdma --skip ::rdma:: "${left_out[@]}"
 queue_suite moving/conformance 600 conformance rdma_moving::
 queue_suite datagrams/conformance 600 conformance rdma_datagrams::
 if full; then
