@@ -176,6 +176,8 @@ mod tests {
         let nearness = tree.nearness(0, &[(0, 400.0), (1, 400.0), (2, 100.0)]);
         let chosen = Vec::from_iter((0..8).flat_map(|gpu| for_gpu(&nearness, gpu, 1)));
         assert_eq!(chosen, [0, 0, 1, 1, 0, 1, 0, 1]);
+        let alone = [1, 2].map(|only| nearness.ranking(None).first_fast(|rail| rail == only));
+        assert_eq!(alone, [Some(1), None]);
     }
 
     #[test]

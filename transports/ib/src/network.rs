@@ -132,6 +132,17 @@ mod tests {
     }
 
     #[test]
+    fn an_earlier_channel_does_not_take_a_later_ones_networks_with_it() {
+        let (known, [old, new]) = (PeerNetworks::new(), subnets([1, 2]));
+        known.note(7, 1, vec![old]);
+        known.note(7, 2, vec![new]);
+        known.forget(7, 1);
+        assert!(known.has(7, new) && !known.has(7, old) && !known.has(8, new));
+        known.forget(7, 2);
+        assert!(!known.has(7, new));
+    }
+
+    #[test]
     fn routers_join_subnets_of_one_kind_only() {
         assert_eq!(pair(&subnets([1, 2]), &subnets([3, 4]), 8)[..], [(0, 0), (1, 1)]);
         let fabrics = [1, 2].map(|manager| Network::infiniband(0xfe80 << 48, manager));
