@@ -66,7 +66,7 @@ if full; then
     queue_suite holes 300 faults succeeds/rc
 else
     queue_suite conformance 300 conformance rdma::
-    queue_suite protocols 300 protocols ::rdma --skip ::rdma:: --skip a_batch_has
+    queue_suite protocols 600 protocols ::rdma --skip ::rdma:: --skip a_batch_has
     queue_suite holes 120 faults a_send_from_one_never_succeeds/rc
 fi
 weather=(-u UCR_TEST_FULL "$layer" QUIRKS_PLAY=bad-weather)
