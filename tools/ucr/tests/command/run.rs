@@ -191,6 +191,8 @@ fn a_hang_up_reaches_the_job_when_the_tool_leads_the_session() {
     // SAFETY: the closure only makes system calls, on a descriptor that is open.
     unsafe {
         command.pre_exec(move || {
+            // Under `nohup` it is ignored, and a shell then sets no trap for it.
+            libc::signal(libc::SIGHUP, libc::SIG_DFL);
             nix::unistd::setsid()?;
             Errno::result(libc::unlockpt(ours))?;
             let theirs = Errno::result(libc::ioctl(ours, libc::TIOCGPTPEER, libc::O_RDWR))?;
