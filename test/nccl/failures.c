@@ -62,7 +62,7 @@ static void stale_handles(void)
 
     while ((status = net->connect(context, 0, &handle, &sender, NULL)) == SUCCESS && !sender) {}
     if (sender) status = send_in_vain(sender);
-    REFUSED(status, REMOTE_ERROR, "peer");
+    REFUSED(status, REMOTE_ERROR, "process ");
     OK(net->closeSend(sender));
 }
 
