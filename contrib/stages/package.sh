@@ -107,6 +107,8 @@ fi
 
 # Both take the last commit, as a stranger would.
 cargo_install() {
+    # It would take the crates of an earlier commit for this one's.
+    rm -rf "$target"/stranger/debug/.fingerprint/ucr-*
     cargo install --quiet --locked --debug --git "file://$root" --root "$outside/cargo" \
         --target-dir "$target/stranger" ucr
     as_a_stranger "$outside/cargo/bin/ucr" perf tag --size 8 --time 10ms
