@@ -123,15 +123,17 @@ impl Entered<'_> {
     /// and is hastened.
     pub fn withdraw(&self, peer: EndpointId, id: RequestId) -> bool {
         let mut engine = self.engine();
-        let queued = engine
-            .parts
-            .requests
-            .find(id)
-            .filter(|&id| engine.parts.requests[id].state() == State::Queued);
-        match queued {
-            Some(id) => engine.cancel(id),
-            None => _ = engine.on(peer.connection(), |connection, parts| connection.pump(parts)),
+        let requests = &mut engine.parts.requests;
+        let is_queued = requests.find(id).is_some_and(|id| requests[id].state() == State::Queued);
+        if !is_queued {
+            engine.on(peer.connection(), |connection, parts| connection.pump(parts));
         }
-        queued.is_some()
+        // A batch waits for that pump, and may then still wait for the operations before it.
+        let waits = is_queued || engine.parts.requests.queued_batch(id).is_some();
+        drop(engine);
+        if waits {
+            self.cancel(id);
+        }
+        waits
     }
 }
