@@ -198,7 +198,8 @@ impl<'a, B, T: Report> Operation<'a, B, T> {
     /// Whether it is a put or a get that needs a transfer of its own, for its deadline.
     #[inline(always)]
     fn is_alone(&self) -> bool {
-        self.timeout.is_some() && matches!(self.action, Action::Put(..) | Action::Get(..))
+        self.timeout.is_some()
+            && matches!(self.action, Action::Put(..) | Action::PutWithSignal(..) | Action::Get(..))
     }
 
     /// Does it, and blocks the thread until it is over. The buffer may be borrowed.

@@ -210,7 +210,7 @@ impl<B: Send + 'static, T: Report> Request<B, T> {
     ///
     /// It wins against a receive or a tagged send that has not been matched, a read that has no bytes
     /// yet, and anything that has not begun to leave. A put or a get of over 8 KiB that has begun is stopped where it
-    /// is, so some of it may be done, a put's by the next flush.
+    /// is, unless it travels with others. So some of it may be done, a put's by the next flush.
     pub fn cancel(&self) {
         if let Some(Pending { worker, id, .. }) = &self.pending {
             worker.enter().cancel(*id);

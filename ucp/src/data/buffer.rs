@@ -164,6 +164,7 @@ impl Buffer {
     pub fn slice(&self, offset: usize, len: usize, devices: &Devices) -> Self {
         let kind = self.0.kind.filter(|&kind| kind == MemoryKind::Host);
         let part = Data { kind, ..Data::list(self.0.runs(offset, len)) };
+        let part = if self.is_alone() { part.alone() } else { part };
         let gate = self.0.extra.iter().flat_map(|extra| extra.gate.clone());
         // SAFETY: an operation is over only when its parts are.
         unsafe { Self::new(gate.fold(part, Data::behind), devices) }
