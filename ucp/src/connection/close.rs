@@ -316,7 +316,9 @@ impl Connection {
 
     /// Ends it for good, unless `Gone` has yet to find room and there is still time.
     pub fn leave(&mut self, is_late: bool, parts: &mut Parts) -> bool {
-        if self.open().is_some_and(|open| !open.say_gone()) && !is_late {
+        // `Gone` says that all has arrived, so the peer would take a stream that is cut short for a whole one.
+        let loses_data = is_late && self.outbox.iter().any(|it| !it.is_cancelled(&parts.requests));
+        if !loses_data && self.open().is_some_and(|open| !open.say_gone()) && !is_late {
             return false;
         }
         if is_late && self.has_unsent() {
