@@ -3,6 +3,7 @@
 //! Control frames go first, then the outbox in order, and pulled data takes what room is left, so a long transfer
 //! never holds up a short message.
 
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::task::Poll;
 use std::time::Instant;
 
@@ -310,7 +311,11 @@ impl Connection {
                 (id, access),
                 (parts.resources.regions(), self.refusal.as_ref()),
             ),
-            Job::Flush(id) => initiator.order().flush(link, requests, id, &mut self.refusal),
+            Job::Flush(id) => {
+                // Puts on mapped memory may have been stored since the call, and no later load may pass them.
+                fence(SeqCst);
+                initiator.order().flush(link, requests, id, &mut self.refusal)
+            }
             Job::Fence => initiator.order().fence(),
             Job::Connected(id) => {
                 requests.end(id, Ok(()));
