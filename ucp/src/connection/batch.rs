@@ -115,7 +115,6 @@ impl Candidate<'_> {
             && access.key.is(self.key)
             && self.suits(batch.buffer().kind());
         (fits && append(batch.buffer(), parts.resources.devices())).then(|| {
-            access.remote.append(batch.len(), self.address, self.local.len);
             *growth = Growth::fresh();
             *id
         })
@@ -128,18 +127,4 @@ pub fn close(connection: &mut Connection, parts: &mut Parts) {
         *growth = Growth::fresh();
         connection.serve_now(parts);
     }
-}
-
-/// Takes `member` out of the queued batch `id`. Its record is then to be notified.
-pub fn cancel(connection: &mut Connection, (id, member): (Key, RequestId), parts: &mut Parts) {
-    let rest = parts.requests.cancel_member((id, member), parts.resources.devices());
-    if rest.is_empty() {
-        return parts.requests.cancel(id);
-    }
-    let access = connection.outbox.iter_mut().rev().find_map(|job| match job {
-        Job::Batch { id: it, access, .. } | Job::Access(it, access) if *it == id => Some(access),
-        _ => None,
-    });
-    // A connection that has failed has no outbox, and is about to end the others.
-    access.into_iter().for_each(|access| access.remote = Remote::of(rest.iter().copied()));
 }

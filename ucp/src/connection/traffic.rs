@@ -16,10 +16,11 @@ use super::relief::relieve_if_mutual;
 use super::{BACKLOG, Connection, Job, Parts};
 use crate::endpoint::{EndpointId, Feed, Stream};
 use crate::link::Asked;
+use crate::memory::Remote;
 use crate::proto::rendezvous::{self, Choice};
 use crate::proto::{Message, Step, direct, eager};
 use crate::reactor::{Reactor, Timer};
-use crate::request::{Ending, Finished, Flags, Receiving, Sending, State, Then};
+use crate::request::{Ending, Finished, Flags, Receiving, Sending, State, Then, Transfer};
 use crate::rma::Target;
 use crate::tag::{Arrival, Envelope};
 use crate::wire::{Class, Piece};
@@ -290,6 +291,11 @@ impl Connection {
             return Step::Wait;
         }
         let requests = &mut parts.requests;
+        if let Job::Access(id, access) | Job::Batch { id, access, .. } = job
+            && let Some(places) = requests.get_mut(*id).and_then(Transfer::take_new_places)
+        {
+            access.remote = Remote::of(places);
+        }
         link.wait().note(match job {
             Job::Access(_, access) if access.signal.is_some() => Asked::Signal,
             Job::Access(..) | Job::Batch { .. } => Asked::Access,

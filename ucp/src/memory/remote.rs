@@ -35,29 +35,16 @@ const STRIDED: u8 = 0;
 const LIST: u8 = 1;
 
 impl Remote {
-    /// Adds `len` bytes at `address` to a place of `before` bytes, which is not strided. Neighbours merge.
-    pub(crate) fn append(&mut self, before: usize, address: u64, len: usize) {
-        let follows = |start: u64, len: usize| start.wrapping_add(len as u64) == address;
-        match self {
-            _ if before == 0 => *self = Self::At(address),
-            Self::At(start) if follows(*start, before) => {}
-            Self::At(start) => *self = Self::List(vec![(*start, before), (address, len)]),
-            Self::List(list) => match list.last_mut().filter(|last| follows(last.0, last.1)) {
-                Some(last) => last.1 += len,
-                None => list.push((address, len)),
-            },
-            Self::Strided { .. } => unreachable!("a list is built from its first segment"),
-        }
-    }
-
     /// The place that these segments make up, in as few as it takes.
     pub(crate) fn of(segments: impl IntoIterator<Item = (u64, usize)>) -> Self {
-        let (mut place, mut before) = (Self::List(Vec::new()), 0);
+        let mut list: Vec<(u64, usize)> = Vec::new();
         for (address, len) in segments.into_iter().filter(|&(_, len)| len > 0) {
-            place.append(before, address, len);
-            before += len;
+            match list.last_mut() {
+                Some(last) if last.0.wrapping_add(last.1 as u64) == address => last.1 += len,
+                _ => list.push((address, len)),
+            }
         }
-        place
+        if let [(address, _)] = list[..] { Self::At(address) } else { Self::List(list) }
     }
 
     /// The same place of `len` bytes, which has been checked, as [`Remote::At`] if it is contiguous.

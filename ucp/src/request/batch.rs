@@ -21,6 +21,12 @@ impl Transfer {
         self.rare.as_ref().map_or(&[], |rare| &rare.members)
     }
 
+    /// Their places at the peer, if members have come or gone since the last call.
+    pub fn take_new_places(&mut self) -> Option<impl Iterator<Item = (u64, usize)>> {
+        self.has(Flags::REGROUPED).then(|| self.unmark(Flags::REGROUPED))?;
+        Some(self.members().iter().map(|it| (it.address, it.local.len)))
+    }
+
     /// Its record, or theirs.
     pub(super) fn records(&self) -> impl Iterator<Item = Record> {
         self.record.into_iter().chain(self.members().iter().map(|member| member.record))
@@ -45,7 +51,7 @@ impl Requests {
             address,
             is_wanted: completion.is_some(),
         });
-        batch.take_whole_buffer();
+        batch.note_regrouped();
         record.id()
     }
 
@@ -55,20 +61,18 @@ impl Requests {
         (self[batch].state == State::Queued).then_some(batch)
     }
 
-    /// Cancels `member` of that batch, whose record is then to be notified. Returns the others' places at the peer.
-    pub fn cancel_member(
-        &mut self,
-        (id, member): (Key, RequestId),
-        devices: &Devices,
-    ) -> Vec<(u64, usize)> {
+    /// Cancels `member` of that batch, whose record is then to be notified.
+    pub fn cancel_member(&mut self, (id, member): (Key, RequestId), devices: &Devices) {
         let (batch, record) = (&mut self.transfers[id], member.record());
         batch.rare().members.retain(|it| it.record != record);
         let rest = Data::list(batch.members().iter().map(|it| it.local));
         // SAFETY: each member's memory is valid until its record is notified.
         batch.buffer = unsafe { Buffer::new(rest, devices) };
-        batch.take_whole_buffer();
+        batch.note_regrouped();
         record.set_outcome(Err(error!(Cancelled, "the request was cancelled")).into());
-        batch.members().iter().map(|it| (it.address, it.local.len)).collect()
+        if batch.members().is_empty() {
+            self.cancel(id);
+        }
     }
 
     /// Passes a finished batch's outcome to its members.

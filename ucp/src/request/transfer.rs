@@ -151,6 +151,8 @@ bitflags::bitflags! {
         const UNWANTED = 1 << 15;
         /// It is a read of a stream whose buffer is lent only for its call, so no data is fetched into it.
         const BRIEF = 1 << 16;
+        /// It is a batch whose place at the peer must be listed anew from its members.
+        const REGROUPED = 1 << 17;
     }
 }
 
@@ -355,9 +357,10 @@ impl Transfer {
         }
     }
 
-    /// Its buffer has changed before any of it was sent.
-    pub(super) fn take_whole_buffer(&mut self) {
+    /// It is a batch whose members, and so its buffer, have changed before any of it was sent.
+    pub(super) fn note_regrouped(&mut self) {
         self.len = self.buffer.len();
+        self.mark(Flags::REGROUPED);
     }
 
     /// Makes do with the bytes that it has.

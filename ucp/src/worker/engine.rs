@@ -11,7 +11,7 @@ use ucs::slab::Key;
 use ucs::{Error, Result, error};
 use uct::Control;
 
-use crate::connection::{self, Connection, Connections, Parts, batch};
+use crate::connection::{self, Connection, Connections, Parts};
 use crate::data::Buffer;
 use crate::endpoint::EndpointId;
 use crate::proto::Origin;
@@ -216,13 +216,11 @@ impl Engine {
     /// Cancels a request of a batch that is still queued, and returns whether it was one. Its record is then to be
     /// notified.
     pub fn cancel_member(&mut self, member: RequestId) -> bool {
-        let batch = self.parts.requests.queued_batch(member);
-        let cancel = |id| {
-            self.on(self.parts.requests[id].connection()?, |it, parts| {
-                batch::cancel(it, (id, member), parts)
-            })
-        };
-        batch.and_then(cancel).is_some()
+        let Parts { requests, resources, .. } = &mut self.parts;
+        let Some(batch) = requests.queued_batch(member) else { return false };
+        requests.cancel_member((batch, member), resources.devices());
+        self.settle();
+        true
     }
 
     /// Gives up a handle on an endpoint.
