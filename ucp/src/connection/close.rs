@@ -28,13 +28,16 @@ impl Connection {
         let (is_last, limit) =
             (self.endpoints.handles() == 0, parts.resources.settings().close_timeout);
         if self.is_awaited {
-            for receive in parts.tags.take_posted(Some((self.name, Some(number)))) {
+            for receive in parts.tags.take_posted_for(self.name, Some(number)) {
                 let id = parts.requests.unpost(receive);
                 parts.requests.cancel(id);
             }
             self.is_awaited = !is_last;
         }
-        for id in parts.requests.of(self.key, |it| it.endpoint() == Some(number) && !it.is_over()) {
+        // A server takes and drops a handle for each answer, and must not pass the earlier ones each time.
+        let is_open = |it: &Transfer| it.endpoint() == Some(number) && !it.is_over();
+        let may_end_some = force || self.endpoints.may_wait(number);
+        for id in if may_end_some { parts.requests.of(self.key, is_open) } else { Vec::new() } {
             let is_aborted = force && !is_last && !parts.requests[id].has(Flags::PASSIVE);
             if is_aborted {
                 // What has begun needs its peer to end it, and nothing but a broken connection can stand in.
@@ -300,7 +303,7 @@ impl Connection {
             self.settle(parts);
         }
         if replace(&mut self.is_awaited, false) {
-            for receive in parts.tags.take_posted(Some((self.name, None))) {
+            for receive in parts.tags.take_posted_for(self.name, None) {
                 let id = parts.requests.unpost(receive);
                 parts.requests.end(id, Err(error.clone()));
             }

@@ -60,6 +60,8 @@ impl EndpointId {
 struct Endpoint {
     handles: usize,
     stream: Option<Box<Stream>>,
+    /// Whether a request has waited for its peer to connect or to fail.
+    was_watched: bool,
 }
 
 /// The endpoints of one connection that have a handle or a stream.
@@ -109,6 +111,15 @@ impl Endpoints {
         number.wrapping_sub(self.made.wrapping_mul(STEP)).cast_signed() < 0
     }
 
+    pub fn note_watch(&mut self, number: u32) {
+        self.all.entry(number).or_default().was_watched = true;
+    }
+
+    /// Whether it may have transfers that only wait, and so end with it.
+    pub fn may_wait(&self, number: u32) -> bool {
+        self.all.get(&number).is_some_and(|it| it.was_watched || it.stream.is_some())
+    }
+
     pub fn is_held(&self, number: u32) -> bool {
         self.all.get(&number).is_some_and(|endpoint| endpoint.handles > 0)
     }
@@ -135,7 +146,7 @@ impl Endpoints {
     /// The same handles with no streams, for a forked child.
     pub fn inherit(&self) -> Self {
         let bare = |(&number, it): (_, &Endpoint)| {
-            (number, Endpoint { handles: it.handles, stream: None })
+            (number, Endpoint { handles: it.handles, ..Endpoint::default() })
         };
         Self { all: self.all.iter().map(bare).collect(), ..*self }
     }

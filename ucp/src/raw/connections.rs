@@ -151,6 +151,7 @@ impl Entered<'_> {
         }
         self.engine().start_on(peer, Buffer::empty(), completion, |connection, parts, id| {
             parts.requests[id].mark(Flags::PASSIVE);
+            connection.endpoints().note_watch(peer.number());
             connection.submit(Job::Connected(id), parts);
         })
     }
@@ -198,6 +199,7 @@ impl Entered<'_> {
     ) -> Started {
         self.engine().start_on(peer, Buffer::empty(), completion, |connection, parts, id| {
             parts.requests[id].watch();
+            connection.endpoints().note_watch(peer.number());
             connection.connect(parts);
         })
     }

@@ -6,6 +6,7 @@
 //! handler calls another. Records wait in one queue for the owner to notify them.
 
 mod batch;
+mod by_connection;
 mod group;
 mod pool;
 mod record;
@@ -21,6 +22,7 @@ use ucs::slab::{Key, Slab};
 use ucs::{Error, ErrorKind, Result, error};
 use uct::Channel;
 
+use self::by_connection::ByConnection;
 pub use self::pool::{Completion, Pool, Records, Room, RoomHook};
 pub use self::record::{Outcome, Queue, Record, RequestId, Selector, Stage};
 use self::transfer::Rare;
@@ -69,8 +71,7 @@ pub struct Requests {
     waiting: Vec<Key>,
     /// Each buffer that holds a device's stream has a clone.
     gated: Arc<()>,
-    /// How many transfers each connection has, by its slot.
-    counts: Vec<u32>,
+    by_connection: ByConnection,
     /// How many sends wait for a mover's fetch, which tells whether this processor is busy sending.
     offers: usize,
     /// Whether the lock is the owner's, and not the service thread's.
@@ -95,7 +96,7 @@ impl IndexMut<Key> for Requests {
 
 impl Requests {
     pub fn new(pool: Arc<Pool>) -> Self {
-        let (transfers, due, starting, ready, waiting, counts, gated) = Default::default();
+        let (transfers, due, starting, ready, waiting, by_connection, gated) = Default::default();
         Self {
             transfers,
             pool,
@@ -105,7 +106,7 @@ impl Requests {
             ready,
             waiting,
             gated,
-            counts,
+            by_connection,
             offers: 0,
             is_owner: true,
         }
@@ -147,15 +148,14 @@ impl Requests {
 
     /// How many transfers `connection` has.
     pub fn count(&self, connection: Key) -> u32 {
-        self.counts.get(connection.slot()).copied().unwrap_or(0)
+        self.by_connection.count(connection)
     }
 
-    /// Those of them that pass `test`.
+    /// Those of them that pass `test`, oldest first.
     pub fn of(&self, connection: Key, test: impl Fn(&Transfer) -> bool) -> Vec<Key> {
-        match self.count(connection) {
-            0 => Vec::new(),
-            _ => self.all_where(|it| it.connection == Some(connection) && test(it)),
-        }
+        let mut all = Vec::from_iter(self.by_connection.iter(connection).filter(|&id| test(&self[id])));
+        all.reverse();
+        all
     }
 
     /// The transfer that the peer on `connection` named, if it is still open and is that peer's.
@@ -184,8 +184,7 @@ impl Requests {
         let transfer = &mut self.transfers[id];
         transfer.endpoint = transfer.endpoint.or(endpoint);
         if transfer.connection.replace(connection).is_none() {
-            self.counts.resize(self.counts.len().max(connection.slot() + 1), 0);
-            self.counts[connection.slot()] += 1;
+            self.by_connection.add(connection, id);
         }
     }
 
@@ -406,7 +405,7 @@ impl Requests {
         let failure = transfer.failure().filter(|it| it.kind() != ErrorKind::Cancelled);
         let for_flush = failure.filter(|_| is_for_flush).cloned();
         if let Some(connection) = transfer.connection.take() {
-            self.counts[connection.slot()] -= 1;
+            self.by_connection.remove(connection, id);
         }
         let mover = transfer.mover.take().inspect(|_| self.offers -= 1);
         if let Then::Group(group) = then {

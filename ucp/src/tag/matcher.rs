@@ -82,7 +82,7 @@ mod tests {
     use super::super::{Posted, Unexpected};
     use super::*;
     use crate::data::Run;
-    use crate::request::Pool;
+    use crate::request::{Pool, Record};
 
     /// Few tags and sources, so that matches are common, and more classes than there are indexes.
     fn steps() -> impl Strategy<Value = Vec<(u8, Selector, Envelope, usize)>> {
@@ -121,12 +121,17 @@ mod tests {
                 } else if action < 7 {
                     let expected = take_first(&mut model, |it| envelope.fits(it.selector()));
                     prop_assert_eq!(queue.take_match(envelope), expected);
+                } else if pick % 16 == 0 {
+                    let is_picked = |it: Record| it.selector().tag != selector.tag;
+                    let is_taken = |it: &mut Record| it.selector().source == Some(envelope.source) && is_picked(*it);
+                    let expected = Vec::from_iter(model.extract_if(.., is_taken));
+                    prop_assert_eq!(queue.take_from(envelope.source, is_picked), expected);
                 } else if let Some(place) = model.len().checked_sub(1 + pick % 20) {
                     queue.remove(model.remove(place));
                 }
                 prop_assert_eq!(queue.is_empty(), model.is_empty());
             }
-            prop_assert_eq!(queue.take_where(|_| true), model);
+            prop_assert_eq!(queue.take_all(), model);
         }
 
         #[test]
@@ -150,6 +155,24 @@ mod tests {
                 }
                 prop_assert_eq!(queue.peek(Selector { tag: 0, mask: 0, source: None }).is_none(), model.is_empty());
             }
+        }
+    }
+
+    /// It would take minutes if each sender's search passed the others' receives.
+    #[test]
+    fn each_of_many_senders_has_its_receive_taken_out() {
+        let (pool, mut queue) = (Pool::new(), Posted::default());
+        let post = |sender| {
+            let receive = pool.take();
+            receive.post(Selector { tag: 0, mask: 0, source: Some(sender) }, None, Run::EMPTY);
+            queue.push(receive);
+            (sender, receive)
+        };
+        let all = Vec::from_iter((1..200_000).flat_map(NonZeroU64::new).map(post));
+        let start = std::time::Instant::now();
+        for (sender, receive) in all.into_iter().rev() {
+            assert_eq!(queue.take_from(sender, |_| true), [receive]);
+            assert!(start.elapsed().as_secs() < 60, "it hangs");
         }
     }
 

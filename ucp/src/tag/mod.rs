@@ -259,14 +259,14 @@ impl Tags {
             .map(|(envelope, (message, since))| (*envelope, message.len(), *since))
     }
 
-    /// Takes out all receives, or those that name the sender `from`, through one endpoint or any.
-    pub fn take_posted(&mut self, from: Option<(NonZeroU64, Option<u32>)>) -> Vec<Record> {
-        self.posted.take_where(|receive| {
-            from.is_none_or(|(name, endpoint)| {
-                receive.selector().source == Some(name)
-                    && endpoint.is_none_or(|it| it == receive.endpoint())
-            })
-        })
+    /// Takes out all receives.
+    pub fn take_posted(&mut self) -> Vec<Record> {
+        self.posted.take_all()
+    }
+
+    /// Takes out those that name `sender`, through one `endpoint` or any.
+    pub fn take_posted_for(&mut self, sender: NonZeroU64, endpoint: Option<u32>) -> Vec<Record> {
+        self.posted.take_from(sender, |receive| endpoint.is_none_or(|it| it == receive.endpoint()))
     }
 }
 

@@ -3,6 +3,9 @@
 //! The *fresh* ones, which no search has passed, are linked through their own records. They are younger than
 //! every filed one.
 
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+
 use super::buckets::Buckets;
 use super::matcher::{Class, Envelope};
 use crate::request::{Queue, Record};
@@ -17,6 +20,13 @@ pub struct Posted {
     free: Vec<u32>,
     filed: Buckets,
     count: u64,
+    /// The filed ones that name their sender, by that and their age. It is kept only from a search by sender until
+    /// none is filed, so matching seldom pays for it.
+    by_sender: Option<BTreeMap<(NonZeroU64, u64), Record>>,
+}
+
+fn sender_entry((receive, age): (Record, u64)) -> Option<((NonZeroU64, u64), Record)> {
+    Some(((receive.selector().source?, age), receive))
 }
 
 impl Posted {
@@ -57,12 +67,23 @@ impl Posted {
         receive.slot().into_iter().for_each(|slot| _ = self.unfile(slot));
     }
 
-    /// Takes out the receives that pass `test`, oldest first.
-    pub fn take_where(&mut self, test: impl Fn(Record) -> bool) -> Vec<Record> {
-        let mut filed = Vec::from_iter(self.slots.iter().flatten().copied());
+    /// Takes them all out, oldest first.
+    pub fn take_all(&mut self) -> Vec<Record> {
+        let Self { fresh, slots, .. } = std::mem::take(self);
+        let mut filed = Vec::from_iter(slots.into_iter().flatten());
         filed.sort_unstable_by_key(|&(_, age)| age);
-        let all = filed.into_iter().map(|(receive, _)| receive).chain(self.fresh.iter());
-        let taken = Vec::from_iter(all.filter(|&receive| test(receive)));
+        filed.iter().for_each(|(receive, _)| receive.set_slot(None));
+        filed.into_iter().map(|(receive, _)| receive).chain(fresh.iter()).collect()
+    }
+
+    /// Takes out those that name `sender` and pass `test`, oldest first.
+    pub fn take_from(&mut self, sender: NonZeroU64, test: impl Fn(Record) -> bool) -> Vec<Record> {
+        while let Some(first) = self.fresh.pop() {
+            self.file(first);
+        }
+        let filed = || self.slots.iter().flatten().copied().filter_map(sender_entry).collect();
+        let named = self.by_sender.get_or_insert_with(filed).range((sender, 0)..=(sender, u64::MAX));
+        let taken = Vec::from_iter(named.map(|(_, &receive)| receive).filter(|&it| test(it)));
         taken.iter().for_each(|&receive| self.remove(receive));
         taken
     }
@@ -93,6 +114,7 @@ impl Posted {
             (super::matcher::Key::of(receive.selector()), Class::of(receive.selector()));
         self.filed.push(slot, key.hash(), |slot| key.is_of(self.slots[slot as usize]));
         self.slots[slot as usize] = Some((receive, self.count));
+        self.by_sender.iter_mut().for_each(|it| it.extend(sender_entry((receive, self.count))));
         self.count += 1;
         receive.set_slot(Some(slot));
         match self.classes.iter_mut().find(|(known, _)| *known == class) {
@@ -102,7 +124,10 @@ impl Posted {
     }
 
     fn unfile(&mut self, slot: u32) -> Option<Record> {
-        let (receive, _) = self.slots[slot as usize].take()?;
+        let filed @ (receive, _) = self.slots[slot as usize].take()?;
+        if let Some((by_sender, (key, _))) = self.by_sender.as_mut().zip(sender_entry(filed)) {
+            by_sender.remove(&key);
+        }
         receive.set_slot(None);
         self.free.push(slot);
         self.filed.remove(slot);
@@ -110,6 +135,7 @@ impl Posted {
         self.classes[place].1 -= 1;
         if self.classes[place].1 == 0 {
             self.classes.swap_remove(place);
+            self.by_sender.take_if(|_| self.classes.is_empty());
         }
         Some(receive)
     }

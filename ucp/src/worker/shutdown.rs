@@ -67,7 +67,7 @@ impl Engine {
 
     /// Fails every posted receive.
     pub(super) fn end_posted(&mut self, cause: impl Fn() -> ucs::Error) {
-        for receive in self.parts.tags.take_posted(None) {
+        for receive in self.parts.tags.take_posted() {
             let id = self.parts.requests.unpost(receive);
             self.parts.requests.end(id, Err(cause()));
         }
@@ -115,7 +115,7 @@ impl Engine {
         let (connections, requests) = match (old, resources.check_fork()) {
             (Some(Self { connections, parts }), Err(error)) => (
                 connections.inherit(&error),
-                parts.requests.inherit(parts.tags.take_posted(None), &error),
+                parts.requests.inherit(parts.tags.take_posted(), &error),
             ),
             _ => (Connections::default(), Requests::new(pool)),
         };
