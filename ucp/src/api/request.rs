@@ -11,6 +11,7 @@ use std::time::Instant;
 use maybe_dangling::MaybeDangling;
 use ucs::{Error, Result, Span};
 
+use super::Unowned;
 use super::operation::{Action, Report};
 use crate::Worker;
 use crate::raw::{Completion, Data, Entered, Outcome, Record, RequestId};
@@ -78,10 +79,7 @@ impl Slot {
         let (waker, orphan) = (waker.take(), orphan.take());
         if let Some(orphan) = orphan {
             self.end();
-            // This may be any thread, and dropping a GPU buffer binds it to that buffer's context.
-            #[cfg(feature = "any-cuda")]
-            let _context = super::gpu::KeepContext::if_needed();
-            drop(orphan);
+            Unowned::release(orphan);
         }
         waker.into_iter().for_each(Waker::wake);
     }

@@ -189,7 +189,6 @@ impl Connection {
         let Phase::Open(open) = replace(&mut self.phase, Phase::Idle) else { return None };
         let Open { link, mut initiator, .. } = *open;
         let remains = link.take_down(&mut parts.reactor);
-        parts.counters.absorb(&remains.tally);
         // A job's ranks are only so many, but a server's clients are not.
         let is_reported = parts.resources.settings().report_directory.is_some();
         let peer = Some(self.identity()).filter(|it| it.rank().is_some() || is_reported);
@@ -256,7 +255,7 @@ impl Connection {
     fn fail_requests(&mut self, parts: &mut Parts) {
         let Some(error) = self.failure().cloned() else { return };
         for number in self.endpoints.with_streams(|_| true) {
-            let endpoint = EndpointId::addressed(self.key, u64::from(number) << 32);
+            let endpoint = EndpointId::numbered(self.key, number);
             self.with_stream(endpoint, parts, |stream, feed| stream.feed(feed));
         }
         self.settle(parts);

@@ -10,11 +10,11 @@ use super::draining::Draining;
 use super::relief::Relief;
 use crate::active::{Actives, Loan};
 use crate::link::{Budget, Interfaces};
-use crate::proto::direct::Direct;
+use crate::proto::trial::Trial;
 use crate::reactor::Reactor;
 use crate::request::Requests;
 use crate::resources::Resources;
-use crate::select::{Counters, Ledger};
+use crate::select::Ledger;
 use crate::stamp::Stamp;
 use crate::tag::Tags;
 use crate::wireup::Wiring;
@@ -26,7 +26,7 @@ pub struct Parts {
     pub reactor: Reactor,
     pub wiring: Wiring,
     pub interfaces: Interfaces,
-    pub direct: Direct,
+    pub trial: Trial,
     pub draining: Draining,
     pub budget: Arc<Budget>,
     pub relief: Relief,
@@ -35,11 +35,10 @@ pub struct Parts {
     pub loan: Option<Loan>,
     /// Connections that a flush or a fence of the whole worker may have to wait for.
     pub unflushed: FxHashSet<Key>,
-    /// What was sent on the links that have ended, how many have been opened, and how often a stream has grown.
-    pub counters: Counters,
+    /// How many links have been opened, and how often a stream has grown.
     pub links_opened: u32,
     pub stream_arrivals: u64,
-    /// What snapshots show of the links that have ended, and when the last one did.
+    /// What was sent on the links that have ended, and when the last one did.
     pub ledger: Ledger,
     pub link_ended_at: Stamp,
     /// Whether the reactor has been told that a transfer waits for a device.
@@ -62,14 +61,13 @@ impl Parts {
             reactor,
             wiring,
             interfaces: Interfaces::default(),
-            direct: Direct::default(),
+            trial: Trial::default(),
             draining: Draining::default(),
             budget: Budget::new(resources.settings().unexpected_memory.map(|it| it.0)).into(),
             relief: Relief::default(),
             resources,
             loan: None,
             unflushed: FxHashSet::default(),
-            counters: Counters::default(),
             links_opened: 0,
             stream_arrivals: 0,
             ledger: Ledger::default(),

@@ -18,8 +18,9 @@ use crate::endpoint::{EndpointId, Feed, Stream};
 use crate::link::Asked;
 use crate::memory::Remote;
 use crate::proto::rendezvous::{self, Choice};
+use crate::proto::trial::Way;
 use crate::proto::{Message, Step, direct, eager};
-use crate::reactor::{Reactor, Timer};
+use crate::reactor::{Clock, Reactor, Timer};
 use crate::request::{Ending, Finished, Flags, Receiving, Sending, State, Then, Transfer};
 use crate::rma::Target;
 use crate::tag::{Arrival, Envelope};
@@ -442,7 +443,7 @@ impl Connection {
                 if self.endpoints.find_stream(endpoint).is_some_and(|it| it.awaits(id)) =>
             {
                 parts.stream_arrivals += u64::from(keep);
-                let endpoint = EndpointId::addressed(self.key, u64::from(endpoint) << 32);
+                let endpoint = EndpointId::numbered(self.key, endpoint);
                 self.with_stream(endpoint, parts, |stream, feed| stream.on_fetched(feed, id, keep));
             }
             // Its stream was discarded, and the rest of its send can now be too.
@@ -497,7 +498,7 @@ impl Connection {
 
 /// Takes the transfer `id` as far as it can go. It is on `connection`, or on none.
 pub fn resume(mut connection: Option<&mut Connection>, id: Key, parts: &mut Parts) {
-    let Parts { requests, direct, reactor, .. } = parts;
+    let Parts { requests, trial, reactor, .. } = parts;
     // Without its link, one that has not ended is about to fail with its connection.
     match (requests.state(id), connection.as_mut().and_then(|connection| connection.open())) {
         (Some(State::Sending(Sending::Wanted)), Some(open)) => {
@@ -509,10 +510,14 @@ pub fn resume(mut connection: Option<&mut Connection>, id: Key, parts: &mut Part
                 Some(Choice::Pull { may_take_over }) => {
                     pipelined.pull(link, requests, id, may_take_over)
                 }
-                Some(Choice::Trial) if !direct.is_tried(&mut requests[id], reactor.clock()) => {
-                    pipelined.pull(link, requests, id, true);
+                Some(Choice::Fetch) => direct::fetch(link, &mut requests[id], id),
+                Some(Choice::Trial) => {
+                    requests[id].mark(Flags::ON_TRIAL);
+                    match trial.begin(requests[id].len(), Clock.on_host()) {
+                        Way::OneCopy => direct::fetch(link, &mut requests[id], id),
+                        Way::TwoCopies => pipelined.pull(link, requests, id, true),
+                    }
                 }
-                Some(Choice::Fetch | Choice::Trial) => direct::fetch(link, &mut requests[id], id),
             }
         }
         (Some(State::Ending(Ending::Ended)), Some(Open { link, .. }))
@@ -522,7 +527,9 @@ pub fn resume(mut connection: Option<&mut Connection>, id: Key, parts: &mut Part
         }
         (Some(State::Ending(Ending::Ended | Ending::Draining)), _) => {
             let Some(finished) = requests.finish(id) else { return };
-            direct.note_finished(&requests[id], reactor.clock());
+            if requests[id].has(Flags::ON_TRIAL) {
+                trial.end(requests[id].len(), Clock.on_host());
+            }
             finished
                 .deadline
                 .into_iter()

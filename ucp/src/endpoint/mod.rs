@@ -28,6 +28,11 @@ impl EndpointId {
         Self { connection, number: made.wrapping_mul(STEP) | u32::from(is_crossed) }
     }
 
+    #[inline(always)]
+    pub(crate) fn numbered(connection: Key, number: u32) -> Self {
+        Self { connection, number }
+    }
+
     /// The endpoint that the high half of a frame's `word` names.
     #[inline(always)]
     pub(crate) fn addressed(connection: Key, word: u64) -> Self {

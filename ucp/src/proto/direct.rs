@@ -6,9 +6,7 @@ use std::ops::Range;
 use ucs::slab::Key;
 use uct::Capabilities;
 
-use super::trial::{Trial, Way};
 use crate::link::Link;
-use crate::reactor::Clock;
 use crate::request::{Flags, Receiving, Requests, Transfer};
 use crate::wire::Offered;
 
@@ -42,25 +40,5 @@ pub(super) fn fetch_part(link: &mut Link, transfer: &Transfer, id: Key, range: R
     {
         let (part, offer) = ((id.to_bits(), range), (offer.id, &key[..]));
         link.with_mover(*index, |mover, reports| buffer.fetch(part, offer, mover, reports));
-    }
-}
-
-/// What a worker has learnt of one copy against two.
-#[derive(Default)]
-pub struct Direct {
-    trial: Trial,
-}
-
-impl Direct {
-    /// Whether a receive for which either way may be the faster is fetched. It is timed.
-    pub fn is_tried(&mut self, transfer: &mut Transfer, clock: Clock) -> bool {
-        transfer.mark(Flags::ON_TRIAL);
-        self.trial.begin(transfer.len(), clock.on_host()) == Way::OneCopy
-    }
-
-    pub fn note_finished(&mut self, transfer: &Transfer, clock: Clock) {
-        if transfer.has(Flags::ON_TRIAL) {
-            self.trial.end(transfer.len(), clock.on_host());
-        }
     }
 }

@@ -14,6 +14,6 @@ pub mod eager;
 mod message;
 pub mod pipelined;
 pub mod rendezvous;
-mod trial;
+pub mod trial;
 
 pub use self::message::{Body, Heading, Message, Origin, Step};

@@ -39,6 +39,7 @@ struct Batch {
     bytes: usize,
 }
 
+/// What a worker has learnt of one copy against two.
 #[derive(Default)]
 pub struct Trial {
     /// For lengths that differ by up to four times.

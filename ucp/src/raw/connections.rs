@@ -16,7 +16,7 @@ use crate::data::Buffer;
 use crate::link::Lanes;
 use crate::reactor::Timer;
 use crate::request::Flags;
-use crate::select::{Case, Counter, Protocol};
+use crate::select::{Case, Counter, Ledger, Protocol};
 use crate::wireup::Wiring;
 use crate::worker::Engine;
 
@@ -298,13 +298,8 @@ impl Entered<'_> {
 
     /// What this worker has sent, for each transport and protocol that it has used.
     pub fn counters(&self) -> Vec<Counter> {
-        let engine = &mut *self.inspect();
-        let mut counters = engine.parts.counters.clone();
-        engine
-            .connections
-            .iter()
-            .filter_map(Connection::link)
-            .for_each(|link| counters.absorb(link.tally()));
-        counters.into_vec()
+        let mut ledger = Ledger::default();
+        self.inspect().account(&mut ledger);
+        ledger.into_counters()
     }
 }

@@ -137,12 +137,8 @@ impl Reactor {
         }
     }
 
-    pub fn clock(&self) -> Clock {
-        Clock
-    }
-
     pub fn now(&self) -> Instant {
-        self.clock().now()
+        Clock.now()
     }
 
     /// What movers and devices use to say that their work has moved.

@@ -1,7 +1,5 @@
 //! What was sent, by transport and protocol.
 
-use std::collections::BTreeMap;
-
 use ucs::{Error, MemoryKind};
 use uct::Action;
 
@@ -207,27 +205,5 @@ impl Tally {
             Some(((mover.transport, eager.transport), mover.fallbacks, cause.as_ref()?.to_string()))
         });
         declined.chain(refused)
-    }
-}
-
-/// Sums over links.
-#[derive(Clone, Default)]
-pub struct Counters(BTreeMap<(&'static str, Protocol), Counter>);
-
-impl Counters {
-    pub fn absorb(&mut self, tally: &Tally) {
-        for &counter in tally.counters().filter(|counter| counter.messages + counter.fallbacks > 0)
-        {
-            let sum = self.0.entry((counter.transport, counter.protocol)).and_modify(|sum| {
-                sum.messages += counter.messages;
-                sum.bytes += counter.bytes;
-                sum.fallbacks += counter.fallbacks;
-            });
-            sum.or_insert(counter);
-        }
-    }
-
-    pub fn into_vec(self) -> Vec<Counter> {
-        self.0.into_values().collect()
     }
 }

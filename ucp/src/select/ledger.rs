@@ -1,4 +1,4 @@
-//! Sums of tallies for snapshots: of a worker's links that have ended, and of a process's workers that have.
+//! Sums of tallies: of a worker's links that have ended, and of a process's workers that have.
 
 use std::collections::BTreeMap;
 
@@ -6,12 +6,12 @@ use rustc_hash::FxHashMap;
 use ucs::{Identity, MemoryKind};
 
 use super::Protocol;
-use super::counters::{SIZES, Tally};
+use super::counters::{Counter, SIZES, Tally};
 use crate::snapshot::{Fallback, Name, PathVolume, PeerVolume, SizeCount, Traffic, Volume};
 
 #[derive(Clone)]
 pub struct Ledger {
-    paths: BTreeMap<(&'static str, Protocol), Volume>,
+    paths: BTreeMap<(&'static str, Protocol), Counter>,
     sizes: [u64; SIZES],
     memory: [Volume; MemoryKind::ALL.len()],
     /// All of it, and the part that was fetched.
@@ -30,9 +30,7 @@ impl Default for Ledger {
 impl Ledger {
     /// Adds what was sent to `peer`.
     pub fn absorb(&mut self, peer: Identity, tally: &Tally) {
-        for counter in tally.counters().filter(|it| it.messages > 0) {
-            *self.paths.entry((counter.transport, counter.protocol)).or_default() += counter.sent();
-        }
+        tally.counters().filter(|it| it.messages + it.fallbacks > 0).for_each(|it| self.add_path(it));
         self.add_spread(tally.sizes(), &tally.by_memory());
         if tally.sent().messages > 0 {
             self.add_peer(peer, [tally.sent(), tally.fetched()]);
@@ -41,12 +39,21 @@ impl Ledger {
     }
 
     pub fn merge(&mut self, other: &Self) {
-        other.paths.iter().for_each(|(&path, &sent)| *self.paths.entry(path).or_default() += sent);
+        other.paths.values().for_each(|counter| self.add_path(counter));
         self.add_spread(&other.sizes, &other.memory);
         other.peers.iter().for_each(|(&peer, &volumes)| self.add_peer(peer, volumes));
         for (&paths, (count, cause)) in &other.fallbacks {
             self.add_fallbacks(paths, *count, cause.clone());
         }
+    }
+
+    fn add_path(&mut self, counter: &Counter) {
+        let add = |sum: &mut Counter| {
+            sum.messages += counter.messages;
+            sum.bytes += counter.bytes;
+            sum.fallbacks += counter.fallbacks;
+        };
+        self.paths.entry((counter.transport, counter.protocol)).and_modify(add).or_insert(*counter);
     }
 
     fn add_peer(&mut self, peer: Identity, volumes: [Volume; 2]) {
@@ -64,11 +71,15 @@ impl Ledger {
         *sum = (sum.0 + count, cause);
     }
 
+    pub fn into_counters(self) -> Vec<Counter> {
+        self.paths.into_values().collect()
+    }
+
     pub fn into_traffic(self, collectives: u64) -> Traffic {
-        let paths = self.paths.into_iter().map(|((transport, protocol), sent)| PathVolume {
-            transport: transport.into(),
-            protocol: protocol.to_string(),
-            sent,
+        let paths = self.paths.into_values().filter(|it| it.messages > 0).map(|it| PathVolume {
+            transport: it.transport.into(),
+            protocol: it.protocol.to_string(),
+            sent: it.sent(),
         });
         let sizes = (0..).zip(self.sizes).filter(|&(_, messages)| messages > 0);
         let sizes = sizes.map(|(log, messages)| SizeCount { from: (1 << log) & !1, messages });

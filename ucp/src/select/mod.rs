@@ -15,7 +15,7 @@ use ucs::{MemoryKind, Settings};
 use uct::{Attributes, Cost, Reach};
 
 pub use self::cost::INLINE;
-pub use self::counters::{Counter, Counters, Tally};
+pub use self::counters::{Counter, Tally};
 pub use self::ledger::Ledger;
 pub use self::report::Report;
 

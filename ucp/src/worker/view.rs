@@ -59,7 +59,7 @@ fn peer(connection: &mut Connection, layout: Option<TagLayout>) -> Peer {
 
 impl Engine {
     /// Adds all that it has sent to `ledger`.
-    pub(super) fn account(&mut self, ledger: &mut Ledger) {
+    pub fn account(&mut self, ledger: &mut Ledger) {
         ledger.merge(&self.parts.ledger);
         for connection in self.connections.iter() {
             let identity = connection.identity();
