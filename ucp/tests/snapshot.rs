@@ -159,3 +159,17 @@ fn a_probe_waits_only_while_it_is_repeated() {
     });
     seen(&worker, |it| !it.is_locked && it.receives.count == 0);
 }
+
+#[test]
+fn an_owner_that_sleeps_between_its_polls_is_told_from_one_that_spins() {
+    let _turn = ucs::lock(&TURN);
+    let [worker, _] = pair(&[]);
+    seen(&worker, |it| {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+        it.sleeps_between_polls
+    });
+    seen(&worker, |it| {
+        (0..100_000).for_each(|_| _ = worker.progress());
+        !it.sleeps_between_polls
+    });
+}

@@ -83,6 +83,9 @@ pub struct Worker {
     /// Whether more than one of the application's threads has used it.
     #[serde(default)]
     pub is_shared: bool,
+    /// Whether the application sleeps outside the library between its progress calls, as with `MPI_Test` in a loop.
+    #[serde(default)]
+    pub sleeps_between_polls: bool,
     /// The time since the application last progressed it. It is zero while a thread sleeps on it.
     pub away: f64,
     /// The time since the application was last seen computing between its progress calls.

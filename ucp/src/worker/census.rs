@@ -121,12 +121,14 @@ impl Census {
         let age = self.age().as_millis() as f64 / 1e3;
         let describe = |core: &Arc<Core>| {
             let mut worker = Worker { id: core.address().id(), quiet: age, ..Worker::default() };
-            [worker.away, worker.polling] = core.presence();
+            core.describe_owner(&mut worker);
             let mut look = || {
                 core.look(|engine, is_slept_on| {
                     engine.account(&mut ledger);
                     engine.describe(&mut worker, is_slept_on);
-                    worker.away = if is_slept_on { 0.0 } else { worker.away };
+                    if is_slept_on {
+                        (worker.away, worker.sleeps_between_polls) = (0.0, false);
+                    }
                 })
             };
             let mut is_seen = os::between_forks(&mut look);

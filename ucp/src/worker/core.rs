@@ -18,6 +18,7 @@ use crate::address::Address;
 use crate::reactor::Descriptors;
 use crate::request::Pool;
 use crate::resources::Resources;
+use crate::snapshot;
 use crate::stamp::Stamp;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -235,14 +236,15 @@ impl Core {
     pub(super) fn observe(&self, now: Instant, has_returned: bool, used: Duration) {
         let mut presence = ucs::lock(&self.presence);
         presence.note_calls(now, self.polls(), has_returned);
-        presence.note_use(now, used);
+        presence.note_use(now, used, os::thread::sleeps_of_others);
     }
 
-    /// The seconds since the owner's last call, and since it was seen computing.
-    pub(super) fn presence(&self) -> [f64; 2] {
+    /// Fills in what `worker` has to say of the owner's calls.
+    pub(super) fn describe_owner(&self, worker: &mut snapshot::Worker) {
         let (mut presence, now) = (ucs::lock(&self.presence), Instant::now());
         presence.note_calls(now, self.polls(), false);
-        presence.ages(now)
+        [worker.away, worker.polling] = presence.ages(now);
+        worker.sleeps_between_polls = presence.sleeps_between_polls();
     }
 
     /// Whether more than one of the application's threads has been in.

@@ -5,6 +5,7 @@ use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::time::ClockId;
 
@@ -61,6 +62,12 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHan
     let thread = std::thread::Builder::new().name(name.into()).spawn(|| unseen(body));
     previous.thread_set_mask().os("unblock signals")?;
     thread.os("start a thread")
+}
+
+/// How often the process's other threads have gone to sleep. A yield does not count.
+pub fn sleeps_of_others() -> u64 {
+    let sleeps = |who| getrusage(who).map_or(0, |it| it.voluntary_context_switches() as u64);
+    sleeps(UsageWho::RUSAGE_SELF).saturating_sub(sleeps(UsageWho::RUSAGE_THREAD))
 }
 
 /// The processor time that the process's other threads have used.

@@ -142,6 +142,16 @@ fn receives_that_are_only_posted_early_are_no_cycle() {
 }
 
 #[test]
+fn ranks_that_sleep_between_their_polls_are_no_finding_until_the_patience_has_passed() {
+    let poller = |own: u32| {
+        rank(own, 2).receive(1 - own, 1).worker(|it| it["sleeps_between_polls"] = true.into())
+    };
+    let jobs = Job::all(vec![poller(0).build(), poller(1).build()]);
+    let count = |patience| findings(&Waits::of(&jobs[0]), patience).len();
+    assert_eq!((count(PATIENCE), count(std::time::Duration::from_secs(10))), (0, 1));
+}
+
+#[test]
 fn a_thread_that_listens_beside_others_is_no_finding_until_the_patience_has_passed() {
     let listener =
         |own: u32| rank(own, 2).receive(1 - own, 1).worker(|it| it["is_shared"] = true.into());

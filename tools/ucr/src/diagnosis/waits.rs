@@ -64,7 +64,7 @@ pub struct Doing<'a> {
     pub has_more: bool,
     /// Whether its MPI carries its host's messages itself.
     pub has_own_local_path: bool,
-    /// Whether one of its threads may be at work while another waits.
+    /// Whether one of its threads, or a GPU, may be at work while another waits or polls.
     pub is_threaded: bool,
 }
 
@@ -132,7 +132,8 @@ impl<'a> Doing<'a> {
         let has_own_local_path = process.workers().iter().any(keeps_local);
         // UCR's collectives have threads of their own.
         let is_own = |it: &Worker| if has_mpi { it.mpi.is_some() } else { !job.carries_teams(it) };
-        let is_threaded = process.workers().iter().any(|it| it.is_shared && is_own(it));
+        let may_be_at_work = |it: &Worker| it.is_shared || it.sleeps_between_polls;
+        let is_threaded = process.workers().iter().any(|it| may_be_at_work(it) && is_own(it));
         Self {
             activity: Activity::Busy,
             waits,
