@@ -151,7 +151,7 @@ impl Loan {
     }
 }
 
-struct Arrival {
+struct Undelivered {
     connection: Key,
     word: u64,
     header: Vec<u8>,
@@ -159,7 +159,7 @@ struct Arrival {
 }
 
 /// What came of a message's turn.
-pub enum Turn {
+pub enum Dispatch {
     Deliver(Handler, ActiveMessage),
     Dropped,
     /// It waits for its data or for that of an earlier one, and gets another turn.
@@ -181,9 +181,9 @@ fn decode(connection: Key, word: u64) -> (u16, ActiveFlags, EndpointId) {
 pub struct Actives {
     /// By id.
     entries: Vec<Option<Entry>>,
-    arrivals: VecDeque<Arrival>,
+    arrivals: VecDeque<Undelivered>,
     /// Each connection's messages behind one whose data is being fetched, that one first.
-    stalled: FxHashMap<Key, VecDeque<Arrival>>,
+    stalled: FxHashMap<Key, VecDeque<Undelivered>>,
     count: u64,
     /// The connection of the last that had its turn.
     last: Option<Key>,
@@ -253,7 +253,7 @@ impl Actives {
         header: Vec<u8>,
         message: Message,
     ) {
-        self.arrivals.push_back(Arrival {
+        self.arrivals.push_back(Undelivered {
             connection: message.connection(),
             word,
             header,
@@ -278,18 +278,18 @@ impl Actives {
         (origin, label): (&mut Origin, impl FnOnce() -> String),
         requests: &mut Requests,
         worker: u64,
-    ) -> Turn {
-        let Some(mut arrival) = self.arrivals.pop_front() else { return Turn::Stalled };
+    ) -> Dispatch {
+        let Some(mut arrival) = self.arrivals.pop_front() else { return Dispatch::Stalled };
         let (id, flags, peer) = decode(arrival.connection, arrival.word);
         self.last = Some(arrival.connection);
         if let Some(stalled) = self.stalled.get_mut(&arrival.connection) {
             stalled.push_back(arrival);
-            return Turn::Stalled;
+            return Dispatch::Stalled;
         }
         let Some(&Entry { ref handler, delivery, .. }) = self.entry(id) else {
             log!(Warn, "an active message from {} was dropped: id {id} has no handler", label());
             origin.dismiss(arrival.message, None);
-            return Turn::Dropped;
+            return Dispatch::Dropped;
         };
         let is_whole = delivery == Delivery::Whole || flags.contains(ActiveFlags::WHOLE);
         let bytes = (delivery != Delivery::Held).then(|| arrival.message.take_bytes());
@@ -304,11 +304,11 @@ impl Actives {
                 requests[id].then(Then::Active);
                 origin.accept(requests, id, offered);
                 self.stalled.insert(arrival.connection, [arrival].into());
-                return Turn::Stalled;
+                return Dispatch::Stalled;
             }
             _ => Payload::Offered(Claimed::new(worker, arrival.message)),
         };
-        Turn::Deliver(
+        Dispatch::Deliver(
             handler.clone(),
             ActiveMessage { peer, flags, header: arrival.header, payload },
         )

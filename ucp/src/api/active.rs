@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use ucs::{Result, error, log};
 
-use super::next::{Next, Origin, Queue};
+use super::next::{Next, SetAside, Supply};
 use super::operation::{Action, Operation};
 use super::{Endpoint, Message, Source};
 use crate::Worker;
@@ -29,7 +29,7 @@ pub struct ActiveMessage {
 #[derive(Debug)]
 pub(super) struct Sender {
     pub peer: EndpointId,
-    _use: Option<Use>,
+    _pinned: Option<Pinned>,
 }
 
 impl ActiveMessage {
@@ -47,12 +47,12 @@ impl ActiveMessage {
 
 /// One use of a peer, which keeps its connection from being closed as idle.
 #[derive(Debug)]
-struct Use {
+struct Pinned {
     worker: Worker,
     peer: EndpointId,
 }
 
-impl Use {
+impl Pinned {
     /// A listener's connection has none, as it ends with its endpoints.
     fn of(worker: &Worker, entered: &Entered, peer: EndpointId) -> Option<Self> {
         entered.inspect().connections.get(peer.connection()).filter(|it| !it.is_paired())?.pin();
@@ -60,7 +60,7 @@ impl Use {
     }
 }
 
-impl Drop for Use {
+impl Drop for Pinned {
     fn drop(&mut self) {
         self.worker.enter().engine().on(self.peer.connection(), |it, parts| it.unpin(parts));
     }
@@ -86,13 +86,13 @@ impl Drop for Handler {
 /// The active messages with one id, in the order of their arrival. Dropping it discards those in it.
 pub struct Inbox {
     handler: Handler,
-    queue: Arc<Queue<ActiveMessage>>,
+    queue: Arc<SetAside<ActiveMessage>>,
 }
 
 impl Inbox {
     /// The oldest message.
     pub fn next(&self) -> Next<'_, ActiveMessage> {
-        Next::new(&self.handler.worker, Origin::Queue(&self.queue))
+        Next::new(&self.handler.worker, Supply::SetAside(&self.queue))
     }
 }
 
@@ -100,7 +100,7 @@ impl Worker {
     /// Collects the active messages with `id`. An id has one inbox or handler at a time, and a message
     /// that finds neither is dropped with a warning.
     pub fn inbox(&self, id: u16) -> Result<Inbox> {
-        let queue = Arc::new(Queue::new());
+        let queue = Arc::new(SetAside::new());
         Ok(Inbox { handler: self.queue_active(id, queue.clone(), |_| {})?, queue })
     }
 
@@ -115,7 +115,7 @@ impl Worker {
         handler: impl FnMut(ActiveMessage) + Send + 'static,
     ) -> Result<Handler> {
         let handler = Mutex::new(handler);
-        self.queue_active(id, Arc::new(Queue::new()), move |queue| {
+        self.queue_active(id, Arc::new(SetAside::new()), move |queue| {
             // If it is taken, this thread is waiting inside it, and will come back for the message.
             let Ok(mut handler) = handler.try_lock() else { return };
             while let Some(message) = queue.pop() {
@@ -129,8 +129,8 @@ impl Worker {
     pub(super) fn queue_active(
         &self,
         id: u16,
-        queue: Arc<Queue<ActiveMessage>>,
-        then: impl Fn(&Queue<ActiveMessage>) + Send + Sync + 'static,
+        queue: Arc<SetAside<ActiveMessage>>,
+        then: impl Fn(&SetAside<ActiveMessage>) + Send + Sync + 'static,
     ) -> Result<Handler> {
         let worker = self.downgrade();
         let handler = move |raw::ActiveMessage { peer, header, payload, .. }| {
@@ -138,8 +138,12 @@ impl Worker {
             let entered = worker.enter();
             let probed = Probed { tag: id.into(), len: raw.len(), source: entered.name(peer) };
             let data = Message::new(&worker, probed, raw);
-            let _use = Use::of(&worker, &entered, peer);
-            queue.items().push_back(ActiveMessage { header, data, sender: Sender { peer, _use } });
+            let _pinned = Pinned::of(&worker, &entered, peer);
+            queue.items().push_back(ActiveMessage {
+                header,
+                data,
+                sender: Sender { peer, _pinned },
+            });
             then(&queue);
             worker.waiters(&entered).announce_handler();
         };

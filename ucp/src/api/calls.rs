@@ -15,7 +15,7 @@ use ucs::{ErrorKind, Result, error, lock, log};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::active::Sender;
-use super::next::{Delivery, Next, Queue};
+use super::next::{Mailbox, Next, SetAside};
 use super::operation::{Action, Operation, deadline};
 use super::wait::Watch;
 use super::{ActiveMessage, Endpoint, Handler, Message, Request, Source};
@@ -39,8 +39,8 @@ pub struct Calls {
 type CallId = (u64, u64);
 
 struct Shared {
-    requests: Queue<Call>,
-    awaited: Mutex<FxHashMap<CallId, Arc<Delivery<Message>>>>,
+    requests: SetAside<Call>,
+    awaited: Mutex<FxHashMap<CallId, Arc<Mailbox<Message>>>>,
 }
 
 /// A request that has arrived.
@@ -110,9 +110,9 @@ impl Worker {
     /// Makes and takes calls with `id`, which is an active messages' id and has no other use here. A server must have
     /// done this before it is called.
     pub fn calls(&self, id: u16) -> Result<Calls> {
-        let shared = Arc::new(Shared { requests: Queue::new(), awaited: Mutex::default() });
+        let shared = Arc::new(Shared { requests: SetAside::new(), awaited: Mutex::default() });
         let sorter = shared.clone();
-        let handler = self.queue_active(id, Arc::new(Queue::new()), move |arrived| {
+        let handler = self.queue_active(id, Arc::new(SetAside::new()), move |arrived| {
             arrived.pop().into_iter().for_each(|message| sorter.sort(id, message));
         })?;
         Ok(Calls { worker: self.clone(), id, shared, _handler: handler.into() })
@@ -139,7 +139,7 @@ impl Calls {
         }
         let (number, deadline) = (NUMBERS.fetch_add(1, Relaxed), deadline(Some(timeout)));
         let (awaiting, reply) =
-            (Awaiting(&self.shared, (server.id(), number)), Arc::new(Delivery::new()));
+            (Awaiting(&self.shared, (server.id(), number)), Arc::new(Mailbox::new()));
         lock(&self.shared.awaited).insert(awaiting.1, reply.clone());
         let header: Header = [number, timeout.as_micros().min((REPLY - 1).into()) as u64];
         let mut sending =

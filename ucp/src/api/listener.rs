@@ -11,7 +11,7 @@ use std::task::Waker;
 use maybe_dangling::MaybeDangling;
 use ucs::{ErrorKind, Result, error, log, os};
 
-use super::next::{Delivery, Next, Origin, Queue};
+use super::next::{Mailbox, Next, SetAside, Supply};
 use super::{Endpoint, Request};
 use crate::Worker;
 use crate::raw::{ConnectionRequest, Entered, ListenerId};
@@ -21,7 +21,7 @@ pub struct Listener {
     worker: Worker,
     id: ListenerId,
     address: SocketAddr,
-    queue: Arc<Queue<ConnectionRequest>>,
+    queue: Arc<SetAside<ConnectionRequest>>,
 }
 
 /// At least one address. IPv4 comes first: so both ends of `localhost` agree, and find `0.0.0.0`.
@@ -37,8 +37,8 @@ fn resolve(address: impl ToSocketAddrs) -> Result<VecDeque<SocketAddr>> {
 }
 
 /// Resolves `address`, on a thread of its own if it has a host name.
-fn look_up(worker: &Worker, address: String) -> Arc<Delivery<Result<VecDeque<SocketAddr>>>> {
-    let (found, worker) = (Arc::new(Delivery::new()), worker.core().clone());
+fn look_up(worker: &Worker, address: String) -> Arc<Mailbox<Result<VecDeque<SocketAddr>>>> {
+    let (found, worker) = (Arc::new(Mailbox::new()), worker.core().clone());
     let result = found.clone();
     if let Ok(numeric) = address.parse::<SocketAddr>() {
         found.give(resolve(numeric));
@@ -54,7 +54,7 @@ fn look_up(worker: &Worker, address: String) -> Arc<Delivery<Result<VecDeque<Soc
 impl Worker {
     /// Listens on `address`, such as `"0.0.0.0:7000"`. Port 0 stands for any free port.
     pub fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
-        let (address, queue) = (resolve(address)?[0], Arc::new(Queue::new()));
+        let (address, queue) = (resolve(address)?[0], Arc::new(SetAside::new()));
         let (worker, waiting) = (self.downgrade(), queue.clone());
         let on_knock = move |request: ConnectionRequest| {
             let Some(worker) = worker.upgrade() else { return };
@@ -129,7 +129,7 @@ impl Listener {
 
     /// The client that has waited longest. [Accept](Worker::accept) it, or drop it to reject it.
     pub fn next(&self) -> Next<'_, ConnectionRequest> {
-        Next::new(&self.worker, Origin::Queue(&self.queue))
+        Next::new(&self.worker, Supply::SetAside(&self.queue))
     }
 }
 

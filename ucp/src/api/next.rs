@@ -14,9 +14,9 @@ use crate::Worker;
 use crate::raw::{Entered, Match};
 
 /// What a handler has put aside. Only threads that hold the worker's lock use it.
-pub struct Queue<T>(Mutex<VecDeque<T>>);
+pub struct SetAside<T>(Mutex<VecDeque<T>>);
 
-impl<T> Queue<T> {
+impl<T> SetAside<T> {
     pub fn new() -> Self {
         Self(Mutex::default())
     }
@@ -36,14 +36,14 @@ impl<T> Queue<T> {
 #[must_use = "nothing is taken until this is waited for or awaited"]
 pub struct Next<'a, T> {
     pub(crate) watch: Watch<'a>,
-    origin: Origin<'a, T>,
+    supply: Supply<'a, T>,
     /// Ends when the one peer that the message could come from fails.
     failure: Option<Request>,
 }
 
-pub enum Origin<'a, T> {
+pub enum Supply<'a, T> {
     Tagged(Match, fn(&Worker, &Entered, Match) -> Option<T>),
-    Queue(&'a Queue<T>),
+    SetAside(&'a SetAside<T>),
     /// The mutex only makes it `Sync`.
     Steps(Mutex<Box<dyn Steps<T> + 'a>>),
 }
@@ -55,9 +55,9 @@ pub trait Steps<T>: FnMut(&Entered, Option<&Waker>) -> Option<Result<T>> + Send 
 impl<T, F: FnMut(&Entered, Option<&Waker>) -> Option<Result<T>> + Send> Steps<T> for F {}
 
 /// What a handler or another thread has for one waiter, or else that waiter's waker.
-pub struct Delivery<T>(Mutex<(Option<T>, Option<Waker>)>);
+pub struct Mailbox<T>(Mutex<(Option<T>, Option<Waker>)>);
 
-impl<T> Delivery<T> {
+impl<T> Mailbox<T> {
     pub fn new() -> Self {
         Self(Mutex::new((None, None)))
     }
@@ -75,12 +75,12 @@ impl<T> Delivery<T> {
 }
 
 impl<'a, T> Next<'a, T> {
-    pub(super) fn new(worker: &'a Worker, origin: Origin<'a, T>) -> Self {
-        Self { watch: Watch::new(worker), origin, failure: None }
+    pub(super) fn new(worker: &'a Worker, supply: Supply<'a, T>) -> Self {
+        Self { watch: Watch::new(worker), supply, failure: None }
     }
 
     pub(super) fn after(worker: &'a Worker, steps: impl Steps<T> + 'a) -> Self {
-        Self::new(worker, Origin::Steps(Mutex::new(Box::new(steps))))
+        Self::new(worker, Supply::Steps(Mutex::new(Box::new(steps))))
     }
 
     pub(crate) fn take(&mut self, entered: &Entered, waker: Option<&Waker>) -> Option<Result<T>> {
@@ -88,10 +88,10 @@ impl<'a, T> Next<'a, T> {
         if let Err(error) = worker.context().resources().check_fork() {
             return Some(Err(error));
         }
-        let (found, wanted) = match self.origin {
-            Origin::Tagged(wanted, take) => (take(worker, entered, wanted), Some(wanted)),
-            Origin::Queue(queue) => (queue.pop(), None),
-            Origin::Steps(ref steps) => return lock(steps)(entered, waker),
+        let (found, wanted) = match self.supply {
+            Supply::Tagged(wanted, take) => (take(worker, entered, wanted), Some(wanted)),
+            Supply::SetAside(queue) => (queue.pop(), None),
+            Supply::Steps(ref steps) => return lock(steps)(entered, waker),
         };
         if found.is_some() {
             return found.map(Ok);

@@ -17,8 +17,8 @@ impl Snapshot {
 impl Gauge {
     /// Puts `team` in snapshots. The gauge supplies its count, its time and its call.
     pub fn new(team: Team) -> Self {
-        let (gauge, dials) = Self::with_dials(team);
-        Census::get().add_team(dials);
+        let (gauge, readings) = Self::with_readings(team);
+        Census::get().add_team(readings);
         gauge
     }
 }

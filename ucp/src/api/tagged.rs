@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use maybe_dangling::MaybeDangling;
 
-use super::next::{Next, Origin};
+use super::next::{Next, Supply};
 use super::operation::{Action, Operation, Report};
 use super::{Endpoint, Request, Sink, Source};
 use crate::Worker;
@@ -150,13 +150,13 @@ impl Worker {
 
     /// The envelope of the message that a receive would take. The message stays where it is.
     pub fn probe(&self, tags: impl Into<Tags>) -> Next<'_, Envelope> {
-        Next::new(self, Origin::Tagged(tags.into().sent_by(None), probe))
+        Next::new(self, Supply::Tagged(tags.into().sent_by(None), probe))
     }
 
     /// The message that a receive would take. This is the way to receive one of unknown length, or
     /// inside `select!`.
     pub fn claim(&self, tags: impl Into<Tags>) -> Next<'_, Message> {
-        Next::new(self, Origin::Tagged(tags.into().sent_by(None), claim))
+        Next::new(self, Supply::Tagged(tags.into().sent_by(None), claim))
     }
 }
 
@@ -181,11 +181,11 @@ impl Endpoint {
 
     /// As [`Worker::probe`], from this peer alone.
     pub fn probe(&self, tags: impl Into<Tags>) -> Next<'_, Envelope> {
-        Next::new(self.worker(), Origin::Tagged(tags.into().sent_by(Some(self.peer)), probe))
+        Next::new(self.worker(), Supply::Tagged(tags.into().sent_by(Some(self.peer)), probe))
     }
 
     /// As [`Worker::claim`], from this peer alone.
     pub fn claim(&self, tags: impl Into<Tags>) -> Next<'_, Message> {
-        Next::new(self.worker(), Origin::Tagged(tags.into().sent_by(Some(self.peer)), claim))
+        Next::new(self.worker(), Supply::Tagged(tags.into().sent_by(Some(self.peer)), claim))
     }
 }

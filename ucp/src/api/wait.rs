@@ -119,12 +119,12 @@ enum Role {
 }
 
 /// One thread's part in the waiting, which it passes on when it leaves, by a panic too.
-struct Turn<'a> {
+struct Waiter<'a> {
     worker: &'a Worker,
     role: Role,
 }
 
-impl Turn<'_> {
+impl Waiter<'_> {
     /// Sleeps until there may be news, unless a last `poll` finds it.
     fn sleep<T>(
         &mut self,
@@ -182,7 +182,7 @@ impl Turn<'_> {
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for Waiter<'_> {
     #[inline]
     fn drop(&mut self) {
         if self.role != Role::Spinner {
@@ -215,7 +215,7 @@ impl Worker {
         deadline: Option<Instant>,
         mut poll: impl FnMut(&Entered, Option<&Waker>) -> Option<T>,
     ) -> Option<T> {
-        let mut turn = Turn { worker: self, role: Role::Spinner };
+        let mut waiter = Waiter { worker: self, role: Role::Spinner };
         let mut quiet_since = None;
         if let Some(found) = poll(&self.enter(), None) {
             return Some(found);
@@ -241,7 +241,7 @@ impl Worker {
                 return None;
             }
             if now - *quiet_since.get_or_insert(now) >= SPIN
-                && let Some(found) = turn.sleep(deadline, &mut poll)
+                && let Some(found) = waiter.sleep(deadline, &mut poll)
             {
                 return Some(found);
             }

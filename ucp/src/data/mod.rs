@@ -25,7 +25,7 @@ pub use gate::Gate;
 pub use shape::Pack;
 pub(crate) use shape::Shape;
 pub(crate) use source::Source;
-use staged::Stage;
+use staged::Staging;
 use ucs::{Error, MemoryKind, Result, Span};
 use uct::Pending;
 
@@ -52,7 +52,7 @@ struct Extra {
     /// It comes before the gate, so that it is dropped while that is still shut.
     retained: Vec<Box<dyn Send>>,
     gate: Option<Gate>,
-    stage: Option<Stage>,
+    stage: Option<Staging>,
     /// A device's work that writes it, and cannot be abandoned.
     filling: Option<Box<dyn Pending>>,
     /// Bytes that have arrived, to be written at `written`. Those before `stored` have been.
@@ -179,7 +179,7 @@ impl Data {
 
     fn known_as(mut self, Residence { kind, device }: &Residence) -> Self {
         self.kind = Some(*kind);
-        self.extra().stage = device.clone().map(Stage::new);
+        self.extra().stage = device.clone().map(Staging::new);
         self
     }
 

@@ -5,7 +5,7 @@ use std::task::{Poll, Waker};
 
 use ucs::{Result, Span, error};
 
-use super::staged::Stage;
+use super::staged::Staging;
 use super::{Data, Devices, Extra, Residence};
 
 impl Data {
@@ -57,7 +57,7 @@ impl Data {
             Some(_) => extra.retained.push(device.retain(span)?),
             None => extra.settling.extend(device.settle(span)?),
         }
-        let stage = extra.stage.get_or_insert_with(|| Stage::new(device.clone()));
+        let stage = extra.stage.get_or_insert_with(|| Staging::new(device.clone()));
         if stage.is_on(&device) { Ok(()) } else { Err(mixed()) }
     }
 

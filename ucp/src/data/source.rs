@@ -5,7 +5,7 @@ use std::task::Poll;
 use ucs::{MemoryKind, Result, Span};
 use uct::{Channel, Header, Sent};
 
-use super::{Buffer, Data, LONG_RUN, Pack, Run, Shape, Stage};
+use super::{Buffer, Data, LONG_RUN, Pack, Run, Shape, Staging};
 
 /// The longest data that is [flattened](Buffer::flatten).
 const FLATTEN: usize = 16 * 1024;
@@ -118,7 +118,7 @@ impl Buffer {
         }
     }
 
-    fn stage(&mut self) -> Option<&mut Stage> {
+    fn stage(&mut self) -> Option<&mut Staging> {
         self.0.extra.as_mut()?.stage.as_mut()
     }
 

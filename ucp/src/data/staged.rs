@@ -37,7 +37,7 @@ impl Chunk {
     }
 }
 
-pub struct Stage {
+pub struct Staging {
     device: Arc<dyn Device>,
     chunks: VecDeque<Chunk>,
     /// The chunk that a receive is filling.
@@ -49,7 +49,7 @@ pub struct Stage {
     failure: Option<Error>,
 }
 
-impl Stage {
+impl Staging {
     pub fn new(device: Arc<dyn Device>) -> Self {
         Self {
             device,
@@ -188,7 +188,7 @@ impl Stage {
     /// Copies what is left, unless told to `abandon` it, and is ready when no copy runs.
     ///
     /// # Safety
-    /// As for [`Stage::write`].
+    /// As for [`Staging::write`].
     pub unsafe fn drain(&mut self, shape: &Shape, span: Span, abandon: bool) -> Poll<Result<()>> {
         if let Some(chunk) = self.filling.take().filter(|chunk| chunk.len > 0 && !abandon) {
             // SAFETY: passed on to the caller.

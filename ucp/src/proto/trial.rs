@@ -12,7 +12,7 @@ use std::time::Duration;
 const PERIOD: Duration = Duration::from_millis(64);
 const TURN: Duration = Duration::from_millis(1);
 /// Receives that always overlap are timed, and may change their way, this often.
-const LONGEST_BATCH: Duration = Duration::from_millis(5);
+const LONGEST_SAMPLE: Duration = Duration::from_millis(5);
 /// How many messages take each way before their times are believed.
 const FIRST_TRIES: u8 = 4;
 /// By how much one copy must win: it leaves the sender's lines in another cache, to be taken back later.
@@ -26,13 +26,13 @@ pub enum Way {
 
 /// What is known of one way, for one class of lengths.
 #[derive(Clone, Copy, Default)]
-struct Record {
+struct Speed {
     tries: u8,
     seconds_per_byte: f32,
 }
 
 /// Receives that overlap, and so are timed together.
-struct Batch {
+struct Sample {
     way: Way,
     class: usize,
     start: Duration,
@@ -43,8 +43,8 @@ struct Batch {
 #[derive(Default)]
 pub struct Trial {
     /// For lengths that differ by up to four times.
-    records: [[Record; 2]; 6],
-    batch: Option<Batch>,
+    speeds: [[Speed; 2]; 6],
+    sample: Option<Sample>,
     /// How many receives have begun and not ended.
     open: usize,
 }
@@ -53,8 +53,8 @@ impl Trial {
     /// The way for a receive of `len` bytes, which is timed from `now`.
     pub fn begin(&mut self, len: usize, now: Duration) -> Way {
         self.open += 1;
-        let class = ((len >> 16).max(1).ilog2() as usize / 2).min(self.records.len() - 1);
-        let [two, one] = self.records[class];
+        let class = ((len >> 16).max(1).ilog2() as usize / 2).min(self.speeds.len() - 1);
+        let [two, one] = self.speeds[class];
         let way = match now.as_nanos() % PERIOD.as_nanos() / TURN.as_nanos() {
             _ if one.tries < FIRST_TRIES => Way::OneCopy,
             _ if two.tries < FIRST_TRIES => Way::TwoCopies,
@@ -63,22 +63,22 @@ impl Trial {
             _ if MARGIN * one.seconds_per_byte < two.seconds_per_byte => Way::OneCopy,
             _ => Way::TwoCopies,
         };
-        self.batch.get_or_insert(Batch { way, class, start: now, bytes: 0 }).way
+        self.sample.get_or_insert(Sample { way, class, start: now, bytes: 0 }).way
     }
 
     /// A receive is over at `now`, having moved `len` bytes.
     pub fn end(&mut self, len: usize, now: Duration) {
         self.open = self.open.saturating_sub(1);
-        let is_over = |batch: &mut Batch| {
-            batch.bytes += len;
-            self.open == 0 || now.abs_diff(batch.start) > LONGEST_BATCH
+        let is_over = |sample: &mut Sample| {
+            sample.bytes += len;
+            self.open == 0 || now.abs_diff(sample.start) > LONGEST_SAMPLE
         };
-        let Some(batch) = self.batch.take_if(is_over).filter(|it| it.bytes > 0) else { return };
-        let sample = now.abs_diff(batch.start).as_secs_f32() / batch.bytes as f32;
-        let Record { tries, seconds_per_byte: known } =
-            &mut self.records[batch.class][batch.way as usize];
+        let Some(sample) = self.sample.take_if(is_over).filter(|it| it.bytes > 0) else { return };
+        let measured = now.abs_diff(sample.start).as_secs_f32() / sample.bytes as f32;
+        let Speed { tries, seconds_per_byte: known } =
+            &mut self.speeds[sample.class][sample.way as usize];
         // Interrupts and page faults only ever add time, so bad news is believed by degrees.
-        *known = if *known > 0.0 { sample.min(1.25 * *known) } else { sample };
+        *known = if *known > 0.0 { measured.min(1.25 * *known) } else { measured };
         *tries = tries.saturating_add(1);
     }
 }

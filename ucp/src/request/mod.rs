@@ -153,7 +153,8 @@ impl Requests {
 
     /// Those of them that pass `test`, oldest first.
     pub fn of(&self, connection: Key, test: impl Fn(&Transfer) -> bool) -> Vec<Key> {
-        let mut all = Vec::from_iter(self.by_connection.iter(connection).filter(|&id| test(&self[id])));
+        let mut all =
+            Vec::from_iter(self.by_connection.iter(connection).filter(|&id| test(&self[id])));
         all.reverse();
         all
     }

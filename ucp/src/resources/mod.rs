@@ -14,7 +14,7 @@ pub use self::registry::Quickest;
 use self::transports::{Unusable, code};
 use crate::data::Devices;
 use crate::memory::Regions;
-use crate::select::{Paths, Report};
+use crate::select::{Paths, TablePrinter};
 use crate::wire::Profile;
 
 /// A mover, with the reason if it cannot be used.
@@ -29,7 +29,7 @@ pub struct Resources {
     /// This process's profile, less a worker's id.
     profile: Profile,
     paths: Mutex<Vec<Arc<Paths>>>,
-    report: Report,
+    report: TablePrinter,
     regions: Regions,
     forks: u32,
 }
@@ -54,7 +54,7 @@ impl Resources {
                 transports: codes,
             },
             paths: Mutex::default(),
-            report: Report::default(),
+            report: TablePrinter::default(),
             regions: Regions::default(),
             forks: os::fork_generation(),
             settings,

@@ -4,7 +4,7 @@ use ucs::settings::Thresholds;
 use ucs::{MemoryKind, Settings};
 use uct::{Cost, Reach};
 
-use super::{Case, Lanes, Line, Protocol};
+use super::{Candidates, Case, Line, Protocol};
 
 /// MPI programs count on sends of up to this size completing before their receive is posted.
 pub const INLINE: usize = 8 * 1024;
@@ -29,14 +29,15 @@ pub(super) fn repays(registration: Cost, [direct, pipelined]: [Line; 2], len: us
 
 pub(super) fn eager(
     protocol: Protocol,
-    lanes: &Lanes<'_>,
+    candidates: &Candidates<'_>,
     case: Case,
     settings: &Settings,
 ) -> Result<Line, String> {
     if case.offered || case.from != MemoryKind::Host {
         return Err("it needs data that is in host memory before the envelope leaves".into());
     }
-    let (channel, Thresholds { intra, inter }) = (lanes.channel, settings.rendezvous_threshold);
+    let (channel, Thresholds { intra, inter }) =
+        (candidates.channel, settings.rendezvous_threshold);
     let threshold = if channel.reach == Reach::Network { inter } else { intra }.map(|size| size.0);
     let longest = if protocol == Protocol::Inline { INLINE } else { channel.max_frame };
     let below = threshold.unwrap_or(LONGEST + 1).min(longest + 1);
@@ -52,14 +53,14 @@ pub(super) fn eager(
     })
 }
 
-pub(super) fn direct(lanes: &Lanes<'_>, case: Case) -> Result<Line, String> {
-    let (mover, channel) = (lanes.mover.clone()?, lanes.channel.cost);
+pub(super) fn direct(candidates: &Candidates<'_>, case: Case) -> Result<Line, String> {
+    let (mover, channel) = (candidates.mover.clone()?, candidates.channel.cost);
     if !mover.memory.contains(&case.to) {
         return Err(format!("{} does not write {} memory", mover.name, case.to));
     }
     let shares_lines = case.loaded
         && case.from == MemoryKind::Host
-        && lanes.channel.reach == Reach::Host
+        && candidates.channel.reach == Reach::Host
         && mover.reach == Reach::Host;
     let taking_back = if shares_lines { TAKING_BACK } else { 0.0 };
     Ok(Line {
@@ -75,17 +76,22 @@ pub(super) fn direct(lanes: &Lanes<'_>, case: Case) -> Result<Line, String> {
     })
 }
 
-pub(super) fn pipelined(protocol: Protocol, lanes: &Lanes<'_>, case: Case) -> Result<Line, String> {
+pub(super) fn pipelined(
+    protocol: Protocol,
+    candidates: &Candidates<'_>,
+    case: Case,
+) -> Result<Line, String> {
     let devices = [case.from, case.to].iter().filter(|&&kind| kind != MemoryKind::Host).count();
     match (protocol, devices) {
         (Protocol::Staged, 0) => return Err("both buffers are in host memory".into()),
         (Protocol::Pipelined, 1..) => return Err("a buffer is in device memory".into()),
         _ => {}
     }
-    let (channel, cost) = (lanes.channel, lanes.channel.cost);
+    let (channel, cost) = (candidates.channel, candidates.channel.cost);
     // A processor that is sending too must make its share of both copies.
     let sharing = if case.loaded { 2.0 } else { 1.0 };
-    let staging = lanes.device.map_or(0.0, |device| device.cost.latency + device.cost.overhead);
+    let staging =
+        candidates.device.map_or(0.0, |device| device.cost.latency + device.cost.overhead);
     Ok(Line {
         transport: channel.name,
         fixed: 3.0 * (cost.latency + cost.overhead) + devices as f64 * staging,

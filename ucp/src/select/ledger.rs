@@ -30,7 +30,10 @@ impl Default for Ledger {
 impl Ledger {
     /// Adds what was sent to `peer`.
     pub fn absorb(&mut self, peer: Identity, tally: &Tally) {
-        tally.counters().filter(|it| it.messages + it.fallbacks > 0).for_each(|it| self.add_path(it));
+        tally
+            .counters()
+            .filter(|it| it.messages + it.fallbacks > 0)
+            .for_each(|it| self.add_path(it));
         self.add_spread(tally.sizes(), &tally.by_memory());
         if tally.sent().messages > 0 {
             self.add_peer(peer, [tally.sent(), tally.fetched()]);

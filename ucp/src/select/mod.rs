@@ -17,7 +17,7 @@ use uct::{Attributes, Cost, Reach};
 pub use self::cost::INLINE;
 pub use self::counters::{Counter, Tally};
 pub use self::ledger::Ledger;
-pub use self::report::Report;
+pub use self::report::TablePrinter;
 
 /// Nanoseconds that the two ends spend on an offer's requests, beside its frames.
 const BOOKKEEPING: f64 = 800.0;
@@ -55,7 +55,7 @@ impl fmt::Display for Protocol {
 }
 
 /// The transports of one connection.
-pub struct Lanes<'a> {
+pub struct Candidates<'a> {
     /// The channel's.
     pub channel: &'a Attributes,
     /// The cheapest mover for the sender's memory, or why there is none.
@@ -149,21 +149,25 @@ pub struct Table {
 
 impl Table {
     /// Builds the table.
-    pub fn new(lanes: &Lanes<'_>, case: Case, settings: &Settings) -> Self {
+    pub fn new(candidates: &Candidates<'_>, case: Case, settings: &Settings) -> Self {
         let (mut lines, mut rejected) = (Vec::new(), Vec::new());
         // The sender chooses to be eager without knowing the receiver's memory or load.
         let usual = Case::new(MemoryKind::Host, MemoryKind::Host);
         let eager_below = (case != usual && case.from == MemoryKind::Host && !case.offered)
-            .then(|| Self::new(lanes, usual, settings).beyond(Protocol::Eager));
+            .then(|| Self::new(candidates, usual, settings).beyond(Protocol::Eager));
         for protocol in Protocol::ALL {
             let line = match protocol {
-                Protocol::Inline | Protocol::Eager => cost::eager(protocol, lanes, case, settings)
-                    .map(|line| match eager_below {
-                        Some(below) => Line { below: below.min(line.below), by_rule: true, ..line },
-                        None => line,
-                    }),
-                Protocol::Rendezvous => cost::direct(lanes, case),
-                Protocol::Pipelined | Protocol::Staged => cost::pipelined(protocol, lanes, case),
+                Protocol::Inline | Protocol::Eager => cost::eager(
+                    protocol, candidates, case, settings,
+                )
+                .map(|line| match eager_below {
+                    Some(below) => Line { below: below.min(line.below), by_rule: true, ..line },
+                    None => line,
+                }),
+                Protocol::Rendezvous => cost::direct(candidates, case),
+                Protocol::Pipelined | Protocol::Staged => {
+                    cost::pipelined(protocol, candidates, case)
+                }
             };
             let bookkeeping = if protocol > Protocol::Eager { BOOKKEEPING } else { 0.0 };
             match line.map(|line| Line { fixed: line.fixed + bookkeeping, ..line }) {
@@ -286,11 +290,15 @@ impl Paths {
             for to in MemoryKind::ALL {
                 let kind = if from == MemoryKind::Host { to } else { from };
                 let device = devices.iter().copied().find(|device| device.memory.contains(&kind));
-                let lanes = Lanes { channel: &channel, mover: mover.clone(), device };
+                let candidates = Candidates { channel: &channel, mover: mover.clone(), device };
                 for (loaded, offered) in
                     [(false, false), (false, true), (true, false), (true, true)]
                 {
-                    tables.push(Table::new(&lanes, Case { from, to, loaded, offered }, settings));
+                    tables.push(Table::new(
+                        &candidates,
+                        Case { from, to, loaded, offered },
+                        settings,
+                    ));
                 }
             }
         }

@@ -10,11 +10,11 @@ use super::{Case, Paths};
 
 /// Prints each set of tables once, however many connections share it.
 #[derive(Default)]
-pub struct Report {
+pub struct TablePrinter {
     printed: Mutex<Vec<Arc<Paths>>>,
 }
 
-impl Report {
+impl TablePrinter {
     /// Hears that a connection uses `paths`, in a context that has these `kinds` of memory.
     pub fn add(&self, paths: &Arc<Paths>, kinds: &[MemoryKind], settings: &Settings) {
         let wanted = match settings.protocol_info {

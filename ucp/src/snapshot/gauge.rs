@@ -44,14 +44,14 @@ pub struct Call {
 type Waiting = Option<(&'static str, Option<u32>)>;
 
 /// What a gauge shares with snapshots.
-pub struct Dials {
+pub struct Readings {
     team: Team,
     ended: AtomicU64,
     since: AtomicU32,
     waiting: Mutex<Waiting>,
 }
 
-impl Dials {
+impl Readings {
     pub fn read(&self) -> Team {
         // The count moves on under this lock if the call has waited, so the two agree.
         let waiting = lock(&self.waiting);
@@ -66,32 +66,33 @@ impl Dials {
 
 /// The writing end, from [`Gauge::new`]. The team is in snapshots until it is dropped.
 pub struct Gauge {
-    dials: Arc<Dials>,
+    readings: Arc<Readings>,
     waiting: Waiting,
 }
 
 impl Gauge {
-    pub(crate) fn with_dials(team: Team) -> (Self, Arc<Dials>) {
+    pub(crate) fn with_readings(team: Team) -> (Self, Arc<Readings>) {
         let (ended, waiting) = Default::default();
-        let dials = Arc::new(Dials { team, ended, since: Stamp::now().to_bits().into(), waiting });
-        (Self { dials: dials.clone(), waiting: None }, dials)
+        let readings =
+            Arc::new(Readings { team, ended, since: Stamp::now().to_bits().into(), waiting });
+        (Self { readings: readings.clone(), waiting: None }, readings)
     }
 
     /// The current collective, of the kind with this `name`, has to wait.
     pub fn wait(&mut self, name: &'static str, awaits: Option<u32>) {
         if self.waiting.is_none() {
-            self.dials.since.store(Stamp::now().to_bits(), Relaxed);
+            self.readings.since.store(Stamp::now().to_bits(), Relaxed);
         }
         if self.waiting.is_none_or(|it| it.1 != awaits) {
             self.waiting = Some((name, awaits));
-            *lock(&self.dials.waiting) = self.waiting;
+            *lock(&self.readings.waiting) = self.waiting;
         }
     }
 
     /// The current collective has ended, well or not.
     #[inline(always)]
     pub fn end(&mut self) {
-        let Dials { ended, since, waiting, .. } = &*self.dials;
+        let Readings { ended, since, waiting, .. } = &*self.readings;
         let mut shown = self.waiting.take().map(|_| lock(waiting));
         shown.iter_mut().for_each(|it| **it = None);
         ended.store(ended.load(Relaxed) + 1, Relaxed);

@@ -10,7 +10,7 @@ mod traffic;
 use serde::{Deserialize, Serialize};
 use ucs::Identity;
 
-pub(crate) use self::gauge::Dials;
+pub(crate) use self::gauge::Readings;
 pub use self::gauge::{Call, Gauge, Team};
 pub(crate) use self::queue::Summary;
 pub use self::queue::{Awaited, Entry, MpiTag, Queue, Tag, TagLayout};

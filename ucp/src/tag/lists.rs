@@ -10,12 +10,12 @@ pub const NONE: u32 = u32::MAX;
 
 /// An element's neighbours in one list.
 #[derive(Clone, Copy)]
-pub struct Link {
+pub struct Neighbours {
     pub previous: u32,
     pub next: u32,
 }
 
-impl Link {
+impl Neighbours {
     const ALONE: Self = Self { previous: NONE, next: NONE };
 }
 
@@ -36,7 +36,7 @@ impl List {
     #[inline]
     fn push<T>(&mut self, nodes: &mut [Node<T>], slot: u32) {
         let previous = std::mem::replace(&mut self.last, slot);
-        nodes[slot as usize].link = Link { previous, next: NONE };
+        nodes[slot as usize].link = Neighbours { previous, next: NONE };
         match nodes.get_mut(previous as usize) {
             Some(previous) => previous.link.next = slot,
             None => self.first = slot,
@@ -45,7 +45,7 @@ impl List {
 
     #[inline]
     fn unlink<T>(&mut self, nodes: &mut [Node<T>], slot: u32) {
-        let Link { previous, next } = nodes[slot as usize].link;
+        let Neighbours { previous, next } = nodes[slot as usize].link;
         match nodes.get_mut(previous as usize) {
             Some(previous) => previous.link.next = next,
             None => self.first = next,
@@ -57,28 +57,28 @@ impl List {
     }
 }
 
-/// A slot of a [`Pool`].
+/// A slot of a [`Slots`].
 pub struct Node<T> {
     /// Its place in a list; for a free slot, `next` is the next free one.
-    pub link: Link,
+    pub link: Neighbours,
     /// Its age: later values have higher numbers.
     pub sequence: u64,
     value: Option<T>,
 }
 
 /// Values in reusable slots, each with room to be in one list.
-pub struct Pool<T> {
+pub struct Slots<T> {
     pub nodes: Vec<Node<T>>,
     free: u32,
 }
 
-impl<T> Default for Pool<T> {
+impl<T> Default for Slots<T> {
     fn default() -> Self {
         Self { nodes: Vec::new(), free: NONE }
     }
 }
 
-impl<T> Pool<T> {
+impl<T> Slots<T> {
     /// Stores `value` at the end of `list`, and returns its slot.
     #[inline]
     pub fn push(&mut self, list: &mut List, sequence: u64, value: T) -> u32 {
@@ -96,7 +96,7 @@ impl<T> Pool<T> {
     fn grow(&mut self) {
         assert!(self.nodes.len() < NONE as usize, "too many entries wait for a match");
         self.free = self.nodes.len() as u32;
-        self.nodes.push(Node { link: Link::ALONE, sequence: 0, value: None });
+        self.nodes.push(Node { link: Neighbours::ALONE, sequence: 0, value: None });
     }
 
     /// Takes out the value in `slot`, which is in `list`.
@@ -133,7 +133,7 @@ impl<T> Pool<T> {
     }
 }
 
-impl<T> Index<u32> for Pool<T> {
+impl<T> Index<u32> for Slots<T> {
     type Output = Node<T>;
 
     #[inline]

@@ -28,12 +28,12 @@ impl Envelope {
 
 /// The part of an envelope that a selector looks at.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Class {
+pub(super) struct MaskClass {
     mask: u64,
     has_source: bool,
 }
 
-impl Class {
+impl MaskClass {
     #[inline(always)]
     pub(super) fn of(wanted: Selector) -> Self {
         Self { mask: wanted.mask, has_source: wanted.source.is_some() }
@@ -41,21 +41,21 @@ impl Class {
 
     /// The key of the selectors of this class that accept `envelope`.
     #[inline(always)]
-    pub(super) fn key(self, envelope: Envelope) -> Key {
+    pub(super) fn key(self, envelope: Envelope) -> MatchKey {
         let source = self.has_source.then_some(envelope.source);
-        Key::of(Selector { tag: envelope.tag, mask: self.mask, source })
+        MatchKey::of(Selector { tag: envelope.tag, mask: self.mask, source })
     }
 }
 
 /// The bits of a tag that a mask selects, and a sender or none.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct Key {
+pub(super) struct MatchKey {
     tag: u64,
     mask: u64,
     source: Option<NonZeroU64>,
 }
 
-impl Key {
+impl MatchKey {
     #[inline(always)]
     pub(super) fn of(Selector { tag, mask, source }: Selector) -> Self {
         Self { tag: tag & mask, mask, source }
@@ -179,7 +179,8 @@ mod tests {
     #[test]
     fn tags_spread_over_the_table_whichever_bits_they_differ_in() {
         for shift in 0..=52 {
-            let key = |tag: u64| Key::of(Selector { tag: tag << shift, mask: !0, source: None });
+            let key =
+                |tag: u64| MatchKey::of(Selector { tag: tag << shift, mask: !0, source: None });
             let hashes = (0..4096).map(|tag| key(tag).hash());
             let places: rustc_hash::FxHashSet<_> = hashes.map(|hash| hash % 8192).collect();
             assert!(places.len() > 2048, "{} places at shift {shift}", places.len());

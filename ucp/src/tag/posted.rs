@@ -7,14 +7,14 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
 use super::buckets::Buckets;
-use super::matcher::{Class, Envelope};
+use super::matcher::{Envelope, MaskClass};
 use crate::request::{Queue, Record};
 
 #[derive(Default)]
 pub struct Posted {
     fresh: Queue,
     /// The classes of the filed receives, and how many each has.
-    classes: Vec<(Class, usize)>,
+    classes: Vec<(MaskClass, usize)>,
     /// The filed receives by slot, each with how many had been filed before it.
     slots: Vec<Option<(Record, u64)>>,
     free: Vec<u32>,
@@ -82,7 +82,8 @@ impl Posted {
             self.file(first);
         }
         let filed = || self.slots.iter().flatten().copied().filter_map(sender_entry).collect();
-        let named = self.by_sender.get_or_insert_with(filed).range((sender, 0)..=(sender, u64::MAX));
+        let named =
+            self.by_sender.get_or_insert_with(filed).range((sender, 0)..=(sender, u64::MAX));
         let taken = Vec::from_iter(named.map(|(_, &receive)| receive).filter(|&it| test(it)));
         taken.iter().for_each(|&receive| self.remove(receive));
         taken
@@ -111,7 +112,7 @@ impl Posted {
             self.slots.len() as u32 - 1
         });
         let (key, class) =
-            (super::matcher::Key::of(receive.selector()), Class::of(receive.selector()));
+            (super::matcher::MatchKey::of(receive.selector()), MaskClass::of(receive.selector()));
         self.filed.push(slot, key.hash(), |slot| key.is_of(self.slots[slot as usize]));
         self.slots[slot as usize] = Some((receive, self.count));
         self.by_sender.iter_mut().for_each(|it| it.extend(sender_entry((receive, self.count))));
@@ -131,7 +132,7 @@ impl Posted {
         receive.set_slot(None);
         self.free.push(slot);
         self.filed.remove(slot);
-        let place = self.classes.iter().position(|it| it.0 == Class::of(receive.selector()))?;
+        let place = self.classes.iter().position(|it| it.0 == MaskClass::of(receive.selector()))?;
         self.classes[place].1 -= 1;
         if self.classes[place].1 == 0 {
             self.classes.swap_remove(place);
@@ -141,7 +142,7 @@ impl Posted {
     }
 }
 
-impl super::matcher::Key {
+impl super::matcher::MatchKey {
     #[inline(always)]
     fn is_of(self, slot: Option<(Record, u64)>) -> bool {
         slot.is_some_and(|(receive, _)| Self::of(receive.selector()) == self)

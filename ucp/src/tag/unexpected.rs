@@ -5,8 +5,8 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use super::buckets::Buckets;
-use super::lists::{List, NONE, Pool};
-use super::matcher::{Class, Envelope, Key};
+use super::lists::{List, NONE, Slots};
+use super::matcher::{Envelope, MaskClass, MatchKey};
 use crate::request::Selector;
 
 /// The most classes by which waiting messages are filed at once. MPI has up to four: with or without
@@ -19,7 +19,7 @@ const ROOMY: usize = 1 << 20;
 
 /// The oldest waiting messages, filed by their keys in one class.
 struct Index {
-    class: Class,
+    class: MaskClass,
     filed: Buckets,
     /// The youngest message that is filed. So is every older one.
     last: u32,
@@ -31,7 +31,7 @@ pub type Name = [u64; 2];
 pub struct Unexpected<T> {
     /// The messages that came after the last search. They are younger than those in the pool.
     fresh: VecDeque<(Envelope, T)>,
-    pool: Pool<(Envelope, T)>,
+    pool: Slots<(Envelope, T)>,
     /// The pool's messages, oldest first.
     arrived: List,
     /// How many messages have entered the pool.
@@ -160,9 +160,11 @@ impl<T> Unexpected<T> {
         if self.pool.get(self.arrived.first)?.0.fits(selector) {
             return Some(self.arrived.first);
         }
-        let Some(place) = self.index_for(Class::of(selector)) else { return self.scan(selector) };
+        let Some(place) = self.index_for(MaskClass::of(selector)) else {
+            return self.scan(selector);
+        };
         let index = &mut self.indexes[place];
-        let (class, wanted) = (index.class, Key::of(selector));
+        let (class, wanted) = (index.class, MatchKey::of(selector));
         let key_of = |slot| self.pool.get(slot).map(|&(envelope, _)| class.key(envelope));
         if let Some(slot) = index.filed.first(wanted.hash(), |it| key_of(it) == Some(wanted)) {
             return Some(slot);
@@ -182,7 +184,7 @@ impl<T> Unexpected<T> {
 
     /// Finds or starts the index of a class. When all are taken they are given up, but only after
     /// scanning has cost as much as filing everything anew would.
-    fn index_for(&mut self, class: Class) -> Option<usize> {
+    fn index_for(&mut self, class: MaskClass) -> Option<usize> {
         let active = &self.indexes[..self.active];
         if let Some(place) = active.iter().position(|index| index.class == class) {
             return Some(place);

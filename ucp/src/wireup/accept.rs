@@ -15,7 +15,7 @@ use super::dial::limit_silence;
 use super::handshake::{
     Admission, Challenge, GREETING, Hello, Knock, Proof, REFUSAL, Verdict, secret_for,
 };
-use super::{ConnectionRequest, Directory, Exchange, Listening, News, Stage, Wiring};
+use super::{ConnectionRequest, Directory, Exchange, Expecting, Listening, News, Wiring};
 use crate::address::Address;
 use crate::reactor::{Reactor, Timer};
 use crate::wire::malformed;
@@ -118,8 +118,8 @@ impl Wiring {
         }
         let (socket, from) = listening.socket.accept().map_err(|error| error.kind())?;
         let stage = match listening.handler {
-            Some(_) => Stage::Knock { listener, from: from.as_socket() },
-            None => Stage::Hello,
+            Some(_) => Expecting::Knock { listener, from: from.as_socket() },
+            None => Expecting::Hello,
         };
         let key = self.exchanges.insert(Exchange::new(socket, stage, Vec::new(), None));
         self.callers.add(key, now);
@@ -165,8 +165,12 @@ impl Wiring {
         let (from, socket) = (request.client_address(), request.into_socket());
         self.note_local_address(connection, &socket);
         let limited = limit_silence(&socket, self.resources.settings().network_timeout);
-        let exchange =
-            Exchange::new(socket, Stage::Hello, admission.as_bytes().to_vec(), Some(connection));
+        let exchange = Exchange::new(
+            socket,
+            Expecting::Hello,
+            admission.as_bytes().to_vec(),
+            Some(connection),
+        );
         match limited.os("admit a client").and_then(|()| self.begin_exchange(exchange, reactor)) {
             Ok(key) => self.await_client(connection, (key, from), reactor),
             Err(error) => self.give_up(connection, error, reactor),
@@ -193,7 +197,7 @@ impl Wiring {
         }
         // A dialler with a wrong address learns from the challenge what is wrong with it.
         let challenge = challenge(None);
-        self.exchanges[key].answer(challenge.as_bytes(), Stage::Proof(hello, challenge));
+        self.exchanges[key].answer(challenge.as_bytes(), Expecting::Proof(hello, challenge));
         Ok(())
     }
 

@@ -18,7 +18,7 @@ use uct::Reach;
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::handshake::{Admission, Challenge, GREETING, Hello, Knock, MAX_PRIVATE_DATA, Verdict};
-use super::{Exchange, News, Stage, Wiring, local};
+use super::{Exchange, Expecting, News, Wiring, local};
 use crate::address::Address;
 use crate::reactor::{Reactor, Timer};
 use crate::wire::{Profile, malformed};
@@ -333,7 +333,7 @@ impl Wiring {
         let (stage, message) =
             if let Some(message) = knock.as_ref().map(|knock| knock.message.clone()) {
                 self.note_local_address(id, &socket);
-                (Stage::Admission, message)
+                (Expecting::Admission, message)
             } else {
                 let secret = &address.as_ref().ok_or_else(malformed)?.secret;
                 let callee = socket.peer_process().unwrap_or(0);
@@ -341,7 +341,7 @@ impl Wiring {
                     self.room.check_for_link()?;
                 }
                 let hello = Hello::new(secret, (*ticket, callee), os::random()?, self.profile());
-                (Stage::Challenge(hello), hello.as_bytes().to_vec())
+                (Expecting::Challenge(hello), hello.as_bytes().to_vec())
             };
         self.begin_exchange(Exchange::new(socket, stage, message, Some(id)), reactor)
     }
@@ -442,7 +442,7 @@ impl Wiring {
         if challenge.verdict != 0 {
             return self.on_verdict((key, id), challenge.profile, challenge.verdict, reactor);
         }
-        self.exchanges[key].answer(&proof, Stage::Verdict(challenge.profile));
+        self.exchanges[key].answer(&proof, Expecting::Verdict(challenge.profile));
         self.room.check_for_link()
     }
 

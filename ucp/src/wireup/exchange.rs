@@ -14,7 +14,7 @@ use crate::wire::Profile;
 pub struct Exchange {
     socket: Socket,
     /// What the next message will be.
-    stage: Stage,
+    stage: Expecting,
     input: Vec<u8>,
     output: Vec<u8>,
     /// The connection that it is meant to be, where that is known from the start.
@@ -23,7 +23,7 @@ pub struct Exchange {
 }
 
 #[derive(Clone, Copy)]
-pub enum Stage {
+pub enum Expecting {
     Knock { listener: Key, from: Option<SocketAddr> },
     Admission,
     Hello,
@@ -32,7 +32,7 @@ pub enum Stage {
     Verdict(Profile),
 }
 
-impl Stage {
+impl Expecting {
     fn len(&self) -> usize {
         match self {
             Self::Knock { .. } => size_of::<Knock>(),
@@ -55,7 +55,7 @@ impl Stage {
 }
 
 impl Exchange {
-    pub fn new(socket: Socket, stage: Stage, output: Vec<u8>, connection: Option<Key>) -> Self {
+    pub fn new(socket: Socket, stage: Expecting, output: Vec<u8>, connection: Option<Key>) -> Self {
         Self { socket, stage, input: Vec::new(), output, connection, is_watched: false }
     }
 
@@ -67,7 +67,7 @@ impl Exchange {
         self.socket
     }
 
-    pub fn stage(&self) -> Stage {
+    pub fn stage(&self) -> Expecting {
         self.stage
     }
 
@@ -93,7 +93,7 @@ impl Exchange {
     }
 
     /// Answers a message, and waits for that of the `next` stage.
-    pub fn answer(&mut self, output: &[u8], next: Stage) {
+    pub fn answer(&mut self, output: &[u8], next: Expecting) {
         (self.output, self.stage) = (output.to_vec(), next);
     }
 
@@ -118,7 +118,7 @@ impl Exchange {
     /// as what follows a verdict is the channel's.
     pub fn step(&mut self) -> Result<Option<Vec<u8>>> {
         while self.flush()? {
-            let has_greeting = !matches!(self.stage, Stage::Proof(..) | Stage::Verdict(_));
+            let has_greeting = !matches!(self.stage, Expecting::Proof(..) | Expecting::Verdict(_));
             self.input.first_chunk().filter(|_| has_greeting).map_or(Ok(()), check_greeting)?;
             let mut missing = vec![0; self.stage.len() - self.input.len()];
             if missing.is_empty() {

@@ -28,10 +28,10 @@ use zerocopy::FromBytes;
 
 use self::callers::Callers;
 use self::dial::Dial;
-use self::exchange::{Exchange, Stage};
+use self::exchange::{Exchange, Expecting};
 pub use self::handshake::MAX_PRIVATE_DATA;
 pub use self::listener::{ConnectionHandler, ConnectionRequest};
-use self::room::Room;
+use self::room::Headroom;
 use crate::address::{Address, MAX_SOCKETS};
 use crate::reactor::{Reactor, Source};
 use crate::resources::Resources;
@@ -76,7 +76,7 @@ pub struct Wiring {
     /// The clients that wait for their listener's handler.
     knocks: VecDeque<(Key, ConnectionRequest)>,
     news: VecDeque<News>,
-    room: Room,
+    room: Headroom,
     /// Given up for a moment, to tell a caller that there is no descriptor for it.
     spare: Option<Event>,
     /// Whether that has been logged.
@@ -109,7 +109,7 @@ impl Wiring {
         let mut wiring =
             Self { spare: Some(Event::new()?), ..Self::closed(address, resources.clone()) };
         if local {
-            wiring.room = Room::with_probe()?;
+            wiring.room = Headroom::with_probe()?;
             wiring.add_listener(
                 ports::listen_at(&local::socket(&wiring.address, None)?)?,
                 None,
@@ -250,20 +250,20 @@ impl Wiring {
                 Err(error) => return self.exchange_failed(key, &error, reactor),
             };
             let stepped = match (stage, connection) {
-                (Stage::Knock { listener, from }, _) => {
+                (Expecting::Knock { listener, from }, _) => {
                     self.on_knock(key, (listener, from), &parse(&message), reactor)
                 }
-                (Stage::Hello, _) => self.on_hello(key, parse(&message), directory, reactor),
-                (Stage::Proof(hello, challenge), _) => {
+                (Expecting::Hello, _) => self.on_hello(key, parse(&message), directory, reactor),
+                (Expecting::Proof(hello, challenge), _) => {
                     self.on_proof(key, (&hello, &challenge, &parse(&message)), directory, reactor)
                 }
-                (Stage::Admission, Some(id)) => {
+                (Expecting::Admission, Some(id)) => {
                     self.on_admission(key, id, &parse(&message), reactor)
                 }
-                (Stage::Challenge(hello), Some(id)) => {
+                (Expecting::Challenge(hello), Some(id)) => {
                     self.on_challenge((key, id), &hello, &parse(&message), reactor)
                 }
-                (Stage::Verdict(theirs), Some(id)) => {
+                (Expecting::Verdict(theirs), Some(id)) => {
                     self.on_verdict((key, id), theirs, message[0], reactor)
                 }
                 (_, None) => Ok(()),

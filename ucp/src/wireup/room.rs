@@ -16,13 +16,13 @@ const MEMORY_TRIAL: Duration = Duration::from_millis(10);
 const REFUSAL_WARNING: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub struct Room {
+pub struct Headroom {
     had_memory_at: Option<Instant>,
     probe: Option<PassingProbe>,
     refused_since: Option<Instant>,
 }
 
-impl Room {
+impl Headroom {
     /// For a worker that takes calls from its own host.
     pub fn with_probe() -> Result<Self> {
         Ok(Self { probe: Some(PassingProbe::new().os("create a socket")?), ..Self::default() })

@@ -12,7 +12,7 @@ use ucs::{Identity, Launch, lock, os};
 
 use super::Core;
 use crate::select::Ledger;
-use crate::snapshot::{Dials, Name, Snapshot, Worker};
+use crate::snapshot::{Name, Readings, Snapshot, Worker};
 use crate::stamp::Stamp;
 
 /// How long a snapshot tries to get into the workers, and its pause between tries.
@@ -53,7 +53,7 @@ pub struct Census {
 #[derive(Default)]
 struct Lists {
     workers: Vec<Arc<Core>>,
-    teams: Vec<Arc<Dials>>,
+    teams: Vec<Arc<Readings>>,
     /// What the workers and the teams that have gone have done.
     ledger: Ledger,
     collectives: u64,
@@ -69,8 +69,8 @@ impl Default for Census {
 
 impl Lists {
     fn forget_ended_teams(&mut self) {
-        let ended = self.teams.extract_if(.., |dials| Arc::strong_count(dials) == 1);
-        let named = ended.map(|dials| dials.read()).filter(|team| team.id.is_some());
+        let ended = self.teams.extract_if(.., |readings| Arc::strong_count(readings) == 1);
+        let named = ended.map(|readings| readings.read()).filter(|team| team.id.is_some());
         self.collectives += named.map(|team| team.ended).sum::<u64>();
     }
 }
@@ -103,14 +103,14 @@ impl Census {
         lists.workers.is_empty()
     }
 
-    pub fn add_team(&self, dials: Arc<Dials>) {
+    pub fn add_team(&self, readings: Arc<Readings>) {
         let mut lists = lock(&self.lists);
         if lists.teams.len() == lists.teams.capacity() {
             lists.forget_ended_teams();
             let live = lists.teams.len();
             lists.teams.reserve(live);
         }
-        lists.teams.push(dials);
+        lists.teams.push(readings);
     }
 
     pub fn snapshot(&self) -> Snapshot {
@@ -139,7 +139,7 @@ impl Census {
             Worker { is_locked: !is_seen, is_shared: core.is_shared(), ..worker }
         };
         let workers = lists.workers.iter().map(describe).collect();
-        let teams = Vec::from_iter(lists.teams.iter().map(|dials| dials.read()));
+        let teams = Vec::from_iter(lists.teams.iter().map(|readings| readings.read()));
         let named = teams.iter().filter(|team| team.id.is_some());
         let collectives = lists.collectives + named.map(|team| team.ended).sum::<u64>();
         let (identity, Launch { ranks, job, .. }) = self.who.clone();

@@ -22,7 +22,7 @@ use crate::snapshot;
 use crate::stamp::Stamp;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Use {
+enum EngineState {
     Free,
     Borrowed,
     /// It is free, and its `sleeper` has armed it and may be asleep.
@@ -33,7 +33,7 @@ pub struct Core {
     lock: BiasedLock,
     engine: UnsafeCell<Engine>,
     /// One word, so that a call checks for a packer's call from inside and for a sleeper at once.
-    state: Cell<Use>,
+    state: Cell<EngineState>,
     sleeper: Cell<usize>,
     /// Whether the service thread has set `signal` since the owner last took it.
     signalled: Cell<bool>,
@@ -75,7 +75,7 @@ pub struct Locked<'a> {
 /// The engine, borrowed by the holder of its lock.
 pub struct Borrowed<'a> {
     core: &'a Core,
-    then: Use,
+    then: EngineState,
 }
 
 impl Core {
@@ -90,7 +90,7 @@ impl Core {
             lock: BiasedLock::default(),
             address: engine.parts.wiring.address().clone(),
             engine: engine.into(),
-            state: Cell::new(Use::Free),
+            state: Cell::new(EngineState::Free),
             sleeper: Cell::new(0),
             signalled: Cell::new(false),
             is_watched: AtomicBool::new(false),
@@ -145,7 +145,7 @@ impl Core {
     #[inline(always)]
     pub(super) fn lock_at_once(&self) -> Option<Locked<'_>> {
         let guard = self.lock.lock_biased()?;
-        (self.state.get() == Use::Free).then_some(Locked { core: self, guard })
+        (self.state.get() == EngineState::Free).then_some(Locked { core: self, guard })
     }
 
     /// Counts a round of the owner's as over, if it can be told with no call that there is nothing to do.
@@ -191,13 +191,13 @@ impl Core {
                 }
                 engine.write(Engine::inherit(is_whole.then(|| &mut *engine), fixed, address));
             }
-            self.state.set(Use::Free);
+            self.state.set(EngineState::Free);
         }
         if !self.lock.is_inherited() {
             self.returned.store(true, SeqCst);
             self.descriptors.service.set();
         } else if let (Err(error), true) =
-            (self.resources.check_fork(), self.state.get() != Use::Borrowed)
+            (self.resources.check_fork(), self.state.get() != EngineState::Borrowed)
         {
             // The receives that a child has posted name no peer that could fail them.
             self.borrow().end_posted(|| error.clone());
@@ -207,8 +207,11 @@ impl Core {
     /// The caller holds the lock.
     #[inline(always)]
     fn borrow(&self) -> Borrowed<'_> {
-        let then = self.state.replace(Use::Borrowed);
-        assert!(then != Use::Borrowed, "a datatype's function has called into its own worker");
+        let then = self.state.replace(EngineState::Borrowed);
+        assert!(
+            then != EngineState::Borrowed,
+            "a datatype's function has called into its own worker"
+        );
         Borrowed { core: self, then }
     }
 
@@ -255,7 +258,7 @@ impl Core {
     /// Shows `look` the engine, and whether a thread sleeps on it. It returns `false` if a thread is inside.
     pub(super) fn look(&self, look: impl FnOnce(&mut Engine, bool)) -> bool {
         let Some(_guard) = self.lock.visit() else { return false };
-        let is_slept_on = self.state.get() == Use::SleptOn;
+        let is_slept_on = self.state.get() == EngineState::SleptOn;
         look(&mut self.borrow(), is_slept_on);
         true
     }
@@ -324,11 +327,11 @@ impl<'a> Locked<'a> {
                 core.signal.set();
             }
         }
-        if self.core.state.get() != Use::Free {
+        if self.core.state.get() != EngineState::Free {
             rouse(self.core, is_this());
         }
-        self.core.state.set(Use::Borrowed);
-        Borrowed { core: self.core, then: Use::Free }
+        self.core.state.set(EngineState::Borrowed);
+        Borrowed { core: self.core, then: EngineState::Free }
     }
 
     /// The engine, for a round of the owner's.
@@ -353,7 +356,7 @@ impl<'a> Locked<'a> {
         let is_armed =
             !core.signal.take() && engine.arm() && engine.parts.requests.due().first().is_none();
         core.sleeper.set(sleeper);
-        engine.then = if is_armed { Use::SleptOn } else { Use::Free };
+        engine.then = if is_armed { EngineState::SleptOn } else { EngineState::Free };
         is_armed
     }
 
@@ -361,7 +364,7 @@ impl<'a> Locked<'a> {
     #[cfg(feature = "tokio")]
     pub fn resume(&self, sleeper: usize) {
         if self.core.sleeper.get() == sleeper {
-            self.inspect().then = Use::Free;
+            self.inspect().then = EngineState::Free;
         }
     }
 }

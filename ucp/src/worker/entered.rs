@@ -6,7 +6,7 @@ use ucs::os::thread::thread_token;
 
 use super::core::{Borrowed, Locked};
 use super::{Core, Round};
-use crate::active::Turn;
+use crate::active::Dispatch;
 use crate::connection::{BATCH, Parts};
 use crate::proto::Origin;
 use crate::request::{self, Record, Records, RequestId, Room, Stage, Started};
@@ -238,9 +238,9 @@ impl<'a> Entered<'a> {
             )
         });
         match turn {
-            Some(Turn::Deliver(handler, message)) => handler.take(message),
-            Some(Turn::Dropped) => {}
-            Some(Turn::Stalled) | None => return,
+            Some(Dispatch::Deliver(handler, message)) => handler.take(message),
+            Some(Dispatch::Dropped) => {}
+            Some(Dispatch::Stalled) | None => return,
         }
         self.engine().on(key, |connection, parts| connection.unpin(parts));
     }

@@ -46,7 +46,8 @@ impl Presence {
             self.computed = now;
         }
         if polls > 0 {
-            self.sleeps_between_polls = u64::from(polls) <= FEW_POLLS * sleeps.saturating_sub(sleeps_before);
+            self.sleeps_between_polls =
+                u64::from(polls) <= FEW_POLLS * sleeps.saturating_sub(sleeps_before);
         }
         self.window = (now, self.polls, used, sleeps);
     }

@@ -2,7 +2,7 @@
 //!
 //! It sleeps until a worker needs it: until the worker's poller has news, such as a peer that rings, or its beacon
 //! says that work is under way. It is then *alert*, and looks at the owner's count of progress calls every tick. If
-//! that stands still while the need lasts, it *minds* the worker: progresses it, arms it, and sleeps on its poller
+//! that stands still while the need lasts, it *stands in*: progresses the worker, arms it, and sleeps on its poller
 //! with no timeout, until the owner's next call. So an owner that computes between short messages never meets it.
 //!
 //! An owner that only waits for a processor is not away. So unless it has been computing, the thread first takes its
@@ -36,10 +36,10 @@ const LONGEST_ALERT: u32 = 64;
 /// A yield that takes less than this has found no queue for the processor. An owner gets this many turns in one.
 const NO_QUEUE: Duration = Duration::from_micros(200);
 const TURNS: u32 = 3;
-/// How long a minded worker is polled after its last work, as a peer's next step is seldom far behind.
+/// How long it polls a worker after the last work, as a peer's next step is seldom far behind.
 const LINGER: Duration = Duration::from_micros(50);
 
-struct Ward {
+struct Served {
     core: Arc<Core>,
     state: State,
     /// The owner's count when it was last looked at, and when that was.
@@ -65,16 +65,16 @@ enum State {
     Asleep,
 }
 
-struct Board {
+struct ThreadState {
     /// The thread holds this even while it sleeps, so that a worker is gone once it is removed.
-    wards: Mutex<Vec<Ward>>,
+    all_served: Mutex<Vec<Served>>,
     wanted: AtomicU32,
     stop: AtomicBool,
     event: Arc<Event>,
 }
 
 pub struct Service {
-    board: Arc<Board>,
+    shared: Arc<ThreadState>,
     thread: Option<JoinHandle<()>>,
     forks: u32,
 }
@@ -86,31 +86,32 @@ impl Service {
         settings.report_directory.as_deref().map(Recorder::start).transpose()?;
         // Registering for the barrier is quick only before there is a second thread.
         thread::has_barrier_everywhere();
-        let (wards, wanted, stop) = Default::default();
-        let board = Arc::new(Board { wards, wanted, stop, event: Arc::new(Event::new()?) });
-        let theirs = board.clone();
+        let (all_served, wanted, stop) = Default::default();
+        let shared =
+            Arc::new(ThreadState { all_served, wanted, stop, event: Arc::new(Event::new()?) });
+        let theirs = shared.clone();
         let thread = (settings.service_thread && Clock.simulated().is_none())
             .then(Inquiries::open)
             .map(|inquiries| thread::spawn("ucr-service", move || theirs.run(inquiries)))
             .transpose()?;
-        Ok(Self { board, thread, forks: os::fork_generation() })
+        Ok(Self { shared, thread, forks: os::fork_generation() })
     }
 
     /// What wakes the thread.
     pub fn event(&self) -> Arc<Event> {
-        self.board.event.clone()
+        self.shared.event.clone()
     }
 
-    fn wards(&self) -> MutexGuard<'_, Vec<Ward>> {
-        self.board.wanted.fetch_add(1, SeqCst);
-        self.board.event.set();
-        let wards = lock(&self.board.wards);
-        self.board.wanted.fetch_sub(1, SeqCst);
-        wards
+    fn all_served(&self) -> MutexGuard<'_, Vec<Served>> {
+        self.shared.wanted.fetch_add(1, SeqCst);
+        self.shared.event.set();
+        let all_served = lock(&self.shared.all_served);
+        self.shared.wanted.fetch_sub(1, SeqCst);
+        all_served
     }
 
     pub fn add(&self, core: Arc<Core>) {
-        self.wards().push(Ward {
+        self.all_served().push(Served {
             state: State::ALERT,
             polls: core.polls(),
             seen: Clock.now(),
@@ -120,18 +121,20 @@ impl Service {
     }
 
     pub fn remove(&self, core: &Arc<Core>) {
-        self.wards().retain(|ward| !Arc::ptr_eq(&ward.core, core));
+        self.all_served().retain(|served| !Arc::ptr_eq(&served.core, core));
     }
 
     /// Takes the thread's next step if it has one now, and returns whether it had.
     #[cfg(feature = "simulation")]
     pub fn simulate(&self) -> bool {
-        lock(&self.board.wards).iter().for_each(|it| it.core.shared().simulate_alarm(Clock.now()));
-        self.board.step(|_| Some(Instant::now()), None).0
+        lock(&self.shared.all_served)
+            .iter()
+            .for_each(|it| it.core.shared().simulate_alarm(Clock.now()));
+        self.shared.step(|_| Some(Instant::now()), None).0
     }
 
     pub fn workers(&self) -> Vec<Arc<Core>> {
-        self.wards().iter().map(|ward| ward.core.clone()).collect()
+        self.all_served().iter().map(|served| served.core.clone()).collect()
     }
 }
 
@@ -142,8 +145,8 @@ impl Drop for Service {
             // The thread is the parent's.
             return std::mem::forget(thread);
         }
-        self.board.stop.store(true, SeqCst);
-        self.board.event.set();
+        self.shared.stop.store(true, SeqCst);
+        self.shared.event.set();
         // A panic there has been reported already.
         thread.into_iter().for_each(|thread| _ = thread.join());
     }
@@ -158,7 +161,7 @@ impl State {
     }
 }
 
-impl Ward {
+impl Served {
     fn deadline(&self) -> Option<Instant> {
         match self.state {
             State::Dozing { .. } => Some(self.seen + DOZE),
@@ -183,18 +186,18 @@ impl Ward {
                     if now < self.seen + 2 * TICK { (2 * after).min(LONGEST_ALERT) } else { 1 };
                 State::Alert { ticks: 0, least }
             }
-            State::Asleep if has_news => self.mind(now, now),
+            State::Asleep if has_news => self.stand_in(now, now),
             _ if !is_due => return,
             State::Dozing { .. } if !self.is_away() => State::Dozing { after: 1 },
             State::Alert { ticks, least } => match has_need() {
-                true if self.is_away() => self.mind(now, now),
+                true if self.is_away() => self.stand_in(now, now),
                 false if ticks + 1 >= least && core.shared().beacon.look_away() => {
                     State::Dozing { after: least }
                 }
                 _ => State::Alert { ticks: ticks.saturating_add(1), least },
             },
-            State::Busy { until } => self.mind(now, until),
-            State::Dozing { .. } | State::Asleep => self.mind(now, now),
+            State::Busy { until } => self.stand_in(now, until),
+            State::Dozing { .. } | State::Asleep => self.stand_in(now, now),
         };
         core.tick();
         (self.polls, self.seen) = (core.polls(), Clock.now());
@@ -223,7 +226,7 @@ impl Ward {
         has_stopped()
     }
 
-    fn mind(&self, now: Instant, until: Instant) -> State {
+    fn stand_in(&self, now: Instant, until: Instant) -> State {
         match os::between_forks(|| self.core.visit(now >= until)) {
             Visit::Refused => State::ALERT,
             Visit::Worked => State::Busy { until: now + LINGER },
@@ -233,7 +236,7 @@ impl Ward {
     }
 }
 
-impl Board {
+impl ThreadState {
     fn run(&self, mut inquiries: Inquiries) {
         let mut record_at = Some(Instant::now());
         while !self.stop.load(SeqCst) {
@@ -252,19 +255,20 @@ impl Board {
     }
 
     /// Sleeps until there is news or `until` the next deadline, and returns whether either has come, and whether
-    /// someone asks at the `door`.
+    /// someone asks on the socket for `inquiries`.
     fn step(
         &self,
         until: impl FnOnce(Option<Instant>) -> Option<Instant>,
-        door: Option<BorrowedFd>,
+        inquiries: Option<BorrowedFd>,
     ) -> (bool, bool) {
-        let mut wards = lock(&self.wards);
-        let deadline = wards.iter().filter_map(Ward::deadline).min();
+        let mut all_served = lock(&self.all_served);
+        let deadline = all_served.iter().filter_map(Served::deadline).min();
         let pollers =
-            wards.iter().filter(|it| it.state.listens()).map(|it| it.core.descriptors()[0]);
-        let sources: Vec<_> = [self.event.as_fd()].into_iter().chain(pollers).chain(door).collect();
+            all_served.iter().filter(|it| it.state.listens()).map(|it| it.core.descriptors()[0]);
+        let sources: Vec<_> =
+            [self.event.as_fd()].into_iter().chain(pollers).chain(inquiries).collect();
         let (mut news, now) = (os::sleep_on(&sources, until(deadline)), Clock.now());
-        let is_asked = door.and_then(|_| news.pop()) == Some(true);
+        let is_asked = inquiries.and_then(|_| news.pop()) == Some(true);
         Stamp::advance(now);
         if !news.contains(&true) && deadline.is_none_or(|time| now < time) {
             return (false, is_asked);
@@ -273,9 +277,9 @@ impl Board {
         if news.next() == Some(true) {
             self.event.take();
         }
-        for ward in wards.iter_mut() {
-            let has_news = ward.state.listens() && news.next() == Some(true);
-            ward.step(now, has_news);
+        for served in all_served.iter_mut() {
+            let has_news = served.state.listens() && news.next() == Some(true);
+            served.step(now, has_news);
         }
         (true, is_asked)
     }
