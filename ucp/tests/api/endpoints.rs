@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use ucp::raw::{ActiveFlags, ActiveMessage, EndpointId, Handle};
 use ucp::{ErrorKind, Result, Span, Worker};
 
-use crate::{Pair, kind, pairs, until};
+use crate::{Pair, connect, kind, pairs, unserved_with, until};
 
 #[test]
 fn endpoints_pair_up_in_the_order_of_their_making_and_clones_are_one() -> Result<()> {
@@ -58,13 +58,9 @@ impl<F: Fn(EndpointId) + Send + Sync> Handle for Borrower<F> {
 /// Two connected workers that move only when they are called.
 fn unserved_pairs() -> impl Iterator<Item = (Worker, Worker, ucp::Endpoint)> {
     ["shm", "tcp"].into_iter().map(|transport| {
-        let mut settings = crate::context(transport).settings().clone();
-        settings.set("UCR_SERVICE_THREAD", "n").unwrap();
-        let context = ucp::Context::with_settings(settings).unwrap();
-        let [alice, bob] = [(); 2].map(|()| context.worker().unwrap());
-        let to_bob = alice.endpoint(bob.address()).unwrap();
-        let (_send, mut receive) = (to_bob.send(0, ()).start(), bob.receive(0, ()).start());
-        until([&alice, &bob], || receive.is_done());
+        let alice = unserved_with(transport, &[]).unwrap();
+        let bob = alice.context().worker().unwrap();
+        let to_bob = connect(&alice, &bob).unwrap();
         (alice, bob, to_bob)
     })
 }

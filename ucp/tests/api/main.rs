@@ -51,9 +51,23 @@ fn pairs() -> impl Iterator<Item = Pair> {
 
 /// A worker that moves only when it is called.
 fn unserved() -> ucp::Result<Worker> {
-    let mut settings = context("tcp").settings().clone();
-    settings.set("UCR_SERVICE_THREAD", "n")?;
+    unserved_with("tcp", &[])
+}
+
+fn unserved_with(transport: &str, own: &[(&str, &str)]) -> ucp::Result<Worker> {
+    let mut settings = context(transport).settings().clone();
+    for (name, value) in [("UCR_SERVICE_THREAD", "n")].iter().chain(own) {
+        settings.set(name, value)?;
+    }
     Context::with_settings(settings)?.worker()
+}
+
+/// An endpoint between two such workers that has carried a message.
+fn connect(from: &Worker, to: &Worker) -> ucp::Result<Endpoint> {
+    let endpoint = from.endpoint(to.address())?;
+    let (mut send, mut receive) = (endpoint.send(0, ()).start(), to.receive(0, ()).start());
+    until([from, to], || send.is_done() & receive.is_done());
+    Ok(endpoint)
 }
 
 #[track_caller]

@@ -8,10 +8,10 @@ use std::thread;
 use std::time::Duration;
 
 use ucp::ErrorKind::{AccessDenied, InvalidInput};
-use ucp::raw::{Atomic, AtomicOp, Match, Remote, Started, Width};
+use ucp::raw::{Atomic, AtomicOp, Data, Match, Remote, Started, Width};
 use ucp::{List, MemoryKind, Packed, Part, Place, Result, Rights, Span, Update};
 
-use crate::{Pair, kind, pair, pairs, unserved, until};
+use crate::{LONG, Pair, connect, kind, pair, pairs, pattern, unserved, unserved_with, until};
 
 #[test]
 fn places_are_offsets_into_a_buffer_that_comes_back() -> Result<()> {
@@ -151,10 +151,7 @@ fn a_put_whose_packer_fails_writes_nothing() -> Result<()> {
 
 #[test]
 fn an_operation_of_several_parts_times_out_while_none_has_left() -> Result<()> {
-    let mut settings = crate::context("shm").settings().clone();
-    settings.set("UCR_SERVICE_THREAD", "n")?;
-    let (silent, alice) =
-        (ucp::Context::with_settings(settings)?.worker()?, crate::context("shm").worker()?);
+    let (silent, alice) = (unserved_with("shm", &[])?, crate::context("shm").worker()?);
     let memory = silent.context().register(vec![0u64; 1000], Rights::all())?;
     let (peer, key, soon) =
         (alice.endpoint(silent.address())?, &memory.key(), Duration::from_millis(10));
@@ -190,5 +187,45 @@ fn a_signal_is_cancelled_with_a_put_whose_registration_ends() -> Result<()> {
     let mut flush = alice.flush().start();
     until([&alice, &bob], || flush.is_done());
     assert_eq!(memory.into_inner(), [0, 0]);
+    Ok(())
+}
+
+#[test]
+fn a_put_that_waits_in_a_batch_is_withdrawn() -> Result<()> {
+    const LEN: usize = 16 << 10;
+    let (alice, bob) = (unserved_with("shm", &[])?, unserved_with("shm", &[])?);
+    let (to_bob, peer) = (connect(&alice, &bob)?, alice.enter().endpoint(bob.address())?);
+    let mapped = bob.context().allocate(LEN, MemoryKind::Host, Rights::all())?;
+    let (key, unmapped) = (&mapped.key(), bob.context().register(vec![0u8], Rights::all())?);
+    let mut map = to_bob.map(key).start();
+    until([&alice, &bob], || map.is_done());
+
+    let _unanswered = to_bob.get(&unmapped.key(), 0, vec![0u8]).start();
+    static ONES: [u8; LEN] = [1; LEN];
+    let (place, data) = (Remote::At(key.address()), Data::host(ONES[..].into()));
+    // SAFETY: the data is static.
+    let started = unsafe { alice.enter().put(peer, key, place, data, || None) };
+    let Started::Pending(put) = started else { panic!("it has overtaken the get") };
+    assert!(alice.enter().withdraw(peer, put));
+
+    let mut flush = alice.flush().start();
+    until([&alice, &bob], || flush.is_done());
+    assert_eq!(mapped.word::<u64>(0)?.load(Acquire), 0);
+    Ok(flush.wait()?)
+}
+
+#[test]
+fn a_long_put_of_several_parts_times_out_and_leaves_the_connection_open() -> Result<()> {
+    let (alice, frozen) = (unserved_with("shm,cma", &[])?, unserved_with("shm,cma", &[])?);
+    let memory = frozen.context().register(vec![0u64; LONG], Rights::all())?;
+    let (peer, key, soon) = (connect(&alice, &frozen)?, &memory.key(), Duration::from_millis(10));
+    let (signal, data) = ((key, 0, Update::Add(1u64)), pattern(LONG));
+    let scattered = Place::List((0..1024).map(|at| (8 + 2048 * at, LONG / 1024)).collect());
+    for put in [peer.put_with_signal(key, 8, &data, signal), peer.put(key, scattered, &data)] {
+        assert_eq!(kind(put.timeout(soon).wait()), ucp::ErrorKind::TimedOut);
+        assert!(peer.failure().is_none());
+        let mut flush = peer.flush().start();
+        until([&alice, &frozen], || flush.is_done());
+    }
     Ok(())
 }

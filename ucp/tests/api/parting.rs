@@ -1,16 +1,11 @@
 //! What becomes of operations when an endpoint or its peer goes.
 
+use std::io::Read;
+
 use ucp::ErrorKind::{AccessDenied, PeerLost};
-use ucp::{ByteStream, Endpoint, Result, Rights, Strided, Worker};
+use ucp::{ByteStream, Result, Rights, Strided};
 
-use crate::{LONG, pattern, unserved, until};
-
-fn connect(from: &Worker, to: &Worker) -> Result<Endpoint> {
-    let endpoint = from.endpoint(to.address())?;
-    let (mut send, mut receive) = (endpoint.send(0, ()).start(), to.receive(0, ()).start());
-    until([from, to], || send.is_done() & receive.is_done());
-    Ok(endpoint)
-}
+use crate::{LONG, connect, pattern, unserved, unserved_with, until};
 
 #[test]
 fn completed_sends_to_the_worker_itself_outlive_their_endpoint() -> Result<()> {
@@ -102,9 +97,7 @@ fn long_writes_that_cross_on_a_listeners_connection_end_with_its_endpoints() -> 
 
 #[test]
 fn a_worker_that_closes_still_serves_the_client_that_it_has_just_admitted() -> Result<()> {
-    let mut settings = crate::context("shm").settings().clone();
-    settings.set("UCR_SERVICE_THREAD", "n")?;
-    let server = ucp::Context::with_settings(settings)?.worker()?;
+    let server = unserved_with("shm", &[])?;
     let (listener, client) = (server.listen("127.0.0.1:0")?, crate::context("shm").worker()?);
     let to_server = client.connect(listener.address(), b"")?;
     let greeting = to_server.receive(1, vec![0u8; 5]).start();
@@ -165,4 +158,18 @@ fn a_caller_that_has_dropped_its_endpoint_can_be_answered() -> Result<()> {
     let _send = calls.next().wait()?.sender()?.send(2, ()).start();
     until([&alice, &bob], || answer.is_done() && bob.enter().connections().0 == 0);
     Ok(answer.wait().map(drop)?)
+}
+
+#[test]
+fn a_stream_whose_writer_has_closed_with_writes_queued_never_reads_as_ended() -> Result<()> {
+    let alice = unserved_with("shm", &[("UCR_CLOSE_TIMEOUT", "10ms")])?;
+    let bob = unserved_with("shm", &[])?;
+    let (to_bob, to_alice) = (connect(&alice, &bob)?, connect(&bob, &alice)?);
+    // The channel has room for them all, but the credit runs out.
+    (0..1000).for_each(|_| drop(to_bob.write("x").start()));
+    drop((to_bob, alice));
+    let mut bytes = Vec::new();
+    assert!(ByteStream::new(to_alice).read_to_end(&mut bytes).is_err());
+    assert!((1..1000).contains(&bytes.len()), "{}", bytes.len());
+    Ok(())
 }
