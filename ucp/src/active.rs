@@ -156,6 +156,8 @@ struct Undelivered {
     word: u64,
     header: Vec<u8>,
     message: Message,
+    /// Whether it has been stalled, and is older than all of its peer's that still are.
+    is_resumed: bool,
 }
 
 /// What came of a message's turn.
@@ -182,7 +184,8 @@ pub struct Actives {
     /// By id.
     entries: Vec<Option<Entry>>,
     arrivals: VecDeque<Undelivered>,
-    /// Each connection's messages behind one whose data is being fetched, that one first.
+    /// Each connection's messages behind one whose data is being fetched, that one first, or behind one that has been
+    /// resumed and may need a fetch.
     stalled: FxHashMap<Key, VecDeque<Undelivered>>,
     count: u64,
     /// The connection of the last that had its turn.
@@ -258,6 +261,7 @@ impl Actives {
             word,
             header,
             message,
+            is_resumed: false,
         });
         self.count += 1;
         requests.reserve_turn(Stage::Arrival, false);
@@ -282,29 +286,36 @@ impl Actives {
         let Some(mut arrival) = self.arrivals.pop_front() else { return Dispatch::Stalled };
         let (id, flags, peer) = decode(arrival.connection, arrival.word);
         self.last = Some(arrival.connection);
-        if let Some(stalled) = self.stalled.get_mut(&arrival.connection) {
+        if !arrival.is_resumed
+            && let Some(stalled) = self.stalled.get_mut(&arrival.connection)
+        {
             stalled.push_back(arrival);
             return Dispatch::Stalled;
+        }
+        if arrival.message.bytes().is_none() {
+            let is_whole = |entry: &Entry| match entry.delivery {
+                Delivery::AsSent => flags.contains(ActiveFlags::WHOLE),
+                delivery => delivery == Delivery::Whole,
+            };
+            if self.entry(id).is_some_and(is_whole) {
+                let offered = std::mem::replace(&mut arrival.message, Message::of(Vec::new()));
+                let id = requests.open_on(arrival.connection, Buffer::heap(offered.len()));
+                requests[id].then(Then::Active);
+                origin.accept(requests, id, offered);
+                self.stalled.entry(arrival.connection).or_default().push_front(arrival);
+                return Dispatch::Stalled;
+            }
+            self.resume(requests, arrival.connection);
         }
         let Some(&Entry { ref handler, delivery, .. }) = self.entry(id) else {
             log!(Warn, "an active message from {} was dropped: id {id} has no handler", label());
             origin.dismiss(arrival.message, None);
             return Dispatch::Dropped;
         };
-        let is_whole = delivery == Delivery::Whole || flags.contains(ActiveFlags::WHOLE);
-        let bytes = (delivery != Delivery::Held).then(|| arrival.message.take_bytes());
-        let payload = match bytes {
+        let payload = match (delivery != Delivery::Held).then(|| arrival.message.take_bytes()) {
             Some(Some(bytes)) => {
                 origin.release(&mut arrival.message);
                 Payload::Here(bytes)
-            }
-            Some(None) if is_whole => {
-                let offered = std::mem::replace(&mut arrival.message, Message::of(Vec::new()));
-                let id = requests.open_on(arrival.connection, Buffer::heap(offered.len()));
-                requests[id].then(Then::Active);
-                origin.accept(requests, id, offered);
-                self.stalled.insert(arrival.connection, [arrival].into());
-                return Dispatch::Stalled;
             }
             _ => Payload::Offered(Claimed::new(worker, arrival.message)),
         };
@@ -321,7 +332,7 @@ impl Actives {
         connection: Key,
         data: Result<Vec<u8>>,
     ) -> bool {
-        let mut stalled = self.stalled.remove(&connection).unwrap_or_default();
+        let stalled = self.stalled.entry(connection).or_default();
         let is_dropped = data.is_err();
         match data {
             Ok(bytes) => stalled[0].message = Message::of(bytes),
@@ -330,12 +341,22 @@ impl Actives {
                 stalled.pop_front();
             }
         }
+        self.resume(requests, connection);
+        is_dropped
+    }
+
+    /// Gives turns to `connection`'s stalled messages, up to the first that may stall those behind it again.
+    fn resume(&mut self, requests: &mut Requests, connection: Key) {
+        let Some(stalled) = self.stalled.get_mut(&connection) else { return };
+        let offered = stalled.iter().position(|it| it.message.bytes().is_none());
         // They are older than any of this peer's that wait already.
-        for arrival in stalled.into_iter().rev() {
-            self.arrivals.push_front(arrival);
+        for arrival in stalled.drain(..offered.map_or(stalled.len(), |place| place + 1)).rev() {
+            self.arrivals.push_front(Undelivered { is_resumed: true, ..arrival });
             requests.reserve_turn(Stage::Arrival, true);
         }
-        is_dropped
+        if stalled.is_empty() {
+            self.stalled.remove(&connection);
+        }
     }
 
     /// Drops the messages that wait, once their connections have ended.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use ucp::raw::{ActiveFlags, ActiveMessage, EndpointId, Handle};
+use ucp::raw::{ActiveFlags, ActiveMessage, Data, EndpointId, Handle, Payload};
 use ucp::{ErrorKind, Result, Span, Worker};
 
 use crate::{Pair, connect, kind, pairs, unserved_with, until};
@@ -164,4 +164,36 @@ fn a_progress_call_runs_the_handlers_of_one_peer_and_the_peers_take_turns() {
         }
         assert!((0..3).all(|name| order[..2 * EACH].contains(&name)), "a peer waited: {order:?}");
     }
+}
+
+/// It would take many minutes if each fetch gave all the messages behind it another turn.
+#[test]
+fn a_flood_of_active_messages_whose_data_is_fetched_arrives_in_order() -> Result<()> {
+    let (alice, bob, _to_bob) = unserved_pairs().next().unwrap();
+    let (peer, heard) = (alice.enter().endpoint(bob.address())?, Arc::new(Mutex::new(Vec::new())));
+    let (worker, list) = (bob.clone(), heard.clone());
+    let handler = move |ActiveMessage { header, payload, .. }| {
+        let is_here = matches!(payload, Payload::Here(_));
+        if let Payload::Offered(message) = payload {
+            worker.enter().discard(message);
+        }
+        list.lock().unwrap().push((header, is_here));
+    };
+    bob.enter().set_handler(1, Some(Arc::new(handler)), false);
+    let (offered, mut sent) = (ActiveFlags::RENDEZVOUS, Vec::new());
+    for number in 0..40_000u32 {
+        let flags = match number % 100 {
+            0 | 50 => ActiveFlags::empty(),
+            1 | 2 | 60 => offered,
+            _ => offered | ActiveFlags::WHOLE,
+        };
+        let (header, data) = (number.to_le_bytes(), Data::host(b"data"[..].into()));
+        // SAFETY: the data is static.
+        _ = unsafe { alice.enter().send_active(peer, 1, flags, &header, data, || None) };
+        sent.push((header.to_vec(), flags != offered));
+    }
+    until([&alice, &bob], || heard.lock().unwrap().len() == sent.len());
+    assert!(*heard.lock().unwrap() == sent);
+    bob.enter().set_handler(1, None, false);
+    Ok(())
 }
