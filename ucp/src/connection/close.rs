@@ -13,7 +13,7 @@ use super::{Connection, Failure, Job, Parts, Phase, cancel, overdue};
 use crate::endpoint::{EndpointId, Stream};
 use crate::link::{AnyChannel, Link, Remains};
 use crate::reactor::Timer;
-use crate::request::{Ending, Flags, State, Transfer};
+use crate::request::{Ending, Flags, Requests, State, Transfer};
 use crate::rma::Action;
 use crate::stamp::Stamp;
 use crate::wire::{Frame, Kind, header};
@@ -311,19 +311,19 @@ impl Connection {
     }
 
     /// Whether it has something that a worker which shuts down waits for.
-    pub fn has_unsent(&mut self) -> bool {
-        self.has_queued()
+    pub fn has_unsent(&mut self, requests: &Requests) -> bool {
+        self.has_queued_transfers(requests)
             || self.open().is_some_and(|open| !open.is_drained() || open.initiator.needs_mover())
     }
 
     /// Ends it for good, unless `Gone` has yet to find room and there is still time.
     pub fn leave(&mut self, is_late: bool, parts: &mut Parts) -> bool {
         // `Gone` says that all has arrived, so the peer would take a stream that is cut short for a whole one.
-        let loses_data = is_late && self.outbox.iter().any(|it| !it.is_cancelled(&parts.requests));
+        let loses_data = is_late && self.has_queued_transfers(&parts.requests);
         if !loses_data && self.open().is_some_and(|open| !open.say_gone()) && !is_late {
             return false;
         }
-        if is_late && self.has_unsent() {
+        if is_late && self.has_unsent(&parts.requests) {
             log!(Error, "{}: {}", self.label(), overdue(parts.resources.settings().close_timeout));
         }
         self.fail(&error!(Cancelled, "the worker was closed"), parts);

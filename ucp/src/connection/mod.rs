@@ -78,15 +78,19 @@ pub enum Job {
 }
 
 impl Job {
-    fn is_cancelled(&self, requests: &Requests) -> bool {
+    fn transfer(&self) -> Option<Key> {
         match *self {
             Self::Send(id, _)
             | Self::Access(id, _)
             | Self::Batch { id, .. }
             | Self::Flush(id)
-            | Self::Connected(id) => requests.state(id) != Some(State::Queued),
-            Self::Fence => false,
+            | Self::Connected(id) => Some(id),
+            Self::Fence => None,
         }
+    }
+
+    fn is_cancelled(&self, requests: &Requests) -> bool {
+        self.transfer().is_some_and(|id| requests.state(id) != Some(State::Queued))
     }
 
     /// Its class, if it is a message whose receiver can tell when it needs to see it.
@@ -178,10 +182,7 @@ impl Connection {
             Job::Send(id, Heading { class, word, .. }) => {
                 Some((id, (class == Class::Tag).then_some(word)))
             }
-            Job::Access(id, _) | Job::Batch { id, .. } | Job::Flush(id) | Job::Connected(id) => {
-                Some((id, None))
-            }
-            Job::Fence => None,
+            _ => Some((job.transfer()?, None)),
         })
     }
 
@@ -323,7 +324,7 @@ impl Connection {
         let follows_batch = matches!(self.outbox.back(), Some(Job::Batch { .. }));
         // Towards a peer that is frozen, nothing else takes out those that have timed out.
         if self.outbox.len() == self.outbox.capacity() {
-            self.outbox.retain(|it| !it.is_cancelled(&parts.requests));
+            self.drop_cancelled_jobs(&parts.requests);
             self.outbox.reserve(self.outbox.len());
         }
         self.outbox.push_back(job);
@@ -345,6 +346,22 @@ impl Connection {
         if is_access && self.link().is_some_and(Link::has_own_frames) {
             self.serve_now(parts);
         }
+    }
+
+    /// Takes out what has been cancelled, and each fence that then follows another.
+    fn drop_cancelled_jobs(&mut self, requests: &Requests) {
+        let mut follows_fence = false;
+        self.outbox.retain(|job| {
+            let is_fence = matches!(job, Job::Fence);
+            let stays = if is_fence { !follows_fence } else { !job.is_cancelled(requests) };
+            follows_fence = if stays { is_fence } else { follows_fence };
+            stays
+        });
+    }
+
+    /// Whether its outbox has anything but fences and what has been cancelled.
+    fn has_queued_transfers(&self, requests: &Requests) -> bool {
+        self.queued().any(|(id, _)| requests.state(id) == Some(State::Queued))
     }
 
     /// Ends the transfer `id`, whose frame the channel holds, once that has left.
@@ -498,5 +515,31 @@ impl Phase {
     #[inline(always)]
     fn open(&mut self) -> Option<&mut Open> {
         if let Self::Open(open) = self { Some(open) } else { None }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use crate::{Context, Rights, Settings, Update};
+
+    #[test]
+    fn signals_that_time_out_towards_a_frozen_peer_leave_no_fences_to_pile_up() -> ucs::Result<()> {
+        let mut settings = Settings::default();
+        settings.set("UCX_TLS", "shm")?;
+        settings.service_thread = false;
+        let context = Context::with_settings(settings)?;
+        let (worker, frozen) = (context.worker()?, context.worker()?);
+        let memory = context.register(vec![0u64; 2], Rights::all())?;
+        let (peer, key) = (worker.endpoint(frozen.address())?, &memory.key());
+        for _ in 0..100 {
+            let put = peer.put_with_signal(key, 8, "data", (key, 0, Update::Add(1u64)));
+            assert!(put.timeout(Duration::ZERO).wait().is_err());
+        }
+        let queued: usize =
+            worker.enter().inspect().connections.iter().map(|it| it.outbox.len()).sum();
+        assert!(queued < 20, "{queued}");
+        Ok(())
     }
 }

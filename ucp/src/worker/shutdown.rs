@@ -19,8 +19,8 @@ impl Engine {
     pub(super) fn shut_down(&mut self) {
         self.end_loan();
         let deadline = self.parts.reactor.now() + self.parts.resources.settings().close_timeout;
-        self.run_until(Some(deadline), |engine| {
-            !engine.connections.iter().any(|it| it.has_unsent())
+        self.run_until(Some(deadline), |Self { connections, parts }| {
+            !connections.iter().any(|it| it.has_unsent(&parts.requests))
         });
         let mut open = self.connections.keys();
         open.iter().for_each(|&key| self.parts.wiring.abandon(key, &mut self.parts.reactor));

@@ -164,8 +164,6 @@ fn an_operation_of_several_parts_times_out_while_none_has_left() -> Result<()> {
         kind(peer.put(key, scattered(), &bytes).timeout(soon).wait()),
     ];
     assert_eq!(kinds, [ucp::ErrorKind::TimedOut; 4]);
-    // Its dial ends with the worker that it was for.
-    drop(silent);
     Ok(())
 }
 

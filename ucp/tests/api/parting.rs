@@ -1,11 +1,12 @@
 //! What becomes of operations when an endpoint or its peer goes.
 
 use std::io::Read;
+use std::time::{Duration, Instant};
 
-use ucp::ErrorKind::{AccessDenied, PeerLost};
+use ucp::ErrorKind::{AccessDenied, PeerLost, TimedOut};
 use ucp::{ByteStream, Result, Rights, Strided};
 
-use crate::{LONG, connect, pattern, unserved, unserved_with, until};
+use crate::{LONG, connect, kind, pattern, unserved, unserved_with, until};
 
 #[test]
 fn completed_sends_to_the_worker_itself_outlive_their_endpoint() -> Result<()> {
@@ -38,7 +39,7 @@ fn a_flush_reports_a_refusal_although_the_target_has_closed_since() -> Result<()
     to_bob.send(1, ()).wait()?;
     until([&bob; 2], || after.is_done());
     let closing = std::thread::spawn(move || drop((after, bob)));
-    std::thread::sleep(std::time::Duration::from_millis(100));
+    std::thread::sleep(Duration::from_millis(100));
     let refusal = to_bob.flush().wait().unwrap_err();
     assert_eq!(refusal.kind(), AccessDenied);
     assert!(
@@ -122,7 +123,7 @@ fn a_stream_that_is_cut_off_never_reads_as_ended() -> Result<()> {
         let first = read();
         let closing = std::thread::spawn(move || drop((to_bob, alice)));
         while !closing.is_finished() && to_alice.failure().is_none() {
-            std::thread::sleep(std::time::Duration::from_millis(20));
+            std::thread::sleep(Duration::from_millis(20));
             bob.progress();
         }
         let mut reads = [first].into_iter().chain(std::iter::repeat_with(read)).take(1000);
@@ -171,5 +172,18 @@ fn a_stream_whose_writer_has_closed_with_writes_queued_never_reads_as_ended() ->
     let mut bytes = Vec::new();
     assert!(ByteStream::new(to_alice).read_to_end(&mut bytes).is_err());
     assert!((1..1000).contains(&bytes.len()), "{}", bytes.len());
+    Ok(())
+}
+
+#[test]
+fn a_worker_that_closes_does_not_wait_to_send_what_has_timed_out() -> Result<()> {
+    let (alice, frozen) =
+        (unserved_with("shm", &[("UCR_CLOSE_TIMEOUT", "60s")])?, unserved_with("shm", &[])?);
+    let to_frozen = alice.endpoint(frozen.address())?;
+    assert_eq!(kind(to_frozen.send(1, "late").timeout(Duration::ZERO).wait()), TimedOut);
+    to_frozen.fence();
+    let start = Instant::now();
+    drop((to_frozen, alice));
+    assert!(start.elapsed().as_secs() < 30);
     Ok(())
 }
