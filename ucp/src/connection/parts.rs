@@ -35,6 +35,8 @@ pub struct Parts {
     pub loan: Option<Loan>,
     /// Connections that a flush or a fence of the whole worker may have to wait for.
     pub unflushed: FxHashSet<Key>,
+    /// A write that was refused on a connection that has gone, for the next flush of the whole worker to report.
+    pub refusal: Option<Error>,
     /// How many links have been opened, and how often a stream has grown.
     pub links_opened: u32,
     pub stream_arrivals: u64,
@@ -68,6 +70,7 @@ impl Parts {
             resources,
             loan: None,
             unflushed: FxHashSet::default(),
+            refusal: None,
             links_opened: 0,
             stream_arrivals: 0,
             ledger: Ledger::default(),

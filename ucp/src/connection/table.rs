@@ -3,8 +3,8 @@
 use std::num::NonZeroU64;
 
 use rustc_hash::FxHashMap;
-use ucs::Error;
 use ucs::slab::{Key, Slab};
+use ucs::{Error, ErrorKind};
 
 use super::{Connection, Parts, Phase};
 use crate::address::Address;
@@ -102,6 +102,10 @@ impl Connections {
         connection.settle(parts);
         if is_spent {
             parts.unflushed.remove(&key);
+            // Other failures are of the connection, and end with it.
+            let refusal =
+                connection.refusal.take().filter(|it| it.kind() == ErrorKind::AccessDenied);
+            parts.refusal = parts.refusal.take().or(refusal);
             if self.by_name.get(&name) == Some(&key) {
                 self.by_name.remove(&name);
                 if connection.has_heard_gone {

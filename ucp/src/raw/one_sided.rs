@@ -331,5 +331,5 @@ fn flush_all(engine: &mut Engine, group: Key) {
             None => connection.flush(parts.requests.open_part(group, key, Buffer::empty()), parts),
         });
     }
-    engine.parts.requests.leave(group, None);
+    engine.parts.requests.leave(group, engine.parts.refusal.take());
 }

@@ -187,3 +187,14 @@ fn a_worker_that_closes_does_not_wait_to_send_what_has_timed_out() -> Result<()>
     assert!(start.elapsed().as_secs() < 30);
     Ok(())
 }
+
+#[test]
+fn a_flush_of_the_worker_reports_a_refusal_on_a_connection_that_has_gone() -> Result<()> {
+    let (alice, bob) = (unserved()?, unserved()?);
+    let stale = bob.context().register(vec![0u8], Rights::all())?.key();
+    connect(&alice, &bob)?.put(&stale, 0, "x").wait()?;
+    until([&alice, &bob], || alice.enter().connections().0 == 0);
+    alice.progress();
+    assert_eq!(kind(alice.flush().wait()), AccessDenied);
+    alice.flush().wait()
+}
