@@ -151,7 +151,7 @@ impl Link {
     pub fn take_down(mut self, reactor: &mut Reactor) -> Remains {
         reactor.note_need(&mut self.has_need, false);
         self.channel.descriptor().into_iter().for_each(|descriptor| reactor.forget(descriptor));
-        reactor.keep_polling(|connection| connection != self.connection());
+        reactor.stop_polling(self.connection());
         reactor.count_kernel_links(-isize::from(self.has(Capabilities::KERNEL)));
         // Taking a connection out of the polled ones may have made the current round skip another.
         reactor.look_soon();

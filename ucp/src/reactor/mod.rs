@@ -320,6 +320,11 @@ impl Reactor {
         }
     }
 
+    pub fn stop_polling(&mut self, connection: Key) {
+        self.polled.remove(connection);
+        self.set_step();
+    }
+
     /// Goes on polling only the connections that pass `test`.
     pub fn keep_polling(&mut self, test: impl FnMut(Key) -> bool) {
         self.polled.retain(test);

@@ -89,6 +89,17 @@ impl Polled {
         self.entries.push(Entry { watch: Watch::ENDED, connection });
     }
 
+    /// Takes a connection out, if it is there. The last one takes its place.
+    pub(super) fn remove(&mut self, connection: Key) {
+        if self.find(connection).is_some() {
+            let place = self.places[connection.slot()];
+            self.entries.swap_remove(place as usize);
+            if let Some(moved) = self.entries.get(place as usize) {
+                self.places[moved.connection.slot()] = place;
+            }
+        }
+    }
+
     pub(super) fn retain(&mut self, mut test: impl FnMut(Key) -> bool) {
         self.entries.retain(|entry| test(entry.connection));
         self.renumber();
@@ -106,6 +117,26 @@ impl Polled {
     fn renumber(&mut self) {
         for (entry, place) in self.entries.iter().zip(0..) {
             self.places[entry.connection.slot()] = place;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use ucs::slab::Slab;
+
+    use super::*;
+
+    #[test]
+    fn connections_that_are_removed_leave_the_others_to_be_found() {
+        let (mut polled, mut slab) = (Polled::default(), Slab::default());
+        let mut keys = Vec::from_iter((0..100).map(|_| slab.insert(())));
+        keys.iter().for_each(|&key| polled.push(key));
+        while !keys.is_empty() {
+            let key = keys.remove(37 % keys.len());
+            (0..2).for_each(|_| polled.remove(key));
+            assert_eq!(polled.len(), keys.len());
+            assert!(keys.iter().all(|&key| polled.find(key).is_some()));
         }
     }
 }
