@@ -18,7 +18,7 @@ use crate::reactor::Timer;
 use crate::request::Flags;
 use crate::select::{Case, Counter, Ledger, Protocol};
 use crate::wireup::Wiring;
-use crate::worker::Engine;
+use crate::worker::{Engine, account};
 
 /// Names a listener on its worker.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -299,7 +299,7 @@ impl Entered<'_> {
     /// What this worker has sent, for each transport and protocol that it has used.
     pub fn counters(&self) -> Vec<Counter> {
         let mut ledger = Ledger::default();
-        self.inspect().account(&mut ledger);
+        account(&mut self.inspect(), &mut ledger);
         ledger.into_counters()
     }
 }

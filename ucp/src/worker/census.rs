@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use ucs::{Identity, Launch, lock, os};
 
-use super::Core;
+use super::{Core, view};
 use crate::select::Ledger;
 use crate::snapshot::{Name, Readings, Snapshot, Worker};
 use crate::stamp::Stamp;
@@ -124,8 +124,8 @@ impl Census {
             core.describe_owner(&mut worker);
             let mut look = || {
                 core.look(|engine, is_slept_on| {
-                    engine.account(&mut ledger);
-                    engine.describe(&mut worker, is_slept_on);
+                    view::account(engine, &mut ledger);
+                    view::describe(engine, &mut worker, is_slept_on);
                     if is_slept_on {
                         (worker.away, worker.sleeps_between_polls) = (0.0, false);
                     }

@@ -21,3 +21,4 @@ pub use self::pause::{give_way, share_processor};
 pub use self::progress::Round;
 pub use self::recorder::Recorder;
 pub use self::service::Service;
+pub use self::view::account;

@@ -57,62 +57,60 @@ fn peer(connection: &mut Connection, layout: Option<TagLayout>) -> Peer {
     peer
 }
 
-impl Engine {
-    /// Adds all that it has sent to `ledger`.
-    pub fn account(&mut self, ledger: &mut Ledger) {
-        ledger.merge(&self.parts.ledger);
-        for connection in self.connections.iter() {
-            let identity = connection.identity();
-            connection.link().into_iter().for_each(|link| ledger.absorb(identity, link.tally()));
-        }
+/// Adds all that `engine` has sent to `ledger`.
+pub fn account(engine: &mut Engine, ledger: &mut Ledger) {
+    ledger.merge(&engine.parts.ledger);
+    for connection in engine.connections.iter() {
+        let identity = connection.identity();
+        connection.link().into_iter().for_each(|link| ledger.absorb(identity, link.tally()));
     }
+}
 
-    /// Fills in what `worker` has to say of its peers and its queues.
-    pub(super) fn describe(&mut self, worker: &mut Worker, is_slept_on: bool) {
-        let Self { connections, parts } = self;
-        let (layout, requests) = (parts.tags.layout(), &parts.requests);
-        let [mut receives, mut messages, mut sends] = [(); 3].map(|()| Summary::new(layout));
-        let mut names = FxHashMap::<Key, u64>::default();
-        for connection in connections.iter().filter(|it| it.has_begun()) {
-            let (name, awaits) = (connection.name().get(), obstacle(connection));
-            names.insert(connection.key(), name);
-            worker.peers.push(peer(connection, layout));
-            for (id, tag) in connection.queued() {
-                if let Some(it) = requests.get(id).filter(|it| it.state() == State::Queued) {
-                    sends.add((awaits, tag.map(|tag| (tag, !0)), Some(name)), it.len(), it.since());
-                }
-            }
-            if let Some(link) = connection.link() {
-                let received = link.received();
-                worker.quiet = worker.quiet.min(link.tally().last_traffic(received).age());
+/// Fills in what `worker` has to say of its peers and its queues.
+pub(super) fn describe(engine: &mut Engine, worker: &mut Worker, is_slept_on: bool) {
+    let Engine { connections, parts } = engine;
+    let (layout, requests) = (parts.tags.layout(), &parts.requests);
+    let [mut receives, mut messages, mut sends] = [(); 3].map(|()| Summary::new(layout));
+    let mut names = FxHashMap::<Key, u64>::default();
+    for connection in connections.iter().filter(|it| it.has_begun()) {
+        let (name, awaits) = (connection.name().get(), obstacle(connection));
+        names.insert(connection.key(), name);
+        worker.peers.push(peer(connection, layout));
+        for (id, tag) in connection.queued() {
+            if let Some(it) = requests.get(id).filter(|it| it.state() == State::Queued) {
+                sends.add((awaits, tag.map(|tag| (tag, !0)), Some(name)), it.len(), it.since());
             }
         }
-        worker.quiet = worker.quiet.min(parts.link_ended_at.age());
-        let wanted = |awaits, Selector { tag, mask, source }| {
-            (awaits, Some((tag & mask, mask)), source.map(Into::into))
-        };
-        for receive in parts.tags.receives() {
-            let len = receive.transfer().map_or(receive.room().len(), |id| requests[id].len());
-            receives.add(wanted(Awaited::Message, receive.selector()), len, receive.posted_at());
+        if let Some(link) = connection.link() {
+            let received = link.received();
+            worker.quiet = worker.quiet.min(link.tally().last_traffic(received).age());
         }
-        if let Some((selector, since)) = parts.tags.open_probe(is_slept_on) {
-            receives.add(wanted(Awaited::Probe, selector), 0, since);
-        }
-        for transfer in requests.iter() {
-            let Some((awaits, is_receive)) = awaited(transfer) else { continue };
-            let is_tagged = transfer.envelope().1 != 0
-                || transfer.state() == State::Sending(Sending::Offered(Class::Tag));
-            let tag = is_tagged.then(|| (transfer.envelope().0, !0));
-            let peer = transfer.connection().and_then(|key| names.get(&key).copied());
-            let queue = if is_receive { &mut receives } else { &mut sends };
-            queue.add((awaits, tag, peer), transfer.len(), transfer.since());
-        }
-        for (envelope, len, since) in parts.tags.messages() {
-            let (tag, peer) = (Some((envelope.tag, !0)), Some(envelope.source.get()));
-            messages.add((Awaited::Receive, tag, peer), len, since);
-        }
-        worker.mpi = layout.map(|it| it.mpi.into());
-        [worker.receives, worker.messages, worker.sends] =
-            [receives, messages, sends].map(Summary::finish);
     }
+    worker.quiet = worker.quiet.min(parts.link_ended_at.age());
+    let wanted = |awaits, Selector { tag, mask, source }| {
+        (awaits, Some((tag & mask, mask)), source.map(Into::into))
+    };
+    for receive in parts.tags.receives() {
+        let len = receive.transfer().map_or(receive.room().len(), |id| requests[id].len());
+        receives.add(wanted(Awaited::Message, receive.selector()), len, receive.posted_at());
+    }
+    if let Some((selector, since)) = parts.tags.open_probe(is_slept_on) {
+        receives.add(wanted(Awaited::Probe, selector), 0, since);
+    }
+    for transfer in requests.iter() {
+        let Some((awaits, is_receive)) = awaited(transfer) else { continue };
+        let is_tagged = transfer.envelope().1 != 0
+            || transfer.state() == State::Sending(Sending::Offered(Class::Tag));
+        let tag = is_tagged.then(|| (transfer.envelope().0, !0));
+        let peer = transfer.connection().and_then(|key| names.get(&key).copied());
+        let queue = if is_receive { &mut receives } else { &mut sends };
+        queue.add((awaits, tag, peer), transfer.len(), transfer.since());
+    }
+    for (envelope, len, since) in parts.tags.messages() {
+        let (tag, peer) = (Some((envelope.tag, !0)), Some(envelope.source.get()));
+        messages.add((Awaited::Receive, tag, peer), len, since);
+    }
+    worker.mpi = layout.map(|it| it.mpi.into());
+    [worker.receives, worker.messages, worker.sends] =
+        [receives, messages, sends].map(Summary::finish);
 }
