@@ -1,6 +1,7 @@
 //! What the library leaves alone in its process, and what the process may do to it.
 
 use std::mem::MaybeUninit;
+use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -16,6 +17,7 @@ crate::cases! {
     interrupted_calls_and_broken_pipes_are_harmless: BOTH;
     a_forked_child_cannot_disturb_its_parent_and_can_start_afresh: BOTH;
     a_forked_child_does_not_hide_its_parents_death: BOTH;
+    a_childs_request_fails_though_another_thread_was_inside_its_worker: SHM;
 }
 
 fn handle(signal: Signal, handler: SigHandler) {
@@ -173,4 +175,24 @@ fn a_forked_child_does_not_hide_its_parents_death(transport: &'static str) {
     process.wait();
     assert!(until(&me, || peer.failure().is_some()) < Duration::from_secs(1));
     process.line.meet();
+}
+
+fn a_childs_request_fails_though_another_thread_was_inside_its_worker(transport: &'static str) {
+    let (me, barrier) = (worker(transport), Barrier::new(2));
+    let mut posted = Some(me.receive(1, ()).start());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            let _inside = me.enter();
+            (0..2).for_each(|_| _ = barrier.wait());
+        });
+        barrier.wait();
+        let child = Process::fork(|line| {
+            let mut posted = posted.take().unwrap();
+            until(&me, || posted.is_done());
+            refused(posted.wait());
+            line.meet();
+        });
+        barrier.wait();
+        child.line.meet();
+    });
 }

@@ -162,7 +162,13 @@ impl<B: Send + 'static, T: Report> Request<B, T> {
     /// Takes in the outcome, if `wait` finds that there is one, and returns whether it is over.
     pub(crate) fn settle(&mut self, wait: impl FnOnce(&Worker, &Slot) -> Option<Over>) -> bool {
         if let Some(Pending { worker, id, .. }) = &self.pending {
-            let Some(over) = wait(worker, &Slot::of(*id)) else { return false };
+            let slot = Slot::of(*id);
+            let over = match worker.context().resources().check_fork() {
+                Ok(()) => wait(worker, &slot),
+                // If another thread was inside the worker at the fork, nothing will complete the record.
+                Err(error) => slot.poll(&worker.enter(), None).or(Some(Over(Err(error).into(), 0))),
+            };
+            let Some(over) = over else { return false };
             (self.result, self.pending) = (Some(over.report()), None);
         }
         true
