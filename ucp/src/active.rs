@@ -190,6 +190,7 @@ pub struct Actives {
     count: u64,
     /// The connection of the last that had its turn.
     last: Option<Key>,
+    has_warned: bool,
 }
 
 impl Actives {
@@ -236,6 +237,17 @@ impl Actives {
     pub fn borrower(&mut self, loan: &Loan) -> Option<Handler> {
         let entry = self.entries.get_mut(usize::from(loan.id))?.as_mut()?;
         Some(entry.spare.take().unwrap_or_else(|| entry.handler.clone()))
+    }
+
+    /// Tells the user, once, that a handler with a loan from `peer` goes on polling.
+    pub fn warn_of_waiting_handler(&mut self, peer: &str) {
+        if !std::mem::replace(&mut self.has_warned, true) {
+            log!(
+                Warn,
+                "an active message's handler is waiting, and nothing more arrives from {peer} until it returns; \
+                 to wait for that peer, set the handler with UCP_AM_FLAG_PERSISTENT_DATA"
+            );
+        }
     }
 
     /// Keeps a handler's count for the next loan, or returns it if it has been replaced meanwhile.

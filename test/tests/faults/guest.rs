@@ -1,12 +1,13 @@
 //! What the library leaves alone in its process, and what the process may do to it.
 
 use std::mem::MaybeUninit;
-use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::time::Duration;
+use std::sync::{Arc, Barrier};
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet, Signal};
-use ucp::{Endpoint, MemoryKind, Result, Rights};
+use ucp::raw::{ActiveFlags, ActiveMessage, EndpointId, Handle};
+use ucp::{Endpoint, MemoryKind, Result, Rights, Span, Worker};
 use ucr_test::assert_same;
 
 use crate::process::{Line, Process};
@@ -18,6 +19,7 @@ crate::cases! {
     a_forked_child_cannot_disturb_its_parent_and_can_start_afresh: BOTH;
     a_forked_child_does_not_hide_its_parents_death: BOTH;
     a_childs_request_fails_though_another_thread_was_inside_its_worker: SHM;
+    a_handler_that_waits_for_its_own_peer_is_named: BOTH;
 }
 
 fn handle(signal: Signal, handler: SigHandler) {
@@ -195,4 +197,32 @@ fn a_childs_request_fails_though_another_thread_was_inside_its_worker(transport:
         barrier.wait();
         child.line.meet();
     });
+}
+
+fn a_handler_that_waits_for_its_own_peer_is_named(transport: &'static str) {
+    /// Polls for as many seconds as its message's header has bytes.
+    struct Waiter(Worker);
+    impl Handle for Waiter {
+        fn take(&self, _: ActiveMessage) {}
+
+        fn borrows(&self) -> bool {
+            true
+        }
+
+        fn borrow(&self, _: EndpointId, _: ActiveFlags, header: Span, _: Span) {
+            let start = Instant::now();
+            while start.elapsed().as_secs() < header.len as u64 {
+                self.0.progress();
+            }
+        }
+    }
+    let (me, other) = (worker_with(transport, &[UNSERVED]), worker(transport));
+    me.enter().set_handler(1, Some(Arc::new(Waiter(me.clone()))), true);
+    let to_me = other.endpoint(me.address()).unwrap();
+    let warnings = |header: &[u8]| {
+        let _sends = (to_me.send_active(1, header, ()).start(), to_me.send(1, ()).start());
+        log_of(|| _ = me.receive(1, ()).wait().unwrap()).matches("PERSISTENT_DATA").count()
+    };
+    assert_eq!([warnings(&[]), warnings(&[0; 3])], [0, 1]);
+    me.enter().set_handler(1, None, true);
 }

@@ -37,6 +37,7 @@ use crate::data::Bytes;
 use crate::reactor::{Reactor, SWEEP, Source, Timer};
 use crate::request::Requests;
 use crate::select::{Paths, Tally};
+use crate::stamp::Stamp;
 use crate::wire::{Kind, Piece, header};
 
 bitflags::bitflags! {
@@ -375,9 +376,14 @@ impl Link {
         next.into_iter().for_each(|time| reactor.set_timer(time, Timer::Trim(self.connection())));
     }
 
+    /// The time of the first call since anything was last sent or received.
+    pub fn last_traffic(&mut self) -> Stamp {
+        self.tally.last_traffic(self.received)
+    }
+
     /// Whether there was traffic since the last call.
     pub fn take_traffic(&mut self) -> bool {
-        self.tally.last_traffic(self.received);
+        self.last_traffic();
         let counts = (self.received, self.tally.eager_messages());
         std::mem::take(&mut self.touched) | (std::mem::replace(&mut self.swept, counts) != counts)
     }

@@ -10,6 +10,9 @@ use crate::link::Link;
 use crate::reactor::{Source, Timer};
 use crate::stamp::Stamp;
 
+/// A handler that has polled for so many seconds with a lent message may be waiting for that message's sender.
+const LONG_LOAN: f64 = 1.0;
+
 /// What a round came to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Round {
@@ -98,6 +101,12 @@ impl Engine {
         } else if !is_long {
             self.flush_late();
             return Round::Idle;
+        }
+        if let Some(loan) = self.parts.loan
+            && let Some(link) = self.connections.get(loan.connection()).and_then(Connection::link)
+            && link.last_traffic().age() > LONG_LOAN
+        {
+            self.parts.actives.warn_of_waiting_handler(&link.peer().label);
         }
         match self.look() {
             (true, _) => Round::Worked,

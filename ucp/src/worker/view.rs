@@ -82,8 +82,7 @@ pub(super) fn describe(engine: &mut Engine, worker: &mut Worker, is_slept_on: bo
             }
         }
         if let Some(link) = connection.link() {
-            let received = link.received();
-            worker.quiet = worker.quiet.min(link.tally().last_traffic(received).age());
+            worker.quiet = worker.quiet.min(link.last_traffic().age());
         }
     }
     worker.quiet = worker.quiet.min(parts.link_ended_at.age());
