@@ -121,7 +121,7 @@ pub enum Delivery {
     Held,
 }
 
-struct Entry {
+struct HandlerEntry {
     handler: Handler,
     delivery: Delivery,
     borrows: bool,
@@ -182,7 +182,7 @@ fn decode(connection: Key, word: u64) -> (u16, ActiveFlags, EndpointId) {
 #[derive(Default)]
 pub struct Actives {
     /// By id.
-    entries: Vec<Option<Entry>>,
+    entries: Vec<Option<HandlerEntry>>,
     arrivals: VecDeque<Undelivered>,
     /// Each connection's messages behind one whose data is being fetched, that one first, or behind one that has been
     /// resumed and may need a fetch.
@@ -194,7 +194,7 @@ pub struct Actives {
 }
 
 impl Actives {
-    fn entry(&self, id: u16) -> Option<&Entry> {
+    fn entry(&self, id: u16) -> Option<&HandlerEntry> {
         self.entries.get(usize::from(id))?.as_ref()
     }
 
@@ -210,7 +210,7 @@ impl Actives {
     pub fn set_handler(&mut self, id: u16, new: Option<(Handler, Delivery)>) -> Option<Handler> {
         let (id, len) = (usize::from(id), self.entries.len());
         self.entries.resize_with(len.max(id + 1), || None);
-        let entry = new.map(|(handler, delivery)| Entry {
+        let entry = new.map(|(handler, delivery)| HandlerEntry {
             borrows: handler.borrows(),
             handler,
             delivery,
@@ -305,7 +305,7 @@ impl Actives {
             return Dispatch::Stalled;
         }
         if arrival.message.bytes().is_none() {
-            let is_whole = |entry: &Entry| match entry.delivery {
+            let is_whole = |entry: &HandlerEntry| match entry.delivery {
                 Delivery::AsSent => flags.contains(ActiveFlags::WHOLE),
                 delivery => delivery == Delivery::Whole,
             };
@@ -319,7 +319,7 @@ impl Actives {
             }
             self.resume(requests, arrival.connection);
         }
-        let Some(&Entry { ref handler, delivery, .. }) = self.entry(id) else {
+        let Some(&HandlerEntry { ref handler, delivery, .. }) = self.entry(id) else {
             log!(Warn, "an active message from {} was dropped: id {id} has no handler", label());
             origin.dismiss(arrival.message, None);
             return Dispatch::Dropped;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use ucs::{Result, error, log};
 
 use super::next::{Next, SetAside, Supply};
-use super::operation::{Action, Operation};
+use super::operation::{Operation, RawCall};
 use super::{Endpoint, Message, Source};
 use crate::Worker;
 use crate::active::Delivery;
@@ -166,6 +166,6 @@ impl Endpoint {
         header: &'a [u8],
         data: B,
     ) -> Operation<'a, B> {
-        self.reading(Action::SendActive(self.peer, id, header), data)
+        self.reading(RawCall::SendActive(self.peer, id, header), data)
     }
 }

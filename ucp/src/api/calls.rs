@@ -16,7 +16,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::active::Sender;
 use super::next::{Mailbox, Next, SetAside};
-use super::operation::{Action, Operation, deadline};
+use super::operation::{Operation, RawCall, deadline};
 use super::wait::Watch;
 use super::{ActiveMessage, Endpoint, Handler, Message, Request, Source};
 use crate::Worker;
@@ -65,7 +65,7 @@ pub struct Caller {
 impl Caller {
     /// Sends the reply. That times out when the caller does, so one that has frozen keeps no buffer here.
     pub fn reply<B: Source>(&self, data: B) -> Operation<'_, B> {
-        let action = Action::SendActive(self.sender.peer, self.id, self.header.as_bytes());
+        let action = RawCall::SendActive(self.sender.peer, self.id, self.header.as_bytes());
         Operation::new(Cow::Borrowed(&self.worker), action, data, B::data).until(self.deadline)
     }
 

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use ucs::{Error, MemoryKind, Result};
 
 use super::buffer::{Sink, Source};
-use super::operation::{Action, Operation, Report};
+use super::operation::{Operation, RawCall, Report};
 use crate::raw::{EndpointId, Path};
 use crate::{Address, Counter, Worker};
 
@@ -30,7 +30,7 @@ impl Worker {
 
     /// As [`Endpoint::flush`], for every peer.
     pub fn flush(&self) -> Operation<'_> {
-        Operation::bare(self, Action::Flush(None))
+        Operation::bare(self, RawCall::Flush(None))
     }
 
     /// As [`Endpoint::fence`], for each peer.
@@ -64,7 +64,7 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn reading<'a, B: Source>(
         &'a self,
-        action: Action<'a>,
+        action: RawCall<'a>,
         data: B,
     ) -> Operation<'a, B> {
         Operation::new(Cow::Borrowed(&self.worker), action, data, B::data)
@@ -73,7 +73,7 @@ impl Endpoint {
     #[inline(always)]
     pub(super) fn filling<'a, B: Sink, T: Report>(
         &'a self,
-        action: Action<'a>,
+        action: RawCall<'a>,
         buffer: B,
     ) -> Operation<'a, B, T> {
         Operation::new(Cow::Borrowed(&self.worker), action, buffer, B::room)
@@ -96,13 +96,13 @@ impl Endpoint {
 
     /// Connects, and ends once that has succeeded or failed.
     pub fn connected(&self) -> Operation<'_> {
-        Operation::bare(&self.worker, Action::Connected(self.peer))
+        Operation::bare(&self.worker, RawCall::Connected(self.peer))
     }
 
     /// Ends when all that was started before has left, and every put and atomic is done at the peer.
     /// It reports their failures. It does not wait for receives to be posted.
     pub fn flush(&self) -> Operation<'_> {
-        Operation::bare(&self.worker, Action::Flush(Some(self.peer)))
+        Operation::bare(&self.worker, RawCall::Flush(Some(self.peer)))
     }
 
     /// Orders the puts and atomics started so far before those that follow.
@@ -112,7 +112,7 @@ impl Endpoint {
 
     /// Flushes and gives up the handle. It fails if that takes longer than `UCR_CLOSE_TIMEOUT`.
     pub fn close(self) -> Operation<'static> {
-        Operation::new(Cow::Owned(self.worker.clone()), Action::Close(self), (), Source::data)
+        Operation::new(Cow::Owned(self.worker.clone()), RawCall::Close(self), (), Source::data)
     }
 
     /// Gives up the handle. If it has no clone, what is under way on it is cancelled. If no other endpoint leads
@@ -128,7 +128,7 @@ impl Endpoint {
 
     /// Fails, with the cause, when the peer dies, closes or cannot be reached. It never succeeds.
     pub fn watch(&self) -> Operation<'_> {
-        Operation::bare(&self.worker, Action::Watch(self.peer))
+        Operation::bare(&self.worker, RawCall::Watch(self.peer))
     }
 
     /// The way that `size` bytes take from memory of one kind here to memory of another at the peer,

@@ -17,7 +17,7 @@ use uct::{Pending, Stream};
 use zerocopy::FromBytes;
 
 use super::buffer::{Notes, Plain, Readable, Sink, Source, Writable};
-use super::operation::Action;
+use super::operation::RawCall;
 use super::{Endpoint, Envelope, Request, Tags};
 use crate::Worker;
 use crate::raw::{Data, Match};
@@ -131,7 +131,7 @@ pub struct StreamGroup<'a> {
 
 struct Member<'a> {
     worker: &'a Worker,
-    action: Action<'a>,
+    action: RawCall<'a>,
     stream: Arc<CudaStream>,
     len: usize,
     /// Tells cudarc of the use, which ends where the guard is dropped.
@@ -148,7 +148,7 @@ impl<'a> StreamGroup<'a> {
     pub fn send<T: Plain>(mut self, to: &'a Endpoint, tag: u64, data: &'a CudaSlice<T>) -> Self {
         self.members.push(Member {
             worker: to.worker(),
-            action: Action::Send { peer: to.peer, tag, synchronous: false },
+            action: RawCall::Send { peer: to.peer, tag, synchronous: false },
             stream: data.stream().clone(),
             len: data.num_bytes(),
             begin: Box::new(|| data.device_ptr(self.stream)),
@@ -179,7 +179,7 @@ impl<'a> StreamGroup<'a> {
     fn post<T>(mut self, worker: &'a Worker, wanted: Match, buffer: &'a mut CudaSlice<T>) -> Self {
         self.members.push(Member {
             worker,
-            action: Action::Receive(wanted),
+            action: RawCall::Receive(wanted),
             stream: buffer.stream().clone(),
             len: buffer.num_bytes(),
             begin: Box::new(|| buffer.device_ptr_mut(self.stream)),

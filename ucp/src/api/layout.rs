@@ -119,7 +119,7 @@ impl<P> Packed<P> {
         *self.packer
     }
 
-    fn describe(&mut self, step: Step) -> Result<Data> {
+    fn describe(&mut self, step: Convert) -> Result<Data> {
         let packer = (&raw mut *self.packer).cast();
         Ok(Data::packed(Box::new(Pieces { packer, step, len: self.len, piece: Vec::new() })))
     }
@@ -139,12 +139,12 @@ impl<P: Write + Send> Sink for Packed<P> {
     }
 }
 
-type Step = unsafe fn(*mut (), &mut [u8]) -> io::Result<()>;
+type Convert = unsafe fn(*mut (), &mut [u8]) -> io::Result<()>;
 
 /// Passes each piece through private memory, as the channel's is uninitialised or a peer's to write.
 struct Pieces {
     packer: *mut (),
-    step: Step,
+    step: Convert,
     len: usize,
     piece: Vec<u8>,
 }

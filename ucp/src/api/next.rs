@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ucs::{Result, error, lock};
 
-use super::operation::{Action, Operation, deadline};
+use super::operation::{Operation, RawCall, deadline};
 use super::request::Request;
 use super::wait::Watch;
 use crate::Worker;
@@ -97,7 +97,7 @@ impl<'a, T> Next<'a, T> {
             return found.map(Ok);
         }
         if let Some(peer) = wanted.and_then(|wanted| wanted.peer) {
-            let watch = || Operation::bare(worker, Action::Watch(peer)).start();
+            let watch = || Operation::bare(worker, RawCall::Watch(peer)).start();
             self.failure.get_or_insert_with(watch);
             if let Some(ended) = Request::take_result(&mut self.failure, entered, waker) {
                 return ended.err().map(Err);

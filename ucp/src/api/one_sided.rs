@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use super::operation::{Action, Operation, Report};
+use super::operation::{Operation, RawCall, Report};
 use super::{Endpoint, Sink, Source};
 use crate::raw::{Atomic, AtomicOp, Remote, RemoteKey, Width};
 
@@ -129,7 +129,7 @@ impl Endpoint {
         place: impl Into<Place>,
         data: B,
     ) -> Operation<'a, B> {
-        self.reading(Action::Put(self.peer, key, place.into().under(key)), data)
+        self.reading(RawCall::Put(self.peer, key, place.into().under(key)), data)
     }
 
     /// Fills `buffer` from the peer's memory.
@@ -140,7 +140,7 @@ impl Endpoint {
         place: impl Into<Place>,
         buffer: B,
     ) -> Operation<'a, B> {
-        self.filling(Action::Get(self.peer, key, place.into().under(key)), buffer)
+        self.filling(RawCall::Get(self.peer, key, place.into().under(key)), buffer)
     }
 
     /// A put, and then a change to the `signal` word, given by its key and offset. A peer that sees the
@@ -153,7 +153,7 @@ impl Endpoint {
         signal: (&'a RemoteKey, usize, Update<impl Word>),
     ) -> Operation<'a, B> {
         let signal = (signal.0, address(signal.0, signal.1), signal.2.into_raw());
-        self.reading(Action::PutWithSignal(self.peer, key, place.into().under(key), signal), data)
+        self.reading(RawCall::PutWithSignal(self.peer, key, place.into().under(key), signal), data)
     }
 
     /// Changes the word at `offset`. As with a put, a flush tells that it has been done.
@@ -187,12 +187,12 @@ impl Endpoint {
         fetch: bool,
     ) -> Operation<'a, (), T> {
         let (peer, address) = (self.peer, address(key, offset));
-        Operation::bare(self.worker(), Action::Atomic { peer, key, address, atomic, fetch })
+        Operation::bare(self.worker(), RawCall::Atomic { peer, key, address, atomic, fetch })
     }
 
     /// Maps the peer's memory into this process, if it can be. [`RemoteKey::mapping`] then gives a
     /// direct pointer. Puts and gets use the mapping without being asked.
     pub fn map<'a>(&'a self, key: &'a RemoteKey) -> Operation<'a> {
-        Operation::bare(self.worker(), Action::Map(self.peer, key))
+        Operation::bare(self.worker(), RawCall::Map(self.peer, key))
     }
 }

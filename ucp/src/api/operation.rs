@@ -21,7 +21,7 @@ use crate::raw::{
 #[must_use = "an operation does nothing until it is waited for, started or awaited"]
 pub struct Operation<'a, B = (), T = ()> {
     worker: Cow<'a, Worker>,
-    action: Action<'a>,
+    action: RawCall<'a>,
     buffer: B,
     how: Describe<B>,
     timeout: Option<Duration>,
@@ -69,7 +69,7 @@ reports! {
 }
 
 /// A call of the request machine, with all of its arguments but the buffer.
-pub enum Action<'a> {
+pub enum RawCall<'a> {
     Send { peer: EndpointId, tag: u64, synchronous: bool },
     Receive(Match),
     ReceiveMessage(Message),
@@ -88,7 +88,7 @@ pub enum Action<'a> {
     Close(Endpoint),
 }
 
-impl Action<'_> {
+impl RawCall<'_> {
     /// Whether it only waits for a peer, so that there is no point in going on once nobody listens.
     fn is_passive(&self) -> bool {
         matches!(self, Self::Receive(_) | Self::Read { .. } | Self::Watch(_) | Self::Connected(_))
@@ -157,7 +157,7 @@ pub fn deadline(timeout: Option<Duration>) -> Option<Instant> {
 impl<'a, T: Report> Operation<'a, (), T> {
     /// An operation that has no buffer.
     #[inline(always)]
-    pub(super) fn bare(worker: &'a Worker, action: Action<'a>) -> Self {
+    pub(super) fn bare(worker: &'a Worker, action: RawCall<'a>) -> Self {
         Self::new(Cow::Borrowed(worker), action, (), Source::data)
     }
 }
@@ -167,7 +167,7 @@ impl<'a, B, T: Report> Operation<'a, B, T> {
     #[inline(always)]
     pub(super) fn new(
         worker: Cow<'a, Worker>,
-        action: Action<'a>,
+        action: RawCall<'a>,
         buffer: B,
         how: Describe<B>,
     ) -> Self {
@@ -199,7 +199,10 @@ impl<'a, B, T: Report> Operation<'a, B, T> {
     #[inline(always)]
     fn is_alone(&self) -> bool {
         self.timeout.is_some()
-            && matches!(self.action, Action::Put(..) | Action::PutWithSignal(..) | Action::Get(..))
+            && matches!(
+                self.action,
+                RawCall::Put(..) | RawCall::PutWithSignal(..) | RawCall::Get(..)
+            )
     }
 
     /// Does it, and blocks the thread until it is over. The buffer may be borrowed.

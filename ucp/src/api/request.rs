@@ -12,7 +12,7 @@ use maybe_dangling::MaybeDangling;
 use ucs::{Error, Result, Span};
 
 use super::Unowned;
-use super::operation::{Action, Report};
+use super::operation::{RawCall, Report};
 use crate::Worker;
 use crate::raw::{Completion, Data, Entered, Outcome, Record, RequestId};
 
@@ -141,7 +141,7 @@ impl<B: Send + 'static, T: Report> Request<B, T> {
     #[inline(always)]
     pub(super) unsafe fn start(
         worker: &Worker,
-        action: Action,
+        action: RawCall,
         data: Data,
         buffer: MaybeDangling<B>,
         cancel_on_drop: bool,

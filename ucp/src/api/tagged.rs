@@ -8,7 +8,7 @@ use std::time::Instant;
 use maybe_dangling::MaybeDangling;
 
 use super::next::{Next, Supply};
-use super::operation::{Action, Operation, Report};
+use super::operation::{Operation, RawCall, Report};
 use super::{Endpoint, Request, Sink, Source};
 use crate::Worker;
 use crate::raw::{self, EndpointId, Entered, Match, Probed};
@@ -88,7 +88,7 @@ impl Message {
 
     fn fill<B: Sink, T: Report>(self, buffer: B) -> Operation<'static, B, T> {
         let (worker, deadline) = (Cow::Owned(self.worker.clone()), self.deadline);
-        Operation::new(worker, Action::ReceiveMessage(self), buffer, B::room).until(deadline)
+        Operation::new(worker, RawCall::ReceiveMessage(self), buffer, B::room).until(deadline)
     }
 
     /// Its tag, length and sender.
@@ -144,7 +144,7 @@ impl Worker {
     /// with [`Truncated`](crate::ErrorKind::Truncated).
     #[inline(always)]
     pub fn receive<B: Sink>(&self, tags: impl Into<Tags>, buffer: B) -> Operation<'_, B, Envelope> {
-        let action = Action::Receive(tags.into().sent_by(None));
+        let action = RawCall::Receive(tags.into().sent_by(None));
         Operation::new(Cow::Borrowed(self), action, buffer, B::room)
     }
 
@@ -165,18 +165,18 @@ impl Endpoint {
     /// the peer has received it.
     #[inline(always)]
     pub fn send<B: Source>(&self, tag: u64, data: B) -> Operation<'_, B> {
-        self.reading(Action::Send { peer: self.peer, tag, synchronous: false }, data)
+        self.reading(RawCall::Send { peer: self.peer, tag, synchronous: false }, data)
     }
 
     /// Sends a message, and ends only once the peer has received or discarded it.
     pub fn send_synchronous<B: Source>(&self, tag: u64, data: B) -> Operation<'_, B> {
-        self.reading(Action::Send { peer: self.peer, tag, synchronous: true }, data)
+        self.reading(RawCall::Send { peer: self.peer, tag, synchronous: true }, data)
     }
 
     /// As [`Worker::receive`], from this peer alone. It fails if the peer does.
     #[inline(always)]
     pub fn receive<B: Sink>(&self, tags: impl Into<Tags>, buffer: B) -> Operation<'_, B, Envelope> {
-        self.filling(Action::Receive(tags.into().sent_by(Some(self.peer))), buffer)
+        self.filling(RawCall::Receive(tags.into().sent_by(Some(self.peer))), buffer)
     }
 
     /// As [`Worker::probe`], from this peer alone.

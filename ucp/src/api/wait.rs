@@ -14,7 +14,7 @@ use std::task::{Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use super::watchers::{Awaited, Place, Watchers};
+use super::watchers::{Interest, WatchKey, Watchers};
 use crate::Worker;
 use crate::raw::{Entered, Match};
 use crate::worker::{Round, give_way};
@@ -58,7 +58,7 @@ impl Waiters {
 
     /// Wakes the watchers that wait for what a handler does.
     pub fn announce_handler(&self) {
-        let served = Vec::from_iter(self.watchers.borrow_mut().take(Awaited::Handler));
+        let served = Vec::from_iter(self.watchers.borrow_mut().take(Interest::Handler));
         served.into_iter().for_each(Waker::wake);
     }
 }
@@ -66,7 +66,7 @@ impl Waiters {
 /// One waiter's place among the watchers, which it gives up when it is dropped.
 pub struct Watch<'a> {
     pub worker: &'a Worker,
-    key: Option<Place>,
+    key: Option<WatchKey>,
 }
 
 impl<'a> Watch<'a> {
@@ -79,7 +79,7 @@ impl<'a> Watch<'a> {
         if let Some(waker) = waker {
             self.clear();
             let awaited =
-                wanted.map_or(Awaited::Handler, |it| it.selector(&mut entered.inspect()).into());
+                wanted.map_or(Interest::Handler, |it| it.selector(&mut entered.inspect()).into());
             self.key = Some(
                 self.worker.waiters(entered).watchers.borrow_mut().add(awaited, waker.clone()),
             );

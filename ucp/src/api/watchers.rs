@@ -11,29 +11,29 @@ use crate::tag::Tags;
 
 /// What a watcher waits for.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Awaited {
+pub enum Interest {
     /// A tagged message from this sender, or with zero from any. The tag has no bits outside its mask.
     Message { source: u64, mask: u64, tag: u64 },
     /// What any handler does.
     Handler,
 }
 
-impl From<Selector> for Awaited {
+impl From<Selector> for Interest {
     fn from(Selector { tag, mask, source }: Selector) -> Self {
         Self::Message { source: source.map_or(0, NonZeroU64::get), mask, tag: tag & mask }
     }
 }
 
 /// One watcher's place: what it waits for, and its number.
-pub type Place = (Awaited, u64);
+pub type WatchKey = (Interest, u64);
 
-fn places(awaited: Awaited) -> RangeInclusive<Place> {
+fn places(awaited: Interest) -> RangeInclusive<WatchKey> {
     (awaited, 0)..=(awaited, u64::MAX)
 }
 
 #[derive(Default)]
 pub struct Watchers {
-    wakers: BTreeMap<Place, Waker>,
+    wakers: BTreeMap<WatchKey, Waker>,
     added: u64,
     /// How many kept messages they have been told of.
     announced: u64,
@@ -45,18 +45,18 @@ impl Watchers {
         self.wakers.is_empty()
     }
 
-    pub fn add(&mut self, awaited: Awaited, waker: Waker) -> Place {
+    pub fn add(&mut self, awaited: Interest, waker: Waker) -> WatchKey {
         self.added += 1;
         self.wakers.insert((awaited, self.added), waker);
         (awaited, self.added)
     }
 
-    pub fn remove(&mut self, place: Place) -> Option<Waker> {
+    pub fn remove(&mut self, place: WatchKey) -> Option<Waker> {
         self.wakers.remove(&place)
     }
 
     /// Takes out those that wait for `awaited`.
-    pub fn take(&mut self, awaited: Awaited) -> impl Iterator<Item = Waker> {
+    pub fn take(&mut self, awaited: Interest) -> impl Iterator<Item = Waker> {
         self.wakers.extract_if(places(awaited), |_, _| true).map(|(_, waker)| waker)
     }
 
@@ -67,11 +67,11 @@ impl Watchers {
             return Vec::new();
         }
         let Some(arrivals) = tags.kept_since(before) else {
-            let has_come = |&(awaited, _): &Place, _: &mut Waker| match awaited {
-                Awaited::Message { source, mask, tag } => {
+            let has_come = |&(awaited, _): &WatchKey, _: &mut Waker| match awaited {
+                Interest::Message { source, mask, tag } => {
                     tags.peek(Selector { tag, mask, source: NonZeroU64::new(source) }).is_some()
                 }
-                Awaited::Handler => false,
+                Interest::Handler => false,
             };
             return self.wakers.extract_if(.., has_come).map(|(_, waker)| waker).collect();
         };
@@ -79,7 +79,7 @@ impl Watchers {
         for (tag, source) in arrivals.flat_map(|(tag, source)| [(tag, 0), (tag, source)]) {
             let mut least = Some(0);
             while let Some(mask) = least.and_then(|least| self.next_mask(source, least)) {
-                served.extend(self.take(Awaited::Message { source, mask, tag: tag & mask }));
+                served.extend(self.take(Interest::Message { source, mask, tag: tag & mask }));
                 least = mask.checked_add(1);
             }
         }
@@ -88,9 +88,9 @@ impl Watchers {
 
     /// The first mask, from `least` on, with which somebody waits for `source`.
     fn next_mask(&self, source: u64, least: u64) -> Option<u64> {
-        let start = (Awaited::Message { source, mask: least, tag: 0 }, 0);
+        let start = (Interest::Message { source, mask: least, tag: 0 }, 0);
         match self.wakers.range(start..).next()? {
-            (&(Awaited::Message { source: it, mask, .. }, _), _) if it == source => Some(mask),
+            (&(Interest::Message { source: it, mask, .. }, _), _) if it == source => Some(mask),
             _ => None,
         }
     }

@@ -340,13 +340,13 @@ impl Connection {
             is_closing: false,
         };
         let (phase, endpoints) = (Phase::Failed(failure.into()), self.endpoints.inherit());
-        let heir = Self {
+        let copy = Self {
             phase,
             endpoints,
             pins: self.pins,
             ..Self::new(self.key, self.name, self.is_paired)
         };
-        forget(replace(self, heir));
+        forget(replace(self, copy));
     }
 }
 

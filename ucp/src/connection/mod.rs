@@ -32,7 +32,7 @@ pub use self::table::Connections;
 pub use self::traffic::{BATCH, Turn, cancel, resume};
 use crate::address::Address;
 use crate::endpoint::{EndpointId, Endpoints, Feed, Stream};
-use crate::link::{AnyChannel, Asked, Budget, Lanes, Link, Peer};
+use crate::link::{AnyChannel, Asked, Budget, Lanes, Link, LinkPeer};
 use crate::memory::RemoteKey;
 use crate::proto::{Heading, Origin, Step};
 use crate::request::{Flags, Requests, State};
@@ -304,7 +304,7 @@ impl Connection {
 
     pub fn open_link(&mut self, lanes: Lanes, parts: &mut Parts) -> Result<()> {
         let (label, epoch) = (self.label(), parts.links_opened + 1);
-        let peer = Peer { connection: self.key, name: self.name, label, epoch };
+        let peer = LinkPeer { connection: self.key, name: self.name, label, epoch };
         let link = Link::open(peer, lanes, parts.budget.clone(), &mut parts.reactor)?;
         log!(Info, "connected to {} over {}", link.peer().label, link.paths());
         // An endpoint may have been closed while its sends waited for the connection.

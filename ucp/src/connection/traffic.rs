@@ -73,7 +73,7 @@ impl Connection {
     #[inline(always)]
     pub fn serve(&mut self, parts: &mut Parts, may_lend: bool) -> Turn {
         let Some(open) = self.phase.open() else { return Turn::Idle };
-        if open.link.has_chores() {
+        if open.link.has_work() {
             return self.go_on(None, (BATCH, true), parts, may_lend);
         }
         let mut left = BATCH;
@@ -146,7 +146,7 @@ impl Connection {
     /// Gives it a turn outside a round.
     #[inline(never)]
     pub fn serve_now(&mut self, parts: &mut Parts) -> Turn {
-        parts.reactor.polled().stir(self.key);
+        parts.reactor.polled().activate(self.key);
         self.serve(parts, false)
     }
 
@@ -238,7 +238,7 @@ impl Connection {
     /// Sends what can be sent, ends the burst, and returns whether anything moved.
     #[inline(never)]
     pub fn pump(&mut self, parts: &mut Parts) -> bool {
-        let Some(link) = self.link().filter(|link| link.has_chores()) else { return false };
+        let Some(link) = self.link().filter(|link| link.has_work()) else { return false };
         let mut worked = link.run_movers(&mut parts.reactor);
         if worked {
             self.settle(parts);

@@ -11,11 +11,11 @@ use uct::Pending;
 /// dropped. So an exchange puts its send and its receive behind one gate.
 #[derive(Clone)]
 pub struct Gate {
-    state: Arc<Mutex<State>>,
+    state: Arc<Mutex<Approach>>,
     sleepers: Arc<Sleepers>,
 }
 
-struct State {
+struct Approach {
     pending: Box<dyn Pending>,
     reached: Option<Result<()>>,
 }
@@ -32,7 +32,7 @@ impl Wake for Sleepers {
 
 impl Gate {
     pub(crate) fn new(pending: Box<dyn Pending>) -> Self {
-        let state = Arc::new(Mutex::new(State { pending, reached: None }));
+        let state = Arc::new(Mutex::new(Approach { pending, reached: None }));
         Self { state, sleepers: Arc::default() }
     }
 

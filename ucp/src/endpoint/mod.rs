@@ -62,7 +62,7 @@ impl EndpointId {
 }
 
 #[derive(Default)]
-struct Endpoint {
+struct EndpointState {
     handles: usize,
     stream: Option<Box<Stream>>,
     /// Whether a request has waited for its peer to connect or to fail.
@@ -72,7 +72,7 @@ struct Endpoint {
 /// The endpoints of one connection that have a handle or a stream.
 #[derive(Default)]
 pub struct Endpoints {
-    all: FxHashMap<u32, Endpoint>,
+    all: FxHashMap<u32, EndpointState>,
     handles: usize,
     /// How many the application has made to this peer, over any connection.
     made: u32,
@@ -150,8 +150,8 @@ impl Endpoints {
 
     /// The same handles with no streams, for a forked child.
     pub fn inherit(&self) -> Self {
-        let bare = |(&number, it): (_, &Endpoint)| {
-            (number, Endpoint { handles: it.handles, ..Endpoint::default() })
+        let bare = |(&number, it): (_, &EndpointState)| {
+            (number, EndpointState { handles: it.handles, ..EndpointState::default() })
         };
         Self { all: self.all.iter().map(bare).collect(), ..*self }
     }

@@ -1,9 +1,9 @@
 //! The bytes that come to one endpoint from its counterpart.
 //!
 //! Each send is a message. Receives take bytes from the oldest, with no regard for where one ends.
-//! A short send goes straight into a receive that waits for it. A long send stays with its sender until a receive wants it, and then moves straight into that
-//! buffer if it fits. One that does not fit is taken in parts, so a stream never keeps more than
-//! [`LONGEST_PART`] beyond its credit.
+//! A short send goes straight into a receive that waits for it. A long send stays with its sender until a receive
+//! wants it, and then moves straight into that buffer if it fits. One that does not fit is taken in parts, so a stream
+//! never keeps more than [`LONGEST_PART`] beyond its credit.
 
 use std::collections::VecDeque;
 use std::task::Poll;

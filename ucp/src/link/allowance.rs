@@ -1,6 +1,6 @@
 //! The sender's side of a connection's [credit](super::credit).
 
-use super::credit::{GUARANTEED, Grant, Need};
+use super::credit::{CreditReason, GUARANTEED, Need};
 
 pub struct Allowance {
     credit: usize,
@@ -59,17 +59,21 @@ impl Allowance {
         is_first
     }
 
-    pub fn grant(&mut self, credit: usize, grant: Grant) {
+    pub fn grant(&mut self, credit: usize, reason: CreditReason) {
         self.credit = self.credit.saturating_add(credit);
-        let asked = self.asked.take_if(|_| matches!(grant, Grant::Answered | Grant::Refused));
-        self.is_unheard = grant == Grant::Refused || (self.is_unheard && grant != Grant::Repaid);
-        match grant {
-            Grant::Refused => self.refused = asked.map(|need| need.and(self.refused)),
-            Grant::SendEnvelopes => self.are_envelopes_wanted = true,
-            Grant::Recalled => {}
-            Grant::Repaid | Grant::Answered | Grant::Widened | Grant::Exhausted => {
-                (self.refused, self.are_envelopes_wanted) = (None, false)
-            }
+        let asked = self
+            .asked
+            .take_if(|_| matches!(reason, CreditReason::Answered | CreditReason::Refused));
+        self.is_unheard =
+            reason == CreditReason::Refused || (self.is_unheard && reason != CreditReason::Repaid);
+        match reason {
+            CreditReason::Refused => self.refused = asked.map(|need| need.and(self.refused)),
+            CreditReason::SendEnvelopes => self.are_envelopes_wanted = true,
+            CreditReason::Recalled => {}
+            CreditReason::Repaid
+            | CreditReason::Answered
+            | CreditReason::Widened
+            | CreditReason::Exhausted => (self.refused, self.are_envelopes_wanted) = (None, false),
         }
     }
 

@@ -47,7 +47,7 @@ impl Need {
 /// Why a `Want` frame was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::TryFromBytes)]
 #[repr(u8)]
-pub enum Plea {
+pub enum WantReason {
     /// For a [`Need`], which the budget may not grow for, or may.
     Room,
     Growth,
@@ -58,7 +58,7 @@ pub enum Plea {
 /// Why a `Credit` frame was sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, zerocopy::TryFromBytes)]
 #[repr(u8)]
-pub enum Grant {
+pub enum CreditReason {
     /// Messages have been received.
     Repaid,
     /// It was asked for.
@@ -162,11 +162,11 @@ impl Window {
     }
 
     /// The credit for a sender that lacks it.
-    pub fn answer(&mut self, need: Need, budget: &Budget) -> (usize, Grant) {
+    pub fn answer(&mut self, need: Need, budget: &Budget) -> (usize, CreditReason) {
         let has_room = self.widen(need.cost, budget);
         let are_asked_for = self.refusal.is_some_and(|(_, envelopes)| envelopes);
         self.refusal = (!has_room).then(|| (need.and(self.refusing()), are_asked_for));
-        (self.take_owed(), if has_room { Grant::Answered } else { Grant::Refused })
+        (self.take_owed(), if has_room { CreditReason::Answered } else { CreditReason::Refused })
     }
 
     /// The credit for a sender that was refused, if there is room for its message now.
@@ -247,8 +247,8 @@ mod tests {
                 assert!(window.admit(cost) || !window.is_overdrawn());
                 window.hold(cost);
             } else if !allowance.is_refused_for(need) && allowance.ask(need) {
-                let (credit, grant) = window.answer(need, budget);
-                allowance.grant(credit, grant);
+                let (credit, reason) = window.answer(need, budget);
+                allowance.grant(credit, reason);
             } else {
                 return window.held;
             }
@@ -259,7 +259,7 @@ mod tests {
         while window.held > 0 {
             window.release(cost, budget);
             if window.is_due() {
-                allowance.grant(window.repay(budget), Grant::Repaid);
+                allowance.grant(window.repay(budget), CreditReason::Repaid);
             }
         }
     }
@@ -289,7 +289,7 @@ mod tests {
             assert_eq!(flood(&mut allowance, &mut window, &budget, cost), GUARANTEED + (64 << 20));
             assert_eq!(window.answer_again(&budget), None);
             budget.grow();
-            allowance.grant(window.answer_again(&budget).unwrap(), Grant::Widened);
+            allowance.grant(window.answer_again(&budget).unwrap(), CreditReason::Widened);
             assert_eq!(flood(&mut allowance, &mut window, &budget, cost), GUARANTEED + (128 << 20));
             drain(&mut allowance, &mut window, &budget, cost);
         }

@@ -9,8 +9,8 @@ use ucs::{Result, error, log};
 use uct::Header;
 
 use super::allowance::Allowance;
-use super::credit::{Grant, Need, Plea, Window};
-use super::{Budget, Peer};
+use super::credit::{CreditReason, Need, WantReason, Window};
+use super::{Budget, LinkPeer};
 use crate::reactor::{Reactor, Timer};
 use crate::wire::{self, Frame, Kind, header};
 
@@ -35,8 +35,8 @@ pub struct Flow {
     frame: Option<Header>,
 }
 
-fn granting(credit: usize, grant: Grant) -> Header {
-    header(Kind::Credit, grant as u8, 0, credit as u64)
+fn granting(credit: usize, reason: CreditReason) -> Header {
+    header(Kind::Credit, reason as u8, 0, credit as u64)
 }
 
 impl Flow {
@@ -76,8 +76,8 @@ impl Flow {
             return Credit::Refused;
         }
         if self.allowance.ask(need) {
-            let plea = if need.may_grow { Plea::Growth } else { Plea::Room };
-            self.frame = Some(header(Kind::Want, plea as u8, 0, need.cost as u64));
+            let reason = if need.may_grow { WantReason::Growth } else { WantReason::Room };
+            self.frame = Some(header(Kind::Want, reason as u8, 0, need.cost as u64));
         }
         Credit::Asked
     }
@@ -85,23 +85,25 @@ impl Flow {
     /// Takes a `Credit` frame. It is an error if the peer has given up on sends that `are_stuck`.
     pub fn on_credit(
         &mut self,
-        (frame, peer): (Frame, &Peer),
+        (frame, peer): (Frame, &LinkPeer),
         are_stuck: impl FnOnce() -> bool,
         reactor: &mut Reactor,
     ) -> Result<()> {
-        let (grant, was_refused) = (wire::decode(frame.detail)?, self.allowance.is_refused());
+        let (reason, was_refused) = (wire::decode(frame.detail)?, self.allowance.is_refused());
         let timer = Timer::Refusal(peer.connection);
-        self.allowance.grant(frame.word as usize, grant);
-        match grant {
-            Grant::Repaid | Grant::SendEnvelopes if was_refused => self.warn_of_waiting(peer),
-            Grant::Refused if !was_refused => {
+        self.allowance.grant(frame.word as usize, reason);
+        match reason {
+            CreditReason::Repaid | CreditReason::SendEnvelopes if was_refused => {
+                self.warn_of_waiting(peer)
+            }
+            CreditReason::Refused if !was_refused => {
                 reactor.set_timer(*self.warning_at.insert(reactor.now() + LONG_REFUSAL), timer)
             }
-            Grant::Recalled => {
+            CreditReason::Recalled => {
                 let spare = self.allowance.take_spare();
-                self.frame = Some(header(Kind::Want, Plea::Return as u8, 0, spare as u64));
+                self.frame = Some(header(Kind::Want, WantReason::Return as u8, 0, spare as u64));
             }
-            Grant::Exhausted if are_stuck() => {
+            CreditReason::Exhausted if are_stuck() => {
                 return Err(error!(
                     OutOfResources,
                     "it waits for something else while unreceived messages fill half of its available memory; \
@@ -117,13 +119,13 @@ impl Flow {
     }
 
     /// A refusal has lasted until `now`.
-    pub fn on_long_refusal(&mut self, peer: &Peer, now: Instant) {
+    pub fn on_long_refusal(&mut self, peer: &LinkPeer, now: Instant) {
         if self.warning_at.take_if(|time| *time <= now).is_some() {
             self.warn_of_waiting(peer);
         }
     }
 
-    fn warn_of_waiting(&self, peer: &Peer) {
+    fn warn_of_waiting(&self, peer: &LinkPeer) {
         if self.budget.take_warning() {
             log!(
                 Warn,
@@ -169,42 +171,44 @@ impl Flow {
     /// out asks, and the answer then brings this along. One that was refused has asked.
     pub(super) fn repay(&mut self) -> (Header, bool) {
         let may_wait = self.window.refusing().is_none();
-        (granting(self.window.repay(&self.budget), Grant::Repaid), may_wait)
+        (granting(self.window.repay(&self.budget), CreditReason::Repaid), may_wait)
     }
 
     /// Takes a `Want` frame.
     pub fn on_want(&mut self, frame: Frame) -> Result<()> {
-        let (plea, bytes) = (wire::decode::<Plea>(frame.detail)?, frame.word.min(1 << 56) as usize);
-        if plea == Plea::Return {
+        let (reason, bytes) =
+            (wire::decode::<WantReason>(frame.detail)?, frame.word.min(1 << 56) as usize);
+        if reason == WantReason::Return {
             self.admit(bytes)?;
             self.window.take_back(&self.budget);
         } else {
-            let need = Need { cost: bytes, may_grow: plea == Plea::Growth };
-            let (credit, grant) = self.window.answer(need, &self.budget);
-            self.frame = Some(granting(credit, grant));
+            let need = Need { cost: bytes, may_grow: reason == WantReason::Growth };
+            let (credit, reason) = self.window.answer(need, &self.budget);
+            self.frame = Some(granting(credit, reason));
         }
         Ok(())
     }
 
     /// Grants what was refused, if the budget now has it. The sender is told if it has `waited_for_receives`.
     pub fn answer_again(&mut self, waited_for_receives: bool) {
-        let grant = if waited_for_receives { Grant::Repaid } else { Grant::Widened };
-        self.frame = self.window.answer_again(&self.budget).map(|credit| granting(credit, grant));
+        let reason = if waited_for_receives { CreditReason::Repaid } else { CreditReason::Widened };
+        self.frame = self.window.answer_again(&self.budget).map(|credit| granting(credit, reason));
     }
 
     /// Asks the peer for the credit that it does not use.
     pub fn recall(&mut self) {
-        self.frame = self.window.recall().then(|| granting(0, Grant::Recalled));
+        self.frame = self.window.recall().then(|| granting(0, CreditReason::Recalled));
     }
 
     /// Asks the peer for the envelopes of the messages that are refused.
     pub fn ask_for_envelopes(&mut self) {
-        self.frame = self.window.ask_for_envelopes().then(|| granting(0, Grant::SendEnvelopes));
+        self.frame =
+            self.window.ask_for_envelopes().then(|| granting(0, CreditReason::SendEnvelopes));
     }
 
     /// Tells the peer that no credit will come for what was refused.
     pub fn give_up(&mut self) {
         self.window.end_refusal();
-        self.frame = Some(granting(0, Grant::Exhausted));
+        self.frame = Some(granting(0, CreditReason::Exhausted));
     }
 }

@@ -43,7 +43,7 @@ use crate::wire::{Kind, Piece, header};
 bitflags::bitflags! {
     /// Why a link's turn is more than a poll.
     #[derive(Clone, Copy)]
-    struct Chores: u8 {
+    struct PendingWork: u8 {
         /// Something was sent or queued since the last pump.
         const PUMP = 1;
         /// The movers need their progress call.
@@ -54,7 +54,7 @@ bitflags::bitflags! {
 }
 
 /// Who is at the other end.
-pub struct Peer {
+pub struct LinkPeer {
     pub connection: Key,
     pub name: NonZeroU64,
     pub label: String,
@@ -69,10 +69,10 @@ pub struct Link {
     /// The same when nothing is. Longer ones may be eager too, once the channel has been asked.
     eager_below: Cell<usize>,
     flow: Flow,
-    chores: Chores,
+    pending: PendingWork,
     /// Counts the frames that have come.
     received: u32,
-    peer: Peer,
+    peer: LinkPeer,
     tally: Tally,
     is_polled: bool,
     /// Whether it was touched since the last sweep, and its counts of frames at that sweep.
@@ -111,7 +111,7 @@ pub struct Remains {
 
 impl Link {
     pub fn open(
-        peer: Peer,
+        peer: LinkPeer,
         Lanes { channel, paths, movers }: Lanes,
         budget: Arc<Budget>,
         reactor: &mut Reactor,
@@ -127,7 +127,7 @@ impl Link {
             eager_below: paths.crowded_below.into(),
             flow: Flow::new(budget),
             wait: Wait::new(peer.connection),
-            chores: Chores::PUMP,
+            pending: PendingWork::PUMP,
             received: 0,
             peer,
             tally: Tally::new(&paths),
@@ -172,7 +172,7 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn peer(&self) -> &Peer {
+    pub fn peer(&self) -> &LinkPeer {
         &self.peer
     }
 
@@ -224,7 +224,7 @@ impl Link {
 
     /// What tells when it next needs a turn, if a word of memory can.
     pub fn watch(&self) -> Option<Watch> {
-        self.channel.watch().filter(|_| !self.has_chores())
+        self.channel.watch().filter(|_| !self.has_work())
     }
 
     /// A number that changes with each frame received.
@@ -240,12 +240,12 @@ impl Link {
     /// Keeps the last frame readable for a handler, or ends that.
     #[inline(always)]
     pub fn set_lent(&mut self, is_lent: bool) {
-        self.chores.set(Chores::LENT, is_lent);
+        self.pending.set(PendingWork::LENT, is_lent);
     }
 
     #[inline(always)]
     pub fn is_lent(&self) -> bool {
-        self.chores.contains(Chores::LENT)
+        self.pending.contains(PendingWork::LENT)
     }
 
     #[inline(always)]
@@ -254,7 +254,7 @@ impl Link {
     }
 
     /// Works on its credit, and sends the frame that this leaves.
-    pub fn with_flow<T>(&mut self, work: impl FnOnce(&mut Flow, &Peer) -> T) -> T {
+    pub fn with_flow<T>(&mut self, work: impl FnOnce(&mut Flow, &LinkPeer) -> T) -> T {
         let result = work(&mut self.flow, &self.peer);
         self.flow.take_frame().into_iter().for_each(|frame| self.control(frame, &[]));
         result
@@ -265,7 +265,7 @@ impl Link {
     pub fn admit(&mut self, cost: usize) -> Result<()> {
         if self.flow.admit(cost)? {
             // Credit goes back in the next turn, so that it does not hold up a reply.
-            self.chores |= Chores::PUMP;
+            self.pending |= PendingWork::PUMP;
         }
         Ok(())
     }
@@ -312,7 +312,7 @@ impl Link {
     /// Has the link's next turn pump it.
     #[inline]
     pub fn touch(&mut self) {
-        self.chores |= Chores::PUMP;
+        self.pending |= PendingWork::PUMP;
         self.touched = true;
     }
 
@@ -336,8 +336,8 @@ impl Link {
     }
 
     #[inline(always)]
-    pub fn has_chores(&self) -> bool {
-        !self.chores.is_empty()
+    pub fn has_work(&self) -> bool {
+        !self.pending.is_empty()
     }
 
     /// Has it polled if it has work, and lets messages go at once if nothing above it `is_in_the_way`. What is above
@@ -348,9 +348,10 @@ impl Link {
             self.wait.note(Asked::Answer);
         }
         self.wait.time(self.received, reactor);
-        let has_need = has_backlog || !self.is_drained() || self.chores.contains(Chores::MOVE);
+        let has_need =
+            has_backlog || !self.is_drained() || self.pending.contains(PendingWork::MOVE);
         reactor.note_need(&mut self.has_need, has_need);
-        if !self.is_polled && self.has_chores() {
+        if !self.is_polled && self.has_work() {
             self.is_polled = true;
             self.channel.disarm();
             reactor.poll(self.connection());
@@ -358,8 +359,8 @@ impl Link {
                 reactor.set_timer(reactor.now() + SWEEP, Timer::Trim(self.connection()));
             }
         }
-        if self.has_chores() {
-            reactor.polled().stir(self.connection());
+        if self.has_work() {
+            reactor.polled().activate(self.connection());
         }
         // An envelope may wait among the control frames, and a message to the worker itself is read at once.
         let is_open =
@@ -399,9 +400,9 @@ impl Link {
 
     /// Prepares not to be polled, unless it has work. What it has to pump may `await_owner`.
     pub fn arm(&mut self, await_owner: bool) -> bool {
-        let must_pump = self.chores.contains(Chores::PUMP) && !self.is_full && !await_owner;
+        let must_pump = self.pending.contains(PendingWork::PUMP) && !self.is_full && !await_owner;
         !must_pump
-            && !self.chores.intersects(Chores::MOVE | Chores::LENT)
+            && !self.pending.intersects(PendingWork::MOVE | PendingWork::LENT)
             && self.channel.arm(self.is_full)
     }
 
@@ -413,7 +414,7 @@ impl Link {
     pub fn rest(&mut self) -> bool {
         let rests = self.arm(false);
         if rests {
-            (self.is_polled, self.open_below, self.chores) = (false, 0, Chores::empty());
+            (self.is_polled, self.open_below, self.pending) = (false, 0, PendingWork::empty());
         }
         rests
     }

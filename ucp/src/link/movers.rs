@@ -7,7 +7,7 @@ use std::time::Instant;
 use ucs::{Error, ErrorKind, MemoryKind, Result, log};
 use uct::{Attributes, Capabilities, Mover, Report, Sleep};
 
-use super::{Chores, Link};
+use super::{Link, PendingWork};
 use crate::reactor::{Reactor, Timer};
 use crate::wire::{Frame, Kind, header, malformed};
 
@@ -87,9 +87,9 @@ impl Link {
     }
 
     /// Has the link's next turn call its movers, if they have ever had work.
-    pub fn stir_movers(&mut self) {
+    pub fn poll_movers_soon(&mut self) {
         if self.movers.were_used {
-            self.chores |= Chores::MOVE;
+            self.pending |= PendingWork::MOVE;
             self.touch();
         }
     }
@@ -98,22 +98,22 @@ impl Link {
     pub fn wake_movers(&mut self, by_timer: bool) {
         self.movers.due_at.take_if(|_| by_timer);
         self.movers.were_used = true;
-        self.stir_movers();
+        self.poll_movers_soon();
     }
 
     /// Moves their work along if they need that, and returns whether they reported anything.
     #[inline]
     pub fn run_movers(&mut self, reactor: &mut Reactor) -> bool {
-        if !self.chores.contains(Chores::MOVE) {
+        if !self.pending.contains(PendingWork::MOVE) {
             return false;
         }
-        self.chores.remove(Chores::MOVE);
+        self.pending.remove(PendingWork::MOVE);
         let (mut worked, timer) = (false, Timer::Mover(self.connection()));
         for index in 0..self.movers.ends.len() {
             let Movers { ends, fresh, due_at, .. } = &mut self.movers;
             let Some(mover) = &mut ends[index] else { continue };
             match mover.progress(reactor.waker(), fresh) {
-                Sleep::No => self.chores |= Chores::MOVE,
+                Sleep::No => self.pending |= PendingWork::MOVE,
                 Sleep::Until(time) if due_at.is_none_or(|set| time < set) => {
                     due_at
                         .replace(time)
@@ -124,7 +124,7 @@ impl Link {
                 Sleep::Until(_) | Sleep::Yes => {}
             }
             if !fresh.is_empty() {
-                self.stir_movers();
+                self.poll_movers_soon();
                 self.sort_reports(index as u8);
                 worked = true;
             }

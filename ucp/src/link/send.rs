@@ -7,7 +7,7 @@ use ucs::{Error, ErrorKind, Result};
 use uct::{Contention, Header, Sent};
 use zerocopy::IntoBytes;
 
-use super::{Asked, Chores, Link, cost};
+use super::{Asked, Link, PendingWork, cost};
 use crate::data::{Buffer, Run};
 use crate::reactor::Reactor;
 use crate::request::{Flags, Requests};
@@ -28,7 +28,7 @@ impl Link {
 
     #[inline(always)]
     fn note(&mut self, sent: Sent) -> Sent {
-        self.chores |= Chores::PUMP;
+        self.pending |= PendingWork::PUMP;
         match sent {
             Sent::Left => {}
             Sent::Held(number) => self.held = number,
@@ -203,7 +203,7 @@ impl Link {
             }
             (_, worked) = (self.control.pop_front(), true);
         }
-        self.chores.remove(Chores::PUMP);
+        self.pending.remove(PendingWork::PUMP);
         Ok(worked)
     }
 
@@ -226,9 +226,9 @@ impl Link {
     #[inline(always)]
     pub fn leave_flush(&self, reactor: &mut Reactor) {
         reactor.note_send();
-        if self.has_chores() {
+        if self.has_work() {
             std::hint::cold_path();
-            reactor.polled().stir(self.connection());
+            reactor.polled().activate(self.connection());
         }
     }
 
@@ -249,7 +249,7 @@ impl Link {
         }
         self.is_full |= self.holds_frames();
         if more || self.is_full {
-            self.chores |= Chores::PUMP;
+            self.pending |= PendingWork::PUMP;
         }
         let before = self.leaving.len();
         while let Some((_, id)) = self.leaving.pop_front_if(|(number, _)| *number <= self.left) {

@@ -81,10 +81,10 @@ impl Source {
 
 pub struct Reactor {
     /// Rounds until the next one that gets attention, and from that one until the next look.
-    fuel: u32,
+    countdown: u32,
     until_look: u32,
-    /// All the fuel that has been given and not taken back, and the rounds that there had been at the last sweep.
-    fuelled: u32,
+    /// What the count of rounds will be when the countdown ends, and the rounds that there had been at the last sweep.
+    attention_at: u32,
     swept_at: u32,
     /// Idle polls until the next pause, how many a round counts as, and whether the last was a pause too.
     patience: i32,
@@ -113,9 +113,9 @@ pub struct Reactor {
 impl Reactor {
     pub fn new(descriptors: Arc<Descriptors>) -> Self {
         Self {
-            fuel: BUSY_LOOK,
+            countdown: BUSY_LOOK,
             until_look: 0,
-            fuelled: BUSY_LOOK,
+            attention_at: BUSY_LOOK,
             swept_at: 0,
             patience: LULL,
             step: 1,
@@ -195,15 +195,15 @@ impl Reactor {
     /// Begins a round, and returns whether it needs [attention](Reactor::attend).
     #[inline(always)]
     pub fn begin_round(&mut self) -> bool {
-        self.fuel -= 1;
-        self.fuel == 0
+        self.countdown -= 1;
+        self.countdown == 0
     }
 
     /// Begins a round's attention, and returns whether it must look at the poller and the clock.
     pub fn attend(&mut self) -> bool {
         let looks = self.until_look == 0 || self.is_crowded();
         let rounds = if self.until_look == 0 { BUSY_LOOK } else { self.until_look };
-        self.refuel(rounds);
+        self.set_countdown(rounds);
         self.until_look = 0;
         if self.is_crowded() || !self.in_review.is_empty() {
             self.attend_soon();
@@ -213,27 +213,27 @@ impl Reactor {
 
     /// Gives the next round attention.
     pub fn attend_soon(&mut self) {
-        self.until_look += self.refuel(1) - 1;
+        self.until_look += self.set_countdown(1) - 1;
     }
 
     /// Has the next round look.
     pub fn look_soon(&mut self) {
-        self.refuel(1);
+        self.set_countdown(1);
         self.until_look = 0;
     }
 
-    /// Sets the fuel, and returns what was left.
-    fn refuel(&mut self, rounds: u32) -> u32 {
-        self.fuelled = self.rounds().wrapping_add(rounds);
-        std::mem::replace(&mut self.fuel, rounds)
+    /// Sets the rounds until the next attention, and returns how many were left.
+    fn set_countdown(&mut self, rounds: u32) -> u32 {
+        self.attention_at = self.rounds().wrapping_add(rounds);
+        std::mem::replace(&mut self.countdown, rounds)
     }
 
     fn rounds(&self) -> u32 {
-        self.fuelled.wrapping_sub(self.fuel)
+        self.attention_at.wrapping_sub(self.countdown)
     }
 
     pub fn will_look(&self) -> bool {
-        (self.fuel, self.until_look) == (1, 0)
+        (self.countdown, self.until_look) == (1, 0)
     }
 
     #[inline(always)]
@@ -287,7 +287,7 @@ impl Reactor {
     #[inline(always)]
     pub fn pass_idle_round(&mut self, is_idle: impl FnOnce() -> bool) -> bool {
         let passes =
-            self.polled.are_quiet() && self.fuel > 1 && self.patience > self.step && is_idle();
+            self.polled.are_quiet() && self.countdown > 1 && self.patience > self.step && is_idle();
         if passes {
             self.begin_round();
             self.note_idle();

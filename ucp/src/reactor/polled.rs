@@ -2,7 +2,7 @@
 //!
 //! One whose last turn found nothing leaves a [`Watch`] here, and has no turn until that word changes. So a round
 //! among hundreds of peers loads one word for each, and none of their state. Whatever else gives a connection
-//! work, or reads its channel, [stirs](Polled::stir) it first.
+//! work, or reads its channel, [activates](Polled::activate) it first.
 
 use ucs::slab::Key;
 use uct::Watch;
@@ -15,7 +15,7 @@ struct Entry {
 impl Entry {
     #[inline(always)]
     fn is_quiet(&self) -> bool {
-        // SAFETY: a connection is stirred before its channel is read, and leaves the list before that is dropped.
+        // SAFETY: a connection is activated before its channel is read, and leaves the list before that is dropped.
         unsafe { self.watch.is_quiet() }
     }
 }
@@ -53,7 +53,7 @@ impl Polled {
         true
     }
 
-    /// Stirs the first connection from `index` on that needs a turn, and moves `index` to it.
+    /// Activates the first connection from `index` on that needs a turn, and moves `index` to it.
     #[inline(always)]
     pub fn take_turn(&mut self, index: &mut usize) -> Option<Key> {
         while self.entries.get(*index)?.is_quiet() {
@@ -77,7 +77,7 @@ impl Polled {
 
     /// Gives a connection its turn in every round, until it is watched again.
     #[inline]
-    pub fn stir(&mut self, connection: Key) {
+    pub fn activate(&mut self, connection: Key) {
         self.find(connection).into_iter().for_each(|entry| entry.watch.end());
     }
 

@@ -18,19 +18,19 @@ impl Requests {
         let part = self.open_on(connection, buffer);
         if let State::Group { open, newest } = &mut self[group].state {
             *open += 1;
-            let elder = newest.replace(part);
+            let previous = newest.replace(part);
             let rare = self[part].rare();
-            (rare.then, rare.elder) = (Then::Group(group), elder);
+            (rare.then, rare.previous) = (Then::Group(group), previous);
         }
         part
     }
 
     /// Ends a new transfer that has nothing to do, which must not count as a beginning of its group.
     pub fn skip(&mut self, id: Key) {
-        if let Some(&Rare { then: Then::Group(group), elder, .. }) = self[id].rare.as_deref()
+        if let Some(&Rare { then: Then::Group(group), previous, .. }) = self[id].rare.as_deref()
             && let State::Group { newest, .. } = &mut self[group].state
         {
-            *newest = elder;
+            *newest = previous;
         }
         self.end(id, Ok(()));
     }
@@ -78,7 +78,7 @@ impl Requests {
         };
         while let Some(part) = next {
             queued.extend(self.queued_parts(part)?);
-            next = self[part].rare.as_ref()?.elder;
+            next = self[part].rare.as_ref()?.previous;
         }
         Some(queued)
     }

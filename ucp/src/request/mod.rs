@@ -316,18 +316,18 @@ impl Requests {
     pub fn detach(&mut self, id: Key, cause: Error) {
         let loss = error!(PeerLost, "the transfer was given up: {cause}");
         let gone = Buffer::gone(self[id].buffer.len(), loss);
-        let mut heir = Transfer::new(std::mem::replace(&mut self[id].buffer, gone));
+        let mut ended = Transfer::new(std::mem::replace(&mut self[id].buffer, gone));
         let transfer = &mut self[id];
-        heir.take_caller(transfer);
+        ended.take_caller(transfer);
         // A flush need not report what was called off, or changed nothing.
         if cause.kind() == ErrorKind::Cancelled || transfer.has(Flags::READS) {
             transfer.unmark(Flags::FOR_FLUSH);
         }
         transfer.unmark(Flags::MAY_TAKE_OVER);
         transfer.mark(if transfer.has(Flags::FLUSH) { Flags::PASSIVE } else { Flags::empty() });
-        let heir = self.transfers.insert(heir);
-        self[heir].record.into_iter().for_each(|record| record.set_transfer(Some(heir)));
-        self.end(heir, Err(cause));
+        let ended = self.transfers.insert(ended);
+        self[ended].record.into_iter().for_each(|record| record.set_transfer(Some(ended)));
+        self.end(ended, Err(cause));
     }
 
     /// Has the transfer's connection take it on.

@@ -22,11 +22,11 @@ const ALIGNMENT: usize = 64;
 #[derive(Clone, Copy)]
 pub struct Completion(Told);
 
-type Call = (unsafe fn(*mut (), Outcome), *mut ());
+type Callback = (unsafe fn(*mut (), Outcome), *mut ());
 
 #[derive(Clone, Copy)]
 enum Told {
-    Call(Call),
+    Callback(Callback),
     Record(Record),
 }
 
@@ -40,7 +40,7 @@ impl Completion {
     /// That call is sound, on any thread, once for each operation that the completion is given to.
     #[inline(always)]
     pub unsafe fn new(notify: unsafe fn(*mut (), Outcome), data: *mut ()) -> Self {
-        Self(Told::Call((notify, data)))
+        Self(Told::Callback((notify, data)))
     }
 
     /// Has the outcome left in `record`, and `notify` called with that. From then on it is the caller's again.
@@ -62,7 +62,7 @@ impl Completion {
     pub unsafe fn run(self, outcome: Outcome) {
         match self.0 {
             // SAFETY: whoever made the completion vouched for the call.
-            Told::Call((notify, data)) => unsafe { notify(data, outcome) },
+            Told::Callback((notify, data)) => unsafe { notify(data, outcome) },
             Told::Record(record) => {
                 record.set_outcome(outcome);
                 record.notify();
@@ -72,11 +72,11 @@ impl Completion {
 }
 
 /// # Safety
-/// The record is pooled, and its area holds a [`Call`].
+/// The record is pooled, and its area holds a [`Callback`].
 unsafe fn call(record: Record) {
     // SAFETY: passed on to the caller.
     unsafe {
-        let ((notify, data), outcome) = (record.area::<Call>().read(), record.take_outcome());
+        let ((notify, data), outcome) = (record.area::<Callback>().read(), record.take_outcome());
         record.recycle();
         notify(data, outcome);
     }
@@ -182,12 +182,12 @@ impl Pool {
     pub fn record_for(&self, completion: Option<Completion>) -> Record {
         let told = match completion {
             Some(Completion(Told::Record(record))) => return record,
-            Some(Completion(Told::Call(told))) => Some(told),
+            Some(Completion(Told::Callback(told))) => Some(told),
             None => None,
         };
         let record = self.take();
         // SAFETY: the area is ours, as nobody else has asked for the record.
-        told.into_iter().for_each(|told| unsafe { record.area::<Call>().write(told) });
+        told.into_iter().for_each(|told| unsafe { record.area::<Callback>().write(told) });
         record.set_notify(if told.is_some() { call } else { Record::discard });
         record
     }

@@ -28,7 +28,7 @@ pub enum State {
     },
     /// It ends when its peer fails.
     Watching,
-    /// It ends when its `open` parts have. Each part, from the `newest` on, names its elder.
+    /// It ends when its `open` parts have. Each part, from the `newest` on, names the previous one.
     Group {
         open: usize,
         newest: Option<Key>,
@@ -111,7 +111,7 @@ pub(super) struct Rare {
     pub lateness: u32,
     pub offer: Option<Offer>,
     /// The part that joined its group before it.
-    pub elder: Option<Key>,
+    pub previous: Option<Key>,
     pub members: Vec<Member>,
 }
 

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use ucs::{Result, Settings, log, os};
 use uct::Transport;
 
-type Open = fn(&Settings) -> Result<Arc<dyn Transport>>;
+type Opener = fn(&Settings) -> Result<Arc<dyn Transport>>;
 
 /// Each transport's name, and how to open it. The error is the reason why it cannot be used here.
-pub const TRANSPORTS: &[(&str, Open)] = &[
+pub const TRANSPORTS: &[(&str, Opener)] = &[
     ("self", |_| Ok(Arc::new(ucr_loopback::Loopback::new()))),
     ("shm", shared_memory),
     ("cma", |_| Ok(Arc::new(ucr_shm::CrossMemory::new()))),
@@ -37,10 +37,10 @@ fn shared_memory(settings: &Settings) -> Result<Arc<dyn Transport>> {
 
 #[cfg(feature = "any-cuda")]
 mod cuda {
-    use super::{Arc, Open, os};
+    use super::{Arc, Opener, os};
 
-    pub const COPY: Open = |settings| Ok(Arc::new(ucr_cuda::CudaCopy::new(settings)?));
-    pub const IPC: Open = |settings| {
+    pub const COPY: Opener = |settings| Ok(Arc::new(ucr_cuda::CudaCopy::new(settings)?));
+    pub const IPC: Opener = |settings| {
         let transport = ucr_cuda::CudaIpc::new(settings)?;
         // Its two ends keep track of their copies in shared memory.
         os::check_shared_memory()?;
@@ -50,9 +50,9 @@ mod cuda {
 
 #[cfg(not(feature = "any-cuda"))]
 mod cuda {
-    pub const COPY: super::Open =
+    pub const COPY: super::Opener =
         |_| Err(ucs::error!(Unsupported, "this UCR was built without the Cargo feature `cuda`"));
-    pub const IPC: super::Open = COPY;
+    pub const IPC: super::Opener = COPY;
 }
 
 /// The channel whose calls are compiled into a short message's path.

@@ -41,14 +41,14 @@ pub struct Call {
     pub awaits: Option<u32>,
 }
 
-type Waiting = Option<(&'static str, Option<u32>)>;
+type WaitingCall = Option<(&'static str, Option<u32>)>;
 
 /// What a gauge shares with snapshots.
 pub struct Readings {
     team: Team,
     ended: AtomicU64,
     since: AtomicU32,
-    waiting: Mutex<Waiting>,
+    waiting: Mutex<WaitingCall>,
 }
 
 impl Readings {
@@ -67,7 +67,7 @@ impl Readings {
 /// The writing end, from [`Gauge::new`]. The team is in snapshots until it is dropped.
 pub struct Gauge {
     readings: Arc<Readings>,
-    waiting: Waiting,
+    waiting: WaitingCall,
 }
 
 impl Gauge {

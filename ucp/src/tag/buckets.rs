@@ -78,7 +78,7 @@ impl Buckets {
         while found != slot && found != NONE {
             (before, found) = (found, self.entries[found as usize].other);
         }
-        let heir = if next == slot {
+        let successor = if next == slot {
             self.keys -= 1;
             other
         } else {
@@ -91,8 +91,8 @@ impl Buckets {
             next
         };
         match self.entries.get_mut(before as usize) {
-            Some(before) => before.other = heir,
-            None => self.chains[chain] = heir,
+            Some(before) => before.other = successor,
+            None => self.chains[chain] = successor,
         }
     }
 

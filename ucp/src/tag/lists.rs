@@ -57,7 +57,7 @@ impl List {
     }
 }
 
-/// A slot of a [`Slots`].
+/// One of the [`Slots`].
 pub struct Node<T> {
     /// Its place in a list; for a free slot, `next` is the next free one.
     pub link: Neighbours,

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::num::NonZeroU64;
 
 use super::buckets::Buckets;
-use super::matcher::{Envelope, MaskClass};
+use super::matcher::{Envelope, MaskClass, MatchKey};
 use crate::request::{Queue, Record};
 
 #[derive(Default)]
@@ -111,8 +111,7 @@ impl Posted {
             self.slots.push(None);
             self.slots.len() as u32 - 1
         });
-        let (key, class) =
-            (super::matcher::MatchKey::of(receive.selector()), MaskClass::of(receive.selector()));
+        let (key, class) = (MatchKey::of(receive.selector()), MaskClass::of(receive.selector()));
         self.filed.push(slot, key.hash(), |slot| key.is_of(self.slots[slot as usize]));
         self.slots[slot as usize] = Some((receive, self.count));
         self.by_sender.iter_mut().for_each(|it| it.extend(sender_entry((receive, self.count))));
@@ -142,7 +141,7 @@ impl Posted {
     }
 }
 
-impl super::matcher::MatchKey {
+impl MatchKey {
     #[inline(always)]
     fn is_of(self, slot: Option<(Record, u64)>) -> bool {
         slot.is_some_and(|(receive, _)| Self::of(receive.selector()) == self)

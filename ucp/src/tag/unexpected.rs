@@ -26,7 +26,7 @@ struct Index {
 }
 
 /// Tells one waiting message from all others, to take it back.
-pub type Name = [u64; 2];
+pub type OfferName = [u64; 2];
 
 pub struct Unexpected<T> {
     /// The messages that came after the last search. They are younger than those in the pool.
@@ -42,7 +42,7 @@ pub struct Unexpected<T> {
     /// Messages passed by searches for which no index was free.
     passed: usize,
     /// The slot and number of each named message among the first `named`, and of some that have gone.
-    names: FxHashMap<Name, (u32, u64)>,
+    names: FxHashMap<OfferName, (u32, u64)>,
     named: u64,
 }
 
@@ -98,7 +98,11 @@ impl<T> Unexpected<T> {
     }
 
     /// Takes out the message whose `name` is `wanted`. Each is asked for its name at most once.
-    pub fn remove_named(&mut self, wanted: Name, name: impl Fn(&T) -> Option<Name>) -> Option<T> {
+    pub fn remove_named(
+        &mut self,
+        wanted: OfferName,
+        name: impl Fn(&T) -> Option<OfferName>,
+    ) -> Option<T> {
         let slot = self.take_name(wanted, name)?;
         self.take(slot).map(|(_, value)| value)
     }
@@ -106,8 +110,8 @@ impl<T> Unexpected<T> {
     /// That message in its place, for the caller to replace with one that has no name.
     pub fn replace_named(
         &mut self,
-        wanted: Name,
-        name: impl Fn(&T) -> Option<Name>,
+        wanted: OfferName,
+        name: impl Fn(&T) -> Option<OfferName>,
     ) -> Option<&mut T> {
         let mut recent = self.fresh.iter().enumerate().rev().take(RECENT);
         let message = match recent.find(|(_, (_, value))| name(value) == Some(wanted)) {
@@ -117,7 +121,11 @@ impl<T> Unexpected<T> {
         message.map(|(_, value)| value)
     }
 
-    fn take_name(&mut self, wanted: Name, name: impl Fn(&T) -> Option<Name>) -> Option<u32> {
+    fn take_name(
+        &mut self,
+        wanted: OfferName,
+        name: impl Fn(&T) -> Option<OfferName>,
+    ) -> Option<u32> {
         self.pool_fresh();
         if self.names.len() > 2 * self.pool.nodes.len() {
             self.names.retain(|_, &mut (slot, sequence)| self.pool.holds(slot, sequence));

@@ -26,7 +26,7 @@ const KNOCKS: usize = 128;
 const RETRY: Duration = Duration::from_millis(10);
 
 /// Why no more callers are taken for now.
-enum Stop {
+enum AcceptEnd {
     NoneLeft,
     /// The worker is to open the last one's link first, so that it is known what room is left.
     Proven,
@@ -40,17 +40,22 @@ impl Wiring {
         self.callers.keep_time(reactor);
         let Some(listening) = self.listeners.get_mut(listener) else { return };
         let again = match stop {
-            Stop::NoneLeft => return,
+            AcceptEnd::NoneLeft => return,
             // A time so long past comes in this round, and before any call that was put off.
-            Stop::Proven => listening.opened_at,
-            Stop::NoPlace => *listening
+            AcceptEnd::Proven => listening.opened_at,
+            AcceptEnd::NoPlace => *listening
                 .retry
                 .insert(listening.retry.filter(|&time| time > now).unwrap_or(now + RETRY)),
         };
         reactor.set_timer(again, Timer::Accept(listener));
     }
 
-    fn take_callers(&mut self, listener: Key, directory: Directory, reactor: &mut Reactor) -> Stop {
+    fn take_callers(
+        &mut self,
+        listener: Key,
+        directory: Directory,
+        reactor: &mut Reactor,
+    ) -> AcceptEnd {
         let mut knocks = self.knocks.iter().filter(|(it, _)| *it == listener).count();
         // However many call, a round ends. Those that become connections are as many as there are peers.
         let mut fruitless = 0;
@@ -58,7 +63,7 @@ impl Wiring {
             let sample = self.spare.as_ref().filter(|_| self.listeners[listener].is_local);
             let is_held_up = sample.is_some_and(|it| !self.room.can_pass(it.as_fd()));
             if knocks >= KNOCKS || fruitless >= STRANGERS || is_held_up {
-                return Stop::NoPlace;
+                return AcceptEnd::NoPlace;
             }
             let shortage = self.room.check_for_caller().err();
             let must_wait = |callers: &Callers| match shortage {
@@ -69,7 +74,7 @@ impl Wiring {
                 let late = self.callers.late_strangers(reactor.now(), PATIENCE_IN_A_CROWD);
                 self.drop_callers(late, reactor);
                 if must_wait(&self.callers) {
-                    return Stop::NoPlace;
+                    return AcceptEnd::NoPlace;
                 }
                 continue;
             }
@@ -80,16 +85,16 @@ impl Wiring {
                     let news = self.news.len();
                     self.on_handshake(key, directory, reactor);
                     if self.news.range(news..).any(|it| matches!(it, News::Proven { .. })) {
-                        return Stop::Proven;
+                        return AcceptEnd::Proven;
                     }
                     fruitless += 1;
                 }
                 Ok(None) | Err(Interrupted | ConnectionAborted) => fruitless += 1,
-                Err(_) => return Stop::NoPlace,
+                Err(_) => return AcceptEnd::NoPlace,
             }
             knocks += self.knocks.len() - knocked;
         }
-        Stop::NoneLeft
+        AcceptEnd::NoneLeft
     }
 
     /// Whether anyone waits at one of the `chosen` listeners. Asking costs a fraction of an `accept` that fails.

@@ -71,9 +71,9 @@ impl Engine {
         let Parts { budget, requests, .. } = &mut self.parts;
         let link = self.connections.get(key).and_then(Connection::link);
         let result = work(&mut Origin { link, budget }, requests);
-        let has_chores =
-            self.connections.get(key).and_then(Connection::link).is_some_and(|it| it.has_chores());
-        if has_chores {
+        let has_work =
+            self.connections.get(key).and_then(Connection::link).is_some_and(|it| it.has_work());
+        if has_work {
             _ = self.on(key, |_, _| {})
         } else {
             self.settle()

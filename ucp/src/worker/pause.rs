@@ -22,7 +22,7 @@ const NAP: Duration = Duration::from_micros(100);
 const NAPPING_FOR: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
-enum Next {
+enum Pause {
     Yield,
     Spin { times: u8 },
     Nap { until: Instant },
@@ -40,22 +40,22 @@ pub fn share_processor(core: &Core) -> bool {
 }
 
 fn pause(core: &Core) -> bool {
-    thread_local!(static NEXT: Cell<Next> = const { Cell::new(Next::Yield) });
+    thread_local!(static NEXT: Cell<Pause> = const { Cell::new(Pause::Yield) });
 
     match NEXT.get() {
-        Next::Spin { times: times @ 1.. } => NEXT.set(Next::Spin { times: times - 1 }),
-        Next::Nap { until } if Instant::now() < until => return nap(core),
+        Pause::Spin { times: times @ 1.. } => NEXT.set(Pause::Spin { times: times - 1 }),
+        Pause::Nap { until } if Instant::now() < until => return nap(core),
         _ => {
             let start = Instant::now();
             std::thread::yield_now();
             NEXT.set(match start.elapsed() {
-                took if took < SWITCH => Next::Spin { times: LEFT_OUT },
+                took if took < SWITCH => Pause::Spin { times: LEFT_OUT },
                 took if took > SLICE
                     && !Entered::new(core).inspect().parts.reactor.has_many_peers() =>
                 {
-                    Next::Nap { until: start + took + NAPPING_FOR }
+                    Pause::Nap { until: start + took + NAPPING_FOR }
                 }
-                _ => Next::Yield,
+                _ => Pause::Yield,
             });
         }
     }

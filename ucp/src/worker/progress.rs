@@ -60,7 +60,7 @@ impl Engine {
     /// Goes on with the turn of a connection whose message was lent, up to the next that is to be.
     #[inline(always)]
     pub(super) fn lend_next(&mut self, key: Key) {
-        self.parts.reactor.polled().stir(key);
+        self.parts.reactor.polled().activate(key);
         if let Some(connection) = self.connections.get(key) {
             connection.serve(&mut self.parts, true);
         }
@@ -77,7 +77,7 @@ impl Engine {
     fn is_watching_only_idle_links(&mut self) -> bool {
         let mut quiet = self.parts.reactor.polled().quiet();
         quiet.all(|key| {
-            self.connections.get(key).and_then(Connection::link).is_some_and(|it| !it.has_chores())
+            self.connections.get(key).and_then(Connection::link).is_some_and(|it| !it.has_work())
         })
     }
 
@@ -198,9 +198,10 @@ impl Engine {
             Source::Alarm => {}
             Source::Handshake => parts.wiring.on_handshake(key, &directory, &mut parts.reactor),
             Source::Listener => parts.wiring.on_listener(key, &directory, &mut parts.reactor),
-            Source::Waker => {
-                connections.keys().into_iter().for_each(|key| self.on_link(key, Link::stir_movers))
-            }
+            Source::Waker => connections
+                .keys()
+                .into_iter()
+                .for_each(|key| self.on_link(key, Link::poll_movers_soon)),
         }
         self.settle();
         // The next step of a handshake is usually not far behind.

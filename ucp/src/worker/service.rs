@@ -41,7 +41,7 @@ const LINGER: Duration = Duration::from_micros(50);
 
 struct Served {
     core: Arc<Core>,
-    state: State,
+    state: Attention,
     /// The owner's count when it was last looked at, and when that was.
     polls: u32,
     seen: Instant,
@@ -50,7 +50,7 @@ struct Served {
 }
 
 #[derive(Clone, Copy)]
-enum State {
+enum Attention {
     /// It was last alert for this many ticks.
     Dozing {
         after: u32,
@@ -112,7 +112,7 @@ impl Service {
 
     pub fn add(&self, core: Arc<Core>) {
         self.all_served().push(Served {
-            state: State::ALERT,
+            state: Attention::ALERT,
             polls: core.polls(),
             seen: Clock.now(),
             used: Duration::ZERO,
@@ -152,7 +152,7 @@ impl Drop for Service {
     }
 }
 
-impl State {
+impl Attention {
     const ALERT: Self = Self::Alert { ticks: 0, least: 1 };
 
     /// Whether the thread sleeps on the worker's poller.
@@ -164,11 +164,11 @@ impl State {
 impl Served {
     fn deadline(&self) -> Option<Instant> {
         match self.state {
-            State::Dozing { .. } => Some(self.seen + DOZE),
-            State::Alert { ticks: ..STEADY, .. } => Some(self.seen + TICK),
-            State::Alert { .. } => Some(self.seen + 2 * TICK),
-            State::Busy { .. } => Some(self.seen),
-            State::Asleep => None,
+            Attention::Dozing { .. } => Some(self.seen + DOZE),
+            Attention::Alert { ticks: ..STEADY, .. } => Some(self.seen + TICK),
+            Attention::Alert { .. } => Some(self.seen + 2 * TICK),
+            Attention::Busy { .. } => Some(self.seen),
+            Attention::Asleep => None,
         }
     }
 
@@ -180,28 +180,28 @@ impl Served {
         };
         let has_returned = core.take_return();
         self.state = match self.state {
-            _ if has_returned => State::ALERT,
-            State::Dozing { after } if has_news || core.shared().beacon.was_lit() => {
+            _ if has_returned => Attention::ALERT,
+            Attention::Dozing { after } if has_news || core.shared().beacon.was_lit() => {
                 let least =
                     if now < self.seen + 2 * TICK { (2 * after).min(LONGEST_ALERT) } else { 1 };
-                State::Alert { ticks: 0, least }
+                Attention::Alert { ticks: 0, least }
             }
-            State::Asleep if has_news => self.stand_in(now, now),
+            Attention::Asleep if has_news => self.stand_in(now, now),
             _ if !is_due => return,
-            State::Dozing { .. } if !self.is_away() => State::Dozing { after: 1 },
-            State::Alert { ticks, least } => match has_need() {
+            Attention::Dozing { .. } if !self.is_away() => Attention::Dozing { after: 1 },
+            Attention::Alert { ticks, least } => match has_need() {
                 true if self.is_away() => self.stand_in(now, now),
                 false if ticks + 1 >= least && core.shared().beacon.look_away() => {
-                    State::Dozing { after: least }
+                    Attention::Dozing { after: least }
                 }
-                _ => State::Alert { ticks: ticks.saturating_add(1), least },
+                _ => Attention::Alert { ticks: ticks.saturating_add(1), least },
             },
-            State::Busy { until } => self.stand_in(now, until),
-            State::Dozing { .. } | State::Asleep => self.stand_in(now, now),
+            Attention::Busy { until } => self.stand_in(now, until),
+            Attention::Dozing { .. } | Attention::Asleep => self.stand_in(now, now),
         };
         core.tick();
         (self.polls, self.seen) = (core.polls(), Clock.now());
-        if matches!(self.state, State::Dozing { .. } | State::Alert { .. }) {
+        if matches!(self.state, Attention::Dozing { .. } | Attention::Alert { .. }) {
             self.used = thread::time_of_others();
         }
         core.observe(self.seen, has_returned, self.used);
@@ -226,12 +226,12 @@ impl Served {
         has_stopped()
     }
 
-    fn stand_in(&self, now: Instant, until: Instant) -> State {
+    fn stand_in(&self, now: Instant, until: Instant) -> Attention {
         match os::between_forks(|| self.core.visit(now >= until)) {
-            Visit::Refused => State::ALERT,
-            Visit::Worked => State::Busy { until: now + LINGER },
-            Visit::Idle => State::Busy { until },
-            Visit::Armed => State::Asleep,
+            Visit::Refused => Attention::ALERT,
+            Visit::Worked => Attention::Busy { until: now + LINGER },
+            Visit::Idle => Attention::Busy { until },
+            Visit::Armed => Attention::Asleep,
         }
     }
 }
