@@ -17,6 +17,7 @@ RANKS = {"shm8": 8, "gpu2": 2, "gpu4": 4}
 PATHS |= {"shm8": "8 ranks", "gpu2": "2 ranks on one GPU", "gpu4": "4 ranks on one GPU"}
 PATTERNS = {
     "pingpong": "{} ping-pong",
+    "kernels": "{} ping-pong, with a kernel after each receive",
     "stream": "{} stream",
     "touch": "{} stream, every byte written and read",
     "halo": "{} halo exchange",
@@ -31,6 +32,21 @@ PATTERNS = {
     "single": "shm {} rate (`ucx_perftest -t tag_bw`)",
     "multi": "shm {} rate, thread-safe worker (`-M multi`)",
 }
+# Both ranks do these to each other at once.
+FEATURES = {
+    "winput": "{} `MPI_Put` and flush",
+    "winget": "{} `MPI_Get` and flush",
+    "winadd": "{} `MPI_Accumulate` and flush",
+    "winfetch": "{} `MPI_Get_accumulate` and flush",
+    "winfence": "{} `MPI_Put` and fence",
+    "wincreate": "{} window made, written and freed",
+    "strided": "{} strided exchange",
+    "persistent": "{} persistent exchange",
+    "synchronous": "{} `MPI_Ssend`",
+    "probed": "{} `MPI_Mprobe` and `MPI_Mrecv`",
+}
+PATTERNS |= FEATURES
+MPI_PROGRAMS = ("mpi", "collectives", "features")
 REDUCTIONS = ("allreduce", "iallreduce", "reduce", "reducescatter")
 COLLECTIVES = ("barrier", "dup", "alltoall", *REDUCTIONS)
 # ucx_perftest's test for each pattern of the api paths.
@@ -91,6 +107,8 @@ class Row:
             return "ucx_perftest"
         if self.pattern in COLLECTIVES:
             return "collectives"
+        if self.pattern in FEATURES:
+            return "features"
         return "ucp" if self.memory == "gpu" else "mpi"
 
     def suits(self, library: str) -> bool:
@@ -98,7 +116,7 @@ class Row:
             return self.program == "collectives"
         if library == "ob1":
             # It searches a list to match, so that one step of `reverse` takes it seconds.
-            is_mpi = self.program in ("mpi", "collectives")
+            is_mpi = self.program in MPI_PROGRAMS
             return is_mpi and self.memory == "host" and self.pattern != "reverse"
         # Open MPI's own non-blocking reductions crash on GPU memory.
         return (library, self.memory, self.pattern) != ("UCX", "gpu", "iallreduce")
@@ -147,6 +165,10 @@ def parse(name: str) -> Row | None:
         raise ValueError(f"{name}: the api paths, and only they, have {', '.join(PERFTEST)}")
     if row.pattern in COLLECTIVES and (row.path in ("gpu", "gputcp") or row.size % 8):
         raise ValueError(f"{name}: a collective takes whole doubles, and gpu2 or gpu4 on a GPU")
+    if row.pattern in FEATURES and (row.path not in ("shm", "tcp") or row.size % 8 or not row.size):
+        raise ValueError(f"{name}: {row.pattern} takes whole words of 8 B, on shm or tcp")
+    if row.pattern == "kernels" and row.memory != "gpu":
+        raise ValueError(f"{name}: kernels is for the paths gpu and gputcp")
     if row.path in RANKS and row.pattern not in COLLECTIVES:
         raise ValueError(f"{name}: {row.path} is for collectives")
     if row.size > (largest := 64 * KIB if row.pattern == "reverse" else LARGEST):
@@ -164,6 +186,7 @@ HOST = [
 ]
 GPU = [
     *(Row("gpu", "pingpong", size) for size in (8, 64 * KIB, MIB)),
+    *(Row("gpu", "kernels", size) for size in (8, MIB)),
     *(Row("gpu", "stream", size) for size in (8, 256 * MIB)),
     Row("gputcp", "stream", 16 * MIB),
 ]
@@ -195,9 +218,15 @@ GROUPS["collectives"] = [
     for pattern, size in [("dup", 0), ("barrier", 0)]
     + [("allreduce", size) for size in (8, 5000, 72_000, 1000_000, 24_000_000)]
 ]
+GROUPS["features"] = [
+    Row(path, pattern, size)
+    for path in ("shm", "tcp")
+    for pattern in FEATURES
+    for size in (8, 12_000, 3000_000)
+]
 GROUPS["gpucollectives"] = [
     Row(path, "allreduce", size) for path in ("gpu2", "gpu4") for size in (8, MIB, 64 * MIB)
-]
+] + [Row("gpu4", "alltoall", size) for size in (8, MIB)]
 GROUPS["reductions"] = [
     Row(path, pattern, size)
     for path in ("shm", "shm8", "tcp")

@@ -87,9 +87,9 @@ class Runner:
         assert self.mpi
         if library == "ob1":
             choices = {"pml": "ob1", "btl": "self,tcp" if path == "tcp" else "self,sm"}
-            choices["btl_tcp_if_include"] = "lo"
+            choices |= {"btl_tcp_if_include": "lo", "osc": "^ucx"}
         else:
-            choices = {"pml": "ucx", "btl": "self"}
+            choices = {"pml": "ucx", "osc": "ucx", "btl": "self"}
             choices |= {"opal_common_ucx_tls": "any", "opal_common_ucx_devices": "any"}
         if path.startswith("gpu"):
             choices["opal_cuda_support"] = "1"
@@ -173,7 +173,7 @@ class Runner:
         if program == "ucp":
             launcher += pinned()
         else:
-            ranks = RANKS.get(path, len(cores()) if program != "mpi" else 2)
+            ranks = RANKS.get(path, len(cores()) if program == "collectives" else 2)
             launcher += self.mpirun(library, path, ranks)
         cases = [f"{row.pattern}:{row.size}" for row in rows]
         return self.time_cases(launcher, program, memory, cases, library)

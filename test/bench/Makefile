@@ -7,7 +7,7 @@ MPICC = OMPI_CC=$(CC) $(MPI)/bin/mpicc
 $(OUT)/mpi: patterns.c link_mpi.c $(BASE)
 	$(MPICC) $(CFLAGS) -o $@ $(SOURCES) -ldl
 
-$(OUT)/collectives: collectives.c link_mpi.c $(BASE)
+$(OUT)/collectives $(OUT)/features: $(OUT)/%: %.c link_mpi.c $(BASE)
 	$(MPICC) $(CFLAGS) -o $@ $(SOURCES) -ldl
 
 $(OUT)/full_host: ../mpi/full_host.c ../mpi/check.h

@@ -46,6 +46,8 @@ void buffer_use_device(void);
 void *buffer_new(size_t size);
 void buffer_free(void *buffer);
 void buffer_copy(void *to, const void *from, size_t size);
+/* Runs an empty kernel and waits for it, which gives this process a turn on the GPU. */
+void buffer_run_kernel(void);
 void buffer_fill(void *buffer, size_t size, uint64_t seed);
 void buffer_check(const void *buffer, size_t size, uint64_t seed);
 

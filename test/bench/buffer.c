@@ -68,6 +68,19 @@ void buffer_copy(void *to, const void *from, size_t size)
     }
 }
 
+void buffer_run_kernel(void)
+{
+    static const char PTX[] = ".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry empty() { ret; }";
+    static void *module, *kernel;
+    if (!kernel) {
+        CUDA(cuModuleLoadData, (void **, const void *), &module, PTX);
+        CUDA(cuModuleGetFunction, (void **, void *, const char *), &kernel, module, "empty");
+    }
+    CUDA(cuLaunchKernel, (void *, int, int, int, int, int, int, int, void *, void *, void *), kernel,
+         1, 1, 1, 1, 1, 1, 0, NULL, NULL, NULL);
+    CUDA(cuStreamSynchronize, (void *), NULL);
+}
+
 /* Each word differs from its neighbours and from that of another seed, so misplaced and stale
  * data both show. */
 static const uint64_t STRIDE = 0x9e3779b97f4a7c15;

@@ -53,16 +53,22 @@ static void acknowledge(void)
         link_send(&byte, 1, READY);
 }
 
-static void pingpong(void)
+static inline void take_turns(bool with_kernel)
 {
     steps++;
     if (rank == 0)
         link_send(written(0), size, DATA);
     link_receive(incoming[0], size, DATA);
     check(0);
+    if (with_kernel)
+        buffer_run_kernel();
     if (rank == 1)
         link_send(written(0), size, DATA);
 }
+
+static void pingpong(void) { take_turns(false); }
+
+static void kernels(void) { take_turns(true); }
 
 /* A window of messages one way, then an acknowledgement. */
 static void stream(void)
@@ -138,6 +144,7 @@ static void run_case(const char *text, double budget)
         bool both_ways;
     } patterns[] = {
         {"pingpong", pingpong, 1, 2, true},
+        {"kernels", kernels, 1, 2, true},
         {"halo", halo, 1, 1, true},
         {"stream", stream, window(), window(), false},
         {"touch", touch, window(), window(), false},
