@@ -404,6 +404,11 @@ impl Connection {
             && self.open().is_some_and(|open| open.initiator.order().is_clear_for(action))
     }
 
+    /// Whether every write so far is known to have succeeded, so that a signal need not wait.
+    pub fn may_signal(&mut self) -> bool {
+        self.refusal.is_none() && self.open().is_some_and(|open| open.initiator.order().is_done())
+    }
+
     pub fn has_queued(&self) -> bool {
         !self.outbox.is_empty()
     }

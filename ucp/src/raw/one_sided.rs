@@ -20,6 +20,23 @@ use crate::select::INLINE;
 use crate::wire::Class;
 use crate::worker::Engine;
 
+/// Does an operation by load and store, if its memory is mapped and it would overtake nothing.
+#[inline(always)]
+fn access_at_once(
+    engine: &mut Engine,
+    (peer, key, remote): (EndpointId, &RemoteKey, &Remote),
+    action: Action,
+    buffer: &Buffer,
+) -> Option<ucs::Result<()>> {
+    let (&Remote::At(address), Some(run), Some(_)) = (remote, buffer.plain(), key.mapping()) else {
+        return None;
+    };
+    engine.connections.get(peer.connection())?.is_clear_for(action).then_some(())?;
+    // A caller that polls memory between its accesses is not idle, though progress finds nothing.
+    engine.parts.reactor.note_work();
+    Some(by_processor(key, &Remote::At(address), action, &mut run.into()))
+}
+
 /// Starts an operation that the processor cannot simply do now.
 #[inline(never)]
 fn access_slowly(
@@ -106,12 +123,8 @@ impl Entered<'_> {
         }
         // SAFETY: passed on to the caller.
         let Some(buffer) = (unsafe { self.buffer(engine, data) }) else { return self.put_off() };
-        if let (&Remote::At(address), Some(run), Some(_)) = (&remote, buffer.plain(), key.mapping())
-            && engine.connections.get(peer.connection()).is_some_and(|it| it.is_clear_for(action))
-        {
-            // A caller that polls memory between its accesses is not idle, though progress finds nothing.
-            engine.parts.reactor.note_work();
-            return by_processor(key, &Remote::At(address), action, &mut run.into()).into();
+        if let Some(result) = access_at_once(engine, (peer, key, &remote), action, &buffer) {
+            return result.into();
         }
         if self.is_hasty() {
             return self.put_off();
@@ -225,7 +238,15 @@ impl Entered<'_> {
         let engine = &mut *self.engine();
         // SAFETY: passed on to the caller.
         let buffer = unsafe { Buffer::new(data, engine.parts.resources.devices()) };
-        let signal = Access::new(signal_key, Remote::At(address), Action::Signal(signal));
+        let (word, signal) = (Remote::At(address), Action::Signal(signal));
+        if signal_key.mapping().is_some()
+            && engine.connections.get(peer.connection()).is_some_and(|it| it.may_signal())
+            && let Some(put) = access_at_once(engine, (peer, key, &remote), Action::Put, &buffer)
+        {
+            let signal = |()| by_processor(signal_key, &word, signal, &mut Buffer::empty());
+            return put.and_then(signal).into();
+        }
+        let signal = Access::new(signal_key, word, signal);
         // As a message, short data is in order with its signal without a round trip.
         let by_message = buffer.len() <= INLINE;
         let follows_by_itself = by_message && key.kind() == MemoryKind::Host;
