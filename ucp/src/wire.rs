@@ -97,6 +97,8 @@ pub enum Readiness {
     Later,
     /// The send has failed, and the key is the error's message.
     Failed,
+    /// The key is the data of a tagged message, and has taken credit. The send waits only for the match.
+    Enclosed,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -149,6 +151,7 @@ pub enum Offered {
     Ready(Option<(u8, Vec<u8>)>),
     Later,
     Failed(Error),
+    Enclosed(Vec<u8>),
 }
 
 impl Offer {
@@ -157,11 +160,17 @@ impl Offer {
         let data = match decode(readiness)? {
             Readiness::Ready => Offered::Ready(detail.checked_sub(1).map(|it| (it, body.to_vec()))),
             Readiness::Later => Offered::Later,
+            Readiness::Enclosed if id == 0 || body.len() as u64 != len => return Err(malformed()),
+            Readiness::Enclosed => Offered::Enclosed(body.to_vec()),
             Readiness::Failed if detail == ErrorKind::Truncated as u8 => return Err(malformed()),
             Readiness::Failed => Offered::Failed(decode_error(detail, &body.to_vec(), peer)),
         };
         let len = isize::try_from(len).map_err(|_| malformed())? as usize;
         Ok(Self { id, len, memory: decode_memory(memory)?, data })
+    }
+
+    pub fn is_enclosed(&self) -> bool {
+        matches!(self.data, Offered::Enclosed(_))
     }
 }
 

@@ -23,6 +23,7 @@ crate::cases! {
     a_probe_leaves_the_message_and_a_claim_takes_it: Protocols, Memory;
     a_discarded_message_completes_its_send: Protocols;
     a_synchronous_send_waits_for_its_match: Protocols, Memory;
+    short_synchronous_sends_bring_their_data_and_leak_no_credit:;
     short_sends_complete_before_their_receives:;
     a_receive_can_name_its_peer: Others;
     out_of_credit_the_last_message_is_received_first: Protocols;
@@ -234,6 +235,25 @@ fn a_synchronous_send_waits_for_its_match(setup: &Setup) {
         let receive = far.receive(ANY, far.room(size));
         pair.succeed(&send);
         pair.expect(&receive, 1, size);
+    }
+}
+
+/// In all they take many times the credit that a connection starts with.
+fn short_synchronous_sends_bring_their_data_and_leak_no_credit(setup: &Setup) {
+    let pair @ Pair { near, far, .. } = &Pair::new(setup);
+    for seed in 0..200 {
+        let send = near.send_synchronous(1, near.message(seed, 4000));
+        pair.arrival(ANY);
+        if seed % 2 == 0 {
+            near.cancel(&send);
+            assert_eq!(pair.end(&send), Some(ErrorKind::Cancelled));
+        } else {
+            let receive = far.receive(ANY, far.room(4000));
+            assert!(receive.is_over(), "it needs nothing more of the sender");
+            pair.expect(&receive, seed, 4000);
+            pair.succeed(&send);
+        }
+        pair.round_trip();
     }
 }
 

@@ -7,7 +7,7 @@ use super::Parts;
 use crate::link::{Link, cost};
 use crate::proto::eager::{Eager, Late};
 use crate::proto::pipelined::{self, Pipelined};
-use crate::proto::{Body, Message, rendezvous};
+use crate::proto::{Body, Message, Origin, rendezvous};
 use crate::request::{Flags, Sending, State};
 use crate::rma::{Initiator, Target};
 use crate::tag::Arrival;
@@ -148,6 +148,9 @@ impl Open {
                 Class::Tag | Class::Reply => return Err(malformed()),
             },
             Kind::Offer => match (wire::decode(detail)?, Offer::read(body, &link.peer().label)?) {
+                (class, offer) if offer.is_enclosed() && class != Class::Tag => {
+                    return Err(malformed());
+                }
                 (Class::Put, offer) => {
                     Target::on_offered_put((link, requests, regions), prefix, offer)?
                 }
@@ -158,7 +161,9 @@ impl Open {
                     if offer.id != 0 {
                         link.offers().add(offer.id);
                     }
-                    return Ok(whole(class, Message::new(link, 0, Body::Offered(offer.into()))));
+                    let cost = if offer.is_enclosed() { cost(class, offer.len) } else { 0 };
+                    link.admit(cost)?;
+                    return Ok(whole(class, Message::new(link, cost, Body::Offered(offer.into()))));
                 }
             },
             Kind::Await => rendezvous::on_await(link, requests, frame)?,
@@ -166,8 +171,10 @@ impl Open {
             Kind::Data => pipelined::on_data(link, requests, frame)?,
             Kind::End => self.on_end(frame, parts, refusal)?,
             Kind::Cancel => {
-                let was_waiting = parts.tags.withdraw(link.connection(), word);
-                rendezvous::on_cancel(link, requests, frame, was_waiting);
+                let mut waiting = parts.tags.withdraw(link.connection(), word);
+                let mut origin = Origin { link: Some(link), budget: &parts.budget };
+                waiting.iter_mut().for_each(|message| origin.release(message));
+                rendezvous::on_cancel(link, requests, frame, waiting.is_some());
             }
             Kind::Put => Target::on_short_put((link, requests, regions), frame)?,
             Kind::Get => Target::on_get((link, requests, regions), pipelined, frame)?,

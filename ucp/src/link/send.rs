@@ -4,7 +4,7 @@ use std::os::fd::BorrowedFd;
 
 use ucs::slab::Key;
 use ucs::{Error, ErrorKind, Result};
-use uct::{Contention, Header, Sent};
+use uct::{Contention, Header, Sent, WHOLE_FRAME};
 use zerocopy::IntoBytes;
 
 use super::{Asked, Link, PendingWork, cost};
@@ -12,7 +12,7 @@ use crate::data::{Buffer, Run};
 use crate::reactor::Reactor;
 use crate::request::{Flags, Requests};
 use crate::select::INLINE;
-use crate::wire::{self, Class, Kind, header};
+use crate::wire::{self, Class, Kind, OfferFields, header};
 
 impl Link {
     /// Sends a frame, unless the channel is full. If it is held, its transfer must be marked as lent.
@@ -144,6 +144,19 @@ impl Link {
             }
         }
         sent
+    }
+
+    /// Takes the credit for `len` bytes to go within the offer of a tagged message, if they may.
+    pub fn enclose(&mut self, len: usize) -> bool {
+        let cost = cost(Class::Tag, len);
+        let may = (1..=WHOLE_FRAME - size_of::<OfferFields>()).contains(&len)
+            && self.is_eager(&[], len)
+            && self.flow.allowance().covers(cost);
+        if may {
+            self.flow.spend(cost);
+            self.tally.eager(len);
+        }
+        may
     }
 
     pub fn has_control_frames(&self) -> bool {

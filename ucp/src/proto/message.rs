@@ -164,16 +164,23 @@ impl Origin<'_> {
     /// Receives a message into the transfer `id`.
     pub fn accept(&mut self, requests: &mut Requests, id: Key, mut message: Message) {
         self.release(&mut message);
-        let (link, is_owner) = (self.link_of(&message), requests.is_owner());
+        let (mut link, is_owner) = (self.link_of(&message), requests.is_owner());
+        let store = |requests: &mut Requests, bytes: &[u8]| {
+            requests[id].store(bytes.into(), true, is_owner);
+            requests.end(id, Ok(()));
+        };
         requests[id].fit(message.len());
         match message.body {
-            Body::Tiny(..) | Body::Here(_) => {
-                requests[id].store(message.bytes().unwrap_or_default().into(), true, is_owner);
-                requests.end(id, Ok(()));
-            }
+            Body::Tiny(..) | Body::Here(_) => store(requests, message.bytes().unwrap_or_default()),
             Body::Offered(offer) => {
                 let part = requests[id].has(Flags::PART).then_some(id);
-                let cause = match link.map(|it| offer.id == 0 || it.offers().take(offer.id, part)) {
+                let take =
+                    |link: &mut &mut Link| offer.id == 0 || link.offers().take(offer.id, part);
+                let cause = match link.as_mut().map(take) {
+                    Some(true) if let Offered::Enclosed(bytes) = &offer.data => {
+                        link.into_iter().for_each(|link| link.send_end(offer.id, None));
+                        return store(requests, bytes);
+                    }
                     Some(true) => return requests.match_offer(id, message.connection, *offer),
                     Some(false) => {
                         "the message was given up: it timed out, or the sender's endpoint was closed by force"

@@ -9,6 +9,8 @@
 //!   Data ...      ------------->
 //!                 <-------------  End       after a mover's fetch, a failure, or when asked for
 //! ```
+//!
+//! A short synchronous send encloses its data in the offer, if it has the credit, and the match ends it.
 
 use std::task::Poll;
 
@@ -28,7 +30,15 @@ use crate::wire::{
 /// Sends the envelope of the transfer `id`. If the channel is full it waits with the control frames.
 pub fn offer(link: &mut Link, requests: &mut Requests, id: Key, heading: &Heading) {
     let ready = requests[id].buffer().ready();
+    let is_synchronous = heading.class == Class::Tag && !heading.eager;
     let (readiness, detail, rest) = match &ready {
+        Poll::Ready(Ok(()))
+            if is_synchronous
+                && let Some(run) = requests[id].buffer().run()
+                && link.enclose(run.len()) =>
+        {
+            (Readiness::Enclosed, 0, run.bytes().to_vec())
+        }
         Poll::Ready(Ok(())) => {
             // The receiver's choice depends on how this end is placed.
             link.contention(requests[id].len());
@@ -158,6 +168,7 @@ pub fn choose(link: &mut Link, requests: &mut Requests, id: Key) -> Option<Choic
         (_, Offered::Failed(error)) => Err(error.clone()),
         (Poll::Ready(Err(error)), _) => Err(error),
         _ if len == 0 => Ok(()),
+        (_, Offered::Enclosed(_)) => unreachable!("enclosed data is stored when it is matched"),
         (_, Offered::Later) => {
             transfer.receive(Receiving::Awaiting, 0);
             link.control(header(Kind::Await, 0, 0, remote), id.to_bits().as_bytes());

@@ -304,6 +304,7 @@ impl Entered<'_> {
     }
 
     /// The oldest tagged message that matches and has not been received. This makes no progress.
+    #[inline(always)]
     pub fn probe(&self, wanted: Match) -> Option<Probed> {
         let engine = &mut *self.inspect();
         let selector = wanted.selector(engine);
@@ -311,6 +312,7 @@ impl Entered<'_> {
     }
 
     /// As [`Entered::probe`], and takes the message, which counts as a match.
+    #[inline(always)]
     pub fn claim(&self, wanted: Match) -> Option<(Probed, Message)> {
         let engine = &mut *self.inspect();
         let selector = wanted.selector(engine);

@@ -39,6 +39,29 @@ pub enum Arrival {
 /// How many kept messages [`Tags::kept_since`] remembers.
 const RECENT: usize = 32;
 
+/// The last probe that found nothing.
+#[derive(Default)]
+struct MissedProbe {
+    /// What it looked for, until that is found, and since when.
+    open: Option<(Selector, Stamp)>,
+    latest: Stamp,
+}
+
+impl MissedProbe {
+    #[inline(always)]
+    fn note(&mut self, wanted: Selector, was_found: bool) {
+        let is_repeated = self.open.is_some_and(|it| it.0 == wanted);
+        if !was_found {
+            self.latest = Stamp::now();
+        }
+        match (was_found, is_repeated) {
+            (true, true) => self.open = None,
+            (false, false) => self.open = Some((wanted, self.latest)),
+            _ => {}
+        }
+    }
+}
+
 /// A worker's two queues.
 #[derive(Default)]
 pub struct Tags {
@@ -49,10 +72,7 @@ pub struct Tags {
     kept: u64,
     /// The tags and senders of the last few, each at its count.
     recent: [(u64, u64); RECENT],
-    /// What the last probe that found nothing looked for, until that is found, and since when.
-    missed: Option<(Selector, Stamp)>,
-    /// When a probe last found nothing.
-    missed_at: Stamp,
+    missed: MissedProbe,
     layout: Option<TagLayout>,
 }
 
@@ -170,34 +190,29 @@ impl Tags {
     }
 
     /// The oldest waiting message that is `wanted`.
+    #[inline(always)]
     pub fn peek(&mut self, wanted: Selector) -> Option<(Envelope, &Message)> {
         let found = self.unexpected.peek(wanted);
-        match (&found, self.missed.is_some_and(|it| it.0 == wanted)) {
-            (Some(_), true) => self.missed = None,
-            (Some(_), false) => {}
-            (None, true) => self.missed_at = Stamp::now(),
-            (None, false) => {
-                self.missed_at = Stamp::now();
-                self.missed = Some((wanted, self.missed_at));
-            }
-        }
+        self.missed.note(wanted, found.is_some());
         found.map(|(envelope, (message, _))| (envelope, message))
     }
 
     /// As [`Tags::peek`], and takes the message.
+    #[inline(always)]
     pub fn claim(&mut self, wanted: Selector) -> Option<(Envelope, Message)> {
-        self.peek(wanted)?;
-        self.take(wanted)
+        let found = self.take(wanted);
+        self.missed.note(wanted, found.is_some());
+        found
     }
 
     /// Whether a receive or a probe has yet to find its message.
     pub fn is_looking(&self) -> bool {
-        !self.posted.is_empty() || self.missed.is_some()
+        !self.posted.is_empty() || self.missed.open.is_some()
     }
 
     /// More messages are about to come, so whoever still probes will do so again.
     pub fn forget_probe(&mut self) {
-        self.missed = None;
+        self.missed.open = None;
     }
 
     #[inline(always)]
@@ -205,9 +220,9 @@ impl Tags {
         self.unexpected.take_match(wanted).map(|(envelope, (message, _))| (envelope, message))
     }
 
-    /// Drops the offer of the peer's transfer `send`, and returns whether it was waiting.
-    pub fn withdraw(&mut self, connection: Key, send: u64) -> bool {
-        self.unexpected.remove_named([connection.to_bits(), send], name_of).is_some()
+    /// Takes out the offer of the peer's transfer `send`, if it is waiting.
+    pub fn withdraw(&mut self, connection: Key, send: u64) -> Option<Message> {
+        self.unexpected.remove_named([connection.to_bits(), send], name_of).map(|it| it.0)
     }
 
     /// Takes the data of the peer's transfer `send` in place of its offer, if that still waits.
@@ -249,7 +264,7 @@ impl Tags {
 
     /// What a probe has yet to find, and since when. Whoever still wants it repeats the probe, unless it `may_sleep`.
     pub fn open_probe(&self, may_sleep: bool) -> Option<(Selector, Stamp)> {
-        self.missed.filter(|_| may_sleep || self.missed_at.age() < 1.0)
+        self.missed.open.filter(|_| may_sleep || self.missed.latest.age() < 1.0)
     }
 
     /// The waiting messages, oldest first, each with its length and the time at which it came.
