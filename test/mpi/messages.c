@@ -1,5 +1,6 @@
 /* Point-to-point messages and collectives, at sizes on both sides of every likely protocol switch. */
 #include <mpi.h>
+#include <unistd.h>
 
 #include "check.h"
 
@@ -115,6 +116,31 @@ static void cancelled_receive_takes_no_message(void)
     CHECK(cancelled && untouched == -1 && in == previous_rank());
 }
 
+/* The message comes while rank 0 is outside the library. Either outcome of the cancel is right. */
+static void late_cancel_loses_no_message(void)
+{
+    int in = -1, cancelled, waits = 0;
+    MPI_Request request;
+    MPI_Status status;
+    if (rank == 0)
+        MPI_Irecv(&in, 1, MPI_INT, MPI_ANY_SOURCE, 70, WORLD, &request);
+    MPI_Barrier(WORLD);
+    if (rank == 1) {
+        usleep(50000);
+        MPI_Send(&rank, 1, MPI_INT, 0, 70, WORLD);
+    } else if (rank == 0) {
+        usleep(600000);
+        MPI_Cancel(&request);
+        MPI_Wait(&request, &status);
+        MPI_Test_cancelled(&status, &cancelled);
+        for (double end = MPI_Wtime() + 20; cancelled && !waits && MPI_Wtime() < end;)
+            MPI_Iprobe(1, 70, WORLD, &waits, MPI_STATUS_IGNORE);
+        if (waits)
+            MPI_Recv(&in, 1, MPI_INT, 1, 70, WORLD, MPI_STATUS_IGNORE);
+        CHECK(waits == cancelled && in == 1);
+    }
+}
+
 static void truncation_is_an_error_for_the_receiver_only(int size)
 {
     unsigned char *out = patterned(size, rank), *in = zeroed(size);
@@ -167,5 +193,6 @@ int main(void)
     flood_is_received_in_reverse();
     synchronous_send_waits_for_its_receive();
     cancelled_receive_takes_no_message();
+    late_cancel_loses_no_message();
     return MPI_Finalize();
 }

@@ -7,6 +7,9 @@ use crate::abi::*;
 /// What Open MPI gives as `tag_sender_mask`, from 4.0 on.
 const OPEN_MPI_SENDER: u64 = 0x8000_00ff_ffff_ffff;
 
+const MPICH: &str = "MPICH";
+const MPICH_SOURCE: u64 = 0xffff << 32;
+
 /// The layout of the MPI that makes a context with these parameters, if one does.
 pub fn of_caller(params: &Masked<ucp_params_t>) -> Option<TagLayout> {
     if given!(params.tag_sender_mask, UCP_PARAM_FIELD_TAG_SENDER_MASK) == Some(OPEN_MPI_SENDER) {
@@ -14,7 +17,15 @@ pub fn of_caller(params: &Masked<ucp_params_t>) -> Option<TagLayout> {
     }
     // Another library in an MPICH program has no count of ranks to give.
     let has_size = given!(params.estimated_num_eps, UCP_PARAM_FIELD_ESTIMATED_NUM_EPS).is_some();
-    (has_size && crate::mpich::is_loaded()).then_some(TagLayout { mpi: "MPICH", read: mpich })
+    (has_size && crate::mpich::is_loaded()).then_some(TagLayout { mpi: MPICH, read: mpich })
+}
+
+pub fn apply(layout: TagLayout, worker: &ucp::Worker) {
+    worker.set_tag_layout(layout);
+    // MPICH reports a receive from any source as cancelled without asking whether it was, and its message would be lost.
+    if layout.mpi == MPICH {
+        worker.enter().leave_wildcards_to_owner(MPICH_SOURCE);
+    }
 }
 
 /// The field of `width` bits at `shift`, unless the mask leaves it open.

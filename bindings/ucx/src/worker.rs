@@ -95,7 +95,7 @@ extern "C" fn ucp_worker_create(
         let inner = context.inner.worker()?;
         inner.enter().on_peer_failure(note_peer_failure);
         inner.enter().shape_records(context.room);
-        context.layout.into_iter().for_each(|layout| inner.set_tag_layout(layout));
+        context.layout.into_iter().for_each(|layout| crate::tag_layouts::apply(layout, &inner));
         if let Some(set) = given!(params.event_fd, UCP_WORKER_PARAM_FIELD_EVENT_FD) {
             join_epoll_set(&inner, set, &params)?;
         }

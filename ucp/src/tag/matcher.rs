@@ -39,6 +39,10 @@ impl MaskClass {
         Self { mask: wanted.mask, has_source: wanted.source.is_some() }
     }
 
+    pub(super) fn ignores_any(self, bits: u64) -> bool {
+        !self.mask & bits != 0
+    }
+
     /// The key of the selectors of this class that accept `envelope`.
     #[inline(always)]
     pub(super) fn key(self, envelope: Envelope) -> MatchKey {

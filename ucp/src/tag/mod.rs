@@ -7,6 +7,7 @@ mod matcher;
 mod posted;
 mod unexpected;
 
+use std::collections::VecDeque;
 use std::num::NonZeroU64;
 
 use ucs::Result;
@@ -74,6 +75,10 @@ pub struct Tags {
     recent: [(u64, u64); RECENT],
     missed: MissedProbe,
     layout: Option<TagLayout>,
+    /// While a receive waits whose mask leaves out any of these bits, only the owner matches.
+    owners_wildcards: u64,
+    /// What has come meanwhile, for the owner's next round. No receive or probe sees it before.
+    postponed: VecDeque<(Envelope, Message)>,
 }
 
 impl Tags {
@@ -167,9 +172,35 @@ impl Tags {
 
     #[inline(always)]
     fn keep(&mut self, envelope: Envelope, message: Message) {
+        if self.posted.is_frozen() {
+            std::hint::cold_path();
+            return self.postponed.push_back((envelope, message));
+        }
         self.unexpected.push(envelope, (message, Stamp::now()));
         self.recent[self.kept as usize % RECENT] = (envelope.tag, envelope.source.get());
         self.kept += 1;
+    }
+
+    pub fn leave_wildcards_to_owner(&mut self, bits: u64) {
+        self.owners_wildcards = bits;
+    }
+
+    /// The service thread is about to progress the worker.
+    pub fn begin_visit(&mut self) {
+        let bits = self.owners_wildcards;
+        let waits = bits != 0 && (!self.postponed.is_empty() || self.posted.any_ignores(bits));
+        self.posted.set_frozen(waits);
+    }
+
+    /// It is done. Returns whether messages wait for the owner.
+    pub fn end_visit(&mut self) -> bool {
+        self.posted.set_frozen(false);
+        !self.postponed.is_empty()
+    }
+
+    /// The oldest of those, unless the visit goes on.
+    pub fn take_postponed(&mut self) -> Option<(Envelope, Message)> {
+        self.postponed.pop_front_if(|_| !self.posted.is_frozen())
     }
 
     pub fn kept(&self) -> u64 {

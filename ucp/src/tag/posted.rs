@@ -23,6 +23,8 @@ pub struct Posted {
     /// The filed ones that name their sender, by that and their age. It is kept only from a search by sender until
     /// none is filed, so matching seldom pays for it.
     by_sender: Option<BTreeMap<(NonZeroU64, u64), Record>>,
+    /// Whether none of them may match now. All are filed then.
+    is_frozen: bool,
 }
 
 fn sender_entry((receive, age): (Record, u64)) -> Option<((NonZeroU64, u64), Record)> {
@@ -78,9 +80,7 @@ impl Posted {
 
     /// Takes out those that name `sender` and pass `test`, oldest first.
     pub fn take_from(&mut self, sender: NonZeroU64, test: impl Fn(Record) -> bool) -> Vec<Record> {
-        while let Some(first) = self.fresh.pop() {
-            self.file(first);
-        }
+        self.file_all();
         let filed = || self.slots.iter().flatten().copied().filter_map(sender_entry).collect();
         let named =
             self.by_sender.get_or_insert_with(filed).range((sender, 0)..=(sender, u64::MAX));
@@ -89,8 +89,34 @@ impl Posted {
         taken
     }
 
+    /// Whether the mask of any leaves out one of these `bits`.
+    pub fn any_ignores(&mut self, bits: u64) -> bool {
+        self.file_all();
+        self.classes.iter().any(|(class, _)| class.ignores_any(bits))
+    }
+
+    /// Has no message find a receive, or lets them again. None is added meanwhile.
+    pub fn set_frozen(&mut self, is_frozen: bool) {
+        if is_frozen {
+            self.file_all();
+        }
+        self.is_frozen = is_frozen;
+    }
+
+    #[inline(always)]
+    pub fn is_frozen(&self) -> bool {
+        self.is_frozen
+    }
+
+    fn file_all(&mut self) {
+        while let Some(first) = self.fresh.pop() {
+            self.file(first);
+        }
+    }
+
     #[inline(never)]
     fn search(&mut self, envelope: Envelope) -> Option<Record> {
+        (!self.is_frozen).then_some(())?;
         let matches = self.classes.iter().filter_map(|(class, _)| {
             let key = class.key(envelope);
             self.filed.first(key.hash(), |slot| key.is_of(self.slots[slot as usize]))

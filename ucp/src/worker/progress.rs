@@ -7,8 +7,10 @@ use ucs::slab::Key;
 use super::Engine;
 use crate::connection::{Connection, Parts, Turn, overdue, relieve};
 use crate::link::Link;
+use crate::proto::{Message, Origin};
 use crate::reactor::{Source, Timer};
 use crate::stamp::Stamp;
+use crate::tag::Envelope;
 
 /// A handler that has polled for so many seconds with a lent message may be waiting for that message's sender.
 const LONG_LOAN: f64 = 1.0;
@@ -119,6 +121,11 @@ impl Engine {
     #[cold]
     #[inline(never)]
     fn attend(&mut self) -> bool {
+        let mut worked = false;
+        while let Some(arrived) = self.parts.tags.take_postponed() {
+            self.deliver_postponed(arrived);
+            worked = true;
+        }
         let Self { connections, parts } = self;
         let (looks, is_crowded) = (parts.reactor.attend(), parts.reactor.is_crowded());
         if is_crowded || parts.interfaces.are_polled() {
@@ -127,7 +134,7 @@ impl Engine {
             };
             parts.reactor.keep_polling(|key| !connections.get(key).is_some_and(rests));
         }
-        let mut worked = looks && self.look().0;
+        worked |= looks && self.look().0;
         while let Some(token) = self.parts.interfaces.next_ready() {
             self.on_link(Key::from_bits(token), |link| {
                 link.notified();
@@ -146,6 +153,13 @@ impl Engine {
             self.parts.reactor.attend_soon();
         }
         worked
+    }
+
+    fn deliver_postponed(&mut self, (envelope, message): (Envelope, Message)) {
+        let (key, Parts { tags, requests, budget, .. }) = (message.connection(), &mut self.parts);
+        let link = self.connections.get(key).and_then(Connection::link);
+        tags.on_message(&mut Origin { link, budget }, requests, envelope, message);
+        self.on(key, |_, _| {});
     }
 
     fn on_link(&mut self, key: Key, work: impl FnOnce(&mut Link)) {
