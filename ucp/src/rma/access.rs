@@ -1,6 +1,7 @@
 //! One put, get or atomic: checking it, cutting a long list into parts, and doing it on mapped memory.
 
-use std::sync::atomic::{Ordering::Release, fence};
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::fence;
 use std::task::Poll;
 
 use ucs::slab::Key;
@@ -61,7 +62,11 @@ impl Action {
                 let old = remote.apply(&atomic)?.to_le_bytes();
                 local.write(0, old[..local.len()].into(), true);
             }
-            Self::Get | Self::Map => local.write(offset, remote.bytes(), true),
+            Self::Get | Self::Map => {
+                local.write(offset, remote.bytes(), true);
+                // It may be a flag, after which the program loads the data itself.
+                fence(Acquire);
+            }
         }
         Ok(())
     }
@@ -76,8 +81,8 @@ pub fn by_processor(
     local: &mut Buffer,
 ) -> Result<()> {
     let (len, rights) = (action.len(local), action.rights());
-    // A program may spin on this put and then read an earlier one.
-    fence(Release);
+    // A program may spin on this put and then read an earlier one. This get may follow a spin on a flag.
+    fence(AcqRel);
     match *remote {
         Remote::At(address) => action.apply(key.mapped(address, len, rights)?, local, 0),
         _ => {

@@ -85,6 +85,8 @@ impl Target {
         prefix: Bytes,
         offer: Offer,
     ) -> Result<()> {
+        // A fence does not wait for eager puts, and a mover on this thread may store this one with no barrier.
+        fence(Release);
         if let Some(id) =
             open((link, requests, regions), (prefix, offer.len, Rights::WRITE), offer.id)?
         {

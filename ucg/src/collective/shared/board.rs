@@ -6,6 +6,7 @@
 //! out of bounds.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::fence;
 
 use nix::sched::sched_getcpu;
 use ucs::{Span, prefetch};
@@ -249,6 +250,8 @@ impl Board {
     pub fn leave_note<T: IntoBytes + Immutable>(&self, index: usize, note: &T) {
         const { assert!(size_of::<T>() <= Lane::NOTE) };
         let (header, room) = self.own.note(index);
+        // A note that replaces one of the same collective finds its stamp set, so its bytes are the flag.
+        fence(Release);
         // SAFETY: the room is this rank's own.
         unsafe { Span::from(note.as_bytes()).copy_to(room) };
         self.stamp(header, self.base);
@@ -267,6 +270,9 @@ impl Board {
     /// A note that has been [awaited](Board::await_note).
     pub fn read_note<T: FromBytes>(&self, member: usize, index: usize) -> T {
         // SAFETY: the lane is mapped.
-        unsafe { self.lanes[member].note(index).1.split() }.expect("a note has room").0
+        let note = unsafe { self.lanes[member].note(index).1.split() }.expect("a note has room").0;
+        // It pairs with the fence in `leave_note`.
+        fence(Acquire);
+        note
     }
 }
