@@ -38,7 +38,7 @@ pub struct Options {
     #[arg(long)]
     all: bool,
     /// How long a rank may be outside the library while others wait for it [default: 2m]
-    #[arg(long, value_name = "TIME", value_parser = crate::perf::setting::<Duration>)]
+    #[arg(long, value_name = "TIME", value_parser = crate::setting::<Duration>)]
     patience: Option<Duration>,
 }
 

@@ -1,6 +1,5 @@
 //! The `ucr` command.
 
-mod algorithms;
 mod ask;
 mod diagnosis;
 mod info;
@@ -16,6 +15,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use ucs::settings::Value;
 use ucs::{OsContext, Result};
 
 /// Unified Communication in Rust: messages and remote memory for host and GPU buffers
@@ -73,7 +73,7 @@ fn main() -> ExitCode {
         Command::Rank(options) => run::rank(&options),
     };
     result.unwrap_or_else(|error| {
-        let _ = writeln!(io::stderr(), "ucr: {error}");
+        tell(error);
         ExitCode::FAILURE
     })
 }
@@ -84,4 +84,14 @@ fn print(line: impl std::fmt::Display) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => std::process::exit(0),
         result => result.os("write the output"),
     }
+}
+
+/// Prints a line on stderr.
+fn tell(line: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "ucr: {line}");
+}
+
+/// Reads an argument in the forms that a setting of its type takes.
+fn setting<T: Value>(text: &str) -> Result<T, String> {
+    T::parse(text.trim()).ok_or_else(|| format!("expected {}", T::FORMS))
 }

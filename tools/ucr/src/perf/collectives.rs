@@ -11,8 +11,8 @@ use ucs::{MemoryKind, Result, Span, error};
 
 use super::buffer::Buffer;
 use super::report::figure;
-use super::values::{Sizes, memory, names, setting, sizes};
-use crate::print;
+use super::values::{Sizes, memory, names, sizes};
+use crate::{print, setting};
 
 /// Measure collectives of doubles, with a thread for each rank
 #[derive(clap::Args)]

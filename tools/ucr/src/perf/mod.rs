@@ -29,8 +29,8 @@ use self::link::Link;
 use self::plan::{MAX_WINDOW, Plan, Test};
 use self::report::Report;
 use self::route::{Peer, Route};
-pub use self::values::setting;
 use self::values::{Sizes, Tests, memory, names, sizes, tests};
+use crate::setting;
 use crate::survey::Survey;
 
 /// Measure latency, message rate and bandwidth, checking every byte

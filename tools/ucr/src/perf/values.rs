@@ -24,10 +24,6 @@ pub fn tests(text: &str) -> Result<Tests, String> {
     })
 }
 
-pub fn setting<T: Value>(text: &str) -> Result<T, String> {
-    T::parse(text.trim()).ok_or_else(|| format!("expected {}", T::FORMS))
-}
-
 pub fn sizes(text: &str) -> Result<Sizes, String> {
     let size = |text: &str| match Size::parse(text.trim()) {
         Some(Size(size @ ..=MAX_SIZE)) => Ok(size),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
@@ -13,7 +13,7 @@ use ucs::{OsContext, Result, error};
 
 use super::page;
 use super::summary::{Summary, is_complete};
-use crate::diagnosis;
+use crate::{diagnosis, tell};
 
 /// How long rank 0 waits for the last snapshots of the others, and its pause between looks.
 const GRACE: Duration = Duration::from_secs(10);
@@ -29,10 +29,6 @@ pub struct Folder {
     /// Held by the `ucr run` that will write the page.
     lock: Option<File>,
     snapshots: BTreeMap<PathBuf, Snapshot>,
-}
-
-fn tell(line: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "ucr: {line}");
 }
 
 /// Whether a process has given a file this name.

@@ -12,7 +12,7 @@ mod watched;
 
 use std::env::{self, var_os};
 use std::ffi::{OsStr, OsString};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -20,6 +20,7 @@ use std::process::{Command, ExitCode};
 use ucs::{Launch, OsContext, Result, Settings, error};
 
 use crate::report::Folder;
+use crate::tell;
 
 const LIBRARIES: [&str; 5] =
     ["libucp.so.0", "libucs.so.0", "libuct.so.0", "libucc.so.1", "libucm.so.0"];
@@ -147,7 +148,7 @@ pub fn job(Options { report, words: options }: &Options) -> Result<ExitCode> {
     let waited = others.map_or(Ok(()), |ranks| folder.await_ranks(ranks));
     // The job's own status matters more than its report's.
     if let Err(error) = waited.and_then(|()| folder.write(Some(status))) {
-        let _ = writeln!(io::stderr(), "ucr: no report: {error}");
+        tell(format_args!("no report: {error}"));
     }
     Ok(watched::end_with(status))
 }
@@ -240,7 +241,7 @@ fn become_command(mut command: Command, options: &Words) -> ExitCode {
 }
 
 fn not_started(error: &io::Error, options: &Words) -> ExitCode {
-    let _ = writeln!(io::stderr(), "ucr: cannot run {}: {error}", options.command[0].display());
+    tell(format_args!("cannot run {}: {error}", options.command[0].display()));
     ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }
 

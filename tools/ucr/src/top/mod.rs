@@ -28,7 +28,7 @@ pub struct Options {
     #[arg(value_name = "PID")]
     processes: Vec<u32>,
     /// The time between two looks
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = crate::perf::setting::<Duration>)]
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = crate::setting::<Duration>)]
     interval: Duration,
 }
 

@@ -1,4 +1,4 @@
-//! For `ucr info`: which algorithm each collective takes at each size.
+//! Which algorithm each collective takes at each size.
 
 use serde_json::{Value, json};
 use ucg::collective::{Kind, Medium, Problem};

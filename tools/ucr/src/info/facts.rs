@@ -1,8 +1,4 @@
-//! `ucr info`: what works on this machine, how it would be used, and why the rest does not.
-//!
-//! The facts are gathered once, as JSON, and the text is made from that, so the two cannot differ.
-
-mod tree;
+//! The facts that `ucr info` shows, as JSON.
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use serde_json::{Value, json};
@@ -11,27 +7,11 @@ use ucs::settings::Size;
 use ucs::{OsContext, Result};
 use uct::Capabilities;
 
-use crate::print;
+use super::{algorithms, tree};
 use crate::survey::Survey;
 
 /// With no more descriptors than this, a job of common size runs out.
 const FEW_DESCRIPTORS: u64 = 1024;
-
-/// Show transports, devices, settings and the choice of protocols, and why anything is unavailable
-#[derive(clap::Args)]
-#[command(after_help = "Examples:
-  ucr info
-  UCX_TLS=tcp UCX_RNDV_THRESH=64k ucr info    see what these settings would do
-  ucr info --json")]
-pub struct Options {
-    /// Print one JSON object, which also has the tables for a worker that sends to itself and for
-    /// managed memory
-    #[arg(long)]
-    json: bool,
-    /// Show the collectives' algorithms for so many ranks of this host, and for as many hosts
-    #[arg(short = 'n', long, default_value_t = 8, value_parser = 2..=1 << 20)]
-    ranks: i64,
-}
 
 /// One of this process's limits, and the most that it may raise it to.
 struct Limit {
@@ -56,16 +36,11 @@ impl Limit {
     }
 }
 
-pub fn show(options: &Options) -> Result<()> {
-    let facts = gather(&Context::new()?, options.ranks as usize)?;
-    print(if options.json { format!("{facts:#}") } else { describe(&facts).join("\n") })
-}
-
 fn reach_name(reach: Reach) -> String {
     format!("{reach:?}").to_lowercase()
 }
 
-fn gather(context: &Context, ranks: usize) -> Result<Value> {
+pub fn gather(context: &Context, ranks: usize) -> Result<Value> {
     let (survey, settings) = (Survey::take(context), context.settings());
     let transports = survey.usable.iter().map(|(it, devices)| {
         let capabilities = it.capabilities.iter_names().map(|(name, _)| name.to_lowercase());
@@ -104,7 +79,7 @@ fn gather(context: &Context, ranks: usize) -> Result<Value> {
         "descriptor_limit": descriptors.now,
         "locked_memory_limit": (locked.now != RLIM_INFINITY).then_some(locked.now),
         "selection": selection(context, &kinds),
-        "collectives": crate::algorithms::tables(ranks),
+        "collectives": algorithms::tables(ranks),
         "settings": Value::from_iter(entries),
         "ignored": settings.ignored,
         "settings_files": Value::from_iter(settings.files.iter().map(|it| it.to_string_lossy())),
@@ -182,124 +157,4 @@ fn advice(context: &Context, survey: &Survey, descriptors: &Limit, locked: &Limi
         }
     }
     advice
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn items(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
-}
-
-fn list(value: &Value, show: impl Fn(&Value) -> String) -> String {
-    let shown: Vec<_> = items(value).map(show).collect();
-    if shown.is_empty() { "none".into() } else { shown.join(", ") }
-}
-
-fn words(value: &Value) -> String {
-    list(value, |word| text(word).into())
-}
-
-fn describe(facts: &Value) -> Vec<String> {
-    let mut lines = vec![format!("UCR {}", text(&facts["version"]))];
-    let mut section = |title: &str, body: Vec<String>| {
-        if !body.is_empty() {
-            lines.push(format!("\n{title}"));
-            lines.extend(body.iter().map(|line| format!("  {}", line.trim_end())));
-        }
-    };
-    section("Transports (costs are the estimates that protocols are chosen by)", transports(facts));
-    let unusable = |it: &Value| format!("{:<11}{}", text(&it["name"]), text(&it["reason"]));
-    section("Unusable", items(&facts["unusable"]).map(unusable).collect());
-
-    let interface = |it: &Value| format!("{} {}", text(&it["name"]), text(&it["address"]));
-    let locked = facts["locked_memory_limit"].as_u64().unwrap_or(u64::MAX);
-    let mut machine = vec![
-        format!("memory      {}", words(&facts["memory"])),
-        format!("interfaces  {}", list(&facts["interfaces"], interface)),
-        format!("descriptors {}", facts["descriptor_limit"]),
-        format!("lockable    {}", Size(locked as usize)),
-    ];
-    let devices = items(&facts["transports"]).flat_map(|it| items(&it["devices"]));
-    machine.extend(devices.map(|device| format!("device      {}", text(device))));
-    section("This machine", machine);
-    section("Adapters and GPUs", tree::describe(&facts["tree"]));
-
-    for (reach, title) in [("host", "a peer on this host"), ("network", "another host")] {
-        let tables = items(&facts["selection"]).filter(|it| {
-            it["reach"] == reach && it["from"] != "cuda-managed" && it["to"] != "cuda-managed"
-        });
-        section(&format!("Protocols to {title}"), tables.flat_map(table).collect());
-    }
-
-    let ranks = &facts["collectives"][0]["ranks"];
-    for (reach, among) in [("host", "ranks of this host"), ("network", "hosts")] {
-        let tables = items(&facts["collectives"]).filter(|it| it["reach"] == reach);
-        section(&format!("Collectives among {ranks} {among}"), tables.map(algorithms).collect());
-    }
-
-    let mut settings: Vec<_> = items(&facts["settings"]).map(setting).collect();
-    if items(&facts["ignored"]).next().is_some() {
-        settings.push(format!("Set, but without meaning here: {}", words(&facts["ignored"])));
-    }
-    let files = items(&facts["settings_files"]);
-    settings.extend(files.map(|file| format!("Read from {:?}", text(file))));
-    section("Settings (* changed)", settings);
-    section("Advice", items(&facts["advice"]).map(|it| text(it).into()).collect());
-    lines
-}
-
-fn transports(facts: &Value) -> Vec<String> {
-    let row = |[name, reach, latency, overhead, bandwidth, offers]: [&str; 6]| {
-        format!("{name:<11}{reach:<8}{latency:>9}{overhead:>10}{bandwidth:>11}  {offers}")
-    };
-    let mut lines = vec![row(["", "reach", "latency", "overhead", "bandwidth", "capabilities"])];
-    lines.extend(items(&facts["transports"]).map(|it| {
-        let amount = |name: &str, unit| format!("{} {unit}", it[name].as_f64().unwrap_or_default());
-        row([
-            text(&it["name"]),
-            text(&it["reach"]),
-            &amount("latency_ns", "ns"),
-            &amount("overhead_ns", "ns"),
-            &amount("gigabytes_per_second", "GB/s"),
-            &words(&it["capabilities"]),
-        ])
-    }));
-    lines
-}
-
-fn start(range: &Value) -> Size {
-    Size(range["start"].as_u64().unwrap_or_default() as usize)
-}
-
-fn algorithms(table: &Value) -> String {
-    let ranges =
-        list(&table["ranges"], |it| format!("from {} {}", start(it), text(&it["algorithm"])));
-    format!("{:<16}{ranges}", text(&table["collective"]))
-}
-
-fn table(table: &Value) -> Vec<String> {
-    let ranges = list(&table["ranges"], |it| {
-        format!("from {} {} ({})", start(it), text(&it["protocol"]), text(&it["transport"]))
-    });
-    let (from, to) = (text(&table["from"]), text(&table["to"]));
-    let when = if table["two_way"] == true { " while both send" } else { "" };
-    let mut lines = vec![format!("{from} to {to}{when}: {ranges}")];
-    // A two-way table's reasons mostly repeat those just above it.
-    let rejected: Vec<_> = items(&table["rejected"]).filter(|_| when.is_empty()).collect();
-    for alike in rejected.chunk_by(|a, b| a["reason"] == b["reason"]) {
-        let names: Vec<_> = alike.iter().map(|it| text(&it["protocol"])).collect();
-        lines.push(format!("    not {}: {}", names.join(", "), text(&alike[0]["reason"])));
-    }
-    lines
-}
-
-fn setting(setting: &Value) -> String {
-    let typed = format!("{}={}", text(&setting["name"]), text(&setting["value"]));
-    match (setting["changed"] == true, text(&setting["default"])) {
-        (false, _) => format!("  {typed}"),
-        (true, "") => format!("* {typed}"),
-        (true, default) => format!("* {typed} (default {default})"),
-    }
 }
