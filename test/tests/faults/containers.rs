@@ -19,6 +19,17 @@ crate::cases! {
     the_sockets_of_killed_processes_are_removed_and_no_other_file: SHM;
     long_messages_flow_where_reading_a_process_is_denied: ALL;
     peers_use_tcp_where_either_is_denied_shared_memory: ALL;
+    threads_share_a_worker_after_membarrier_is_denied: SHM;
+}
+
+/// The first thread has earned the bias of the worker's lock by the time of the filter.
+fn threads_share_a_worker_after_membarrier_is_denied(transport: &'static str) {
+    let worker = worker_with(transport, &[UNSERVED]);
+    let myself = worker.endpoint(worker.address()).unwrap();
+    (0..1000).for_each(|_| _ = worker.progress());
+    filter_calls(libc::SYS_membarrier, None, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32);
+    std::thread::scope(|scope| _ = scope.spawn(|| exchange(&myself)));
+    exchange(&myself);
 }
 
 /// Both sides send at once, which is when reading the other's memory is the protocol of choice.

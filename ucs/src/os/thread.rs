@@ -1,7 +1,7 @@
 //! Threads: naming them cheaply, fencing all of them at once, and starting one of UCR's own.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{Ordering::SeqCst, compiler_fence};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst, compiler_fence, fence};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -29,6 +29,12 @@ pub fn thread_token() -> usize {
     }
 }
 
+/// Far longer than a store takes to leave a running processor. One that is interrupted drains its stores at once.
+const STORE_DRAIN: Duration = Duration::from_millis(10);
+
+/// Set when the kernel refuses a `membarrier` that it allowed before, as under a new seccomp filter.
+static IS_BARRIER_DENIED: AtomicBool = AtomicBool::new(false);
+
 fn membarrier(command: libc::c_int) -> bool {
     // SAFETY: the call takes no pointer.
     unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
@@ -39,15 +45,22 @@ fn membarrier(command: libc::c_int) -> bool {
 pub fn has_barrier_everywhere() -> bool {
     static REGISTERED: OnceLock<bool> = OnceLock::new();
     *REGISTERED.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED))
+        && !IS_BARRIER_DENIED.load(SeqCst)
 }
 
-/// Runs a full memory barrier on every thread of the process.
+/// Runs a full memory barrier on every thread of the process. If the kernel refuses, it waits for their
+/// stores to drain instead.
 pub fn barrier_everywhere() {
-    // It fails while the kernel is short of memory, or in a child that did not inherit the registration.
-    while !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
-        membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED);
-        std::thread::yield_now();
+    if membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
+        return;
     }
+    // A kernel that was only short of memory still takes the registration.
+    if !membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED) {
+        IS_BARRIER_DENIED.store(true, SeqCst);
+    }
+    fence(SeqCst);
+    std::thread::sleep(STORE_DRAIN);
+    fence(SeqCst);
 }
 
 /// The free half of [`barrier_everywhere`]: a full barrier with respect to its callers.
