@@ -15,18 +15,15 @@ use crate::{OsContext, Result};
 /// A number, never zero, that no other live thread has.
 #[inline(always)]
 pub fn thread_token() -> usize {
-    #[cfg(target_arch = "x86_64")]
-    {
-        let token;
-        // SAFETY: the x86-64 TLS ABI keeps the thread's own block address at fs:0.
-        unsafe { std::arch::asm!("mov {}, fs:0", out(reg) token, options(nostack, nomem, pure)) };
-        token
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    // SAFETY: the call has no precondition.
+    let token;
+    // SAFETY: each TLS ABI keeps the address of the thread's own block there.
     unsafe {
-        libc::pthread_self() as usize
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("mov {}, fs:0", out(reg) token, options(nostack, nomem, pure));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("mrs {}, tpidr_el0", out(reg) token, options(nostack, nomem, pure));
     }
+    token
 }
 
 /// Far longer than a store takes to leave a running processor. One that is interrupted drains its stores at once.
