@@ -4,6 +4,8 @@
 use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, Write};
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -78,14 +80,21 @@ pub(super) fn is_default() -> bool {
 pub(super) fn write(line: &str) {
     let (sink, line) = (sink(None), line.as_bytes());
     let _ = match &sink.destination {
-        Destination::Default | Destination::Stderr => io::stderr().write_all(line),
-        Destination::Stdout => io::stdout().write_all(line),
+        Destination::Default | Destination::Stderr => write_unlocked(io::stderr(), line),
+        Destination::Stdout => write_unlocked(io::stdout(), line),
         Destination::File(pattern) => match sink.file.get_or_init(|| open(&fill(pattern))).as_ref()
         {
             Some(mut file) => file.write_all(line),
-            None => io::stderr().write_all(line),
+            None => write_unlocked(io::stderr(), line),
         },
     };
+}
+
+/// Goes round Rust's lock on a standard stream. Its holder may be waiting for the worker that logs, or be a
+/// thread that a forked child does not have.
+fn write_unlocked(stream: impl AsRawFd, line: &[u8]) -> io::Result<()> {
+    // SAFETY: the file is never dropped, so the descriptor stays the stream's.
+    ManuallyDrop::new(unsafe { File::from_raw_fd(stream.as_raw_fd()) }).write_all(line)
 }
 
 /// Appending lets several ranks share one file.
@@ -93,7 +102,7 @@ fn open(name: &str) -> Option<File> {
     let file = File::options().append(true).create(true).open(name);
     file.inspect_err(|cause| {
         let complaint = format_args!("UCX_LOG_FILE: cannot open {name:?}: {cause}; using stderr");
-        let _ = io::stderr().write_all(super::line(super::Level::Warn, complaint).as_bytes());
+        let _ = write_unlocked(io::stderr(), super::line(super::Level::Warn, complaint).as_bytes());
     })
     .ok()
 }
@@ -142,4 +151,25 @@ fn local_time() -> String {
         libc::strftime(text.as_mut_ptr().cast(), text.len(), format.as_ptr(), &parts);
     }
     CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_line_does_not_wait_for_a_stream_that_the_application_has_locked() {
+        for destination in [Destination::Stdout, Destination::Default] {
+            set_destination(&destination);
+            let _locks = (io::stdout().lock(), io::stderr().lock());
+            let (report, written) = std::sync::mpsc::channel();
+            std::thread::spawn(move || {
+                write("");
+                report.send(())
+            });
+            assert_eq!(written.recv_timeout(Duration::from_secs(20)), Ok(()), "{destination:?}");
+        }
+    }
 }
