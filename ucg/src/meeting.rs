@@ -7,20 +7,13 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
 
 use ucp::{Context, Endpoint, Message, Worker};
-use ucs::{ErrorKind, Result, error, log};
+use ucs::{ErrorKind, Launch, Result, error, log};
 
 use crate::Group;
 use crate::packing::{decode, encode, garbled, pack, unpack, unpack_exactly};
 use crate::polling::spin;
 use crate::roll_call::{missing, patience};
 
-/// The variables that hold a rank and a size. A launcher that runs inside another comes before it.
-const LAUNCHERS: [[&str; 2]; 4] = [
-    ["RANK", "WORLD_SIZE"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
-    ["PMI_RANK", "PMI_SIZE"],
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
-];
 const SHORTEST_SECRET: usize = 16;
 /// What a rank says in a connection request, for each rank, and one more for the rest.
 const LONGEST_ANSWER: usize = (Group::MAX_SIZE + 1) * ucp::raw::MAX_PRIVATE_DATA;
@@ -30,7 +23,7 @@ const WHAT: &str = "the rendezvous";
 /// This process's rank, and the number of ranks.
 pub fn place(variable: impl Fn(&str) -> Option<String>) -> Result<(usize, usize)> {
     let is_set = |names: &&[&str; 2]| names.iter().all(|name| variable(name).is_some());
-    let [rank, size] = LAUNCHERS.iter().find(is_set).ok_or_else(|| {
+    let [rank, size] = Launch::VARIABLES.iter().find(is_set).ok_or_else(|| {
         error!(
             InvalidUsage,
             "start the job with torchrun, mpirun or srun, or set RANK and WORLD_SIZE"

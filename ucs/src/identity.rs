@@ -24,29 +24,38 @@ impl Launch {
     /// The variable by which `ucr run` names a job whose launcher does not.
     pub const JOB: &str = "_UCR_JOB";
 
+    /// The variables in which each launcher gives the rank and, if it does, their number. Launchers nest, as
+    /// `torchrun` under `srun` does, so the innermost comes first.
+    pub const VARIABLES: [[&str; 2]; 6] = [
+        ["RANK", "WORLD_SIZE"],
+        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+        ["PMI_RANK", "PMI_SIZE"],
+        ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+        ["PMIX_RANK", ""],
+        ["PALS_RANKID", ""],
+    ];
+
     /// This process's.
     pub fn current() -> Self {
         Self::read(|name| std::env::var(name).ok())
     }
 
-    /// That of a process with these variables. Launchers nest, as `torchrun` under `srun` does, so the
-    /// innermost is tried first.
+    /// That of a process with these variables.
     pub fn read(variable: impl Fn(&str) -> Option<String>) -> Self {
         /// Slurm's steps from this number on are a batch script or a shell, whose task number is no rank.
         const NO_STEP: u32 = 0xffff_fff0;
         let number = |name: &str| variable(name)?.parse::<u32>().ok();
         let pair = |first, second| Some(format!("{}.{}", variable(first)?, variable(second)?));
         let is_step = number("SLURM_STEP_ID").is_some_and(|step| step < NO_STEP);
-        let launchers = [
-            ("RANK", "WORLD_SIZE", number("WORLD_SIZE").is_some()),
-            ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", true),
-            ("PMI_RANK", "PMI_SIZE", true),
-            ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", is_step),
-            ("PMIX_RANK", "", true),
-        ];
-        let mut known = launchers.into_iter().filter(|it| it.2);
-        let found = known.find_map(|(rank, ranks, _)| Some((number(rank)?, number(ranks))));
+        let mut known = Self::VARIABLES.into_iter().filter(|&[rank, ranks]| match rank {
+            // Alone, so plain a name may be anyone's.
+            "RANK" => number(ranks).is_some(),
+            "SLURM_PROCID" => is_step,
+            _ => true,
+        });
+        let found = known.find_map(|[rank, ranks]| Some((number(rank)?, number(ranks))));
         let job = variable("PMIX_NAMESPACE")
+            .or_else(|| variable("PALS_APID"))
             .or_else(|| pair("MASTER_ADDR", "MASTER_PORT"))
             .or_else(|| variable(Self::JOB))
             .or_else(|| pair("SLURM_JOB_ID", "SLURM_STEP_ID").filter(|_| is_step));
@@ -158,6 +167,8 @@ mod tests {
             let expected = Launch { rank: Some(rank), ranks: Some(ranks), job: Some(job.into()) };
             assert_eq!(launch(&format!("{inner} {slurm}")), expected, "{inner}");
         }
+        let pals = Launch { rank: Some(3), ranks: None, job: Some("p".into()) };
+        assert_eq!(launch("PALS_RANKID=3 PALS_APID=p _UCR_JOB=j"), pals);
         for script in ["", "SLURM_STEP_ID=4294967290"] {
             assert_eq!(
                 launch(&format!("SLURM_JOB_ID=9 SLURM_PROCID=0 {script}")),

@@ -1,6 +1,7 @@
 //! Amounts and lists as people read them.
 
 use ucp::snapshot::Name;
+use ucs::Identity;
 
 /// The most runs of ranks, or processes, that a list names.
 const NAMED: usize = 6;
@@ -65,8 +66,7 @@ pub fn short(name: &Name) -> String {
 
 /// As the log has it.
 pub fn long(name: &Name) -> String {
-    let process = format!("process {} on {}", name.process, name.host);
-    name.rank.map_or(process.clone(), |rank| format!("rank {rank} ({process})"))
+    Identity::new(&name.host, name.process, name.rank).to_string()
 }
 
 /// As in "ranks 0-5, 7 and 9".

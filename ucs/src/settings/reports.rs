@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 
 use super::{Settings, Value};
+use crate::Launch;
 use crate::log::{self, Level};
 
 /// Which tables of protocols are printed.
@@ -37,14 +38,6 @@ impl Value for ProtocolInfo {
     }
 }
 
-/// Whether no launcher calls this process anything but rank 0.
-fn is_first_rank() -> bool {
-    let rank = |name: &str| std::env::var(name).ok()?.parse::<u64>().ok();
-    let launchers = ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "PALS_RANKID", "RANK"];
-    // Under another launcher, Slurm's number is that of the launcher's daemon.
-    launchers.into_iter().filter_map(rank).max().or_else(|| rank("SLURM_PROCID")).unwrap_or(0) == 0
-}
-
 impl Settings {
     /// Makes the process's log follow these settings. A job's first rank then names the variables
     /// that are ignored, each of them once.
@@ -52,6 +45,7 @@ impl Settings {
         static NAMED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
         log::set_level(self.log_level);
         log::set_destination(&self.log_file);
+        let is_first_rank = || Launch::current().rank.unwrap_or(0) == 0;
         if self.ignored.is_empty() || !log::is_on(Level::Info) || !is_first_rank() {
             return;
         }

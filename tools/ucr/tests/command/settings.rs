@@ -156,11 +156,12 @@ fn ignored_variables_are_named_once_for_a_job() {
     let mentions = |variables: &[(&str, &str)]| {
         let mut command = ucr("perf tag -t tcp -s 8 --time 0");
         command.envs([("UCX_ZCOPY_THRESH", "1"), ("UCX_RC_SL", "1"), ("UCX_BCOPY_BW", "auto")]);
+        command.envs([("WORLD_SIZE", "4"), ("SLURM_STEP_ID", "0")]);
         let text = logged(command.env("UCX_LOG_LEVEL", "info").envs(variables.iter().copied()));
         text.matches("without meaning here: UCX_BCOPY_BW, UCX_ZCOPY_THRESH\n").count()
     };
     assert_eq!([mentions(&[]), mentions(&[("UCX_LOG_LEVEL", "warn")])], [1, 0]);
-    for rank in ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "RANK"] {
+    for rank in ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "PALS_RANKID", "RANK"] {
         assert_eq!([mentions(&[(rank, "0")]), mentions(&[(rank, "1")])], [1, 0], "{rank}");
     }
     assert_eq!(mentions(&[("PMI_RANK", "0"), ("SLURM_PROCID", "3")]), 1);
