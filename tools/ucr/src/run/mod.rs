@@ -197,10 +197,10 @@ fn locate(program: &Path) -> PathBuf {
 /// The launcher that the command is, or else the one that a script would find.
 fn launcher(command: &Path) -> Option<PathBuf> {
     let names = ["mpirun", "mpiexec", "oshrun", "shmemrun", "orterun", "prterun"];
-    if command.file_stem().is_some_and(|stem| names.iter().any(|name| stem == *name)) {
-        on_path(command).or(Some(command.into()))
-    } else {
-        on_path(names[0].as_ref())
+    match command.file_stem().is_some_and(|stem| names.iter().any(|name| stem == *name)) {
+        true if command.components().count() > 1 => Some(command.into()),
+        true => on_path(command),
+        false => on_path(names[0].as_ref()),
     }
 }
 

@@ -124,6 +124,22 @@ fn an_agent_in_the_site_s_parameter_file_stays_unless_the_user_s_file_has_one() 
 }
 
 #[test]
+fn a_launcher_that_is_named_by_a_relative_path_has_its_own_parameter_file() {
+    let [named, on_path] = ["named", "on-path"].map(|name| {
+        let prefix = Prefix::new(name);
+        fs::create_dir(prefix.0.join("etc")).unwrap();
+        fs::write(prefix.0.join("etc/openmpi-mca-params.conf"), format!("orte_fork_agent={name}"))
+            .unwrap();
+        // A file that this process has just written may be too busy to run.
+        output(clean("cp").arg("/usr/bin/env").arg(prefix.0.join("bin/mpirun")));
+        prefix
+    });
+    let mut command = named.run(&["./mpirun"]);
+    let seen = environment(command.current_dir(named.0.join("bin")).env("PATH", on_path.0.join("bin")));
+    assert_eq!(seen["OMPI_MCA_orte_fork_agent"], format!("{} rank named", named.tool()));
+}
+
+#[test]
 fn a_rank_that_gets_only_open_mpi_s_variables_has_the_libraries_and_the_settings() {
     let prefix = Prefix::new("remote");
     let settings = [("UCX_TLS", "tcp, self"), ("UCR_CLOSE_TIMEOUT", "3s")];
