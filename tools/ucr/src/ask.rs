@@ -15,7 +15,7 @@ use ucp::snapshot::Name;
 use ucs::os::{self, Socket};
 use ucs::{Identity, Launch, OsContext, Result, error};
 
-use crate::diagnosis::{Process, State};
+use crate::diagnosis::{Process, Response};
 
 /// The processes that have not answered are given up when none has for this long.
 const SILENCE: Duration = Duration::from_secs(2);
@@ -23,7 +23,7 @@ const LONGEST_ANSWER: usize = 1 << 28;
 /// A listener's flags in `/proc/net/unix`.
 const LISTENS: &str = "00010000";
 
-struct Door {
+struct Listener {
     name: String,
     user: u32,
     /// Its process's id, as that sees it.
@@ -31,15 +31,15 @@ struct Door {
     inode: String,
 }
 
-struct Call {
+struct Query {
     process: u32,
     socket: Option<Socket>,
     answer: Vec<u8>,
 }
 
-fn doors() -> Result<Vec<Door>> {
+fn listeners() -> Result<Vec<Listener>> {
     let sockets = fs::read("/proc/net/unix").os("read /proc/net/unix")?;
-    let door = |line: &str| {
+    let listener = |line: &str| {
         let (fields, name) = line.split_once(" @")?;
         // A call that is under way has its listener's name too.
         let [_, _, _, LISTENS, _, _, inode] = Vec::from_iter(fields.split_whitespace())[..] else {
@@ -47,11 +47,12 @@ fn doors() -> Result<Vec<Door>> {
         };
         let mut numbers = name.strip_prefix(Snapshot::SOCKET)?.split('-').skip(1).map(str::parse);
         let (user, process) = (numbers.next()?.ok()?, numbers.next()?.ok()?);
-        Some((name.to_owned(), Door { name: name.into(), user, process, inode: inode.into() }))
+        Some((name.to_owned(), Listener { name: name.into(), user, process, inode: inode.into() }))
     };
     // A list that changes as it is read may have a line twice.
-    let doors = BTreeMap::from_iter(String::from_utf8_lossy(&sockets).lines().filter_map(door));
-    Ok(doors.into_values().collect())
+    let listeners =
+        BTreeMap::from_iter(String::from_utf8_lossy(&sockets).lines().filter_map(listener));
+    Ok(listeners.into_values().collect())
 }
 
 /// A line of the process's status, unless it has gone.
@@ -101,7 +102,7 @@ fn may_ask(user: u32) -> bool {
     [0, user].contains(&os::user())
 }
 
-impl Door {
+impl Listener {
     /// The process that it is named after, if that is its user's and has it open.
     fn holder(&self) -> Option<u32> {
         let link = PathBuf::from(format!("socket:[{}]", self.inode));
@@ -117,7 +118,7 @@ impl Door {
         std::iter::once(self.process).chain(all).find(holds)
     }
 
-    fn call(&self) -> Option<Call> {
+    fn call(&self) -> Option<Query> {
         let address = SockAddr::unix(format!("\0{}", self.name)).ok()?;
         let (process, socket) = match Socket::dial(&address) {
             Ok(socket) if may_ask(self.user) && socket.peer_user() == Some(self.user) => {
@@ -129,11 +130,11 @@ impl Door {
             Err(error) if error.kind() == WouldBlock => (self.holder()?, None),
             _ => return None,
         };
-        Some(Call { process, socket: socket.filter(|_| !is_stopped(process)), answer: Vec::new() })
+        Some(Query { process, socket: socket.filter(|_| !is_stopped(process)), answer: Vec::new() })
     }
 }
 
-impl Call {
+impl Query {
     /// Reads what has come, and hangs up at the end.
     fn read(&mut self) {
         let mut piece = [0; 1 << 16];
@@ -168,7 +169,7 @@ impl Call {
             program: ucs::printable(status(process, "Name").unwrap_or_default()),
             job,
             ranks,
-            state: if is_stopped(process) { State::Stopped } else { State::Silent },
+            state: if is_stopped(process) { Response::Stopped } else { Response::Silent },
             awaits_launcher: Some(false),
             snapshot: None,
         }))
@@ -177,15 +178,15 @@ impl Call {
 
 /// Fails unless each of the `wanted` processes can be asked.
 pub fn check(wanted: &[u32]) -> Result<()> {
-    let doors = doors()?;
+    let listeners = listeners()?;
     wanted.iter().try_for_each(|&process| {
         let id = own_id(process);
         let why = match owner(process) {
             None => "does not exist",
             Some(owner) if !may_ask(owner) => "belongs to another user",
-            _ if doors
-                .iter()
-                .any(|door| door.process == id || is_under(door.process, &[process])) =>
+            _ if listeners.iter().any(|listener| {
+                listener.process == id || is_under(listener.process, &[process])
+            }) =>
             {
                 return Ok(());
             }
@@ -203,15 +204,16 @@ pub fn processes(wanted: &[u32]) -> Result<Vec<Process>> {
     // A host has more ranks than the usual limit allows for only rarely, and those are then silent.
     let _ = os::allow_descriptors(1 << 16);
     let ids = Vec::from_iter(wanted.iter().map(|&it| own_id(it)));
-    let is_wanted = |door: &&Door| match wanted {
-        [] => door.user == os::user(),
-        _ => ids.contains(&door.process) || is_under(door.process, wanted),
+    let is_wanted = |listener: &&Listener| match wanted {
+        [] => listener.user == os::user(),
+        _ => ids.contains(&listener.process) || is_under(listener.process, wanted),
     };
-    let mut calls = Vec::from_iter(doors()?.iter().filter(is_wanted).filter_map(Door::call));
-    calls.retain(|call| wanted.is_empty() || is_under(call.process, wanted));
+    let mut queries =
+        Vec::from_iter(listeners()?.iter().filter(is_wanted).filter_map(Listener::call));
+    queries.retain(|call| wanted.is_empty() || is_under(call.process, wanted));
     let mut deadline = Instant::now() + SILENCE;
     loop {
-        let open = Vec::from_iter(calls.iter_mut().filter(|call| call.socket.is_some()));
+        let open = Vec::from_iter(queries.iter_mut().filter(|call| call.socket.is_some()));
         if open.is_empty() || Instant::now() >= deadline {
             break;
         }
@@ -224,7 +226,7 @@ pub fn processes(wanted: &[u32]) -> Result<Vec<Process>> {
             }
         }
     }
-    calls.into_iter().filter_map(|call| call.into_process().transpose()).collect()
+    queries.into_iter().filter_map(|call| call.into_process().transpose()).collect()
 }
 
 #[cfg(test)]
@@ -236,8 +238,9 @@ mod tests {
         let name = format!("ucr-test-{:016x}", os::random_id().unwrap());
         let listener = Socket::bound(&SockAddr::unix(format!("\0{name}")).unwrap()).unwrap();
         listener.listen(2).unwrap();
-        let door = |user| Door { name: name.clone(), user, process: 0, inode: String::new() };
-        assert_eq!(door(os::user()).call().map(|it| it.process), Some(std::process::id()));
-        assert!(door(os::user() + 1).call().is_none());
+        let listener =
+            |user| Listener { name: name.clone(), user, process: 0, inode: String::new() };
+        assert_eq!(listener(os::user()).call().map(|it| it.process), Some(std::process::id()));
+        assert!(listener(os::user() + 1).call().is_none());
     }
 }

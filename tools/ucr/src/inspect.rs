@@ -111,32 +111,32 @@ fn section(waits: &Waits, findings: &[Finding], shows_all: bool) -> Vec<String> 
         lines.push("No finding.".into());
     }
     lines.extend([String::new(), job.title()]);
-    if waits.doings.len() > 1
-        && waits.doings.iter().all(|it| it.has_own_local_path && it.waits.is_empty())
+    if waits.states.len() > 1
+        && waits.states.iter().all(|it| it.has_own_local_path && it.waits.is_empty())
     {
         lines.push(
             "MPICH shows UCR the messages within a host only with MPIR_CVAR_NOLOCAL=1.".into(),
         );
     }
-    let mut order = Vec::from_iter(0..waits.doings.len());
+    let mut order = Vec::from_iter(0..waits.states.len());
     let is_culprit = |index| {
         findings.iter().any(|it| it.culprits.iter().take(PROCESSES).any(|it| it == job.name(index)))
     };
     order.sort_by_cached_key(|&index| {
-        (!is_culprit(index), waits.doings[index].activity == Activity::Busy)
+        (!is_culprit(index), waits.states[index].activity == Activity::Busy)
     });
     let (shown, others) =
-        order.split_at_mut(if shows_all { usize::MAX } else { PROCESSES }.min(waits.doings.len()));
+        order.split_at_mut(if shows_all { usize::MAX } else { PROCESSES }.min(waits.states.len()));
     shown.sort_unstable();
     for &index in &*shown {
-        let status = diagnosis::status(waits.doings[index].activity);
+        let status = diagnosis::status(waits.states[index].activity);
         lines.extend([String::new(), format!("{}: {status}", words::long(job.name(index)))]);
         let details = diagnosis::details(waits, index, if shows_all { usize::MAX } else { LINES });
         lines.extend(details.into_iter().map(|(heading, text)| format!("  {heading:<11}{text}")));
     }
     let mut alike = BTreeMap::<_, Vec<_>>::new();
     for &index in &*others {
-        let status = diagnosis::status(waits.doings[index].activity);
+        let status = diagnosis::status(waits.states[index].activity);
         let word = status.split(|it: char| it.is_ascii_digit()).next().unwrap_or_default();
         alike.entry(word.trim().to_owned()).or_default().push(index);
     }

@@ -38,14 +38,14 @@ pub(crate) struct Doorbell {
     at_each_step: bool,
 }
 
-fn crowded() -> Error {
+fn too_many_in_flight() -> Error {
     error!(
         OutOfResources,
         "too many descriptors are on their way between processes; raise `ulimit -n`"
     )
 }
 
-fn unless_lost(descriptor: Option<OwnedFd>) -> Result<OwnedFd> {
+fn or_out_of_descriptors(descriptor: Option<OwnedFd>) -> Result<OwnedFd> {
     let lost = || std::io::Error::from_raw_os_error(libc::EMFILE);
     descriptor.ok_or_else(lost).os("take a peer's descriptor")
 }
@@ -65,7 +65,7 @@ impl Doorbell {
     /// Passes a descriptor, or keeps it for [`Doorbell::catch_up`].
     pub(crate) fn pass(&mut self, descriptor: BorrowedFd<'_>, what: Passed) -> Result<()> {
         if self.unpassed.len() == MAX_UNPASSED {
-            return Err(crowded());
+            return Err(too_many_in_flight());
         }
         if self.is_behind() || !self.try_to_pass(descriptor, what)? {
             self.unpassed
@@ -86,7 +86,7 @@ impl Doorbell {
             if !self.try_to_pass(oldest.as_fd(), *what)? {
                 if self.refused_since.get_or_insert_with(Instant::now).elapsed() > WARNING {
                     self.refused_since = None;
-                    log!(Warn, "sends wait, as {}", crowded());
+                    log!(Warn, "sends wait, as {}", too_many_in_flight());
                 }
                 // The processes that must take theirs may be waiting for this processor.
                 std::thread::yield_now();
@@ -112,12 +112,12 @@ impl Doorbell {
 
     /// The oldest descriptor that [`Doorbell::drain`] has found, or why it was lost.
     pub(crate) fn take(&mut self) -> Option<Result<OwnedFd>> {
-        self.descriptors.pop_front().map(unless_lost)
+        self.descriptors.pop_front().map(or_out_of_descriptors)
     }
 
     /// As [`Doorbell::take`], for a file of rings.
     pub(crate) fn take_rings(&mut self) -> Option<Result<OwnedFd>> {
-        self.rings.take().map(unless_lost)
+        self.rings.take().map(or_out_of_descriptors)
     }
 
     /// Reads all that has arrived. A hang-up is `PeerLost`.

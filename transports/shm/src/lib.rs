@@ -7,7 +7,7 @@ mod channel;
 mod cross_memory;
 mod doorbell;
 mod ring;
-mod stores;
+mod store_policy;
 
 pub use channel::{Rings, SharedMemory};
 pub use cross_memory::CrossMemory;

@@ -34,7 +34,7 @@ pub struct Output {
     gathered: u64,
     written: u64,
     /// Whether a payload could not be read. Its frame never leaves, and so no later one can.
-    is_jammed: bool,
+    has_faulted: bool,
 }
 
 impl Output {
@@ -53,7 +53,7 @@ impl Output {
     }
 
     pub fn is_stalled(&self) -> bool {
-        !self.unwritten.is_empty() || self.is_jammed
+        !self.unwritten.is_empty() || self.has_faulted
     }
 
     pub fn has_enough(&self) -> bool {
@@ -113,7 +113,8 @@ impl Output {
         // SAFETY: `copied` stays put while parts of it are unwritten, and the caller of `gather`
         // vouched for the rest.
         let written = unsafe { system::write(socket, &self.unwritten) };
-        let mut count = written.inspect_err(|it| self.is_jammed = is_bad_buffer(it))?.unwrap_or(0);
+        let mut count =
+            written.inspect_err(|it| self.has_faulted = is_bad_buffer(it))?.unwrap_or(0);
         self.written += count as u64;
         if self.is_empty() {
             self.discard();
@@ -154,12 +155,12 @@ impl Output {
         }
     }
 
-    /// Lets go of every frame, and counts it as written unless the output is jammed.
+    /// Lets go of every frame, and counts it as written unless a payload has faulted.
     pub fn discard(&mut self) {
         self.copied.clear();
         self.borrowed.clear();
         self.unwritten.clear();
-        if !self.is_jammed {
+        if !self.has_faulted {
             self.written = self.gathered;
         }
     }

@@ -104,7 +104,7 @@ impl Core {
             descriptors,
             signal: Event::new()?,
         });
-        os::add_heir(Arc::<Self>::downgrade(&core));
+        os::add_fork_handler(Arc::<Self>::downgrade(&core));
         Ok(core)
     }
 
@@ -292,7 +292,7 @@ impl Core {
     }
 }
 
-impl os::Heir for Core {
+impl os::ForkHandler for Core {
     unsafe fn forked(&self) {
         // SAFETY: passed on to the caller.
         let is_whole = unsafe { self.lock.inherit() };

@@ -23,46 +23,47 @@ const FEW: usize = 32;
 #[derive(Default)]
 pub struct DescriptorStore {
     /// Each memfd in the process's table holds a clone.
-    here: Arc<()>,
-    keepers: Mutex<Vec<Weak<Keeper>>>,
+    in_process: Arc<()>,
+    threads: Mutex<Vec<Weak<TableThread>>>,
 }
 
 /// A memfd in a [`DescriptorStore`]. Dropping it closes it.
-pub struct StoredDescriptor(Whereabouts);
+pub struct StoredDescriptor(Table);
 
-enum Whereabouts {
-    Here { file: OwnedFd, _count: Option<Arc<()>> },
-    Kept(Arc<Keeper>, RawFd),
+/// The table of descriptors that has it.
+enum Table {
+    Process { file: OwnedFd, _count: Option<Arc<()>> },
+    Thread(Arc<TableThread>, RawFd),
 }
 
 impl DescriptorStore {
     /// Takes a memfd. Where no thread can keep it, it stays in the process's table until that is half full.
     pub fn add(&self, file: OwnedFd) -> Result<StoredDescriptor> {
-        if Arc::strong_count(&self.here) > FEW {
+        if Arc::strong_count(&self.in_process) > FEW {
             let is_plentiful =
                 || descriptor_limits().is_ok_and(|(soft, _)| (file.as_raw_fd() as u64) < soft / 2);
-            match self.hand_over(&file) {
+            match self.move_to_thread(&file) {
                 Ok(kept) => return Ok(StoredDescriptor(kept)),
                 Err(error) if !is_plentiful() => return Err(error),
                 Err(_) => {}
             }
         }
-        Ok(StoredDescriptor(Whereabouts::Here { file, _count: Some(self.here.clone()) }))
+        Ok(StoredDescriptor(Table::Process { file, _count: Some(self.in_process.clone()) }))
     }
 
-    fn hand_over(&self, file: &OwnedFd) -> Result<Whereabouts> {
+    fn move_to_thread(&self, file: &OwnedFd) -> Result<Table> {
         let path = own_table()?.join(file.as_raw_fd().to_string());
-        let mut keepers = lock(&self.keepers);
-        keepers.retain(|keeper| keeper.strong_count() > 0);
-        for keeper in keepers.iter().rev().filter_map(Weak::upgrade) {
-            match keeper.keep(&path) {
+        let mut threads = lock(&self.threads);
+        threads.retain(|thread| thread.strong_count() > 0);
+        for thread in threads.iter().rev().filter_map(Weak::upgrade) {
+            match thread.keep(&path) {
                 Err(error) if error.kind() == ErrorKind::OutOfResources => {}
-                number => return Ok(Whereabouts::Kept(keeper, number?)),
+                number => return Ok(Table::Thread(thread, number?)),
             }
         }
-        let keeper = Arc::new(Keeper::start()?);
-        keepers.push(Arc::downgrade(&keeper));
-        keeper.keep(&path).map(|number| Whereabouts::Kept(keeper, number))
+        let thread = Arc::new(TableThread::start()?);
+        threads.push(Arc::downgrade(&thread));
+        thread.keep(&path).map(|number| Table::Thread(thread, number))
     }
 }
 
@@ -70,8 +71,8 @@ impl StoredDescriptor {
     /// A new descriptor for it, in the process's table.
     pub fn open(&self) -> Result<OwnedFd> {
         match &self.0 {
-            Whereabouts::Here { file, .. } => file.try_clone().os("copy a descriptor"),
-            Whereabouts::Kept(keeper, number) => reopen(&keeper.table.join(number.to_string())),
+            Table::Process { file, .. } => file.try_clone().os("copy a descriptor"),
+            Table::Thread(thread, number) => reopen(&thread.table.join(number.to_string())),
         }
     }
 }
@@ -79,14 +80,14 @@ impl StoredDescriptor {
 /// A descriptor of any kind, which stays where it is.
 impl From<OwnedFd> for StoredDescriptor {
     fn from(file: OwnedFd) -> Self {
-        Self(Whereabouts::Here { file, _count: None })
+        Self(Table::Process { file, _count: None })
     }
 }
 
 impl Drop for StoredDescriptor {
     fn drop(&mut self) {
-        if let Whereabouts::Kept(keeper, number) = &self.0 {
-            keeper.order(Order::Close(*number));
+        if let Table::Thread(thread, number) = &self.0 {
+            thread.send(Command::Close(*number));
         }
     }
 }
@@ -101,58 +102,58 @@ fn reopen(path: &Path) -> Result<OwnedFd> {
     file.map(OwnedFd::from).os(format_args!("open {}", path.display()))
 }
 
-enum Order {
+enum Command {
     Keep(PathBuf, Sender<Result<RawFd>>),
     Close(RawFd),
     Stop,
 }
 
 /// A thread with a table of its own. It ends with the last memfd in it.
-struct Keeper {
+struct TableThread {
     table: PathBuf,
-    orders: Sender<Order>,
-    thread: Option<JoinHandle<()>>,
+    commands: Sender<Command>,
+    handle: Option<JoinHandle<()>>,
     forks: u32,
 }
 
-impl Keeper {
+impl TableThread {
     fn start() -> Result<Self> {
-        let ((orders, inbox), (report, started)) = (channel(), channel());
-        let thread = Some(thread::spawn("ucr-descriptors", move || {
+        let ((commands, inbox), (report, started)) = (channel(), channel());
+        let handle = Some(thread::spawn("ucr-descriptors", move || {
             let left = leave_the_shared_table();
             _ = report.send(left.as_ref().map_err(Clone::clone).and_then(|_| own_table()));
-            obey(&inbox);
+            serve(&inbox);
         })?);
-        let mut keeper = Self { table: PathBuf::new(), orders, thread, forks: fork_generation() };
-        keeper.table = answer(&started)?;
-        Ok(keeper)
+        let mut thread = Self { table: PathBuf::new(), commands, handle, forks: fork_generation() };
+        thread.table = answer(&started)?;
+        Ok(thread)
     }
 
     fn is_inherited(&self) -> bool {
         self.forks != fork_generation()
     }
 
-    fn order(&self, order: Order) {
+    fn send(&self, command: Command) {
         if !self.is_inherited() {
             // The thread listens until it is stopped.
-            _ = self.orders.send(order);
+            _ = self.commands.send(command);
         }
     }
 
     fn keep(&self, path: &Path) -> Result<RawFd> {
         let (report, kept) = channel();
-        self.order(Order::Keep(path.into(), report));
+        self.send(Command::Keep(path.into(), report));
         answer(&kept)
     }
 }
 
-impl Drop for Keeper {
+impl Drop for TableThread {
     fn drop(&mut self) {
-        self.order(Order::Stop);
-        match self.thread.take() {
-            Some(thread) if !self.is_inherited() => _ = thread.join(),
+        self.send(Command::Stop);
+        match self.handle.take() {
+            Some(handle) if !self.is_inherited() => _ = handle.join(),
             // The thread is the parent's.
-            thread => std::mem::forget(thread),
+            handle => std::mem::forget(handle),
         }
     }
 }
@@ -171,17 +172,17 @@ fn leave_the_shared_table() -> Result<Vec<File>> {
     (0..3).map(|_| File::open("/proc").os("open /proc")).collect()
 }
 
-fn obey(orders: &Receiver<Order>) {
+fn serve(commands: &Receiver<Command>) {
     let mut files = BTreeMap::new();
-    for order in orders {
-        match order {
-            Order::Keep(path, report) => {
+    for command in commands {
+        match command {
+            Command::Keep(path, report) => {
                 let kept = reopen(&path)
                     .map(|file| *files.entry(file.as_raw_fd()).insert_entry(file).key());
                 _ = report.send(kept);
             }
-            Order::Close(number) => _ = files.remove(&number),
-            Order::Stop => return,
+            Command::Close(number) => _ = files.remove(&number),
+            Command::Stop => return,
         }
     }
 }

@@ -17,7 +17,7 @@ use super::sanitizer::unseen;
 use crate::Result;
 
 /// Something that must hear of a fork before the child can use it.
-pub trait Heir: Send + Sync {
+pub trait ForkHandler: Send + Sync {
     /// Runs in the child, inside `fork`.
     ///
     /// # Safety
@@ -25,15 +25,15 @@ pub trait Heir: Send + Sync {
     unsafe fn forked(&self);
 }
 
-struct Estate {
+struct Registry {
     descriptors: BTreeSet<RawFd>,
-    heirs: Vec<Weak<dyn Heir>>,
+    handlers: Vec<Weak<dyn ForkHandler>>,
 }
 
-type Forking = (Option<RwLockWriteGuard<'static, ()>>, MutexGuard<'static, Estate>);
+type Forking = (Option<RwLockWriteGuard<'static, ()>>, MutexGuard<'static, Registry>);
 
-static ESTATE: Mutex<Estate> =
-    Mutex::new(Estate { descriptors: BTreeSet::new(), heirs: Vec::new() });
+static REGISTRY: Mutex<Registry> =
+    Mutex::new(Registry { descriptors: BTreeSet::new(), handlers: Vec::new() });
 static BACKGROUND: RwLock<()> = RwLock::new(());
 static FORKS: AtomicU32 = AtomicU32::new(0);
 static PROCESS: AtomicU64 = AtomicU64::new(0);
@@ -48,9 +48,9 @@ fn hook() {
     });
 }
 
-fn estate() -> MutexGuard<'static, Estate> {
+fn registry() -> MutexGuard<'static, Registry> {
     hook();
-    ESTATE.lock().unwrap_or_else(PoisonError::into_inner)
+    REGISTRY.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A number that is higher in a forked child than it was in the parent.
@@ -67,12 +67,12 @@ pub fn process_id() -> Result<u64> {
     Ok(PROCESS.compare_exchange(0, new, Relaxed, Relaxed).err().unwrap_or(new))
 }
 
-/// Has `heir` told of each fork for as long as it lives.
-pub fn add_heir(heir: Weak<dyn Heir>) {
-    let heirs = &mut estate().heirs;
+/// Has `handler` told of each fork for as long as it lives.
+pub fn add_fork_handler(handler: Weak<dyn ForkHandler>) {
+    let handlers = &mut registry().handlers;
     unseen(|| {
-        heirs.retain(|heir| heir.strong_count() > 0);
-        heirs.push(heir);
+        handlers.retain(|handler| handler.strong_count() > 0);
+        handlers.push(handler);
     });
 }
 
@@ -91,7 +91,7 @@ extern "C" fn before_fork() {
             background => break background.ok(),
         }
     };
-    let _ = FORKING.try_with(|forking| forking.replace(Some((background, estate()))));
+    let _ = FORKING.try_with(|forking| forking.replace(Some((background, registry()))));
 }
 
 extern "C" fn in_parent() {
@@ -101,20 +101,20 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     FORKS.fetch_add(1, Relaxed);
     PROCESS.store(0, Relaxed);
-    let Ok(Some((_background, estate))) = FORKING.try_with(RefCell::take) else { return };
-    let Some(&first) = estate.descriptors.first() else { return };
+    let Ok(Some((_background, registry))) = FORKING.try_with(RefCell::take) else { return };
+    let Some(&first) = registry.descriptors.first() else { return };
     // SAFETY: the listed numbers are ours, and each ends up taken, so that its owner can still close
     // it. Closing one first makes room even at the limit. A child has one thread.
     unsafe {
         libc::close(first);
         let dead_end = libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_CLOEXEC, 0);
-        for &descriptor in estate.descriptors.iter().filter(|&&it| it != dead_end) {
+        for &descriptor in registry.descriptors.iter().filter(|&&it| it != dead_end) {
             libc::dup3(dead_end, descriptor, libc::O_CLOEXEC);
         }
-        if !estate.descriptors.contains(&dead_end) {
+        if !registry.descriptors.contains(&dead_end) {
             libc::close(dead_end);
         }
-        estate.heirs.iter().filter_map(Weak::upgrade).for_each(|heir| heir.forked());
+        registry.handlers.iter().filter_map(Weak::upgrade).for_each(|handler| handler.forked());
     }
 }
 
@@ -124,9 +124,9 @@ pub(super) struct Unshared<T: AsFd>(ManuallyDrop<T>);
 
 impl<T: AsFd> Unshared<T> {
     pub fn new<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
-        let mut estate = estate();
+        let mut registry = registry();
         let opened = open()?;
-        unseen(|| estate.descriptors.insert(opened.as_fd().as_raw_fd()));
+        unseen(|| registry.descriptors.insert(opened.as_fd().as_raw_fd()));
         Ok(Self(ManuallyDrop::new(opened)))
     }
 }
@@ -142,8 +142,8 @@ impl<T: AsFd> Deref for Unshared<T> {
 
 impl<T: AsFd> Drop for Unshared<T> {
     fn drop(&mut self) {
-        let mut estate = estate();
-        unseen(|| estate.descriptors.remove(&self.0.as_fd().as_raw_fd()));
+        let mut registry = registry();
+        unseen(|| registry.descriptors.remove(&self.0.as_fd().as_raw_fd()));
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.0) };
     }

@@ -17,7 +17,7 @@ use nix::errno::Errno;
 
 pub use available_memory::available_memory;
 pub use descriptor_store::{DescriptorStore, StoredDescriptor};
-pub use fork::{Heir, add_heir, between_forks, fork_generation, process_id};
+pub use fork::{ForkHandler, add_fork_handler, between_forks, fork_generation, process_id};
 pub use libraries::{Library, each_library, libraries_loaded};
 pub use limits::{allow_descriptors, check_descriptors, is_memory_limited};
 pub use poller::{Alarm, Event, Poller, sleep_on};

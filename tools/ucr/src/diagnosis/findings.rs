@@ -14,7 +14,7 @@ use ucp::snapshot::{Awaited, Entry, Name};
 use super::graph::{self, Graph};
 use super::job::{Party, mpi_tag};
 use super::phrases;
-use super::waits::{Activity, Gathering, Wait, Waits};
+use super::waits::{Activity, Collective, Wait, Waits};
 use crate::words::{self, duration};
 
 /// How long a rank may be outside the library while others wait for it, unless the user says otherwise.
@@ -44,44 +44,44 @@ pub struct Finding {
     pub text: String,
 }
 
-struct Inquest<'a> {
+struct Analysis<'a> {
     waits: &'a Waits<'a>,
     patience: f64,
     stuck: Vec<bool>,
-    /// For each process and then each gathering, those that wait for it by name.
+    /// For each process and then each collective, those that wait for it by name.
     waiters: Vec<Vec<usize>>,
     explained: Vec<bool>,
     findings: Vec<Finding>,
 }
 
 pub fn findings(waits: &Waits, patience: Duration) -> Vec<Finding> {
-    let mut inquest = Inquest::new(waits, patience.as_secs_f64());
-    inquest.absentees();
-    let held_up = inquest.explained.clone();
-    inquest.losses();
-    inquest.mismatches(&held_up);
-    inquest.cycles(|wait| wait.collective().is_none());
-    inquest.gatherings();
-    inquest.cycles(|_| true);
-    inquest.idlers();
-    inquest.standstill();
-    inquest.unseen();
-    inquest.findings
+    let mut analysis = Analysis::new(waits, patience.as_secs_f64());
+    analysis.absent_processes();
+    let held_up = analysis.explained.clone();
+    analysis.losses();
+    analysis.mismatches(&held_up);
+    analysis.cycles(|wait| wait.collective().is_none());
+    analysis.missing_members();
+    analysis.cycles(|_| true);
+    analysis.idlers();
+    analysis.standstill();
+    analysis.unseen();
+    analysis.findings
 }
 
 /// Whether a collective ends nowhere until all have come.
-fn needs_all(it: &Gathering) -> bool {
+fn needs_all(it: &Collective) -> bool {
     it.name.starts_with("all-") || matches!(it.name, "barrier" | "reduce-scatter")
 }
 
-/// Its nodes are the processes, the gatherings, anyone, the unknown, and the hosts.
+/// Its nodes are the processes, the collectives, anyone, the unknown, and the hosts.
 fn who_can_go_on(waits: &Waits, patience: f64) -> Vec<bool> {
-    let (job, count, mut graph) = (waits.job, waits.doings.len(), Graph::default());
-    let (anyone, unknown) = (count + waits.gatherings.len(), count + waits.gatherings.len() + 1);
+    let (job, count, mut graph) = (waits.job, waits.states.len(), Graph::default());
+    let (anyone, unknown) = (count + waits.collectives.len(), count + waits.collectives.len() + 1);
     let mut hosts = BTreeMap::<_, Vec<_>>::new();
     (0..count).for_each(|index| hosts.entry(&job.name(index).host).or_default().push(index));
     let host_nodes = HashMap::<_, _>::from_iter(hosts.keys().copied().zip(unknown + 1..));
-    for (index, doing) in waits.doings.iter().enumerate() {
+    for (index, state) in waits.states.iter().enumerate() {
         let node = |party: &Party| match party {
             // Another of its threads may see to that.
             Party::Seen(it) if *it == index => Some(unknown),
@@ -93,19 +93,19 @@ fn who_can_go_on(waits: &Waits, patience: f64) -> Vec<bool> {
         let of_wait = |it: &Wait| {
             if it.entry.awaits == Awaited::Device { Some(unknown) } else { node(&it.party) }
         };
-        let mut awaited = Vec::from_iter(doing.waits.iter().filter_map(of_wait));
-        for it in &doing.attends {
-            awaited.extend(match (&waits.gatherings[it.gathering].absent[..], &it.awaits) {
+        let mut awaited = Vec::from_iter(state.waits.iter().filter_map(of_wait));
+        for it in &state.participations {
+            awaited.extend(match (&waits.collectives[it.collective].absent[..], &it.awaits) {
                 ([], Some(party)) => node(party),
-                ([], None) => doing.waits.is_empty().then_some(unknown),
+                ([], None) => state.waits.is_empty().then_some(unknown),
                 (absent, _) if absent.contains(&index) => Some(unknown),
-                _ => Some(count + it.gathering),
+                _ => Some(count + it.collective),
             });
         }
-        awaited.extend((doing.is_idle() || doing.has_more).then_some(anyone));
-        awaited.extend(doing.has_own_local_path.then(|| host_nodes[&job.name(index).host]));
-        match doing.activity {
-            Activity::Waiting(time) if time >= patience || !doing.is_threaded => {
+        awaited.extend((state.is_idle() || state.has_more).then_some(anyone));
+        awaited.extend(state.has_own_local_path.then(|| host_nodes[&job.name(index).host]));
+        match state.activity {
+            Activity::Waiting(time) if time >= patience || !state.is_threaded => {
                 graph.add(1, awaited)
             }
             Activity::Stopped | Activity::Finalizing => graph.add(1, Vec::new()),
@@ -113,7 +113,7 @@ fn who_can_go_on(waits: &Waits, patience: f64) -> Vec<bool> {
             _ => graph.add(0, Vec::new()),
         }
     }
-    for it in &waits.gatherings {
+    for it in &waits.collectives {
         graph.add(
             if needs_all(it) { it.absent.len() } else { usize::from(it.unseen == 0) },
             it.absent.clone(),
@@ -125,27 +125,29 @@ fn who_can_go_on(waits: &Waits, patience: f64) -> Vec<bool> {
     graph.going()
 }
 
-impl<'a> Inquest<'a> {
+impl<'a> Analysis<'a> {
     fn new(waits: &'a Waits<'a>, patience: f64) -> Self {
-        let (count, going) = (waits.doings.len(), who_can_go_on(waits, patience));
-        let mut waiters = vec![Vec::new(); count + waits.gatherings.len()];
-        for (index, doing) in waits.doings.iter().enumerate().filter(|it| it.1.is_waiting()) {
-            let all_came =
-                doing.attends.iter().filter(|it| waits.gatherings[it.gathering].absent.is_empty());
+        let (count, going) = (waits.states.len(), who_can_go_on(waits, patience));
+        let mut waiters = vec![Vec::new(); count + waits.collectives.len()];
+        for (index, state) in waits.states.iter().enumerate().filter(|it| it.1.is_waiting()) {
+            let all_came = state
+                .participations
+                .iter()
+                .filter(|it| waits.collectives[it.collective].absent.is_empty());
             for party in
-                doing.waits.iter().map(|it| &it.party).chain(all_came.flat_map(|it| &it.awaits))
+                state.waits.iter().map(|it| &it.party).chain(all_came.flat_map(|it| &it.awaits))
             {
                 if let &Party::Seen(awaited) = party {
                     waiters[awaited].push(index);
                 }
             }
-            doing.attends.iter().for_each(|it| waiters[count + it.gathering].push(index));
+            state.participations.iter().for_each(|it| waiters[count + it.collective].push(index));
         }
-        for (node, it) in (count..).zip(&waits.gatherings) {
+        for (node, it) in (count..).zip(&waits.collectives) {
             it.absent.iter().for_each(|&absent| waiters[absent].push(node));
         }
         let stuck =
-            waits.doings.iter().zip(going).map(|(it, goes)| it.is_waiting() && !goes).collect();
+            waits.states.iter().zip(going).map(|(it, goes)| it.is_waiting() && !goes).collect();
         Self {
             waits,
             patience,
@@ -158,8 +160,8 @@ impl<'a> Inquest<'a> {
 
     /// The waits of the processes that are stuck for a reason not yet found.
     fn open_waits(&self) -> Vec<(usize, &'a Wait<'a>)> {
-        let open = self.waits.doings.iter().enumerate().filter(|it| self.is_open(it.0));
-        open.flat_map(|(index, doing)| doing.waits.iter().map(move |wait| (index, wait))).collect()
+        let open = self.waits.states.iter().enumerate().filter(|it| self.is_open(it.0));
+        open.flat_map(|(index, state)| state.waits.iter().map(move |wait| (index, wait))).collect()
     }
 
     fn is_open(&self, index: usize) -> bool {
@@ -197,9 +199,13 @@ impl<'a> Inquest<'a> {
     }
 
     /// As in "rank 2 (process 7 on node1) is stopped", for the first few.
-    fn doings(&self, indexes: &[usize]) -> String {
+    fn activities(&self, indexes: &[usize]) -> String {
         let describe = |&it: &usize| {
-            format!("{} {}", words::long(self.waits.job.name(it)), phrases::doing(self.waits, it))
+            format!(
+                "{} {}",
+                words::long(self.waits.job.name(it)),
+                phrases::activity(self.waits, it)
+            )
         };
         let mut parts = Vec::from_iter(indexes.iter().take(MOST).map(describe));
         parts.extend(
@@ -220,19 +226,19 @@ impl<'a> Inquest<'a> {
     }
 
     /// Processes that are stopped, and those that others wait for while they are silent or long away.
-    fn absentees(&mut self) {
-        let doings = &self.waits.doings;
+    fn absent_processes(&mut self) {
+        let states = &self.waits.states;
         let is_vague = |index: &usize| {
-            let doing = &doings[*index];
+            let state = &states[*index];
             self.stuck[*index]
-                && (doing.is_idle() || doing.waits.iter().any(|it| it.party == Party::Anyone))
+                && (state.is_idle() || state.waits.iter().any(|it| it.party == Party::Anyone))
         };
-        let has_vague_waiters = (0..doings.len()).any(|it| is_vague(&it));
+        let has_vague_waiters = (0..states.len()).any(|it| is_vague(&it));
         let kind_of = |index: usize| {
             let is_awaited = self.waiters[index]
                 .iter()
-                .any(|&it| it < doings.len() || !self.waiters[it].is_empty());
-            match doings[index].activity {
+                .any(|&it| it < states.len() || !self.waiters[it].is_empty());
+            match states[index].activity {
                 Activity::Stopped => Some(Kind::Stopped),
                 Activity::Silent if is_awaited => Some(Kind::Silent),
                 Activity::Away(time)
@@ -244,11 +250,11 @@ impl<'a> Inquest<'a> {
                 _ => None,
             }
         };
-        let kinds = Vec::from_iter((0..doings.len()).map(kind_of));
+        let kinds = Vec::from_iter((0..states.len()).map(kind_of));
         for kind in [Kind::Stopped, Kind::Silent, Kind::Outside] {
-            let culprits = Vec::from_iter((0..doings.len()).filter(|&it| kinds[it] == Some(kind)));
+            let culprits = Vec::from_iter((0..states.len()).filter(|&it| kinds[it] == Some(kind)));
             if !culprits.is_empty() {
-                self.report(kind, self.names(&culprits), &culprits, self.doings(&culprits));
+                self.report(kind, self.names(&culprits), &culprits, self.activities(&culprits));
             }
         }
     }
@@ -272,7 +278,7 @@ impl<'a> Inquest<'a> {
         let (job, mut found) = (self.waits.job, Vec::new());
         let is_own = |entry: &Entry| mpi_tag(entry).is_none_or(|it| it.collective.is_none());
         let place = |entry: &Entry| mpi_tag(entry).map(|it| it.communicator);
-        for (index, doing) in self.waits.doings.iter().enumerate().filter(|it| self.stuck[it.0]) {
+        for (index, state) in self.waits.states.iter().enumerate().filter(|it| self.stuck[it.0]) {
             let is_receive = |it: &&Wait| {
                 matches!(it.entry.awaits, Awaited::Message | Awaited::Probe) && is_own(it.entry)
             };
@@ -289,7 +295,7 @@ impl<'a> Inquest<'a> {
                     };
                 messages.find(is_near).map(|message| (wait, message, party(message)))
             };
-            let mut receives = doing.waits.iter().rev().filter(is_receive).take(MOST);
+            let mut receives = state.waits.iter().rev().filter(is_receive).take(MOST);
             found.extend(receives.find_map(near_miss).map(|it| (index, it)));
         }
         for (index, (wait, message, sender)) in found {
@@ -308,7 +314,7 @@ impl<'a> Inquest<'a> {
             let sender = if let Party::Seen(it) = sender { Some(it) } else { None };
             let pair = Vec::from_iter([index].into_iter().chain(sender));
             let may_have_ended = |it: usize| {
-                matches!(self.waits.doings[it].activity, Activity::Away(_))
+                matches!(self.waits.states[it].activity, Activity::Away(_))
                     && job.processes()[it].awaits_launcher.is_none()
             };
             if pair.iter().any(|&it| held_up[it]) && !sender.is_some_and(may_have_ended) {
@@ -316,7 +322,7 @@ impl<'a> Inquest<'a> {
             }
             // A sender that goes on to wait for something else may be the victim of another cause.
             let is_its_cause = |&it: &usize| {
-                it == index || self.waits.doings[it].is_idle() || self.waiters[index].contains(&it)
+                it == index || self.waits.states[it].is_idle() || self.waiters[index].contains(&it)
             };
             let about = Vec::from_iter(pair.iter().copied().filter(is_its_cause));
             self.report(Kind::Mismatch, self.names(&pair), &about, text);
@@ -350,8 +356,8 @@ impl<'a> Inquest<'a> {
     }
 
     /// Where ranks are in different collectives, the fewer are taken to be wrong.
-    fn gatherings(&mut self) {
-        let (job, mut all) = (self.waits.job, Vec::from_iter(&self.waits.gatherings));
+    fn missing_members(&mut self) {
+        let (job, mut all) = (self.waits.job, Vec::from_iter(&self.waits.collectives));
         all.sort_by_key(|it| std::cmp::Reverse(it.present.len()));
         for it in all {
             let culprits = Vec::from_iter(it.absent.iter().copied().filter(|&it| self.is_open(it)));
@@ -362,10 +368,10 @@ impl<'a> Inquest<'a> {
                 "{} {} in {} for {}, which {} not entered it: {}",
                 job.names(&it.present),
                 if it.present.len() == 1 { "waits" } else { "wait" },
-                phrases::gathering(it, phrases::has_mpi(job)),
+                phrases::collective(it, phrases::has_mpi(job)),
                 job.names(&culprits),
                 if culprits.len() == 1 { "has" } else { "have" },
-                self.doings(&culprits),
+                self.activities(&culprits),
             );
             self.report(
                 Kind::Collective,
@@ -381,33 +387,38 @@ impl<'a> Inquest<'a> {
         for (index, wait) in self.open_waits() {
             if let Party::Seen(idler) = wait.party
                 && self.is_open(idler)
-                && self.waits.doings[idler].is_idle()
+                && self.waits.states[idler].is_idle()
             {
-                let text = format!("{}, but {}", self.waiting(index, wait), self.doings(&[idler]));
+                let text =
+                    format!("{}, but {}", self.waiting(index, wait), self.activities(&[idler]));
                 self.report(Kind::Idle, self.names(&[idler]), &[idler, index], text);
             }
         }
     }
 
     fn standstill(&mut self) {
-        let is_blocked = |&it: &usize| self.is_open(it) && !self.waits.doings[it].is_idle();
+        let is_blocked = |&it: &usize| self.is_open(it) && !self.waits.states[it].is_idle();
         let blocked = Vec::from_iter((0..self.stuck.len()).filter(is_blocked));
         if self.findings.is_empty() && self.waits.job.is_whole() && !blocked.is_empty() {
-            let text =
-                format!("nothing that these ranks wait for can come: {}", self.doings(&blocked));
+            let text = format!(
+                "nothing that these ranks wait for can come: {}",
+                self.activities(&blocked)
+            );
             self.report(Kind::Standstill, self.names(&blocked), &blocked, text);
         }
     }
 
     /// A long wait of which the other side is not known.
     fn unseen(&mut self) {
-        let text = self.waits.doings.iter().enumerate().find_map(|(index, doing)| {
-            let Activity::Waiting(time) = doing.activity else { return None };
-            let wait = doing.waits.iter().find(|it| matches!(it.party, Party::Unseen(_)));
-            let lacking =
-                doing.attends.iter().find(|it| self.waits.gatherings[it.gathering].unseen > 0);
+        let text = self.waits.states.iter().enumerate().find_map(|(index, state)| {
+            let Activity::Waiting(time) = state.activity else { return None };
+            let wait = state.waits.iter().find(|it| matches!(it.party, Party::Unseen(_)));
+            let lacking = state
+                .participations
+                .iter()
+                .find(|it| self.waits.collectives[it.collective].unseen > 0);
             let what = wait.map(|it| phrases::wait(self.waits.job, it));
-            let what = what.or_else(|| lacking.map(|_| phrases::doing(self.waits, index)))?;
+            let what = what.or_else(|| lacking.map(|_| phrases::activity(self.waits, index)))?;
             let name = self.waits.job.name(index);
             (time >= self.patience && name.rank.is_some())
                 .then(|| format!("{} {what}, and has for {}", words::short(name), duration(time)))

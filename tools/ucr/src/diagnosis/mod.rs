@@ -12,5 +12,5 @@ mod waits;
 pub use self::findings::{Finding, PATIENCE, findings};
 pub use self::job::Job;
 pub use self::phrases::{details, status};
-pub use self::process::{Process, State, parse};
+pub use self::process::{Process, Response, parse};
 pub use self::waits::{Activity, Waits};

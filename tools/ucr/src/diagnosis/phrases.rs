@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ucp::snapshot::{Awaited, Entry, Fallback, Volume};
 
 use super::job::{Job, Party, mpi_tag};
-use super::waits::{Activity, Gathering, Wait, Waits};
+use super::waits::{Activity, Collective, Wait, Waits};
 use crate::words::{self, bytes, duration};
 
 pub fn communicator(number: u32) -> String {
@@ -62,7 +62,7 @@ pub fn wait(job: &Job, Wait { entry, party, is_send, .. }: &Wait) -> String {
 }
 
 /// As in "the all-reduce of MPI_COMM_WORLD".
-pub fn gathering(it: &Gathering, has_mpi: bool) -> String {
+pub fn collective(it: &Collective, has_mpi: bool) -> String {
     match it.communicator {
         Some(number) if has_mpi => format!("the {} of {}", it.name, communicator(number)),
         Some(number) => format!("the {} of team {number}", it.name),
@@ -75,9 +75,9 @@ pub fn has_mpi(job: &Job) -> bool {
 }
 
 /// What follows a process's name, as in "is stopped".
-pub fn doing(waits: &Waits, index: usize) -> String {
-    let doing = &waits.doings[index];
-    match (doing.activity, doing.attends.first(), doing.waits.last()) {
+pub fn activity(waits: &Waits, index: usize) -> String {
+    let state = &waits.states[index];
+    match (state.activity, state.participations.first(), state.waits.last()) {
         (Activity::Stopped, ..) => "is stopped".into(),
         (Activity::Silent, ..) => "does not answer".into(),
         (Activity::Closed, ..) => "has closed its workers".into(),
@@ -87,7 +87,10 @@ pub fn doing(waits: &Waits, index: usize) -> String {
         (Activity::Finalizing, ..) => "waits for its launcher, as in MPI_Finalize".into(),
         (Activity::Busy, ..) => "is at work".into(),
         (_, Some(it), _) => {
-            format!("waits in {}", gathering(&waits.gatherings[it.gathering], has_mpi(waits.job)))
+            format!(
+                "waits in {}",
+                collective(&waits.collectives[it.collective], has_mpi(waits.job))
+            )
         }
         (_, _, Some(youngest)) => wait(waits.job, youngest),
         _ if has_mpi(waits.job) => "polls with nothing open in UCR, as in MPI_Finalize".into(),
@@ -118,7 +121,7 @@ fn amount(entry: &Entry) -> String {
 
 /// Lines with a heading each, of which a queue has at `most` so many.
 pub fn details(waits: &Waits, index: usize, most: usize) -> Vec<(&'static str, String)> {
-    let (job, doing, mut lines) = (waits.job, &waits.doings[index], Vec::new());
+    let (job, state, mut lines) = (waits.job, &waits.states[index], Vec::new());
     let process = &job.processes()[index];
     let mut paths = BTreeMap::<_, Vec<_>>::new();
     for peer in process.workers().iter().flat_map(|it| &it.peers) {
@@ -133,17 +136,17 @@ pub fn details(waits: &Waits, index: usize, most: usize) -> Vec<(&'static str, S
         let who = if names.is_empty() { "a peer".into() } else { words::names(names) };
         lines.push(("peers", format!("{who} {path}")));
     }
-    for attendance in &doing.attends {
-        let it = &waits.gatherings[attendance.gathering];
-        let missing = match (&it.absent[..], &attendance.awaits) {
+    for participation in &state.participations {
+        let it = &waits.collectives[participation.collective];
+        let missing = match (&it.absent[..], &participation.awaits) {
             ([], Some(party)) => format!("; waits for {}", job.describe(party)),
             ([], None) => String::new(),
             (absent, _) => format!("; not arrived: {}", job.names(absent)),
         };
-        let (name, number) = (gathering(it, has_mpi(job)), it.number.unwrap_or(0));
+        let (name, number) = (collective(it, has_mpi(job)), it.number.unwrap_or(0));
         lines.push((
             "collective",
-            format!("{:>6}  {name}, its call {number}{missing}", duration(attendance.since)),
+            format!("{:>6}  {name}, its call {number}{missing}", duration(participation.since)),
         ));
     }
     let mut list = |heading, total: u64, entries: Vec<(&Entry, String)>| {
@@ -163,7 +166,7 @@ pub fn details(waits: &Waits, index: usize, most: usize) -> Vec<(&'static str, S
             [("receive", &worker.receives, false), ("send", &worker.sends, true)]
         {
             let own =
-                doing.waits.iter().filter(|it| it.worker.id == worker.id && it.is_send == is_send);
+                state.waits.iter().filter(|it| it.worker.id == worker.id && it.is_send == is_send);
             list(heading, queue.count, own.map(|it| (it.entry, wait(job, it))).collect());
         }
         if job.carries_teams(worker) {

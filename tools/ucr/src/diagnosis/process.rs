@@ -8,7 +8,7 @@ use ucs::{Result, error};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum Response {
     Answered,
     /// By a signal or a debugger.
     Stopped,
@@ -21,7 +21,7 @@ pub struct Process {
     pub program: String,
     pub job: Option<String>,
     pub ranks: Option<u32>,
-    pub state: State,
+    pub state: Response,
     /// Whether it is blocked on its launcher, as MPICH is in `MPI_Finalize`, unless the kernel would not say.
     pub awaits_launcher: Option<bool>,
     pub snapshot: Option<Snapshot>,
@@ -36,7 +36,7 @@ impl From<Snapshot> for Process {
             program,
             job,
             ranks,
-            state: State::Answered,
+            state: Response::Answered,
             awaits_launcher: Some(false),
             snapshot: Some(snapshot),
         }

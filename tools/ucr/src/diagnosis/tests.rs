@@ -117,7 +117,7 @@ fn a_message_that_came_early_is_no_mismatch_while_its_sender_is_absent() {
     let away = rank(1, 2).away(300).build();
     for source in [Some(1), None] {
         assert_eq!(kinds(source, &away), [Outside]);
-        assert_eq!(kinds(source, &Process { state: State::Stopped, ..away.clone() }), [Stopped]);
+        assert_eq!(kinds(source, &Process { state: Response::Stopped, ..away.clone() }), [Stopped]);
     }
     // It may be in MPICH's MPI_Finalize.
     assert_eq!(kinds(Some(1), &Process { awaits_launcher: None, ..away }), [Outside, Mismatch]);

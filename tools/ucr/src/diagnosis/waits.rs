@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use ucp::snapshot::{Awaited, Entry, Worker};
 
 use super::job::{Job, Party, mpi_tag};
-use super::{Process, State};
+use super::{Process, Response};
 
 /// A process has settled when nothing in it has changed for this many seconds.
 const SETTLED: f64 = 1.0;
@@ -36,7 +36,7 @@ pub struct Wait<'a> {
 }
 
 /// One collective call, with the processes that are in it.
-pub struct Gathering<'a> {
+pub struct Collective<'a> {
     pub name: &'a str,
     pub communicator: Option<u32>,
     /// Which of its team's calls it is, if it is UCR's own. Otherwise it is made of an MPI's messages.
@@ -49,17 +49,17 @@ pub struct Gathering<'a> {
 }
 
 /// A process's part in one of UCR's own collectives.
-pub struct Attendance {
-    pub gathering: usize,
+pub struct Participation {
+    pub collective: usize,
     pub since: f64,
     /// The member that it polls for in shared memory.
     pub awaits: Option<Party>,
 }
 
-pub struct Doing<'a> {
+pub struct ProcessState<'a> {
     pub activity: Activity,
     pub waits: Vec<Wait<'a>>,
-    pub attends: Vec<Attendance>,
+    pub participations: Vec<Participation>,
     /// Whether it has waits that the snapshot left out.
     pub has_more: bool,
     /// Whether its MPI carries its host's messages itself.
@@ -71,8 +71,8 @@ pub struct Doing<'a> {
 pub struct Waits<'a> {
     pub job: &'a Job,
     /// In the order of the job's processes.
-    pub doings: Vec<Doing<'a>>,
-    pub gatherings: Vec<Gathering<'a>>,
+    pub states: Vec<ProcessState<'a>>,
+    pub collectives: Vec<Collective<'a>>,
 }
 
 fn activity(job: &Job, process: &Process, waits: &[Wait]) -> Activity {
@@ -91,8 +91,8 @@ fn activity(job: &Job, process: &Process, waits: &[Wait]) -> Activity {
         .chain(process.teams().iter().map(|it| it.quiet));
     let still = least(&mut changes.chain(waits.iter().map(|it| it.entry.shortest))).min(polling);
     match process.state {
-        State::Stopped => Activity::Stopped,
-        State::Silent => Activity::Silent,
+        Response::Stopped => Activity::Stopped,
+        Response::Silent => Activity::Silent,
         _ if workers.is_empty() => Activity::Closed,
         _ if workers.iter().any(|it| it.is_locked && it.away >= SETTLED) => Activity::Silent,
         _ if workers.iter().any(|it| it.is_locked) => Activity::Busy,
@@ -103,7 +103,7 @@ fn activity(job: &Job, process: &Process, waits: &[Wait]) -> Activity {
     }
 }
 
-impl<'a> Doing<'a> {
+impl<'a> ProcessState<'a> {
     fn new(job: &'a Job, index: usize) -> Self {
         let (process, mut waits, mut has_more) = (&job.processes()[index], Vec::new(), false);
         for worker in process.workers() {
@@ -137,7 +137,7 @@ impl<'a> Doing<'a> {
         Self {
             activity: Activity::Busy,
             waits,
-            attends: Vec::new(),
+            participations: Vec::new(),
             has_more,
             has_own_local_path,
             is_threaded,
@@ -150,7 +150,7 @@ impl<'a> Doing<'a> {
 
     /// Whether it polls with nothing open.
     pub fn is_idle(&self) -> bool {
-        self.is_waiting() && self.waits.is_empty() && self.attends.is_empty()
+        self.is_waiting() && self.waits.is_empty() && self.participations.is_empty()
     }
 }
 
@@ -163,26 +163,29 @@ impl Wait<'_> {
 
 impl<'a> Waits<'a> {
     pub fn of(job: &'a Job) -> Self {
-        let doings = (0..job.processes().len()).map(|index| Doing::new(job, index)).collect();
-        let mut waits = Self { job, doings, gatherings: Vec::new() };
-        waits.gather_teams();
-        for (doing, process) in waits.doings.iter_mut().zip(job.processes()) {
+        let states =
+            (0..job.processes().len()).map(|index| ProcessState::new(job, index)).collect();
+        let mut waits = Self { job, states, collectives: Vec::new() };
+        waits.find_team_collectives();
+        for (state, process) in waits.states.iter_mut().zip(job.processes()) {
             // A team's own messages say something only of a call to which all have come.
-            let is_under_way =
-                doing.attends.iter().any(|it| waits.gatherings[it.gathering].absent.is_empty());
+            let is_under_way = state
+                .participations
+                .iter()
+                .any(|it| waits.collectives[it.collective].absent.is_empty());
             let is_telling = |it: &Wait| is_under_way && it.entry.awaits != Awaited::Probe;
-            doing.waits.retain(|it| !job.carries_teams(it.worker) || is_telling(it));
-            doing.activity = activity(job, process, &doing.waits);
-            if doing.activity == Activity::Finalizing {
-                doing.waits.clear();
+            state.waits.retain(|it| !job.carries_teams(it.worker) || is_telling(it));
+            state.activity = activity(job, process, &state.waits);
+            if state.activity == Activity::Finalizing {
+                state.waits.clear();
             }
         }
-        waits.gather_messages();
+        waits.find_mpi_collectives();
         waits
     }
 
     /// A team's calls are numbered alike at each rank, so whoever has begun fewer has not come.
-    fn gather_teams(&mut self) {
+    fn find_team_collectives(&mut self) {
         let (job, mut begun, mut calls) = (self.job, HashMap::new(), BTreeMap::<_, Vec<_>>::new());
         for (index, process) in job.processes().iter().enumerate() {
             for team in process.teams() {
@@ -196,7 +199,7 @@ impl<'a> Waits<'a> {
             }
         }
         for ((id, key, number), present) in calls {
-            let ((_, team, call), gathering) = (present[0], self.gatherings.len());
+            let ((_, team, call), collective) = (present[0], self.collectives.len());
             let members = job.members(team);
             let size: usize =
                 team.members.iter().map(|&[first, last]| (first..=last).size_hint().0).sum();
@@ -204,13 +207,13 @@ impl<'a> Waits<'a> {
             let absent = Vec::from_iter(members.iter().copied().filter(is_absent));
             for &(index, team, call) in &present {
                 let awaits = call.awaits.map(|it| job.member(team, it));
-                self.doings[index].attends.push(Attendance {
-                    gathering,
+                self.states[index].participations.push(Participation {
+                    collective,
                     since: team.quiet,
                     awaits,
                 });
             }
-            self.gatherings.push(Gathering {
+            self.collectives.push(Collective {
                 name: &call.name,
                 communicator: team.id,
                 number: Some(number),
@@ -222,10 +225,10 @@ impl<'a> Waits<'a> {
     }
 
     /// Of an MPI's own collective it is only known whose messages are missing.
-    fn gather_messages(&mut self) {
+    fn find_mpi_collectives(&mut self) {
         let mut calls = BTreeMap::<_, [BTreeSet<usize>; 2]>::new();
-        for (index, doing) in self.doings.iter().enumerate() {
-            for wait in &doing.waits {
+        for (index, state) in self.states.iter().enumerate() {
+            for wait in &state.waits {
                 let Some(tag) = mpi_tag(wait.entry) else { continue };
                 let Some(name) = tag.collective.as_deref() else { continue };
                 let [present, awaited] = calls.entry((tag.communicator, name)).or_default();
@@ -233,8 +236,8 @@ impl<'a> Waits<'a> {
                 awaited.extend(if let Party::Seen(it) = wait.party { Some(it) } else { None });
             }
         }
-        self.gatherings.extend(calls.into_iter().map(
-            |((communicator, name), [present, awaited])| Gathering {
+        self.collectives.extend(calls.into_iter().map(
+            |((communicator, name), [present, awaited])| Collective {
                 name,
                 communicator: Some(communicator),
                 number: None,

@@ -98,8 +98,8 @@ fn findings(snapshots: Vec<Snapshot>) -> Vec<Finding> {
     let living = snapshots.into_iter().filter(|it| !is_complete(it));
     let of_job = |job: &Job| {
         let (waits, mut moments) = (Waits::of(job), f64::MIN..=f64::MAX);
-        for (doing, process) in waits.doings.iter().zip(job.processes()) {
-            if let (Activity::Waiting(time), Some(snapshot)) = (doing.activity, &process.snapshot) {
+        for (state, process) in waits.states.iter().zip(job.processes()) {
+            if let (Activity::Waiting(time), Some(snapshot)) = (state.activity, &process.snapshot) {
                 moments =
                     moments.start().max(snapshot.time - time)..=moments.end().min(snapshot.time);
             }

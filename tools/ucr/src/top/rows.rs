@@ -123,7 +123,7 @@ fn row(waits: &Waits, index: usize, before: Option<&Totals>, now: Option<&Totals
     details.retain(|(heading, _)| *heading != "peers");
     Row {
         name: process.name.clone(),
-        activity: waits.doings[index].activity,
+        activity: waits.states[index].activity,
         rates: rates.collect(),
         queues: queues.fold([0; 3], |sum, it| std::array::from_fn(|place| sum[place] + it[place])),
         fallbacks: fallbacks.map(|it| it.count).sum(),

@@ -135,7 +135,8 @@ fn a_launcher_that_is_named_by_a_relative_path_has_its_own_parameter_file() {
         prefix
     });
     let mut command = named.run(&["./mpirun"]);
-    let seen = environment(command.current_dir(named.0.join("bin")).env("PATH", on_path.0.join("bin")));
+    let seen =
+        environment(command.current_dir(named.0.join("bin")).env("PATH", on_path.0.join("bin")));
     assert_eq!(seen["OMPI_MCA_orte_fork_agent"], format!("{} rank named", named.tool()));
 }
 

@@ -161,7 +161,9 @@ fn ignored_variables_are_named_once_for_a_job() {
         text.matches("without meaning here: UCX_BCOPY_BW, UCX_ZCOPY_THRESH\n").count()
     };
     assert_eq!([mentions(&[]), mentions(&[("UCX_LOG_LEVEL", "warn")])], [1, 0]);
-    for rank in ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "PALS_RANKID", "RANK"] {
+    for rank in
+        ["OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID", "PALS_RANKID", "RANK"]
+    {
         assert_eq!([mentions(&[(rank, "0")]), mentions(&[(rank, "1")])], [1, 0], "{rank}");
     }
     assert_eq!(mentions(&[("PMI_RANK", "0"), ("SLURM_PROCID", "3")]), 1);

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use uct::Contention;
 
-use super::quiet::Quiet;
+use super::idle_timer::IdleTimer;
 use crate::ring::FEW;
 
 /// In a note: its writer has many such peers. The bits below hold one more than its processor, and those
@@ -34,12 +34,12 @@ pub(super) struct LongMessages {
     peers: Arc<LongPeers>,
     count: Cell<u32>,
     is_counted: Cell<bool>,
-    quiet: Quiet,
+    idle: IdleTimer,
 }
 
 impl LongMessages {
     pub(super) fn new(peers: Arc<LongPeers>) -> Self {
-        Self { peers, count: 0.into(), is_counted: false.into(), quiet: Quiet::default() }
+        Self { peers, count: 0.into(), is_counted: false.into(), idle: IdleTimer::default() }
     }
 
     /// Counts one, and returns this end's note for the peer.
@@ -56,15 +56,15 @@ impl LongMessages {
 
     /// Returns whether they have now ceased, which withdraws the note.
     pub(super) fn have_ceased(&mut self, now: Instant) -> bool {
-        let have_ceased = self.quiet.has_lasted(self.count.get(), now);
+        let have_ceased = self.idle.has_expired(self.count.get(), now);
         if have_ceased {
             self.uncount();
         }
         have_ceased
     }
 
-    pub(super) fn quiet(&self) -> &Quiet {
-        &self.quiet
+    pub(super) fn idle(&self) -> &IdleTimer {
+        &self.idle
     }
 
     fn uncount(&self) {

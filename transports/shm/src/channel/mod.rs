@@ -6,8 +6,8 @@
 //! is full.
 
 mod contention;
-mod pages;
-mod quiet;
+mod idle_timer;
+mod mapping;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -22,11 +22,11 @@ use uct::{
 };
 
 use self::contention::{LongMessages, LongPeers};
-use self::pages::{Half, Pages};
-use self::quiet::Quiet;
+use self::idle_timer::IdleTimer;
+use self::mapping::{Half, RingMapping};
 use crate::doorbell::{Doorbell, Passed};
 use crate::ring::{self, Budget, Polled, Reader, Share, Writer};
-use crate::stores::Stores;
+use crate::store_policy::StorePolicy;
 
 /// A frame that its reader waits for is cut into pieces this long. The last has at least the
 /// second figure.
@@ -88,7 +88,7 @@ impl Interface for Channels {
 /// One end of a [`SharedMemory`] channel.
 pub struct Rings {
     writer: Writer,
-    stores: Stores,
+    store_policy: StorePolicy,
     /// Absent once the failure has been reported.
     reader: Option<Reader>,
     /// Why the channel is broken.
@@ -96,19 +96,19 @@ pub struct Rings {
     /// Whether that was for want of memory for a frame, which then must not seem to leave.
     has_lost_frame: bool,
     doorbell: Doorbell,
-    outgoing: Pages,
-    incoming: Pages,
+    outgoing: RingMapping,
+    incoming: RingMapping,
     /// Whether this end made a file, and the peer's own has not come.
     may_get_file: bool,
     /// The incoming ring that such a file has replaced, until the next receive.
-    replaced: Option<Pages>,
+    replaced: Option<RingMapping>,
     /// The room that a broken channel reserves.
-    nowhere: Vec<u8>,
+    discarded_room: Vec<u8>,
     /// How many frames had been received when the last long burst was sent.
     answered: u32,
     /// How long the outgoing ring has lain unused, and its bulk bytes.
-    quiet: Quiet,
-    bulk_quiet: Quiet,
+    idle: IdleTimer,
+    bulk_idle: IdleTimer,
     long_messages: LongMessages,
 }
 
@@ -119,17 +119,17 @@ impl Rings {
         let (file, is_maker, halves) = match doorbell.take_rings() {
             Some(file) => (file?, false, [Half::ToMaker, Half::FromMaker]),
             None => {
-                (create_shared("ucr-ring", pages::FILE)?, true, [Half::FromMaker, Half::ToMaker])
+                (create_shared("ucr-ring", mapping::FILE)?, true, [Half::FromMaker, Half::ToMaker])
             }
         };
-        let [outgoing, incoming] = halves.map(|half| Pages::new(file.as_fd(), half));
+        let [outgoing, incoming] = halves.map(|half| RingMapping::new(file.as_fd(), half));
         let (outgoing, incoming) = (outgoing?, incoming?);
         // SAFETY: each end is dropped with its pages and told when they move. `reserve` and `receive_slowly`
-        // reach the bulk payloads.
+        // map the bulk payloads.
         let (written, read) = unsafe { (outgoing.memory(), incoming.memory()) };
         let mut rings = Self {
             writer: Writer::new(written, Share::new(channels.budget.clone())),
-            stores: Stores::default(),
+            store_policy: StorePolicy::default(),
             reader: Some(Reader::new(read)),
             failure: None,
             has_lost_frame: false,
@@ -138,10 +138,10 @@ impl Rings {
             incoming,
             may_get_file: is_maker,
             replaced: None,
-            nowhere: Vec::new(),
+            discarded_room: Vec::new(),
             answered: 0,
-            quiet: Quiet::default(),
-            bulk_quiet: Quiet::default(),
+            idle: IdleTimer::default(),
+            bulk_idle: IdleTimer::default(),
             long_messages: LongMessages::new(channels.long_peers.clone()),
         };
         if is_maker {
@@ -177,10 +177,10 @@ impl Rings {
             unsafe { self.outgoing.discard_behind(ring::BULK_OFFSET + kept) };
         }
         let mut room = self.writer.reserve(len)?;
-        if let Some(room) = room.as_mut().filter(|room| !self.outgoing.has(**room)) {
+        if let Some(room) = room.as_mut().filter(|room| !self.outgoing.covers(**room)) {
             // SAFETY: earlier room has been given up, and the writer is told.
             unsafe {
-                *room = self.outgoing.reach(*room).inspect_err(|_| self.has_lost_frame = true)?;
+                *room = self.outgoing.map_all(*room).inspect_err(|_| self.has_lost_frame = true)?;
                 self.writer.move_to(self.outgoing.memory());
             }
         }
@@ -193,7 +193,7 @@ impl Rings {
         if !std::mem::take(&mut self.may_get_file) {
             return Err(error!(Protocol, "the peer passed shared memory out of turn"));
         }
-        let pages = Pages::new(file?.as_fd(), Half::FromMaker)?;
+        let pages = RingMapping::new(file?.as_fd(), Half::FromMaker)?;
         // A faulty peer may have sent a frame through it that is on loan.
         let replaced = self.replaced.insert(std::mem::replace(&mut self.incoming, pages));
         // SAFETY: a sound peer writes nothing to the first, and the second is as in `new`.
@@ -222,10 +222,10 @@ impl Rings {
         self.replaced = None;
         let Some(reader) = &mut self.reader else { return Ok(None) };
         let mut frame = reader.receive(&self.doorbell)?;
-        if let Some(frame) = frame.as_mut().filter(|frame| !self.incoming.has(frame.payload)) {
+        if let Some(frame) = frame.as_mut().filter(|frame| !self.incoming.covers(frame.payload)) {
             // SAFETY: the last loan is over, and the reader is told.
             unsafe {
-                frame.payload = self.incoming.reach(frame.payload)?;
+                frame.payload = self.incoming.map_all(frame.payload)?;
                 reader.move_to(self.incoming.memory());
             }
         }
@@ -265,7 +265,7 @@ impl Rings {
             unsafe {
                 match to.len {
                     ..ring::LONG_FRAME => _ = from.relay_to(to),
-                    _ => self.stores.copy(from.take(to.len), to),
+                    _ => self.store_policy.copy(from.take(to.len), to),
                 }
             }
             self.writer.commit(header, end - start, room.len - end, &self.doorbell);
@@ -298,10 +298,10 @@ impl Channel for Rings {
                 Err(cause) => self.fail(cause),
             }
         }
-        self.nowhere.resize(len, 0);
+        self.discarded_room.resize(len, 0);
         // Frames that have waited behind a descriptor fail with the channel, rather than seem to leave.
         (!self.doorbell.is_behind() && !self.has_lost_frame)
-            .then(|| self.nowhere.as_mut_slice().into())
+            .then(|| self.discarded_room.as_mut_slice().into())
     }
 
     #[inline]
@@ -320,7 +320,8 @@ impl Channel for Rings {
     fn flush(&mut self) -> u64 {
         self.writer.flush(&self.doorbell, || {
             let received = self.reader.as_ref().map_or(0, Reader::received);
-            std::mem::replace(&mut self.answered, received) != received && self.stores.are_cached()
+            std::mem::replace(&mut self.answered, received) != received
+                && self.store_policy.is_cached()
         });
         0
     }
@@ -389,8 +390,8 @@ impl Channel for Rings {
     }
 
     fn trim(&mut self, now: Instant) -> Option<Instant> {
-        let is_idle = self.quiet.has_lasted(self.writer.sent(), now);
-        if self.bulk_quiet.has_lasted(self.writer.sent_in_bulk(), now) || is_idle {
+        let is_idle = self.idle.has_expired(self.writer.sent(), now);
+        if self.bulk_idle.has_expired(self.writer.sent_in_bulk(), now) || is_idle {
             let (slots_drained, bulk_drained) = self.writer.drained();
             if bulk_drained {
                 let slots = is_idle && slots_drained;
@@ -399,15 +400,15 @@ impl Channel for Rings {
                 unsafe { self.outgoing.discard_behind(if slots { 1 } else { ring::BULK_OFFSET }) };
                 self.writer.note_discarded(slots);
             } else if self.failure.is_none() {
-                if is_idle { &mut self.quiet } else { &mut self.bulk_quiet }.restart(now);
+                if is_idle { &mut self.idle } else { &mut self.bulk_idle }.restart(now);
             }
         }
         if self.long_messages.have_ceased(now) {
             self.writer.leave_note(0);
         }
-        [&self.quiet, &self.bulk_quiet, self.long_messages.quiet()]
+        [&self.idle, &self.bulk_idle, self.long_messages.idle()]
             .into_iter()
-            .filter_map(Quiet::until)
+            .filter_map(IdleTimer::deadline)
             .min()
     }
 

@@ -200,7 +200,7 @@ fn ends_that_open_at_the_same_moment_each_write_to_their_own_file() {
     assert_eq!(receive(&mut ends.0).unwrap().unwrap()[0], 7);
     assert!(ends.0.replaced.is_none());
     assert_eq!(burst(&mut ends, 3000, 10), 10);
-    let again = create_shared("again", pages::FILE).unwrap();
+    let again = create_shared("again", mapping::FILE).unwrap();
     near_relay.write(&[Passed::Rings as u8], Some(again.as_fd())).unwrap();
     ends.0.notified();
     while receive(&mut ends.0).is_ok_and(|frame| frame.is_some()) {}
@@ -254,7 +254,7 @@ fn a_corrupt_frame_breaks_the_channel_at_both_ends() {
 #[test]
 fn a_ring_that_is_too_small_is_refused() {
     let (near, far) = sockets();
-    let small = create_shared("small", pages::FILE * 3 / 4).unwrap();
+    let small = create_shared("small", mapping::FILE * 3 / 4).unwrap();
     far.write(&[Passed::Rings as u8], Some(small.as_fd())).unwrap();
     let refusal = Rings::new(near, &Channels::default()).err();
     assert_eq!(refusal.map(|error| error.kind()), Some(ErrorKind::Protocol));

@@ -102,7 +102,7 @@ pub(crate) trait Wake {
 
 /// Keeps a value out of its neighbours' cache lines, which processors fetch in pairs.
 #[repr(C, align(128))]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 #[repr(C, align(32))]
 struct Slot {
@@ -123,13 +123,13 @@ impl Slot {
 #[repr(C)]
 struct Shared {
     /// The [`Position`] up to which the reader has finished.
-    freed: Apart<AtomicU64>,
+    freed: CachePadded<AtomicU64>,
     /// Zero while the reader wants waking, as it may before it has even mapped the ring.
-    reader_awake: Apart<AtomicU32>,
+    reader_awake: CachePadded<AtomicU32>,
     /// Not zero while the writer wants waking when there is room.
-    writer_blocked: Apart<AtomicU32>,
+    writer_blocked: CachePadded<AtomicU32>,
     /// What the writer wants the reader to know of it, which means nothing to the ring.
-    note: Apart<AtomicU64>,
+    note: CachePadded<AtomicU64>,
     slots: [Slot; SLOTS as usize],
     /// The rest of a payload that starts in the last slots.
     overhang: UnsafeCell<[u8; INLINE - BODY]>,

@@ -7,7 +7,7 @@ use loom::thread;
 use ucs::Span;
 use uct::Header;
 
-use super::{Apart, AtomicU32, AtomicU64, CACHE_LINE, INLINE, Polled, SIZE};
+use super::{AtomicU32, AtomicU64, CACHE_LINE, CachePadded, INLINE, Polled, SIZE};
 use super::{Memory, Reader, Share, Shared, Slot, Wake, Writer};
 
 /// A doorbell, which remembers a ring until it is heard and never rings by itself.
@@ -68,10 +68,10 @@ impl Model {
         };
         Rc::new(Self {
             shared: Shared {
-                freed: Apart(AtomicU64::new(0)),
-                reader_awake: Apart(zero()),
-                writer_blocked: Apart(zero()),
-                note: Apart(AtomicU64::new(0)),
+                freed: CachePadded(AtomicU64::new(0)),
+                reader_awake: CachePadded(zero()),
+                writer_blocked: CachePadded(zero()),
+                note: CachePadded(AtomicU64::new(0)),
                 slots: std::array::from_fn(slot),
                 overhang: UnsafeCell::new([]),
             },

@@ -12,7 +12,7 @@ use super::{BATCH, END_OF_LAP, IN_BULK, INLINE, MAX_FRAME, STAMPED};
 use super::{Memory, Position, Wake, after, fence, following, next_lap, stamp};
 
 /// How often the slot of a frame's next piece is polled before the caller has its turn.
-const PATIENCE: u32 = if cfg!(loom) { 1 } else { 2048 };
+const PIECE_POLLS: u32 = if cfg!(loom) { 1 } else { 2048 };
 
 #[derive(Clone, Copy)]
 struct Piece {
@@ -99,7 +99,7 @@ impl Reader {
     #[inline]
     pub(crate) fn receive(&mut self, peer: &impl Wake) -> Result<Option<Frame>> {
         // After a piece the writer is in the middle of its frame, unless it has just lost its processor.
-        let polls = if self.should_free() && self.more > 0 { PATIENCE } else { 1 };
+        let polls = if self.should_free() && self.more > 0 { PIECE_POLLS } else { 1 };
         if self.should_free() {
             self.hand_back(peer);
         }
@@ -111,11 +111,11 @@ impl Reader {
         }
         let Some(contents) = contents else {
             if self.unfenced {
-                self.settle(peer);
+                self.fence_and_wake(peer);
             }
             return Ok(None);
         };
-        let Some(Piece { payload, more, next }) = self.look(contents) else {
+        let Some(Piece { payload, more, next }) = self.next_piece(contents) else {
             return Err(error!(Protocol, "a frame in shared memory is corrupt"));
         };
         let header = self.memory.slot(self.next.slot).header();
@@ -135,7 +135,7 @@ impl Reader {
     pub(crate) fn arm(&mut self, peer: &impl Wake) -> bool {
         self.free();
         self.memory.shared().reader_awake.0.store(0, Relaxed);
-        self.settle(peer);
+        self.fence_and_wake(peer);
         self.contents().is_none()
     }
 
@@ -160,7 +160,7 @@ impl Reader {
 
     /// What the next slot holds, unless it lies outside the ring or does not fit the pieces before it.
     #[inline]
-    fn look(&self, contents: u32) -> Option<Piece> {
+    fn next_piece(&self, contents: u32) -> Option<Piece> {
         let (Position { slot, byte }, body) = (self.next, self.memory.body(self.next.slot));
         let piece = if contents <= INLINE as u32 {
             let payload = Span::new(body, contents as usize);
@@ -183,7 +183,7 @@ impl Reader {
     #[inline(never)]
     fn hand_back(&mut self, peer: &impl Wake) {
         self.free();
-        if peer.at_each_step() { self.settle(peer) } else { self.wake_writer(peer) }
+        if peer.at_each_step() { self.fence_and_wake(peer) } else { self.wake_writer(peer) }
     }
 
     #[inline]
@@ -195,7 +195,7 @@ impl Reader {
     }
 
     /// Makes sure that a writer who went to sleep while room was being handed back is woken.
-    fn settle(&mut self, peer: &impl Wake) {
+    fn fence_and_wake(&mut self, peer: &impl Wake) {
         self.unfenced = false;
         fence(SeqCst);
         self.wake_writer(peer);

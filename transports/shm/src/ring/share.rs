@@ -20,7 +20,7 @@ pub(crate) const BUDGET: u32 = 2 * BULK_BYTES;
 /// How many rings the budget serves without stinting. Twice as many may have all their slots.
 pub(crate) const FEW: u32 = 16;
 /// The bytes of long frames that pay for touching all of a ring's pages.
-const EARNED: u32 = 2 * BULK_BYTES;
+const SUSTAINED_LOAD: u32 = 2 * BULK_BYTES;
 /// Short frames in a row after which the writer keeps to the narrow part, and to its own cache.
 const SHORT_RUN: u32 = 16;
 
@@ -148,9 +148,10 @@ impl Share {
             bulk.since = all;
         }
         bulk.long_bytes += len as u32;
-        if bulk.long_bytes >= EARNED {
+        if bulk.long_bytes >= SUSTAINED_LOAD {
             // Rings that take turns among many go faster for staying small.
-            (bulk.is_busy, bulk.long_bytes) = (all.wrapping_sub(bulk.since) / FEW < EARNED, 0);
+            (bulk.is_busy, bulk.long_bytes) =
+                (all.wrapping_sub(bulk.since) / FEW < SUSTAINED_LOAD, 0);
         }
         bulk.grace = if bulk.is_busy { SHORT_RUN } else { 0 };
     }

@@ -14,10 +14,10 @@ const PERIOD: u32 = 256;
 /// How much slower cached stores must be to lose, since the others leave the reader more to do.
 const MARGIN: f32 = 1.7;
 /// The most trials that must go the other way before the choice follows.
-const PATIENCE: i8 = 2;
+const MOST_VOTES: i8 = 2;
 
 #[derive(Default)]
-pub(crate) struct Stores {
+pub(crate) struct StorePolicy {
     frames: u32,
     /// Positive while bypassing the caches has been winning.
     votes: i8,
@@ -25,9 +25,9 @@ pub(crate) struct Stores {
     cached: f32,
 }
 
-impl Stores {
+impl StorePolicy {
     /// Whether the next frame goes through the caches, and is not timed.
-    pub(crate) fn are_cached(&self) -> bool {
+    pub(crate) fn is_cached(&self) -> bool {
         self.votes <= 0 && self.frames < PERIOD - 2
     }
 
@@ -50,7 +50,8 @@ impl Stores {
             1 => self.cached = time(false),
             0 => {
                 let vote = if self.cached > MARGIN * time(true) { 1 } else { -1 };
-                (self.frames, self.votes) = (0, (self.votes + vote).clamp(1 - PATIENCE, PATIENCE));
+                (self.frames, self.votes) =
+                    (0, (self.votes + vote).clamp(1 - MOST_VOTES, MOST_VOTES));
             }
             _ => _ = write(self.votes > 0),
         }

@@ -5,26 +5,26 @@ use std::time::{Duration, Instant};
 const IDLE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct Quiet {
+pub(super) struct IdleTimer {
     seen: u32,
-    until: Option<Instant>,
+    deadline: Option<Instant>,
 }
 
-impl Quiet {
+impl IdleTimer {
     /// Whether `count` has now stood still for long enough. It says so once.
-    pub(super) fn has_lasted(&mut self, count: u32, now: Instant) -> bool {
+    pub(super) fn has_expired(&mut self, count: u32, now: Instant) -> bool {
         if std::mem::replace(&mut self.seen, count) != count {
             self.restart(now);
         }
-        self.until.take_if(|until| *until <= now).is_some()
+        self.deadline.take_if(|deadline| *deadline <= now).is_some()
     }
 
     pub(super) fn restart(&mut self, now: Instant) {
-        self.until = Some(now + IDLE);
+        self.deadline = Some(now + IDLE);
     }
 
     /// When to look again.
-    pub(super) fn until(&self) -> Option<Instant> {
-        self.until
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.deadline
     }
 }

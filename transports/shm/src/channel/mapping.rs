@@ -22,16 +22,16 @@ pub(super) enum Half {
     ToMaker,
 }
 
-pub(super) struct Pages(Mapping);
+pub(super) struct RingMapping(Mapping);
 
-impl Pages {
+impl RingMapping {
     pub(super) fn new(file: BorrowedFd<'_>, half: Half) -> Result<Self> {
         Mapping::shared_start(file, half as usize * FILE / 2, SIZE, START.min(SIZE)).map(Self)
     }
 
     /// # Safety
-    /// The result is not used after this is dropped or has [moved](Pages::reach), and every bulk payload is
-    /// reached before it is touched.
+    /// The result is not used after this is dropped or has [moved](RingMapping::map_all), and every bulk payload is
+    /// mapped before it is touched.
     pub(super) unsafe fn memory(&self) -> Memory {
         // SAFETY: any bytes are a ring, and the caller vouches for the rest.
         unsafe { Memory::new(self.0.span()) }
@@ -39,7 +39,7 @@ impl Pages {
 
     /// Whether a `payload` of the ring is mapped.
     #[inline]
-    pub(super) fn has(&self, payload: Span) -> bool {
+    pub(super) fn covers(&self, payload: Span) -> bool {
         let mapped = self.0.span();
         payload.address.addr() + payload.len <= mapped.address.addr() + mapped.len
     }
@@ -49,7 +49,7 @@ impl Pages {
     /// # Safety
     /// On success no earlier address in the ring is used again.
     #[cold]
-    pub(super) unsafe fn reach(&mut self, payload: Span) -> Result<Span> {
+    pub(super) unsafe fn map_all(&mut self, payload: Span) -> Result<Span> {
         let offset = payload.address.addr() - self.0.span().address.addr();
         // SAFETY: the file was found to be that long, and the caller vouches for the old addresses.
         unsafe { self.0.grow(SIZE)? };
