@@ -2,11 +2,12 @@
 //!
 //! Their sockets' names are in `/proc/net/unix`. A name proves nothing, so the kernel is asked whose each socket is.
 
+mod procfs;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::io::ErrorKind::{Interrupted, WouldBlock};
 use std::os::fd::AsFd;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use socket2::SockAddr;
@@ -15,6 +16,7 @@ use ucp::snapshot::Name;
 use ucs::os::{self, Socket};
 use ucs::{Identity, Launch, OsContext, Result, error};
 
+use self::procfs::{awaits_launcher, is_stopped, is_under, own_id, owner, variable};
 use crate::diagnosis::{Process, Response};
 
 /// The processes that have not answered are given up when none has for this long.
@@ -55,49 +57,6 @@ fn listeners() -> Result<Vec<Listener>> {
     Ok(listeners.into_values().collect())
 }
 
-/// A line of the process's status, unless it has gone.
-fn status(process: u32, field: &str) -> Option<String> {
-    let status = fs::read(format!("/proc/{process}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(":\t")?.into()))
-}
-
-fn owner(process: u32) -> Option<u32> {
-    status(process, "Uid")?.split_whitespace().nth(1)?.parse().ok()
-}
-
-/// Its id in its own namespace.
-fn own_id(process: u32) -> u32 {
-    let innermost = || status(process, "NSpid")?.split_whitespace().next_back()?.parse().ok();
-    innermost().unwrap_or(process)
-}
-
-/// Whether it is one of `wanted`, or descends from one, as a rank does from its launcher.
-fn is_under(process: u32, wanted: &[u32]) -> bool {
-    let parent = |&it: &u32| status(it, "PPid")?.parse().ok();
-    std::iter::successors(Some(process), parent).any(|it| wanted.contains(&it))
-}
-
-fn is_stopped(process: u32) -> bool {
-    status(process, "State").is_some_and(|state| state.starts_with(['T', 't']))
-}
-
-/// A variable that the process was started with.
-fn variable(process: u32, name: &str) -> Option<String> {
-    let all = fs::read(format!("/proc/{process}/environ")).ok()?;
-    let all = String::from_utf8_lossy(&all);
-    all.split('\0').find_map(|it| Some(it.strip_prefix(name)?.strip_prefix('=')?.into()))
-}
-
-/// Whether its first thread reads from PMI's socket. The kernel tells only those who may trace it.
-fn awaits_launcher(process: u32) -> Option<bool> {
-    let socket = variable(process, "PMI_FD").and_then(|it| it.parse::<u32>().ok());
-    socket.map_or(Some(false), |socket| {
-        let call = fs::read_to_string(format!("/proc/{process}/syscall")).ok()?;
-        Some(call.starts_with(&format!("{} {socket:#x} ", nix::libc::SYS_read)))
-    })
-}
-
 fn may_ask(user: u32) -> bool {
     [0, user].contains(&os::user())
 }
@@ -105,17 +64,13 @@ fn may_ask(user: u32) -> bool {
 impl Listener {
     /// The process that it is named after, if that is its user's and has it open.
     fn holder(&self) -> Option<u32> {
-        let link = PathBuf::from(format!("socket:[{}]", self.inode));
-        let entries = |path: String| fs::read_dir(path).into_iter().flatten().flatten();
         let holds = |&process: &u32| {
-            let mut open = entries(format!("/proc/{process}/fd"));
             own_id(process) == self.process
                 && owner(process) == Some(self.user)
-                && open.any(|it| fs::read_link(it.path()).is_ok_and(|it| it == link))
+                && procfs::has_socket(process, &self.inode)
         };
         // In a container it has another id than here.
-        let all = entries("/proc".into()).filter_map(|it| it.file_name().to_str()?.parse().ok());
-        std::iter::once(self.process).chain(all).find(holds)
+        std::iter::once(self.process).chain(procfs::all()).find(holds)
     }
 
     fn call(&self) -> Option<Query> {
@@ -163,10 +118,9 @@ impl Query {
             }
         }
         let Launch { rank, ranks, job } = Launch::read(|name| variable(process, name));
-        let is_alive = status(process, "State").is_some_and(|it| !it.starts_with(['Z', 'X']));
-        Ok(is_alive.then(|| Process {
+        Ok(procfs::is_alive(process).then(|| Process {
             name: Name { rank, host: Identity::current().host(), process: own_id(process) },
-            program: ucs::printable(status(process, "Name").unwrap_or_default()),
+            program: procfs::program(process),
             job,
             ranks,
             state: if is_stopped(process) { Response::Stopped } else { Response::Silent },
@@ -210,23 +164,23 @@ pub fn processes(wanted: &[u32]) -> Result<Vec<Process>> {
     };
     let mut queries =
         Vec::from_iter(listeners()?.iter().filter(is_wanted).filter_map(Listener::call));
-    queries.retain(|call| wanted.is_empty() || is_under(call.process, wanted));
+    queries.retain(|query| wanted.is_empty() || is_under(query.process, wanted));
     let mut deadline = Instant::now() + SILENCE;
     loop {
-        let open = Vec::from_iter(queries.iter_mut().filter(|call| call.socket.is_some()));
+        let open = Vec::from_iter(queries.iter_mut().filter(|query| query.socket.is_some()));
         if open.is_empty() || Instant::now() >= deadline {
             break;
         }
-        let sockets = Vec::from_iter(open.iter().flat_map(|call| &call.socket).map(AsFd::as_fd));
+        let sockets = Vec::from_iter(open.iter().flat_map(|query| &query.socket).map(AsFd::as_fd));
         let news = os::sleep_on(&sockets, Some(deadline));
-        for (call, _) in open.into_iter().zip(news).filter(|&(_, has_news)| has_news) {
-            call.read();
-            if call.socket.is_none() {
+        for (query, _) in open.into_iter().zip(news).filter(|&(_, has_news)| has_news) {
+            query.read();
+            if query.socket.is_none() {
                 deadline = Instant::now() + SILENCE;
             }
         }
     }
-    queries.into_iter().filter_map(|call| call.into_process().transpose()).collect()
+    queries.into_iter().filter_map(|query| query.into_process().transpose()).collect()
 }
 
 #[cfg(test)]
