@@ -21,6 +21,15 @@ use crate::system;
 /// How long the buffers outlast the traffic.
 const IDLE: Duration = Duration::from_secs(1);
 
+/// The first thing that went wrong.
+struct Failure {
+    error: Error,
+    /// Whether the network only went silent, so that the peer may live.
+    is_silence: bool,
+    /// Once it is reported, nothing more is read.
+    is_reported: bool,
+}
+
 pub struct TcpChannel {
     socket: Socket,
     output: Output,
@@ -38,10 +47,7 @@ pub struct TcpChannel {
     /// Whether there was traffic since the last trim.
     active: bool,
     liveness: Liveness,
-    failure: Option<Error>,
-    went_silent: bool,
-    /// Whether the failure was reported, after which nothing more is read.
-    ended: bool,
+    failure: Option<Failure>,
     closing: bool,
 }
 
@@ -59,8 +65,6 @@ impl TcpChannel {
             active: false,
             liveness,
             failure: None,
-            went_silent: false,
-            ended: false,
             closing: false,
         }
     }
@@ -121,33 +125,33 @@ impl TcpChannel {
 
     #[cold]
     fn fail_on(&mut self, cause: io::Error) -> Error {
-        let error = match cause.raw_os_error() {
-            Some(libc::ETIMEDOUT | libc::EHOSTUNREACH | libc::ENETUNREACH | libc::EHOSTDOWN) => {
-                self.went_silent |= self.failure.is_none();
-                error!(
-                    PeerLost,
-                    "the peer's host stopped answering over TCP: {cause}; UCR_NETWORK_TIMEOUT sets how long it \
-                     may be silent"
-                )
-            }
-            _ if system::is_bad_buffer(&cause) => error!(
+        let is_silence = system::is_silence(&cause);
+        let error = if is_silence {
+            error!(
+                PeerLost,
+                "the peer's host stopped answering over TCP: {cause}; UCR_NETWORK_TIMEOUT sets how long it \
+                 may be silent"
+            )
+        } else if system::is_bad_buffer(&cause) {
+            error!(
                 Io,
                 "the TCP connection broke on a buffer of which a part is not mapped; has it been freed?"
-            ),
-            _ => Err::<(), _>(cause).os("use the TCP connection").unwrap_err(),
+            )
+        } else {
+            Err::<(), _>(cause).os("use the TCP connection").unwrap_err()
         };
-        self.fail(error)
+        self.fail(error, is_silence).error.clone()
     }
 
     /// Breaks the channel, and returns the first cause. Shutting down tells the peer, and is news
     /// on the descriptor.
     #[cold]
-    fn fail(&mut self, error: Error) -> Error {
+    fn fail(&mut self, error: Error, is_silence: bool) -> &mut Failure {
         self.output.discard();
         self.drained = false;
         // It fails only if the connection is gone already.
         let _ = self.socket.shutdown(Shutdown::Both);
-        self.failure.get_or_insert(error).clone()
+        self.failure.get_or_insert(Failure { error, is_silence, is_reported: false })
     }
 
     fn is_delivered(&mut self) -> io::Result<bool> {
@@ -209,8 +213,8 @@ impl Channel for TcpChannel {
     }
 
     fn receive(&mut self) -> Result<Option<Frame>> {
-        if let Some(failure) = self.failure.as_ref().filter(|_| self.ended) {
-            return Err(failure.clone());
+        if let Some(failure) = self.failure.as_ref().filter(|it| it.is_reported) {
+            return Err(failure.error.clone());
         }
         let received = match self.input.next() {
             Ok(None) => self.read(),
@@ -218,8 +222,9 @@ impl Channel for TcpChannel {
         };
         self.lent = matches!(received, Ok(Some(_)));
         received.map_err(|error| {
-            self.ended = true;
-            self.fail(error)
+            let failure = self.fail(error, false);
+            failure.is_reported = true;
+            failure.error.clone()
         })
     }
 
@@ -229,7 +234,7 @@ impl Channel for TcpChannel {
     }
 
     fn went_silent(&self) -> bool {
-        self.went_silent
+        self.failure.as_ref().is_some_and(|it| it.is_silence)
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {

@@ -68,6 +68,12 @@ pub fn is_bad_buffer(cause: &io::Error) -> bool {
     cause.raw_os_error() == Some(libc::EFAULT)
 }
 
+/// Whether the peer's host has stopped answering, or cannot be reached.
+pub fn is_silence(cause: &io::Error) -> bool {
+    use libc::{EHOSTDOWN, EHOSTUNREACH, ENETUNREACH, ETIMEDOUT};
+    matches!(cause.raw_os_error(), Some(ETIMEDOUT | EHOSTUNREACH | ENETUNREACH | EHOSTDOWN))
+}
+
 /// How many written bytes the peer's host has not acknowledged. The end of the stream counts as one.
 pub fn unacknowledged(socket: &Socket) -> io::Result<usize> {
     let mut count: c_int = 0;
