@@ -98,7 +98,7 @@ fn who_can_go_on(waits: &Waits, patience: f64) -> Vec<bool> {
             awaited.extend(match (&waits.collectives[it.collective].absent[..], &it.awaits) {
                 ([], Some(party)) => node(party),
                 ([], None) => state.waits.is_empty().then_some(unknown),
-                (absent, _) if absent.contains(&index) => Some(unknown),
+                (absent, _) if absent.binary_search(&index).is_ok() => Some(unknown),
                 _ => Some(count + it.collective),
             });
         }
@@ -233,7 +233,9 @@ impl<'a> Analysis<'a> {
             self.stuck[*index]
                 && (state.is_idle() || state.waits.iter().any(|it| it.party == Party::Anyone))
         };
-        let has_vague_waiters = (0..states.len()).any(|it| is_vague(&it));
+        // With nobody waiting by name, whoever is away may be the one that the others need.
+        let suspects_all =
+            (0..states.len()).any(|it| is_vague(&it)) && self.waiters.iter().all(Vec::is_empty);
         let kind_of = |index: usize| {
             let is_awaited = self.waiters[index]
                 .iter()
@@ -241,11 +243,8 @@ impl<'a> Analysis<'a> {
             match states[index].activity {
                 Activity::Stopped => Some(Kind::Stopped),
                 Activity::Silent if is_awaited => Some(Kind::Silent),
-                Activity::Away(time)
-                    if time >= self.patience && (is_awaited || has_vague_waiters) =>
-                {
+                Activity::Away(time) if time >= self.patience && (is_awaited || suspects_all) => {
                     Some(Kind::Outside)
-                        .filter(|_| is_awaited || self.waiters.iter().all(Vec::is_empty))
                 }
                 _ => None,
             }

@@ -42,7 +42,7 @@ pub struct Collective<'a> {
     /// Which of its team's calls it is, if it is UCR's own. Otherwise it is made of an MPI's messages.
     pub number: Option<u64>,
     pub present: Vec<usize>,
-    /// Those that are known not to have come, or cannot say.
+    /// Those that are known not to have come, or cannot say, in rising order.
     pub absent: Vec<usize>,
     /// How many members were not asked.
     pub unseen: usize,
@@ -204,7 +204,8 @@ impl<'a> Waits<'a> {
             let size: usize =
                 team.members.iter().map(|&[first, last]| (first..=last).size_hint().0).sum();
             let is_absent = |&it: &usize| begun.get(&(id, key, it)).is_none_or(|&it| it < number);
-            let absent = Vec::from_iter(members.iter().copied().filter(is_absent));
+            let mut absent = Vec::from_iter(members.iter().copied().filter(is_absent));
+            absent.sort_unstable();
             for &(index, team, call) in &present {
                 let awaits = call.awaits.map(|it| job.member(team, it));
                 self.states[index].participations.push(Participation {
