@@ -1,14 +1,19 @@
 //! The collectives of a real group. The algorithms are tested one by one in the crate's simulation.
 
+use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::pin::pin;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Barrier};
 use std::task::{Context, Poll, Wake};
 use std::time::Duration;
 
+use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::signal::{Signal, kill, raise};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
 use ucg::ErrorKind::*;
 use ucg::collective::Kind;
 use ucg::half::{bf16, f16};
@@ -23,6 +28,7 @@ crate::cases! {
         subgroups_work_side_by_side_beyond_the_lanes, a_rank_that_leaves_fails_all_the_others,
         a_killed_rank_fails_all_the_others, calls_whose_data_never_meets_fail_the_group,
         a_difference_that_nobody_saw_fails_the_next_call, a_late_rank_is_waited_for,
+        a_late_rank_that_takes_no_connection_is_waited_for,
         counts_hide_no_difference_in_length, a_call_that_differs_fails_the_group, bad_arguments_fail_the_others_too,
         kernels_give_the_same_bits_as_the_host_on_gpus, host_and_device_buffers_mix_on_gpus,
         each_host_is_summed_by_kernels_on_gpus,
@@ -167,58 +173,108 @@ fn a_rank_that_leaves_fails_all_the_others() {
     }
 }
 
-/// The killed rank is this test in another process, whose standard input is a socket to this one.
-fn a_killed_rank_fails_all_the_others() {
-    const VICTIM: &str = "UCR_TEST_VICTIM";
-    let sum = |group: &Group, len| group.all_reduce(Op::Sum, InPlace, &mut vec![1u8; len]).wait();
-    let cases = LAYOUTS[1..].iter().flat_map(|it| [(it, 0, 1), (it, 2, 1), (it, 2, 1 << 20)]);
-    for (case, (layout, victim, len)) in cases.enumerate() {
-        if let Ok(wanted) = std::env::var(VICTIM) {
-            if wanted != case.to_string() {
-                continue;
-            }
+/// Runs one `case` of the `test`, with the rank `apart` in a second run of that test. There only this
+/// case runs, and standard input is a socket to this process.
+fn run_with_process(
+    (test, case): (&str, usize),
+    (layout, apart): (&[Variables], usize),
+    supervise: impl Fn(Child) + Sync,
+    body: impl Fn(Group) + Sync,
+) {
+    const CASE: &str = "UCR_TEST_CASE";
+    let size = layout.len();
+    if let Ok(wanted) = std::env::var(CASE) {
+        if wanted == case.to_string() {
             let socket = &UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().unwrap());
             let exchange = |own: &[u8], all: &mut [u8]| {
                 { socket }.write_all(&[&own.len().to_ne_bytes(), own].concat()).unwrap();
                 { socket }.read_exact(all).unwrap();
                 Ok(())
             };
-            let context = context(layout[victim]);
-            let group = Group::from_all_gather(&context, victim, layout.len(), exchange).unwrap();
-            while sum(&group, len).is_ok() {}
-            return;
+            body(Group::from_all_gather(&context(layout[apart]), apart, size, exchange).unwrap());
         }
-        let (ours, theirs) = UnixStream::pair().unwrap();
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", "collectives::a_killed_rank_fails_all_the_others"]);
-        command.env(VICTIM, case.to_string()).stdin(OwnedFd::from(theirs)).stdout(Stdio::null());
-        let child = std::sync::Mutex::new(command.spawn().unwrap());
-        drop(command);
-        let (size, board) = (layout.len(), Board::new(layout.len()));
-        let (running, failed) = (Barrier::new(2), Barrier::new(size - 1));
-        together(size, |rank| {
-            if rank == victim {
-                let mut part = [0; size_of::<usize>()];
-                (&ours).read_exact(&mut part).unwrap();
-                let part = usize::from_ne_bytes(part);
-                let (mut own, mut all) = (vec![0; part], vec![0; part * size]);
-                (&ours).read_exact(&mut own).unwrap();
-                board.all_gather(rank)(&own, &mut all).unwrap();
-                (&ours).write_all(&all).unwrap();
-                running.wait();
-                let mut child = child.lock().unwrap();
-                return assert!(!child.kill().and_then(|()| child.wait()).unwrap().success());
-            }
+        return;
+    }
+    let board = Board::new(size);
+    together(size, |rank| {
+        if rank != apart {
             let context = context(layout[rank]);
             let group = Group::from_all_gather(&context, rank, size, board.all_gather(rank));
-            let group = group.unwrap();
-            if rank == 1 {
-                (0..3).for_each(|_| sum(&group, len).unwrap());
+            return body(group.unwrap());
+        }
+        let (mut ours, theirs) = UnixStream::pair().unwrap();
+        let child = Command::new(std::env::current_exe().unwrap())
+            .args(["--exact", &format!("collectives::{test}")])
+            .env(CASE, case.to_string())
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap();
+        let mut part = [0; size_of::<usize>()];
+        ours.read_exact(&mut part).unwrap();
+        let part = usize::from_ne_bytes(part);
+        let (mut own, mut all) = (vec![0; part], vec![0; part * size]);
+        ours.read_exact(&mut own).unwrap();
+        board.all_gather(rank)(&own, &mut all).unwrap();
+        ours.write_all(&all).unwrap();
+        supervise(child);
+    });
+}
+
+fn a_killed_rank_fails_all_the_others() {
+    let cases = LAYOUTS[1..].iter().flat_map(|it| [(it, 0, 1), (it, 2, 1), (it, 2, 1 << 20)]);
+    for (case, (&layout, victim, len)) in cases.enumerate() {
+        let (running, failed) = (Barrier::new(2), Barrier::new(layout.len() - 1));
+        let supervise = |mut child: Child| {
+            running.wait();
+            assert!(!child.kill().and_then(|()| child.wait()).unwrap().success());
+        };
+        run_with_process(("a_killed_rank_fails_all_the_others", case), (layout, victim), supervise, |group| {
+            let sum = || group.all_reduce(Op::Sum, InPlace, &mut vec![1u8; len]).wait();
+            if group.rank() == 1 {
+                (0..3).for_each(|_| sum().unwrap());
                 running.wait();
             }
-            let error = std::iter::repeat_with(|| sum(&group, len)).find(Result::is_err).unwrap();
+            let error = std::iter::repeat_with(sum).find(Result::is_err).unwrap();
             fails(error, PeerLost, &format!("rank {victim} was lost"));
             failed.wait();
+        });
+    }
+}
+
+/// The others connect to a late rank only to see whether it lives. Here it has no descriptor to spare,
+/// or, in the long form, is stopped for longer than a connection may take.
+fn a_late_rank_that_takes_no_connection_is_waited_for() {
+    const LATE: usize = 3;
+    const IMPATIENT: Variables = &[SHM[0], ("UCR_CONNECT_TIMEOUT", "4s")];
+    let cases = 1 + usize::from(std::env::var_os("UCR_TEST_FULL").is_some());
+    for (case, variables) in [SHM, IMPATIENT].into_iter().take(cases).enumerate() {
+        let supervise = |mut child: Child| {
+            if variables == IMPATIENT {
+                let process = Pid::from_raw(child.id() as i32);
+                waitpid(process, Some(WaitPidFlag::WUNTRACED)).unwrap();
+                std::thread::sleep(Duration::from_secs(6));
+                kill(process, Signal::SIGCONT).unwrap();
+            }
+            assert!(child.wait().unwrap().success());
+        };
+        let test = ("a_late_rank_that_takes_no_connection_is_waited_for", case);
+        run_with_process(test, (&[variables; 5], LATE), supervise, |group| {
+            if group.rank() == LATE && variables == IMPATIENT {
+                raise(Signal::SIGSTOP).unwrap();
+            } else if group.rank() == LATE {
+                setrlimit(Resource::RLIMIT_NOFILE, 256, 256).unwrap();
+                let all = Vec::from_iter(std::iter::from_fn(|| File::open("/dev/null").ok()));
+                std::thread::sleep(Duration::from_millis(1300));
+                drop(all);
+                std::thread::sleep(Duration::from_millis(300));
+            }
+            group.synchronize().wait().unwrap();
+            // Each rank now sends to each, so the attempts have left no failure behind.
+            let mut blocks = vec![group.rank() as u8; 5 << 16];
+            group.all_to_all(InPlace, &mut blocks).wait().unwrap();
+            assert!(blocks.iter().step_by(1 << 16).copied().eq(0..5));
+            group.synchronize().wait().unwrap();
         });
     }
 }

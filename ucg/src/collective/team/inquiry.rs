@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use ucp::Request;
+use ucp::{Endpoint, Request};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::roster::Roster;
@@ -15,11 +15,14 @@ use crate::collective::schedule::Peer;
 
 /// The other rank may only be busy, and never look. So the send is synchronous, which lets it be
 /// taken back.
-struct Question(Request<Vec<u8>>);
+struct Question {
+    sending: Request<Vec<u8>>,
+    _to: Endpoint,
+}
 
 impl Drop for Question {
     fn drop(&mut self) {
-        self.0.cancel();
+        self.sending.cancel();
     }
 }
 
@@ -39,8 +42,10 @@ impl Inquiry {
 
     pub fn ask(&mut self, roster: &Roster, peer: Peer, (count, signature): Mark) {
         let bytes = [roster.me().into(), count, signature].as_bytes().to_vec();
-        self.asked = (roster.endpoint(peer).ok())
-            .map(|endpoint| Question(endpoint.send_synchronous(self.tag, bytes).start()));
+        self.asked = roster.temporary_endpoint(peer).ok().map(|to| Question {
+            sending: to.send_synchronous(self.tag, bytes).start(),
+            _to: to,
+        });
     }
 
     pub fn withdraw(&mut self) {

@@ -11,6 +11,7 @@ mod queue;
 mod resources;
 mod roster;
 mod setup;
+mod watch;
 mod wire;
 
 use std::collections::HashMap;

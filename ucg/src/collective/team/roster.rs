@@ -5,10 +5,11 @@ use std::sync::{Mutex, OnceLock};
 
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
-use ucp::{Address, Endpoint, Request, Worker};
-use ucs::{Error, Result, error};
+use ucp::{Address, Endpoint, Worker};
+use ucs::{Error, Result, error, lock};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use super::watch::Watch;
 use crate::collective::schedule::Peer;
 use crate::packing::garbled;
 
@@ -45,7 +46,7 @@ struct Entry {
     /// The first rank on its host.
     host: Peer,
     endpoint: OnceLock<Result<Endpoint>>,
-    watch: OnceLock<Mutex<Request>>,
+    watch: Mutex<Watch>,
 }
 
 pub struct Roster {
@@ -63,7 +64,7 @@ impl Roster {
             let (place, address) = Place::read_from_prefix(bytes).map_err(|_| garbled())?;
             let (address, host) =
                 (Address::from_bytes(address)?, *firsts.entry(place.host).or_insert(rank as Peer));
-            ranks.push(Entry { address, host, endpoint: OnceLock::new(), watch: OnceLock::new() });
+            ranks.push(Entry { address, host, endpoint: OnceLock::new(), watch: Mutex::default() });
             cores.push(place.cores);
         }
         let own = ranks.get(me).filter(|it| it.address.id() == worker.address().id());
@@ -115,6 +116,7 @@ impl Roster {
         self.neighbours.len() > self.cores
     }
 
+    /// One whose failure does not outlast it.
     pub fn temporary_endpoint(&self, peer: Peer) -> Result<Endpoint> {
         self.worker.endpoint(&self.ranks[peer as usize].address)
     }
@@ -127,9 +129,6 @@ impl Roster {
     /// Why `peer` is lost, if it is. The first call connects, so that its death is seen from then
     /// on.
     pub fn failure(&self, peer: Peer) -> Option<Error> {
-        let watched = self.endpoint(peer).inspect(|endpoint| {
-            self.ranks[peer as usize].watch.get_or_init(|| endpoint.watch().start().into());
-        });
-        watched.map_or_else(Some, Endpoint::failure)
+        lock(&self.ranks[peer as usize].watch).check(|| self.temporary_endpoint(peer)).err()
     }
 }
