@@ -153,7 +153,16 @@ impl Deferred {
 
     /// Makes a call that a blocking one would hold up, unless UCR is making one or a gate is shut.
     pub fn unless_held<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
-        let is_free = || !self.has_gates() && !matches!(*lock(&self.phase), Phase::Blocking(_));
+        self.issue_if(|| !self.has_gates(), call)
+    }
+
+    /// As [`Deferred::unless_held`], for a call that has no other way and that a shut gate may be waiting for.
+    pub fn unless_blocking<T>(&self, call: impl FnOnce() -> T) -> Option<T> {
+        self.issue_if(|| true, call)
+    }
+
+    fn issue_if<T>(&self, may: impl Fn() -> bool, call: impl FnOnce() -> T) -> Option<T> {
+        let is_free = || may() && !matches!(*lock(&self.phase), Phase::Blocking(_));
         let _issuing = is_free().then(|| lock(&self.issuing))?;
         is_free().then(call)
     }

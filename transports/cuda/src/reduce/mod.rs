@@ -95,7 +95,7 @@ impl Pending for Running {
             // SAFETY: whoever launched the reducer has vouched for the memory.
             let launch =
                 || tasks.iter().try_for_each(|&task| unsafe { kernel.launch(&bound, task) });
-            self.launched = copier.deferred.unless_held(launch);
+            self.launched = copier.deferred.unless_blocking(launch);
         }
         match &self.launched {
             Some(launched) if kernel.is_idle(&bound)? => Poll::Ready(launched.clone()),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUstream};
+use ucr_cuda::{Formula, Reducer, SharedBuffer};
 use ucs::os::Event;
 use uct::{Device, Pending, Piece, Stream};
 
@@ -29,6 +30,7 @@ crate::cases! {
     gates_are_made_while_another_thread_frees_memory,
     a_first_gate_has_a_servant_after_long_work_and_beside_another_contexts_gate,
     gates_in_a_row_on_the_only_hardware_queue_open_in_turn,
+    a_reduction_that_was_accepted_passes_a_later_gate,
 }
 
 fn gate(device: &dyn Device, stream: CUstream) -> Box<dyn Pending> {
@@ -316,4 +318,21 @@ fn more_gates_than_a_queue_holds_can_be_queued_while_the_first_are_served() {
     cu!(cuStreamSynchronize(stream));
     worker.join().unwrap();
     assert!(to.read() == Vec::from_iter((0..COUNT).map(|value| value as u8)));
+}
+
+/// The gate's transfer may be with a rank that is waiting for the reduction.
+fn a_reduction_that_was_accepted_passes_a_later_gate() {
+    let (device, stream, bytes) = (start(), new_stream(), pattern(1, 4096));
+    drop(gate(&*device, stream));
+    let from = Memory::holding(Allocator::Plain, &bytes);
+    let to = Memory::new(Allocator::Plain, bytes.len());
+    let mut reducer =
+        eventually("its kernel is loaded", || Reducer::new(to.span(), Formula::COPY).ok());
+    let [source, target] =
+        [&from, &to].map(|it| reducer.map(&SharedBuffer::describe(it.span()).unwrap()).unwrap());
+    reducer.add(&[source], &[target], bytes.len()).unwrap();
+    let shut = gate(&*device, stream);
+    finish(unsafe { reducer.launch() });
+    drop(shut);
+    assert!(to.read() == bytes);
 }
