@@ -194,6 +194,23 @@ static void types(void)
 #endif
 }
 
+/* A peer's mapping of the buffer would keep its memory from the next allocation. */
+static void replace_most_of_the_gpu(void)
+{
+    size_t available = 0, total;
+    MUST(cuMemGetInfo(&available, &total));
+    for (int round = 0; round < 20; round++) {
+        int count = round % 2 ? 1 : 1 << 16, sum;
+        Address buffer;
+        MUST(cuMemAlloc(&buffer, rank == 1 ? available / 5 * 3 : count * sizeof(int)));
+        MUST(cuMemcpy(buffer, (Address)&round, sizeof round));
+        MPI_Allreduce(MPI_IN_PLACE, (void *)buffer, count, MPI_INT, MPI_SUM, WORLD);
+        MUST(cuMemcpy((Address)&sum, buffer, sizeof sum));
+        CHECK(sum == ranks * round);
+        MUST(cuMemFree(buffer));
+    }
+}
+
 int main(int argc, char **argv)
 {
     CHECK(argc == 2);
@@ -214,6 +231,8 @@ int main(int argc, char **argv)
     int counts[] = {0, 1, 13, 3001, 1200001};
     MPI_Comm part;
     MPI_Comm_split(WORLD, rank == 0 && ranks > 2, -rank, &part);
+    if (!strcasecmp(memory, "d"))
+        replace_most_of_the_gpu();
     types();
     for (int i = 0; i < LENGTH(counts); i++)
         for (enum kind kind = all ? BCAST : REDUCE; kind < (all ? KINDS : GATHER); kind++)

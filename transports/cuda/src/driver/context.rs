@@ -152,6 +152,12 @@ pub fn make_synchronous(_bound: &Bound) -> Result<()> {
     check(unsafe { SET.clone()?(get!(cuCtxGetFlags())? | SYNC_MEMOPS) }, "cuCtxSetFlags")
 }
 
+/// The bytes that can still be allocated on the bound context's GPU.
+pub fn free_memory(_bound: &Bound) -> Result<u64> {
+    // SAFETY: a context is current.
+    unsafe { get!(cuMemGetInfo_v2(&mut 0)) }.map(|free| free as u64)
+}
+
 /// # Safety
 /// The context is live.
 pub unsafe fn id_of(handle: sys::CUcontext) -> Result<u64> {

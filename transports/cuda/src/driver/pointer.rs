@@ -140,6 +140,11 @@ impl Place {
         place.and_then(|place| place.check_covers(span).map(|()| place))
     }
 
+    /// Whether the application has yet to free it.
+    pub fn is_allocated(&self) -> bool {
+        id_at(self.base as *const u8) == self.id
+    }
+
     /// Whether it belongs to a context.
     pub fn is_owned(&self) -> bool {
         !self.context.is_null()

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use ucs::{MemoryKind, Result, Span};
+use ucs::{MemoryKind, Result, Span, error};
 use uct::Allocation;
 
+use super::handles;
 use super::recent::Recent;
 use crate::copy::copier::Copier;
 use crate::driver::pointer::Place;
@@ -33,8 +34,16 @@ impl BounceBuffer {
         });
         let found = found.map(|index| spare.remove(index).0.1);
         drop(spare);
-        let memory =
-            found.map_or_else(|| Allocated::new(&copier.deferred, MemoryKind::Cuda, len), Ok)?;
+        let has_handle = |memory: &Allocated| {
+            Place::of(memory.span()).is_ok_and(|place| handles::of(&place, &copier).is_some())
+        };
+        let memory = match found.filter(has_handle) {
+            Some(memory) => memory,
+            None if handles::has_room_for_new(len, &copier) => {
+                Allocated::new(&copier.deferred, MemoryKind::Cuda, len)?
+            }
+            None => return Err(error!(OutOfResources, "the GPU cannot spare {len} bytes now")),
+        };
         Ok(Self { span: memory.span().take(original.len), owned: Some((copier, memory)) })
     }
 

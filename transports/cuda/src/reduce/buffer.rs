@@ -4,26 +4,21 @@
 //! A mapping keeps its owner's memory alive, and nothing says when that is freed. So it is closed
 //! when its addresses turn up in another allocation, or when it has not been used for a while.
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock};
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
-use ucs::{Result, Span, error, lock};
+use ucs::{Result, Span, error};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
+use super::handles::{self, IpcHandle};
 use super::recent::Recent;
 use crate::copy::copier::Copier;
 use crate::driver::context::Uuid;
 use crate::driver::pointer::Place;
-use crate::ipc::export::share;
 use crate::ipc::import::Import;
 use crate::ipc::wire::{Block, Share};
 
-/// Freed allocations leave their handles behind, so the table starts afresh at this size.
-const MOST_HANDLES: usize = 4096;
-
 static PROCESS: LazyLock<Result<u64>> = LazyLock::new(ucs::os::random_id);
-static HANDLES: LazyLock<Mutex<FxHashMap<u64, [u8; 64]>>> = LazyLock::new(Mutex::default);
 static MAPPINGS: Recent<Mapping> = Recent::new();
 
 /// GPU memory of one process, as a [`Reducer`](super::Reducer) in any process of the host can find
@@ -40,7 +35,7 @@ pub struct SharedBuffer {
     base: u64,
     end: u64,
     /// Zeros if it has none.
-    handle: [u8; 64],
+    handle: IpcHandle,
 }
 
 struct Mapping {
@@ -57,14 +52,8 @@ impl SharedBuffer {
             return Ok(Self::new_zeroed());
         }
         let place = Place::of(span)?;
-        let (copier, mut handles) = (Copier::of(&place)?, lock(&HANDLES));
-        (handles.len() >= MOST_HANDLES).then(|| handles.clear());
-        let handle = *handles.entry(place.id).or_insert_with(|| {
-            match share(&copier.context, &place, false) {
-                Some(Share::Classic(handle)) => handle.into_array(),
-                _ => [0; 64],
-            }
-        });
+        let copier = Copier::of(&place)?;
+        let handle = handles::of(&place, &copier).unwrap_or([0; 64]);
         let (address, len, end) = (span.address as u64, span.len as u64, place.base + place.size);
         Ok(Self {
             gpu: copier.context.uuid,
@@ -83,7 +72,7 @@ impl SharedBuffer {
         self.gpu
     }
 
-    /// Whether another process can map it.
+    /// Whether another process may map it.
     pub fn has_handle(&self) -> bool {
         self.handle != [0; 64]
     }
@@ -114,15 +103,16 @@ impl SharedBuffer {
         let is_same = |it: &Mapping| {
             (it.of.process, it.of.id, it.context) == (self.process, self.id, context)
         };
-        if let Some((known, last_use)) = MAPPINGS.lock().iter_mut().find(|it| is_same(&it.0)) {
-            *last_use = Instant::now();
-            return Ok(known.import.clone());
-        }
+        // Its owner may have stopped giving the handle out, so that the mapping lapses.
         if !self.has_handle() || self.end <= self.base {
             return Err(error!(
                 Unsupported,
-                "only memory from cudaMalloc is mapped into another process"
+                "another process maps only memory from cudaMalloc, and no more than the GPU has free"
             ));
+        }
+        if let Some((known, last_use)) = MAPPINGS.lock().iter_mut().find(|it| is_same(&it.0)) {
+            *last_use = Instant::now();
+            return Ok(known.import.clone());
         }
         let block = Block {
             id: self.id,

@@ -3,6 +3,7 @@
 mod bounce;
 mod buffer;
 mod formula;
+mod handles;
 mod kernel;
 mod recent;
 

@@ -1,7 +1,7 @@
 //! A call's GPU buffers, as memory that the host's other processes can map.
 //!
-//! Only `cudaMalloc`'s can be. A long buffer of another kind is copied on its GPU, to or from one
-//! that can.
+//! Only `cudaMalloc`'s can be, and no more of it than the GPU has free. Any other long buffer is
+//! copied on its GPU, to or from one that can.
 
 use std::task::Poll;
 
