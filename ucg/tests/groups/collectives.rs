@@ -8,7 +8,7 @@ use std::pin::pin;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Barrier};
 use std::task::{Context, Poll, Wake};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, kill, raise};
@@ -32,7 +32,8 @@ crate::cases! {
         counts_hide_no_difference_in_length, a_call_that_differs_fails_the_group, bad_arguments_fail_the_others_too,
         kernels_give_the_same_bits_as_the_host_on_gpus, host_and_device_buffers_mix_on_gpus,
         each_host_is_summed_by_kernels_on_gpus,
-        a_rank_that_leaves_midway_fails_the_others_on_gpus;
+        a_rank_that_leaves_midway_fails_the_others_on_gpus,
+        a_failed_call_keeps_its_buffers_while_a_live_launcher_may_write_on_gpus;
     each: ;
 }
 
@@ -508,4 +509,37 @@ fn a_rank_that_leaves_midway_fails_the_others_on_gpus() {
             assert!(matches!(error.kind(), PeerLost | Cancelled), "{error:?}");
         });
     }
+}
+
+/// One thread plays both ranks. Rank 0 launches, and then stands still for longer than a dead one is
+/// waited for.
+fn a_failed_call_keeps_its_buffers_while_a_live_launcher_may_write_on_gpus() {
+    let groups = Group::threads(&context(SHM), 2).unwrap();
+    let start = |rank: usize| {
+        let buffer = upload(&[1u32; 5000]);
+        buffer.stream().synchronize().unwrap();
+        groups[rank].all_reduce(Op::Sum, InPlace, buffer).start()
+    };
+    let exhaust = |request: &mut ucg::Request<_>| (0..100).any(|_| request.is_done());
+    let (mut launcher, mut other) = loop {
+        let is_loaded = groups[0].counters().by_kernel() > 0;
+        // Rank 1 offers its buffer, rank 0 does too and agrees, rank 1 agrees, and rank 0 launches.
+        let mut other = start(1);
+        exhaust(&mut other);
+        let mut launcher = start(0);
+        exhaust(&mut launcher);
+        exhaust(&mut other);
+        if !launcher.is_done() && is_loaded {
+            break (launcher, other);
+        }
+        while !(launcher.is_done() & other.is_done()) {}
+    };
+    fails(groups[1].all_to_all(InPlace, &mut [0; 3]).wait(), InvalidInput, "cannot divide");
+    let end = Instant::now() + Duration::from_millis(10_500);
+    while Instant::now() < end {
+        assert!(!other.is_done());
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    while !(launcher.is_done() & other.is_done()) {}
+    assert_eq!(other.wait().unwrap_err().error.kind(), InvalidInput);
 }

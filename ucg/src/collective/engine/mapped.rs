@@ -40,8 +40,8 @@ const LAUNCH: usize = 2;
 const RUNNING: u8 = 0;
 const FINISHED: u8 = 1;
 const STOPPED: u8 = 2;
-/// How long a rank that gives up waits for a running launcher, which may have died.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a launcher's kernels may outlive it. Its sockets close before the driver stops them.
+const TEARDOWN: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -62,6 +62,7 @@ enum Stage {
     Finished,
     /// The output is on its way back.
     Returning,
+    /// With the last time at which a running launcher was alive.
     GivenUp(Instant),
 }
 
@@ -202,8 +203,8 @@ impl Mapped {
     }
 
     /// Gives the call up, once it has [drained](Mapped::drain). Says whether no kernel can touch
-    /// its buffers any more.
-    pub fn withdraw(&mut self, board: &Board) -> Poll<()> {
+    /// its buffers any more. `is_lost` tells a member that has died from one that is slow.
+    pub fn withdraw(&mut self, board: &Board, is_lost: impl Fn(usize) -> bool) -> Poll<()> {
         if matches!(self.stage, Stage::Judged(_) | Stage::Launched | Stage::Finished) {
             board.leave_note(VERDICT, &0u8);
             (Self::launch_of(board, board.me()) == Some(RUNNING))
@@ -211,13 +212,14 @@ impl Mapped {
             fence(SeqCst);
             self.stage = Stage::GivenUp(Instant::now());
         }
-        let is_running = |&member: &usize| Self::launch_of(board, member) == Some(RUNNING);
-        match self.stage {
-            Stage::GivenUp(since)
-                if since.elapsed() < PATIENCE && self.launchers.iter().any(is_running) =>
-            {
-                Poll::Pending
-            }
+        let Stage::GivenUp(seen_alive) = &mut self.stage else { return Poll::Ready(()) };
+        let is_running = |&&member: &&usize| Self::launch_of(board, member) == Some(RUNNING);
+        let running = || self.launchers.iter().filter(is_running);
+        if running().any(|&member| !is_lost(member)) {
+            *seen_alive = Instant::now();
+        }
+        match running().next() {
+            Some(_) if seen_alive.elapsed() < TEARDOWN => Poll::Pending,
             _ => Poll::Ready(()),
         }
     }

@@ -182,12 +182,12 @@ impl OnGpu {
     }
 
     /// Gives the call up, and says whether no GPU touches its memory any more.
-    pub fn abandon(&mut self, board: &Board) -> Poll<()> {
+    pub fn abandon(&mut self, board: &Board, is_lost: impl Fn(usize) -> bool) -> Poll<()> {
         loop {
             match (self.finish(), &mut self.way) {
                 (Err(Halt::Failed(_)), _) => {}
                 (Err(_), _) => return Poll::Pending,
-                (Ok(_), Way::Mapped(mapped)) => return mapped.withdraw(board),
+                (Ok(_), Way::Mapped(mapped)) => return mapped.withdraw(board, is_lost),
                 (Ok(_), _) => return Poll::Ready(()),
             }
         }

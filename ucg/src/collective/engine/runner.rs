@@ -13,6 +13,7 @@ use super::plans::Plans;
 use super::scratch::Scratch;
 use crate::collective::algorithm::{Medium, Topology};
 use crate::collective::call::Call;
+use crate::collective::schedule::Peer;
 use crate::collective::shape::Window;
 use crate::collective::shared::Board;
 
@@ -189,10 +190,11 @@ impl Runner {
     }
 
     /// Gives the call up, and says whether nothing here touches its memory any more.
-    pub fn abandon(&mut self, messages: &mut impl Messages) -> Poll<()> {
+    pub fn abandon(&mut self, messages: &mut impl Messages, is_lost: impl Fn(Peer) -> bool) -> Poll<()> {
         std::task::ready!(messages.abandon());
         if let Some(on_gpu) = &mut self.on_gpu {
-            std::task::ready!(on_gpu.abandon(&self.board));
+            let neighbours = self.plans.topology().neighbours();
+            std::task::ready!(on_gpu.abandon(&self.board, |member| is_lost(neighbours[member])));
         }
         self.on_gpu = None;
         self.scratch.trim();

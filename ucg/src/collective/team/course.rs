@@ -210,7 +210,8 @@ impl Course {
     /// Gives the team's error once the call's memory is free.
     fn wind_up(&mut self) -> Poll<Result<()>> {
         if let Phase::Failing { cause, .. } = &self.phase {
-            std::task::ready!(self.runner.abandon(&mut self.wire));
+            let is_lost = |peer| self.job.roster.failure(peer).is_some();
+            std::task::ready!(self.runner.abandon(&mut self.wire, is_lost));
             self.phase = Phase::Failed(cause.clone());
         }
         match &self.phase {
