@@ -3,15 +3,14 @@
 //! The driver's own copy within a GPU is a kernel launch for each piece, 5 µs apart even in a
 //! `cuMemcpyBatchAsync`. One launch that takes a list makes many short copies in the time of one.
 
-use std::ffi::CStr;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys;
 use ucs::Result;
 
 use crate::driver::binding::Bound;
-use crate::driver::call::{Handle, get};
-use crate::driver::module::{compile, launch};
+use crate::driver::call::get;
+use crate::driver::module::{self, Function, compile, launch};
 
 const SOURCE: &str = concat!(include_str!("copy_kernel.ptx"), "\0");
 const THREADS: u32 = 512;
@@ -37,8 +36,8 @@ pub struct Kernels {
 }
 
 pub struct Loaded {
-    copy_list: Handle<sys::CUfunc_st>,
-    serve: Handle<sys::CUfunc_st>,
+    copy_list: Function,
+    serve: Function,
     /// The threads in each block of a gate's kernel.
     gate_threads: u32,
 }
@@ -55,10 +54,9 @@ impl Kernels {
 
     /// Loads them, which is a [blocking call](crate::deferred).
     pub fn load(&self, bound: &Bound) -> Result<&Loaded> {
-        // SAFETY: a context is current, and the code was made for its GPU.
-        let load = || unsafe {
-            let module = get!(cuModuleLoadData(self.compile(bound)?.as_ptr().cast()))?;
-            let find = |name: &CStr| get!(cuModuleGetFunction(module, name.as_ptr())).map(Handle);
+        let load = || {
+            // SAFETY: the code was made for this context's GPU.
+            let find = unsafe { module::load(bound, self.compile(bound)?) }?;
             let (copy_list, serve) = (find(c"ucr_copy_list")?, find(c"ucr_serve")?);
             Ok(Loaded { copy_list, serve, gate_threads: gate_threads(bound)? })
         };

@@ -141,7 +141,7 @@ impl Device for Cuda {
     }
 
     fn allocation(&self, span: Span) -> Option<Span> {
-        Place::at(span.address as u64).map(|it| Span::new(it.base as *const u8, it.size as usize))
+        Place::at(span.address as u64).map(|it| it.span())
     }
 
     fn pci_address(&self, span: Span) -> Option<&str> {

@@ -143,12 +143,14 @@ impl Copier {
     /// Has the blocking calls made that let transfers go at full speed, unless they have been.
     pub fn prepare(self: &Arc<Self>) {
         self.prepared.call_once(|| {
-            let (deferred, [a, b, c, d]) = (&self.deferred, [(); 4].map(|()| self.clone()));
-            deferred.hurry(move |bound| _ = a.context.stream(bound));
+            let Self { deferred, context, kernels, .. } = &**self;
+            let (context, kernels) = (context.clone(), kernels.clone());
+            let (for_streams, for_loading) = (self.clone(), kernels.clone());
+            deferred.hurry(move |bound| _ = context.stream(bound));
             deferred.defer(make_synchronous);
-            deferred.defer(move |bound| note_failure(b.streams.create(bound)));
-            deferred.interleave(move |bound| _ = c.kernels.compile(bound));
-            deferred.defer(move |bound| note_failure(d.kernels.load(bound).map(drop)));
+            deferred.defer(move |bound| note_failure(for_streams.streams.create(bound)));
+            deferred.interleave(move |bound| _ = kernels.compile(bound));
+            deferred.defer(move |bound| note_failure(for_loading.load(bound).map(drop)));
         });
     }
 

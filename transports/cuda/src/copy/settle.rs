@@ -81,7 +81,7 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
 /// The allocation that `span` starts in, if it never needs a wait again.
 pub fn settled_around(span: Span) -> Option<Span> {
     let place = Place::at(span.address as u64).filter(|it| lock(&SETTLED).contains(&it.id))?;
-    Some(Span::new(place.base as *const u8, place.size as usize))
+    Some(place.span())
 }
 
 impl Pending for Settling {

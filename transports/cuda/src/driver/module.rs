@@ -1,13 +1,15 @@
-//! Compiling PTX, and launching its kernels.
+//! Compiling PTX, and loading and launching its kernels.
 
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::ptr;
 
 use cudarc::driver::sys;
 use ucs::Result;
 
 use super::binding::Bound;
-use super::call::{Handle, call, status};
+use super::call::{Handle, call, get, status};
+
+pub type Function = Handle<sys::CUfunc_st>;
 
 /// The code for the bound context's GPU. `source` ends with a NUL. This is slow, and waits for
 /// nothing.
@@ -28,10 +30,21 @@ pub fn compile(_bound: &Bound, source: &str) -> Result<Vec<u8>> {
     }
 }
 
+/// Loads `code`, which is a [blocking call](crate::deferred), and gives the means to find its kernels by name.
+///
+/// # Safety
+/// It was [compiled](compile) for the bound context's GPU.
+pub unsafe fn load(_bound: &Bound, code: &[u8]) -> Result<impl Fn(&CStr) -> Result<Function>> {
+    // SAFETY: passed on to the caller.
+    let module = unsafe { get!(cuModuleLoadData(code.as_ptr().cast())) }?;
+    // SAFETY: the module is never unloaded.
+    Ok(move |name: &CStr| unsafe { get!(cuModuleGetFunction(module, name.as_ptr())) }.map(Handle))
+}
+
 /// # Safety
 /// The stream's context is current, and `argument` points to what the kernel takes.
 pub unsafe fn launch(
-    &Handle(kernel): &Handle<sys::CUfunc_st>,
+    &Handle(kernel): &Function,
     [x, y]: [u32; 2],
     threads: u32,
     stream: sys::CUstream,

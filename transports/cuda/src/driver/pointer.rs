@@ -164,7 +164,11 @@ impl Place {
         })
     }
 
-    fn end(&self) -> u64 {
+    pub fn span(&self) -> Span {
+        Span::new(self.base as *const u8, self.size as usize)
+    }
+
+    pub fn end(&self) -> u64 {
         self.base + self.size
     }
 

@@ -41,6 +41,17 @@ impl Import {
         unsafe { Chunk::import(shared, kind, near.context.ordinal, size) }.map(Self::Chunk)
     }
 
+    /// As [`Import::open`] with no descriptor, for the kernels of `near` itself.
+    pub fn open_for_kernels(block: &Block, near: &Arc<Copier>) -> Result<Self> {
+        let import = Self::open(block, None, near)?;
+        match import.elsewhere(near) {
+            None => Ok(import),
+            Some(_) => {
+                Err(error!(Unsupported, "another CUDA context on this GPU maps the peer's memory"))
+            }
+        }
+    }
+
     fn open_classic(handle: &[u8; 64], size: usize, near: &Copier) -> Result<Self> {
         let (copier, mut address) = (importer(near.context.ordinal)?, 0);
         let handle = sys::CUipcMemHandle { reserved: handle.map(|byte| byte as _) };
@@ -86,13 +97,7 @@ impl View {
             return Err(error!(Unsupported, "it is not within one allocation"));
         };
         let near = Copier::current_or(ordinal_of(region.uuid).unwrap_or(0))?;
-        let import = Import::open(block, None, &near)?;
-        if import.elsewhere(&near).is_some() {
-            return Err(error!(
-                Unsupported,
-                "another CUDA context on this GPU maps the peer's memory"
-            ));
-        }
+        let import = Import::open_for_kernels(block, &near)?;
         let span =
             import.span().skip((region.start - block.base) as usize).take(region.len() as usize);
         Ok(Self { _import: import, span })

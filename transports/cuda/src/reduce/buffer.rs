@@ -54,7 +54,7 @@ impl SharedBuffer {
         let place = Place::of(span)?;
         let copier = Copier::of(&place)?;
         let handle = handles::of(&place, &copier).unwrap_or([0; 64]);
-        let (address, len, end) = (span.address as u64, span.len as u64, place.base + place.size);
+        let (address, len, end) = (span.address as u64, span.len as u64, place.end());
         Ok(Self {
             gpu: copier.context.uuid,
             process: PROCESS.clone()?,
@@ -120,13 +120,7 @@ impl SharedBuffer {
             end: self.end,
             share: Share::Classic(self.handle.into()),
         };
-        let import = Arc::new(Import::open(&block, None, near)?);
-        if import.elsewhere(near).is_some() {
-            return Err(error!(
-                Unsupported,
-                "another CUDA context on this GPU maps the peer's memory"
-            ));
-        }
+        let import = Arc::new(Import::open_for_kernels(&block, near)?);
         MAPPINGS.lock().retain(|(Mapping { of, .. }, _)| {
             of.process != self.process
                 || of.id == self.id

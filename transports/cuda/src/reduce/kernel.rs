@@ -4,14 +4,12 @@ use std::ffi::CString;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use cudarc::driver::sys;
 use ucs::{Result, error, lock};
 
 use super::formula::Formula;
 use crate::copy::copier::Copier;
 use crate::driver::binding::Bound;
-use crate::driver::call::{Handle, get};
-use crate::driver::module::{compile, launch};
+use crate::driver::module::{self, Function, compile, launch};
 use crate::driver::stream::{self, Stream};
 
 pub const MOST_BUFFERS: usize = 32;
@@ -43,7 +41,7 @@ impl Task {
 
 pub struct Kernel {
     formula: Formula,
-    function: Handle<sys::CUfunc_st>,
+    function: Function,
     stream: Stream,
 }
 
@@ -80,11 +78,8 @@ impl Kernel {
 
     fn load(bound: &Bound, formula: Formula, code: &[u8]) -> Result<Arc<Self>> {
         let name = CString::new(formula.name()).expect("it has no NUL");
-        // SAFETY: a context is current, and the code was made for its GPU.
-        let function = unsafe {
-            let module = get!(cuModuleLoadData(code.as_ptr().cast()))?;
-            Handle(get!(cuModuleGetFunction(module, name.as_ptr()))?)
-        };
+        // SAFETY: the code was made for this context's GPU.
+        let function = unsafe { module::load(bound, code) }?(&name)?;
         Ok(Arc::new(Self { formula, function, stream: stream::create(bound)? }))
     }
 
