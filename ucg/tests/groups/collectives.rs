@@ -511,35 +511,43 @@ fn a_rank_that_leaves_midway_fails_the_others_on_gpus() {
     }
 }
 
-/// One thread plays both ranks. Rank 0 launches, and then stands still for longer than a dead one is
-/// waited for.
+/// One thread plays all the ranks. Rank 0 launches, and then stands still for longer than a dead one is
+/// waited for. Rank 1 fails, and rank 2 reads the verdicts only after that.
 fn a_failed_call_keeps_its_buffers_while_a_live_launcher_may_write_on_gpus() {
-    let groups = Group::threads(&context(SHM), 2).unwrap();
-    let start = |rank: usize| {
+    let groups = Group::threads(&context(SHM), 3).unwrap();
+    let run_on = |request: &mut ucg::Request<_>| {
+        for _ in 0..20 {
+            request.is_done();
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    };
+    let offer = |rank: usize| {
         let buffer = upload(&[1u32; 5000]);
         buffer.stream().synchronize().unwrap();
-        groups[rank].all_reduce(Op::Sum, InPlace, buffer).start()
+        let mut request = groups[rank].all_reduce(Op::Sum, InPlace, buffer).start();
+        run_on(&mut request);
+        request
     };
-    let exhaust = |request: &mut ucg::Request<_>| (0..100).any(|_| request.is_done());
-    let (mut launcher, mut other) = loop {
+    let [mut slow, mut failing, mut launcher] = loop {
         let is_loaded = groups[0].counters().by_kernel() > 0;
-        // Rank 1 offers its buffer, rank 0 does too and agrees, rank 1 agrees, and rank 0 launches.
-        let mut other = start(1);
-        exhaust(&mut other);
-        let mut launcher = start(0);
-        exhaust(&mut launcher);
-        exhaust(&mut other);
+        // The last to offer gives the first verdict.
+        let [mut slow, mut failing, mut launcher] = [2, 1, 0].map(offer);
+        run_on(&mut slow);
+        run_on(&mut failing);
         if !launcher.is_done() && is_loaded {
-            break (launcher, other);
+            break [slow, failing, launcher];
         }
-        while !(launcher.is_done() & other.is_done()) {}
+        while !(slow.is_done() & failing.is_done() & launcher.is_done()) {}
     };
-    fails(groups[1].all_to_all(InPlace, &mut [0; 3]).wait(), InvalidInput, "cannot divide");
+    fails(groups[1].all_to_all(InPlace, &mut [0; 4]).wait(), InvalidInput, "cannot divide");
     let end = Instant::now() + Duration::from_millis(10_500);
     while Instant::now() < end {
-        assert!(!other.is_done());
+        assert!(!failing.is_done());
+        assert!(!slow.is_done());
         std::thread::sleep(Duration::from_millis(10));
     }
-    while !(launcher.is_done() & other.is_done()) {}
-    assert_eq!(other.wait().unwrap_err().error.kind(), InvalidInput);
+    while !(slow.is_done() & failing.is_done() & launcher.is_done()) {}
+    for request in [slow, failing] {
+        assert_eq!(request.wait().unwrap_err().error.kind(), InvalidInput);
+    }
 }

@@ -36,6 +36,10 @@ const OFFER: usize = 0;
 const VERDICT: usize = 1;
 const LAUNCH: usize = 2;
 
+/// What a verdict says.
+const REFUSED: u8 = 0;
+const ACCEPTED: u8 = 1;
+const WITHDRAWN: u8 = 2;
 /// What a launcher's last note says.
 const RUNNING: u8 = 0;
 const FINISHED: u8 = 1;
@@ -143,7 +147,7 @@ impl Mapped {
                         .map(|share| self.work(call, &offers, share))
                         .transpose()
                         .inspect_err(explain);
-                    board.leave_note(VERDICT, &u8::from(work.is_ok()));
+                    board.leave_note(VERDICT, if work.is_ok() { &ACCEPTED } else { &REFUSED });
                     Stage::Judged(work.unwrap_or(None))
                 }
                 Stage::Judged(work) => {
@@ -190,11 +194,15 @@ impl Mapped {
         }
     }
 
+    /// A verdict that was withdrawn is no refusal, as a launcher may have acted on it. This rank stays
+    /// where it is until it is told of the failure.
     fn all_agree(board: &Board) -> Result<bool, Obstacle> {
         (0..board.size()).try_fold(true, |all, member| {
-            board
-                .await_note(member, VERDICT)
-                .map(|()| all && board.read_note::<u8>(member, VERDICT) != 0)
+            board.await_note(member, VERDICT)?;
+            match board.read_note(member, VERDICT) {
+                WITHDRAWN => Err(Obstacle::Behind(member)),
+                verdict => Ok(all && verdict == ACCEPTED),
+            }
         })
     }
 
@@ -206,7 +214,7 @@ impl Mapped {
     /// its buffers any more. `is_lost` tells a member that has died from one that is slow.
     pub fn withdraw(&mut self, board: &Board, is_lost: impl Fn(usize) -> bool) -> Poll<()> {
         if matches!(self.stage, Stage::Judged(_) | Stage::Launched | Stage::Finished) {
-            board.leave_note(VERDICT, &0u8);
+            board.leave_note(VERDICT, &WITHDRAWN);
             (Self::launch_of(board, board.me()) == Some(RUNNING))
                 .then(|| board.leave_note(LAUNCH, &STOPPED));
             fence(SeqCst);
