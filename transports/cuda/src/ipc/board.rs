@@ -14,11 +14,11 @@
 //! The rest stand for exposed memory. Each holds a serial number until that is revoked, and counts the
 //! peer's copies that are under way.
 
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
+use ucs::Result;
 use ucs::os::{Mapping, create_shared};
-use ucs::{OsContext, Result};
 
 const WORDS: u64 = 2048;
 /// The word after those holds the board's name, and the next the id of a process that has found it.
@@ -181,30 +181,6 @@ impl Tokens {
 
     pub fn give_back(&mut self, token: u64) {
         self.returned.push(token);
-    }
-}
-
-/// A pidfd. Unlike a socket's hang-up, it shows the exit only when the driver has stopped the
-/// process's copies.
-pub struct Process(pub OwnedFd);
-
-impl Process {
-    pub fn open(id: u32) -> Result<Self> {
-        // SAFETY: the call takes no pointer, and a descriptor that it returns is ours.
-        match unsafe { libc::syscall(libc::SYS_pidfd_open, id, 0) } {
-            ..0 => Err(std::io::Error::last_os_error()).os("open a pidfd"),
-            // SAFETY: as above.
-            descriptor => Ok(Self(unsafe { OwnedFd::from_raw_fd(descriptor as i32) })),
-        }
-    }
-
-    pub fn is_gone(id: u32) -> bool {
-        let is_unlisted = |_| !std::path::Path::new(&format!("/proc/{id}")).exists();
-        Self::open(id).map_or_else(is_unlisted, |process| process.has_exited())
-    }
-
-    pub fn has_exited(&self) -> bool {
-        ucs::os::sleep_on(&[self.0.as_fd()], Some(std::time::Instant::now()))[0]
     }
 }
 

@@ -16,7 +16,8 @@ use uct::{
     TransferId,
 };
 
-use super::board::{Board, Process};
+use super::board::Board;
+use super::process::Process;
 use super::export::Local;
 use super::exposure::Exposed;
 use super::import::View;

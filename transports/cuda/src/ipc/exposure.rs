@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use ucs::{Result, Span, error, lock};
 
-use super::board::{Board, Process};
+use super::board::Board;
+use super::process::Process;
 use super::shelf::Shelf;
 
 /// Its one buffer's id on its shelf.

@@ -14,7 +14,8 @@ use ucs::{Error, ErrorKind, Result, Span, error};
 use uct::{Peer, Report, Sleep, TransferId};
 
 use super::batches::Batches;
-use super::board::{Board, Process};
+use super::board::Board;
+use super::process::Process;
 use super::export::{Exports, Local};
 use super::import::Import;
 use super::wire::{Block, Notice, Outbox, Region, Share};

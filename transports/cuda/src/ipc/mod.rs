@@ -9,6 +9,7 @@ mod exposure;
 pub mod import;
 mod in_process;
 mod link;
+mod process;
 mod receiver;
 mod shelf;
 pub mod transport;

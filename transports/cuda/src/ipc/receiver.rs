@@ -17,7 +17,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use ucs::{Error, Result, Span, error};
 use uct::{Fetch, Report, TransferId};
 
-use super::board::{Process, Tokens};
+use super::board::Tokens;
+use super::process::Process;
 use super::bounce::Bounce;
 use super::export::Local;
 use super::link::{Link, Purpose};
