@@ -3,9 +3,10 @@
 //! It has two halves, so that the sender fills one while the receiver empties the other. Each is handed
 //! out from its start, and starts again once all of its parts have come back.
 
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use ucs::{MemoryKind, Result, Span, error};
+use ucs::{MemoryKind, Result, Span, error, lock};
 use uct::Allocation;
 
 use crate::copy::copier::Copier;
@@ -17,6 +18,33 @@ const HALF: usize = 16 << 20;
 const ALIGNMENT: usize = 256;
 /// How long a buffer is kept after its last use.
 const IDLE: Duration = Duration::from_millis(1500);
+/// How many buffers the connections of one context have between them. Further peers go through the host.
+const MOST_BUFFERS: usize = 8;
+
+/// The context of each buffer in the process.
+static PERMITS: Mutex<Vec<u64>> = Mutex::new(Vec::new());
+
+/// One buffer's place in the budget of the context with this id.
+struct Permit(u64);
+
+impl Permit {
+    fn take(context: u64) -> Result<Self> {
+        let mut permits = lock(&PERMITS);
+        if permits.iter().filter(|&&it| it == context).count() == MOST_BUFFERS {
+            return Err(error!(OutOfResources, "{MOST_BUFFERS} other peers have one"));
+        }
+        permits.push(context);
+        Ok(Self(context))
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let mut permits = lock(&PERMITS);
+        let index = permits.iter().position(|&it| it == self.0).expect("it was taken");
+        permits.swap_remove(index);
+    }
+}
 
 #[derive(Clone, Copy, Default)]
 struct Half {
@@ -25,7 +53,7 @@ struct Half {
 }
 
 struct Buffer {
-    context: u64,
+    permit: Permit,
     memory: Box<dyn Allocation>,
     halves: [Half; 2],
     used: Instant,
@@ -43,13 +71,13 @@ impl Bounce {
     /// that gets no `descriptors` can map only classic memory.
     pub fn take(&mut self, near: &Copier, len: usize, descriptors: bool) -> Result<Option<Span>> {
         let context = near.context.id;
-        let index = self.0.iter().position(|it| it.context == context).unwrap_or(self.0.len());
+        let index = self.0.iter().position(|it| it.permit.0 == context).unwrap_or(self.0.len());
         if index == self.0.len() {
-            let memory = allocate(near, descriptors)
-                .map_err(|why| why.context("cannot make a staging buffer"));
-            let Some(memory) = memory? else { return Ok(None) };
+            let explain = |why: ucs::Error| why.context("cannot make a staging buffer");
+            let permit = Permit::take(context).map_err(explain)?;
+            let Some(memory) = allocate(near, descriptors).map_err(explain)? else { return Ok(None) };
             self.0.push(Buffer {
-                context,
+                permit,
                 memory,
                 halves: Default::default(),
                 used: Instant::now(),

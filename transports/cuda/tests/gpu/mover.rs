@@ -25,6 +25,8 @@ crate::cases! {
     mappings_are_kept_until_their_memory_is_freed_or_the_link_is_closed,
     the_initiator_alone_puts_and_gets_and_an_exposure_outlasts_its_copies,
     each_busy_peer_has_a_stream,
+    bounce_buffers_do_not_grow_with_the_peers,
+    fetches_that_wait_for_different_descriptors_all_arrive,
 }
 
 fn every_pair_of_allocators_stays_on_the_gpu_in_both_directions() {
@@ -237,4 +239,34 @@ fn each_busy_peer_has_a_stream() {
         Pair::new().pass(FOLLOWER, memory.buffer(0, 8), memory.buffer(8 + 8 * at, 8));
     }
     assert_eq!(unsafe { streams.read_volatile() }, 7);
+}
+
+fn bounce_buffers_do_not_grow_with_the_peers() {
+    let (_device, memory) = (start(), Memory::holding(Pool, &pattern(1, 16)));
+    let (from, to) = (memory.buffer(0, 8), memory.buffer(8, 8));
+    let mut pairs = Vec::from_iter((0..8).map(|_| Pair::new()));
+    pairs.iter_mut().for_each(|pair| pair.pass(FOLLOWER, from, to));
+    let mut ninth = Pair::new();
+    let id = ninth.start(FOLLOWER, from, to).unwrap();
+    let outcome = eventually("the fetch ends", || (ninth.step(), ninth.outcomes.remove(&id)).1);
+    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::OutOfResources);
+    pairs.pop();
+    ninth.pass(FOLLOWER, from, to);
+    assert_eq!(memory.read(), pattern(1, 8).repeat(2));
+}
+
+/// Each crosses from one chunk to the next, and the last chunks are asked for first.
+fn fetches_that_wait_for_different_descriptors_all_arrive() {
+    const COUNT: usize = 80;
+    let (_device, mut pair) = (start(), Pair::new());
+    let (from, to) = (Memory::new(Shareable, (COUNT + 1) * CHUNK), Memory::new(Private, 8 * COUNT));
+    let sources = Vec::from_iter((1..=COUNT).rev().map(|at| from.buffer(at * CHUNK - 4, 8)));
+    for (index, source) in sources.iter().enumerate() {
+        cu!(cuMemsetD8_v2(source.span.address as u64, 1 + index as u8, 8));
+    }
+    cu!(cuCtxSynchronize());
+    let start = |(index, from)| pair.start(FOLLOWER, from, to.buffer(8 * index, 8)).unwrap();
+    let ids = Vec::from_iter(sources.into_iter().enumerate().map(start));
+    ids.into_iter().for_each(|id| pair.finish(id));
+    assert!(to.read().into_iter().eq((1..=COUNT as u8).flat_map(|value| [value; 8])));
 }
