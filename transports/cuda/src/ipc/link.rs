@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use ucs::{Error, ErrorKind, Result, Span, error};
 use uct::{Peer, Report, Sleep, TransferId};
@@ -16,6 +16,7 @@ use uct::{Peer, Report, Sleep, TransferId};
 use super::batches::Batches;
 use super::board::Board;
 use super::process::Process;
+use super::descriptors::Descriptors;
 use super::export::{Exports, Local};
 use super::import::Import;
 use super::wire::{Block, Notice, Outbox, Region, Share};
@@ -24,9 +25,6 @@ use crate::copy::streams::{Move, Way};
 use crate::copy_kernel::Order;
 use crate::driver::context::Uuid;
 use crate::driver::pointer::Place;
-
-/// The most descriptors asked for at once. Far more would not fit in the socket that carries them.
-const MOST_WANTED: usize = 64;
 
 /// Why a copy is made.
 #[derive(Clone, Copy)]
@@ -71,16 +69,14 @@ pub struct Link {
     /// With its descriptor, if the peer has to find that by itself.
     own_board: Option<(Arc<Board>, Option<OwnedFd>)>,
     peer_board: Option<Board>,
-    /// Copies that wait for descriptors, and the blocks that have been asked for.
-    parked: Vec<Job>,
-    wanted: FxHashSet<u64>,
+    descriptors: Descriptors<Job>,
     /// The peer's devices that a device of ours has turned out not to reach.
     unreachable: FxHashMap<(Uuid, i32), Error>,
 }
 
 impl Link {
     pub fn new(peer: Peer) -> Self {
-        let (outbox, ended, exports, imports, parked, wanted, unreachable) = Default::default();
+        let (outbox, ended, exports, imports, unreachable) = Default::default();
         let (batches, own_board, peer_board) = (Batches::new(), None, None);
         Self {
             peer,
@@ -91,8 +87,7 @@ impl Link {
             imports,
             own_board,
             peer_board,
-            parked,
-            wanted,
+            descriptors: Descriptors::new(),
             unreachable,
         }
     }
@@ -141,8 +136,7 @@ impl Link {
     }
 
     pub fn take_descriptor(&mut self, block: u64, descriptor: Option<&OwnedFd>) {
-        self.wanted.remove(&block);
-        for job in std::mem::take(&mut self.parked) {
+        for job in self.descriptors.answered(block) {
             self.advance(job, Some((block, descriptor)));
         }
     }
@@ -163,7 +157,7 @@ impl Link {
         if let (Purpose::Push(token), Some((board, _))) = (purpose, &self.own_board) {
             // Each word of the board has one invitation at a time, which bounds the pushes that wait here.
             let is_stale = |it| it == token || !board.is_open(it);
-            self.parked.retain(|job| !matches!(job.purpose, Purpose::Push(it) if is_stale(it)));
+            self.descriptors.retain_jobs(|job| !matches!(job.purpose, Purpose::Push(it) if is_stale(it)));
         }
         self.advance(Job { purpose, local, remote, pieces, held: Held::new() }, None);
     }
@@ -187,7 +181,7 @@ impl Link {
         }
         match self.map(&mut job, arrival) {
             Ok(true) => self.gather(job),
-            Ok(false) => self.parked.push(job),
+            Ok(false) => self.descriptors.want(job.remote.blocks[job.held.len()].id).push(job),
             Err(error) => {
                 if error.kind() == ErrorKind::Unreachable {
                     let pair = (job.remote.uuid, job.local.copier.context.ordinal);
@@ -205,7 +199,7 @@ impl Link {
         (is_alive && import.span().len as u64 == block.end - block.base).then(|| import.clone())
     }
 
-    /// Whether all of the job's blocks are mapped. If not, an answer is on its way, and it tries again then.
+    /// Whether all of the job's blocks are mapped. If not, it holds those before the first that is missing.
     fn map(&mut self, job: &mut Job, arrival: Arrival<'_>) -> Result<bool> {
         let (near, ordinal) = (&job.local.copier, job.local.copier.context.ordinal);
         if let Some(error) = self.unreachable.get(&(job.remote.uuid, ordinal)) {
@@ -217,9 +211,7 @@ impl Link {
             let import = match self.find(block, near) {
                 Some(import) => import,
                 None if block.share == Share::Descriptor && answer.is_none() => {
-                    if self.wanted.len() < MOST_WANTED && self.wanted.insert(block.id) {
-                        self.outbox.post(&Notice::Want(block.id));
-                    }
+                    self.descriptors.want(block.id);
                     complete = false;
                     continue;
                 }
@@ -297,8 +289,11 @@ impl Link {
         self.ended.pop_front()
     }
 
-    /// Issues the copies and looks for freed memory. The other half wants progress again by `next`.
+    /// Asks for descriptors, issues the copies and looks for freed memory. The other half wants progress again by `next`.
     pub fn progress(&mut self, now: Instant, next: Option<Instant>) -> Sleep {
+        while let Some(block) = self.descriptors.next_to_ask() {
+            self.outbox.post(&Notice::Want(block));
+        }
         if !self.batches.should_linger(now, std::iter::empty()) {
             _ = self.batches.issue();
         }
@@ -314,7 +309,7 @@ impl Link {
     /// holds go when it ends.
     pub fn close(&mut self) -> bool {
         self.own_board.iter().for_each(|(board, _)| board.withdraw());
-        self.parked.clear();
+        self.descriptors = Descriptors::new();
         self.imports.clear();
         Vec::from_iter(self.batches.abandon()).into_iter().for_each(|(it, _)| self.end_claim(it));
         while self.next_ended().is_some() {}

@@ -4,6 +4,7 @@ mod batches;
 mod board;
 mod bounce;
 mod connection;
+mod descriptors;
 pub mod export;
 mod exposure;
 pub mod import;
