@@ -42,6 +42,9 @@ extern "C" fn ucp_init_version(
         // Each of a rank's workers takes a descriptor for each peer, and the usual limit is 1,024.
         ucs::os::allow_descriptors(1 << 16).unwrap_or_else(|error| ucs::log!(Info, "{error}"));
         let inner = ucp::Context::with_settings(settings)?;
+        if inner.transports().iter().any(|it| it.attributes().name == "cuda_copy") {
+            ucr_cuda::prepare_current_context();
+        }
         crate::loader::report_copies();
         crate::mpich::explain_local_traffic();
         let layout = crate::tag_layouts::of_caller(&params);

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::{Duration, Instant};
 
-use ucs::lock;
+use ucs::{Result, lock};
 
 use crate::background::Background;
 use crate::driver::binding::Bound;
@@ -91,6 +91,12 @@ impl Deferred {
             this.block_if(|| true);
             _ = this.context.bind_if_alive().map(|bound| call(&bound));
         });
+    }
+
+    /// Makes `call` on this thread, idle or not, unless the context is [held](Deferred::unless_held). The
+    /// context is idle once the call has worked, which is the time to load modules.
+    pub fn call_here(&self, bound: &Bound, call: fn(&Bound) -> Result<()>) -> Option<Result<()>> {
+        self.unless_held(|| call(bound).map(|()| self.modules.restock(bound, false, || true)))
     }
 
     /// Has `work` done in its turn. It is slow, and blocks nothing.

@@ -10,12 +10,12 @@ use uct::{
 };
 
 use crate::adapter;
-use crate::copy::copier::Copier;
+use crate::copy::copier::{Copier, note_failure};
 use crate::copy::private_context::{Served, copier_for};
 use crate::copy::{settle, start};
 use crate::driver::call::{call, get, load, version_name};
 use crate::driver::pointer::{Allocator, Place};
-use crate::driver::{context, stream};
+use crate::driver::{binding, context, stream};
 use crate::memory::allocated::Allocated;
 use crate::memory::locate::locate;
 use crate::stream_order::gate::Gate;
@@ -67,6 +67,18 @@ impl Transport for CudaCopy {
 
     fn device(&self) -> Option<Arc<dyn Device>> {
         Some(Arc::new(Cuda))
+    }
+}
+
+/// Has `cudaMemcpy` and `cudaMemset` in the calling thread's CUDA context, if it has one, return only
+/// when they are over. This waits for the context's work, and spoils a graph capture that is open.
+///
+/// UCX does so as it starts. Otherwise it is done at the context's first idle moment after a transfer,
+/// unless the process has made a graph by then.
+pub fn prepare_current_context() {
+    if let Some(current) = load().ok().and_then(|_| binding::current()) {
+        // SAFETY: the context is live.
+        note_failure(unsafe { Copier::find(current) }.and_then(|it| it.prepare_at_start_up()));
     }
 }
 

@@ -26,7 +26,7 @@ mod reduce;
 mod stream_order;
 mod window;
 
-pub use device::CudaCopy;
+pub use device::{CudaCopy, prepare_current_context};
 pub use ipc::transport::CudaIpc;
 pub use reduce::{BounceBuffer, Formula, Operation, Reducer, Scalar, SharedBuffer};
 pub use window::{Gpu, GpuMemory, PinnedMemory};

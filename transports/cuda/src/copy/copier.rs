@@ -154,6 +154,15 @@ impl Copier {
         });
     }
 
+    /// Makes the context synchronous on this thread, unless it is or has had a transfer.
+    pub fn prepare_at_start_up(&self) -> Result<()> {
+        let bound = self.context.bind()?;
+        if self.prepared.is_completed() || self.is_synchronous(&bound) {
+            return Ok(());
+        }
+        self.deferred.call_here(&bound, context::make_synchronous).unwrap_or(Ok(()))
+    }
+
     /// Whether the context's copies and fills are known to return only when they are over.
     pub fn is_synchronous(&self, bound: &Bound) -> bool {
         // Asking can be held up, and then the last answer stands.
@@ -195,7 +204,7 @@ fn make_synchronous(bound: &Bound) {
     });
 }
 
-fn note_failure(outcome: Result<()>) {
+pub fn note_failure(outcome: Result<()>) {
     if let Err(error) = outcome {
         ucs::log!(Info, "GPU transfers may be slower than they could be: {error}");
     }

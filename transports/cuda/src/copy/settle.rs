@@ -1,9 +1,9 @@
 //! Waiting for the copies and fills that the application takes to be finished.
 //!
 //! `cudaMemset`, and `cudaMemcpy` from pageable or device memory, return while their work is still on
-//! the default stream. A flag makes them wait. It is set on a context at its first idle moment after UCR
-//! meets it, and on each allocation at its first use, for calls made under other contexts. Only while both
-//! are missing does a transfer follow the default stream.
+//! the default stream. A flag makes them wait. It is set on a context [at start-up](crate::prepare_current_context)
+//! or at its first idle moment after UCR meets it, and on each allocation at its first use, for calls made under
+//! other contexts. Only while both are missing does a transfer follow the default stream.
 
 use std::sync::{Arc, LazyLock, Mutex};
 use std::task::{Poll, Waker, ready};

@@ -21,6 +21,8 @@ crate::cases! {
     a_thread_with_no_context_copies_and_still_has_none,
     a_fill_that_has_returned_is_seen_on_first_use_and_on_reuse,
     only_a_context_that_has_not_been_idle_follows_its_default_stream,
+    a_context_prepared_at_start_up_never_follows_its_default_stream,
+    a_context_prepared_at_start_up_shows_all_its_streams_beside_graphs,
     a_default_stream_that_moves_is_waited_for_afresh,
     a_short_idle_time_between_long_kernels_is_used,
     many_releases_beside_graphs_leave_all_streams_in_sight,
@@ -47,6 +49,7 @@ fn host_memory_is_located_without_starting_the_driver() {
         }
     };
     check();
+    ucr_cuda::prepare_current_context();
     assert_eq!(unsafe { sys::cuDeviceGetCount(&mut 0) }, sys::CUresult::CUDA_ERROR_NOT_INITIALIZED);
     start();
     check();
@@ -144,6 +147,30 @@ fn only_a_context_that_has_not_been_idle_follows_its_default_stream() {
     prepare(&*device);
     let _busy = Busy::new(DEFAULT_STREAM);
     assert!(memories.iter().all(|memory| device.settle(memory.span()).unwrap().is_none()));
+}
+
+/// Once there is a graph the flag could not be set, and a fill behind a long kernel would be missed.
+fn a_context_prepared_at_start_up_never_follows_its_default_stream() {
+    let (device, mut flags) = (start(), 0);
+    ucr_cuda::prepare_current_context();
+    cu!(cuCtxGetFlags(&mut flags));
+    assert_ne!(flags & 0x80, 0, "fills are not synchronous");
+    cu!(cuGraphCreate(&mut null_mut(), 0));
+    let memories = Allocator::ALL.map(|allocator| Memory::new(allocator, 100));
+    let _busy = Busy::new(DEFAULT_STREAM);
+    assert!(memories.iter().all(|memory| device.settle(memory.span()).unwrap().is_none()));
+}
+
+fn a_context_prepared_at_start_up_shows_all_its_streams_beside_graphs() {
+    let (device, stream, other) = (start(), new_stream(), new_stream());
+    let memory = Memory::new(Allocator::Plain, 16);
+    ucr_cuda::prepare_current_context();
+    cu!(cuGraphCreate(&mut null_mut(), 0));
+    let _busy = Busy::new(stream);
+    device.settle(memory.span()).unwrap();
+    sleep(Duration::from_millis(1500));
+    // This would not return while loading UCR's kernels waits for the other stream.
+    cu!(cuMemcpyDtoDAsync_v2(memory.address, memory.address + 8, 8, other));
 }
 
 fn a_default_stream_that_moves_is_waited_for_afresh() {
