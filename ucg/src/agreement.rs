@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use ucs::{Error, ErrorKind, Result, error, lock};
 
-use crate::api::{Collective, Recipe};
+use crate::api::{Arguments, Collective};
 use crate::collective::{Kind, Team};
 use crate::packing::{decode, encode, garbled, pack, unpack_exactly};
 use crate::polling::spin_with;
@@ -85,8 +85,8 @@ impl Steps {
     fn gather(&self, what: &str, own: Vec<u8>, lens: &[usize]) -> Result<Vec<u8>> {
         let (team, all) = (&self.team, vec![0u8; lens.iter().sum()]);
         if !roll_call::has_begun(team) {
-            let recipe = Recipe::new::<u8>(Kind::AllGather);
-            let mut request = Collective::new::<u8>(team, recipe, own, all).counts(lens).start();
+            let arguments = Arguments::new::<u8>(Kind::AllGather);
+            let mut request = Collective::new::<u8>(team, arguments, own, all).counts(lens).start();
             let limit =
                 if team.rank() == 0 { self.timeout } else { roll_call::patience(self.timeout) };
             spin_with(

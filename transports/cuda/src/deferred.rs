@@ -86,7 +86,7 @@ impl Deferred {
     }
 
     /// Has `call` made next, idle or not.
-    pub fn hurry(self: &Arc<Self>, call: impl FnOnce(&Bound) + Send + 'static) {
+    pub fn run_next(self: &Arc<Self>, call: impl FnOnce(&Bound) + Send + 'static) {
         self.run(|this| {
             this.block_if(|| true);
             _ = this.context.bind_if_alive().map(|bound| call(&bound));

@@ -1,14 +1,14 @@
 //! A group's collectives on slices and GPU slices: a thin, safe layer over
 //! [`collective`](crate::collective).
 
+mod arguments;
 mod buffer;
 mod operation;
-mod recipe;
 mod request;
 
+pub use self::arguments::Arguments;
 pub use self::buffer::{InPlace, Input, Output};
 pub use self::operation::Collective;
-pub use self::recipe::Recipe;
 pub use self::request::Request;
 use crate::Group;
 use crate::collective::{Element, Kind, Op};
@@ -17,7 +17,7 @@ impl Group {
     /// Ends when every rank has started it. Unlike [`Group::barrier`] it need not block, and has no
     /// time limit.
     pub fn synchronize(&self) -> Collective<'_, InPlace, Vec<u8>> {
-        Collective::new::<u8>(self.team(), Recipe::new::<u8>(Kind::Barrier), InPlace, Vec::new())
+        Collective::new::<u8>(self.team(), Arguments::new::<u8>(Kind::Barrier), InPlace, Vec::new())
     }
 
     /// Fills every rank's `buffer` from the `root`'s.
@@ -26,7 +26,7 @@ impl Group {
         root: usize,
         buffer: O,
     ) -> Collective<'_, InPlace, O> {
-        Collective::new(self.team(), Recipe::new::<T>(Kind::Broadcast).at(root), InPlace, buffer)
+        Collective::new(self.team(), Arguments::new::<T>(Kind::Broadcast).at(root), InPlace, buffer)
     }
 }
 
@@ -40,7 +40,7 @@ macro_rules! collectives {
                 input: I,
                 output: O,
             ) -> Collective<'_, I, O> {
-                Collective::new(self.team(), Recipe::new::<T>(Kind::$kind)$(.$setter($argument))*, input, output)
+                Collective::new(self.team(), Arguments::new::<T>(Kind::$kind)$(.$setter($argument))*, input, output)
             }
         )+}
     };

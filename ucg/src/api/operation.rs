@@ -5,8 +5,8 @@ use std::task::Poll;
 use ucp::Failed;
 use ucs::{Result, Span};
 
+use super::arguments::Arguments;
 use super::buffer::{Input, Output, Queued, sealed};
-use super::recipe::Recipe;
 use super::request::Request;
 use crate::collective::{Caller, Outcome, Team};
 
@@ -33,7 +33,7 @@ use crate::collective::{Caller, Outcome, Team};
 #[must_use = "a collective does nothing until it is waited for, started or awaited"]
 pub struct Collective<'a, I, O> {
     team: &'a Team,
-    recipe: Recipe<'a>,
+    arguments: Arguments<'a>,
     buffers: (I, O),
     locate: Locate<I, O>,
 }
@@ -41,7 +41,7 @@ pub struct Collective<'a, I, O> {
 type Locate<I, O> = fn(&mut (I, O), &mut Queued) -> Result<(Option<Span>, Span)>;
 
 impl<'a, I, O> Collective<'a, I, O> {
-    pub(crate) fn new<T>(team: &'a Team, recipe: Recipe<'a>, input: I, output: O) -> Self
+    pub(crate) fn new<T>(team: &'a Team, arguments: Arguments<'a>, input: I, output: O) -> Self
     where
         I: Input<T>,
         O: Output<T>,
@@ -52,7 +52,7 @@ impl<'a, I, O> Collective<'a, I, O> {
                 sealed::Writable::<T>::locate(output, queued)?,
             ))
         };
-        Self { team, recipe, buffers: (input, output), locate }
+        Self { team, arguments, buffers: (input, output), locate }
     }
 
     /// Gives each rank's block this many elements, as MPI's `v` forms do. The blocks follow each
@@ -63,7 +63,7 @@ impl<'a, I, O> Collective<'a, I, O> {
 
     /// As [`Collective::counts`], for an all-to-all whose input and output differ.
     pub fn send_and_receive_counts(self, input: &'a [usize], output: &'a [usize]) -> Self {
-        Self { recipe: self.recipe.with_counts(input, output), ..self }
+        Self { arguments: self.arguments.with_counts(input, output), ..self }
     }
 
     /// Starts it, and gives its result or where that will be.
@@ -74,7 +74,7 @@ impl<'a, I, O> Collective<'a, I, O> {
         let (team, mut queued, mut outcome) = (self.team, Queued::new(), None);
         let call = (self.locate)(&mut self.buffers, &mut queued)
             .and_then(|(input, output)| {
-                self.recipe.call(team.rank(), team.members().len(), input, output)
+                self.arguments.call(team.rank(), team.members().len(), input, output)
             })
             .inspect_err(|error| team.fail(error.clone()))?;
         let mut completion = || outcome.insert(Outcome::default()).completion();

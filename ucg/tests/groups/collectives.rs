@@ -230,16 +230,21 @@ fn a_killed_rank_fails_all_the_others() {
             running.wait();
             assert!(!child.kill().and_then(|()| child.wait()).unwrap().success());
         };
-        run_with_process(("a_killed_rank_fails_all_the_others", case), (layout, victim), supervise, |group| {
-            let sum = || group.all_reduce(Op::Sum, InPlace, &mut vec![1u8; len]).wait();
-            if group.rank() == 1 {
-                (0..3).for_each(|_| sum().unwrap());
-                running.wait();
-            }
-            let error = std::iter::repeat_with(sum).find(Result::is_err).unwrap();
-            fails(error, PeerLost, &format!("rank {victim} was lost"));
-            failed.wait();
-        });
+        run_with_process(
+            ("a_killed_rank_fails_all_the_others", case),
+            (layout, victim),
+            supervise,
+            |group| {
+                let sum = || group.all_reduce(Op::Sum, InPlace, &mut vec![1u8; len]).wait();
+                if group.rank() == 1 {
+                    (0..3).for_each(|_| sum().unwrap());
+                    running.wait();
+                }
+                let error = std::iter::repeat_with(sum).find(Result::is_err).unwrap();
+                fails(error, PeerLost, &format!("rank {victim} was lost"));
+                failed.wait();
+            },
+        );
     }
 }
 

@@ -10,7 +10,7 @@ use uct::Pending;
 use super::copier::Copier;
 use super::private_context;
 use super::streams::{Lane, Move, Way};
-use crate::driver::context::Pulse;
+use crate::driver::context::HealthCheck;
 use crate::driver::pointer::Place;
 use crate::stream_order::gates::Posted;
 use crate::stream_order::word::Word;
@@ -24,7 +24,7 @@ pub struct Batch {
     /// Whether a context of UCR's own has been tried.
     has_moved: bool,
     outcome: Result<()>,
-    pulse: Pulse,
+    health: HealthCheck,
 }
 
 impl Batch {
@@ -33,10 +33,10 @@ impl Batch {
     /// # Safety
     /// The context is alive, and the memory stays valid until the batch is ready.
     pub unsafe fn start(copier: Arc<Copier>, lane: Lane, unissued: Vec<Move>) -> Self {
-        let (on_stream, at_gate, pulse) = (None, None, Pulse::new());
+        let (on_stream, at_gate, health) = (None, None, HealthCheck::new());
         let (has_moved, outcome) = (false, Ok(()));
         let mut batch =
-            Self { copier, lane, unissued, on_stream, at_gate, has_moved, outcome, pulse };
+            Self { copier, lane, unissued, on_stream, at_gate, has_moved, outcome, health };
         batch.issue();
         batch
     }
@@ -117,7 +117,7 @@ impl Pending for Batch {
         {
             return Poll::Ready(self.outcome.clone());
         }
-        self.pulse.check(&self.copier.context)?;
+        self.health.check(&self.copier.context)?;
         Poll::Pending
     }
 }

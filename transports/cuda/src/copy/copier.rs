@@ -34,8 +34,9 @@ pub struct Copier {
     pub gates: Arc<Gates>,
     pub default_stream: DefaultStream,
     pub staging: Arc<Staging>,
-    /// The thread and the buffer of the [relay](super::relay).
-    pub relay: (Background, Mutex<Pinned>),
+    pub relay_thread: Background,
+    /// What the [relay](super::relay) copies through.
+    pub relay_buffer: Mutex<Pinned>,
     prepared: Once,
     had_flag: AtomicBool,
     /// The contexts to which peer access has been tried.
@@ -50,7 +51,7 @@ impl Copier {
         let (words, deferred) =
             (Words::new(context.clone(), &bound)?, Deferred::new(context.clone()));
         let gates = Gates::new(context.clone(), kernels.clone());
-        let relay = (Background::default(), Pinned::new(&bound, STEP)?.into());
+        let relay_buffer = Pinned::new(&bound, STEP)?.into();
         Ok(Arc::new(Self {
             context,
             deferred,
@@ -60,7 +61,8 @@ impl Copier {
             gates,
             default_stream,
             staging,
-            relay,
+            relay_thread: Background::default(),
+            relay_buffer,
             prepared: Once::new(),
             had_flag,
             peers,
@@ -146,7 +148,7 @@ impl Copier {
             let Self { deferred, context, kernels, .. } = &**self;
             let (context, kernels) = (context.clone(), kernels.clone());
             let (for_streams, for_loading) = (self.clone(), kernels.clone());
-            deferred.hurry(move |bound| _ = context.stream(bound));
+            deferred.run_next(move |bound| _ = context.stream(bound));
             deferred.defer(make_synchronous);
             deferred.defer(move |bound| note_failure(for_streams.streams.create(bound)));
             deferred.interleave(move |bound| _ = kernels.compile(bound));
@@ -178,7 +180,7 @@ impl Copier {
 
     /// Lets copies to and from `place` go straight between the devices, if they can. Otherwise they
     /// pass through the host.
-    pub fn approach(&self, place: &Place) -> Result<()> {
+    pub fn enable_peer_access(&self, place: &Place) -> Result<()> {
         if place.ordinal == self.context.ordinal || !place.is_owned() {
             return Ok(());
         }

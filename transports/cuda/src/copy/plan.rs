@@ -85,7 +85,7 @@ fn between_devices(from: &Place, to: &Place, order: Order) -> Result<Plan> {
         Some(source) => (source, to, order.to),
         None => (copier, from, order.from),
     };
-    copier.approach(far)?;
+    copier.enable_peer_access(far)?;
     // The driver finds its own way to another GPU's memory only if a context owns that.
     let is_reached = || copier.context.reaches(far, start + order.len);
     match copier.gates.are_used() {

@@ -20,12 +20,12 @@ pub unsafe fn start(copier: &Arc<Copier>, pieces: Vec<Piece>) -> Result<Relayed>
     let (theirs, outcome) = (copier.clone(), Arc::new(OnceLock::new()));
     let relayed = Relayed(outcome.clone());
     // SAFETY: passed on to the caller.
-    copier.relay.0.run(move || _ = outcome.set(unsafe { relay(&theirs, pieces) }))?;
+    copier.relay_thread.run(move || _ = outcome.set(unsafe { relay(&theirs, pieces) }))?;
     Ok(relayed)
 }
 
 unsafe fn relay(copier: &Copier, pieces: Vec<Piece>) -> Result<()> {
-    let (buffer, mut pieces) = (lock(&copier.relay.1), pieces.into_iter());
+    let (buffer, mut pieces) = (lock(&copier.relay_buffer), pieces.into_iter());
     let mut next = pieces.next();
     while next.is_some() {
         let (mut room, mut filling, mut emptying) = (buffer.span(), Vec::new(), Vec::new());

@@ -36,12 +36,12 @@ struct Settling {
 }
 
 /// The longest that starting a transfer is put off for the blocking calls that can be made at once.
-const ATTENDANCE: Duration = Duration::from_millis(20);
+const LONGEST_DELAY: Duration = Duration::from_millis(20);
 
 /// The wait that `span` needs, if any. The application's thread calls this for each transfer.
 pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
     if deferred::any_jobs() {
-        Copier::all().iter().for_each(|copier| copier.deferred.attend(ATTENDANCE));
+        Copier::all().iter().for_each(|copier| copier.deferred.attend(LONGEST_DELAY));
     }
     if lock(&SETTLED).contains(&pointer::id_at(span.address)) {
         return Ok(None);
@@ -59,7 +59,7 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
     let mut lasting = is_flagged.then_some(place.id);
     for copier in [owner].into_iter().chain(other) {
         copier.prepare();
-        copier.deferred.attend(ATTENDANCE);
+        copier.deferred.attend(LONGEST_DELAY);
         let bound = copier.context.bind()?;
         if copier.is_synchronous(&bound) {
             continue;

@@ -193,9 +193,9 @@ pub fn active_primary(ordinal: i32) -> Result<Option<sys::CUcontext>> {
 }
 
 /// Ends a wait for a context that has failed or is gone, as that runs nothing more.
-pub struct Pulse(Instant);
+pub struct HealthCheck(Instant);
 
-impl Pulse {
+impl HealthCheck {
     pub fn new() -> Self {
         Self(Instant::now())
     }

@@ -75,7 +75,9 @@ impl Bounce {
         if index == self.0.len() {
             let explain = |why: ucs::Error| why.context("cannot make a staging buffer");
             let permit = Permit::take(context).map_err(explain)?;
-            let Some(memory) = allocate(near, descriptors).map_err(explain)? else { return Ok(None) };
+            let Some(memory) = allocate(near, descriptors).map_err(explain)? else {
+                return Ok(None);
+            };
             self.0.push(Buffer {
                 permit,
                 memory,

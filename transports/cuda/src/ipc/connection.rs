@@ -17,11 +17,11 @@ use uct::{
 };
 
 use super::board::Board;
-use super::process::Process;
 use super::export::Local;
 use super::exposure::Exposed;
 use super::import::View;
 use super::link::{Link, Pieces, Purpose};
+use super::process::Process;
 use super::receiver::Receiver;
 use super::wire::{Notice, Region, malformed, read, write};
 use crate::driver::pointer::Place;

@@ -78,8 +78,7 @@ impl Exports {
             }
             self.blocks.get(&place.id).copied().or_else(|| {
                 let share = share(context, &place, descriptors)?;
-                let block =
-                    Block { id: place.id, base: place.base, end: place.end(), share };
+                let block = Block { id: place.id, base: place.base, end: place.end(), share };
                 self.blocks.insert(block.id, block);
                 self.credit += 64 + (place.size >> 16) as usize;
                 Some(block)

@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use ucs::{Result, Span, error, lock};
 
 use super::board::Board;
+use super::buffer_table::BufferTable;
 use super::process::Process;
-use super::shelf::Shelf;
 
-/// Its one buffer's id on its shelf.
+/// Its one buffer's id in its table.
 pub const ID: u64 = 0;
 
 /// A peer in another process: the board shared with it, the memory's serial number there, and its id
@@ -18,7 +18,7 @@ type Admission = (Arc<Board>, u64, Option<u32>);
 
 pub struct Exposed {
     /// For peers in this process.
-    shelf: Arc<Shelf>,
+    table: Arc<BufferTable>,
     admitted: Mutex<Vec<Admission>>,
     /// How long a peer that is stopped in mid-copy is waited for in silence.
     patience: Duration,
@@ -26,13 +26,13 @@ pub struct Exposed {
 
 impl Exposed {
     pub fn new(span: Span, patience: Duration) -> Result<Self> {
-        let shelf = Shelf::new()?;
-        shelf.lock().put(ID, span);
-        Ok(Self { shelf, admitted: Mutex::default(), patience })
+        let table = BufferTable::new()?;
+        table.lock().put(ID, span);
+        Ok(Self { table, admitted: Mutex::default(), patience })
     }
 
     pub fn span(&self) -> Result<Span> {
-        self.shelf.lock().get(ID)
+        self.table.lock().get(ID)
     }
 
     /// Its serial number on `board`, where `last` was the latest given out.
@@ -51,7 +51,7 @@ impl Exposed {
 
 impl uct::Exposure for Exposed {
     fn key(&self) -> &[u8] {
-        self.shelf.name()
+        self.table.name()
     }
 
     fn has_atomics(&self) -> bool {
@@ -67,7 +67,7 @@ impl Drop for Exposed {
             admitted.retain(|(board, serial, id)| {
                 !board.revoke(*serial) && !Process::is_gone(id.unwrap_or_else(|| board.finder()))
             });
-            if self.shelf.lock().close() && admitted.is_empty() {
+            if self.table.lock().close() && admitted.is_empty() {
                 break;
             }
             if start.take_if(|start| start.elapsed() > self.patience).is_some() {

@@ -10,24 +10,24 @@ use uct::{
 };
 
 use super::batches::Batches;
+use super::buffer_table::BufferTable;
 use super::exposure::ID;
-use super::shelf::Shelf;
 use super::wire::Outbox;
 use crate::copy::plan::{Plan, Planner};
 
 /// A copy that waits for the next batch.
-struct Wish {
+struct QueuedCopy {
     id: TransferId,
-    shelf: Arc<Shelf>,
-    /// The buffer on the shelf, and where in it to start.
+    table: Arc<BufferTable>,
+    /// The buffer in the table, and where in it to start.
     remote: (TransferId, usize),
     local: Span,
     is_put: bool,
 }
 
 pub struct InProcess {
-    offers: Option<Arc<Shelf>>,
-    wishes: Vec<Wish>,
+    offers: Option<Arc<BufferTable>>,
+    queued: Vec<QueuedCopy>,
     batches: Batches<TransferId>,
     outbox: Outbox,
 }
@@ -39,24 +39,24 @@ impl InProcess {
     pub fn new() -> Self {
         Self {
             offers: None,
-            wishes: Vec::new(),
+            queued: Vec::new(),
             batches: Batches::new(),
             outbox: Outbox::default(),
         }
     }
 
-    /// Has the pieces of `list` copied to or from the `buffer` on its key's shelf.
-    fn wish(
+    /// Has the pieces of `list` copied to or from the `buffer` in its key's table.
+    fn enqueue(
         &mut self,
         buffer: TransferId,
         OneSidedList { id, key, is_put, pieces, .. }: OneSidedList,
     ) {
-        match Shelf::find(key) {
-            Ok(shelf) => {
+        match BufferTable::find(key) {
+            Ok(table) => {
                 self.outbox.divide(id, pieces.len());
-                self.wishes.extend(pieces.iter().map(|&(offset, local)| Wish {
+                self.queued.extend(pieces.iter().map(|&(offset, local)| QueuedCopy {
                     id,
-                    shelf: shelf.clone(),
+                    table: table.clone(),
                     remote: (buffer, offset),
                     local,
                     is_put,
@@ -67,14 +67,14 @@ impl InProcess {
     }
 
     fn issue(&mut self) {
-        for wishes in self.wishes.chunk_by(|a, b| Arc::ptr_eq(&a.shelf, &b.shelf)) {
-            let (mut shelf, mut planner) = (wishes[0].shelf.lock(), Planner::default());
-            for &Wish { id, remote: (buffer, offset), local, is_put, .. } in wishes {
-                let ends = shelf
+        for queued in self.queued.chunk_by(|a, b| Arc::ptr_eq(&a.table, &b.table)) {
+            let (mut table, mut planner) = (queued[0].table.lock(), Planner::default());
+            for &QueuedCopy { id, remote: (buffer, offset), local, is_put, .. } in queued {
+                let ends = table
                     .part(buffer, offset, local.len)
                     .map(|far| if is_put { (local, far) } else { (far, local) });
                 match ends.and_then(|(from, to)| planner.plan(&Piece { from, to })) {
-                    // SAFETY: the shelf's owner waits for its copies, and this end for the report.
+                    // SAFETY: the table's owner waits for its copies, and this end for the report.
                     Ok(Plan::Issue(copier, _, copy)) => unsafe { self.batches.add(&copier, &[copy], id) },
                     Ok(_) => self.outbox.end(id, Err(error!(
                         Unreachable,
@@ -85,9 +85,9 @@ impl InProcess {
                     Err(error) => self.outbox.report(Report::Fetched(id, Err(error))),
                 }
             }
-            shelf.track(self.batches.issue());
+            table.track(self.batches.issue());
         }
-        self.wishes.clear();
+        self.queued.clear();
     }
 }
 
@@ -99,35 +99,35 @@ impl Mover for InProcess {
         key: &mut Vec<u8>,
         _: &mut Vec<Report>,
     ) -> Result<()> {
-        let shelf = match &mut self.offers {
-            Some(shelf) => shelf,
-            none => none.insert(Shelf::new()?),
+        let table = match &mut self.offers {
+            Some(table) => table,
+            none => none.insert(BufferTable::new()?),
         };
-        shelf.lock().put(id, from.span);
-        key.extend_from_slice(shelf.name());
+        table.lock().put(id, from.span);
+        key.extend_from_slice(table.name());
         Ok(())
     }
 
     fn release(&mut self, id: TransferId) {
-        self.offers.iter().for_each(|shelf| shelf.lock().remove(id));
+        self.offers.iter().for_each(|table| table.lock().remove(id));
     }
 
     unsafe fn fetch(&mut self, fetch: Fetch<'_>, _: &mut Vec<Report>) {
         let Fetch { id, offer, key, offset, to } = fetch;
         let pieces = &[(offset, to.span)];
-        self.wish(offer, OneSidedList { id, key, is_put: false, kind: to.kind, pieces });
+        self.enqueue(offer, OneSidedList { id, key, is_put: false, kind: to.kind, pieces });
     }
 
     unsafe fn access(&mut self, it: OneSided<'_>, _: &mut Vec<Report>) {
-        self.wish(ID, it.as_list(&[(it.offset, it.local.span)]));
+        self.enqueue(ID, it.as_list(&[(it.offset, it.local.span)]));
     }
 
     unsafe fn access_list(&mut self, list: OneSidedList<'_>, _: &mut Vec<Report>) {
-        self.wish(ID, list);
+        self.enqueue(ID, list);
     }
 
     fn map(&mut self, key: &[u8]) -> Result<Box<dyn Allocation>> {
-        Ok(Box::new(Own(Shelf::find(key)?.lock().get(ID)?)))
+        Ok(Box::new(Own(BufferTable::find(key)?.lock().get(ID)?)))
     }
 
     fn progress(&mut self, _waker: &Waker, reports: &mut Vec<Report>) -> Sleep {
@@ -135,7 +135,7 @@ impl Mover for InProcess {
             ids.into_iter().for_each(|id| self.outbox.end(id, outcome.clone()));
         }
         let now = Instant::now();
-        if !self.batches.should_linger(now, self.wishes.iter().map(|wish| wish.local.len as u64)) {
+        if !self.batches.should_linger(now, self.queued.iter().map(|copy| copy.local.len as u64)) {
             self.issue();
         }
         self.outbox.flush(reports);
@@ -143,9 +143,9 @@ impl Mover for InProcess {
     }
 
     fn close(&mut self) -> Poll<()> {
-        self.wishes.clear();
+        self.queued.clear();
         while self.batches.next_ended().is_some() {}
-        let unread = self.offers.as_ref().is_none_or(|shelf| shelf.lock().close());
+        let unread = self.offers.as_ref().is_none_or(|table| table.lock().close());
         if unread && self.batches.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     }
 }

@@ -15,10 +15,10 @@ use uct::{Peer, Report, Sleep, TransferId};
 
 use super::batches::Batches;
 use super::board::Board;
-use super::process::Process;
 use super::descriptors::Descriptors;
 use super::export::{Exports, Local};
 use super::import::Import;
+use super::process::Process;
 use super::wire::{Block, Notice, Outbox, Region, Share};
 use crate::copy::copier::Copier;
 use crate::copy::streams::{Move, Way};
@@ -157,7 +157,8 @@ impl Link {
         if let (Purpose::Push(token), Some((board, _))) = (purpose, &self.own_board) {
             // Each word of the board has one invitation at a time, which bounds the pushes that wait here.
             let is_stale = |it| it == token || !board.is_open(it);
-            self.descriptors.retain_jobs(|job| !matches!(job.purpose, Purpose::Push(it) if is_stale(it)));
+            self.descriptors
+                .retain_jobs(|job| !matches!(job.purpose, Purpose::Push(it) if is_stale(it)));
         }
         self.advance(Job { purpose, local, remote, pieces, held: Held::new() }, None);
     }

@@ -3,6 +3,7 @@
 mod batches;
 mod board;
 mod bounce;
+mod buffer_table;
 mod connection;
 mod descriptors;
 pub mod export;
@@ -12,6 +13,5 @@ mod in_process;
 mod link;
 mod process;
 mod receiver;
-mod shelf;
 pub mod transport;
 pub mod wire;

@@ -18,10 +18,10 @@ use ucs::{Error, Result, Span, error};
 use uct::{Fetch, Report, TransferId};
 
 use super::board::Tokens;
-use super::process::Process;
 use super::bounce::Bounce;
 use super::export::Local;
 use super::link::{Link, Purpose};
+use super::process::Process;
 use super::wire::{Notice, Region, malformed, read};
 
 /// About what it costs to copy here instead: a switch of the GPU to this process, and one back.
@@ -31,7 +31,7 @@ const GRACE: Duration = Duration::from_micros(300);
 const ONE_WAY: u32 = 256;
 
 /// A push that is wanted: of a whole fetch, or of what is left of one.
-struct Wish {
+struct QueuedPush {
     id: TransferId,
     offer: TransferId,
     offset: usize,
@@ -52,8 +52,8 @@ struct Invitation {
 }
 
 /// A fetch through the bounce buffer.
-struct Steps {
-    /// Its parts on their way, plus one while it has a wish.
+struct Bounced {
+    /// Its parts on their way, plus one while it has a queued push.
     open: usize,
     failure: Option<Error>,
 }
@@ -65,12 +65,12 @@ pub struct Receiver {
     /// For how many more fetches traffic counts as two-way.
     two_way: u32,
     tokens: Tokens,
-    wishes: VecDeque<Wish>,
+    queued: VecDeque<QueuedPush>,
     invitations: FxHashMap<u64, Invitation>,
     /// When each invitation that could be taken back will be.
     deadlines: VecDeque<(Instant, u64)>,
     bounce: Bounce,
-    steps: FxHashMap<TransferId, Steps>,
+    bounced: FxHashMap<TransferId, Bounced>,
     unconfirmed: FxHashSet<TransferId>,
 }
 
@@ -123,9 +123,9 @@ impl Receiver {
             }
             (source, target) => {
                 if target.is_none() {
-                    self.steps.insert(id, Steps { open: 1, failure: None });
+                    self.bounced.insert(id, Bounced { open: 1, failure: None });
                 }
-                self.wishes.push_back(Wish { id, offer, offset, to, target, source });
+                self.queued.push_back(QueuedPush { id, offer, offset, to, target, source });
             }
         }
         Ok(())
@@ -137,41 +137,46 @@ impl Receiver {
         if self.take_back_overdue(link, now) { Some(now) } else { self.bounce.expire(now) }
     }
 
-    /// Turns wishes into invitations, as far as tokens and the bounce buffer last.
+    /// Turns queued pushes into invitations, as far as tokens and the bounce buffer last.
     fn invite(&mut self, link: &mut Link, now: Instant) {
         while !self.tokens.is_empty()
-            && let Some(mut wish) = self.wishes.pop_front()
+            && let Some(mut push) = self.queued.pop_front()
         {
-            if let Some(target) = wish.target.take() {
-                let Wish { id, offer, offset, to, source, .. } = wish;
+            if let Some(target) = push.target.take() {
+                let QueuedPush { id, offer, offset, to, source, .. } = push;
                 let invitation = Invitation { id, to, source, through: None };
                 self.post(link, invitation, (offer, offset), target, now);
                 continue;
             }
-            match self.invite_step(link, &mut wish, now) {
-                Ok(false) => return self.wishes.push_front(wish),
-                Ok(true) if wish.to.span.len > 0 => self.wishes.push_front(wish),
-                outcome => self.step_ended(link, wish.id, outcome.map(drop)),
+            match self.invite_step(link, &mut push, now) {
+                Ok(false) => return self.queued.push_front(push),
+                Ok(true) if push.to.span.len > 0 => self.queued.push_front(push),
+                outcome => self.step_ended(link, push.id, outcome.map(drop)),
             }
         }
     }
 
-    /// Invites a push of the front of `wish` into the bounce buffer, if that has room.
-    fn invite_step(&mut self, link: &mut Link, wish: &mut Wish, now: Instant) -> Result<bool> {
-        let steps = self.steps.get_mut(&wish.id).ok_or_else(malformed)?;
-        steps.failure.clone().map_or(Ok(()), Err)?;
+    /// Invites a push of the front of `push` into the bounce buffer, if that has room.
+    fn invite_step(
+        &mut self,
+        link: &mut Link,
+        push: &mut QueuedPush,
+        now: Instant,
+    ) -> Result<bool> {
+        let bounced = self.bounced.get_mut(&push.id).ok_or_else(malformed)?;
+        bounced.failure.clone().map_or(Ok(()), Err)?;
         let Some(part) =
-            self.bounce.take(&wish.to.copier, wish.to.span.len, link.peer.descriptors)?
+            self.bounce.take(&push.to.copier, push.to.span.len, link.peer.descriptors)?
         else {
             return Ok(false);
         };
         let target = link.describe_mappable(part).inspect_err(|_| self.bounce.give_back(part))?;
-        steps.open += 1;
-        let to = wish.to.take(part.len);
-        let invitation = Invitation { id: wish.id, to, source: None, through: Some(part) };
-        self.post(link, invitation, (wish.offer, wish.offset), target, now);
-        wish.offset += part.len;
-        wish.to.span = wish.to.span.skip(part.len);
+        bounced.open += 1;
+        let to = push.to.take(part.len);
+        let invitation = Invitation { id: push.id, to, source: None, through: Some(part) };
+        self.post(link, invitation, (push.offer, push.offset), target, now);
+        push.offset += part.len;
+        push.to.span = push.to.span.skip(part.len);
         Ok(true)
     }
 
@@ -206,7 +211,7 @@ impl Receiver {
             }
         }
         // A token may have come free.
-        !self.wishes.is_empty() && self.invitations.is_empty()
+        !self.queued.is_empty() && self.invitations.is_empty()
     }
 
     pub fn pushed(&mut self, link: &mut Link, token: u64, failure: Option<String>) {
@@ -230,12 +235,12 @@ impl Receiver {
     }
 
     fn step_ended(&mut self, link: &mut Link, id: TransferId, outcome: Result<()>) {
-        let Some(steps) = self.steps.get_mut(&id) else { return };
-        steps.open -= 1;
-        steps.failure = steps.failure.take().or(outcome.err());
-        if steps.open == 0 {
-            link.outbox.end(id, steps.failure.take().map_or(Ok(()), Err));
-            self.steps.remove(&id);
+        let Some(bounced) = self.bounced.get_mut(&id) else { return };
+        bounced.open -= 1;
+        bounced.failure = bounced.failure.take().or(outcome.err());
+        if bounced.open == 0 {
+            link.outbox.end(id, bounced.failure.take().map_or(Ok(()), Err));
+            self.bounced.remove(&id);
         }
     }
 

@@ -85,7 +85,7 @@ impl SharedBuffer {
         }
         if Ok(self.process) == *PROCESS {
             let place = Place::of(own)?;
-            near.approach(&place)?;
+            near.enable_peer_access(&place)?;
             return match near.context.is(place.context)
                 || near.context.reaches(&place, self.address + self.len)?
             {

@@ -26,7 +26,7 @@ use crate::driver::stream::{NON_BLOCKING, is_default_busy, is_idle};
 /// Ready once its stream has arrived. Dropping it lets the stream go on.
 pub struct Gate {
     gates: Arc<Gates>,
-    seat: usize,
+    slot: usize,
     number: u32,
     arrival: Signal,
     _shut: Shut,
@@ -46,22 +46,22 @@ impl Gate {
         unsafe {
             call!(cuStreamGetId(stream, &mut id))?;
             call!(cuStreamGetFlags(stream, &mut flags))?;
-            let (seat, entrance) = gates.seat(bound, id)?;
-            let _entrance = lock(&entrance);
+            let (slot, insertion) = gates.slot_for(bound, id)?;
+            let _insertion = lock(&insertion);
             // A blocking stream follows the default one, which its own query does not show.
             let idle = is_idle(stream)? && (flags & NON_BLOCKING != 0 || !is_default_busy(bound));
             let (_shut, (address, number)) =
-                (deferred.shut(), gates.with(seat, |it| it.next_kernel()));
-            gates.with(seat, |mailbox| mailbox.shut(start.clone(), arrival.clone(), idle));
+                (deferred.shut(), gates.with(slot, |it| it.next_kernel()));
+            gates.with(slot, |mailbox| mailbox.shut(start.clone(), arrival.clone(), idle));
             // An idle stream has arrived, even if another's gate holds up its word.
             let signal = Signal::new(if idle { Vec::new() } else { vec![arrival.clone()] });
-            let gate = Self { gates: gates.clone(), seat, number, arrival: signal, _shut };
+            let gate = Self { gates: gates.clone(), slot, number, arrival: signal, _shut };
 
             // These calls block while the stream's queue is full, so they hold no lock that serving needs.
             arrival.follow(stream)?;
             start.hold(stream)?;
             reaching_if_held(start, || kernels.serve(stream, address, number))?;
-            gates.with(seat, |mailbox| mailbox.launched(number));
+            gates.with(slot, |mailbox| mailbox.launched(number));
             Ok(gate)
         }
     }
@@ -93,7 +93,7 @@ impl Pending for Gate {
 
 impl Drop for Gate {
     fn drop(&mut self) {
-        self.gates.with(self.seat, |mailbox| mailbox.open(self.number));
-        signal::stir();
+        self.gates.with(self.slot, |mailbox| mailbox.open(self.number));
+        signal::poll_sooner();
     }
 }

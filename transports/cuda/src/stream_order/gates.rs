@@ -43,15 +43,15 @@ pub struct Gates {
 #[derive(Default)]
 struct State {
     /// They keep their places.
-    seats: Vec<Seat>,
+    slots: Vec<StreamSlot>,
     side: Side,
 }
 
-struct Seat {
+struct StreamSlot {
     mailbox: Mailbox,
     stream: Option<u64>,
     /// Held while a gate is put into the stream, so that they go in by number.
-    entrance: Arc<Mutex<()>>,
+    insertion: Arc<Mutex<()>>,
 }
 
 /// The side stream's kernel.
@@ -67,7 +67,7 @@ enum Side {
 /// Orders that a kernel has. They are done when the mailbox at this place reaches the count.
 #[derive(Clone, Copy)]
 pub struct Posted {
-    seat: usize,
+    slot: usize,
     count: u32,
 }
 
@@ -83,44 +83,49 @@ impl Gates {
 
     /// Whether the context has ever had a gate, and so may have one at any moment.
     pub fn are_used(&self) -> bool {
-        !lock(&self.state).seats.is_empty()
+        !lock(&self.state).slots.is_empty()
     }
 
-    /// The place and the entrance of the mailbox for the stream with this id. The context is bound.
-    pub(super) fn seat(&self, bound: &Bound, stream: u64) -> Result<(usize, Arc<Mutex<()>>)> {
-        let is_spare = |it: &Seat| Arc::strong_count(&it.entrance) == 1 && it.mailbox.is_unused();
+    /// The place and the insertion lock of the mailbox for the stream with this id. The context is bound.
+    pub(super) fn slot_for(&self, bound: &Bound, stream: u64) -> Result<(usize, Arc<Mutex<()>>)> {
+        let is_spare =
+            |it: &StreamSlot| Arc::strong_count(&it.insertion) == 1 && it.mailbox.is_unused();
         loop {
             let mut state = lock(&self.state);
-            let own = state.seats.iter().position(|seat| seat.stream == Some(stream));
-            let spare = || (SIDE + 1..state.seats.len()).find(|&at| is_spare(&state.seats[at]));
+            let own = state.slots.iter().position(|slot| slot.stream == Some(stream));
+            let spare = || (SIDE + 1..state.slots.len()).find(|&at| is_spare(&state.slots[at]));
             if let Some(index) = own.or_else(spare) {
-                state.seats[index].stream = Some(stream);
-                return Ok((index, state.seats[index].entrance.clone()));
+                state.slots[index].stream = Some(stream);
+                return Ok((index, state.slots[index].insertion.clone()));
             }
             drop(state);
-            let seat =
-                Seat { mailbox: Mailbox::new(bound)?, stream: None, entrance: Arc::default() };
-            lock(&self.state).seats.push(seat);
+            let slot = StreamSlot {
+                mailbox: Mailbox::new(bound)?,
+                stream: None,
+                insertion: Arc::default(),
+            };
+            lock(&self.state).slots.push(slot);
         }
     }
 
-    pub(super) fn with<T>(&self, seat: usize, visit: impl FnOnce(&mut Mailbox) -> T) -> T {
-        visit(&mut lock(&self.state).seats[seat].mailbox)
+    pub(super) fn with<T>(&self, slot: usize, visit: impl FnOnce(&mut Mailbox) -> T) -> T {
+        visit(&mut lock(&self.state).slots[slot].mailbox)
     }
 
     /// Gives `orders` to a kernel, if one can take them now. If not, the caller tries again soon.
     pub fn post(self: &Arc<Self>, orders: impl Iterator<Item = Order>) -> Option<Posted> {
         let mut state = lock(&self.state);
-        let mailboxes = || state.seats.iter().map(|seat| &seat.mailbox).enumerate();
+        let mailboxes = || state.slots.iter().map(|slot| &slot.mailbox).enumerate();
         let shut = || mailboxes().filter_map(|(at, it)| Some((it.shut_since()?, at)));
         // Nothing that holds up the oldest gate can be waiting for another.
         let (_, oldest) = shut().min()?;
         // The side stream could queue behind a gate. Copies to and from the host have half the queues each.
-        let crowd = 2 * shut().count() >= *QUEUES;
-        let arrived = mailboxes().find(|(_, it)| it.has_arrived(crowd)).map(|(at, _)| at);
-        let seat = match (arrived, state.side) {
-            (Some(seat), _) => seat,
-            (_, side) if crowd || side == Side::Failed => oldest,
+        let queues_are_shared = 2 * shut().count() >= *QUEUES;
+        let arrived =
+            mailboxes().find(|(_, it)| it.has_arrived(queues_are_shared)).map(|(at, _)| at);
+        let slot = match (arrived, state.side) {
+            (Some(slot), _) => slot,
+            (_, side) if queues_are_shared || side == Side::Failed => oldest,
             (_, Side::Waiting) => {
                 state.side = Side::Absent;
                 SIDE
@@ -133,7 +138,7 @@ impl Gates {
             }
             _ => return None,
         };
-        Some(Posted { seat, count: state.seats[seat].mailbox.post(orders) })
+        Some(Posted { slot, count: state.slots[slot].mailbox.post(orders) })
     }
 
     fn launch_on_side_stream(&self) {
@@ -151,11 +156,11 @@ impl Gates {
         let mut state = lock(&self.state);
         if state.side == Side::Waiting {
             state.side = Side::Absent;
-            state.seats[SIDE].mailbox.post([]);
+            state.slots[SIDE].mailbox.post([]);
         }
     }
 
-    pub fn is_done(&self, Posted { seat, count }: Posted) -> bool {
-        self.with(seat, Mailbox::advance).wrapping_sub(count) as i32 >= 0
+    pub fn is_done(&self, Posted { slot, count }: Posted) -> bool {
+        self.with(slot, Mailbox::advance).wrapping_sub(count) as i32 >= 0
     }
 }

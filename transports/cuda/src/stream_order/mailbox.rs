@@ -59,9 +59,11 @@ impl Mailbox {
         self.gates.front().map(|gate| gate.made)
     }
 
-    /// Whether its first gate's kernel would start at once. An idle stream may be behind a `crowd`.
-    pub fn has_arrived(&self, crowd: bool) -> bool {
-        let is_here = |gate: &Entry| gate.arrival.is_reached() || (gate.was_idle && !crowd);
+    /// Whether its first gate's kernel would start at once. Where the hardware `queues_are_shared`, an idle
+    /// stream may be held up by another's gate.
+    pub fn has_arrived(&self, queues_are_shared: bool) -> bool {
+        let is_here =
+            |gate: &Entry| gate.arrival.is_reached() || (gate.was_idle && !queues_are_shared);
         self.gates.front().is_some_and(|gate| gate.is_launched && is_here(gate))
     }
 

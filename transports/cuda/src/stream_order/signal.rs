@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use ucs::{Result, lock};
 
 use super::word::Word;
-use crate::driver::context::Pulse;
+use crate::driver::context::HealthCheck;
 
 /// The watcher sleeps for this part of the time since something last happened, within these bounds.
 const PAUSE_DIVISOR: u32 = 16;
@@ -43,20 +43,20 @@ impl Shared {
 pub struct Signal {
     shared: Arc<Shared>,
     watched: bool,
-    pulse: Pulse,
+    health: HealthCheck,
 }
 
 impl Signal {
     pub fn new(words: Vec<Arc<Word>>) -> Self {
         let shared = Arc::new(Shared { words, waker: Mutex::new(None) });
-        Self { shared, watched: false, pulse: Pulse::new() }
+        Self { shared, watched: false, health: HealthCheck::new() }
     }
 }
 
 impl uct::Pending for Signal {
     fn poll(&mut self) -> Poll<Result<()>> {
         let Some(word) = self.shared.awaited() else { return Poll::Ready(Ok(())) };
-        self.pulse.check(word.context())?;
+        self.health.check(word.context())?;
         Poll::Pending
     }
 
@@ -78,7 +78,7 @@ impl uct::Pending for Signal {
 }
 
 /// Tells the watcher that a stream has been let go, and may soon reach its next word.
-pub fn stir() {
+pub fn poll_sooner() {
     if let Some(watcher) = lock(&WATCHER).as_mut().filter(|watcher| !watcher.watched.is_empty()) {
         watcher.last_event = Instant::now();
         EVENT.notify_one();

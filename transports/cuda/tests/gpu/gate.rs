@@ -28,7 +28,7 @@ crate::cases! {
     a_copy_does_not_wait_for_the_work_before_a_gate,
     a_copy_before_the_stream_arrives_does_not_block_while_the_application_frees_memory,
     gates_are_made_while_another_thread_frees_memory,
-    a_first_gate_has_a_servant_after_long_work_and_beside_another_contexts_gate,
+    a_first_gate_has_a_kernel_after_long_work_and_beside_another_contexts_gate,
     gates_in_a_row_on_the_only_hardware_queue_open_in_turn,
     a_reduction_that_was_accepted_passes_a_later_gate,
 }
@@ -121,7 +121,7 @@ fn copy_past_gates(device: Arc<dyn Device>, count: usize, stall: fn(Memory)) {
         assert!(contents(down) == [5; LEN]);
         unsafe { ucs::Span::from(&pattern(4, LEN)[..]).copy_to(up) };
         copy(&*device, up, from);
-        // More pieces than the servant's ring holds.
+        // More pieces than the kernel's ring holds.
         let piece = |at| Piece { from: from.skip(at).take(256), to: to.skip(at).take(256) };
         let pieces: Vec<_> = (0..LEN).step_by(256).map(piece).collect();
         finish(unsafe { device.copy(&pieces) }.unwrap());
@@ -265,7 +265,7 @@ fn gates_are_made_while_another_thread_frees_memory() {
     cu!(cuStreamSynchronize(stream));
 }
 
-fn a_first_gate_has_a_servant_after_long_work_and_beside_another_contexts_gate() {
+fn a_first_gate_has_a_kernel_after_long_work_and_beside_another_contexts_gate() {
     let device = start();
     let _elsewhere = gate(&*device, new_stream());
     push_new_context(0);

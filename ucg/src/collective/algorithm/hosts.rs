@@ -28,7 +28,7 @@ impl<'a> Hosts<'a> {
         choose: Choose<'a>,
     ) -> Self {
         let level = Level { peers: topology.neighbours(), me: topology.own_member(), medium, unit };
-        let leader_of = |ranks: &Vec<usize>| if ranks.contains(&root) { root } else { ranks[0] };
+        let leader_of = |ranks: &Vec<usize>| ranks.binary_search(&root).map_or(ranks[0], |_| root);
         let leaders: Vec<_> = topology.hosts().iter().map(leader_of).collect();
         Self {
             topology,

@@ -63,7 +63,7 @@ impl Halt {
 }
 
 /// Says, each time that a call must wait, whether to try again at once.
-pub trait Linger {
+pub trait WaitPolicy {
     /// `is_near` says that the wait is for ranks that are running.
     fn again(&mut self, is_near: bool) -> bool;
 }
@@ -125,7 +125,7 @@ impl Cursor {
     }
 
     /// Takes the `steps` that are left. While the board holds it up, it tries again as long as
-    /// `linger` says so.
+    /// `policy` says so.
     ///
     /// It is compiled twice. Leaving out all that a [plain](super::plans::Plan::is_plain) plan lacks
     /// halves the instructions of a short call.
@@ -140,7 +140,7 @@ impl Cursor {
         steps: &[Step],
         operands: &Operands,
         (board, messages): (&mut Board, &mut impl Messages),
-        linger: &mut impl Linger,
+        policy: &mut impl WaitPolicy,
     ) -> Result<(), Halt> {
         macro_rules! span {
             ($region:expr) => {
@@ -150,7 +150,7 @@ impl Cursor {
         macro_rules! wait {
             ($attempt:expr, $is_near:expr) => {
                 while let Err(obstacle) = $attempt {
-                    if !(matches!(obstacle, Obstacle::Behind(_)) && linger.again($is_near)) {
+                    if !(matches!(obstacle, Obstacle::Behind(_)) && policy.again($is_near)) {
                         return Err(obstacle.into());
                     }
                 }
@@ -173,7 +173,7 @@ impl Cursor {
                     Step::Receive(peer, into) => messages.receive(*peer, span!(into)),
                     Step::Wait => {
                         while let Err(halt) = Halt::unless_ready(messages.poll()) {
-                            if !(matches!(halt, Halt::Busy) && linger.again(false)) {
+                            if !(matches!(halt, Halt::Busy) && policy.again(false)) {
                                 return Err(halt);
                             }
                         }

@@ -6,7 +6,7 @@
 
 use ucr_cuda::BounceBuffer;
 
-use super::exposed::BOUNCED;
+use super::mappable::BOUNCED;
 use super::mapped::explain;
 use crate::collective::algorithm::Topology;
 use crate::collective::call::{Blocks, Call, Kind};

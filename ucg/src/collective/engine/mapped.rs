@@ -26,8 +26,8 @@ use uct::{Device, Pending};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::executor::Halt;
-use super::exposed::Exposed;
 use super::kernel_work::{add_share, formula};
+use super::mappable::MappableBuffers;
 use super::staging::poll_all;
 use crate::collective::call::Call;
 use crate::collective::shared::{Board, Obstacle};
@@ -72,7 +72,7 @@ enum Stage {
 
 pub struct Mapped {
     formula: Formula,
-    buffers: Exposed,
+    buffers: MappableBuffers,
     stage: Stage,
     /// The first member on each GPU.
     launchers: Vec<usize>,
@@ -88,7 +88,7 @@ impl Mapped {
                 || (on_device[index] && spans[index].address.addr().is_multiple_of(formula.size()))
         };
         (is_fit(0) && is_fit(1) && ranks <= Reducer::MOST_BUFFERS).then_some(())?;
-        let buffers = Exposed::new(spans).inspect_err(explain).ok()?;
+        let buffers = MappableBuffers::new(spans).inspect_err(explain).ok()?;
         Some(Self {
             formula,
             buffers,

@@ -1,10 +1,10 @@
 //! Carrying out calls: planning them, running their schedules, and dealing with GPU memory.
 
 mod executor;
-mod exposed;
 mod history;
 mod host_sum;
 mod kernel_work;
+mod mappable;
 mod mapped;
 mod on_gpu;
 mod plans;
@@ -12,9 +12,9 @@ mod runner;
 mod scratch;
 mod staging;
 
-pub use executor::{Halt, Linger, Messages};
+pub use executor::{Halt, Messages, WaitPolicy};
 pub use history::Mark;
-pub use on_gpu::Means;
+pub use on_gpu::DataPath;
 pub use plans::Plans;
-pub use runner::{Mileage, Runner};
+pub use runner::{Checkpoint, Runner};
 pub use staging::poll_all;

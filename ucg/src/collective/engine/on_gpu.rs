@@ -12,7 +12,7 @@ use std::task::Poll;
 use ucs::{MemoryKind, Result, Span, other_gpus};
 use uct::{Device, Pending};
 
-use super::executor::{Halt, Linger, View};
+use super::executor::{Halt, View, WaitPolicy};
 use super::host_sum::HostSum;
 use super::mapped::Mapped;
 use super::plans::Plans;
@@ -23,7 +23,7 @@ use crate::collective::shared::{Board, Obstacle};
 
 /// How a call was carried out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Means {
+pub enum DataPath {
     /// All of this rank's memory was the host's.
     OnHost,
     /// Kernels worked on the ranks' own buffers.
@@ -89,12 +89,12 @@ impl OnGpu {
         window: Window,
         plans: &mut Plans,
         board: &mut Board,
-        linger: &mut impl Linger,
+        policy: &mut impl WaitPolicy,
     ) -> Result<bool, Halt> {
         loop {
             // SAFETY: passed on to the caller.
             match unsafe { self.try_to_prepare(call, window, plans, board) } {
-                Err(Halt::Busy | Halt::Board(Obstacle::Behind(_))) if linger.again(false) => {}
+                Err(Halt::Busy | Halt::Board(Obstacle::Behind(_))) if policy.again(false) => {}
                 result => return result,
             }
         }
@@ -194,14 +194,16 @@ impl OnGpu {
     }
 
     /// Waits for the work that this rank has given the GPU. After a failure there may be more.
-    pub fn finish(&mut self) -> Result<Means, Halt> {
-        let (polled, means) = match &mut self.way {
-            Way::Settling(work) => (poll_all(work), Means::Staged),
-            Way::Messages => return Ok(Means::ByMessage),
-            Way::Mapped(mapped) => (mapped.drain(), Means::ByKernel),
-            Way::Staged(staging) if self.sum.is_some() => (staging.drain(), Means::SummedAndStaged),
-            Way::Staged(staging) => (staging.drain(), Means::Staged),
+    pub fn finish(&mut self) -> Result<DataPath, Halt> {
+        let (polled, path) = match &mut self.way {
+            Way::Settling(work) => (poll_all(work), DataPath::Staged),
+            Way::Messages => return Ok(DataPath::ByMessage),
+            Way::Mapped(mapped) => (mapped.drain(), DataPath::ByKernel),
+            Way::Staged(staging) if self.sum.is_some() => {
+                (staging.drain(), DataPath::SummedAndStaged)
+            }
+            Way::Staged(staging) => (staging.drain(), DataPath::Staged),
         };
-        Halt::unless_ready(polled).map(|()| means)
+        Halt::unless_ready(polled).map(|()| path)
     }
 }

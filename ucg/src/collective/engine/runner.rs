@@ -6,9 +6,9 @@ use std::task::Poll;
 use ucs::{Result, Span, other_gpus};
 use uct::Device;
 
-use super::executor::{Cursor, Halt, Linger, Messages, Operands};
+use super::executor::{Cursor, Halt, Messages, Operands, WaitPolicy};
 use super::history::History;
-use super::on_gpu::{Means, OnGpu};
+use super::on_gpu::{DataPath, OnGpu};
 use super::plans::Plans;
 use super::scratch::Scratch;
 use crate::collective::algorithm::{Medium, Topology};
@@ -17,8 +17,8 @@ use crate::collective::schedule::Peer;
 use crate::collective::shape::Window;
 use crate::collective::shared::Board;
 
-/// A collective's number, a window's offset, and a step.
-pub type Mileage = (u64, usize, usize);
+/// How far a rank has come: a collective's number, a window's offset, and a step.
+pub type Checkpoint = (u64, usize, usize);
 
 pub struct Runner {
     plans: Plans,
@@ -57,7 +57,7 @@ impl Runner {
     }
 
     /// It changes whenever a step has been taken.
-    pub fn mileage(&self) -> Mileage {
+    pub fn checkpoint(&self) -> Checkpoint {
         (self.history.mark().0, self.window.skip, self.cursor.steps_taken())
     }
 
@@ -103,7 +103,7 @@ impl Runner {
     }
 
     /// Goes on with the `call` that has begun, until it is over or must wait for longer than
-    /// `linger` allows.
+    /// `policy` allows.
     ///
     /// # Safety
     /// Its memory stays valid until it is over, or has been [abandoned](Runner::abandon).
@@ -112,11 +112,11 @@ impl Runner {
         &mut self,
         call: &Call,
         messages: &mut impl Messages,
-        linger: &mut impl Linger,
-    ) -> Result<Means, Halt> {
+        policy: &mut impl WaitPolicy,
+    ) -> Result<DataPath, Halt> {
         if !self.is_plain {
             // SAFETY: passed on to the caller.
-            return unsafe { self.advance_by_windows(call, messages, linger) };
+            return unsafe { self.advance_by_windows(call, messages, policy) };
         }
         let schedule = self.plans.current().schedule();
         let operands = Operands {
@@ -128,9 +128,9 @@ impl Runner {
         };
         let media = (&mut self.board, messages);
         // SAFETY: passed on to the caller.
-        unsafe { self.cursor.run::<true>(schedule.steps(), &operands, media, linger) }?;
+        unsafe { self.cursor.run::<true>(schedule.steps(), &operands, media, policy) }?;
         self.board.advance(schedule.units());
-        Ok(Means::OnHost)
+        Ok(DataPath::OnHost)
     }
 
     #[inline(never)]
@@ -138,15 +138,15 @@ impl Runner {
         &mut self,
         call: &Call,
         messages: &mut impl Messages,
-        linger: &mut impl Linger,
-    ) -> Result<Means, Halt> {
+        policy: &mut impl WaitPolicy,
+    ) -> Result<DataPath, Halt> {
         while self.window.len > 0 {
             let skip = self.window.skip;
             let (mut views, mut copier) = ([(&call.input, skip), (&call.output, skip)], None);
             if let Some(on_gpu) = &mut self.on_gpu {
                 let (plans, board) = (&mut self.plans, &mut self.board);
                 // SAFETY: passed on to the caller.
-                if unsafe { on_gpu.prepare(call, self.window, plans, board, linger) }? {
+                if unsafe { on_gpu.prepare(call, self.window, plans, board, policy) }? {
                     break;
                 }
                 self.scratch.reserve(plans.current().schedule().scratch_len())?;
@@ -166,7 +166,7 @@ impl Runner {
             };
             let media = (&mut self.board, &mut *messages);
             // SAFETY: passed on to the caller. The schedule was made for this window.
-            unsafe { self.cursor.run::<false>(schedule.steps(), &operands, media, linger) }?;
+            unsafe { self.cursor.run::<false>(schedule.steps(), &operands, media, policy) }?;
             self.board.advance(schedule.units());
             if let Some(on_gpu) = &mut self.on_gpu {
                 // SAFETY: as above.
@@ -180,17 +180,21 @@ impl Runner {
                 None => self.window.len = 0,
             }
         }
-        let mut means = Means::OnHost;
+        let mut path = DataPath::OnHost;
         if let Some(on_gpu) = &mut self.on_gpu {
-            (means, self.on_gpu) = (on_gpu.finish()?, None);
+            (path, self.on_gpu) = (on_gpu.finish()?, None);
             self.plans.set_summed(false);
         }
         self.scratch.trim();
-        Ok(means)
+        Ok(path)
     }
 
     /// Gives the call up, and says whether nothing here touches its memory any more.
-    pub fn abandon(&mut self, messages: &mut impl Messages, is_lost: impl Fn(Peer) -> bool) -> Poll<()> {
+    pub fn abandon(
+        &mut self,
+        messages: &mut impl Messages,
+        is_lost: impl Fn(Peer) -> bool,
+    ) -> Poll<()> {
         std::task::ready!(messages.abandon());
         if let Some(on_gpu) = &mut self.on_gpu {
             let neighbours = self.plans.topology().neighbours();

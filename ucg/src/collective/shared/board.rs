@@ -86,7 +86,7 @@ impl Board {
         self.others.iter().enumerate().map(move |(index, lane)| (member(index), lane))
     }
 
-    /// Starts a collective that uses the board.
+    /// Starts a collective, whose slots and notes carry its `signature`.
     #[inline(always)]
     pub fn begin(&mut self, signature: u64) {
         self.signature = signature;

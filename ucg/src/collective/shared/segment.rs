@@ -40,7 +40,7 @@ pub struct Segment {
     memory: Span,
     _owner: Box<dyn Send + Sync>,
     /// This rank's number among all of the host's.
-    seat: usize,
+    local_rank: usize,
     lanes: Mutex<[Use; LANES]>,
 }
 
@@ -56,7 +56,7 @@ impl Segment {
     pub unsafe fn new(
         memory: Span,
         owner: Box<dyn Send + Sync>,
-        seat: usize,
+        local_rank: usize,
         ranks: usize,
     ) -> Result<Self> {
         if memory.len < Self::len_for(ranks) {
@@ -65,11 +65,16 @@ impl Segment {
                 "the host's shared memory is too short for {ranks} ranks"
             ));
         }
-        Ok(Self { memory, _owner: owner, seat, lanes: Mutex::new([const { Use::Free }; LANES]) })
+        Ok(Self {
+            memory,
+            _owner: owner,
+            local_rank,
+            lanes: Mutex::new([const { Use::Free }; LANES]),
+        })
     }
 
-    fn lane(&self, seat: usize, lane: usize) -> Lane {
-        let memory = self.memory.skip((seat * LANES + lane) * Lane::LEN).take(Lane::LEN);
+    fn lane(&self, local_rank: usize, lane: usize) -> Lane {
+        let memory = self.memory.skip((local_rank * LANES + lane) * Lane::LEN).take(Lane::LEN);
         assert_eq!(memory.len, Lane::LEN);
         // SAFETY: whoever has a board keeps the segment.
         unsafe { Lane::new(memory) }
@@ -87,18 +92,21 @@ impl Segment {
         lanes[lane] = Use::Taken;
         Lease {
             lane: lane as u64,
-            position: self.lane(self.seat, lane).progress().done.0.load(Relaxed),
+            position: self.lane(self.local_rank, lane).progress().done.0.load(Relaxed),
         }
     }
 
-    /// The board of the members at these `seats`, unless one of them has no lane. Then this rank's
+    /// The board of the members at these `local_ranks`, unless one of them has no lane. Then this rank's
     /// is free again.
-    pub fn board(&self, seats: &[usize], leases: &[Lease], me: usize) -> Option<Board> {
+    pub fn board(&self, local_ranks: &[usize], leases: &[Lease], me: usize) -> Option<Board> {
         if !leases.iter().all(Lease::is_some) {
             self.set(leases[me], Use::Free);
             return None;
         }
-        let lanes = seats.iter().zip(leases).map(|(&seat, it)| self.lane(seat, it.lane as usize));
+        let lanes = local_ranks
+            .iter()
+            .zip(leases)
+            .map(|(&local_rank, it)| self.lane(local_rank, it.lane as usize));
         Some(Board::new(lanes.collect(), me, leases.iter().map(|it| it.position).max()?))
     }
 

@@ -12,7 +12,7 @@ use ucs::{Result, Span, error};
 
 use crate::collective::algorithm::{Medium, Topology};
 use crate::collective::call::Call;
-use crate::collective::engine::{Halt, Linger, Messages, Plans, Runner};
+use crate::collective::engine::{Halt, Messages, Plans, Runner, WaitPolicy};
 use crate::collective::schedule::Peer;
 use crate::collective::shared::{Board, Lane, Obstacle};
 
@@ -112,9 +112,9 @@ impl Messages for Port {
     }
 }
 
-struct Impatient;
+struct NoWait;
 
-impl Linger for Impatient {
+impl WaitPolicy for NoWait {
     fn again(&mut self, _: bool) -> bool {
         false
     }
@@ -203,20 +203,20 @@ impl World {
                 else {
                     continue;
                 };
-                let before = runner.mileage();
+                let before = runner.checkpoint();
                 if !std::mem::replace(is_begun, true) {
                     runner.begin(call, None, port).unwrap();
                     begun[*index] += 1;
                 }
                 // SAFETY: the test keeps the buffers.
-                match unsafe { runner.advance(call, port, &mut Impatient) } {
+                match unsafe { runner.advance(call, port, &mut NoWait) } {
                     Ok(_) => {
                         ended(*index, begun[*index]);
                         (*index, *is_begun, has_moved) = (*index + 1, false, true);
                         (*index == calls[rank].len()).then(|| fates[rank] = Fate::Done);
                     }
                     Err(Halt::Busy | Halt::Board(Obstacle::Behind(_))) => {
-                        has_moved |= runner.mileage() != before
+                        has_moved |= runner.checkpoint() != before
                     }
                     Err(_) => fates[rank] = Fate::Refused,
                 }

@@ -1,29 +1,29 @@
-//! How many collectives a rank has completed, and by what means.
+//! How many collectives a rank has completed, and on which path.
 
 use std::fmt;
 
 use crate::collective::call::Kind;
-use crate::collective::engine::Means;
+use crate::collective::engine::DataPath;
 
 /// A rank's completed collectives.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
     kinds: [u64; Kind::ALL.len()],
-    means: [u64; 5],
+    paths: [u64; 5],
     on_board: u64,
 }
 
 impl Counters {
     #[inline(always)]
-    pub(super) fn add(&mut self, kind: Kind, has_board: bool, means: Means) {
+    pub(super) fn add(&mut self, kind: Kind, has_board: bool, path: DataPath) {
         self.kinds[kind as usize] += 1;
-        self.means[means as usize] += 1;
+        self.paths[path as usize] += 1;
         self.on_board += u64::from(has_board && kind.has_windows());
     }
 
     pub(super) fn merge(&mut self, other: &Self) {
-        let own = self.kinds.iter_mut().chain(&mut self.means);
-        own.zip(other.kinds.iter().chain(&other.means)).for_each(|(own, other)| *own += other);
+        let own = self.kinds.iter_mut().chain(&mut self.paths);
+        own.zip(other.kinds.iter().chain(&other.paths)).for_each(|(own, other)| *own += other);
         self.on_board += other.on_board;
     }
 
@@ -39,12 +39,12 @@ impl Counters {
 
     /// Those in which GPU kernels worked on the ranks' own buffers.
     pub fn by_kernel(&self) -> u64 {
-        self.means[Means::ByKernel as usize] + self.means[Means::SummedAndStaged as usize]
+        self.paths[DataPath::ByKernel as usize] + self.paths[DataPath::SummedAndStaged as usize]
     }
 
     /// Those whose GPU buffers were copied through the host.
     pub fn staged(&self) -> u64 {
-        self.means[Means::Staged as usize] + self.means[Means::SummedAndStaged as usize]
+        self.paths[DataPath::Staged as usize] + self.paths[DataPath::SummedAndStaged as usize]
     }
 }
 

@@ -1,17 +1,17 @@
 //! A job, and its teams: the ranks that call collectives together.
 
 mod counters;
-mod course;
 mod gauge;
-mod inquiry;
+mod lifecycle;
+mod liveness;
 mod locked;
+mod mismatch;
 mod outcome;
-mod patience;
 mod queue;
 mod resources;
 mod roster;
 mod setup;
-mod watch;
+mod waiting;
 mod wire;
 
 use std::collections::HashMap;
@@ -28,11 +28,11 @@ use uct::Pending;
 pub use self::counters::Counters;
 use self::locked::Locked;
 pub use self::outcome::Outcome;
-pub use self::patience::Caller;
 pub use self::queue::Completion;
 use self::queue::{Identity, Queue};
 use self::resources::Resources;
 use self::roster::Roster;
+pub use self::waiting::Caller;
 use super::call::Call;
 use super::schedule::Peer;
 use crate::polling::spin_with;
@@ -239,7 +239,7 @@ impl Drop for JobState {
     fn drop(&mut self) {
         for team in lock(&self.busy).iter() {
             let cause = error!(Cancelled, "it left with a collective unfinished");
-            team.queue.with(|queue| queue.course(&team.identity).fail(cause));
+            team.queue.with(|queue| queue.lifecycle(&team.identity).fail(cause));
         }
         let limit = self.resources.roster.worker().context().settings().close_timeout;
         spin_with(|| self.progress(), limit, || !self.is_busy.load(Relaxed));
@@ -358,12 +358,12 @@ impl Team {
     /// Ends the team, in place of a call that this rank cannot make. The others get `cause` instead
     /// of waiting.
     pub fn fail(&self, cause: Error) {
-        self.state.queue.with(|queue| queue.course(&self.state.identity).fail(cause));
+        self.state.queue.with(|queue| queue.lifecycle(&self.state.identity).fail(cause));
     }
 
     /// As [`Team::fail`], where the others know of it already.
     pub(crate) fn stop(&self, cause: Error) {
-        self.state.queue.with(|queue| queue.course(&self.state.identity).stop(cause));
+        self.state.queue.with(|queue| queue.lifecycle(&self.state.identity).stop(cause));
     }
 
     /// A tag, from number 2 on, that only this team has and that its collectives do not use.

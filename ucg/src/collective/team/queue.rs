@@ -8,9 +8,9 @@ use ucs::Result;
 use uct::Pending;
 
 use super::counters::Counters;
-use super::course::Course;
-use super::patience::Caller;
+use super::lifecycle::Lifecycle;
 use super::resources::Resources;
+use super::waiting::Caller;
 use crate::collective::call::Call;
 use crate::collective::engine::poll_all;
 use crate::collective::schedule::Peer;
@@ -37,15 +37,15 @@ pub struct Identity {
 
 #[derive(Default)]
 pub struct Queue {
-    course: Option<Box<Course>>,
+    lifecycle: Option<Box<Lifecycle>>,
     waiting: VecDeque<Waiting>,
 }
 
 #[inline(always)]
-fn course<'a>(course: &'a mut Option<Box<Course>>, team: &Identity) -> &'a mut Course {
+fn lifecycle<'a>(lifecycle: &'a mut Option<Box<Lifecycle>>, team: &Identity) -> &'a mut Lifecycle {
     #[cold]
-    fn new(team: &Identity) -> Box<Course> {
-        Box::new(Course::new(
+    fn new(team: &Identity) -> Box<Lifecycle> {
+        Box::new(Lifecycle::new(
             &team.resources,
             team.key,
             team.peers.clone(),
@@ -53,7 +53,7 @@ fn course<'a>(course: &'a mut Option<Box<Course>>, team: &Identity) -> &'a mut C
             team.is_founding,
         ))
     }
-    course.get_or_insert_with(|| new(team))
+    lifecycle.get_or_insert_with(|| new(team))
 }
 
 impl Queue {
@@ -75,7 +75,7 @@ impl Queue {
         caller: Caller,
     ) -> Poll<Result<()>> {
         // SAFETY: passed on to the caller.
-        unsafe { course(&mut self.course, team).advance(call, caller) }
+        unsafe { lifecycle(&mut self.lifecycle, team).advance(call, caller) }
     }
 
     /// # Safety
@@ -91,26 +91,26 @@ impl Queue {
 
     /// Adds the calls that end to `over`, and returns whether anything has happened.
     pub fn advance(&mut self, team: &Identity, over: &mut Vec<(Completion, Result<()>)>) -> bool {
-        let course = course(&mut self.course, team);
+        let lifecycle = lifecycle(&mut self.lifecycle, team);
         while let Some(first) = self.waiting.front_mut() {
             match poll_all(&mut first.after) {
                 Poll::Pending => return !over.is_empty(),
-                Poll::Ready(settled) => settled.unwrap_or_else(|error| course.fail(error)),
+                Poll::Ready(settled) => settled.unwrap_or_else(|error| lifecycle.fail(error)),
             }
             // SAFETY: whoever pushed it has vouched for its memory.
-            let Poll::Ready(result) = (unsafe { course.resume(&first.call) }) else {
+            let Poll::Ready(result) = (unsafe { lifecycle.resume(&first.call) }) else {
                 break;
             };
             over.extend(self.waiting.pop_front().map(|first| (first.completion, result)));
         }
-        !over.is_empty() || course.has_moved()
+        !over.is_empty() || lifecycle.has_moved()
     }
 
-    pub fn course(&mut self, team: &Identity) -> &mut Course {
-        course(&mut self.course, team)
+    pub fn lifecycle(&mut self, team: &Identity) -> &mut Lifecycle {
+        lifecycle(&mut self.lifecycle, team)
     }
 
     pub fn counters(&self) -> Counters {
-        self.course.as_ref().map(|it| it.counters().clone()).unwrap_or_default()
+        self.lifecycle.as_ref().map(|it| it.counters().clone()).unwrap_or_default()
     }
 }

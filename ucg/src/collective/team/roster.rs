@@ -9,14 +9,14 @@ use ucp::{Address, Endpoint, Worker};
 use ucs::{Error, Result, error, lock};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::watch::Watch;
+use super::liveness::Liveness;
 use crate::collective::schedule::Peer;
 use crate::packing::garbled;
 
 /// What a rank tells the others, in front of its address.
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
-struct Place {
+struct Locality {
     /// The same for ranks that can share memory.
     host: [u64; 2],
     /// The cores that it may run on, modulo 512.
@@ -24,7 +24,7 @@ struct Place {
 }
 
 /// The most bytes in an [`introduction`].
-pub const INTRODUCTION: usize = size_of::<Place>() + Address::MAX_LEN;
+pub const INTRODUCTION: usize = size_of::<Locality>() + Address::MAX_LEN;
 
 pub fn introduction(worker: &Worker) -> Result<Vec<u8>> {
     let has_shm = worker.context().transports().iter().any(|it| it.attributes().name == "shm");
@@ -38,7 +38,7 @@ pub fn introduction(worker: &Worker) -> Result<Vec<u8>> {
     {
         cores[core / 64 % 8] |= 1 << (core % 64);
     }
-    Ok([Place { host, cores }.as_bytes(), &worker.address().to_bytes()].concat())
+    Ok([Locality { host, cores }.as_bytes(), &worker.address().to_bytes()].concat())
 }
 
 struct Entry {
@@ -46,7 +46,7 @@ struct Entry {
     /// The first rank on its host.
     host: Peer,
     endpoint: OnceLock<Result<Endpoint>>,
-    watch: Mutex<Watch>,
+    liveness: Mutex<Liveness>,
 }
 
 pub struct Roster {
@@ -61,11 +61,18 @@ impl Roster {
     pub fn new(worker: &Worker, me: usize, introductions: &[&[u8]]) -> Result<Self> {
         let (mut firsts, mut ranks, mut cores) = (HashMap::new(), Vec::new(), Vec::new());
         for (rank, bytes) in introductions.iter().enumerate() {
-            let (place, address) = Place::read_from_prefix(bytes).map_err(|_| garbled())?;
-            let (address, host) =
-                (Address::from_bytes(address)?, *firsts.entry(place.host).or_insert(rank as Peer));
-            ranks.push(Entry { address, host, endpoint: OnceLock::new(), watch: Mutex::default() });
-            cores.push(place.cores);
+            let (locality, address) = Locality::read_from_prefix(bytes).map_err(|_| garbled())?;
+            let (address, host) = (
+                Address::from_bytes(address)?,
+                *firsts.entry(locality.host).or_insert(rank as Peer),
+            );
+            ranks.push(Entry {
+                address,
+                host,
+                endpoint: OnceLock::new(),
+                liveness: Mutex::default(),
+            });
+            cores.push(locality.cores);
         }
         let own = ranks.get(me).filter(|it| it.address.id() == worker.address().id());
         let host = own
@@ -129,6 +136,6 @@ impl Roster {
     /// Why `peer` is lost, if it is. The first call connects, so that its death is seen from then
     /// on.
     pub fn failure(&self, peer: Peer) -> Option<Error> {
-        lock(&self.ranks[peer as usize].watch).check(|| self.temporary_endpoint(peer)).err()
+        lock(&self.ranks[peer as usize].liveness).check(|| self.temporary_endpoint(peer)).err()
     }
 }

@@ -13,7 +13,7 @@ use super::resources::Resources;
 use super::wire::Wire;
 use crate::collective::algorithm::{Algorithm, Topology};
 use crate::collective::call::{Blocks, Call, Kind};
-use crate::collective::engine::{Halt, Linger, Plans, Runner};
+use crate::collective::engine::{Halt, Plans, Runner, WaitPolicy};
 use crate::collective::shared::{Board, Lease, Segment};
 
 enum Stage {
@@ -64,7 +64,7 @@ impl Setup {
             let (context, len) =
                 (self.job.roster.worker().context(), Segment::len_for(self.leases.len()));
             // If this fails, the key stays zeros, which the others refuse.
-            settle(
+            set_segment(
                 &self.job,
                 context.allocate(len, MemoryKind::Host, Rights::all()).map(|memory| {
                     self.key[..RemoteKey::LEN].copy_from_slice(&memory.key().to_bytes());
@@ -95,14 +95,14 @@ impl Setup {
     pub fn advance(
         &mut self,
         wire: &mut Wire,
-        linger: &mut impl Linger,
+        policy: &mut impl WaitPolicy,
     ) -> Result<Option<(Lease, Board)>, Halt> {
         let (me, owner) = (self.runner.topology().rank(), self.runner.topology().peers()[0]);
         loop {
             if let Stage::Key(call) | Stage::Leases(call) = &self.stage {
                 // SAFETY: the buffers are this object's, and the team abandons the runner before it
                 // drops them.
-                unsafe { self.runner.advance(call, wire, linger) }?;
+                unsafe { self.runner.advance(call, wire, policy) }?;
             }
             self.stage = match &mut self.stage {
                 Stage::Key(_) => match RemoteKey::from_bytes(&self.key) {
@@ -124,16 +124,19 @@ impl Setup {
                         .mapping()
                         .ok_or_else(refused)
                         .map(|span| (span, Box::new(key.clone()) as _));
-                    settle(&self.job, mapped);
+                    set_segment(&self.job, mapped);
                     self.share_leases(wire)?
                 }
                 Stage::Leases(_) => {
                     let neighbours = self.job.roster.neighbours();
-                    let seats: Vec<_> = (self.runner.topology().peers().iter())
+                    let local_ranks: Vec<_> = (self.runner.topology().peers().iter())
                         .map(|peer| neighbours.binary_search(peer).expect("it is on this host"))
                         .collect();
-                    let board =
-                        self.job.segment.get().and_then(|it| it.board(&seats, &self.leases, me));
+                    let board = self
+                        .job
+                        .segment
+                        .get()
+                        .and_then(|it| it.board(&local_ranks, &self.leases, me));
                     return Ok(board.map(|board| (self.leases[me], board)));
                 }
                 Stage::Done => return Ok(None),
@@ -143,11 +146,11 @@ impl Setup {
 }
 
 /// Gives the job its segment, which is in `memory` with what keeps it mapped.
-fn settle(job: &Resources, memory: Result<(Span, Box<dyn Send + Sync>)>) {
+fn set_segment(job: &Resources, memory: Result<(Span, Box<dyn Send + Sync>)>) {
     let (me, neighbours) = (job.roster.me(), job.roster.neighbours());
-    let seat = neighbours.binary_search(&me).expect("a rank is on its own host");
+    let local_rank = neighbours.binary_search(&me).expect("a rank is on its own host");
     // SAFETY: the memory is new, and only this host's ranks have its key.
-    let make = |(span, owner)| unsafe { Segment::new(span, owner, seat, neighbours.len()) };
+    let make = |(span, owner)| unsafe { Segment::new(span, owner, local_rank, neighbours.len()) };
     match memory.and_then(make) {
         Ok(segment) => _ = job.segment.set(segment),
         Err(error) => {

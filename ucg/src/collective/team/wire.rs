@@ -38,7 +38,7 @@ pub fn notice_tag(key: u64) -> u64 {
     key << KEY_SHIFT | NOTICE
 }
 
-pub fn inquiry_tag(key: u64) -> u64 {
+pub fn mismatch_tag(key: u64) -> u64 {
     notice_tag(key) + 1
 }
 

@@ -5,7 +5,7 @@ use ucs::{Result, Span, error};
 use crate::collective::{Blocks, Call, Datatype, Element, Kind, Op, Reduction};
 
 #[derive(Clone, Copy)]
-pub struct Recipe<'a> {
+pub struct Arguments<'a> {
     kind: Kind,
     datatype: Datatype,
     op: Option<Op>,
@@ -14,7 +14,7 @@ pub struct Recipe<'a> {
     counts: [Option<&'a [usize]>; 2],
 }
 
-impl<'a> Recipe<'a> {
+impl<'a> Arguments<'a> {
     pub fn new<T: Element>(kind: Kind) -> Self {
         Self { kind, datatype: T::DATATYPE, op: None, root: 0, counts: [None; 2] }
     }

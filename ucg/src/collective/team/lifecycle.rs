@@ -1,4 +1,4 @@
-//! A team's course through its collectives, from its set-up to the failure that ends it.
+//! A team's phases: its set-up, its collectives, and the failure that ends it.
 //!
 //! After a failure the ranks are out of step, so every later call gets the same error. The rank
 //! that finds the cause tells all the others.
@@ -9,11 +9,11 @@ use std::task::Poll;
 use ucs::{Error, Result};
 
 use super::counters::Counters;
-use super::inquiry::Inquiry;
-use super::patience::{Caller, Patience, Stall};
+use super::mismatch::MismatchCheck;
 use super::resources::Resources;
 use super::setup::Setup;
-use super::wire::{Wire, differs, inquiry_tag, lost};
+use super::waiting::{BriefWait, Caller, Stall};
+use super::wire::{Wire, differs, lost, mismatch_tag};
 use crate::collective::algorithm::{Medium, Topology};
 use crate::collective::call::Call;
 use crate::collective::engine::{Halt, Plans, Runner};
@@ -31,7 +31,7 @@ enum Phase {
     Failed(Error),
 }
 
-pub struct Course {
+pub struct Lifecycle {
     job: Arc<Resources>,
     wire: Wire,
     runner: Runner,
@@ -40,12 +40,12 @@ pub struct Course {
     /// Whether the runner is in the middle of a call.
     is_running: bool,
     stall: Stall,
-    inquiry: Inquiry,
+    mismatch: MismatchCheck,
     counters: Counters,
     gauge: ucp::snapshot::Gauge,
 }
 
-impl Course {
+impl Lifecycle {
     pub fn new(
         job: &Arc<Resources>,
         key: u64,
@@ -68,7 +68,7 @@ impl Course {
             phase,
             is_running: false,
             stall,
-            inquiry: Inquiry::new(inquiry_tag(key)),
+            mismatch: MismatchCheck::new(mismatch_tag(key)),
             counters,
             gauge,
         }
@@ -91,14 +91,14 @@ impl Course {
         polled
     }
 
-    /// As [`Course::advance`], for a call that has had to wait.
+    /// As [`Lifecycle::advance`], for a call that has had to wait.
     ///
     /// # Safety
     /// As for that.
     pub unsafe fn resume(&mut self, call: &Call) -> Poll<Result<()>> {
         // SAFETY: passed on to the caller.
         let result = std::task::ready!(unsafe { self.advance(call, Caller::GoesOn) });
-        self.inquiry.withdraw();
+        self.mismatch.withdraw();
         Poll::Ready(result)
     }
 
@@ -111,10 +111,10 @@ impl Course {
             self.runner.begin(call, self.job.device.as_ref(), &mut self.wire)?;
             self.is_running = true;
         }
-        let mut linger = Patience::new(caller, &self.job.roster);
+        let mut policy = BriefWait::new(caller, &self.job.roster);
         // SAFETY: passed on to the caller.
-        let means = unsafe { self.runner.advance(call, &mut self.wire, &mut linger) }?;
-        self.counters.add(call.kind, self.lease.is_some(), means);
+        let path = unsafe { self.runner.advance(call, &mut self.wire, &mut policy) }?;
+        self.counters.add(call.kind, self.lease.is_some(), path);
         self.is_running = false;
         Ok(())
     }
@@ -122,8 +122,8 @@ impl Course {
     #[cold]
     fn set_up(&mut self, caller: Caller) -> Result<(), Halt> {
         let Phase::SettingUp(setup) = &mut self.phase else { return Err(Halt::Busy) };
-        let mut linger = Patience::new(caller, &self.job.roster);
-        if let Some((lease, board)) = setup.advance(&mut self.wire, &mut linger)? {
+        let mut policy = BriefWait::new(caller, &self.job.roster);
+        if let Some((lease, board)) = setup.advance(&mut self.wire, &mut policy)? {
             self.runner.use_board(board, Medium::SharedMemory { cores: self.job.roster.cores() });
             self.lease = Some(lease);
         }
@@ -158,11 +158,11 @@ impl Course {
         if let Some((peer, cause)) = self
             .stall
             .take_loss()
-            .filter(|it| Some(it.0) == awaited && self.stall.is_at(self.runner.mileage()))
+            .filter(|it| Some(it.0) == awaited && self.stall.is_at(self.runner.checkpoint()))
         {
             return self.fail(lost(peer, &cause));
         }
-        let length = self.stall.length(self.runner.mileage());
+        let length = self.stall.length(self.runner.checkpoint());
         if length < Stall::BRIEF {
             return;
         }
@@ -170,16 +170,16 @@ impl Course {
             return self.stop(notice);
         }
         let (roster, history) = (&self.job.roster, self.runner.history());
-        if let Some((peer, _)) = self.inquiry.hear(roster).filter(|it| history.contradicts(it.1)) {
+        if let Some((peer, _)) = self.mismatch.hear(roster).filter(|it| history.contradicts(it.1)) {
             return self.fail(differs(peer));
         }
         if let Some(peer) = awaited.filter(|_| length >= Stall::LONG) {
             self.stall.set_loss(roster.failure(peer).map(|cause| (peer, cause)));
         }
         if let Some(peer) = awaited.or(self.wire.awaited())
-            && self.stall.has_doubled(length, Inquiry::FIRST)
+            && self.stall.has_doubled(length, MismatchCheck::FIRST)
         {
-            self.inquiry.ask(roster, peer, history.mark());
+            self.mismatch.ask(roster, peer, history.mark());
         }
     }
 
@@ -230,7 +230,7 @@ impl Course {
     }
 }
 
-impl Drop for Course {
+impl Drop for Lifecycle {
     fn drop(&mut self) {
         self.job.count(&self.counters);
         if let (Some(lease), Some(segment), Phase::Ready) =

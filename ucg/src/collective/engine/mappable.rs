@@ -15,7 +15,7 @@ use super::staging::poll_all;
 /// more.
 pub const BOUNCED: std::ops::RangeInclusive<usize> = 256 << 10..=1 << 30;
 
-pub struct Exposed {
+pub struct MappableBuffers {
     /// The input and the output.
     originals: [Span; 2],
     bounces: [Option<BounceBuffer>; 2],
@@ -23,7 +23,7 @@ pub struct Exposed {
     copying: Vec<Box<dyn Pending>>,
 }
 
-impl Exposed {
+impl MappableBuffers {
     /// Each of the `originals` is GPU memory, or is empty.
     pub fn new(originals: [Span; 2]) -> Result<Self> {
         let expose = |span: Span| -> Result<_> {
@@ -56,7 +56,7 @@ impl Exposed {
     /// Starts to copy the input to where it is exposed, or else the output back from there.
     ///
     /// # Safety
-    /// The originals stay valid until it has [drained](Exposed::drain).
+    /// The originals stay valid until it has [drained](MappableBuffers::drain).
     pub unsafe fn copy(&mut self, device: &dyn Device, is_output: bool) -> Result<()> {
         let side = usize::from(is_output);
         if let Some((bounce, original)) =

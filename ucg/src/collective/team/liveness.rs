@@ -18,9 +18,9 @@ struct Attempt {
 }
 
 #[derive(Default)]
-pub struct Watch(Option<Attempt>);
+pub struct Liveness(Option<Attempt>);
 
-impl Watch {
+impl Liveness {
     /// Fails if the rank is lost. `connect` makes a new endpoint to it.
     pub fn check(&mut self, connect: impl FnOnce() -> Result<Endpoint>) -> Result<()> {
         let Attempt { endpoint, start, .. } = match &mut self.0 {

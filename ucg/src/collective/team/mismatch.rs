@@ -26,13 +26,13 @@ impl Drop for Question {
     }
 }
 
-pub struct Inquiry {
+pub struct MismatchCheck {
     tag: u64,
     asked: Option<Question>,
     arriving: Option<Request<Vec<u8>>>,
 }
 
-impl Inquiry {
+impl MismatchCheck {
     /// How long a call has been still when it first asks. It asks again whenever that has doubled.
     pub const FIRST: Duration = Duration::from_secs(1);
 
@@ -42,10 +42,10 @@ impl Inquiry {
 
     pub fn ask(&mut self, roster: &Roster, peer: Peer, (count, signature): Mark) {
         let bytes = [roster.me().into(), count, signature].as_bytes().to_vec();
-        self.asked = roster.temporary_endpoint(peer).ok().map(|to| Question {
-            sending: to.send_synchronous(self.tag, bytes).start(),
-            _to: to,
-        });
+        self.asked = roster
+            .temporary_endpoint(peer)
+            .ok()
+            .map(|to| Question { sending: to.send_synchronous(self.tag, bytes).start(), _to: to });
     }
 
     pub fn withdraw(&mut self) {

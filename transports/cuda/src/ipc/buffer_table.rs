@@ -1,6 +1,6 @@
 //! Buffers that other workers of this process may copy to and from.
 //!
-//! Their copies are issued under the shelf's lock. So its owner can empty it and wait for those copies,
+//! Their copies are issued under the table's lock. So its owner can empty it and wait for those copies,
 //! with no help.
 
 use std::collections::BTreeMap;
@@ -16,9 +16,9 @@ use crate::copy::batch::Batch;
 /// It is random, as a process may hold two copies of this library.
 type Name = [u8; 8];
 
-static SHELVES: Mutex<BTreeMap<Name, Weak<Shelf>>> = Mutex::new(BTreeMap::new());
+static TABLES: Mutex<BTreeMap<Name, Weak<BufferTable>>> = Mutex::new(BTreeMap::new());
 
-pub struct Shelf {
+pub struct BufferTable {
     name: Name,
     contents: Mutex<Contents>,
 }
@@ -29,11 +29,11 @@ pub struct Contents {
     copies: Vec<Arc<Mutex<Batch>>>,
 }
 
-impl Shelf {
+impl BufferTable {
     pub fn new() -> Result<Arc<Self>> {
-        let shelf = Arc::new(Self { name: ucs::os::random()?, contents: Mutex::default() });
-        lock(&SHELVES).insert(shelf.name, Arc::downgrade(&shelf));
-        Ok(shelf)
+        let table = Arc::new(Self { name: ucs::os::random()?, contents: Mutex::default() });
+        lock(&TABLES).insert(table.name, Arc::downgrade(&table));
+        Ok(table)
     }
 
     pub fn name(&self) -> &[u8] {
@@ -41,8 +41,8 @@ impl Shelf {
     }
 
     pub fn find(name: &[u8]) -> Result<Arc<Self>> {
-        let shelf = lock(&SHELVES).get(name).and_then(Weak::upgrade);
-        shelf
+        let table = lock(&TABLES).get(name).and_then(Weak::upgrade);
+        table
             .ok_or_else(|| error!(Unreachable, "its owner has closed, or uses another copy of UCR"))
     }
 
@@ -86,8 +86,8 @@ impl Contents {
     }
 }
 
-impl Drop for Shelf {
+impl Drop for BufferTable {
     fn drop(&mut self) {
-        lock(&SHELVES).remove(&self.name);
+        lock(&TABLES).remove(&self.name);
     }
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use ucs::Error;
 
 use super::roster::Roster;
-use crate::collective::engine::{Linger, Mileage};
+use crate::collective::engine::{Checkpoint, WaitPolicy};
 use crate::collective::schedule::Peer;
 
 /// Whether the caller has nothing else to do until the call is over.
@@ -17,8 +17,8 @@ pub enum Caller {
     Waits,
 }
 
-/// How long a call waits before it returns. Meanwhile the caller's own traffic stands still.
-pub struct Patience<'a> {
+/// Spins or yields for a while before a call returns. Meanwhile the caller's own traffic stands still.
+pub struct BriefWait<'a> {
     caller: Caller,
     roster: &'a Roster,
     tries: u32,
@@ -26,7 +26,7 @@ pub struct Patience<'a> {
     start: Option<Instant>,
 }
 
-impl<'a> Patience<'a> {
+impl<'a> BriefWait<'a> {
     const LONGEST: Duration = Duration::from_micros(100);
     /// On a crowded host, how often it tries between two yields: for about as long as a few ranks
     /// take on another core.
@@ -38,7 +38,7 @@ impl<'a> Patience<'a> {
     }
 }
 
-impl Linger for Patience<'_> {
+impl WaitPolicy for BriefWait<'_> {
     #[inline(never)]
     fn again(&mut self, is_near: bool) -> bool {
         if self.caller == Caller::GoesOn {
@@ -69,7 +69,7 @@ impl Linger for Patience<'_> {
 /// Notices that a call has stopped moving, which is when it pays to look for a failure.
 #[derive(Default)]
 pub struct Stall {
-    mileage: Mileage,
+    checkpoint: Checkpoint,
     polls: u64,
     loss: Option<(Peer, Error)>,
     since: Option<Instant>,
@@ -83,8 +83,8 @@ impl Stall {
     /// After this long it connects to the rank that it waits for, to see whether that has died.
     pub const LONG: Duration = Duration::from_millis(100);
 
-    pub fn is_at(&self, mileage: Mileage) -> bool {
-        self.mileage == mileage
+    pub fn is_at(&self, checkpoint: Checkpoint) -> bool {
+        self.checkpoint == checkpoint
     }
 
     /// Whether the last poll was the first at its place.
@@ -92,11 +92,11 @@ impl Stall {
         self.polls == 1
     }
 
-    /// Counts a poll that has ended at `mileage`. Now and then it gives how long the call has been
+    /// Counts a poll that has ended at `checkpoint`. Now and then it gives how long the call has been
     /// there, else zero.
-    pub fn length(&mut self, mileage: Mileage) -> Duration {
-        if !self.is_at(mileage) {
-            *self = Self { mileage, ..Self::default() };
+    pub fn length(&mut self, checkpoint: Checkpoint) -> Duration {
+        if !self.is_at(checkpoint) {
+            *self = Self { checkpoint, ..Self::default() };
         }
         self.polls += 1;
         match self.polls % 32 {
