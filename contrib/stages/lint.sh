@@ -46,6 +46,7 @@ if require python-lint; then
     mapfile -t typed < <(printf '%s\n' "${python[@]}" | grep -vE '^\./test/|/tests/')
     check import-cycles/cuda "$DEP_PYTHON_LINT/bin/python" contrib/import-cycles transports/cuda/src
     check import-cycles/ucp "$DEP_PYTHON_LINT/bin/python" contrib/import-cycles ucp/src --top-level
+    check import-cycles/ib "$DEP_PYTHON_LINT/bin/python" contrib/import-cycles transports/ib/src --top-level
     check import-cycles/ucc "$DEP_PYTHON_LINT/bin/python" contrib/import-cycles bindings/ucc/src
     check ruff "$DEP_PYTHON_LINT/bin/ruff" check --no-cache --line-length 100 \
         --select E,F,W,B,I,UP "${python[@]}"

@@ -13,9 +13,10 @@ use uct::Buffer;
 use crate::buffers::{BLOCK, Block, Pool, Receives};
 use crate::cache::{Cache, Registrar};
 use crate::counters::{Counter, Counters};
-use crate::mover::{Binder, ReadBack};
 use crate::nearness::{Nearness, Rails, Ranking};
+use crate::read_back::ReadBack;
 use crate::verbs::{Device, Port, PortEvent, discover};
+use crate::windows::Windows;
 
 /// The most rails in all, the most that one buffer or one channel takes, and the most queue pairs that a mover has
 /// between two rails.
@@ -31,7 +32,7 @@ const RECEIVES_EACH: usize = 64;
 pub struct Rail {
     pub port: Arc<Port>,
     pub pool: Pool,
-    pub binder: Binder,
+    pub windows: Windows,
     pub read_back: ReadBack,
     /// What movers have moved, by the number of their queue pair.
     pub bytes: [Counter; MAX_PAIRS],
@@ -161,9 +162,10 @@ impl Fabric {
                 None => format!("{port}; rail {}", rails.len()),
             });
             rails.extend(read_back.map(|read_back| {
-                let (pool, binder, bytes, receives) = Default::default();
+                let (pool, bytes, receives) = Default::default();
                 let (port, up) = (Arc::new(port), AtomicBool::new(true));
-                Arc::new(Rail { port, pool, binder, read_back, bytes, receives, up })
+                let windows = Windows::new(&port);
+                Arc::new(Rail { port, pool, windows, read_back, bytes, receives, up })
             }));
         }
         description.extend(closed.iter().map(|error| error.to_string()));

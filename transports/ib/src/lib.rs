@@ -5,6 +5,8 @@
 //! message. Without the `verbs` feature the crate only explains its absence.
 
 #[cfg(feature = "verbs")]
+mod backoff;
+#[cfg(feature = "verbs")]
 mod buffers;
 #[cfg(feature = "verbs")]
 mod cache;
@@ -26,12 +28,16 @@ mod nearness;
 mod network;
 #[cfg(feature = "verbs")]
 mod queues;
+#[cfg(feature = "verbs")]
+mod read_back;
 #[cfg(any(test, feature = "verbs"))]
 mod retransmission;
 #[cfg(feature = "verbs")]
 mod transport;
 #[cfg(feature = "verbs")]
 mod verbs;
+#[cfg(feature = "verbs")]
+mod windows;
 
 use std::path::Path;
 use std::sync::{Arc, Once};

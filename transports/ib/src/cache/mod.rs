@@ -28,7 +28,7 @@ use self::entries::Entries;
 pub use self::holds::HoldId;
 use self::holds::Holds;
 pub use self::registrar::{Registered, Registrar};
-use self::registrar::{bytes_of, pages_of, span_of};
+use self::registrar::{bytes_of, no_adapter, pages_of, span_of};
 use crate::counters::Counters;
 use crate::verbs::Access;
 
@@ -219,7 +219,7 @@ impl Cache {
     pub fn get(&self, buffer: Buffer, rails: &[u8]) -> Result<Arc<Registered>> {
         // Otherwise this would count against the hold that covers it.
         if rails.is_empty() {
-            return Err(error!(Io, "every RDMA adapter has failed, or is down"));
+            return Err(no_adapter());
         }
         let cached = match self.registrar.gpu_of(buffer) {
             Some(gpu) => self.get_on_gpu(buffer, rails, gpu),

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, OnceLock};
 
 use ucs::os::page_size;
-use ucs::{ErrorKind, MemoryKind, Result, Span, error};
+use ucs::{Error, ErrorKind, MemoryKind, Result, Span, error};
 use uct::Buffer;
 
 use crate::verbs::{Access, Device, Region};
@@ -21,6 +21,10 @@ pub fn pages_of(span: Span) -> Range<usize> {
 
 pub fn span_of(range: &Range<usize>) -> Span {
     Span::new(range.start as *const u8, range.len())
+}
+
+pub fn no_adapter() -> Error {
+    error!(Io, "every RDMA adapter has failed, or is down")
 }
 
 /// Memory that is registered on the rails that have needed it.
@@ -125,7 +129,7 @@ impl Registrar {
         }
         match rails.iter().any(|&rail| registered.region(rail).is_some()) {
             true => Ok(()),
-            false => Err(error!(Io, "every RDMA adapter has failed, or is down")),
+            false => Err(no_adapter()),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ucs::Settings;
 
-use super::recovery::Rest;
+use crate::backoff::Backoff;
 
 /// What is sent is counted over this time, and a packet as at least this many bytes.
 const PERIOD: Duration = Duration::from_secs(1);
@@ -18,8 +18,8 @@ pub struct Demand {
     bytes: usize,
     period_end: Option<Instant>,
     /// After a refusal, when they may be asked for again.
-    rest: Rest,
-    resting_until: Option<Instant>,
+    backoff: Backoff,
+    next_try: Option<Instant>,
     /// The count of frames both ways when the idle time began, and when that was.
     quiet: Option<(u64, Instant)>,
 }
@@ -31,15 +31,15 @@ impl Demand {
             (self.bytes, self.period_end) = (0, Some(now + PERIOD));
         }
         self.bytes += len.max(LEAST);
-        self.bytes >= settings.ib_busy.0 && self.resting_until.is_none_or(|time| time <= now)
+        self.bytes >= settings.ib_busy.0 && self.next_try.is_none_or(|time| time <= now)
     }
 
     pub fn on_granted(&mut self) {
-        self.rest = Rest::default();
+        self.backoff = Backoff::default();
     }
 
     pub fn on_refused(&mut self) {
-        self.resting_until = Some(self.rest.begin());
+        self.next_try = Some(self.backoff.on_failure());
     }
 
     pub fn on_given_back(&mut self) {

@@ -9,7 +9,7 @@ use uct::Header;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::RcChannel;
-use super::packet::{Arrival, HEAD, HELLO, Head, Home, RECOVERY, RIDDEN, Rider, STATE};
+use super::packet::{Arrival, HEAD, HELLO, Head, Storage, RECOVERY, PIGGYBACKED, Piggyback, STATE};
 use super::path::{Path, State};
 use crate::datagram::News;
 use crate::retransmission::widen;
@@ -54,7 +54,7 @@ impl RcChannel {
     }
 
     pub(super) fn take_bytes(&mut self, packet: Vec<u8>) {
-        self.take(packet[..].into(), Home::Heap { _bytes: packet });
+        self.take(packet[..].into(), Storage::Heap { _bytes: packet });
     }
 
     #[inline(never)]
@@ -106,11 +106,11 @@ impl RcChannel {
     #[inline]
     fn complete(&mut self, rail: usize, completion: Completion) {
         let Some(path) = &mut self.paths[rail] else { return };
-        let home = |number| Home::Buffer { rail: rail as u8, number };
+        let storage = |number| Storage::Buffer { rail: rail as u8, number };
         match completion {
             Completion::Received { buffer, len, .. } => {
                 let packet = path.receives.buffer(buffer).take(len);
-                self.take(packet, home(buffer));
+                self.take(packet, storage(buffer));
             }
             Completion::Done(count) => {
                 path.retire(count);
@@ -122,35 +122,35 @@ impl RcChannel {
             Completion::Failed { buffer, done, cause, .. } => {
                 path.retire(done);
                 self.lose(rail, Some(cause));
-                buffer.into_iter().for_each(|buffer| self.vacate(home(buffer)));
+                buffer.into_iter().for_each(|buffer| self.vacate(storage(buffer)));
             }
         }
     }
 
-    /// Takes in a `packet` that `home` holds.
+    /// Takes in a `packet` that `storage` holds.
     #[inline]
-    fn take(&mut self, packet: Span, home: Home) {
-        // SAFETY: the home keeps the packet readable.
+    fn take(&mut self, packet: Span, storage: Storage) {
+        // SAFETY: the storage keeps the packet readable.
         let spent = match unsafe { packet.split::<Head>() } {
-            _ if self.finished => Ok(Some(home)),
+            _ if self.finished => Ok(Some(storage)),
             Some((head, payload)) => self.take_state(head, payload).and_then(|()| {
                 if head.kind >= STATE {
-                    return Ok(Some(home));
+                    return Ok(Some(storage));
                 }
                 let header = Header { code: head.code, word: head.word };
-                let mut frame = Arrival { header, payload, rider: None, home };
-                if head.kind == RIDDEN {
-                    let len = payload.len.saturating_sub(size_of::<Rider>());
-                    // SAFETY: the home keeps the packet readable.
-                    let (rider, _) = unsafe { payload.skip(len).split() }.ok_or_else(malformed)?;
-                    (frame.payload, frame.rider) = (payload.take(len), Some(rider));
+                let mut frame = Arrival { header, payload, piggyback: None, storage };
+                if head.kind == PIGGYBACKED {
+                    let len = payload.len.saturating_sub(size_of::<Piggyback>());
+                    // SAFETY: the storage keeps the packet readable.
+                    let (piggyback, _) = unsafe { payload.skip(len).split() }.ok_or_else(malformed)?;
+                    (frame.payload, frame.piggyback) = (payload.take(len), Some(piggyback));
                 }
-                Ok(self.inbox.accept(head.sequence, self.window, frame)?.map(|frame| frame.home))
+                Ok(self.inbox.accept(head.sequence, self.window, frame)?.map(|frame| frame.storage))
             }),
             None => Err(malformed()),
         };
         match spent {
-            Ok(home) => home.into_iter().for_each(|home| self.vacate(home)),
+            Ok(storage) => storage.into_iter().for_each(|storage| self.vacate(storage)),
             Err(error) => self.fail(error),
         }
     }
@@ -164,7 +164,7 @@ impl RcChannel {
         self.confirmed = self.confirmed.max(consumed);
         self.limit = self.limit.max(consumed + u64::from(head.window));
         while self.socket.unconfirmed.pop_front_if(|(number, _)| *number < consumed).is_some() {}
-        // SAFETY: the caller holds the packet's home.
+        // SAFETY: the caller holds the packet's storage.
         unsafe {
             match head.kind {
                 HELLO => self.on_hello(&payload.to_vec()),
@@ -197,8 +197,8 @@ impl RcChannel {
     }
 
     #[inline]
-    pub(super) fn vacate(&mut self, home: Home) {
-        if let Home::Buffer { rail, number } = home
+    pub(super) fn vacate(&mut self, storage: Storage) {
+        if let Storage::Buffer { rail, number } = storage
             && let Some(path) = &mut self.paths[usize::from(rail)]
             && let Err(cause) = path.recycle(number)
         {

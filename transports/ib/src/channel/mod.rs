@@ -26,10 +26,9 @@ use zerocopy::IntoBytes;
 
 use self::datagrams::DatagramPath;
 use self::demand::Demand;
-use self::packet::{FIRST_WINDOW, FRAME, HEAD, Head, Home, Inbox, RIDDEN, Rider};
+use self::packet::{FIRST_WINDOW, FRAME, HEAD, Head, Storage, Inbox, PIGGYBACKED, Piggyback};
 use self::path::{Path, State};
 use self::recovery::Recovery;
-pub use self::recovery::Rest;
 pub use self::socket::SocketPath;
 use crate::fabric::Fabric;
 use crate::nearness::Rails;
@@ -45,7 +44,8 @@ pub struct RcChannel {
     /// This end's rails: those on offer, and then those that are paired with the peer's. In this module a rail is
     /// known by its place here.
     rails: Rails,
-    lot: u64,
+    /// What it has put in its hello.
+    nonce: u64,
     /// By rail.
     paths: Vec<Option<Path>>,
     recoveries: Vec<Recovery>,
@@ -82,7 +82,7 @@ pub struct RcChannel {
     /// The room that was reserved, and its path; without one it lies in `draft`.
     reserved: (Span, Option<usize>),
     draft: Vec<u8>,
-    rider: Option<Rider>,
+    piggyback: Option<Piggyback>,
 
     inbox: Inbox,
     window: u8,
@@ -90,7 +90,7 @@ pub struct RcChannel {
     announced: u64,
     owes_state: bool,
     /// What holds the frame that the caller is reading.
-    lent: Option<Home>,
+    lent: Option<Storage>,
     completions: Vec<Completion>,
 
     failure: Option<Error>,
@@ -112,7 +112,7 @@ impl RcChannel {
     ) -> Result<Self> {
         let mut channel = Self {
             rails: fabric.nearness.ranking(None).all(|rail| fabric.is_up(rail)),
-            lot: ucs::os::random_id()?,
+            nonce: ucs::os::random_id()?,
             recoveries: Vec::new(),
             datagrams: DatagramPath::default(),
             demand: Demand::default(),
@@ -137,7 +137,7 @@ impl RcChannel {
             backlog: VecDeque::new(),
             reserved: (Span::EMPTY, None),
             draft: Vec::new(),
-            rider: None,
+            piggyback: None,
             inbox: Inbox::default(),
             window: FIRST_WINDOW,
             announced: 0,
@@ -183,8 +183,8 @@ impl RcChannel {
 
     #[inline]
     fn end_loan(&mut self) {
-        if let Some(home) = self.lent.take() {
-            self.vacate(home);
+        if let Some(storage) = self.lent.take() {
+            self.vacate(storage);
         }
     }
 }
@@ -205,7 +205,7 @@ impl Channel for RcChannel {
             }
         }
         let path = self.active.and_then(|rail| self.paths[rail].as_mut());
-        let size = HEAD + len + self.rider.map_or(0, |_| size_of::<Rider>());
+        let size = HEAD + len + self.piggyback.map_or(0, |_| size_of::<Piggyback>());
         self.reserved = match path.map(|path| path.reserve(size)) {
             Some(Ok(room)) => (room, self.active),
             _ => {
@@ -218,12 +218,12 @@ impl Channel for RcChannel {
 
     #[inline]
     unsafe fn commit(&mut self, header: Header, len: usize) -> Sent {
-        let (rider, (room, rail)) = (self.rider.take(), self.reserved);
-        let head = self.head(if rider.is_some() { RIDDEN } else { FRAME }, header);
-        // SAFETY: the room was reserved with space for the head and the rider.
+        let (piggyback, (room, rail)) = (self.piggyback.take(), self.reserved);
+        let head = self.head(if piggyback.is_some() { PIGGYBACKED } else { FRAME }, header);
+        // SAFETY: the room was reserved with space for the head and the piggyback.
         let len = unsafe {
             Span::from(head.as_bytes()).copy_to(room);
-            len + rider.map_or(0, |it| Span::from(it.as_bytes()).copy_to(room.skip(HEAD + len)))
+            len + piggyback.map_or(0, |it| Span::from(it.as_bytes()).copy_to(room.skip(HEAD + len)))
         };
         (self.sent, self.burst) = (self.sent + 1, self.burst + 1);
         if let Some(rail) = rail
@@ -246,7 +246,7 @@ impl Channel for RcChannel {
     }
 
     fn defer(&mut self, Header { code, word }: Header) -> bool {
-        self.rider.is_none() && self.rider.replace(Rider { word, code }).is_none()
+        self.piggyback.is_none() && self.piggyback.replace(Piggyback { word, code }).is_none()
     }
 
     /// Every frame is copied.
@@ -268,7 +268,7 @@ impl Channel for RcChannel {
         if !self.inbox.is_ready() && !self.finished {
             self.drive();
         }
-        if let Some(Rider { word, code }) = self.inbox.next_rider() {
+        if let Some(Piggyback { word, code }) = self.inbox.next_piggyback() {
             return Ok(Some(Frame {
                 header: Header { code, word },
                 payload: Span::EMPTY,
@@ -279,7 +279,7 @@ impl Channel for RcChannel {
             self.finished = self.failure.is_some();
             return self.failure.clone().map_or(Ok(None), Err);
         };
-        self.lent = Some(frame.home);
+        self.lent = Some(frame.storage);
         if self.inbox.consumed - self.announced >= u64::from(self.window / 2) {
             self.owes_state = true;
             self.pump();
@@ -336,7 +336,7 @@ impl Channel for RcChannel {
             self.part_from_datagrams();
             self.drive();
             while let Some(frame) = self.inbox.next() {
-                self.vacate(frame.home);
+                self.vacate(frame.storage);
             }
             for rail in 0..self.paths.len() {
                 if self.paths[rail].as_ref().is_some_and(Path::ends_in_silence) {
@@ -371,8 +371,8 @@ impl Drop for RcChannel {
                 self.socket.send(&packet);
             }
         }
-        self.reports_to.0.networks().forget(self.reports_to.1, self.lot);
+        self.reports_to.0.networks().forget(self.reports_to.1, self.nonce);
         self.end_loan();
-        std::mem::take(&mut self.inbox).into_frames().for_each(|frame| self.vacate(frame.home));
+        std::mem::take(&mut self.inbox).into_frames().for_each(|frame| self.vacate(frame.storage));
     }
 }

@@ -16,8 +16,8 @@ pub const FIRST_WINDOW: u8 = 16;
 pub const MAX_WINDOW: u8 = 128;
 
 pub const FRAME: u8 = 0;
-/// A frame whose payload is followed by a [`Rider`].
-pub const RIDDEN: u8 = 1;
+/// A frame whose payload is followed by a [`Piggyback`].
+pub const PIGGYBACKED: u8 = 1;
 /// Only the head counts.
 pub const STATE: u8 = 2;
 /// A [`Hello`] follows, and the network of each of its sender's rails, the best first. It is the first packet on the socket.
@@ -40,13 +40,13 @@ pub struct Head {
 }
 
 pub const HEAD: usize = size_of::<Head>();
-pub const LONGEST: usize = HEAD + uct::WHOLE_FRAME + size_of::<Rider>();
+pub const LONGEST: usize = HEAD + uct::WHOLE_FRAME + size_of::<Piggyback>();
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 pub struct Hello {
     /// A random number. The end with the greater comes first wherever the two must agree on an order.
-    pub lot: u64,
+    pub nonce: u64,
     /// The most rails that its sender takes.
     pub rails: u8,
 }
@@ -54,13 +54,13 @@ pub struct Hello {
 /// The header of a deferred frame, which is handed up before the frame that carried it.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
-pub struct Rider {
+pub struct Piggyback {
     pub word: u64,
     pub code: u32,
 }
 
 /// What holds a packet that has arrived.
-pub enum Home {
+pub enum Storage {
     Buffer { rail: u8, number: u32 },
     Heap { _bytes: Vec<u8> },
 }
@@ -68,8 +68,8 @@ pub enum Home {
 pub struct Arrival {
     pub header: Header,
     pub payload: Span,
-    pub rider: Option<Rider>,
-    pub home: Home,
+    pub piggyback: Option<Piggyback>,
+    pub storage: Storage,
 }
 
 /// The frames that have arrived and are not yet handed up: at most a window of them.
@@ -101,10 +101,10 @@ impl Inbox {
         Ok(None)
     }
 
-    /// Takes the rider off the next frame.
+    /// Takes the piggyback off the next frame.
     #[inline]
-    pub fn next_rider(&mut self) -> Option<Rider> {
-        self.ready.front_mut()?.rider.take()
+    pub fn next_piggyback(&mut self) -> Option<Piggyback> {
+        self.ready.front_mut()?.piggyback.take()
     }
 
     #[inline]
@@ -133,8 +133,8 @@ mod tests {
     use super::*;
 
     fn deliver(inbox: &mut Inbox, sequence: u64) -> Result<bool> {
-        let (header, home) = (Header { code: 0, word: sequence }, Home::Heap { _bytes: vec![] });
-        let frame = Arrival { header, payload: Span::EMPTY, rider: None, home };
+        let (header, storage) = (Header { code: 0, word: sequence }, Storage::Heap { _bytes: vec![] });
+        let frame = Arrival { header, payload: Span::EMPTY, piggyback: None, storage };
         inbox.accept(sequence as u32, FIRST_WINDOW, frame).map(|repeat| repeat.is_none())
     }
 

@@ -10,10 +10,8 @@ use uct::Token;
 use super::packet::{FIRST_WINDOW, MAX_WINDOW};
 use crate::buffers::{Loan, Receives};
 use crate::fabric::Rail;
-use crate::verbs::{CHAIN, Completion, Completions, Operation, QueuePair, Receiving, Shape, Work};
+use crate::verbs::{CHAIN, Completion, Completions, LONGEST_INLINE, Operation, QueuePair, Receiving, Shape, Work};
 
-/// The longest packet that may go inline.
-const INLINE: usize = 256;
 const DEPTH: usize = MAX_WINDOW as usize;
 /// The most send buffers on loan, which bounds the bytes in flight.
 const LOANS: usize = 64;
@@ -59,7 +57,7 @@ pub struct Path {
     pub unposted: usize,
     /// How many packets went before those, which gives each its place in `ring`.
     retired: usize,
-    ring: Vec<[u8; INLINE]>,
+    ring: Vec<[u8; LONGEST_INLINE]>,
     /// The buffer for the next packet that needs one.
     spare: Option<Loan>,
     is_inline: bool,
@@ -77,7 +75,7 @@ impl Path {
         let (port, receives) = (rail.live_port()?, rail.receives(settings)?);
         let receiving =
             receives.queue.as_ref().map_or(Receiving::Own(receives.count), Receiving::Shared);
-        let inline = settings.ib_inline.0.min(INLINE);
+        let inline = settings.ib_inline.0;
         let shape = Shape { sends: DEPTH, receiving, inline, one_sided: false, completions, token };
         let unposted = if receives.queue.is_some() { 0 } else { receives.count as u32 };
         let mut path = Self {
@@ -109,6 +107,11 @@ impl Path {
         self.packets.len() < DEPTH && self.loans < LOANS
     }
 
+    /// Whether it has neither stopped nor been offered back.
+    pub fn is_kept(&self) -> bool {
+        !matches!(self.state, State::Leaving | State::Dead)
+    }
+
     /// Whether a completion will give back a send buffer.
     pub fn has_loans(&self) -> bool {
         self.loans > 0
@@ -131,7 +134,7 @@ impl Path {
         self.is_inline = len <= self.pair.inline;
         if self.is_inline {
             if self.ring.is_empty() {
-                self.ring = vec![[0; INLINE]; DEPTH];
+                self.ring = vec![[0; LONGEST_INLINE]; DEPTH];
             }
             return Ok(Span::from(
                 &mut self.ring[(self.retired + self.packets.len()) % DEPTH][..len],
@@ -154,7 +157,7 @@ impl Path {
     }
 
     #[inline]
-    fn bytes(packet: Packet, ring: &[[u8; INLINE]], place: usize) -> Span {
+    fn bytes(packet: Packet, ring: &[[u8; LONGEST_INLINE]], place: usize) -> Span {
         packet
             .loan
             .map_or_else(|| ring[place % DEPTH][..].into(), |loan| loan.span)

@@ -3,33 +3,12 @@
 //! While a connection has traffic, either end tries now and then. Each making has a generation, and the ends speak
 //! of it only over the socket.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::backoff::Backoff;
 use crate::verbs::Endpoint;
-
-/// How long a rail that has failed is left alone. It doubles with each failure in a row.
-const FIRST_REST: Duration = Duration::from_secs(1);
-const LONGEST_REST: Duration = Duration::from_secs(600);
-
-/// When something that has failed may be tried again.
-#[derive(Clone, Copy)]
-pub struct Rest(Duration);
-
-impl Default for Rest {
-    fn default() -> Self {
-        Self(FIRST_REST)
-    }
-}
-
-impl Rest {
-    /// Counts a failure, and returns when the next try is due.
-    pub fn begin(&mut self) -> Instant {
-        let next = (2 * self.0).min(LONGEST_REST);
-        Instant::now() + std::mem::replace(&mut self.0, next)
-    }
-}
 
 /// The sender has made this generation's queue pair, has connected it, or has given it up.
 pub const OPENED: u8 = 0;
@@ -61,7 +40,7 @@ pub struct Step {
 #[derive(Default)]
 pub struct Recovery {
     generation: u32,
-    rest: Rest,
+    backoff: Backoff,
     due: Option<Instant>,
     /// The generation that is to be made next, with the peer's step if that has begun it.
     wanted: Option<(u32, Option<Step>)>,
@@ -73,21 +52,21 @@ impl Recovery {
     }
 
     pub fn on_lost(&mut self) {
-        self.due = Some(self.rest.begin());
+        self.due = Some(self.backoff.on_failure());
     }
 
     pub fn on_proven(&mut self) {
-        self.rest = Rest::default();
+        self.backoff = Backoff::default();
     }
 
-    /// Has a lost path made anew, if it has rested until `now`.
+    /// Has a lost path made anew, if its next try is due by `now`.
     pub fn review(&mut self, now: Instant) {
         if self.due.take_if(|due| *due <= now).is_some() {
             self.want();
         }
     }
 
-    /// Has the path made, unless it rests.
+    /// Has the path made, unless it waits for its next try.
     pub fn want(&mut self) {
         if self.due.is_none() {
             self.wanted.get_or_insert((self.generation.wrapping_add(1), None));

@@ -36,7 +36,7 @@ impl RcChannel {
     }
 
     pub(super) fn say_hello(&mut self) {
-        let hello = Hello { lot: self.lot, rails: self.fabric.settings.ib_rails.0 as u8 };
+        let hello = Hello { nonce: self.nonce, rails: self.fabric.settings.ib_rails.0 as u8 };
         let head = self.head(HELLO, Header::default());
         self.socket.send(&[head.as_bytes(), hello.as_bytes(), self.networks().as_bytes()].concat());
     }
@@ -50,11 +50,11 @@ impl RcChannel {
         let theirs = theirs.collect::<Result<Vec<_>, _>>().map_err(|_| garbled())?;
         let (ours, most) =
             (self.networks(), self.fabric.settings.ib_rails.0.min(hello.rails.into()));
-        self.rails = match self.lot > hello.lot {
+        self.rails = match self.nonce > hello.nonce {
             true => pair(&ours, &theirs, most).iter().map(|it| self.rails[it.0]).collect(),
             false => pair(&theirs, &ours, most).iter().map(|it| self.rails[it.1]).collect(),
         };
-        self.reports_to.0.networks().note(self.reports_to.1, self.lot, theirs);
+        self.reports_to.0.networks().note(self.reports_to.1, self.nonce, theirs);
         self.paths.resize_with(self.rails.len(), || None);
         self.recoveries.resize_with(self.rails.len(), Recovery::default);
         (self.is_paired, self.dead) = (true, (u16::MAX << self.rails.len()) as u8);
@@ -199,8 +199,7 @@ impl RcChannel {
             return (self.fabric.settings.ib_idle < FOREVER).then_some(idle_from);
         }
         for rail in 0..self.paths.len() {
-            let is_kept = |path: &&mut Path| !matches!(path.state, State::Leaving | State::Dead);
-            if let Some(path) = self.paths[rail].as_mut().filter(is_kept) {
+            if let Some(path) = self.paths[rail].as_mut().filter(|it| it.is_kept()) {
                 path.state = State::Leaving;
                 self.tell(LEAVING, rail);
             }
@@ -219,8 +218,7 @@ impl RcChannel {
     }
 
     fn on_fewer_pairs(&mut self) {
-        let is_kept = |path: &Path| !matches!(path.state, State::Leaving | State::Dead);
-        self.is_busy = self.paths.iter().flatten().any(is_kept)
+        self.is_busy = self.paths.iter().flatten().any(Path::is_kept)
             || self.recoveries.iter().any(Recovery::is_wanted);
         if !self.is_busy {
             self.demand.on_given_back();

@@ -41,7 +41,7 @@ impl Queue {
         let lockable = getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(soft, _)| soft as usize);
         let receives =
             settings.ib_receive_buffers.0.min(lockable / 16 / size).clamp(RECEIVES.0, RECEIVES.1);
-        let (receiving, inline) = (Receiving::Own(receives), settings.ib_inline.0.min(256));
+        let (receiving, inline) = (Receiving::Own(receives), settings.ib_inline.0);
         let shape =
             Shape { sends: SENDS, receiving, inline, one_sided: false, completions, token: 0 };
         let queue = Self {

@@ -4,64 +4,16 @@
 //! Where there can be no window, as on read-only memory, the range gets a region of its own. GPU memory takes no windows
 //! either, and is read with its cached registration's key, which lasts as long as that does.
 
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-use ucs::{MemoryKind, Result, Settings, Span, error, lock, log};
+use ucs::{MemoryKind, Result, Span, error, log};
 use uct::{Buffer, Exposure};
 use zerocopy::IntoBytes;
 
 use super::key::{EVERY_RAIL, FIRST_RAIL, Key, NO_ATOMICS};
 use crate::cache::Registered;
-use crate::fabric::{Fabric, Rail};
-use crate::verbs::{Access, Completion, Completions, QueuePair, Receiving, Region, Shape, Window};
-
-/// Binding sends no packet, so only a broken adapter takes this long.
-const BIND_TIMEOUT: Duration = Duration::from_secs(5);
-/// How many closed windows a rail keeps.
-const SPARE_WINDOWS: usize = 256;
-
-/// A rail's spare windows, and the queue pair, connected to itself, that binds them.
-#[derive(Default)]
-pub struct Binder(Mutex<(Option<QueuePair>, Vec<Window>)>);
-
-impl Rail {
-    /// Opens `span` through `window`, or closes the window if it is empty, and waits for that.
-    ///
-    /// # Safety
-    /// As for [`QueuePair::bind`].
-    unsafe fn bind(
-        &self,
-        (window, region): (&Window, &Region),
-        span: Span,
-        access: Access,
-        settings: &Settings,
-    ) -> Result<u32> {
-        let (kept, _) = &mut *lock(&self.binder.0);
-        let mut pair = kept.take().map(Ok).unwrap_or_else(|| {
-            let receiving = Receiving::Own(1);
-            let (completions, token) = (&Completions::new(&self.port.device, None), 0);
-            let shape =
-                Shape { sends: 1, receiving, inline: 0, one_sided: false, completions, token };
-            let pair = QueuePair::new(&self.port, shape)?;
-            pair.connect(pair.endpoint, settings).map(|()| pair)
-        })?;
-        // SAFETY: passed on to the caller.
-        let key = unsafe { pair.bind(window, region, span, access) }?;
-        let (deadline, mut completions) = (Instant::now() + BIND_TIMEOUT, Vec::new());
-        loop {
-            let is_late = Instant::now() > deadline;
-            pair.poll(&mut completions);
-            match completions.pop() {
-                Some(Completion::Failed { cause, .. }) => return Err(cause),
-                Some(_) => break *kept = Some(pair),
-                None if is_late => return Err(error!(TimedOut, "the adapter does not answer")),
-                None => std::thread::yield_now(),
-            }
-        }
-        Ok(key)
-    }
-}
+use crate::fabric::Fabric;
+use crate::verbs::{Access, Window};
 
 pub struct Grant {
     pub key: Key,
@@ -157,10 +109,8 @@ impl Grant {
         for &number in rails {
             let (rail, region) = (self.fabric.rail(number), self.registered.region(number));
             let Some(region) = region.filter(|_| !rail.port.device.has_failed()) else { continue };
-            let spare = lock(&rail.binder.0).1.pop();
-            let window = spare.map_or_else(|| rail.port.device.window(), Ok)?;
             // SAFETY: the grant holds the region until it has closed the window.
-            let key = unsafe { rail.bind((&window, region), span, access, &self.fabric.settings) }?;
+            let (window, key) = unsafe { rail.windows.open(region, span, access, &self.fabric.settings) }?;
             self.key.add(&self.fabric, number, key);
             self.windows.push((number, window));
         }
@@ -184,14 +134,8 @@ impl Exposure for Grant {
 impl Drop for Grant {
     fn drop(&mut self) {
         for (number, window) in self.windows.drain(..) {
-            let (rail, settings) = (self.fabric.rail(number), &self.fabric.settings);
-            let Some(region) = self.registered.region(number) else { continue };
-            let nothing = Span::new(std::ptr::null::<u8>(), 0);
-            // SAFETY: this gives no access. If it fails, dropping the window closes it.
-            let closed = unsafe { rail.bind((&window, region), nothing, Access::NONE, settings) };
-            let (_, spares) = &mut *lock(&rail.binder.0);
-            if closed.is_ok() && spares.len() < SPARE_WINDOWS {
-                spares.push(window);
+            if let Some(region) = self.registered.region(number) {
+                self.fabric.rail(number).windows.close(window, region, &self.fabric.settings);
             }
         }
         self.fabric.counters.revocations.add(1);

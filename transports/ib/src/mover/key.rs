@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 use ucs::{MemoryKind, Result, error};
-use uct::Buffer;
+use uct::{Action, Buffer};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use crate::fabric::{Fabric, MAX_PORTS, MAX_RAILS};
@@ -16,6 +16,10 @@ use crate::network::{Network, pair};
 pub const NO_ATOMICS: u8 = 0;
 pub const FIRST_RAIL: u8 = 1;
 pub const EVERY_RAIL: u8 = 2;
+
+pub fn is_atomic(action: Action) -> bool {
+    !matches!(action, Action::Put | Action::Get)
+}
 
 /// One of the owner's rails on which the memory is open.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -86,6 +90,11 @@ impl Key {
             return Err(error!(AccessDenied, "{len} bytes at {offset} lie outside {size} granted"));
         }
         Ok(Self { address: key.address.wrapping_add(offset), len, ..key })
+    }
+
+    /// Whether `action` is an atomic that is atomic only on the owner's first adapter.
+    pub fn confines(&self, action: Action) -> bool {
+        is_atomic(action) && self.atomics == FIRST_RAIL
     }
 
     /// The way between its memory and `local`. One that `is_confined` leads only to its first rail.

@@ -12,10 +12,10 @@ use uct::Report;
 
 use super::RdmaMover;
 use super::key::Leg;
+use super::landing::Landing;
 use super::notice::{Immediate, LaneName, Notice, Opening};
-use super::read_back::Landing;
 use super::transfer::Piece;
-use crate::channel::Rest;
+use crate::backoff::Backoff;
 use crate::fabric::{MAX_PAIRS, MAX_PORTS};
 use crate::verbs::{Completion, Operation, QueuePair, Receiving, Remote, Shape, Work};
 
@@ -47,7 +47,7 @@ pub struct Lane {
     pub landing: Landing<Piece>,
     /// Where it reads back.
     pub peer: Remote,
-    rest: Rest,
+    backoff: Backoff,
     /// Whether it has not failed since it was first wanted, or last given back.
     is_fresh: bool,
     /// Whether it is never given back.
@@ -58,7 +58,7 @@ impl Lane {
     /// Notes that a piece of `len` bytes has crossed it. A switch may drop only full-sized packets.
     pub fn has_carried(&mut self, len: usize) {
         if self.pair.as_ref().is_some_and(|pair| len >= pair.port.mtu()) {
-            self.rest = Rest::default();
+            self.backoff = Backoff::default();
         }
     }
 
@@ -80,7 +80,7 @@ impl RdmaMover {
         let is_it = |lane: &Lane| LaneName { generation: 0, ..lane.name } == name;
         self.lanes.iter().position(is_it).unwrap_or_else(|| {
             let state = State::Dead(Instant::now());
-            let (pieces, landing, peer, rest) = Default::default();
+            let (pieces, landing, peer, backoff) = Default::default();
             self.lanes.push(Lane {
                 name,
                 state,
@@ -89,7 +89,7 @@ impl RdmaMover {
                 posted: 0,
                 landing,
                 peer,
-                rest,
+                backoff,
                 is_fresh: true,
                 is_lasting: false,
             });
@@ -97,7 +97,7 @@ impl RdmaMover {
         })
     }
 
-    /// Opens the lanes of a transfer's route that are not resting. An atomic that no message can stand in for
+    /// Opens the lanes of a transfer's route whose next try is due. An atomic that no message can stand in for
     /// may exceed the limit.
     pub(super) fn open_lanes(&mut self, transfer: slab::Key, reports: &mut Vec<Report>) {
         for Leg { rail, far_rail, .. } in self.transfers[transfer].route.0.clone() {
@@ -114,7 +114,7 @@ impl RdmaMover {
     }
 
     fn open(&mut self, index: usize, generation: u32, reports: &mut Vec<Report>) {
-        let (lane, inline) = (&mut self.lanes[index], self.fabric.settings.ib_inline.0.min(256));
+        let (lane, inline) = (&mut self.lanes[index], self.fabric.settings.ib_inline.0);
         (lane.name.generation, lane.state) = (generation, State::Opened);
         let receiving = Receiving::Own(RECEIVES);
         let (completions, token) = (self.queues.completions(lane.name.rail), self.token);
@@ -311,7 +311,7 @@ impl RdmaMover {
         }
         reports.extend(here.then(|| Notice::Closed(lane.name).report()));
         lane.is_fresh = false;
-        let until = lane.rest.begin();
+        let until = lane.backoff.on_failure();
         self.stop(index, until, &cause, reports);
     }
 

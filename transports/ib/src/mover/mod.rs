@@ -5,11 +5,11 @@
 
 mod grant;
 mod key;
+mod landing;
 mod lanes;
 mod lists;
 mod notice;
 mod offers;
-mod read_back;
 mod signal;
 mod transfer;
 
@@ -28,13 +28,12 @@ use uct::{
 };
 use zerocopy::IntoBytes;
 
-pub use self::grant::{Binder, Grant};
-use self::key::{FIRST_RAIL, Key, Route};
+pub use self::grant::Grant;
+use self::key::{Key, Route};
 use self::lanes::Lane;
 use self::lists::Lists;
 use self::notice::{Immediate, Notice, Order, TICKETS};
 use self::offers::Offers;
-pub use self::read_back::ReadBack;
 use self::signal::Signals;
 use self::transfer::{Purpose, STRIPED, Transfer};
 use crate::cache::Registered;
@@ -192,8 +191,7 @@ impl RdmaMover {
         remote: Key,
         reports: &mut Vec<Report>,
     ) -> Result<()> {
-        let is_atomic = !matches!(action, Action::Put | Action::Get);
-        let is_confined = is_atomic && remote.atomics == FIRST_RAIL;
+        let is_confined = remote.confines(action);
         let route = match remote.route(&self.fabric, local, is_confined) {
             // As a message it would not be atomic with the adapter's.
             Err(cause) if is_confined => {
@@ -394,7 +392,7 @@ impl Mover for RdmaMover {
             Notice::Returned(name) => self.on_returned(name.turned(), reports),
             Notice::Write(order) => self.on_order(order, reports)?,
             Notice::Unwritten(ticket) => self.on_unwritten(ticket, reports),
-            Notice::Herald(herald) => reports.extend(self.signals.on_herald(herald)),
+            Notice::Announcement(announcement) => reports.extend(self.signals.on_announcement(announcement)),
             Notice::Landed(()) => reports.extend(self.signals.on_landed()),
             Notice::Recall(()) => reports.push(self.signals.on_recall()),
             Notice::Recalled(was_due) => reports.push(self.signals.on_recalled(was_due != 0)?),

@@ -29,7 +29,7 @@ impl LaneName {
 pub struct Opening {
     pub name: LaneName,
     pub endpoint: Endpoint,
-    /// The address and the key of the rail's byte for [reading back](super::read_back).
+    /// The address and the key of the rail's byte for [reading back](super::landing).
     pub read_back: u64,
     pub read_back_key: u32,
     /// Whether its sender has no service thread, and so might leave an [`Notice::Idle`] unanswered.
@@ -50,7 +50,7 @@ pub struct Order {
 /// A signal that is to be given when the immediates with this ticket have come.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
-pub struct Herald {
+pub struct Announcement {
     pub ticket: u32,
     pub signal: Signal,
 }
@@ -61,7 +61,7 @@ pub const TICKETS: u32 = 1 << 23;
 /// What the last write of a transfer on each lane tells its target.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Immediate {
-    /// Whether the ticket is a [`Herald`]'s, and not an [`Order`]'s.
+    /// Whether the ticket is an [`Announcement`]'s, and not an [`Order`]'s.
     pub is_signal: bool,
     pub ticket: u32,
     /// How many lanes bring one.
@@ -113,8 +113,8 @@ notices! {
     Write(Order) = 4,
     /// The order with this ticket has failed, and none of its writes is in flight.
     Unwritten(u32) = 5,
-    Herald(Herald) = 6,
-    /// All the data of the heralded put has landed.
+    Announcement(Announcement) = 6,
+    /// All the data of the announced put has landed.
     Landed(()) = 7,
     /// That put has failed, and none of its writes is in flight.
     Recall(()) = 8,

@@ -8,7 +8,7 @@
 use ucs::{Error, Result, error};
 use uct::{Report, Signal, TransferId};
 
-use super::notice::{Herald, Immediate, Notice, TICKETS};
+use super::notice::{Announcement, Immediate, Notice, TICKETS};
 
 #[derive(Default)]
 pub struct Signals {
@@ -16,8 +16,8 @@ pub struct Signals {
     ticket: u32,
     recalled: Option<(TransferId, Error)>,
     /// The peer's signal that waits for its data.
-    due: Option<Herald>,
-    /// The peer's latest immediate, and how many like it have come. They may overtake their herald.
+    due: Option<Announcement>,
+    /// The peer's latest immediate, and how many like it have come. They may overtake their announcement.
     counted: Option<(Immediate, u8)>,
 }
 
@@ -25,7 +25,7 @@ impl Signals {
     /// Announces a put, and returns the ticket for its immediates.
     pub fn announce(&mut self, signal: Signal, reports: &mut Vec<Report>) -> u32 {
         self.ticket = (self.ticket + 1) % TICKETS;
-        reports.push(Notice::Herald(Herald { ticket: self.ticket, signal }).report());
+        reports.push(Notice::Announcement(Announcement { ticket: self.ticket, signal }).report());
         self.ticket
     }
 
@@ -48,9 +48,9 @@ impl Signals {
         self.due.is_some()
     }
 
-    pub fn on_herald(&mut self, herald: Herald) -> Option<Report> {
-        self.counted.take_if(|(immediate, _)| immediate.ticket != herald.ticket);
-        self.due = Some(herald);
+    pub fn on_announcement(&mut self, announcement: Announcement) -> Option<Report> {
+        self.counted.take_if(|(immediate, _)| immediate.ticket != announcement.ticket);
+        self.due = Some(announcement);
         self.give_if_complete()
     }
 
@@ -61,7 +61,7 @@ impl Signals {
     }
 
     pub fn on_landed(&mut self) -> Option<Report> {
-        self.due.take().map(|herald| Report::Signal(herald.signal))
+        self.due.take().map(|announcement| Report::Signal(announcement.signal))
     }
 
     pub fn on_recall(&mut self) -> Report {

@@ -11,7 +11,7 @@ use ucs::{Error, Span, error, lines, slab};
 use uct::{Action, Buffer, Report, TransferId};
 
 use super::RdmaMover;
-use super::key::{FIRST_RAIL, Key, Leg, Route};
+use super::key::{Key, Leg, Route, is_atomic};
 use super::lanes::State;
 use super::notice::{Immediate, LaneName, Notice};
 use crate::buffers::Loan;
@@ -82,12 +82,11 @@ impl Transfer {
     }
 
     fn is_atomic(&self) -> bool {
-        !matches!(self.action(), Action::Put | Action::Get)
+        is_atomic(self.action())
     }
 
-    /// Whether it is an atomic that is atomic only on the peer's first adapter.
     pub fn is_confined(&self) -> bool {
-        self.is_atomic() && self.remote.atomics == FIRST_RAIL
+        self.remote.confines(self.action())
     }
 
     fn part(&self, piece: &Piece) -> Span {

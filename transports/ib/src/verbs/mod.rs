@@ -17,4 +17,4 @@ pub use destination::{Destination, Endpoint};
 pub use device::{Access, Device, PortEvent, Region, SharedQueue, Window};
 pub use port::{Address, Port, discover};
 pub use queue_pair::{QueuePair, Receiving, Shape};
-pub use work::{CHAIN, Completion, LONGEST_CHAIN, Operation, Remote, Work};
+pub use work::{CHAIN, Completion, LONGEST_CHAIN, LONGEST_INLINE, Operation, Remote, Work};

@@ -17,7 +17,7 @@ use super::destination::{Endpoint, TRIES, route};
 use super::library::{Owned, check, text, zeroed};
 use super::work::{QUEUE_KEY, RECEIVE, post_receives};
 use super::{
-    Access, Completion, Completions, LONGEST_CHAIN, Port, Region, SharedQueue, Window, Work,
+    Access, Completion, Completions, LONGEST_CHAIN, LONGEST_INLINE, Port, Region, SharedQueue, Window, Work,
 };
 
 /// Seven would be one more, but Soft-RoCE reads it as "for ever".
@@ -40,7 +40,7 @@ pub enum Receiving<'a> {
 pub struct Shape<'a> {
     pub sends: usize,
     pub receiving: Receiving<'a>,
-    /// The most bytes to copy into a request. The device may grant fewer.
+    /// The most bytes to copy into a request. It gets no more than [`LONGEST_INLINE`], or than the device grants.
     pub inline: usize,
     /// Whether the peer may read and write memory through it.
     pub one_sided: bool,
@@ -105,7 +105,7 @@ impl QueuePair {
                 Claim { own: shape.sends + receives, shared: None }
             }
         };
-        let (mut inline, first_packet) = (shape.inline, ucs::os::random_id()? as u32 & 0xff_ffff);
+        let (mut inline, first_packet) = (shape.inline.min(LONGEST_INLINE), ucs::os::random_id()? as u32 & 0xff_ffff);
         let token = (kind == ibv_qp_type::IBV_QPT_RC).then_some(shape.token);
         let member = shape.completions.join(claim, token, |queue| {
             (wanted.send_cq, wanted.recv_cq) = (queue, queue);

@@ -14,6 +14,9 @@ pub const CHAIN: usize = 16;
 /// The most work requests of any kind that one call posts.
 pub const LONGEST_CHAIN: usize = 64;
 
+/// The most bytes that are ever copied into a request.
+pub const LONGEST_INLINE: usize = 256;
+
 /// Marks the id of a receive, as a failed completion does not say what kind it is.
 pub(super) const RECEIVE: u64 = 1 << 63;
 
