@@ -8,7 +8,7 @@ use ucs::{Result, error};
 
 use crate::abi::*;
 use crate::atomic::operation;
-use crate::call::{Params, Tagged, start, start_on};
+use crate::call::{Params, Plain, Tagged, start};
 use crate::datatype::{Direction, memory_kind};
 use crate::endpoint::Endpoint;
 use crate::memory::{Key, usable};
@@ -33,7 +33,7 @@ unsafe fn send_behind(
     params: Params<'_>,
 ) -> StatusPtr {
     // SAFETY: passed on to the caller.
-    start_on(endpoint, params, |entered, call| unsafe {
+    start::<Plain>(endpoint, params, |entered, call| unsafe {
         call.check_forced(|| Ok(false))?;
         let data = call.data(entered, buffer, count, Direction::Send)?.behind(gate?);
         Ok(entered.send(endpoint.peer, tag, data, false, call.if_pending()))
@@ -122,7 +122,7 @@ pub unsafe extern "C" fn ucr_put_signal_nbx(
     params: Params<'_>,
 ) -> StatusPtr {
     // SAFETY: the caller passes a key in the signal, and lends the buffer.
-    start_on(endpoint, params, |entered, call| unsafe {
+    start::<Plain>(endpoint, params, |entered, call| unsafe {
         call.check_forced(|| Ok(false))?;
         let op = operation(signal.op)?;
         if op == AtomicOp::CompareSwap {

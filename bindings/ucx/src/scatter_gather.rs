@@ -10,14 +10,9 @@ use crate::call::Params;
 use crate::memory::{Key, usable};
 use crate::status::required;
 
-/// The `count` entries of one of a list's arrays.
-///
-/// # Safety
-/// An array that is given has so many, for `'a`.
-unsafe fn array<'a, T>(start: Option<Pointer>, count: usize, name: &str) -> Result<&'a [T]> {
-    let start = required(start.filter(|it| !it.is_null()), name)?;
-    // SAFETY: passed on to the caller.
-    Ok(unsafe { slice::from_raw_parts(start.cast(), count) })
+/// A pointer that must be given, and not be null.
+fn pointer(given: Option<Pointer>, name: &str) -> Result<Pointer> {
+    required(given.filter(|it| !it.is_null()), name)
 }
 
 /// Each run of elements with one key, as that key, its place and its data.
@@ -38,47 +33,28 @@ pub unsafe fn describe<'a>(
     } else if count == 0 {
         return Ok(Vec::new());
     }
-    let given = |list: Option<Pointer>, name| required(list.filter(|it| !it.is_null()), name);
     let (local, remote) =
-        (given(Some(local), "the local list")?, given(params.remote(), "remote")?);
-    // SAFETY: passed on to the caller. A key's handle may be null, as the option is.
-    let (buffers, lengths, addresses, remote_lengths, keys) = unsafe {
-        let local = Masked::<ucp_dt_local_sgl_t>::new(local.cast());
-        let remote = Masked::<ucp_dt_remote_sgl_t>::new(remote.cast());
-        if local.with(UCP_DT_LOCAL_SGL_FIELD_COUNTS | UCP_DT_LOCAL_SGL_FIELD_STRIDES).is_some() {
-            return Err(error!(
-                Unsupported,
-                "a list's elements cannot repeat; give each block its own"
-            ));
-        }
-        (
-            array::<Pointer>(
-                given!(local.buffers, UCP_DT_LOCAL_SGL_FIELD_BUFFERS),
-                count,
-                "buffers",
-            )?,
-            array::<usize>(
-                given!(local.lengths, UCP_DT_LOCAL_SGL_FIELD_LENGTHS),
-                count,
-                "lengths",
-            )?,
-            array::<u64>(
-                given!(remote.remote_addrs, UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS),
-                count,
-                "remote_addrs",
-            )?,
-            array::<usize>(
-                given!(remote.lengths, UCP_DT_REMOTE_SGL_FIELD_LENGTHS),
-                count,
-                "remote lengths",
-            )?,
-            array::<Option<&Key>>(
-                given!(remote.rkeys, UCP_DT_REMOTE_SGL_FIELD_RKEYS),
-                count,
-                "rkeys",
-            )?,
-        )
-    };
+        (pointer(Some(local), "the local list")?, pointer(params.remote(), "remote")?);
+    // SAFETY: passed on to the caller.
+    let (local, remote): (Masked<ucp_dt_local_sgl_t>, Masked<ucp_dt_remote_sgl_t>) =
+        unsafe { (Masked::new(local.cast()), Masked::new(remote.cast())) };
+    if local.with(UCP_DT_LOCAL_SGL_FIELD_COUNTS | UCP_DT_LOCAL_SGL_FIELD_STRIDES).is_some() {
+        return Err(error!(Unsupported, "a list's elements cannot repeat; give each block its own"));
+    }
+    macro_rules! array {
+        ($list:ident.$field:ident, $bit:ident, $name:literal) => {{
+            let start = pointer(given!($list.$field, $bit), $name)?;
+            // SAFETY: passed on to the caller. A key's handle may be null, as the option is.
+            unsafe { slice::from_raw_parts(start.cast(), count) }
+        }};
+    }
+    let buffers: &[Pointer] = array!(local.buffers, UCP_DT_LOCAL_SGL_FIELD_BUFFERS, "buffers");
+    let lengths: &[usize] = array!(local.lengths, UCP_DT_LOCAL_SGL_FIELD_LENGTHS, "lengths");
+    let addresses: &[u64] =
+        array!(remote.remote_addrs, UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS, "remote_addrs");
+    let remote_lengths: &[usize] =
+        array!(remote.lengths, UCP_DT_REMOTE_SGL_FIELD_LENGTHS, "remote lengths");
+    let keys: &[Option<&Key>] = array!(remote.rkeys, UCP_DT_REMOTE_SGL_FIELD_RKEYS, "rkeys");
     if let Some(at) = (0..count).find(|&at| lengths[at] != remote_lengths[at]) {
         let (here, there) = (lengths[at], remote_lengths[at]);
         return Err(error!(

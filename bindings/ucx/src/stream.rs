@@ -6,7 +6,7 @@ use ucp::raw::Started;
 
 use crate::abi::*;
 use crate::active::{Loan, ucp_am_data_release};
-use crate::call::{Counted, Older, Params, start, start_on};
+use crate::call::{Counted, Older, Params, Plain, start};
 use crate::datatype::{BYTES, Direction, describe, element_size};
 use crate::endpoint::Endpoint;
 use crate::status::{StatusPtr, boundary};
@@ -20,7 +20,7 @@ unsafe extern "C" fn ucp_stream_send_nbx(
     params: Params<'_>,
 ) -> StatusPtr {
     // SAFETY: the caller lends the buffer.
-    start_on(endpoint, params, |entered, call| unsafe {
+    start::<Plain>(endpoint, params, |entered, call| unsafe {
         let data = call.message(entered, endpoint.peer, &[], (buffer, count))?;
         Ok(entered.write_stream(endpoint.peer, data, call.if_pending()))
     })
@@ -55,7 +55,7 @@ unsafe extern "C" fn ucp_stream_recv_nbx(
         // A query does not describe it, so the call is not told.
         let datatype = params.datatype().unwrap_or(BYTES);
         let mut data = params.with_kind(describe(datatype, buffer, count, Direction::Receive)?);
-        let unit = element_size(params.datatype().unwrap_or(BYTES)).unwrap_or(1);
+        let unit = element_size(datatype).unwrap_or(1);
         let least = if params.has_flag(UCP_STREAM_RECV_FLAG_WAITALL) { data.len() } else { unit };
         call.check_forced(|| {
             Ok(entered.stream_holds(endpoint.peer, least.min(data.len()))

@@ -302,26 +302,15 @@ unsafe fn conclude<R: Report>(record: Record, Outcome { result, tag, len, .. }: 
 
 /// Starts an operation under the worker's lock. An error from `operation` is one of its arguments.
 #[inline(always)]
-pub fn start<'a, R: Report>(
-    worker: &'a Worker,
-    params: Params<'a>,
+pub fn start<R: Report>(
+    origin: impl Origin,
+    params: Params<'_>,
     operation: impl for<'b> FnOnce(&'b Entered<'b>, &mut Call<'b, R>) -> Result<Started>,
 ) -> StatusPtr {
-    boundary(|| Ok(run((worker, None), &worker.enter(), params, operation)))
+    boundary(|| Ok(run(origin.parts(), &origin.parts().0.enter(), params, operation)))
 }
 
-/// As [`start`], for an operation towards `endpoint`, whose flushes answer for it.
-#[inline(always)]
-pub fn start_on<'a>(
-    endpoint: &'a Endpoint,
-    params: Params<'a>,
-    operation: impl for<'b> FnOnce(&'b Entered<'b>, &mut Call<'b, Plain>) -> Result<Started>,
-) -> StatusPtr {
-    let worker = endpoint.worker();
-    boundary(|| Ok(run((worker, Some(endpoint)), &worker.enter(), params, operation)))
-}
-
-/// As those two, for an operation that can be tried [in haste](ucp::Worker::in_haste).
+/// As [`start`], for an operation that can be tried [in haste](ucp::Worker::in_haste).
 #[inline(always)]
 pub fn start_in_haste<'a, R: Report>(
     origin: impl Origin + 'a,
@@ -347,7 +336,7 @@ pub fn start_in_haste<'a, R: Report>(
     )
 }
 
-/// The handle that an operation is started on.
+/// The handle that an operation is started on. If that is an endpoint, its flushes answer for the operation.
 pub trait Origin: Copy {
     fn parts(&self) -> (&Worker, Option<&Endpoint>);
 }
