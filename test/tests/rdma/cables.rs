@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use nix::fcntl::OFlag;
 use nix::sys::resource::{UsageWho, getrusage};
 use ucp::raw::Remote;
-use ucr_test::{Operation, assert_same};
+use ucr_test::{Endpoint, Operation, assert_same};
 
 use crate::lab::{
     Changes, Lab, ONE_RAIL, WRITES, count, counter, device_counter, holding, pattern, rise, room,
-    run, worker,
+    run, until, usual_worker, worker,
 };
 use crate::one_sided::{ADAPTER_ATOMICS, ADD};
 
@@ -28,6 +28,7 @@ crate::cases! {
     a_fatal_event_moves_everything_off_its_adapter,
     a_fatal_event_leaves_the_other_adapter_its_transfers,
     a_port_that_is_down_at_one_end_holds_up_neither,
+    messages_take_a_port_that_was_down_when_they_began,
     with_no_path_left_requests_fail_within_ten_seconds,
     an_atomic_whose_fate_is_unknown_fails,
 }
@@ -194,6 +195,23 @@ fn a_port_that_is_down_at_one_end_holds_up_neither() {
     std::thread::sleep(Duration::from_secs(2));
     lab.pass(200_000);
     Lab { near: lab.far.clone(), far: lab.near.clone() }.pass(200_000);
+}
+
+fn messages_take_a_port_that_was_down_when_they_began() {
+    for make in [worker, usual_worker] {
+        let [near, far] = [(0, "lo,rxe0:1"), (1, "lo,rxe1:1")]
+            .map(|(side, ports)| make(side, &[("UCX_NET_DEVICES", ports), ("UCX_TLS", "rc,tcp")]));
+        let fault = Fault::pull(1);
+        until(&[], "the far end knows that its port is down", || {
+            far.context().transports().iter().all(|it| it.ports_for(None).is_empty())
+        });
+        let lab = Lab { near: Endpoint::new(&near, &far), far: Endpoint::new(&far, &near) };
+        (0..3).for_each(|_| lab.pass(8));
+        drop(fault);
+        lab.until("messages take the rail", || {
+            rise(&lab.near, ["socket_sends"], || lab.pass(8)) == [0]
+        });
+    }
 }
 
 fn a_put_ends_on_the_other_rail() {

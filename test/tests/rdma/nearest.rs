@@ -4,15 +4,20 @@ use std::ffi::c_void;
 
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
+use ucp::raw::Remote;
 use ucp::{MemoryKind, Worker};
-use ucr_test::{Buffer, Layout, POISON, assert_same};
+use ucr_test::{Buffer, Endpoint, Layout, POISON, assert_same};
 
-use crate::lab::{ANY, Changes, Lab, counter, device_counter, pattern, run, worker};
+use crate::cables::Fault;
+use crate::lab::{ANY, Changes, Lab, counter, device_counter, holding, pattern, run, worker};
 
 crate::cases! {
     eight_ranks_use_the_adapters_of_their_gpus,
     ranks_spread_over_the_adapters_of_their_socket,
     rails_are_paired_by_their_subnets,
+    a_put_reaches_its_target_on_the_subnet_that_they_share,
+    a_slow_port_on_a_common_subnet_serves_where_fast_ones_are_isolated,
+    fast_ports_with_routes_come_before_a_slow_one_on_a_common_subnet,
 }
 
 const LEN: usize = 128 << 10;
@@ -89,33 +94,112 @@ fn ranks_spread_over_the_adapters_of_their_socket() {
     }
 }
 
+/// Changes to the guest, with the commands that undo them on drop.
+#[derive(Default)]
+struct Site(Vec<String>);
+
+impl Site {
+    /// One whose devices 4 to 7 are on the subnets with these numbers.
+    fn with_subnets(subnets: [usize; 4]) -> Self {
+        let mut site = Self::default();
+        for (device, subnet) in (4..).zip(subnets) {
+            let old = format!("198.18.0.{}/24 dev eth{device}", device + 1);
+            let new = format!("198.19.{subnet}.{device}/24 dev eth{device}");
+            site.change(&format!("ip address del {old}"), format!("ip address add {old}"));
+            site.change(&format!("ip address add {new}"), format!("ip address del {new}"));
+        }
+        site
+    }
+
+    /// Devices 5 and 6 share a subnet. Devices 4 and 7 are far faster, and each has one of its own.
+    fn with_a_slow_common_subnet() -> Self {
+        let (mut site, file) = (Self::with_subnets([1, 2, 2, 3]), "/dev/shm/rate");
+        std::fs::write(file, "400 Gb/sec\n").unwrap();
+        for rate in [4, 7].map(|it| format!("/sys/class/infiniband/rxe{it}/ports/1/rate")) {
+            site.change(&format!("mount --bind {file} {rate}"), format!("umount {rate}"));
+        }
+        site
+    }
+
+    fn change(&mut self, command: &str, undo: String) {
+        run(command);
+        self.0.push(undo);
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        self.0.iter().rev().for_each(|undo| _ = run(undo));
+    }
+}
+
+/// A worker on these devices, which takes one rail for a transfer.
+fn on(devices: &[usize]) -> Worker {
+    let ports = String::from_iter(devices.iter().map(|it| format!("rxe{it}:1,"))) + "lo";
+    on_any_port(&[("UCX_NET_DEVICES", &ports), ("UCX_MAX_RNDV_RAILS", "1")])
+}
+
+/// Whether short messages go one of these `ways`, from one device to another.
+fn messages_take(lab: &Lab, ways: &[[usize; 2]]) -> bool {
+    let [from, to] = carriers(|| (0..LEN / 4096).for_each(|_| lab.pass(8000)));
+    ways.iter().any(|way| from.contains(&way[0]) && to.contains(&way[1]))
+}
+
 /// Two planes that no router joins. Each end prefers the one that the other has second.
 fn rails_are_paired_by_their_subnets() {
-    let moved = [(4, 1), (5, 2), (6, 2), (7, 1)].map(|(device, plane)| {
-        let (old, new) =
-            (format!("198.18.0.{}/24", device + 1), format!("198.19.{plane}.{device}/24"));
-        (device, old, new)
-    });
-    let change = |device: usize, old: &str, new: &str| {
-        run(&format!("ip address del {old} dev eth{device}"));
-        run(&format!("ip address add {new} dev eth{device}"));
-    };
-    moved.iter().for_each(|(device, old, new)| change(*device, old, new));
-    let on = |ports| on_any_port(&[("UCX_NET_DEVICES", ports), ("UCX_MAX_RNDV_RAILS", "1")]);
-    let lab = Lab::between(&on("lo,rxe4:1,rxe5:1"), &on("lo,rxe6:1,rxe7:1"));
+    let _site = Site::with_subnets([1, 2, 2, 1]);
+    let lab = Lab::between(&on(&[4, 5]), &on(&[6, 7]));
     assert_eq!(carriers(|| lab.pass(LEN)), [[4], [7]]);
-    let by_messages = carriers(|| (0..LEN / 4096).for_each(|_| lab.pass(8000)));
-    assert!(
-        [[[4], [7]], [[5], [6]]]
-            .iter()
-            .any(|plane| by_messages.iter().zip(plane).all(|(all, one)| all.contains(&one[0]))),
-        "{by_messages:?}"
-    );
+    assert!(messages_take(&lab, &[[4, 7], [5, 6]]));
     drop(lab);
     // The sender's best rail is on a plane that the receiver lacks.
-    let lab = Lab::between(&on("lo,rxe4:1,rxe5:1"), &on("lo,rxe6:1"));
+    let lab = Lab::between(&on(&[4, 5]), &on(&[6]));
     assert_eq!(carriers(|| lab.pass(LEN)), [[5], [6]]);
     assert_eq!(counter(&lab.far, "bytes/rxe6:1/0"), LEN as u64);
-    drop(lab);
-    moved.iter().for_each(|(device, old, new)| change(*device, new, old));
+}
+
+/// The target's best rail is on a plane that the other end lacks.
+fn a_put_reaches_its_target_on_the_subnet_that_they_share() {
+    let _site = Site::with_subnets([1, 2, 2, 1]);
+    let lab @ Lab { near, .. } = &Lab::between(&on(&[6]), &on(&[4, 5]));
+    let (region, bytes) = (lab.region(LEN), pattern(1, LEN));
+    let carriers = carriers(|| {
+        let put = near.put(&region.key(), Remote::At(region.address(0)), holding(near, &bytes));
+        [put, near.flush()].iter().for_each(|it| lab.succeed(it));
+    });
+    assert_eq!(carriers, [[6], [5]]);
+    assert_eq!(counter(near, "bytes/rxe6:1/0"), LEN as u64);
+    assert_same(&region.read(), &bytes, "the region");
+}
+
+fn a_slow_port_on_a_common_subnet_serves_where_fast_ones_are_isolated() {
+    let _site = Site::with_a_slow_common_subnet();
+    let (near, far) = (on(&[4, 5]), on(&[6, 7]));
+    let lab = Lab { near: Endpoint::new(&near, &far), far: Endpoint::new(&far, &near) };
+    let sent = || [4, 7].map(|it| device_counter(it, "sent_pkts"));
+    let before = sent();
+    // The first is offered before its sender knows the peer's ports.
+    lab.pass(LEN);
+    let read = counter(&lab.far, "bytes/rxe6:1/0");
+    lab.pass(LEN);
+    assert_eq!((sent(), counter(&lab.far, "bytes/rxe6:1/0") - read), (before, LEN as u64));
+}
+
+/// No rule looks at the routes' tables, and the guest's switch carries packets between subnets by itself.
+fn fast_ports_with_routes_come_before_a_slow_one_on_a_common_subnet() {
+    let mut site = Site::with_a_slow_common_subnet();
+    for (device, subnet) in [(4, 1), (7, 3)] {
+        let route = format!("default via 198.19.{subnet}.254 dev eth{device} table 10{device}");
+        site.change(&format!("ip route add {route}"), format!("ip route del {route}"));
+    }
+    let impatient = |ports| {
+        on_any_port(&[("UCX_NET_DEVICES", ports), ("UCX_RC_TIMEOUT", "500ms")])
+    };
+    let lab = Lab::between(&impatient("lo,rxe4:1,rxe5:1"), &impatient("lo,rxe6:1,rxe7:1"));
+    lab.until("both pairs of rails are proven", || counter(&lab.near, "proven_paths") == 2);
+    assert!(messages_take(&lab, &[[4, 7]]));
+    lab.pass(LEN);
+    assert!(counter(&lab.far, "bytes/rxe7:1/0") > LEN as u64 * 9 / 10);
+    let _fault = Fault::netem(7, "loss 100%");
+    assert!(messages_take(&lab, &[[5, 6]]));
 }

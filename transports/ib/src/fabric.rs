@@ -18,10 +18,8 @@ use crate::read_back::ReadBack;
 use crate::verbs::{Device, Port, PortEvent, discover};
 use crate::windows::Windows;
 
-/// The most rails in all, the most that one buffer or one channel takes, and the most queue pairs that a mover has
-/// between two rails.
+/// The most rails in all, and the most queue pairs that a mover has between two of them.
 pub const MAX_PORTS: usize = 64;
-pub const MAX_RAILS: usize = 8;
 pub const MAX_PAIRS: usize = 16;
 
 /// The fewest receive buffers that a queue has, and what a queue pair has when none are shared.

@@ -32,6 +32,8 @@ mod queues;
 mod read_back;
 #[cfg(any(test, feature = "verbs"))]
 mod retransmission;
+#[cfg(any(test, feature = "verbs"))]
+mod routes;
 #[cfg(feature = "verbs")]
 mod transport;
 #[cfg(feature = "verbs")]

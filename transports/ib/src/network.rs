@@ -11,17 +11,31 @@ use ucs::os::fork_generation;
 use uct::Token;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-/// The subnet that a port is on: two bits for its kind of address, and a hash of its name.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
-#[repr(transparent)]
-pub struct Network(u32);
+/// The most rails that one buffer or one channel takes.
+pub const MAX_RAILS: usize = 8;
+
+/// That of every port which has only a link-local address, wherever it is.
+const LINK_LOCAL: u32 = 3 << 30;
+
+/// The port has a route to other subnets.
+const ROUTED: u8 = 1;
+/// It was down when this was sent.
+const DOWN: u8 = 2;
+
+/// How a port is joined to its network, which is all that pairing knows of it.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub struct Network {
+    /// Two bits for its kind of address, and a hash of its subnet's name.
+    subnet: u32,
+    /// In tens of Gb/s.
+    rate: u8,
+    flags: u8,
+}
 
 impl Network {
-    /// That of every port which has only such an address, wherever it is.
-    const LINK_LOCAL: Self = Self(3 << 30);
-
     fn new(kind: u32, name: u128) -> Self {
-        Self(kind << 30 | FxBuildHasher.hash_one(name) as u32 >> 2)
+        Self { subnet: kind << 30 | FxBuildHasher.hash_one(name) as u32 >> 2, rate: 1, flags: 0 }
     }
 
     /// Separate fabrics often keep the default `prefix`, so the LID of the subnet's `manager` counts too.
@@ -29,22 +43,39 @@ impl Network {
         Self::new(0, u128::from(prefix) << 16 | u128::from(manager))
     }
 
-    pub fn ip(address: IpAddr, mask: u128) -> Self {
-        match address {
+    pub fn ip(address: IpAddr, mask: u128, is_routed: bool) -> Self {
+        let network = match address {
             IpAddr::V4(address) => Self::new(1, u128::from(address.to_bits()) & mask),
-            IpAddr::V6(address) if address.is_unicast_link_local() => Self::LINK_LOCAL,
+            IpAddr::V6(address) if address.is_unicast_link_local() => {
+                Self { subnet: LINK_LOCAL, rate: 1, flags: 0 }
+            }
             IpAddr::V6(address) => Self::new(2, address.to_bits() & mask),
-        }
+        };
+        Self { flags: if is_routed { ROUTED } else { 0 }, ..network }
     }
 
-    /// Whether the two are surely one subnet.
-    fn is_same(self, other: Self) -> bool {
-        self == other && self != Self::LINK_LOCAL
+    /// The `rate` is in Gb/s.
+    pub fn with_rate(self, rate: f64) -> Self {
+        Self { rate: ((rate / 10.0) as u8).max(1), ..self }
     }
 
-    /// Whether a router may join the two.
+    pub fn with_state(self, is_up: bool) -> Self {
+        Self { flags: self.flags | if is_up { 0 } else { DOWN }, ..self }
+    }
+
+    /// Whether the two are surely on one subnet.
+    pub fn is_same(self, other: Self) -> bool {
+        self.subnet == other.subnet && self.subnet != LINK_LOCAL
+    }
+
+    /// Whether a router could join the two.
     fn is_like(self, other: Self) -> bool {
-        self.0 >> 30 == other.0 >> 30 && self != Self::LINK_LOCAL
+        self.subnet >> 30 == other.subnet >> 30 && self.subnet != LINK_LOCAL
+    }
+
+    /// Whether each has a route that may lead to the other.
+    pub fn is_routed_to(self, other: Self) -> bool {
+        self.is_like(other) && self.flags & other.flags & ROUTED != 0
     }
 }
 
@@ -74,38 +105,78 @@ impl PeerNetworks {
         }
     }
 
-    /// Whether the peer is known to have a port on this subnet.
-    pub fn has(&self, token: Token, network: Network) -> bool {
-        lock(&self.known).get(&token).is_some_and(|it| it.1.iter().any(|it| it.is_same(network)))
+    /// Whether the peer is known to have a port for which `holds`.
+    pub fn any(&self, token: Token, holds: impl Fn(Network) -> bool) -> bool {
+        lock(&self.known).get(&token).is_some_and(|it| it.1.iter().copied().any(holds))
     }
 }
 
-/// Pairs at most `most` of two ends' ports, by their places in lists that have the best first.
-///
-/// Ports on one subnet surely reach each other. Only where there are none is a router counted on, and
-/// link-local addresses come last.
-pub fn pair(ours: &[Network], theirs: &[Network], most: usize) -> SmallVec<[(usize, usize); 2]> {
-    let mut pairs = SmallVec::<[(usize, usize); 2]>::new();
-    let most = most.min(ours.len()).min(theirs.len());
-    for reaches in [Network::is_same, Network::is_like, |a, b| a == b] {
+/// Ports of two ends, by their places in lists that have the best first.
+pub type Pairs = SmallVec<[(usize, usize); 2]>;
+
+/// Two ends' ports, and the most pairs that they use at once.
+#[derive(Clone, Copy)]
+struct Ends<'a> {
+    ours: &'a [Network],
+    theirs: &'a [Network],
+    most: usize,
+}
+
+impl Ends<'_> {
+    /// The best pairs that `suit`, with no port in two.
+    fn matching(self, suit: impl Fn(Network, Network) -> bool) -> Pairs {
+        let (Self { ours, theirs, most }, mut pairs) = (self, Pairs::new());
         // A pair is as good as its worse end.
         let ranks = 0..ours.len().max(theirs.len());
         let all =
             ranks.flat_map(|worse| (0..=worse).flat_map(move |it| [(it, worse), (worse, it)]));
         for (here, there) in all {
-            if pairs.len() == most {
+            if pairs.len() == most.min(ours.len()).min(theirs.len()) {
                 break;
-            } else if ours.get(here).zip(theirs.get(there)).is_some_and(|(a, b)| reaches(*a, *b))
+            } else if ours.get(here).zip(theirs.get(there)).is_some_and(|(a, b)| suit(*a, *b))
                 && pairs.iter().all(|taken| taken.0 != here && taken.1 != there)
             {
                 pairs.push((here, there));
             }
         }
-        if !pairs.is_empty() {
-            break;
-        }
+        pairs
     }
+
+    /// Those of the pairs that are `allowed` which are likeliest to reach each other.
+    fn reaching(self, allowed: fn(Network, Network) -> bool) -> Pairs {
+        let rate = |a: Network, b: Network| u32::from(a.rate.min(b.rate));
+        let same = self.matching(|a, b| allowed(a, b) && a.is_same(b));
+        let Some(best) = same.iter().map(|it| rate(self.ours[it.0], self.theirs[it.1])).max()
+        else {
+            let like = self.matching(|a, b| allowed(a, b) && a.is_like(b));
+            let link_local = || self.matching(|a, b| allowed(a, b) && a.subnet == b.subnet);
+            return if like.is_empty() { link_local() } else { like };
+        };
+        let routed =
+            self.matching(|a, b| allowed(a, b) && a.is_routed_to(b) && rate(a, b) >= 2 * best);
+        if routed.is_empty() { same } else { with_spares(routed, &same[..1]) }
+    }
+}
+
+fn with_spares(mut pairs: Pairs, spares: &[(usize, usize)]) -> Pairs {
+    pairs.truncate(MAX_RAILS - spares.len());
+    pairs.extend_from_slice(spares);
     pairs
+}
+
+/// Pairs two ends' ports: the `most` that are best, and then any spares, up to [`MAX_RAILS`] in all.
+///
+/// Ports on one subnet surely reach each other. Routed ones come before them if they are twice as fast, and a pair on
+/// the subnet is then a spare. Where the ends share no subnet a router is counted on, and link-local addresses come last.
+/// A port that is down is paired too, as it may come back. If that leaves no pair that is up, the best such are spares.
+pub fn pair(ours: &[Network], theirs: &[Network], most: usize) -> Pairs {
+    let ends = Ends { ours, theirs, most: most.min(MAX_RAILS) };
+    let are_up = |a: Network, b: Network| (a.flags | b.flags) & DOWN == 0;
+    let pairs = ends.reaching(|_, _| true);
+    match pairs.iter().any(|it| are_up(ours[it.0], theirs[it.1])) {
+        true => pairs,
+        false => with_spares(pairs, &ends.reaching(are_up)),
+    }
 }
 
 #[cfg(test)]
@@ -113,7 +184,32 @@ mod tests {
     use super::*;
 
     fn subnets<const N: usize>(numbers: [u8; N]) -> [Network; N] {
-        numbers.map(|it| Network::ip([10, it, 0, it].into(), 0xffff_0000))
+        numbers.map(|it| Network::ip([10, it, 0, it].into(), 0xffff_0000, false))
+    }
+
+    /// Two ports of this `rate` on the subnets from `first` on, and one of 100 Gb/s on the subnet that all have.
+    fn host(first: u8, rate: f64, is_routed: bool) -> [Network; 3] {
+        let own = |it| Network::ip([10, it, 0, 1].into(), 0xffff_0000, is_routed).with_rate(rate);
+        [own(first), own(first + 1), subnets([0])[0].with_rate(100.0)]
+    }
+
+    #[test]
+    fn a_common_subnet_is_a_spare_beside_routed_ports_that_are_twice_as_fast() {
+        let between = |rate, is_routed| pair(&host(1, rate, true), &host(3, rate, is_routed), 2);
+        assert_eq!(between(200.0, true)[..], [(0, 0), (1, 1), (2, 2)]);
+        assert_eq!(between(100.0, true)[..], [(2, 2)]);
+        assert_eq!(between(400.0, false)[..], [(2, 2)]);
+    }
+
+    #[test]
+    fn ports_that_are_down_are_paired_too_and_never_alone_beside_others() {
+        let (up, down) = (subnets([1])[0], subnets([1])[0].with_state(false));
+        assert_eq!(pair(&[down], &[up], 2)[..], [(0, 0)]);
+        assert_eq!(pair(&[down, up, up], &[up; 3], 2)[..], [(0, 0), (1, 1)]);
+        assert_eq!(pair(&[down, up], &[up, up], 1)[..], [(0, 0), (1, 0)]);
+        let many = [[down; MAX_RAILS], [up; MAX_RAILS]].concat();
+        let pairs = pair(&many, &many, 255);
+        assert!(pairs.len() == MAX_RAILS && pairs.iter().all(|it| it.0 >= MAX_RAILS));
     }
 
     #[test]
@@ -125,7 +221,7 @@ mod tests {
 
     #[test]
     fn link_local_addresses_are_paired_only_for_want_of_others() {
-        let local = Network::ip("fe80::1".parse().unwrap(), !0 << 64);
+        let local = Network::ip("fe80::1".parse().unwrap(), !0 << 64, true);
         let [ours, theirs] = subnets([1, 2]);
         assert_eq!(pair(&[local, ours], &[local, theirs], 2)[..], [(1, 1)]);
         assert_eq!(pair(&[ours, local], &[local], 2)[..], [(1, 0)]);
@@ -134,12 +230,13 @@ mod tests {
     #[test]
     fn an_earlier_channel_does_not_take_a_later_ones_networks_with_it() {
         let (known, [old, new]) = (PeerNetworks::new(), subnets([1, 2]));
+        let has = |token, ours: Network| known.any(token, |theirs| ours.is_same(theirs));
         known.note(7, 1, vec![old]);
         known.note(7, 2, vec![new]);
         known.forget(7, 1);
-        assert!(known.has(7, new) && !known.has(7, old) && !known.has(8, new));
+        assert!(has(7, new) && !has(7, old) && !has(8, new));
         known.forget(7, 2);
-        assert!(!known.has(7, new));
+        assert!(!has(7, new));
     }
 
     #[test]

@@ -32,6 +32,7 @@ use self::recovery::Recovery;
 pub use self::socket::SocketPath;
 use crate::fabric::Fabric;
 use crate::nearness::Rails;
+use crate::network::Network;
 use crate::queues::Queues;
 use crate::verbs::{CHAIN, Completion};
 
@@ -44,8 +45,9 @@ pub struct RcChannel {
     /// This end's rails: those on offer, and then those that are paired with the peer's. In this module a rail is
     /// known by its place here.
     rails: Rails,
-    /// What it has put in its hello.
+    /// What it has put in its hello. Both ends pair by that, whatever has become of the ports since.
     nonce: u64,
+    offered: Vec<Network>,
     /// By rail.
     paths: Vec<Option<Path>>,
     recoveries: Vec<Recovery>,
@@ -111,8 +113,9 @@ impl RcChannel {
         falls_back: bool,
     ) -> Result<Self> {
         let mut channel = Self {
-            rails: fabric.nearness.ranking(None).all(|rail| fabric.is_up(rail)),
+            rails: fabric.nearness.ranking(None).all(|_| true),
             nonce: ucs::os::random_id()?,
+            offered: Vec::new(),
             recoveries: Vec::new(),
             datagrams: DatagramPath::default(),
             demand: Demand::default(),

@@ -31,14 +31,12 @@ fn is_needed(packet: &[u8], (confirmed, sent): (u64, u64)) -> bool {
 }
 
 impl RcChannel {
-    fn networks(&self) -> Vec<Network> {
-        self.rails.iter().map(|&rail| self.fabric.rail(rail).port.network).collect()
-    }
-
     pub(super) fn say_hello(&mut self) {
         let hello = Hello { nonce: self.nonce, rails: self.fabric.settings.ib_rails.0 as u8 };
-        let head = self.head(HELLO, Header::default());
-        self.socket.send(&[head.as_bytes(), hello.as_bytes(), self.networks().as_bytes()].concat());
+        let (head, fabric) = (self.head(HELLO, Header::default()), &self.fabric);
+        let network = |&rail: &u8| fabric.rail(rail).port.network.with_state(fabric.is_up(rail));
+        self.offered = self.rails.iter().map(network).collect();
+        self.socket.send(&[head.as_bytes(), hello.as_bytes(), self.offered.as_bytes()].concat());
     }
 
     /// Keeps the rails that both ends pair, in the same order.
@@ -49,7 +47,7 @@ impl RcChannel {
             rest.chunks(size_of::<Network>()).take(MAX_PORTS).map(Network::read_from_bytes);
         let theirs = theirs.collect::<Result<Vec<_>, _>>().map_err(|_| garbled())?;
         let (ours, most) =
-            (self.networks(), self.fabric.settings.ib_rails.0.min(hello.rails.into()));
+            (std::mem::take(&mut self.offered), self.fabric.settings.ib_rails.0.min(hello.rails.into()));
         self.rails = match self.nonce > hello.nonce {
             true => pair(&ours, &theirs, most).iter().map(|it| self.rails[it.0]).collect(),
             false => pair(&theirs, &ours, most).iter().map(|it| self.rails[it.1]).collect(),
@@ -60,7 +58,7 @@ impl RcChannel {
         (self.is_paired, self.dead) = (true, (u16::MAX << self.rails.len()) as u8);
         self.cause = Some(error!(
             Unreachable,
-            "no port that is up is on the same kind of network as one of the peer's"
+            "no port is on the same kind of network as one of the peer's"
         ));
         self.seek_path(0, Instant::now());
         self.review();

@@ -81,7 +81,8 @@ impl Grant {
     ) -> Result<Self> {
         // A port that is down counts, so that the first rail is the same for all grants of a word.
         let rails = fabric.ranking(buffer).best(|_| true, fabric.settings.ib_rails.0);
-        let mut devices = rails.iter().map(|&rail| &fabric.rail(rail).port.device);
+        // Any other rail may be added for a peer.
+        let mut devices = fabric.rails.iter().map(|rail| &rail.port.device);
         // An adapter's atomic is not atomic with a GPU's own.
         let is_host = buffer.kind == MemoryKind::Host;
         let atomics = if !(is_host && read && write && devices.clone().all(|it| it.has_atomics())) {
@@ -101,6 +102,14 @@ impl Grant {
         let mut grant = unsafe { Self::new(fabric, buffer, (access, &rails), None) }?;
         grant.key.atomics = atomics;
         Ok(grant)
+    }
+
+    /// The key of a [lasting](Grant::lasting) one, which it opens on one more `rail`.
+    pub fn key_with(&self, rail: u8) -> Result<Key> {
+        self.fabric.cache.extend(&self.registered, self.buffer.kind, &[rail])?;
+        let (mut key, region) = (self.key, self.registered.region(rail));
+        region.into_iter().for_each(|region| key.add(&self.fabric, rail, region.remote_key));
+        Ok(key)
     }
 
     /// # Safety

@@ -8,9 +8,9 @@ use ucs::{MemoryKind, Result, error};
 use uct::{Action, Buffer};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::fabric::{Fabric, MAX_PORTS, MAX_RAILS};
+use crate::fabric::{Fabric, MAX_PORTS};
 use crate::nearness::Rails;
-use crate::network::{Network, pair};
+use crate::network::{MAX_RAILS, Network, pair};
 
 /// Through which of its rails the memory takes atomics.
 pub const NO_ATOMICS: u8 = 0;
@@ -68,14 +68,20 @@ impl Key {
         Self { address: span.address as u64, len: span.len as u64, gpu, ..Self::new_zeroed() }
     }
 
+    /// If it is full, `rail` takes the place of the last.
     pub fn add(&mut self, fabric: &Fabric, rail: u8, key: u32) {
         let network = fabric.rail(rail).port.network;
+        self.count = self.count.min(MAX_RAILS as u8 - 1);
         self.rails[usize::from(self.count)] = RailKey { rail, network, key };
         self.count += 1;
     }
 
     fn open(&self) -> &[RailKey] {
         self.rails.get(..self.count.into()).unwrap_or_default()
+    }
+
+    pub fn rails(&self) -> Rails {
+        self.open().iter().map(|it| it.rail).collect()
     }
 
     pub fn is_open_on(&self, rails: &[u8]) -> bool {
@@ -97,8 +103,14 @@ impl Key {
         is_atomic(action) && self.atomics == FIRST_RAIL
     }
 
-    /// The way between its memory and `local`. One that `is_confined` leads only to its first rail.
-    pub fn route(&self, fabric: &Fabric, local: Buffer, is_confined: bool) -> Result<Route> {
+    /// The way between its memory and `local`. One that `is_confined` leads only to its first rail. `owner_has` says
+    /// whether the owner has any port on a subnet.
+    pub fn route(
+        &self,
+        fabric: &Fabric,
+        (local, is_confined): (Buffer, bool),
+        owner_has: impl Fn(Network) -> bool,
+    ) -> Result<Route> {
         let (ranking, open) = (fabric.ranking(local), self.open());
         let open = if is_confined { open.get(..1).unwrap_or_default() } else { open };
         if open.iter().any(|it| usize::from(it.rail) >= MAX_PORTS) {
@@ -108,7 +120,14 @@ impl Key {
         let ours: SmallVec<[_; 16]> =
             rails.iter().map(|&it| fabric.rail(it).port.network).collect();
         let theirs: SmallVec<[_; MAX_RAILS]> = open.iter().map(|it| it.network).collect();
-        let pairs = pair(&ours, &theirs, fabric.settings.ib_rails.0);
+        let mut pairs = pair(&ours, &theirs, fabric.settings.ib_rails.0);
+        pairs.truncate(fabric.settings.ib_rails.0);
+        // A way for which there is no route takes seconds to fail, so it is tried only for want of any other.
+        let is_only_hope = || is_confined || !ours.iter().any(|it| owner_has(*it));
+        pairs.retain(|&mut (here, there)| {
+            let (here, there) = (ours[here], theirs[there]);
+            here.is_same(there) || here.is_routed_to(there) || is_only_hope()
+        });
         let none =
             || error!(Unreachable, "no RDMA path is left: no port that is up reaches the peer's");
         let first = rails[pairs.first().ok_or_else(none)?.0];

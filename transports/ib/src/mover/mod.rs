@@ -13,6 +13,7 @@ mod offers;
 mod signal;
 mod transfer;
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -23,7 +24,7 @@ use std::time::{Duration, Instant};
 use ucs::slab::{self, Slab};
 use ucs::{Error, MemoryKind, Result, Span, error};
 use uct::{
-    Action, Buffer, Cost, Fetch, Mover, OneSided, OneSidedList, Report, Signal, Sleep, Token,
+    Action, Buffer, Cost, Exposure, Fetch, Mover, OneSided, OneSidedList, Report, Signal, Sleep, Token,
     TransferId,
 };
 use zerocopy::IntoBytes;
@@ -37,8 +38,9 @@ use self::offers::Offers;
 use self::signal::Signals;
 use self::transfer::{Purpose, STRIPED, Transfer};
 use crate::cache::Registered;
-use crate::fabric::{Fabric, MAX_RAILS};
-use crate::nearness::Rails;
+use crate::fabric::Fabric;
+use crate::nearness::{Rails, Ranking};
+use crate::network::{MAX_RAILS, Network};
 use crate::queues::Queues;
 use crate::verbs::{Access, Completion};
 
@@ -133,7 +135,7 @@ impl RdmaMover {
         (grant, local): (&Grant, Buffer),
         remote: Key,
     ) -> Result<()> {
-        let route = remote.route(&self.fabric, local, false)?;
+        let route = self.route(&remote, local, false)?;
         self.fabric.cache.extend(&grant.registered, local.kind, &route.rails())?;
         self.start(purpose, local, Some(grant.registered.clone()), (remote, route));
         Ok(())
@@ -165,7 +167,7 @@ impl RdmaMover {
     ) -> Result<()> {
         let (action, first) = (if is_put { Action::Put } else { Action::Get }, pieces[0].1);
         let route =
-            Key::part(key, 0, 0)?.route(&self.fabric, Buffer { span: first, kind }, false)?;
+            self.route(&Key::part(key, 0, 0)?, Buffer { span: first, kind }, false)?;
         let prepare = |&(offset, span): &(usize, Span)| {
             let (local, remote) = (Buffer { span, kind }, Key::part(key, offset, span.len)?);
             Ok((local, self.register(local, action, &route)?, remote))
@@ -192,7 +194,7 @@ impl RdmaMover {
         reports: &mut Vec<Report>,
     ) -> Result<()> {
         let is_confined = remote.confines(action);
-        let route = match remote.route(&self.fabric, local, is_confined) {
+        let route = match self.route(&remote, local, is_confined) {
             // As a message it would not be atomic with the adapter's.
             Err(cause) if is_confined => {
                 reports.push(Report::Fetched(id, Err(cause)));
@@ -208,17 +210,32 @@ impl RdmaMover {
         Ok(())
     }
 
-    /// The rails on which to open `buffer` to the peer: the best, and a farther one if only that shares a subnet with it.
-    fn rails_to_open(&self, buffer: Buffer) -> Rails {
-        let (fabric, ranking) = (&self.fabric, self.fabric.ranking(buffer));
-        let is_shared = |rail| {
-            fabric.is_up(rail)
-                && self.queues.networks().has(self.token, fabric.rail(rail).port.network)
+    fn route(&self, remote: &Key, local: Buffer, is_confined: bool) -> Result<Route> {
+        let peer_has = |ours: Network| self.queues.networks().any(self.token, |it| ours.is_same(it));
+        remote.route(&self.fabric, (local, is_confined), peer_has)
+    }
+
+    /// A rail on one of the peer's subnets, if none of the `best` is. A slow one will not do beside one that is routed.
+    fn common_rail(&self, ranking: &Ranking, best: &[u8]) -> Option<u8> {
+        let joins = |rail, how: fn(Network, Network) -> bool| {
+            let ours = self.fabric.rail(rail).port.network;
+            self.fabric.is_up(rail) && self.queues.networks().any(self.token, |it| how(ours, it))
         };
-        let mut rails = fabric.best(&ranking);
-        if !rails.iter().any(|&rail| is_shared(rail))
-            && let Some(rail) = ranking.first_fast(is_shared)
-        {
+        let is_common = |rail| joins(rail, Network::is_same);
+        if best.iter().any(|&rail| is_common(rail)) {
+            None
+        } else if best.iter().any(|&rail| joins(rail, Network::is_routed_to)) {
+            ranking.first_fast(is_common)
+        } else {
+            ranking.all(is_common).first().copied()
+        }
+    }
+
+    /// The rails on which to open `buffer` to the peer.
+    fn rails_to_open(&self, buffer: Buffer) -> Rails {
+        let ranking = self.fabric.ranking(buffer);
+        let mut rails = self.fabric.best(&ranking);
+        if let Some(rail) = self.common_rail(&ranking, &rails) {
             rails.truncate(MAX_RAILS - 1);
             rails.push(rail);
         }
@@ -357,6 +374,19 @@ impl Mover for RdmaMover {
             }
         });
         reports.extend(started.err().map(|reason| Report::Declined(fetch.id, reason)));
+    }
+
+    fn admit(
+        &mut self,
+        exposure: &dyn Exposure,
+        key: &mut Vec<u8>,
+        _reports: &mut Vec<Report>,
+    ) -> Result<()> {
+        let foreign = || error!(InvalidInput, "the memory was exposed to another transport");
+        let grant: &Grant = (exposure as &dyn Any).downcast_ref().ok_or_else(foreign)?;
+        let common = self.common_rail(&self.fabric.ranking(grant.buffer), &grant.key.rails());
+        key.extend(common.map_or(Ok(grant.key), |rail| grant.key_with(rail))?.as_bytes());
+        Ok(())
     }
 
     unsafe fn access(&mut self, access: OneSided<'_>, reports: &mut Vec<Report>) {

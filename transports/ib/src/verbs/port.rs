@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 use std::{fmt, fs};
 
+use nix::net::if_::if_nametoindex;
 use nix::sys::socket::SockaddrStorage;
 use rdma_sys::*;
 use ucs::settings::{Partition, Size};
@@ -15,6 +16,7 @@ use super::Device;
 use super::library::{check, library, text, zeroed};
 use crate::counters::Counters;
 use crate::network::Network;
+use crate::routes;
 
 /// The InfiniBand port reaches nobody without a global route header.
 const GRH_REQUIRED: u8 = 1;
@@ -89,7 +91,8 @@ fn global_class(rules: &str) -> Option<u8> {
     rules.lines().find_map(|rule| rule.strip_prefix("Global tclass=")?.trim().parse().ok())
 }
 
-/// The IP subnet of a RoCE address. One that no interface has stands for the usual subnet of its kind.
+/// The IP subnet of a RoCE address. One that no interface has stands for the usual subnet of its kind. Unless the
+/// kernel says otherwise, it counts as routed.
 fn subnet_of(gid: [u8; 16]) -> Network {
     let address = Ipv6Addr::from(gid).to_canonical();
     let ip = |it: Option<SockaddrStorage>| {
@@ -97,14 +100,16 @@ fn subnet_of(gid: [u8; 16]) -> Network {
         v4.or(it?.as_sockaddr_in6().map(|v6| v6.ip().into()))
     };
     let mut interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
-    let mask =
-        match interfaces.find(|it| ip(it.address) == Some(address)).and_then(|it| ip(it.netmask)) {
-            Some(IpAddr::V4(mask)) => mask.to_bits().into(),
-            Some(IpAddr::V6(mask)) => mask.to_bits(),
-            None if address.is_ipv4() => !0 << 8,
-            None => !0 << 64,
-        };
-    Network::ip(address, mask)
+    let interface = interfaces.find(|it| ip(it.address) == Some(address));
+    let mask: u128 = match interface.as_ref().and_then(|it| ip(it.netmask)) {
+        Some(IpAddr::V4(mask)) => mask.to_bits().into(),
+        Some(IpAddr::V6(mask)) => mask.to_bits(),
+        None if address.is_ipv4() => !0 << 8,
+        None => !0 << 64,
+    };
+    let index = interface.and_then(|it| if_nametoindex(it.interface_name.as_str()).ok());
+    let is_routed = index.and_then(|it| routes::lead_beyond(it, address, mask.count_ones()).ok());
+    Network::ip(address, mask, is_routed.unwrap_or(true))
 }
 
 /// Every port of every adapter, and an error for each adapter that does not open.
@@ -212,17 +217,17 @@ impl Port {
             if ethernet { set.unwrap_or(LOSSLESS_CLASS) } else { 0 }
         };
         let reads = device.limits.max_qp_rd_atom.min(device.limits.max_qp_init_rd_atom).min(16);
+        let rate = read("rate").split(' ').next().and_then(|it| it.parse().ok()).unwrap_or(10.0);
+        let prefix = (u128::from_be_bytes(gid.address) >> 64) as u64;
+        let network = match ethernet {
+            true => subnet_of(gid.address),
+            false => Network::infiniband(prefix, port.sm_lid),
+        };
         Ok(Self {
             name: format!("{}:{number}", device.name),
-            rate: read("rate").split(' ').next().and_then(|rate| rate.parse().ok()).unwrap_or(10.0),
+            rate,
             max_message: port.max_msg_sz as usize,
-            network: match ethernet {
-                true => subnet_of(gid.address),
-                false => Network::infiniband(
-                    (u128::from_be_bytes(gid.address) >> 64) as u64,
-                    port.sm_lid,
-                ),
-            },
+            network: network.with_rate(rate),
             address: Address {
                 gid: gid.address,
                 lid: port.lid,
