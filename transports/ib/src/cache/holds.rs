@@ -2,7 +2,7 @@
 //!
 //! A hold pins nothing until a transfer uses part of it, and then all of it until it is dropped.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,8 +12,10 @@ use ucs::unmappings::ANYWHERE;
 use super::allocations::Allocations;
 use super::registrar::Registered;
 
-/// A hold's first address, and a number that no other has.
-pub type HoldId = (usize, u64);
+/// A hold's class, which is how many bits its length has, its first address, and a number that no other has.
+///
+/// A class bounds how far before an address its holds can start, so a search passes few of them.
+pub type HoldId = (u32, usize, u64);
 
 pub struct Hold {
     /// Whole pages of the host's, or exactly the bytes of a GPU's.
@@ -27,8 +29,8 @@ pub struct Hold {
 pub struct Holds {
     all: BTreeMap<HoldId, Hold>,
     made: u64,
-    /// No hold is longer, which bounds a search.
-    longest: usize,
+    /// The classes that have ever had one, the longest last.
+    classes: BTreeSet<u32>,
 }
 
 impl Holds {
@@ -38,8 +40,9 @@ impl Holds {
         kind: MemoryKind,
         allocations: Allocations,
     ) -> HoldId {
-        (self.made, self.longest) = (self.made + 1, self.longest.max(pages.len()));
-        let id = (pages.start, self.made);
+        self.made += 1;
+        let id = (usize::BITS - pages.len().leading_zeros(), pages.start, self.made);
+        self.classes.insert(id.0);
         self.all.insert(id, Hold { pages, kind, allocations, registered: None });
         id
     }
@@ -48,14 +51,18 @@ impl Holds {
         self.all.remove(&id);
     }
 
-    /// Those that start at or before `last`, and may reach `first`.
-    fn near(&mut self, first: usize, last: usize) -> impl Iterator<Item = (&HoldId, &mut Hold)> {
-        self.all.range_mut((first.saturating_sub(self.longest).min(last), 0)..=(last, u64::MAX))
+    /// Those that start at or before `last`, and may reach `first`. The longest come first.
+    fn near(&self, first: usize, last: usize) -> impl Iterator<Item = (&HoldId, &Hold)> {
+        self.classes.iter().rev().flat_map(move |&class| {
+            let longest = 1usize.checked_shl(class).unwrap_or(usize::MAX);
+            let earliest = first.saturating_sub(longest).min(last);
+            self.all.range((class, earliest, 0)..=(class, last, u64::MAX))
+        })
     }
 
     pub fn covering(&mut self, pages: &Range<usize>) -> Option<(HoldId, &mut Hold)> {
-        let found = self.near(pages.end, pages.start).find(|(_, it)| it.pages.end >= pages.end);
-        found.map(|(&id, hold)| (id, hold))
+        let (&id, _) = self.near(pages.end, pages.start).find(|it| it.1.pages.end >= pages.end)?;
+        Some((id, self.all.get_mut(&id)?))
     }
 
     /// Stops trusting those whose pages have `changed` after all. If what changed is unknown, the
@@ -98,6 +105,20 @@ mod tests {
         holds.covering(&pages).unwrap().1.registered = Some(registered.into());
         holds.drop_changed(&ANYWHERE);
         assert!(!holds.unpin_one() && holds.covering(&pages).unwrap().1.registered.is_some());
+    }
+
+    #[test]
+    fn a_search_passes_few_of_many_short_holds_beside_a_long_one() {
+        let (mut holds, page) = (Holds::default(), |number: usize| number << 12..(number + 1) << 12);
+        for pages in (0..10_000).map(page).chain([1 << 40..2 << 40]) {
+            holds.add(pages, MemoryKind::Host, Allocations::default());
+        }
+        let last = page(9_999);
+        assert!(holds.near(last.end, last.start).count() <= 2);
+        for (part, whole) in [(last.clone(), last), (page(3 << 27), 1 << 40..2 << 40)] {
+            assert_eq!(holds.covering(&part).unwrap().1.pages, whole);
+        }
+        assert!(holds.covering(&(4095..4097)).is_none());
     }
 
     #[test]
