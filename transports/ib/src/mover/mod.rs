@@ -271,8 +271,11 @@ impl RdmaMover {
 
     /// Puts what waits on the lanes and posts it, and returns whether there was any.
     fn dispatch(&mut self, reports: &mut Vec<Report>) -> bool {
-        for index in 0..self.waiting.len() {
-            self.open_lanes(self.waiting[index].0, reports);
+        // Every operation comes here, so what waits for a lane is not gone through until that is there.
+        if self.can_deal() {
+            for index in 0..self.waiting.len() {
+                self.open_lanes(self.waiting[index].0, reports);
+            }
         }
         let deals = self.can_deal();
         if deals {
