@@ -9,6 +9,7 @@
  *   dead-address    no address handle can be made from the IPv4 address
  *   bad-weather     one datagram in a hundred is lost, and those that one poll finds come in reverse. At its exit a
  *                   process fails unless both have happened
+ *   misplaced-step  the probe of a connected queue pair is marked as a step of the set-up, as by a faulty peer
  *   dma-bufs        a device takes the stand-in CUDA driver's dma-bufs, with the rights that Linux allows for those */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -133,6 +134,15 @@ __attribute__((destructor)) static void report(void)
         _exit(1);
 }
 
+/* A packet's kind is its byte 21, and a probe is a full one with only the state. */
+static void misplace_step(struct ibv_sge *packet)
+{
+    enum { STATE = 2, STEP = 4 };
+    char *kind = (char *)packet->addr + 21;
+    if (packet->length >= 256 && *kind == STATE && shows("misplaced-step"))
+        *kind = STEP;
+}
+
 static int post_send(struct ibv_qp *pair, struct ibv_send_wr *first, struct ibv_send_wr **bad)
 {
     bool is_late = plays("late-writes") && strcmp(pair->context->device->name, "rxe2") >= 0;
@@ -141,6 +151,8 @@ static int post_send(struct ibv_qp *pair, struct ibv_send_wr *first, struct ibv_
             return *bad = request, ENOMEM;
         if (pair->qp_type == IBV_QPT_UD && plays("bad-weather"))
             lose_some(request);
+        if (pair->qp_type == IBV_QPT_RC && request->opcode == IBV_WR_SEND)
+            misplace_step(request->sg_list);
         if (request->opcode == IBV_WR_RDMA_READ)
             quirks_last_read = request->wr.rdma.remote_addr;
         if (is_late && request->opcode != IBV_WR_RDMA_WRITE)

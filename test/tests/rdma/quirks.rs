@@ -3,10 +3,11 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::{AtomicI32, AtomicU64, Ordering::SeqCst};
 
-use ucp::raw::Remote;
-use ucr_test::assert_same;
+use ucp::ErrorKind;
+use ucp::raw::{Match, Remote};
+use ucr_test::{Endpoint, assert_same};
 
-use crate::lab::{Lab, ONE_RAIL, count, counter, holding, pattern, rise, usual_worker, worker};
+use crate::lab::{Lab, ONE_RAIL, count, counter, holding, pattern, rise, room, usual_worker, worker};
 
 crate::cases! {
     a_flag_behind_a_fence_never_shows_old_data,
@@ -15,6 +16,7 @@ crate::cases! {
     windows_that_cannot_be_made_are_asked_for_once,
     a_transition_that_times_out_is_tried_again,
     an_address_that_does_not_work_is_passed_over,
+    a_step_of_the_set_up_is_refused_on_a_queue_pair,
     the_defaults_are_those_that_fabrics_are_set_up_for,
     receive_buffers_are_added_as_peers_come,
     only_bulk_regions_have_relaxed_ordering,
@@ -136,6 +138,20 @@ fn an_address_that_does_not_work_is_passed_over() {
         let lines = near.context().transports().iter().flat_map(|it| it.describe().unwrap());
         let port = Vec::from_iter(lines).into_iter().find(|it| it.starts_with("rxe0")).unwrap();
         assert!(port.contains("GID 0 is fe80"), "{port}");
+    });
+}
+
+fn a_step_of_the_set_up_is_refused_on_a_queue_pair() {
+    playing(c"misplaced-step", || {
+        let [near, far] = [0, 1].map(|side| worker(side, &[ONE_RAIL]));
+        let lab = Lab { near: Endpoint::new(&near, &far), far: Endpoint::new(&far, &near) };
+        let receives = [&lab.near, &lab.far].map(|side| {
+            side.receive(Match { tag: 1, mask: !0, peer: Some(side.peer) }, room(side, 8))
+        });
+        let _send = lab.near.send(0, room(&lab.near, 8));
+        lab.until("the connection fails", || receives.iter().all(|it| it.is_over()));
+        // The end that finds it out first hangs up.
+        assert!(receives.iter().any(|it| it.failure() == Some(ErrorKind::Protocol)));
     });
 }
 

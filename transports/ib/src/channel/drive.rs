@@ -133,9 +133,9 @@ impl RcChannel {
         // SAFETY: the storage keeps the packet readable.
         let spent = match unsafe { packet.split::<Head>() } {
             _ if self.finished => Ok(Some(storage)),
-            Some((head, payload)) => self.take_state(head, payload).and_then(|()| {
+            Some((head, payload)) => self.take_state(head).and_then(|()| {
                 if head.kind >= STATE {
-                    return Ok(Some(storage));
+                    return self.take_control(head, payload, &storage).map(|()| Some(storage));
                 }
                 let header = Header { code: head.code, word: head.word };
                 let mut frame = Arrival { header, payload, piggyback: None, storage };
@@ -156,20 +156,27 @@ impl RcChannel {
     }
 
     #[inline]
-    fn take_state(&mut self, head: Head, payload: Span) -> Result<()> {
+    fn take_state(&mut self, head: Head) -> Result<()> {
         let consumed = widen(head.consumed, self.sent);
-        if consumed > self.sent || head.kind > RECOVERY || (head.kind == HELLO && self.is_paired) {
+        if consumed > self.sent {
             return Err(malformed());
         }
         self.confirmed = self.confirmed.max(consumed);
         self.limit = self.limit.max(consumed + u64::from(head.window));
         while self.socket.unconfirmed.pop_front_if(|(number, _)| *number < consumed).is_some() {}
-        // SAFETY: the caller holds the packet's storage.
+        Ok(())
+    }
+
+    /// Takes in the rest of a packet that holds no frame.
+    fn take_control(&mut self, head: Head, payload: Span, storage: &Storage) -> Result<()> {
+        // SAFETY: the storage keeps the packet readable.
         unsafe {
-            match head.kind {
-                HELLO => self.on_hello(&payload.to_vec()),
-                RECOVERY => self.take_step(head, payload),
-                _ => Ok(()),
+            match (head.kind, storage) {
+                (STATE, _) => Ok(()),
+                // A step may remove a path, and with it the buffers that are being gone through.
+                (HELLO, Storage::Heap { .. }) if !self.is_paired => self.on_hello(&payload.to_vec()),
+                (RECOVERY, Storage::Heap { .. }) => self.take_step(head, payload),
+                _ => Err(malformed()),
             }
         }
     }
