@@ -112,6 +112,9 @@ if require openmpi mpi4py-tests; then
         -i '^test_p2p_buf\b' -x Self -x Dup
     prepare no-userfaultfd/build build_tallied unwatched mpi
     queue check no-userfaultfd 300 $crossing 1000 "${two_ranks[@]}" "$work/unwatched"
+    if full; then
+        queue check no-userfaultfd/moved-onto 600 test/rdma/moved-onto "$prefix" "${two_ranks[@]:5}" "$work/unwatched"
+    fi
 else
     for name in beside-ucx mpi4py no-userfaultfd; do skip $name "$reason"; done
 fi

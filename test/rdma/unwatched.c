@@ -1,5 +1,6 @@
 /* Two MPI ranks to which userfaultfd is denied, as in Docker. A buffer that is sent again is not registered again,
- * and one that has been given other pages delivers their bytes. tally.c does the counting. */
+ * and one that has been given other pages delivers their bytes. tally.c does the counting.
+ * With the argument moved-onto it prints what arrives after the one change of which Open MPI makes no report. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <linux/filter.h>
@@ -59,13 +60,27 @@ static long pass(char *buffer)
     return registrations - before;
 }
 
-int main(void)
+static void move_onto(char *buffer)
+{
+    char *other = memset(map(NULL, 0), ~*buffer, SIZE), value = *other;
+    if (rank == 0) {
+        REQUIRE(mremap(other, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, buffer) == buffer);
+        MPI_Send(buffer, SIZE, MPI_BYTE, 1, 0, MPI_COMM_WORLD);
+    } else {
+        MPI_Recv(buffer, SIZE, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        puts(buffer[0] == value && memcmp(buffer, buffer + 1, SIZE - 1) == 0 ? "new bytes" : "old bytes");
+    }
+}
+
+int main(int count, char **arguments)
 {
     deny_userfaultfd();
     MPI_Init(NULL, NULL);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     char *buffer = map(NULL, 0);
     REQUIRE(pass(buffer) > 0);
+    if (count > 1 && strcmp(arguments[1], "moved-onto") == 0)
+        return pass(buffer), move_onto(buffer), MPI_Finalize();
     for (int round = 0; round < 2 * WAYS; round++) {
         REQUIRE(pass(buffer) == 0);
         if (round % 2 == rank) replace(buffer, round / 2);
