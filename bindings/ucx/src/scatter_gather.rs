@@ -39,7 +39,10 @@ pub unsafe fn describe<'a>(
     let (local, remote): (Masked<ucp_dt_local_sgl_t>, Masked<ucp_dt_remote_sgl_t>) =
         unsafe { (Masked::new(local.cast()), Masked::new(remote.cast())) };
     if local.with(UCP_DT_LOCAL_SGL_FIELD_COUNTS | UCP_DT_LOCAL_SGL_FIELD_STRIDES).is_some() {
-        return Err(error!(Unsupported, "a list's elements cannot repeat; give each block its own"));
+        return Err(error!(
+            Unsupported,
+            "a list's elements cannot repeat; give each block its own"
+        ));
     }
     macro_rules! array {
         ($list:ident.$field:ident, $bit:ident, $name:literal) => {{

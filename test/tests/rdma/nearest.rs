@@ -192,9 +192,7 @@ fn fast_ports_with_routes_come_before_a_slow_one_on_a_common_subnet() {
         let route = format!("default via 198.19.{subnet}.254 dev eth{device} table 10{device}");
         site.change(&format!("ip route add {route}"), format!("ip route del {route}"));
     }
-    let impatient = |ports| {
-        on_any_port(&[("UCX_NET_DEVICES", ports), ("UCX_RC_TIMEOUT", "500ms")])
-    };
+    let impatient = |ports| on_any_port(&[("UCX_NET_DEVICES", ports), ("UCX_RC_TIMEOUT", "500ms")]);
     let lab = Lab::between(&impatient("lo,rxe4:1,rxe5:1"), &impatient("lo,rxe6:1,rxe7:1"));
     lab.until("both pairs of rails are proven", || counter(&lab.near, "proven_paths") == 2);
     assert!(messages_take(&lab, &[[4, 7]]));

@@ -7,7 +7,9 @@ use ucp::ErrorKind;
 use ucp::raw::{Match, Remote};
 use ucr_test::{Endpoint, assert_same};
 
-use crate::lab::{Lab, ONE_RAIL, count, counter, holding, pattern, rise, room, usual_worker, worker};
+use crate::lab::{
+    Lab, ONE_RAIL, count, counter, holding, pattern, rise, room, usual_worker, worker,
+};
 
 crate::cases! {
     a_flag_behind_a_fence_never_shows_old_data,

@@ -109,7 +109,8 @@ mod tests {
 
     #[test]
     fn a_search_passes_few_of_many_short_holds_beside_a_long_one() {
-        let (mut holds, page) = (Holds::default(), |number: usize| number << 12..(number + 1) << 12);
+        let (mut holds, page) =
+            (Holds::default(), |number: usize| number << 12..(number + 1) << 12);
         for pages in (0..10_000).map(page).chain([1 << 40..2 << 40]) {
             holds.add(pages, MemoryKind::Host, Allocations::default());
         }

@@ -9,7 +9,7 @@ use uct::Header;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::RcChannel;
-use super::packet::{Arrival, HEAD, HELLO, Head, Storage, RECOVERY, PIGGYBACKED, Piggyback, STATE};
+use super::packet::{Arrival, HEAD, HELLO, Head, PIGGYBACKED, Piggyback, RECOVERY, STATE, Storage};
 use super::path::{Path, State};
 use crate::datagram::News;
 use crate::retransmission::widen;
@@ -142,7 +142,8 @@ impl RcChannel {
                 if head.kind == PIGGYBACKED {
                     let len = payload.len.saturating_sub(size_of::<Piggyback>());
                     // SAFETY: the storage keeps the packet readable.
-                    let (piggyback, _) = unsafe { payload.skip(len).split() }.ok_or_else(malformed)?;
+                    let (piggyback, _) =
+                        unsafe { payload.skip(len).split() }.ok_or_else(malformed)?;
                     (frame.payload, frame.piggyback) = (payload.take(len), Some(piggyback));
                 }
                 Ok(self.inbox.accept(head.sequence, self.window, frame)?.map(|frame| frame.storage))
@@ -174,7 +175,9 @@ impl RcChannel {
             match (head.kind, storage) {
                 (STATE, _) => Ok(()),
                 // A step may remove a path, and with it the buffers that are being gone through.
-                (HELLO, Storage::Heap { .. }) if !self.is_paired => self.on_hello(&payload.to_vec()),
+                (HELLO, Storage::Heap { .. }) if !self.is_paired => {
+                    self.on_hello(&payload.to_vec())
+                }
                 (RECOVERY, Storage::Heap { .. }) => self.take_step(head, payload),
                 _ => Err(malformed()),
             }

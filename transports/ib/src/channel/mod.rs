@@ -26,7 +26,7 @@ use zerocopy::IntoBytes;
 
 use self::datagrams::DatagramPath;
 use self::demand::Demand;
-use self::packet::{FIRST_WINDOW, FRAME, HEAD, Head, Storage, Inbox, PIGGYBACKED, Piggyback};
+use self::packet::{FIRST_WINDOW, FRAME, HEAD, Head, Inbox, PIGGYBACKED, Piggyback, Storage};
 use self::path::{Path, State};
 use self::recovery::Recovery;
 pub use self::socket::SocketPath;

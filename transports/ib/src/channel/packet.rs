@@ -133,7 +133,8 @@ mod tests {
     use super::*;
 
     fn deliver(inbox: &mut Inbox, sequence: u64) -> Result<bool> {
-        let (header, storage) = (Header { code: 0, word: sequence }, Storage::Heap { _bytes: vec![] });
+        let (header, storage) =
+            (Header { code: 0, word: sequence }, Storage::Heap { _bytes: vec![] });
         let frame = Arrival { header, payload: Span::EMPTY, piggyback: None, storage };
         inbox.accept(sequence as u32, FIRST_WINDOW, frame).map(|repeat| repeat.is_none())
     }

@@ -10,7 +10,9 @@ use uct::Token;
 use super::packet::{FIRST_WINDOW, MAX_WINDOW};
 use crate::buffers::{Loan, Receives};
 use crate::fabric::Rail;
-use crate::verbs::{CHAIN, Completion, Completions, LONGEST_INLINE, Operation, QueuePair, Receiving, Shape, Work};
+use crate::verbs::{
+    CHAIN, Completion, Completions, LONGEST_INLINE, Operation, QueuePair, Receiving, Shape, Work,
+};
 
 const DEPTH: usize = MAX_WINDOW as usize;
 /// The most send buffers on loan, which bounds the bytes in flight.

@@ -46,8 +46,10 @@ impl RcChannel {
         let theirs =
             rest.chunks(size_of::<Network>()).take(MAX_PORTS).map(Network::read_from_bytes);
         let theirs = theirs.collect::<Result<Vec<_>, _>>().map_err(|_| garbled())?;
-        let (ours, most) =
-            (std::mem::take(&mut self.offered), self.fabric.settings.ib_rails.0.min(hello.rails.into()));
+        let (ours, most) = (
+            std::mem::take(&mut self.offered),
+            self.fabric.settings.ib_rails.0.min(hello.rails.into()),
+        );
         self.rails = match self.nonce > hello.nonce {
             true => pair(&ours, &theirs, most).iter().map(|it| self.rails[it.0]).collect(),
             false => pair(&theirs, &ours, most).iter().map(|it| self.rails[it.1]).collect(),

@@ -119,7 +119,8 @@ impl Grant {
             let (rail, region) = (self.fabric.rail(number), self.registered.region(number));
             let Some(region) = region.filter(|_| !rail.port.device.has_failed()) else { continue };
             // SAFETY: the grant holds the region until it has closed the window.
-            let (window, key) = unsafe { rail.windows.open(region, span, access, &self.fabric.settings) }?;
+            let (window, key) =
+                unsafe { rail.windows.open(region, span, access, &self.fabric.settings) }?;
             self.key.add(&self.fabric, number, key);
             self.windows.push((number, window));
         }

@@ -24,8 +24,8 @@ use std::time::{Duration, Instant};
 use ucs::slab::{self, Slab};
 use ucs::{Error, MemoryKind, Result, Span, error};
 use uct::{
-    Action, Buffer, Cost, Exposure, Fetch, Mover, OneSided, OneSidedList, Report, Signal, Sleep, Token,
-    TransferId,
+    Action, Buffer, Cost, Exposure, Fetch, Mover, OneSided, OneSidedList, Report, Signal, Sleep,
+    Token, TransferId,
 };
 use zerocopy::IntoBytes;
 
@@ -166,8 +166,7 @@ impl RdmaMover {
         OneSidedList { id, key, is_put, kind, pieces }: OneSidedList<'_>,
     ) -> Result<()> {
         let (action, first) = (if is_put { Action::Put } else { Action::Get }, pieces[0].1);
-        let route =
-            self.route(&Key::part(key, 0, 0)?, Buffer { span: first, kind }, false)?;
+        let route = self.route(&Key::part(key, 0, 0)?, Buffer { span: first, kind }, false)?;
         let prepare = |&(offset, span): &(usize, Span)| {
             let (local, remote) = (Buffer { span, kind }, Key::part(key, offset, span.len)?);
             Ok((local, self.register(local, action, &route)?, remote))
@@ -211,7 +210,8 @@ impl RdmaMover {
     }
 
     fn route(&self, remote: &Key, local: Buffer, is_confined: bool) -> Result<Route> {
-        let peer_has = |ours: Network| self.queues.networks().any(self.token, |it| ours.is_same(it));
+        let peer_has =
+            |ours: Network| self.queues.networks().any(self.token, |it| ours.is_same(it));
         remote.route(&self.fabric, (local, is_confined), peer_has)
     }
 
@@ -425,7 +425,9 @@ impl Mover for RdmaMover {
             Notice::Returned(name) => self.on_returned(name.turned(), reports),
             Notice::Write(order) => self.on_order(order, reports)?,
             Notice::Unwritten(ticket) => self.on_unwritten(ticket, reports),
-            Notice::Announcement(announcement) => reports.extend(self.signals.on_announcement(announcement)),
+            Notice::Announcement(announcement) => {
+                reports.extend(self.signals.on_announcement(announcement))
+            }
             Notice::Landed(()) => reports.extend(self.signals.on_landed()),
             Notice::Recall(()) => reports.push(self.signals.on_recall()),
             Notice::Recalled(was_due) => reports.push(self.signals.on_recalled(was_due != 0)?),

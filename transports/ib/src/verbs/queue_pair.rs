@@ -17,7 +17,8 @@ use super::destination::{Endpoint, TRIES, route};
 use super::library::{Owned, check, text, zeroed};
 use super::work::{QUEUE_KEY, RECEIVE, post_receives};
 use super::{
-    Access, Completion, Completions, LONGEST_CHAIN, LONGEST_INLINE, Port, Region, SharedQueue, Window, Work,
+    Access, Completion, Completions, LONGEST_CHAIN, LONGEST_INLINE, Port, Region, SharedQueue,
+    Window, Work,
 };
 
 /// Seven would be one more, but Soft-RoCE reads it as "for ever".
@@ -105,7 +106,8 @@ impl QueuePair {
                 Claim { own: shape.sends + receives, shared: None }
             }
         };
-        let (mut inline, first_packet) = (shape.inline.min(LONGEST_INLINE), ucs::os::random_id()? as u32 & 0xff_ffff);
+        let (mut inline, first_packet) =
+            (shape.inline.min(LONGEST_INLINE), ucs::os::random_id()? as u32 & 0xff_ffff);
         let token = (kind == ibv_qp_type::IBV_QPT_RC).then_some(shape.token);
         let member = shape.completions.join(claim, token, |queue| {
             (wanted.send_cq, wanted.recv_cq) = (queue, queue);
