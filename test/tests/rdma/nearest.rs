@@ -15,6 +15,7 @@ crate::cases! {
     eight_ranks_use_the_adapters_of_their_gpus,
     ranks_spread_over_the_adapters_of_their_socket,
     rails_are_paired_by_their_subnets,
+    rails_that_are_routed_apart_are_paired_by_their_routes,
     a_put_reaches_its_target_on_the_subnet_that_they_share,
     a_slow_port_on_a_common_subnet_serves_where_fast_ones_are_isolated,
     fast_ports_with_routes_come_before_a_slow_one_on_a_common_subnet,
@@ -121,6 +122,13 @@ impl Site {
         site
     }
 
+    /// Routes `range` from a device on this `subnet`, in a table of its own. No rule looks at that table, and the
+    /// guest's switch carries packets between subnets by itself.
+    fn route(&mut self, range: &str, device: usize, subnet: usize) {
+        let route = format!("{range} via 198.19.{subnet}.254 dev eth{device} table 10{device}");
+        self.change(&format!("ip route add {route}"), format!("ip route del {route}"));
+    }
+
     fn change(&mut self, command: &str, undo: String) {
         run(command);
         self.0.push(undo);
@@ -158,6 +166,22 @@ fn rails_are_paired_by_their_subnets() {
     assert_eq!(counter(&lab.far, "bytes/rxe6:1/0"), LEN as u64);
 }
 
+/// Each port has a subnet of its own, and a route to its own plane only.
+fn rails_that_are_routed_apart_are_paired_by_their_routes() {
+    let subnets = [1, 129, 130, 2];
+    let mut site = Site::with_subnets(subnets);
+    for (device, subnet) in (4..).zip(subnets) {
+        site.route(&format!("198.19.{}.0/17", subnet & 128), device, subnet);
+    }
+    let lab = Lab::between(&on(&[4, 5]), &on(&[6, 7]));
+    assert_eq!(carriers(|| lab.pass(LEN)), [[4], [7]]);
+    assert!(messages_take(&lab, &[[4, 7], [5, 6]]));
+    drop(lab);
+    let lab = Lab::between(&on(&[4, 5]), &on(&[6]));
+    assert_eq!(carriers(|| lab.pass(LEN)), [[5], [6]]);
+    assert_eq!(counter(&lab.far, "bytes/rxe6:1/0"), LEN as u64);
+}
+
 /// The target's best rail is on a plane that the other end lacks.
 fn a_put_reaches_its_target_on_the_subnet_that_they_share() {
     let _site = Site::with_subnets([1, 2, 2, 1]);
@@ -185,13 +209,10 @@ fn a_slow_port_on_a_common_subnet_serves_where_fast_ones_are_isolated() {
     assert_eq!((sent(), counter(&lab.far, "bytes/rxe6:1/0") - read), (before, LEN as u64));
 }
 
-/// No rule looks at the routes' tables, and the guest's switch carries packets between subnets by itself.
 fn fast_ports_with_routes_come_before_a_slow_one_on_a_common_subnet() {
     let mut site = Site::with_a_slow_common_subnet();
-    for (device, subnet) in [(4, 1), (7, 3)] {
-        let route = format!("default via 198.19.{subnet}.254 dev eth{device} table 10{device}");
-        site.change(&format!("ip route add {route}"), format!("ip route del {route}"));
-    }
+    site.route("default", 4, 1);
+    site.route("default", 7, 3);
     let impatient = |ports| on_any_port(&[("UCX_NET_DEVICES", ports), ("UCX_RC_TIMEOUT", "500ms")]);
     let lab = Lab::between(&impatient("lo,rxe4:1,rxe5:1"), &impatient("lo,rxe6:1,rxe7:1"));
     lab.until("both pairs of rails are proven", || counter(&lab.near, "proven_paths") == 2);

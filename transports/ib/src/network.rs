@@ -1,6 +1,6 @@
 //! Which ports can reach each other, and pairing two ends' rails by that.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash};
 use std::net::IpAddr;
 use std::sync::Mutex;
 
@@ -17,41 +17,43 @@ pub const MAX_RAILS: usize = 8;
 /// That of every port which has only a link-local address, wherever it is.
 const LINK_LOCAL: u32 = 3 << 30;
 
-/// The port has a route to other subnets.
-const ROUTED: u8 = 1;
-/// It was down when this was sent.
-const DOWN: u8 = 2;
-
 /// How a port is joined to its network, which is all that pairing knows of it.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
 pub struct Network {
     /// Two bits for its kind of address, and a hash of its subnet's name.
     subnet: u32,
+    /// A hash of the [range that its routes cover](crate::routes), or zero if none leaves the subnet.
+    routed_range: u16,
     /// In tens of Gb/s.
     rate: u8,
-    flags: u8,
+    /// Whether it was down when this was sent.
+    is_down: u8,
 }
 
 impl Network {
-    fn new(kind: u32, name: u128) -> Self {
-        Self { subnet: kind << 30 | FxBuildHasher.hash_one(name) as u32 >> 2, rate: 1, flags: 0 }
+    fn new(kind: u32, name: impl Hash) -> Self {
+        let subnet = kind << 30 | FxBuildHasher.hash_one(name) as u32 >> 2;
+        Self { subnet, routed_range: 0, rate: 1, is_down: 0 }
     }
 
     /// Separate fabrics often keep the default `prefix`, so the LID of the subnet's `manager` counts too.
     pub fn infiniband(prefix: u64, manager: u16) -> Self {
-        Self::new(0, u128::from(prefix) << 16 | u128::from(manager))
+        Self::new(0, (prefix, manager))
     }
 
-    pub fn ip(address: IpAddr, mask: u128, is_routed: bool) -> Self {
-        let network = match address {
-            IpAddr::V4(address) => Self::new(1, u128::from(address.to_bits()) & mask),
+    /// The subnet and the routed range are the prefixes of `address` that have these lengths.
+    pub fn ip(address: IpAddr, subnet_len: u32, routed_len: Option<u32>) -> Self {
+        let (kind, bits) = match address {
+            IpAddr::V4(address) => (1, u128::from(address.to_bits()) << 96),
             IpAddr::V6(address) if address.is_unicast_link_local() => {
-                Self { subnet: LINK_LOCAL, rate: 1, flags: 0 }
+                return Self { subnet: LINK_LOCAL, ..Self::new(0, ()) };
             }
-            IpAddr::V6(address) => Self::new(2, address.to_bits() & mask),
+            IpAddr::V6(address) => (2, address.to_bits()),
         };
-        Self { flags: if is_routed { ROUTED } else { 0 }, ..network }
+        let prefix = |len: u32| bits.checked_shr(u128::BITS - len).unwrap_or(0);
+        let hash = |len| (FxBuildHasher.hash_one((prefix(len), len)) as u16).max(1);
+        Self { routed_range: routed_len.map_or(0, hash), ..Self::new(kind, prefix(subnet_len)) }
     }
 
     /// The `rate` is in Gb/s.
@@ -60,22 +62,27 @@ impl Network {
     }
 
     pub fn with_state(self, is_up: bool) -> Self {
-        Self { flags: self.flags | if is_up { 0 } else { DOWN }, ..self }
+        Self { is_down: (!is_up).into(), ..self }
     }
 
     /// Whether the two are surely on one subnet.
-    pub fn is_same(self, other: Self) -> bool {
+    pub fn shares_subnet(self, other: Self) -> bool {
         self.subnet == other.subnet && self.subnet != LINK_LOCAL
     }
 
-    /// Whether a router could join the two.
+    /// Whether they have one kind of address, so that a router could join them.
     fn is_like(self, other: Self) -> bool {
         self.subnet >> 30 == other.subnet >> 30 && self.subnet != LINK_LOCAL
     }
 
-    /// Whether each has a route that may lead to the other.
+    /// Whether their routes cover the same range, and so lead to each other.
     pub fn is_routed_to(self, other: Self) -> bool {
-        self.is_like(other) && self.flags & other.flags & ROUTED != 0
+        self.is_like(other) && self.routed_range != 0 && self.routed_range == other.routed_range
+    }
+
+    /// Whether the two are known to reach each other.
+    pub fn reaches(self, other: Self) -> bool {
+        self.shares_subnet(other) || self.is_routed_to(other)
     }
 }
 
@@ -145,16 +152,18 @@ impl Ends<'_> {
     /// Those of the pairs that are `allowed` which are likeliest to reach each other.
     fn reaching(self, allowed: fn(Network, Network) -> bool) -> Pairs {
         let rate = |a: Network, b: Network| u32::from(a.rate.min(b.rate));
-        let same = self.matching(|a, b| allowed(a, b) && a.is_same(b));
-        let Some(best) = same.iter().map(|it| rate(self.ours[it.0], self.theirs[it.1])).max()
-        else {
-            let like = self.matching(|a, b| allowed(a, b) && a.is_like(b));
-            let link_local = || self.matching(|a, b| allowed(a, b) && a.subnet == b.subnet);
-            return if like.is_empty() { link_local() } else { like };
-        };
-        let routed =
-            self.matching(|a, b| allowed(a, b) && a.is_routed_to(b) && rate(a, b) >= 2 * best);
-        if routed.is_empty() { same } else { with_spares(routed, &same[..1]) }
+        let same = self.matching(|a, b| allowed(a, b) && a.shares_subnet(b));
+        let best = same.iter().map(|it| rate(self.ours[it.0], self.theirs[it.1])).max();
+        let is_faster = |a, b| best.is_none_or(|best| rate(a, b) >= 2 * best);
+        let routed = self.matching(|a, b| allowed(a, b) && a.is_routed_to(b) && is_faster(a, b));
+        if !routed.is_empty() {
+            return with_spares(routed, &same[..same.len().min(1)]);
+        } else if !same.is_empty() {
+            return same;
+        }
+        let like = self.matching(|a, b| allowed(a, b) && a.is_like(b));
+        let link_local = || self.matching(|a, b| allowed(a, b) && a.subnet == b.subnet);
+        if like.is_empty() { link_local() } else { like }
     }
 }
 
@@ -166,12 +175,12 @@ fn with_spares(mut pairs: Pairs, spares: &[(usize, usize)]) -> Pairs {
 
 /// Pairs two ends' ports: the `most` that are best, and then any spares, up to [`MAX_RAILS`] in all.
 ///
-/// Ports on one subnet surely reach each other. Routed ones come before them if they are twice as fast, and a pair on
-/// the subnet is then a spare. Where the ends share no subnet a router is counted on, and link-local addresses come last.
+/// Ports on one subnet surely reach each other. Those with routes to each other come before them if they are twice as fast,
+/// and a pair on the subnet is then a spare. Failing both, a router is counted on, and link-local addresses come last.
 /// A port that is down is paired too, as it may come back. If that leaves no pair that is up, the best such are spares.
 pub fn pair(ours: &[Network], theirs: &[Network], most: usize) -> Pairs {
     let ends = Ends { ours, theirs, most: most.min(MAX_RAILS) };
-    let are_up = |a: Network, b: Network| (a.flags | b.flags) & DOWN == 0;
+    let are_up = |a: Network, b: Network| a.is_down | b.is_down == 0;
     let pairs = ends.reaching(|_, _| true);
     match pairs.iter().any(|it| are_up(ours[it.0], theirs[it.1])) {
         true => pairs,
@@ -184,12 +193,13 @@ mod tests {
     use super::*;
 
     fn subnets<const N: usize>(numbers: [u8; N]) -> [Network; N] {
-        numbers.map(|it| Network::ip([10, it, 0, it].into(), 0xffff_0000, false))
+        numbers.map(|it| Network::ip([10, it, 0, it].into(), 16, None))
     }
 
     /// Two ports of this `rate` on the subnets from `first` on, and one of 100 Gb/s on the subnet that all have.
     fn host(first: u8, rate: f64, is_routed: bool) -> [Network; 3] {
-        let own = |it| Network::ip([10, it, 0, 1].into(), 0xffff_0000, is_routed).with_rate(rate);
+        let own =
+            |it| Network::ip([10, it, 0, 1].into(), 16, is_routed.then_some(0)).with_rate(rate);
         [own(first), own(first + 1), subnets([0])[0].with_rate(100.0)]
     }
 
@@ -199,6 +209,17 @@ mod tests {
         assert_eq!(between(200.0, true)[..], [(0, 0), (1, 1), (2, 2)]);
         assert_eq!(between(100.0, true)[..], [(2, 2)]);
         assert_eq!(between(400.0, false)[..], [(2, 2)]);
+    }
+
+    #[test]
+    fn rails_that_are_routed_apart_are_paired_by_the_ranges_of_their_routes() {
+        let port = |rail: u8, host| Network::ip([10, rail, host, 1].into(), 24, Some(16));
+        let (ours, theirs) = ([0, 1, 2].map(|it| port(it, 1)), [2, 1, 0].map(|it| port(it, 2)));
+        assert_eq!(pair(&ours, &theirs, 3)[..], [(1, 1), (0, 2), (2, 0)]);
+        assert_eq!(pair(&ours, &theirs[..1], 2)[..], [(2, 0)]);
+        for rail in 1..=u8::MAX {
+            assert!(port(rail, 1).reaches(port(rail, 2)) && !port(rail, 1).reaches(port(0, 2)));
+        }
     }
 
     #[test]
@@ -221,7 +242,7 @@ mod tests {
 
     #[test]
     fn link_local_addresses_are_paired_only_for_want_of_others() {
-        let local = Network::ip("fe80::1".parse().unwrap(), !0 << 64, true);
+        let local = Network::ip("fe80::1".parse().unwrap(), 64, Some(0));
         let [ours, theirs] = subnets([1, 2]);
         assert_eq!(pair(&[local, ours], &[local, theirs], 2)[..], [(1, 1)]);
         assert_eq!(pair(&[ours, local], &[local], 2)[..], [(1, 0)]);
@@ -230,7 +251,7 @@ mod tests {
     #[test]
     fn an_earlier_channel_does_not_take_a_later_ones_networks_with_it() {
         let (known, [old, new]) = (PeerNetworks::new(), subnets([1, 2]));
-        let has = |token, ours: Network| known.any(token, |theirs| ours.is_same(theirs));
+        let has = |token, ours: Network| known.any(token, |theirs| ours.shares_subnet(theirs));
         known.note(7, 1, vec![old]);
         known.note(7, 2, vec![new]);
         known.forget(7, 1);

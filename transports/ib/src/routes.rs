@@ -1,4 +1,7 @@
-//! Whether an interface leads beyond its own subnet, by the kernel's routes.
+//! How far an interface leads beyond its own subnet, by the kernel's routes.
+//!
+//! Its routed range is the longest prefix that holds its own address and every destination of its routes. Rails that no
+//! router joins have routes only to their own addresses, so their ranges differ. A default route covers everything.
 //!
 //! Hosts with several adapters often keep each one's routes in a table of its own, which only netlink shows.
 
@@ -7,7 +10,9 @@ use std::io::{self, Read, Write};
 use std::iter;
 use std::net::IpAddr;
 
-use libc::{RT_TABLE_LOCAL, RTA_GATEWAY, RTA_MULTIPATH, RTA_OIF, RTN_UNICAST, RTPROT_KERNEL};
+use libc::{
+    RT_TABLE_LOCAL, RTA_DST, RTA_GATEWAY, RTA_MULTIPATH, RTA_OIF, RTN_UNICAST, RTPROT_KERNEL,
+};
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
@@ -56,8 +61,23 @@ fn is_outward(route: &Header, attributes: &[u8], interface: u32, prefix_len: u32
             || of_kind(RTA_MULTIPATH).flat_map(|it| records(&it[4..])).any(names_it))
 }
 
-/// Whether any route leads from the `interface` that has this address and prefix to another subnet.
-pub fn lead_beyond(interface: u32, address: IpAddr, prefix_len: u32) -> io::Result<bool> {
+/// The length of the longest prefix that holds both `address` and the route's destinations.
+fn common_prefix(route: &Header, attributes: &[u8], address: IpAddr) -> u32 {
+    let destination = records(attributes).find(|it| it[2..4] == *RTA_DST.as_bytes());
+    let ours = match address {
+        IpAddr::V4(address) => address.octets().to_vec(),
+        IpAddr::V6(address) => address.octets().to_vec(),
+    };
+    let differences =
+        iter::zip(ours, destination.map_or(&[][..], |it| &it[4..])).map(|(a, b)| a ^ b);
+    let first = (0..).zip(differences).find(|&(_, bits)| bits != 0);
+    first
+        .map_or(u32::MAX, |(byte, bits)| 8 * byte + bits.leading_zeros())
+        .min(route.prefix_len.into())
+}
+
+/// The prefix length of the routed range of the `interface` that has this address and prefix, if any route leaves its subnet.
+pub fn routed_range(interface: u32, address: IpAddr, prefix_len: u32) -> io::Result<Option<u32>> {
     let (kind, flags) = (SockType::Raw, SockFlag::SOCK_CLOEXEC);
     let mut kernel =
         File::from(socket(AddressFamily::Netlink, kind, flags, SockProtocol::NetlinkRoute)?);
@@ -69,18 +89,19 @@ pub fn lead_beyond(interface: u32, address: IpAddr, prefix_len: u32) -> io::Resu
         ..Header::new_zeroed()
     };
     kernel.write_all(request.as_bytes())?;
-    let mut answer = vec![0; LONGEST];
+    let (mut answer, mut range) = (vec![0; LONGEST], None);
     loop {
         let len = kernel.read(&mut answer)?;
         for message in records(&answer[..len]) {
             match Header::read_from_prefix(message) {
                 Ok((route, attributes)) if route.kind == libc::RTM_NEWROUTE => {
                     if is_outward(&route, attributes, interface, prefix_len) {
-                        return Ok(true);
+                        let common = common_prefix(&route, attributes, address);
+                        range = Some(common.min(range.unwrap_or(prefix_len)));
                     }
                 }
                 // The list ends with a message of another kind.
-                _ => return Ok(false),
+                _ => return Ok(range),
             }
         }
     }
@@ -113,7 +134,21 @@ mod tests {
     }
 
     #[test]
+    fn a_routed_range_holds_the_address_and_the_destination() {
+        for (destination, prefix_len, expected) in [
+            (&[10, 1, 0, 0][..], 16, 16),
+            (&[10, 1, 3, 0], 24, 23),
+            (&[10, 129, 0, 0], 16, 8),
+            (&[], 0, 0),
+        ] {
+            let route = Header { prefix_len, ..Header::new_zeroed() };
+            let attributes = record(RTA_DST, destination);
+            assert_eq!(common_prefix(&route, &attributes, [10, 1, 2, 3].into()), expected);
+        }
+    }
+
+    #[test]
     fn the_kernels_list_is_read_to_its_end() {
-        assert!(!lead_beyond(u32::MAX, [127, 0, 0, 1].into(), 8).unwrap());
+        assert_eq!(routed_range(u32::MAX, [127, 0, 0, 1].into(), 8).unwrap(), None);
     }
 }

@@ -103,13 +103,13 @@ impl Key {
         is_atomic(action) && self.atomics == FIRST_RAIL
     }
 
-    /// The way between its memory and `local`. One that `is_confined` leads only to its first rail. `owner_has` says
-    /// whether the owner has any port on a subnet.
+    /// The way between its memory and `local`. One that `is_confined` leads only to its first rail. `reaches_owner` says
+    /// whether a port is known to reach any of the owner's.
     pub fn route(
         &self,
         fabric: &Fabric,
         (local, is_confined): (Buffer, bool),
-        owner_has: impl Fn(Network) -> bool,
+        reaches_owner: impl Fn(Network) -> bool,
     ) -> Result<Route> {
         let (ranking, open) = (fabric.ranking(local), self.open());
         let open = if is_confined { open.get(..1).unwrap_or_default() } else { open };
@@ -123,11 +123,8 @@ impl Key {
         let mut pairs = pair(&ours, &theirs, fabric.settings.ib_rails.0);
         pairs.truncate(fabric.settings.ib_rails.0);
         // A way for which there is no route takes seconds to fail, so it is tried only for want of any other.
-        let is_only_hope = || is_confined || !ours.iter().any(|it| owner_has(*it));
-        pairs.retain(|&mut (here, there)| {
-            let (here, there) = (ours[here], theirs[there]);
-            here.is_same(there) || here.is_routed_to(there) || is_only_hope()
-        });
+        let is_last_resort = || is_confined || !ours.iter().any(|it| reaches_owner(*it));
+        pairs.retain(|&mut (here, there)| ours[here].reaches(theirs[there]) || is_last_resort());
         let none =
             || error!(Unreachable, "no RDMA path is left: no port that is up reaches the peer's");
         let first = rails[pairs.first().ok_or_else(none)?.0];

@@ -210,24 +210,25 @@ impl RdmaMover {
     }
 
     fn route(&self, remote: &Key, local: Buffer, is_confined: bool) -> Result<Route> {
-        let peer_has =
-            |ours: Network| self.queues.networks().any(self.token, |it| ours.is_same(it));
-        remote.route(&self.fabric, (local, is_confined), peer_has)
+        let reaches_peer =
+            |ours: Network| self.queues.networks().any(self.token, |it| ours.reaches(it));
+        remote.route(&self.fabric, (local, is_confined), reaches_peer)
     }
 
-    /// A rail on one of the peer's subnets, if none of the `best` is. A slow one will not do beside one that is routed.
-    fn common_rail(&self, ranking: &Ranking, best: &[u8]) -> Option<u8> {
+    /// A rail that reaches the peer, if none of the `best` does. Beside best ones that need a router, it is a fast one
+    /// on one of the peer's subnets.
+    fn extra_rail(&self, ranking: &Ranking, best: &[u8]) -> Option<u8> {
         let joins = |rail, how: fn(Network, Network) -> bool| {
             let ours = self.fabric.rail(rail).port.network;
             self.fabric.is_up(rail) && self.queues.networks().any(self.token, |it| how(ours, it))
         };
-        let is_common = |rail| joins(rail, Network::is_same);
-        if best.iter().any(|&rail| is_common(rail)) {
+        let shares_subnet = |rail| joins(rail, Network::shares_subnet);
+        if best.iter().any(|&rail| shares_subnet(rail)) {
             None
         } else if best.iter().any(|&rail| joins(rail, Network::is_routed_to)) {
-            ranking.first_fast(is_common)
+            ranking.first_fast(shares_subnet)
         } else {
-            ranking.all(is_common).first().copied()
+            ranking.all(|rail| joins(rail, Network::reaches)).first().copied()
         }
     }
 
@@ -235,7 +236,7 @@ impl RdmaMover {
     fn rails_to_open(&self, buffer: Buffer) -> Rails {
         let ranking = self.fabric.ranking(buffer);
         let mut rails = self.fabric.best(&ranking);
-        if let Some(rail) = self.common_rail(&ranking, &rails) {
+        if let Some(rail) = self.extra_rail(&ranking, &rails) {
             rails.truncate(MAX_RAILS - 1);
             rails.push(rail);
         }
@@ -387,8 +388,8 @@ impl Mover for RdmaMover {
     ) -> Result<()> {
         let foreign = || error!(InvalidInput, "the memory was exposed to another transport");
         let grant: &Grant = (exposure as &dyn Any).downcast_ref().ok_or_else(foreign)?;
-        let common = self.common_rail(&self.fabric.ranking(grant.buffer), &grant.key.rails());
-        key.extend(common.map_or(Ok(grant.key), |rail| grant.key_with(rail))?.as_bytes());
+        let extra = self.extra_rail(&self.fabric.ranking(grant.buffer), &grant.key.rails());
+        key.extend(extra.map_or(Ok(grant.key), |rail| grant.key_with(rail))?.as_bytes());
         Ok(())
     }
 

@@ -92,7 +92,7 @@ fn global_class(rules: &str) -> Option<u8> {
 }
 
 /// The IP subnet of a RoCE address. One that no interface has stands for the usual subnet of its kind. Unless the
-/// kernel says otherwise, it counts as routed.
+/// kernel says otherwise, it has a default route.
 fn subnet_of(gid: [u8; 16]) -> Network {
     let address = Ipv6Addr::from(gid).to_canonical();
     let ip = |it: Option<SockaddrStorage>| {
@@ -101,15 +101,15 @@ fn subnet_of(gid: [u8; 16]) -> Network {
     };
     let mut interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
     let interface = interfaces.find(|it| ip(it.address) == Some(address));
-    let mask: u128 = match interface.as_ref().and_then(|it| ip(it.netmask)) {
-        Some(IpAddr::V4(mask)) => mask.to_bits().into(),
-        Some(IpAddr::V6(mask)) => mask.to_bits(),
-        None if address.is_ipv4() => !0 << 8,
-        None => !0 << 64,
+    let prefix_len = match interface.as_ref().and_then(|it| ip(it.netmask)) {
+        Some(IpAddr::V4(mask)) => mask.to_bits().count_ones(),
+        Some(IpAddr::V6(mask)) => mask.to_bits().count_ones(),
+        None if address.is_ipv4() => 24,
+        None => 64,
     };
     let index = interface.and_then(|it| if_nametoindex(it.interface_name.as_str()).ok());
-    let is_routed = index.and_then(|it| routes::lead_beyond(it, address, mask.count_ones()).ok());
-    Network::ip(address, mask, is_routed.unwrap_or(true))
+    let routed_len = index.and_then(|it| routes::routed_range(it, address, prefix_len).ok());
+    Network::ip(address, prefix_len, routed_len.unwrap_or(Some(0)))
 }
 
 /// Every port of every adapter, and an error for each adapter that does not open.
