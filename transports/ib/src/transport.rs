@@ -23,7 +23,7 @@ use crate::mover::Grant;
 const SOCKET_SILENCE: Duration = Duration::from_secs(5);
 
 /// How often the cache asks whether memory has been freed, where nothing announces that.
-const LOOK: Duration = Duration::from_secs(1);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 const STOP: u64 = 0;
 const NEWS: u64 = 1;
@@ -43,9 +43,9 @@ struct Verbs {
 
 /// The transport's thread.
 fn watch(fabric: &Fabric, timers: &Timers<Datagrams>, poller: &Poller) {
-    let mut next_look = Instant::now();
+    let mut next_sweep = Instant::now();
     loop {
-        let mut has_news = Instant::now() >= next_look;
+        let mut has_news = false;
         for token in poller.ready() {
             match token {
                 STOP => return,
@@ -61,10 +61,13 @@ fn watch(fabric: &Fabric, timers: &Timers<Datagrams>, poller: &Poller) {
         }
         if has_news {
             fabric.take_events();
-            fabric.cache.drop_stale();
-            next_look = Instant::now() + LOOK;
+            fabric.cache.drop_unmapped();
         }
-        os::sleep_on(&[poller.as_fd()], fabric.cache.must_be_asked().then_some(next_look));
+        if Instant::now() >= next_sweep {
+            fabric.cache.sweep();
+            next_sweep = Instant::now() + SWEEP_INTERVAL;
+        }
+        os::sleep_on(&[poller.as_fd()], fabric.cache.needs_sweeps().then_some(next_sweep));
     }
 }
 

@@ -12,7 +12,9 @@ const MOST: usize = 4096;
 
 struct Entry {
     end: usize,
+    /// The clock at its last use, and its key in the queue for eviction, which is never later.
     used: u64,
+    queued: u64,
     allocations: Allocations,
     registered: Arc<Registered>,
 }
@@ -21,6 +23,8 @@ struct Entry {
 pub struct Entries {
     /// By first address. None lies within another, so the ends rise too.
     all: BTreeMap<usize, Entry>,
+    /// Their first addresses. A use leaves this alone, and an eviction moves back those that have had one.
+    queue: BTreeMap<u64, usize>,
     bytes: usize,
     clock: u64,
 }
@@ -31,7 +35,10 @@ impl Entries {
     }
 
     fn remove(&mut self, start: usize) {
-        self.bytes -= self.all.remove(&start).map_or(0, |entry| entry.end - start);
+        if let Some(entry) = self.all.remove(&start) {
+            self.bytes -= entry.end - start;
+            self.queue.remove(&entry.queued);
+        }
     }
 
     /// Removes those that overlap `range`, and for whose own range and allocations `is_meant` holds.
@@ -59,8 +66,16 @@ impl Entries {
 
     /// Removes the one that has lain unused for longest, if there is one.
     pub fn evict(&mut self) -> bool {
-        let oldest = self.all.iter().min_by_key(|(_, entry)| entry.used);
-        oldest.map(|(&start, _)| start).map(|start| self.remove(start)).is_some()
+        while let Some((_, start)) = self.queue.pop_first() {
+            let entry = self.all.get_mut(&start).expect("one that goes leaves the queue");
+            if entry.queued == entry.used {
+                self.remove(start);
+                return true;
+            }
+            entry.queued = entry.used;
+            self.queue.insert(entry.queued, start);
+        }
+        false
     }
 
     /// Adds one for a `range` that none covers, and keeps all within `cap` bytes.
@@ -73,9 +88,39 @@ impl Entries {
         self.remove_overlapping(&range, |old, _| range.start <= old.start && old.end <= range.end);
         while (self.bytes + range.len() > cap || self.all.len() >= MOST) && self.evict() {}
         (self.bytes, self.clock) = (self.bytes + range.len(), self.clock + 1);
-        self.all.insert(
-            range.start,
-            Entry { end: range.end, used: self.clock, allocations, registered },
-        );
+        let (end, used, queued) = (range.end, self.clock, self.clock);
+        self.all.insert(range.start, Entry { end, used, queued, allocations, registered });
+        self.queue.insert(queued, range.start);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::registrar::{Registrar, span_of};
+    use super::*;
+    use crate::verbs::Access;
+
+    #[test]
+    fn the_least_recently_used_go_first() {
+        let (mut entries, page) =
+            (Entries::default(), |number: usize| number << 12..(number + 1) << 12);
+        let add = |entries: &mut Entries, range: Range<usize>| {
+            let buffer = uct::Buffer { span: span_of(&range), kind: ucs::MemoryKind::Host };
+            // SAFETY: it gives no access.
+            let registered = unsafe {
+                Registrar::new(Vec::new(), None, false).begin(buffer, Access::NONE, true)
+            };
+            entries.add(range, (registered.into(), Allocations::default()), 4 << 12);
+        };
+        (0..4).for_each(|number| add(&mut entries, page(number)));
+        assert!([1, 0].iter().all(|&number| entries.covering(&page(number)).is_some()));
+        entries.remove_overlapping(&page(2), |_, _| true);
+        for (new, left) in
+            [(4, [0, 1, 3, 4]), (5, [0, 1, 4, 5]), (6, [0, 4, 5, 6]), (7, [4, 5, 6, 7])]
+        {
+            add(&mut entries, page(new));
+            assert_eq!(Vec::from_iter(entries.all.keys().map(|start| start >> 12)), left);
+        }
+        assert_eq!((entries.queue.len(), entries.bytes()), (4, 4 << 12));
     }
 }

@@ -92,22 +92,28 @@ impl Cache {
         lock(&self.table).host.bytes()
     }
 
-    /// The descriptor that has an edge when [`Cache::drop_stale`] may have host pages to unpin.
+    /// The descriptor that has an edge when [`Cache::drop_unmapped`] may have work.
     pub fn changes(&self) -> Option<BorrowedFd<'_>> {
         self.changes.as_ref().ok()?.descriptor()
     }
 
-    /// Whether that call may have work of which no descriptor tells.
-    pub fn must_be_asked(&self) -> bool {
+    /// Whether memory can be freed of which no descriptor tells.
+    pub fn needs_sweeps(&self) -> bool {
         self.registrar.gpu().is_some() || matches!(self.changes, Ok(Changes::Reported))
     }
 
-    /// Unpins what has been freed.
-    pub fn drop_stale(&self) {
-        let mut table = lock(&self.table);
-        self.changes.iter().for_each(|changes| table.drop_changed(changes));
+    /// Unpins the host memory that has been unmapped.
+    pub fn drop_unmapped(&self) {
+        self.changes.iter().for_each(|changes| lock(&self.table).drop_changed(changes));
+    }
+
+    /// Unpins all that has been freed. It asks the GPU's driver about each entry.
+    pub fn sweep(&self) {
+        self.drop_unmapped();
         if let Some(gpu) = self.registrar.gpu() {
-            table.gpu.remove_overlapping(&ANYWHERE, |range, of| !of.are_intact(range, gpu));
+            lock(&self.table)
+                .gpu
+                .remove_overlapping(&ANYWHERE, |range, of| !of.are_intact(range, gpu));
         }
     }
 
