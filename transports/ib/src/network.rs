@@ -7,7 +7,6 @@ use std::sync::Mutex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 use ucs::lock;
-use ucs::os::fork_generation;
 use uct::Token;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -87,28 +86,21 @@ impl Network {
 }
 
 /// What a worker's channels have heard of their peers' ports, for its movers.
+#[derive(Default)]
 pub struct PeerNetworks {
     /// Each with a number that tells its channel from the connection's earlier ones.
     known: Mutex<FxHashMap<Token, (u64, Vec<Network>)>>,
-    forks: u32,
 }
 
 impl PeerNetworks {
-    pub fn new() -> Self {
-        Self { known: Mutex::default(), forks: fork_generation() }
-    }
-
     pub fn note(&self, token: Token, channel: u64, networks: Vec<Network>) {
         lock(&self.known).insert(token, (channel, networks));
     }
 
     pub fn forget(&self, token: Token, channel: u64) {
-        // In a child, the lock may be held by a thread that it lacks.
-        if self.forks == fork_generation() {
-            let mut known = lock(&self.known);
-            if known.get(&token).is_some_and(|it| it.0 == channel) {
-                known.remove(&token);
-            }
+        let mut known = lock(&self.known);
+        if known.get(&token).is_some_and(|it| it.0 == channel) {
+            known.remove(&token);
         }
     }
 
@@ -250,7 +242,7 @@ mod tests {
 
     #[test]
     fn an_earlier_channel_does_not_take_a_later_ones_networks_with_it() {
-        let (known, [old, new]) = (PeerNetworks::new(), subnets([1, 2]));
+        let (known, [old, new]) = (PeerNetworks::default(), subnets([1, 2]));
         let has = |token, ours: Network| known.any(token, |theirs| ours.shares_subnet(theirs));
         known.note(7, 1, vec![old]);
         known.note(7, 2, vec![new]);

@@ -31,7 +31,11 @@ impl Queues {
             (completions, datagrams)
         };
         let rails = (first_key..).zip(ports).map(on_rail).collect();
-        Self { rails, networks: PeerNetworks::new(), most_connected: settings.ib_most_connected.0 }
+        Self {
+            rails,
+            networks: PeerNetworks::default(),
+            most_connected: settings.ib_most_connected.0,
+        }
     }
 
     pub fn completions(&self, rail: u8) -> &Arc<Completions> {

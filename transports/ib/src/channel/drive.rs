@@ -6,13 +6,12 @@ use std::time::Instant;
 
 use ucs::{Error, Result, Span, error, log};
 use uct::Header;
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use super::RcChannel;
 use super::packet::{Arrival, HEAD, HELLO, Head, PIGGYBACKED, Piggyback, RECOVERY, STATE, Storage};
 use super::path::{Path, State};
 use crate::datagram::News;
-use crate::retransmission::widen;
 use crate::verbs::Completion;
 
 fn malformed() -> Error {
@@ -32,7 +31,7 @@ impl RcChannel {
             self.poll_datagrams();
         }
         self.make_paths();
-        if self.owes_state || self.left < self.sent || !self.backlog.is_empty() {
+        if self.owes_state || self.left < self.credit.sent() || !self.backlog.is_empty() {
             self.pump();
         }
     }
@@ -146,7 +145,10 @@ impl RcChannel {
                         unsafe { payload.skip(len).split() }.ok_or_else(malformed)?;
                     (frame.payload, frame.piggyback) = (payload.take(len), Some(piggyback));
                 }
-                Ok(self.inbox.accept(head.sequence, self.window, frame)?.map(|frame| frame.storage))
+                Ok(self
+                    .inbox
+                    .accept(head.sequence, self.credit.window(), frame)?
+                    .map(|frame| frame.storage))
             }),
             None => Err(malformed()),
         };
@@ -158,12 +160,7 @@ impl RcChannel {
 
     #[inline]
     fn take_state(&mut self, head: Head) -> Result<()> {
-        let consumed = widen(head.consumed, self.sent);
-        if consumed > self.sent {
-            return Err(malformed());
-        }
-        self.confirmed = self.confirmed.max(consumed);
-        self.limit = self.limit.max(consumed + u64::from(head.window));
+        let consumed = self.credit.on_head(head)?;
         while self.socket.unconfirmed.pop_front_if(|(number, _)| *number < consumed).is_some() {}
         Ok(())
     }
@@ -277,8 +274,9 @@ impl RcChannel {
                 }
                 _ if self.socket.send(&packet) => {
                     self.fabric.counters.socket_sends.add(1);
-                    let (head, _) = Head::read_from_prefix(&packet).expect("it has a head");
-                    self.socket.unconfirmed.push_back((widen(head.sequence, self.sent), packet));
+                    let number =
+                        self.credit.frame_number(&packet).expect("the backlog holds frames");
+                    self.socket.unconfirmed.push_back((number, packet));
                     continue;
                 }
                 _ => false,

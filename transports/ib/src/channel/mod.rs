@@ -5,6 +5,7 @@
 //! that is proven in the same way. When a path fails or is given back, what it had in flight is sent again on the
 //! next, and a failed one is [made anew](recovery) later. The socket's hang-up stays the peer's death notice.
 
+mod credit;
 mod datagrams;
 mod demand;
 mod drive;
@@ -24,9 +25,10 @@ use ucs::{Error, Result, Span};
 use uct::{Channel, Frame, Header, Sent, Token};
 use zerocopy::IntoBytes;
 
+use self::credit::Credit;
 use self::datagrams::DatagramPath;
 use self::demand::Demand;
-use self::packet::{FIRST_WINDOW, FRAME, HEAD, Head, Inbox, PIGGYBACKED, Piggyback, Storage};
+use self::packet::{FRAME, HEAD, Head, Inbox, PIGGYBACKED, Piggyback, Storage};
 use self::path::{Path, State};
 use self::recovery::Recovery;
 pub use self::socket::SocketPath;
@@ -71,10 +73,7 @@ pub struct RcChannel {
     is_paired: bool,
     settled: bool,
 
-    /// How many frames have been accepted, how many the peer has handed up, and how many it has room for.
-    sent: u64,
-    confirmed: u64,
-    limit: u64,
+    credit: Credit,
     /// All frames up to this count have left, and this is the last that was held.
     left: u64,
     held: u64,
@@ -87,9 +86,7 @@ pub struct RcChannel {
     piggyback: Option<Piggyback>,
 
     inbox: Inbox,
-    window: u8,
-    /// What the peer was last told has been consumed, and whether it must be told the state anyway.
-    announced: u64,
+    /// Whether the peer must be sent a head, even with no frame.
     owes_state: bool,
     /// What holds the frame that the caller is reading.
     lent: Option<Storage>,
@@ -131,9 +128,7 @@ impl RcChannel {
             peer: Default::default(),
             is_paired: false,
             settled: false,
-            sent: 0,
-            confirmed: 0,
-            limit: FIRST_WINDOW.into(),
+            credit: Credit::new(),
             left: 0,
             held: 0,
             burst: 0,
@@ -142,8 +137,6 @@ impl RcChannel {
             draft: Vec::new(),
             piggyback: None,
             inbox: Inbox::default(),
-            window: FIRST_WINDOW,
-            announced: 0,
             owes_state: false,
             lent: None,
             completions: Vec::new(),
@@ -158,15 +151,13 @@ impl RcChannel {
 
     /// The head of the next packet.
     #[inline]
-    fn head(&mut self, kind: u8, Header { code, word }: Header) -> Head {
-        self.announced = self.inbox.consumed;
-        let (sequence, consumed) = (self.sent as u32, self.announced as u32);
-        Head { word, code, sequence, consumed, window: self.window, kind, unused: 0 }
+    fn head(&mut self, kind: u8, header: Header) -> Head {
+        self.credit.head(kind, header, self.inbox.consumed)
     }
 
     #[inline]
     fn has_room(&self) -> bool {
-        self.sent < self.limit
+        self.credit.may_send()
             && self.backlog.is_empty()
             && !self.socket.is_stalled()
             && self.active.is_none_or(|rail| self.paths[rail].as_ref().is_some_and(Path::has_room))
@@ -179,9 +170,9 @@ impl RcChannel {
             || self.socket.is_stalled()
             || self.paths.iter().flatten().any(|path| path.unposted > 0);
         if !waiting || self.failure.is_some() {
-            self.left = self.sent;
+            self.left = self.credit.sent();
         }
-        self.left == self.sent
+        self.left == self.credit.sent()
     }
 
     #[inline]
@@ -201,7 +192,7 @@ impl Channel for RcChannel {
     fn reserve(&mut self, len: usize) -> Option<Span> {
         assert!(len <= uct::WHOLE_FRAME, "a frame of {len} bytes is too long");
         if !self.has_room() {
-            self.socket.has_news |= self.sent == self.limit;
+            self.socket.has_news |= !self.credit.may_send();
             self.drive();
             if !self.has_room() && self.failure.is_none() {
                 return None;
@@ -228,7 +219,8 @@ impl Channel for RcChannel {
             Span::from(head.as_bytes()).copy_to(room);
             len + piggyback.map_or(0, |it| Span::from(it.as_bytes()).copy_to(room.skip(HEAD + len)))
         };
-        (self.sent, self.burst) = (self.sent + 1, self.burst + 1);
+        self.credit.on_sent();
+        self.burst += 1;
         if let Some(rail) = rail
             && let Some(path) = &mut self.paths[rail]
         {
@@ -244,7 +236,7 @@ impl Channel for RcChannel {
         if self.count_left() {
             return Sent::Left;
         }
-        self.held = self.sent;
+        self.held = self.credit.sent();
         Sent::Held(self.held)
     }
 
@@ -259,7 +251,7 @@ impl Channel for RcChannel {
 
     fn flush(&mut self) -> u64 {
         self.burst = 0;
-        if self.left < self.sent || !self.settled {
+        if self.left < self.credit.sent() || !self.settled {
             self.drive();
             self.count_left();
         }
@@ -283,7 +275,7 @@ impl Channel for RcChannel {
             return self.failure.clone().map_or(Ok(None), Err);
         };
         self.lent = Some(frame.storage);
-        if self.inbox.consumed - self.announced >= u64::from(self.window / 2) {
+        if self.credit.is_update_due(self.inbox.consumed) {
             self.owes_state = true;
             self.pump();
         }
@@ -300,7 +292,7 @@ impl Channel for RcChannel {
 
     fn arm(&mut self, blocked: bool) -> bool {
         self.end_loan();
-        let (was_held, dead) = (self.left < self.sent, self.dead);
+        let (was_held, dead) = (self.left < self.credit.sent(), self.dead);
         self.notified();
         self.drive();
         let socket_is_quiet = self.socket.arm();

@@ -24,12 +24,6 @@ fn given_up_there() -> Error {
     error!(Unreachable, "the peer cannot use it")
 }
 
-/// Whether `packet` is a frame that the peer may lack.
-fn is_needed(packet: &[u8], (confirmed, sent): (u64, u64)) -> bool {
-    let (head, _) = Head::read_from_prefix(packet).expect("it has a head");
-    head.kind < STATE && widen(head.sequence, sent) >= confirmed
-}
-
 impl RcChannel {
     pub(super) fn say_hello(&mut self) {
         let hello = Hello { nonce: self.nonce, rails: self.fabric.settings.ib_rails.0 as u8 };
@@ -120,8 +114,7 @@ impl RcChannel {
 
     /// Only a peer that runs acknowledges datagrams, so the last of them take another path too, if there is one.
     pub(super) fn part_from_datagrams(&mut self) {
-        let counts = (self.confirmed, self.sent);
-        let frames = self.datagrams.part(|packet| is_needed(packet, counts));
+        let frames = self.datagrams.part(|packet| self.credit.is_unconfirmed(packet));
         if !self.socket.ended || self.active.is_some() {
             self.backlog.extend(frames);
         }
@@ -191,7 +184,7 @@ impl RcChannel {
         if !self.is_busy {
             return None;
         }
-        let frames = self.sent + self.inbox.consumed;
+        let frames = self.credit.sent() + self.inbox.consumed;
         let idle_from = self.demand.idle_from(frames, now, &self.fabric.settings);
         if now < idle_from {
             self.recoveries.iter_mut().for_each(|it| it.review(now));
@@ -265,7 +258,7 @@ impl RcChannel {
         self.is_busy = true;
         match Path::new(fabric.rail(number), queues.completions(number), *token, &fabric.settings) {
             Ok(path) => {
-                self.window = self.window.max(path.window());
+                self.credit.grow_window(path.window());
                 self.paths[rail] = Some(path);
                 self.tell(OPENED, rail);
                 peer.into_iter().for_each(|peer| self.connect(rail, peer.endpoint));
@@ -361,8 +354,8 @@ impl RcChannel {
 
     /// Queues those of a stopped path's `packets` that are frames which the peer may lack.
     fn send_again(&mut self, packets: Vec<Vec<u8>>) {
-        let counts = (self.confirmed, self.sent);
-        self.backlog.extend(packets.into_iter().filter(|packet| is_needed(packet, counts)));
+        self.backlog
+            .extend(packets.into_iter().filter(|packet| self.credit.is_unconfirmed(packet)));
     }
 
     /// Gives up a path, for a `cause` found here or because the peer has.

@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use ucs::os::{fork_generation, random_id};
+use ucs::os::random_id;
 use ucs::{Error, ErrorKind, Result, Settings, error, lock};
 use uct::Token;
 use zerocopy::{FromBytes, IntoBytes};
@@ -184,8 +184,8 @@ impl Datagrams {
             is_awaited,
         };
         state.peers.insert(id, peer);
-        let (endpoint, forks) = (queue.endpoint(), fork_generation());
-        Ok(Link { id, endpoint, room: 0, has_news, datagrams: self.clone(), forks })
+        let endpoint = queue.endpoint();
+        Ok(Link { id, endpoint, room: 0, has_news, datagrams: self.clone() })
     }
 
     fn set_alarm(self: &Arc<Self>, state: &mut State) {
@@ -270,7 +270,6 @@ pub struct Link {
     room: usize,
     has_news: Arc<AtomicBool>,
     datagrams: Arc<Datagrams>,
-    forks: u32,
 }
 
 impl Link {
@@ -351,10 +350,6 @@ impl Link {
     }
 
     fn leave(&self) -> Option<Peer> {
-        // In a child, the lock may be held by a thread that it lacks.
-        if self.forks != fork_generation() {
-            return None;
-        }
         let state = &mut *lock(&self.datagrams.state);
         let peer = state.peers.remove(&self.id);
         state.queue.take_if(|_| state.peers.is_empty());
