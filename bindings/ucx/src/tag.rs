@@ -39,73 +39,40 @@ unsafe fn send<const SYNCHRONOUS: bool>(
     )
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_send_nbx(
-    endpoint: &Endpoint,
-    buffer: Pointer,
-    count: usize,
-    tag: u64,
-    params: Params<'_>,
-) -> StatusPtr {
-    // SAFETY: the caller lends the buffer.
-    unsafe { send::<false>(endpoint, buffer, count, tag, params) }
+/// Defines the current form of a send and the older one. In each, the caller lends the buffer.
+macro_rules! forms {
+    ($synchronous:literal, $nbx:ident, $nb:ident) => {
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $nbx(
+            endpoint: &Endpoint,
+            buffer: Pointer,
+            count: usize,
+            tag: u64,
+            params: Params<'_>,
+        ) -> StatusPtr {
+            // SAFETY: the buffer is lent until the request completes.
+            unsafe { send::<$synchronous>(endpoint, buffer, count, tag, params) }
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $nb(
+            endpoint: &Endpoint,
+            buffer: Pointer,
+            count: usize,
+            datatype: u64,
+            tag: u64,
+            callback: Pointer,
+        ) -> StatusPtr {
+            let mut older = Older::new();
+            let params = older.datatype(datatype).cb(callback).params();
+            // SAFETY: the buffer is lent until the request completes.
+            unsafe { $nbx(endpoint, buffer, count, tag, params) }
+        }
+    };
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_send_sync_nbx(
-    endpoint: &Endpoint,
-    buffer: Pointer,
-    count: usize,
-    tag: u64,
-    params: Params<'_>,
-) -> StatusPtr {
-    // SAFETY: the caller lends the buffer.
-    unsafe { send::<true>(endpoint, buffer, count, tag, params) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_send_nb(
-    endpoint: &Endpoint,
-    buffer: Pointer,
-    count: usize,
-    datatype: u64,
-    tag: u64,
-    callback: Pointer,
-) -> StatusPtr {
-    let mut older = Older::new();
-    // SAFETY: the caller lends the buffer.
-    unsafe {
-        ucp_tag_send_nbx(
-            endpoint,
-            buffer,
-            count,
-            tag,
-            older.datatype(datatype).cb(callback).params(),
-        )
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_send_sync_nb(
-    endpoint: &Endpoint,
-    buffer: Pointer,
-    count: usize,
-    datatype: u64,
-    tag: u64,
-    callback: Pointer,
-) -> StatusPtr {
-    let mut older = Older::new();
-    // SAFETY: the caller lends the buffer.
-    unsafe {
-        ucp_tag_send_sync_nbx(
-            endpoint,
-            buffer,
-            count,
-            tag,
-            older.datatype(datatype).cb(callback).params(),
-        )
-    }
-}
+forms!(false, ucp_tag_send_nbx, ucp_tag_send_nb);
+forms!(true, ucp_tag_send_sync_nbx, ucp_tag_send_sync_nb);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_tag_send_nbr(
