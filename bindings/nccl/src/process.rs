@@ -30,7 +30,7 @@ struct Listed {
 }
 
 /// A copy of `text` that is never freed, as NCCL keeps the pointers that it is given.
-fn for_good(text: &[u8]) -> *const c_char {
+fn intern(text: &[u8]) -> *const c_char {
     static KEPT: Mutex<BTreeSet<CString>> = Mutex::new(BTreeSet::new());
     let (text, mut kept) = (CString::new(text).unwrap_or_default(), lock(&KEPT));
     kept.insert(text.clone());
@@ -109,7 +109,7 @@ fn list(context: Context) -> Result<Vec<Listed>> {
     let (ports, is_direct) =
         (transport.ports(), transport.attributes().memory.contains(&MemoryKind::Cuda));
     let listed = ports.iter().enumerate().map(|(index, port)| {
-        let path = port.location.as_ref().map(|it| for_good(it.path.as_os_str().as_bytes()));
+        let path = port.location.as_ref().map(|it| intern(it.path.as_os_str().as_bytes()));
         // Left to itself NCCL passes GPU buffers to a device that is near, and it stages them better than UCR could.
         let pointers = match (is_direct, path) {
             (true, _) => properties.pointers | POINTER_DMA_BUF,
@@ -117,7 +117,7 @@ fn list(context: Context) -> Result<Vec<Listed>> {
             (false, None) => properties.pointers,
         };
         let properties = Properties {
-            name: for_good(port.name.as_bytes()),
+            name: intern(port.name.as_bytes()),
             pci_path: path.unwrap_or(std::ptr::null()),
             guid: port.guid,
             pointers,

@@ -49,31 +49,33 @@ impl Block {
     }
 }
 
-/// A send buffer, on loan from a [`Pool`].
+/// A send buffer, on loan from a [`SendPool`].
 #[derive(Clone, Copy)]
-pub struct Loan {
+pub struct SendBuffer {
     pub span: Span,
     pub key: u32,
 }
 
 /// Send buffers. It grows with the data in flight, so a stalled peer starves no other.
 #[derive(Default)]
-pub struct Pool(Mutex<(Vec<Loan>, Vec<Block>)>);
+pub struct SendPool(Mutex<(Vec<SendBuffer>, Vec<Block>)>);
 
-impl Pool {
-    pub fn take(&self, device: &Arc<Device>) -> Result<Loan> {
+impl SendPool {
+    pub fn take(&self, device: &Arc<Device>) -> Result<SendBuffer> {
         let (free, blocks) = &mut *lock(&self.0);
         if free.is_empty() {
             let block = Block::new(device, GROWTH)?;
             let key = block.key();
-            free.extend((0..GROWTH as u32).map(|number| Loan { span: block.buffer(number), key }));
+            free.extend(
+                (0..GROWTH as u32).map(|number| SendBuffer { span: block.buffer(number), key }),
+            );
             blocks.push(block);
         }
         Ok(free.pop().expect("the pool has just grown"))
     }
 
     /// Takes back a buffer that the device is done with.
-    pub fn give(&self, loan: Loan) {
+    pub fn give(&self, loan: SendBuffer) {
         lock(&self.0).0.push(loan);
     }
 }

@@ -10,7 +10,7 @@ use ucs::topology::Topology;
 use ucs::{ErrorKind, Result, Settings, error, lock, log};
 use uct::Buffer;
 
-use crate::buffers::{BLOCK, Block, Pool, Receives};
+use crate::buffers::{BLOCK, Block, Receives, SendPool};
 use crate::cache::{Cache, Registrar};
 use crate::counters::{Counter, Counters};
 use crate::nearness::{Nearness, Rails, Ranking};
@@ -29,7 +29,7 @@ const RECEIVES_EACH: usize = 64;
 
 pub struct Rail {
     pub port: Arc<Port>,
-    pub pool: Pool,
+    pub pool: SendPool,
     pub windows: Windows,
     pub read_back: ReadBack,
     /// What movers have moved, by the number of their queue pair.

@@ -82,7 +82,7 @@ impl Drop for Holding {
     fn drop(&mut self) {
         // In a child, the cache's lock may be held by a thread that it does not have.
         if self.forks == os::fork_generation() {
-            self.fabric.cache.let_go(self.id);
+            self.fabric.cache.release_hold(self.id);
         }
     }
 }
@@ -179,7 +179,7 @@ impl Transport for Verbs {
             ));
         }
         // SAFETY: passed on to the caller.
-        Ok(Box::new(unsafe { Grant::lasting(&self.fabric, buffer, read, write) }?))
+        Ok(Box::new(unsafe { Grant::for_one_sided(&self.fabric, buffer, read, write) }?))
     }
 
     unsafe fn hold(&self, span: Span) -> Option<Box<dyn Send + Sync>> {

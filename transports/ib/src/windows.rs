@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use ucs::{Result, Settings, Span, error, lock};
 
 use crate::verbs::{
-    Access, Completion, Completions, Port, QueuePair, Receiving, Region, Shape, Window,
+    Access, Completion, Completions, PairOptions, Port, QueuePair, Receiving, Region, Window,
 };
 
 /// Binding sends no packet, so only a broken adapter takes this long.
@@ -69,9 +69,15 @@ impl Windows {
         let mut pair = kept.take().map(Ok).unwrap_or_else(|| {
             let receiving = Receiving::Own(1);
             let (completions, token) = (&Completions::new(&self.port.device, None), 0);
-            let shape =
-                Shape { sends: 1, receiving, inline: 0, one_sided: false, completions, token };
-            let pair = QueuePair::new(&self.port, shape)?;
+            let options = PairOptions {
+                sends: 1,
+                receiving,
+                inline: 0,
+                one_sided: false,
+                completions,
+                token,
+            };
+            let pair = QueuePair::new(&self.port, options)?;
             pair.connect(pair.endpoint, settings).map(|()| pair)
         })?;
         // SAFETY: passed on to the caller.

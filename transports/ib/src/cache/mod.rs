@@ -61,7 +61,7 @@ impl Table {
     }
 
     /// Unpins something for want of room for this `kind` of memory, if anything is pinned.
-    fn give_way(&mut self, kind: MemoryKind) -> bool {
+    fn evict_one(&mut self, kind: MemoryKind) -> bool {
         self.entries(kind).evict() || (kind == MemoryKind::Host && self.holds.unpin_one())
     }
 }
@@ -143,13 +143,13 @@ impl Cache {
 
     /// Adds `rails` to a registration of this `kind` of memory, whose pages are still there.
     pub fn extend(&self, registered: &Registered, kind: MemoryKind, rails: &[u8]) -> Result<()> {
-        self.registrar.extend(registered, rails, || lock(&self.table).give_way(kind))
+        self.registrar.extend(registered, rails, || lock(&self.table).evict_one(kind))
     }
 
     /// Has transfers within `buffer` share one registration, of whatever sort its pages are.
     ///
     /// # Safety
-    /// The same pages stay there until [`Cache::let_go`].
+    /// The same pages stay there until [`Cache::release_hold`].
     pub unsafe fn hold(&self, buffer: Buffer) -> Option<HoldId> {
         // Programs do free memory that is still registered, so that is looked out for where it can be.
         if let Some(gpu) = self.registrar.gpu_of(buffer) {
@@ -168,7 +168,7 @@ impl Cache {
         Some(table.holds.add(pages, buffer.kind, Allocations::default()))
     }
 
-    pub fn let_go(&self, id: HoldId) {
+    pub fn release_hold(&self, id: HoldId) {
         lock(&self.table).holds.remove(id);
     }
 
@@ -216,7 +216,7 @@ impl Cache {
         self.counters.cache_hits.add(1);
         let registered = registered.clone();
         self.registrar
-            .extend(&registered, rails, || table.give_way(kind))
+            .extend(&registered, rails, || table.evict_one(kind))
             .map(|()| Some(registered))
     }
 
@@ -261,7 +261,7 @@ impl Cache {
             return Ok(found);
         }
         let mut registered = self.begin(&pages, kind);
-        self.registrar.extend(&registered, rails, || table.give_way(kind))?;
+        self.registrar.extend(&registered, rails, || table.evict_one(kind))?;
         registered.is_cached = are_private(&pages);
         let registered = Arc::new(registered);
         if registered.is_cached {
@@ -289,7 +289,7 @@ impl Cache {
         if let Err(cause) = self.registrar.extend(&registered, rails, || false) {
             log!(Debug, "a GPU buffer is registered without the rest of its allocation: {cause}");
             (registered, range) = (self.begin(&bytes, kind), bytes);
-            self.registrar.extend(&registered, rails, || table.give_way(kind))?;
+            self.registrar.extend(&registered, rails, || table.evict_one(kind))?;
         }
         let registered = Arc::new(registered);
         table.gpu.add(range, (registered.clone(), allocations), usize::MAX);

@@ -20,7 +20,7 @@ use crate::verbs::Endpoint;
 pub struct DatagramPath {
     link: Option<Link>,
     /// That of a channel which is closing. It only goes on with what it had been given.
-    parting: Option<Link>,
+    closing: Option<Link>,
     /// It tells the makings apart, and chooses the rail.
     generation: u32,
     is_proven: bool,
@@ -48,11 +48,11 @@ impl DatagramPath {
     }
 
     /// Whether it has been tried in vain on each of so many `rails`.
-    pub fn is_hopeless(&self, rails: usize) -> bool {
+    pub fn has_failed_on_all(&self, rails: usize) -> bool {
         self.losses > rails
     }
 
-    pub fn try_afresh(&mut self) {
+    pub fn reset_losses(&mut self) {
         self.losses = 0;
     }
 
@@ -79,7 +79,7 @@ impl DatagramPath {
     }
 
     /// The peer has given up this `generation` of a path that has stopped.
-    pub fn pass_over(&mut self, generation: u32) {
+    pub fn skip_generation(&mut self, generation: u32) {
         (self.generation, self.losses) = (generation, self.losses + 1);
     }
 
@@ -111,22 +111,22 @@ impl DatagramPath {
     }
 
     /// Without the socket it cannot be made again, so it bears a longer silence.
-    pub fn be_patient(&self) {
-        self.link.iter().for_each(Link::be_patient);
+    pub fn extend_timeout(&self) {
+        self.link.iter().for_each(Link::extend_timeout);
     }
 
     /// Ends its use, and returns the packets that may not have arrived and are `needed`. It goes on trying with those.
-    pub fn part(&mut self, needed: impl Fn(&Vec<u8>) -> bool) -> Vec<Vec<u8>> {
+    pub fn close(&mut self, needed: impl Fn(&Vec<u8>) -> bool) -> Vec<Vec<u8>> {
         self.is_proven = false;
         let Some(link) = self.link.take() else { return Vec::new() };
         let packets = Vec::from_iter(link.unconfirmed().into_iter().filter(needed));
-        self.parting = (!packets.is_empty()).then_some(link);
+        self.closing = (!packets.is_empty()).then_some(link);
         packets
     }
 
     /// Whether it is still doing that.
-    pub fn is_parting(&self) -> bool {
-        self.parting.as_ref().is_some_and(Link::is_delivering)
+    pub fn is_closing(&self) -> bool {
+        self.closing.as_ref().is_some_and(Link::is_delivering)
     }
 
     /// Returns the packets that have come, and those that may not have arrived.

@@ -78,7 +78,7 @@ impl RcChannel {
             return self.fail(cause);
         }
         log!(Warn, "the connection to {} goes on without its control socket: {cause}", self.peer);
-        self.datagrams.be_patient();
+        self.datagrams.extend_timeout();
         self.backlog.extend(self.socket.unconfirmed.drain(..).map(|(_, packet)| packet));
         self.owes_state = true;
         self.ask_every_path();
@@ -121,7 +121,7 @@ impl RcChannel {
             Completion::Failed { buffer, done, cause, .. } => {
                 path.retire(done);
                 self.lose(rail, Some(cause));
-                buffer.into_iter().for_each(|buffer| self.vacate(storage(buffer)));
+                buffer.into_iter().for_each(|buffer| self.free_storage(storage(buffer)));
             }
         }
     }
@@ -153,7 +153,7 @@ impl RcChannel {
             None => Err(malformed()),
         };
         match spent {
-            Ok(storage) => storage.into_iter().for_each(|storage| self.vacate(storage)),
+            Ok(storage) => storage.into_iter().for_each(|storage| self.free_storage(storage)),
             Err(error) => self.fail(error),
         }
     }
@@ -204,7 +204,7 @@ impl RcChannel {
     }
 
     #[inline]
-    pub(super) fn vacate(&mut self, storage: Storage) {
+    pub(super) fn free_storage(&mut self, storage: Storage) {
         if let Storage::Buffer { rail, number } = storage
             && let Some(path) = &mut self.paths[usize::from(rail)]
             && let Err(cause) = path.recycle(number)
@@ -248,7 +248,7 @@ impl RcChannel {
         while let Some(packet) = self.backlog.pop_front() {
             if self.active.is_none() {
                 let now = Instant::now();
-                self.seek_path(packet.len(), now);
+                self.choose_path_kind(packet.len(), now);
                 if self.datagrams.is_proven() {
                     self.fabric.counters.datagram_sends.add_quickly(1);
                     self.datagrams.send(packet, now);

@@ -145,7 +145,7 @@ impl RcChannel {
             is_closing: false,
             fabric,
         };
-        channel.say_hello();
+        channel.send_hello();
         Ok(channel)
     }
 
@@ -178,7 +178,7 @@ impl RcChannel {
     #[inline]
     fn end_loan(&mut self) {
         if let Some(storage) = self.lent.take() {
-            self.vacate(storage);
+            self.free_storage(storage);
         }
     }
 }
@@ -328,13 +328,13 @@ impl Channel for RcChannel {
             (self.is_closing, self.socket.has_news) = (true, true);
             // This finds out whether the socket is still there, and gives the datagrams the backlog.
             self.drive();
-            self.part_from_datagrams();
+            self.close_datagrams();
             self.drive();
             while let Some(frame) = self.inbox.next() {
-                self.vacate(frame.storage);
+                self.free_storage(frame.storage);
             }
             for rail in 0..self.paths.len() {
-                if self.paths[rail].as_ref().is_some_and(Path::ends_in_silence) {
+                if self.paths[rail].as_ref().is_some_and(Path::ends_unsignalled) {
                     self.send_state(rail, HEAD);
                 }
             }
@@ -344,7 +344,7 @@ impl Channel for RcChannel {
             if self.failure.is_none()
                 && (!self.count_left()
                     || !self.backlog.is_empty()
-                    || (self.socket.ended && self.active.is_none() && self.datagrams.is_parting())
+                    || (self.socket.ended && self.active.is_none() && self.datagrams.is_closing())
                     || self.paths.iter().flatten().any(in_flight))
             {
                 return Poll::Pending;
@@ -368,6 +368,8 @@ impl Drop for RcChannel {
         }
         self.reports_to.0.networks().forget(self.reports_to.1, self.nonce);
         self.end_loan();
-        std::mem::take(&mut self.inbox).into_frames().for_each(|frame| self.vacate(frame.storage));
+        std::mem::take(&mut self.inbox)
+            .into_frames()
+            .for_each(|frame| self.free_storage(frame.storage));
     }
 }

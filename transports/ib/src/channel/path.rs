@@ -8,10 +8,11 @@ use ucs::{Result, Settings, Span};
 use uct::Token;
 
 use super::packet::{FIRST_WINDOW, MAX_WINDOW};
-use crate::buffers::{Loan, Receives};
+use crate::buffers::{Receives, SendBuffer};
 use crate::fabric::Rail;
 use crate::verbs::{
-    CHAIN, Completion, Completions, LONGEST_INLINE, Operation, QueuePair, Receiving, Shape, Work,
+    CHAIN, Completion, Completions, LONGEST_INLINE, Operation, PairOptions, QueuePair, Receiving,
+    Work,
 };
 
 const DEPTH: usize = MAX_WINDOW as usize;
@@ -42,7 +43,7 @@ pub enum State {
 struct Packet {
     len: usize,
     /// Without one, it is in the ring of inline packets.
-    loan: Option<Loan>,
+    loan: Option<SendBuffer>,
 }
 
 pub struct Path {
@@ -61,7 +62,7 @@ pub struct Path {
     retired: usize,
     ring: Vec<[u8; LONGEST_INLINE]>,
     /// The buffer for the next packet that needs one.
-    spare: Option<Loan>,
+    spare: Option<SendBuffer>,
     is_inline: bool,
     loans: usize,
     unsignalled: usize,
@@ -78,10 +79,11 @@ impl Path {
         let receiving =
             receives.queue.as_ref().map_or(Receiving::Own(receives.count), Receiving::Shared);
         let inline = settings.ib_inline.0;
-        let shape = Shape { sends: DEPTH, receiving, inline, one_sided: false, completions, token };
+        let options =
+            PairOptions { sends: DEPTH, receiving, inline, one_sided: false, completions, token };
         let unposted = if receives.queue.is_some() { 0 } else { receives.count as u32 };
         let mut path = Self {
-            pair: QueuePair::new(port, shape)?,
+            pair: QueuePair::new(port, options)?,
             state: State::Opened,
             rail: rail.clone(),
             receives,
@@ -125,7 +127,7 @@ impl Path {
     }
 
     /// Whether the last packet will be retired with no word from the device.
-    pub fn ends_in_silence(&self) -> bool {
+    pub fn ends_unsignalled(&self) -> bool {
         self.unsignalled > 0 && self.unposted == 0 && !self.is_idle()
     }
 

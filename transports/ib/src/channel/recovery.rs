@@ -79,7 +79,7 @@ impl Recovery {
     }
 
     /// The peer has given a generation up that has not begun here.
-    pub fn pass_over(&mut self, generation: u32) {
+    pub fn skip_generation(&mut self, generation: u32) {
         (self.generation, self.wanted) = (generation, None);
     }
 

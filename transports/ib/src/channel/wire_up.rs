@@ -25,7 +25,7 @@ fn given_up_there() -> Error {
 }
 
 impl RcChannel {
-    pub(super) fn say_hello(&mut self) {
+    pub(super) fn send_hello(&mut self) {
         let hello = Hello { nonce: self.nonce, rails: self.fabric.settings.ib_rails.0 as u8 };
         let (head, fabric) = (self.head(HELLO, Header::default()), &self.fabric);
         let network = |&rail: &u8| fabric.rail(rail).port.network.with_state(fabric.is_up(rail));
@@ -56,13 +56,13 @@ impl RcChannel {
             Unreachable,
             "no port is on the same kind of network as one of the peer's"
         ));
-        self.seek_path(0, Instant::now());
+        self.choose_path_kind(0, Instant::now());
         self.review();
         Ok(())
     }
 
     /// Has the kind of path made that suits a channel which sends `len` more bytes with no connected queue pair.
-    pub(super) fn seek_path(&mut self, len: usize, now: Instant) {
+    pub(super) fn choose_path_kind(&mut self, len: usize, now: Instant) {
         if self.is_busy || !self.may_make_paths() {
             return;
         }
@@ -79,7 +79,7 @@ impl RcChannel {
     }
 
     fn needs_pairs(&self) -> bool {
-        self.datagrams.is_hopeless(self.rails.len())
+        self.datagrams.has_failed_on_all(self.rails.len())
     }
 
     fn want_pairs(&mut self) {
@@ -92,7 +92,7 @@ impl RcChannel {
         self.make_paths();
     }
 
-    fn say(&mut self, step: Step) {
+    fn send_step(&mut self, step: Step) {
         let head = self.head(RECOVERY, Header::default());
         self.socket.send_in_turn([head.as_bytes(), step.as_bytes()].concat());
     }
@@ -100,7 +100,7 @@ impl RcChannel {
     fn open_datagrams(&mut self, generation: u32) {
         let (queues, token) = &self.reports_to;
         match self.datagrams.open((generation, &self.rails), (&self.fabric, queues), *token) {
-            Ok(()) => self.say(self.datagrams.step()),
+            Ok(()) => self.send_step(self.datagrams.step()),
             Err(cause) => self.lose_datagrams(&cause),
         }
         self.choose_path();
@@ -113,8 +113,8 @@ impl RcChannel {
     }
 
     /// Only a peer that runs acknowledges datagrams, so the last of them take another path too, if there is one.
-    pub(super) fn part_from_datagrams(&mut self) {
-        let frames = self.datagrams.part(|packet| self.credit.is_unconfirmed(packet));
+    pub(super) fn close_datagrams(&mut self) {
+        let frames = self.datagrams.close(|packet| self.credit.is_unconfirmed(packet));
         if !self.socket.ended || self.active.is_some() {
             self.backlog.extend(frames);
         }
@@ -134,7 +134,7 @@ impl RcChannel {
         self.stop_datagrams();
         log!(Info, "the connection to {} gives up a path of datagrams: {cause}", self.peer);
         self.datagrams.on_lost();
-        self.say(self.datagrams.step());
+        self.send_step(self.datagrams.step());
         self.owes_state = true;
         if self.socket.ended && self.active.is_none() {
             self.cause = Some(cause.clone().context("datagrams"));
@@ -158,7 +158,7 @@ impl RcChannel {
             self.stop_datagrams();
             match what {
                 OPENED => self.open_datagrams(generation),
-                _ => self.datagrams.pass_over(generation),
+                _ => self.datagrams.skip_generation(generation),
             }
             if self.needs_pairs() {
                 self.review();
@@ -172,11 +172,11 @@ impl RcChannel {
         }
     }
 
-    fn tell(&mut self, what: u8, rail: usize) {
+    fn send_path_step(&mut self, what: u8, rail: usize) {
         let endpoint = self.paths[rail].as_ref().map(|it| it.pair.endpoint).unwrap_or_default();
         let generation = self.recoveries[rail].generation();
         let is_needed = self.needs_pairs().into();
-        self.say(Step { what, rail: rail as u8, generation, endpoint, link: 0, is_needed });
+        self.send_step(Step { what, rail: rail as u8, generation, endpoint, link: 0, is_needed });
     }
 
     /// Tries failed rails again, or gives the queue pairs back if they are idle. Returns when they will be.
@@ -194,7 +194,7 @@ impl RcChannel {
         for rail in 0..self.paths.len() {
             if let Some(path) = self.paths[rail].as_mut().filter(|it| it.is_kept()) {
                 path.state = State::Leaving;
-                self.tell(LEAVING, rail);
+                self.send_path_step(LEAVING, rail);
             }
         }
         self.on_fewer_pairs();
@@ -215,7 +215,7 @@ impl RcChannel {
             || self.recoveries.iter().any(Recovery::is_wanted);
         if !self.is_busy {
             self.demand.on_given_back();
-            self.datagrams.try_afresh();
+            self.datagrams.reset_losses();
         }
         self.choose_path();
     }
@@ -252,7 +252,7 @@ impl RcChannel {
         let (fabric, (queues, token), number) = (&self.fabric, &self.reports_to, self.rails[rail]);
         if !(queues.may_connect() || self.needs_pairs() || peer.is_some_and(|it| it.is_needed != 0))
         {
-            self.tell(RETURNED, rail);
+            self.send_path_step(RETURNED, rail);
             return self.on_fewer_pairs();
         }
         self.is_busy = true;
@@ -260,10 +260,10 @@ impl RcChannel {
             Ok(path) => {
                 self.credit.grow_window(path.window());
                 self.paths[rail] = Some(path);
-                self.tell(OPENED, rail);
+                self.send_path_step(OPENED, rail);
                 peer.into_iter().for_each(|peer| self.connect(rail, peer.endpoint));
             }
-            Err(cause) => self.go_without(rail, Some(cause)),
+            Err(cause) => self.mark_failed(rail, Some(cause)),
         }
     }
 
@@ -271,7 +271,7 @@ impl RcChannel {
         let Some(path) = &mut self.paths[rail] else { return };
         path.state = State::Connected;
         match path.pair.connect(peer, &self.fabric.settings) {
-            Ok(()) => self.tell(READY, rail),
+            Ok(()) => self.send_path_step(READY, rail),
             Err(cause) => self.lose(rail, Some(cause)),
         }
     }
@@ -316,13 +316,13 @@ impl RcChannel {
                 self.lose(rail, None);
             }
             (CLOSED, _) if generation > ours => {
-                recovery.pass_over(generation);
+                recovery.skip_generation(generation);
                 self.stop(rail);
-                self.go_without(rail, None);
+                self.mark_failed(rail, None);
             }
             (LEAVING | RETURNED, _) if generation >= ours => {
                 if generation > ours {
-                    recovery.pass_over(generation);
+                    recovery.skip_generation(generation);
                 }
                 // The peer sends nothing more on it, so with all its frames here none is half way.
                 let has_all = widen(head.sequence, self.inbox.consumed) <= self.inbox.consumed;
@@ -332,7 +332,7 @@ impl RcChannel {
                 }
                 self.give_back(rail);
                 match (what, state) {
-                    (LEAVING, _) => self.tell(RETURNED, rail),
+                    (LEAVING, _) => self.send_path_step(RETURNED, rail),
                     (_, Some(State::Opened)) if !self.is_busy => self.demand.on_refused(),
                     _ => {}
                 }
@@ -362,14 +362,14 @@ impl RcChannel {
     #[cold]
     pub(super) fn lose(&mut self, rail: usize, cause: Option<Error>) {
         if self.stop(rail) {
-            self.go_without(rail, cause);
+            self.mark_failed(rail, cause);
         }
     }
 
     /// The same for a rail that has no running path.
-    fn go_without(&mut self, rail: usize, cause: Option<Error>) {
+    fn mark_failed(&mut self, rail: usize, cause: Option<Error>) {
         if cause.is_some() {
-            self.tell(CLOSED, rail);
+            self.send_path_step(CLOSED, rail);
         }
         let name = &self.fabric.rail(self.rails[rail]).port.name;
         let cause = self.cause.insert(cause.unwrap_or_else(given_up_there).context(name));

@@ -20,11 +20,11 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use self::queue::Queue;
 pub use self::timers::Timers;
-use crate::retransmission::{Datagram, Exchange, Label};
+use crate::retransmission::{Datagram, Exchange, SegmentHeader};
 use crate::verbs::{Completions, Destination, Endpoint, Port};
 
 /// A datagram starts with the id of the link that it is for, and a label.
-const FRONT: usize = size_of::<u64>() + size_of::<Label>();
+const FRONT: usize = size_of::<u64>() + size_of::<SegmentHeader>();
 /// How many timeouts a link outlasts that has no other path behind it. A connected queue pair has as many.
 const LAST_TRIES: u32 = 7;
 
@@ -102,7 +102,7 @@ impl State {
         queue.poll(|datagram| {
             let Ok((id, rest)) = u64::read_from_prefix(datagram) else { return };
             let (Some(peer), Ok((label, bytes))) =
-                (peers.get_mut(&id), Label::read_from_prefix(rest))
+                (peers.get_mut(&id), SegmentHeader::read_from_prefix(rest))
             else {
                 return;
             };
@@ -306,7 +306,7 @@ impl Link {
     }
 
     /// Has it bear a longer silence, as nothing could take its place.
-    pub fn be_patient(&self) {
+    pub fn extend_timeout(&self) {
         self.with_peer(|peer| {
             peer.patience = self.datagrams.patience.saturating_mul(LAST_TRIES);
             peer.failure.take_if(|it| it.kind() == ErrorKind::TimedOut && peer.far.is_some());

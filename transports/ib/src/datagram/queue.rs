@@ -8,8 +8,8 @@ use ucs::{Result, Settings, Span};
 
 use crate::buffers::Block;
 use crate::verbs::{
-    Completion, Completions, Destination, Endpoint, Operation, Port, QueuePair, Receiving, Shape,
-    Work,
+    Completion, Completions, Destination, Endpoint, Operation, PairOptions, Port, QueuePair,
+    Receiving, Work,
 };
 
 /// The device puts a global route header before each datagram, or leaves room for one.
@@ -42,11 +42,17 @@ impl Queue {
         let receives =
             settings.ib_receive_buffers.0.min(lockable / 16 / size).clamp(RECEIVES.0, RECEIVES.1);
         let (receiving, inline) = (Receiving::Own(receives), settings.ib_inline.0);
-        let shape =
-            Shape { sends: SENDS, receiving, inline, one_sided: false, completions, token: 0 };
+        let options = PairOptions {
+            sends: SENDS,
+            receiving,
+            inline,
+            one_sided: false,
+            completions,
+            token: 0,
+        };
         let queue = Self {
             block: Block::of_size(&port.device, SENDS + receives, size)?,
-            pair: QueuePair::for_datagrams(port, shape)?,
+            pair: QueuePair::for_datagrams(port, options)?,
             destinations: VecDeque::new(),
             sent: 0,
             completions: Vec::new(),

@@ -10,13 +10,13 @@ use ucs::{MemoryKind, Result, Span, error, log};
 use uct::{Buffer, Exposure};
 use zerocopy::IntoBytes;
 
-use super::key::{EVERY_RAIL, FIRST_RAIL, Key, NO_ATOMICS};
+use super::key::{EVERY_RAIL, FIRST_RAIL, GrantKey, NO_ATOMICS};
 use crate::cache::Registered;
 use crate::fabric::Fabric;
 use crate::verbs::{Access, Window};
 
 pub struct Grant {
-    pub key: Key,
+    pub key: GrantKey,
     pub buffer: Buffer,
     /// Each with its rail's number.
     windows: Vec<(u8, Window)>,
@@ -40,7 +40,7 @@ impl Grant {
     ) -> Result<Self> {
         let cached = registered.clone().filter(|registered| registered.is_cached);
         let start = |registered| {
-            let key = Key::new(fabric, buffer);
+            let key = GrantKey::new(fabric, buffer);
             fabric.counters.grants.add(1);
             let (windows, cached, fabric) = (Vec::new(), cached.clone(), fabric.clone());
             Self { key, buffer, windows, registered, cached, fabric }
@@ -73,7 +73,7 @@ impl Grant {
     ///
     /// # Safety
     /// While the grant lives, peers may `read` and `write` the buffer.
-    pub unsafe fn lasting(
+    pub unsafe fn for_one_sided(
         fabric: &Arc<Fabric>,
         buffer: Buffer,
         read: bool,
@@ -104,8 +104,8 @@ impl Grant {
         Ok(grant)
     }
 
-    /// The key of a [lasting](Grant::lasting) one, which it opens on one more `rail`.
-    pub fn key_with(&self, rail: u8) -> Result<Key> {
+    /// The key of one [for one-sided operations](Grant::for_one_sided), which it opens on one more `rail`.
+    pub fn key_with(&self, rail: u8) -> Result<GrantKey> {
         self.fabric.cache.extend(&self.registered, self.buffer.kind, &[rail])?;
         let (mut key, region) = (self.key, self.registered.region(rail));
         region.into_iter().for_each(|region| key.add(&self.fabric, rail, region.remote_key));

@@ -32,7 +32,7 @@ struct RailKey {
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
-pub struct Key {
+pub struct GrantKey {
     pub address: u64,
     pub len: u64,
     /// Tells the owner's GPUs apart. It is zero for host memory.
@@ -45,22 +45,22 @@ pub struct Key {
 
 /// A rail of this end's, one of the peer's, and the memory's key on that.
 #[derive(Clone, Copy)]
-pub struct Leg {
+pub struct RailPair {
     pub rail: u8,
     pub far_rail: u8,
     pub key: u32,
 }
 
-/// The legs that share a transfer, the best first.
-pub struct Route(pub SmallVec<[Leg; 2]>);
+/// The pairs of rails that share a transfer, the best first.
+pub struct Route(pub SmallVec<[RailPair; 2]>);
 
 impl Route {
     pub fn rails(&self) -> Rails {
-        self.0.iter().map(|leg| leg.rail).collect()
+        self.0.iter().map(|rail_pair| rail_pair.rail).collect()
     }
 }
 
-impl Key {
+impl GrantKey {
     /// One for `buffer` that is open on no rail yet.
     pub fn new(fabric: &Fabric, buffer @ Buffer { span, kind }: Buffer) -> Self {
         let name = || FxBuildHasher.hash_one(fabric.pci_address(buffer)) as u32 | 1;
@@ -128,11 +128,17 @@ impl Key {
         let none =
             || error!(Unreachable, "no RDMA path is left: no port that is up reaches the peer's");
         let first = rails[pairs.first().ok_or_else(none)?.0];
-        let leg = |&(here, there): &(usize, usize)| Leg {
+        let rail_pair = |&(here, there): &(usize, usize)| RailPair {
             rail: rails[here],
             far_rail: open[there].rail,
             key: open[there].key,
         };
-        Ok(Route(pairs.iter().map(leg).filter(|leg| ranking.goes_with(first, leg.rail)).collect()))
+        Ok(Route(
+            pairs
+                .iter()
+                .map(rail_pair)
+                .filter(|rail_pair| ranking.goes_with(first, rail_pair.rail))
+                .collect(),
+        ))
     }
 }

@@ -10,7 +10,7 @@ use crate::verbs::Remote;
 
 /// What a lane has written that is not known to have landed.
 pub struct Landing<T> {
-    /// If writes have been posted since the last read, their [GPU](super::key::Key::gpu) and the byte to read.
+    /// If writes have been posted since the last read, their [GPU](super::key::GrantKey::gpu) and the byte to read.
     due: Option<(u32, Remote)>,
     /// How many of the lane's requests are ahead of the read in flight.
     ahead: Option<usize>,

@@ -11,13 +11,13 @@ use ucs::{Error, Result, Span, error, log, slab};
 use uct::Report;
 
 use super::RdmaMover;
-use super::key::Leg;
+use super::key::RailPair;
 use super::landing::Landing;
 use super::notice::{Immediate, LaneName, Notice, Opening};
 use super::transfer::Piece;
 use crate::backoff::Backoff;
 use crate::fabric::{MAX_PAIRS, MAX_PORTS};
-use crate::verbs::{Completion, Operation, QueuePair, Receiving, Remote, Shape, Work};
+use crate::verbs::{Completion, Operation, PairOptions, QueuePair, Receiving, Remote, Work};
 
 const DEPTH: usize = 64;
 /// Receives for immediates. They have no buffer.
@@ -51,7 +51,7 @@ pub struct Lane {
     /// Whether it has not failed since it was first wanted, or last given back.
     is_fresh: bool,
     /// Whether it is never given back.
-    is_lasting: bool,
+    is_permanent: bool,
 }
 
 impl Lane {
@@ -91,7 +91,7 @@ impl RdmaMover {
                 peer,
                 backoff,
                 is_fresh: true,
-                is_lasting: false,
+                is_permanent: false,
             });
             self.lanes.len() - 1
         })
@@ -100,7 +100,7 @@ impl RdmaMover {
     /// Opens the lanes of a transfer's route whose next try is due. An atomic that no message can stand in for
     /// may exceed the limit.
     pub(super) fn open_lanes(&mut self, transfer: slab::Key, reports: &mut Vec<Report>) {
-        for Leg { rail, far_rail, .. } in self.transfers[transfer].route.0.clone() {
+        for RailPair { rail, far_rail, .. } in self.transfers[transfer].route.0.clone() {
             for number in 0..self.fabric.settings.ib_queue_pairs.0 as u8 {
                 let index = self.lane_for(LaneName { rail, far_rail, number, generation: 0 });
                 let Lane { name, state, .. } = self.lanes[index];
@@ -118,32 +118,34 @@ impl RdmaMover {
         (lane.name.generation, lane.state) = (generation, State::Opened);
         let receiving = Receiving::Own(RECEIVES);
         let (completions, token) = (self.queues.completions(lane.name.rail), self.token);
-        let is_lasting = (!self.fabric.settings.service_thread).into();
+        let is_permanent = (!self.fabric.settings.service_thread).into();
         self.idle_from = None;
-        let shape = Shape { sends: DEPTH, receiving, inline, one_sided: true, completions, token };
+        let options =
+            PairOptions { sends: DEPTH, receiving, inline, one_sided: true, completions, token };
         let rail = &self.fabric.rails[usize::from(lane.name.rail)];
         let Remote { address: read_back, key: read_back_key } = rail.read_back.place();
-        let made = rail.live_port().and_then(|port| QueuePair::new(port, shape)).and_then(|pair| {
-            let opening = Opening {
-                name: lane.name,
-                endpoint: pair.endpoint,
-                read_back,
-                read_back_key,
-                is_lasting,
-            };
-            await_immediates(lane.pair.insert(pair), RECEIVES)?;
-            reports.push(Notice::Opened(opening).report());
-            Ok(())
-        });
+        let made =
+            rail.live_port().and_then(|port| QueuePair::new(port, options)).and_then(|pair| {
+                let opening = Opening {
+                    name: lane.name,
+                    endpoint: pair.endpoint,
+                    read_back,
+                    read_back_key,
+                    is_permanent,
+                };
+                await_immediates(lane.pair.insert(pair), RECEIVES)?;
+                reports.push(Notice::Opened(opening).report());
+                Ok(())
+            });
         made.unwrap_or_else(|cause| self.lose(index, cause, true, reports));
     }
 
     pub(super) fn on_opened(
         &mut self,
-        Opening { name, endpoint, read_back, read_back_key, is_lasting }: Opening,
+        Opening { name, endpoint, read_back, read_back_key, is_permanent }: Opening,
         reports: &mut Vec<Report>,
     ) {
-        let name = name.turned();
+        let name = name.mirrored();
         if usize::from(name.rail) >= self.fabric.rails.len()
             || usize::from(name.far_rail) >= MAX_PORTS
             || usize::from(name.number) >= MAX_PAIRS
@@ -160,7 +162,7 @@ impl RdmaMover {
             }
         }
         let lane = &mut self.lanes[index];
-        lane.is_lasting = is_lasting != 0 || !self.fabric.settings.service_thread;
+        lane.is_permanent = is_permanent != 0 || !self.fabric.settings.service_thread;
         if let (Some(pair), State::Opened, true) =
             (&lane.pair, lane.state, name.generation == lane.name.generation)
         {
@@ -201,7 +203,7 @@ impl RdmaMover {
 
     /// Offers the lanes back if they are idle, and else returns when they may be.
     pub(super) fn offer_back(&mut self, reports: &mut Vec<Report>) -> Option<Instant> {
-        let is_spare = |lane: &Lane| lane.state == State::Proven && !lane.is_lasting;
+        let is_spare = |lane: &Lane| lane.state == State::Proven && !lane.is_permanent;
         if !self.lanes.iter().any(is_spare) || self.has_work() {
             self.idle_from = None;
             return None;

@@ -30,7 +30,7 @@ use uct::{
 use zerocopy::IntoBytes;
 
 pub use self::grant::Grant;
-use self::key::{Key, Route};
+use self::key::{GrantKey, Route};
 use self::lanes::Lane;
 use self::lists::Lists;
 use self::notice::{Immediate, Notice, Order, TICKETS};
@@ -56,7 +56,7 @@ struct Awaited {
     id: TransferId,
     grant: Grant,
     /// Where to read it from if the writes fail.
-    from: Key,
+    from: GrantKey,
     immediates: u8,
 }
 
@@ -120,7 +120,7 @@ impl RdmaMover {
         purpose: Purpose,
         local: Buffer,
         registered: Option<Arc<Registered>>,
-        (remote, route): (Key, Route),
+        (remote, route): (GrantKey, Route),
     ) {
         let transfer =
             Transfer { purpose, local, registered, remote, route, open: 1, failure: None };
@@ -133,7 +133,7 @@ impl RdmaMover {
         &mut self,
         purpose: Purpose,
         (grant, local): (&Grant, Buffer),
-        remote: Key,
+        remote: GrantKey,
     ) -> Result<()> {
         let route = self.route(&remote, local, false)?;
         self.fabric.cache.extend(&grant.registered, local.kind, &route.rails())?;
@@ -166,19 +166,19 @@ impl RdmaMover {
         OneSidedList { id, key, is_put, kind, pieces }: OneSidedList<'_>,
     ) -> Result<()> {
         let (action, first) = (if is_put { Action::Put } else { Action::Get }, pieces[0].1);
-        let route = self.route(&Key::part(key, 0, 0)?, Buffer { span: first, kind }, false)?;
+        let route = self.route(&GrantKey::part(key, 0, 0)?, Buffer { span: first, kind }, false)?;
         let prepare = |&(offset, span): &(usize, Span)| {
-            let (local, remote) = (Buffer { span, kind }, Key::part(key, offset, span.len)?);
+            let (local, remote) = (Buffer { span, kind }, GrantKey::part(key, offset, span.len)?);
             Ok((local, self.register(local, action, &route)?, remote))
         };
         let prepared = pieces.iter().map(prepare).collect::<Result<Vec<_>>>()?;
         let is_long = pieces.iter().map(|(_, span)| span.len).sum::<usize>() >= STRIPED;
-        let legs = if is_long { route.0.len() } else { 1 };
+        let rail_pairs = if is_long { route.0.len() } else { 1 };
         self.lists.begin(id, pieces.len());
         for (place, (local, registered, remote)) in prepared.into_iter().enumerate() {
-            let mut turned = route.0.clone();
-            turned.rotate_left(place % legs);
-            self.start(Purpose::Own(id, action), local, registered, (remote, Route(turned)));
+            let mut rotated = route.0.clone();
+            rotated.rotate_left(place % rail_pairs);
+            self.start(Purpose::Own(id, action), local, registered, (remote, Route(rotated)));
         }
         Ok(())
     }
@@ -189,7 +189,7 @@ impl RdmaMover {
         id: TransferId,
         (action, signal): (Action, Option<Signal>),
         local: Buffer,
-        remote: Key,
+        remote: GrantKey,
         reports: &mut Vec<Report>,
     ) -> Result<()> {
         let is_confined = remote.confines(action);
@@ -209,7 +209,7 @@ impl RdmaMover {
         Ok(())
     }
 
-    fn route(&self, remote: &Key, local: Buffer, is_confined: bool) -> Result<Route> {
+    fn route(&self, remote: &GrantKey, local: Buffer, is_confined: bool) -> Result<Route> {
         let reaches_peer =
             |ours: Network| self.queues.networks().any(self.token, |it| ours.reaches(it));
         remote.route(&self.fabric, (local, is_confined), reaches_peer)
@@ -248,7 +248,7 @@ impl RdmaMover {
     unsafe fn order(
         &mut self,
         fetch: Fetch<'_>,
-        from: Key,
+        from: GrantKey,
         reports: &mut Vec<Report>,
     ) -> Result<()> {
         let rails = self.rails_to_open(fetch.to);
@@ -266,26 +266,26 @@ impl RdmaMover {
         Ok(())
     }
 
-    fn can_deal(&self) -> bool {
+    fn can_assign(&self) -> bool {
         !self.waiting.is_empty() && !self.lanes.iter().any(Lane::is_awaited)
     }
 
     /// Puts what waits on the lanes and posts it, and returns whether there was any.
     fn dispatch(&mut self, reports: &mut Vec<Report>) -> bool {
         // Every operation comes here, so what waits for a lane is not gone through until that is there.
-        if self.can_deal() {
+        if self.can_assign() {
             for index in 0..self.waiting.len() {
                 self.open_lanes(self.waiting[index].0, reports);
             }
         }
-        let deals = self.can_deal();
-        if deals {
+        let assigns = self.can_assign();
+        if assigns {
             for (transfer, range) in std::mem::take(&mut self.waiting) {
-                self.deal(transfer, range, reports);
+                self.assign(transfer, range, reports);
             }
         }
         (0..self.lanes.len()).for_each(|index| self.post(index, reports));
-        deals
+        assigns
     }
 
     fn on_order(
@@ -296,7 +296,7 @@ impl RdmaMover {
         let unknown = || error!(Protocol, "the peer ordered bytes that were not offered");
         let grant = self.offers.order(offer).filter(|_| to.len > 0).ok_or_else(unknown)?;
         let (offset, len) = (offset as usize, to.len as usize);
-        Key::part(grant.key.as_bytes(), offset, len)?;
+        GrantKey::part(grant.key.as_bytes(), offset, len)?;
         let local = Buffer { span: grant.buffer.span.skip(offset).take(len), ..grant.buffer };
         let started = self.start_granted(Purpose::Ordered(ticket), (&grant, local), to);
         reports.extend(started.err().map(|_| Notice::Unwritten(ticket).report()));
@@ -369,7 +369,7 @@ impl Mover for RdmaMover {
     }
 
     unsafe fn fetch(&mut self, fetch: Fetch<'_>, reports: &mut Vec<Report>) {
-        let started = Key::part(fetch.key, fetch.offset, fetch.to.span.len).and_then(|from| {
+        let started = GrantKey::part(fetch.key, fetch.offset, fetch.to.span.len).and_then(|from| {
             // GPU memory would need a region of its own for each order.
             match self.fabric.settings.ib_rendezvous_writes && fetch.to.kind == MemoryKind::Host {
                 // SAFETY: passed on to the caller.
@@ -395,7 +395,7 @@ impl Mover for RdmaMover {
 
     unsafe fn access(&mut self, access: OneSided<'_>, reports: &mut Vec<Report>) {
         let OneSided { id, key, offset, action, local, signal } = access;
-        let remote = Key::part(key, offset, local.span.len);
+        let remote = GrantKey::part(key, offset, local.span.len);
         match remote.and_then(|remote| self.start_own(id, (action, signal), local, remote, reports))
         {
             // Its caller may not call again for a while.
@@ -419,11 +419,11 @@ impl Mover for RdmaMover {
     ) -> Result<()> {
         match Notice::read(bytes)? {
             Notice::Opened(opening) => self.on_opened(opening, reports),
-            Notice::Ready(name) => self.on_ready(name.turned(), reports),
-            Notice::Closed(name) => self.on_closed(name.turned(), reports),
-            Notice::Idle(name) => self.on_idle(name.turned(), reports),
-            Notice::Kept(name) => self.on_kept(name.turned()),
-            Notice::Returned(name) => self.on_returned(name.turned(), reports),
+            Notice::Ready(name) => self.on_ready(name.mirrored(), reports),
+            Notice::Closed(name) => self.on_closed(name.mirrored(), reports),
+            Notice::Idle(name) => self.on_idle(name.mirrored(), reports),
+            Notice::Kept(name) => self.on_kept(name.mirrored()),
+            Notice::Returned(name) => self.on_returned(name.mirrored(), reports),
             Notice::Write(order) => self.on_order(order, reports)?,
             Notice::Unwritten(ticket) => self.on_unwritten(ticket, reports),
             Notice::Announcement(announcement) => {
@@ -441,12 +441,13 @@ impl Mover for RdmaMover {
         let worked = self.step(reports);
         let next = self.offers.expire().into_iter().chain(self.offer_back(reports)).min();
         let asleep = next.map_or(Sleep::Yes, Sleep::Until);
-        let is_idle =
-            !(self.can_deal() || self.awaits_immediates() || self.lanes.iter().any(Lane::is_busy));
+        let is_idle = !(self.can_assign()
+            || self.awaits_immediates()
+            || self.lanes.iter().any(Lane::is_busy));
         self.quiet_since.take_if(|_| worked || is_idle);
         let is_recent =
             !is_idle && self.quiet_since.get_or_insert_with(Instant::now).elapsed() < SPIN;
-        if is_recent || self.can_deal() { Sleep::No } else { asleep }
+        if is_recent || self.can_assign() { Sleep::No } else { asleep }
     }
 
     fn close(&mut self) -> Poll<()> {

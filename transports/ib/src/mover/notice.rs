@@ -4,7 +4,7 @@ use ucs::{Result, error};
 use uct::{Report, Signal};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::key::Key;
+use super::key::GrantKey;
 use crate::verbs::Endpoint;
 
 /// One making of one lane, as one of its ends knows it.
@@ -19,7 +19,7 @@ pub struct LaneName {
 
 impl LaneName {
     /// As the other end knows it.
-    pub fn turned(self) -> Self {
+    pub fn mirrored(self) -> Self {
         Self { rail: self.far_rail, far_rail: self.rail, ..self }
     }
 }
@@ -33,7 +33,7 @@ pub struct Opening {
     pub read_back: u64,
     pub read_back_key: u32,
     /// Whether its sender has no service thread, and so might leave an [`Notice::Idle`] unanswered.
-    pub is_lasting: u8,
+    pub is_permanent: u8,
 }
 
 /// A receiver's request to have part of an offer written to it.
@@ -44,7 +44,7 @@ pub struct Order {
     pub offset: u64,
     /// What the writes' immediates name it by.
     pub ticket: u32,
-    pub to: Key,
+    pub to: GrantKey,
 }
 
 /// A signal that is to be given when the immediates with this ticket have come.

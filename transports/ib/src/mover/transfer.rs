@@ -11,10 +11,10 @@ use ucs::{Error, Span, error, lines, slab};
 use uct::{Action, Buffer, Report, TransferId};
 
 use super::RdmaMover;
-use super::key::{Key, Leg, Route, is_atomic};
+use super::key::{GrantKey, RailPair, Route, is_atomic};
 use super::lanes::State;
 use super::notice::{Immediate, LaneName, Notice};
-use crate::buffers::Loan;
+use crate::buffers::SendBuffer;
 use crate::cache::Registered;
 use crate::verbs::{LONGEST_CHAIN, Operation, Remote, Work};
 
@@ -40,7 +40,7 @@ pub struct Transfer {
     pub local: Buffer,
     /// Without one, each piece is copied through a send buffer.
     pub registered: Option<Arc<Registered>>,
-    pub remote: Key,
+    pub remote: GrantKey,
     pub route: Route,
     /// How many of its pieces are on a lane, or wait for one.
     pub open: usize,
@@ -52,7 +52,7 @@ pub struct Piece {
     transfer: slab::Key,
     range: Range<usize>,
     immediate: Option<u32>,
-    loan: Option<Loan>,
+    loan: Option<SendBuffer>,
     pub is_refused: bool,
 }
 
@@ -64,7 +64,7 @@ impl Transfer {
         }
     }
 
-    /// What tells the peer of its end, if it is dealt to so many `lanes`.
+    /// What tells the peer of its end, if it is assigned to so many `lanes`.
     fn immediate(&self, lanes: usize) -> Option<Immediate> {
         let (is_signal, ticket) = match self.purpose {
             Purpose::Own(..) => return None,
@@ -94,8 +94,8 @@ impl Transfer {
     }
 }
 
-fn is_on(lane: LaneName, leg: &Leg) -> bool {
-    (lane.rail, lane.far_rail) == (leg.rail, leg.far_rail)
+fn is_on(lane: LaneName, rail_pair: &RailPair) -> bool {
+    (lane.rail, lane.far_rail) == (rail_pair.rail, rail_pair.far_rail)
 }
 
 /// Cuts `range` in proportion to `weights`, at aligned offsets. Some parts may be empty.
@@ -114,10 +114,10 @@ impl RdmaMover {
     fn shares(&mut self, range: Range<usize>, transfer: slab::Key) -> Vec<(usize, Range<usize>)> {
         let transfer = &self.transfers[transfer];
         let (mut rails, mut rates) = (Vec::new(), Vec::new());
-        for leg in &transfer.route.0 {
-            let (rail, lanes) = (self.fabric.rail(leg.rail), self.lanes.iter().enumerate());
-            let proven =
-                lanes.filter(|(_, lane)| is_on(lane.name, leg) && lane.state == State::Proven);
+        for rail_pair in &transfer.route.0 {
+            let (rail, lanes) = (self.fabric.rail(rail_pair.rail), self.lanes.iter().enumerate());
+            let proven = lanes
+                .filter(|(_, lane)| is_on(lane.name, rail_pair) && lane.state == State::Proven);
             let lanes: Vec<_> = proven.map(|(index, _)| index).collect();
             if !lanes.is_empty() && (rails.is_empty() || range.len() >= STRIPED) {
                 rails.push(lanes);
@@ -138,7 +138,12 @@ impl RdmaMover {
     }
 
     /// Puts `range` of a transfer, which counts as one open piece, on the lanes.
-    pub(super) fn deal(&mut self, key: slab::Key, range: Range<usize>, reports: &mut Vec<Report>) {
+    pub(super) fn assign(
+        &mut self,
+        key: slab::Key,
+        range: Range<usize>,
+        reports: &mut Vec<Report>,
+    ) {
         let shares = self.shares(range, key);
         let transfer = &mut self.transfers[key];
         if shares.is_empty() {
@@ -210,9 +215,12 @@ impl RdmaMover {
                     (local, key) = (loan.span.take(local.len), Some(loan.key));
                 }
                 let address = transfer.remote.address.wrapping_add(piece.range.start as u64);
-                let leg = transfer.route.0.iter().find(|leg| is_on(lane.name, leg));
-                let at =
-                    Remote { address, key: leg.expect("the piece was dealt by its route").key };
+                let rail_pair =
+                    transfer.route.0.iter().find(|rail_pair| is_on(lane.name, rail_pair));
+                let at = Remote {
+                    address,
+                    key: rail_pair.expect("the piece was assigned by its route").key,
+                };
                 let (operation, counter) = match (action, piece.immediate) {
                     (Action::Get, _) => (Operation::Read(at), &counters.reads),
                     (Action::Put, None) => (Operation::Write(at), &counters.writes),

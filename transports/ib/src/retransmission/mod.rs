@@ -22,7 +22,7 @@ const LONGEST_WAIT: Duration = Duration::from_secs(1);
 /// With this many packets not taken, segments are ignored. The layer above allows a peer far fewer.
 const MOST_READY: usize = 1024;
 
-/// What follows a [`Label`]: nothing, a segment that more of its packet follow, or its last.
+/// What follows a [`SegmentHeader`]: nothing, a segment that more of its packet follow, or its last.
 const BARE: u8 = 0;
 const MORE: u8 = 1;
 const LAST: u8 = 2;
@@ -30,7 +30,7 @@ const LAST: u8 = 2;
 /// The front of a datagram.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed)]
-pub struct Label {
+pub struct SegmentHeader {
     /// The low bits of the segment's number, and of the first that its sender lacks.
     number: u32,
     missing: u32,
@@ -46,17 +46,17 @@ pub fn widen(low: u32, near: u64) -> u64 {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
+enum Delivery {
     Waiting,
     /// With how many datagrams went before it.
-    Flying(u64),
+    InFlight(u64),
     Arrived,
 }
 
 struct Segment {
     packet: Arc<Vec<u8>>,
     range: Range<usize>,
-    fate: Fate,
+    delivery: Delivery,
     sends: u32,
 }
 
@@ -68,7 +68,7 @@ impl Segment {
 
 /// A datagram that is to be sent.
 pub struct Datagram<'a> {
-    pub label: Label,
+    pub label: SegmentHeader,
     pub bytes: &'a [u8],
     pub is_repeat: bool,
 }
@@ -153,7 +153,7 @@ impl Exchange {
         self.segments.extend((0..len).step_by(room).map(|start| Segment {
             packet: packet.clone(),
             range: start..len.min(start + room),
-            fate: Fate::Waiting,
+            delivery: Delivery::Waiting,
             sends: 0,
         }));
         self.deadline.get_or_insert(now + self.wait);
@@ -162,29 +162,30 @@ impl Exchange {
     /// The next datagram, if one is due and the window allows.
     pub fn next_datagram(&mut self) -> Option<Datagram<'_>> {
         let near = || self.segments.iter().take(SPAN);
-        let flying = near().filter(|it| matches!(it.fate, Fate::Flying(_))).count();
-        let next = near().position(|it| it.fate == Fate::Waiting);
-        let next = next.filter(|_| flying < self.congestion.window);
+        let in_flight = near().filter(|it| matches!(it.delivery, Delivery::InFlight(_))).count();
+        let next = near().position(|it| it.delivery == Delivery::Waiting);
+        let next = next.filter(|_| in_flight < self.congestion.window);
         if !std::mem::take(&mut self.owes_answer) && next.is_none() {
             return None;
         }
         let arrived = self.early.keys().map(|number| 1 << (number - self.missing)).sum();
-        let label = Label { number: 0, missing: self.missing as u32, arrived, kind: BARE };
+        let label = SegmentHeader { number: 0, missing: self.missing as u32, arrived, kind: BARE };
         let Some(place) = next else {
             return Some(Datagram { label, bytes: &[], is_repeat: false });
         };
         let segment = &mut self.segments[place];
-        (segment.fate, segment.sends) = (Fate::Flying(self.sent), segment.sends.saturating_add(1));
+        (segment.delivery, segment.sends) =
+            (Delivery::InFlight(self.sent), segment.sends.saturating_add(1));
         self.sent += 1;
         let kind = if segment.is_last() { LAST } else { MORE };
         Some(Datagram {
-            label: Label { number: (self.first + place as u64) as u32, kind, ..label },
+            label: SegmentHeader { number: (self.first + place as u64) as u32, kind, ..label },
             bytes: &segment.packet[segment.range.clone()],
             is_repeat: segment.sends > 1,
         })
     }
 
-    pub fn on_datagram(&mut self, label: Label, bytes: &[u8], now: Instant) -> Result<()> {
+    pub fn on_datagram(&mut self, label: SegmentHeader, bytes: &[u8], now: Instant) -> Result<()> {
         self.on_answer(label, now);
         if label.kind == BARE || self.ready.len() >= MOST_READY {
             return Ok(());
@@ -208,7 +209,7 @@ impl Exchange {
         Ok(())
     }
 
-    fn on_answer(&mut self, Label { missing, arrived, .. }: Label, now: Instant) {
+    fn on_answer(&mut self, SegmentHeader { missing, arrived, .. }: SegmentHeader, now: Instant) {
         // An answer that a later one has overtaken, or one to what was never sent, says nothing.
         let count = widen(missing, self.first).wrapping_sub(self.first) as usize;
         if count > 0 && self.segments.get(count - 1).is_none_or(|it| it.sends == 0) {
@@ -217,12 +218,12 @@ impl Exchange {
         let (mut has_news, mut latest) = (false, 0);
         for (place, segment) in self.segments.iter_mut().take(SPAN).enumerate() {
             let has_come = place.checked_sub(count).is_none_or(|bit| arrived >> bit & 1 != 0);
-            if has_come && segment.sends > 0 && segment.fate != Fate::Arrived {
+            if has_come && segment.sends > 0 && segment.delivery != Delivery::Arrived {
                 // Of several sends, it is not known which has come.
-                if let (Fate::Flying(stamp), 1) = (segment.fate, segment.sends) {
+                if let (Delivery::InFlight(stamp), 1) = (segment.delivery, segment.sends) {
                     latest = latest.max(stamp);
                 }
-                (segment.fate, has_news) = (Fate::Arrived, true);
+                (segment.delivery, has_news) = (Delivery::Arrived, true);
                 self.congestion.on_arrival();
             }
         }
@@ -238,10 +239,10 @@ impl Exchange {
     /// Has the segments in flight sent again whose stamps say that they are lost.
     fn give_up(&mut self, is_lost: impl Fn(u64) -> bool) {
         for segment in self.segments.iter_mut().take(SPAN) {
-            if let Fate::Flying(stamp) = segment.fate
+            if let Delivery::InFlight(stamp) = segment.delivery
                 && is_lost(stamp)
             {
-                segment.fate = Fate::Waiting;
+                segment.delivery = Delivery::Waiting;
                 self.congestion.on_loss(stamp, self.sent);
             }
         }

@@ -8,7 +8,7 @@ const ROOM: usize = 100;
 const LONGEST: usize = 1000;
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Weather {
+struct Faults {
     /// How many datagrams of a hundred are lost, and how many come twice.
     loss: u64,
     repeats: u64,
@@ -21,9 +21,9 @@ struct Weather {
 struct World {
     ends: [Exchange; 2],
     /// By when they arrive, and the order of their sending.
-    travelling: BTreeMap<(Instant, u64), (usize, Label, Vec<u8>)>,
+    travelling: BTreeMap<(Instant, u64), (usize, SegmentHeader, Vec<u8>)>,
     now: Instant,
-    weather: Weather,
+    faults: Faults,
     dice: DefaultHasher,
     sent: [Vec<Vec<u8>>; 2],
     received: [Vec<Vec<u8>>; 2],
@@ -32,7 +32,7 @@ struct World {
 }
 
 impl World {
-    fn new(seed: u64, weather: Weather) -> Self {
+    fn new(seed: u64, faults: Faults) -> Self {
         let mut dice = DefaultHasher::new();
         seed.hash(&mut dice);
         // Half of the runs pass the point at which the numbers wrap.
@@ -40,7 +40,7 @@ impl World {
         let ends = [(); 2].map(|()| Exchange { first, missing: first, ..Exchange::new(LONGEST) });
         let (travelling, sent, received, datagrams, repeats) = Default::default();
         let now = Instant::now();
-        Self { ends, travelling, now, weather, dice, sent, received, datagrams, repeats }
+        Self { ends, travelling, now, faults, dice, sent, received, datagrams, repeats }
     }
 
     fn below(&mut self, limit: u64) -> u64 {
@@ -58,7 +58,7 @@ impl World {
 
     fn transmit(&mut self, from: usize) {
         while let Some(Datagram { label, bytes, is_repeat }) = self.ends[from].next_datagram() {
-            let (bytes, Weather { loss, repeats, jitter, queue }) = (bytes.to_vec(), self.weather);
+            let (bytes, Faults { loss, repeats, jitter, queue }) = (bytes.to_vec(), self.faults);
             self.repeats += u64::from(is_repeat);
             for _ in 0..1 + u64::from(self.below(100) < repeats) {
                 self.datagrams += 1;
@@ -102,27 +102,27 @@ impl World {
 }
 
 #[test]
-fn packets_come_once_and_in_order_in_any_weather() {
+fn packets_come_once_and_in_order_despite_any_faults() {
     for seed in 0..300 {
-        let weather = Weather {
+        let faults = Faults {
             loss: [0, 1, 10, 40][seed / 2 % 4],
             repeats: [0, 20][seed / 8 % 2],
             jitter: [0, 50, 30_000][seed / 16 % 3],
             queue: [None, Some(5)][seed / 48 % 2],
         };
-        let mut world = World::new(seed as u64, weather);
+        let mut world = World::new(seed as u64, faults);
         for _ in 0..100 {
             let (from, len) = (world.below(2), 1 + world.below(LONGEST as u64));
             world.send(from as usize, len as usize);
             (0..world.below(12)).for_each(|_| _ = world.step());
         }
-        world.finish((seed, weather));
+        world.finish((seed, faults));
     }
 }
 
 #[test]
-fn on_a_calm_network_a_segment_costs_one_datagram_and_its_answer() {
-    let mut world = World::new(0, Weather::default());
+fn on_a_faultless_network_a_segment_costs_one_datagram_and_its_answer() {
+    let mut world = World::new(0, Faults::default());
     (0..500).for_each(|_| world.send(0, ROOM));
     world.finish("a stream");
     assert_eq!((world.datagrams, world.repeats), (1000, 0));
@@ -130,9 +130,9 @@ fn on_a_calm_network_a_segment_costs_one_datagram_and_its_answer() {
 
 #[test]
 fn a_loss_in_a_stream_is_repaired_alone_and_with_no_wait() {
-    let mut world = World::new(0, Weather { loss: 100, ..Weather::default() });
+    let mut world = World::new(0, Faults { loss: 100, ..Faults::default() });
     world.send(0, ROOM);
-    world.weather.loss = 0;
+    world.faults.loss = 0;
     (0..200).for_each(|_| world.send(0, ROOM));
     assert!(world.finish("a stream") < FIRST_WAIT);
     assert_eq!(world.repeats, 1);
@@ -140,7 +140,7 @@ fn a_loss_in_a_stream_is_repaired_alone_and_with_no_wait() {
 
 #[test]
 fn the_window_settles_at_what_a_switch_holds() {
-    let mut world = World::new(0, Weather { queue: Some(12), ..Weather::default() });
+    let mut world = World::new(0, Faults { queue: Some(12), ..Faults::default() });
     (0..500).for_each(|_| world.send(0, LONGEST));
     world.finish("a stream");
     assert!((1..250).contains(&world.repeats), "{} of 5,000 were repeated", world.repeats);
@@ -148,13 +148,13 @@ fn the_window_settles_at_what_a_switch_holds() {
 
 #[test]
 fn a_silent_peer_is_asked_ever_more_seldom_and_loses_nothing() {
-    let mut world = World::new(0, Weather { loss: 100, ..Weather::default() });
+    let mut world = World::new(0, Faults { loss: 100, ..Faults::default() });
     (0..10).for_each(|_| world.send(0, LONGEST));
     while world.ends[0].silence() < Duration::from_secs(10) {
         world.step();
     }
     assert_eq!((world.repeats, world.ends[0].is_answered()), (16, false));
-    world.weather.loss = 0;
+    world.faults.loss = 0;
     world.finish("a stream");
     assert_eq!((world.ends[0].silence(), world.ends[0].is_answered()), (Duration::ZERO, true));
 }
@@ -162,7 +162,7 @@ fn a_silent_peer_is_asked_ever_more_seldom_and_loses_nothing() {
 #[test]
 fn every_packet_has_arrived_or_is_handed_back() {
     for seed in 0..100 {
-        let mut world = World::new(seed, Weather { loss: 10, jitter: 50, ..Weather::default() });
+        let mut world = World::new(seed, Faults { loss: 10, jitter: 50, ..Faults::default() });
         (0..20).for_each(|_| world.send(0, 250));
         (0..seed).for_each(|_| _ = world.step());
         let [sender, _] = world.ends;
@@ -173,12 +173,16 @@ fn every_packet_has_arrived_or_is_handed_back() {
 
 #[test]
 fn garbled_labels_confirm_nothing_that_was_not_sent_and_fill_no_memory() {
-    let mut world = World::new(0, Weather::default());
+    let mut world = World::new(0, Faults::default());
     for _ in 0..20_000 {
         let [number, missing] = [world.ends[0].missing, world.ends[0].first]
             .map(|near| (near as u32).wrapping_add(world.below(160) as u32).wrapping_sub(40));
-        let label =
-            Label { number, missing, arrived: world.below(u64::MAX), kind: world.below(4) as u8 };
+        let label = SegmentHeader {
+            number,
+            missing,
+            arrived: world.below(u64::MAX),
+            kind: world.below(4) as u8,
+        };
         let end = &mut world.ends[0];
         end.send(vec![1], ROOM, world.now);
         end.next_datagram();

@@ -16,5 +16,5 @@ pub use completions::Completions;
 pub use destination::{Destination, Endpoint};
 pub use device::{Access, Device, PortEvent, Region, SharedQueue, Window};
 pub use port::{Address, Port, discover};
-pub use queue_pair::{QueuePair, Receiving, Shape};
+pub use queue_pair::{PairOptions, QueuePair, Receiving};
 pub use work::{CHAIN, Completion, LONGEST_CHAIN, LONGEST_INLINE, Operation, Remote, Work};

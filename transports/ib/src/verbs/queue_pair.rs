@@ -38,7 +38,7 @@ pub enum Receiving<'a> {
     Shared(&'a SharedQueue),
 }
 
-pub struct Shape<'a> {
+pub struct PairOptions<'a> {
     pub sends: usize,
     pub receiving: Receiving<'a>,
     /// The most bytes to copy into a request. It gets no more than [`LONGEST_INLINE`], or than the device grants.
@@ -63,23 +63,23 @@ pub struct QueuePair {
 
 impl QueuePair {
     /// A reliable one, which is yet to be [connected](QueuePair::connect).
-    pub fn new(port: &Arc<Port>, shape: Shape<'_>) -> Result<Self> {
+    pub fn new(port: &Arc<Port>, options: PairOptions<'_>) -> Result<Self> {
         let mut state = zeroed!(ibv_qp_attr);
         state.qp_access_flags = Access::NONE
-            .with(Access::REMOTE_READ, shape.one_sided)
-            .with(Access::REMOTE_WRITE, shape.one_sided)
-            .with(Access::REMOTE_ATOMIC, shape.one_sided && port.device.has_atomics())
+            .with(Access::REMOTE_READ, options.one_sided)
+            .with(Access::REMOTE_WRITE, options.one_sided)
+            .with(Access::REMOTE_ATOMIC, options.one_sided && port.device.has_atomics())
             .0;
         let first = (state, ibv_qp_attr_mask::IBV_QP_ACCESS_FLAGS);
-        Self::make(port, shape, ibv_qp_type::IBV_QPT_RC, first)
+        Self::make(port, options, ibv_qp_type::IBV_QPT_RC, first)
     }
 
     /// One that is ready to exchange datagrams with any peer, so its completions are reported under no token.
-    pub fn for_datagrams(port: &Arc<Port>, shape: Shape<'_>) -> Result<Self> {
+    pub fn for_datagrams(port: &Arc<Port>, options: PairOptions<'_>) -> Result<Self> {
         use ibv_qp_attr_mask as Mask;
         let mut state = zeroed!(ibv_qp_attr);
         state.qkey = QUEUE_KEY;
-        let pair = Self::make(port, shape, ibv_qp_type::IBV_QPT_UD, (state, Mask::IBV_QP_QKEY))?;
+        let pair = Self::make(port, options, ibv_qp_type::IBV_QPT_UD, (state, Mask::IBV_QP_QKEY))?;
         pair.enter(ibv_qp_state::IBV_QPS_RTR, zeroed!(ibv_qp_attr), Mask(0))?;
         pair.enter(ibv_qp_state::IBV_QPS_RTS, zeroed!(ibv_qp_attr), Mask::IBV_QP_SQ_PSN)?;
         Ok(pair)
@@ -88,28 +88,28 @@ impl QueuePair {
     /// One of this `kind`, with these `fields` of its first `state` beside the port's.
     fn make(
         port: &Arc<Port>,
-        shape: Shape<'_>,
+        options: PairOptions<'_>,
         kind: u32,
         (mut state, fields): (ibv_qp_attr, ibv_qp_attr_mask),
     ) -> Result<Self> {
         let (device, library) = (&port.device, port.device.library);
         let mut wanted = zeroed!(ibv_qp_init_attr);
         wanted.qp_type = kind;
-        (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (shape.sends as u32, 1);
-        let claim = match shape.receiving {
+        (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (options.sends as u32, 1);
+        let claim = match options.receiving {
             Receiving::Shared(queue) => {
                 wanted.srq = queue.raw.raw();
-                Claim { own: shape.sends, shared: Some((wanted.srq.addr(), queue.depth)) }
+                Claim { own: options.sends, shared: Some((wanted.srq.addr(), queue.depth)) }
             }
             Receiving::Own(receives) => {
                 (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) = (receives as u32, 1);
-                Claim { own: shape.sends + receives, shared: None }
+                Claim { own: options.sends + receives, shared: None }
             }
         };
         let (mut inline, first_packet) =
-            (shape.inline.min(LONGEST_INLINE), ucs::os::random_id()? as u32 & 0xff_ffff);
-        let token = (kind == ibv_qp_type::IBV_QPT_RC).then_some(shape.token);
-        let member = shape.completions.join(claim, token, |queue| {
+            (options.inline.min(LONGEST_INLINE), ucs::os::random_id()? as u32 & 0xff_ffff);
+        let token = (kind == ibv_qp_type::IBV_QPT_RC).then_some(options.token);
+        let member = options.completions.join(claim, token, |queue| {
             (wanted.send_cq, wanted.recv_cq) = (queue, queue);
             // A device tells its inline limit by refusing, or by granting less.
             loop {
@@ -132,7 +132,7 @@ impl QueuePair {
             }
         })?;
         let endpoint = Endpoint { address: port.address, number: member.number(), first_packet };
-        let (depth, posted, completed) = (shape.sends, 0, 0);
+        let (depth, posted, completed) = (options.sends, 0, 0);
         let pair = Self { member, port: port.clone(), endpoint, inline, depth, posted, completed };
         (state.port_num, state.pkey_index) = (port.number, port.partition_index);
         let fields = fields | ibv_qp_attr_mask::IBV_QP_PKEY_INDEX | ibv_qp_attr_mask::IBV_QP_PORT;
