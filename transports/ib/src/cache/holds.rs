@@ -111,7 +111,7 @@ mod tests {
     fn a_search_passes_few_of_many_short_holds_beside_a_long_one() {
         let (mut holds, page) =
             (Holds::default(), |number: usize| number << 12..(number + 1) << 12);
-        for pages in (0..10_000).map(page).chain([1 << 40..2 << 40]) {
+        for pages in (0..10_000).map(page).chain(std::iter::once(1 << 40..2 << 40)) {
             holds.add(pages, MemoryKind::Host, Allocations::default());
         }
         let last = page(9_999);
