@@ -109,7 +109,7 @@ explains_local_traffic() {
 with_defaults() {
     local name
     for name in node-ranks dynamic-window; do
-        launch defaults $name 3 "$programs/unchanged" $name
+        launch defaults $name 3 "$programs/unchanged" ${name//-/_}
     done
     for name in create allocate dynamic shared; do
         launch defaults windows/$name 2 "$programs/windows" $name

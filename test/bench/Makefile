@@ -10,7 +10,7 @@ $(OUT)/mpi: patterns.c link_mpi.c $(BASE)
 $(OUT)/collectives $(OUT)/features: $(OUT)/%: %.c link_mpi.c $(BASE)
 	$(MPICC) $(CFLAGS) -o $@ $(SOURCES) -ldl
 
-$(OUT)/full_host: ../mpi/full_host.c ../mpi/check.h
+$(OUT)/full_host: ../mpi/full_host.c ../mpi/ranks.h
 	$(MPICC) $(filter-out -D_GNU_SOURCE,$(CFLAGS)) -o $@ $<
 
 # No run path: the library is chosen when the program is started.

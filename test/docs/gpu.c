@@ -13,14 +13,10 @@
 int main(void)
 {
     const size_t size = MIB;
-    Context gpu;
     Stream stream;
     Address input, output;
     void *edge, *halo;
-    assert(load_driver());
-    MUST(cuInit(0));
-    MUST(cuDevicePrimaryCtxRetain(&gpu, 0));
-    MUST(cuCtxSetCurrent(gpu));
+    enter_primary(0);
     MUST(cuStreamCreate(&stream, NON_BLOCKING));
     MUST(cuMemAllocHost(&input, size));
     MUST(cuMemAllocHost(&output, size));

@@ -3,6 +3,9 @@
 #pragma once
 #include "rows.h"
 
+/* Device 0's primary context. Each case starts with it retained and current. */
+extern Context primary;
+
 typedef enum {
     DEVICE,
     MANAGED,

@@ -1,5 +1,5 @@
 /* Transfers beside work that waits for them. A row that waits for that work in turn hangs, and fails. */
-#include "suites.h"
+#include "buffers.h"
 #include <unistd.h>
 
 typedef struct { Buffer out, in; unsigned seed; } Pair;
@@ -26,7 +26,7 @@ static void warm_up(Context context) {
         MUST(cuCtxGetFlags(&flags));
 }
 
-void busy_side_stream(Context primary) {
+CASE(busy_side_stream) {
     unsigned seed = begin_row("messages after a pause, beside a busy non-blocking stream");
     Pair before = new_pair(primary, MIB, seed), after = new_pair(primary, MIB, seed + 2);
     Stream stream = new_stream(NON_BLOCKING);
@@ -61,7 +61,7 @@ static void await_memory(long level) {
     MPI_Barrier(MPI_COMM_WORLD);
 }
 
-void freed_beside_kernel(Context primary) {
+CASE(freed_beside_kernel) {
     unsigned seed = begin_row("a peer frees mapped memory while a non-blocking stream is busy");
     Pair pair = new_pair(primary, MIB, seed);
     Stream busy = new_stream(NON_BLOCKING), other = new_stream(NON_BLOCKING);
@@ -78,7 +78,7 @@ void freed_beside_kernel(Context primary) {
     check(pair.in, seed + !rank);
 }
 
-void freed_beside_capture(Context primary) {
+CASE(freed_beside_capture) {
     begin_row("a peer frees mapped memory during a graph capture");
     Stream stream = new_stream(NON_BLOCKING);
     Buffer buffer = mapped_by_rank_0(primary);
@@ -89,7 +89,7 @@ void freed_beside_capture(Context primary) {
     if (rank == 0) verify(cuStreamEndCapture(stream, &(void *){0}) == 0, "the capture is spoilt");
 }
 
-void busy_default_stream(Context primary) {
+CASE(busy_default_stream) {
     warm_up(primary);
     Pair pair = new_pair(primary, MIB, begin_row("a new buffer beside a busy default stream"));
     volatile uint32_t *done = hold(NULL);
@@ -99,7 +99,7 @@ void busy_default_stream(Context primary) {
 }
 
 /* These two must be a process's first GPU messages. */
-void first_beside_kernel(Context primary) {
+CASE(first_beside_kernel) {
     enum { COUNT = 64 };
     Pair pair = new_pair(primary, 8 * COUNT, begin_row("a first burst beside a busy stream"));
     Stream busy = new_stream(NON_BLOCKING), other = new_stream(NON_BLOCKING);
@@ -118,13 +118,13 @@ void first_beside_kernel(Context primary) {
     check_and_release(pair);
 }
 
-void first_behind_default_stream(Context primary) {
+CASE(first_behind_default_stream) {
     unsigned seed = begin_row("first messages beside a busy default stream");
     /* One wait each would outlast the row. */
     Pair pairs[30];
-    for (size_t at = 0; at < COUNT(pairs); at++) pairs[at] = new_pair(primary, 8, seed + 2 * at);
+    for (size_t at = 0; at < LENGTH(pairs); at++) pairs[at] = new_pair(primary, 8, seed + 2 * at);
     volatile uint32_t *done = hold(NULL);
-    for (size_t at = 0; at < COUNT(pairs); at++) swap(pairs[at]);
+    for (size_t at = 0; at < LENGTH(pairs); at++) swap(pairs[at]);
     *done = 1;
-    for (size_t at = 0; at < COUNT(pairs); at++) check_and_release(pairs[at]);
+    for (size_t at = 0; at < LENGTH(pairs); at++) check_and_release(pairs[at]);
 }

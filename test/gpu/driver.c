@@ -2,6 +2,7 @@
  * keeps the stand-in honest. Every observation is printed, and a mismatch does not stop the rest.
  *
  * `driver devices` prints the number of devices and the name of the first. */
+#include "../harness/cases.h"
 #include "driver_calls.h"
 #include <pthread.h>
 #include <stdatomic.h>
@@ -9,7 +10,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 enum { OK, INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, INVALID_CONTEXT = 201 };
@@ -20,28 +20,16 @@ enum { CONTEXT = 1, TYPE, SYNC_MEMOPS = 6, BUFFER_ID, MANAGED, ORDINAL, IPC_CAPA
 enum { HANDLE_TYPES = 14, POOL = 17, MAPPING_SIZE, MAPPING_START };
 enum { ON_HOST = 1, ON_DEVICE };
 
-static const char *topic;
-static int mismatches;
-
 #define EXPECT(expression, wanted) expect(#expression, (long)(expression), wanted, __LINE__)
 static void expect(const char *what, long seen, long wanted, int line) {
-    if (seen == wanted) printf("ok   %s: %s = %ld\n", topic, what, seen);
-    else printf("FAIL %s: %s = %ld, not %ld (line %d)\n", topic, what, seen, wanted, line);
-    mismatches += seen != wanted;
+    if (verify(seen == wanted, "%s = %ld, not %ld (line %d)", what, seen, wanted, line))
+        printf("ok   line %d: %s = %ld\n", line, what, seen);
 }
 
 static uint64_t attribute(int which, Address address) {
     uint64_t value = 0;
     MUST(cuPointerGetAttributes(1, &which, &(void *){&value}, address));
     return value;
-}
-
-static Context enter_primary(void) {
-    Context primary;
-    MUST(cuInit(0));
-    MUST(cuDevicePrimaryCtxRetain(&primary, 0));
-    MUST(cuCtxSetCurrent(primary));
-    return primary;
 }
 
 static Address allocate(size_t size) {
@@ -72,7 +60,7 @@ static int primary_is_active(void) {
     return active;
 }
 
-static void context_stacks(void) {
+CASE(context_stacks) {
     Context context, user;
     Address address;
     EXPECT(cuCtxGetCurrent(&context), NOT_INITIALIZED);
@@ -128,8 +116,8 @@ static void context_stacks(void) {
     EXPECT(second_id != first_id, 1);
 }
 
-static void primary_context(void) {
-    Context primary = enter_primary(), again;
+CASE(primary_context) {
+    Context primary = enter_primary(0), again;
     uint64_t first_id, second_id;
     Address device = allocate(MIB), pool, host = (Address)aligned_alloc(4096, MIB);
     Address mapped = map_chunks(0, NOT_EXPORTABLE, 1, CHUNK_SIZE);
@@ -160,8 +148,8 @@ static void primary_context(void) {
     EXPECT(cuDevicePrimaryCtxRelease(0), INVALID_CONTEXT);
 }
 
-static void allocations(void) {
-    Address primary = (Address)enter_primary(), managed, pinned, pool, start;
+CASE(allocations) {
+    Address primary = (Address)enter_primary(0), managed, pinned, pool, start;
     Address device = allocate(4 * MIB), small = allocate(1000), host = (Address)malloc(8 * MIB);
     uint64_t id = attribute(BUFFER_ID, device);
     IpcHandle handle;
@@ -214,8 +202,8 @@ static void allocations(void) {
     EXPECT(cuPointerSetAttribute(&(int){1}, SYNC_MEMOPS, pool), OK);
 }
 
-static void virtual_memory(void) {
-    enter_primary();
+CASE(virtual_memory) {
+    enter_primary(0);
     Address start = map_chunks(0, NOT_EXPORTABLE, 3, CHUNK_SIZE), second = start + CHUNK_SIZE, base;
     size_t size;
     Chunk chunk;
@@ -255,8 +243,8 @@ static void virtual_memory(void) {
 }
 
 /* A gate holds a stream at a known point, so that nothing here depends on timing. */
-static void stream_order(void) {
-    enter_primary();
+CASE(stream_order) {
+    enter_primary(0);
     Address device = allocate(MIB), gate;
     Stream blocking = new_stream(0), apart = new_stream(NON_BLOCKING);
     Event event;
@@ -363,15 +351,15 @@ static int returns(Caller *caller, int expected) {
     return caller->has_returned;
 }
 
-static void blocking_calls(void) {
-    shared_context = enter_primary();
+CASE(blocking_calls) {
+    shared_context = enter_primary(0);
     Stream busy = new_stream(NON_BLOCKING);
     copy_stream = new_stream(NON_BLOCKING), doomed = allocate(4 * MIB), copied = allocate(8);
     MUST(load_module());
     MUST(unload_module());
     struct { int (*call)(void), lets_others_pass; } calls[] = {
         {load_module, 0}, {unload_module, 1}, {free_memory, 0}, {make_synchronous, 0}};
-    for (size_t index = 0; index < COUNT(calls) - !cuCtxSetFlags; index++) {
+    for (int index = 0; index < LENGTH(calls) - !cuCtxSetFlags; index++) {
         volatile uint32_t *release = hold(busy);
         Caller first = {.call = calls[index].call}, second = {.call = copy};
         int passes = calls[index].lets_others_pass;
@@ -397,9 +385,9 @@ static void blocking_calls(void) {
 }
 
 /* Behind a held stream in its hardware queue, a stream gives no sign that its own work has ended. */
-static void shared_queue(void) {
+CASE(shared_queue) {
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
-    enter_primary();
+    enter_primary(0);
     Stream held = new_stream(NON_BLOCKING), other = new_stream(NON_BLOCKING);
     Address word;
     Event event;
@@ -424,7 +412,7 @@ static void meet(int link) {
 }
 
 static void ipc_importer(int link) {
-    Context primary = enter_primary(), user;
+    Context primary = enter_primary(0), user;
     IpcHandle handle;
     Address mapped, again;
     MUST(read(link, &handle, sizeof handle) != sizeof handle);
@@ -450,21 +438,14 @@ static void ipc_importer(int link) {
     meet(link);
 }
 
-static int passed(pid_t child) {
-    int status;
-    MUST(waitpid(child, &status, 0) != child);
-    if (WIFSIGNALED(status)) printf("FAIL %s: ended by signal %d\n", topic, WTERMSIG(status));
-    return status == 0;
-}
-
-static void ipc(void) {
+CASE(ipc) {
     int links[2];
     MUST(socketpair(AF_UNIX, SOCK_STREAM, 0, links));
-    pid_t importer = fork();
+    pid_t importer = start_child();
     close(links[importer ? 1 : 0]);
-    if (importer == 0) return ipc_importer(links[1]);
+    if (importer == 0) ipc_importer(links[1]), _exit(failure_count() != 0);
 
-    enter_primary();
+    enter_primary(0);
     Address device = allocate(256 * MIB);
     IpcHandle handle;
     MUST(cuMemsetD8(device, 1, 8));
@@ -481,11 +462,10 @@ static void ipc(void) {
     meet(links[0]);
     EXPECT(free_mib() > before + 128, 1);
     meet(links[0]);
-    mismatches += !passed(importer);
+    CHECK(has_succeeded(importer));
 }
 
 int main(int count, char **arguments) {
-    setlinebuf(stdout);
     if (count == 2 && strcmp(arguments[1], "devices") == 0) {
         char name[256] = "";
         int devices = 0;
@@ -496,29 +476,7 @@ int main(int count, char **arguments) {
         printf("%d %s\n", devices, name);
         return 0;
     }
-    MUST(!load_driver());
-#define TOPIC(function) \
-    { \
-        #function, function \
-    }
-    struct {
-        const char *name;
-        void (*run)(void);
-    } topics[] = {
-        TOPIC(context_stacks), TOPIC(primary_context), TOPIC(allocations),
-        TOPIC(virtual_memory), TOPIC(stream_order),    TOPIC(ipc),
-        TOPIC(blocking_calls), TOPIC(shared_queue),
-    };
-    int failures = 0;
-    for (size_t index = 0; index < COUNT(topics); index++) {
-        topic = topics[index].name;
-        pid_t child = fork();
-        if (child == 0) {
-            alarm(15);
-            topics[index].run();
-            _exit(mismatches != 0);
-        }
-        failures += !passed(child);
-    }
-    return failures != 0;
+    const Case **chosen = choose_cases(arguments + 1);
+    CHECK(load_driver());
+    return run_cases(chosen, (Suite){.seconds = 15, .forks = true});
 }

@@ -1,6 +1,5 @@
 #include "driver_calls.h"
 #include <dlfcn.h>
-#include <stdio.h>
 #include <unistd.h>
 
 #define DEFINE(name, version, ...) int (*name)(__VA_ARGS__);
@@ -9,6 +8,7 @@ DRIVER_CALLS(DEFINE)
 static void *library;
 
 int load_driver(void) {
+    if (library) return 1;
     library = dlopen("libcuda.so.1", RTLD_NOW);
     if (!library) return 0;
 #define LOAD(name, version, ...) name = dlsym(library, #name #version);
@@ -16,10 +16,13 @@ int load_driver(void) {
     return 1;
 }
 
-void must_succeed(int status, const char *call, const char *file, int line) {
-    if (status == 0) return;
-    fprintf(stderr, "FAIL %s:%d: %s returned %d\n", file, line, call, status);
-    _exit(1);
+Context enter_primary(int device) {
+    Context primary;
+    CHECK(load_driver());
+    MUST(cuInit(0));
+    MUST(cuDevicePrimaryCtxRetain(&primary, device));
+    MUST(cuCtxSetCurrent(primary));
+    return primary;
 }
 
 Context current_context(void) {

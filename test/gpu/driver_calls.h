@@ -1,6 +1,6 @@
 /* The CUDA driver's calls, declared here and found with dlopen so that no toolkit is needed. */
 #pragma once
-#include <stddef.h>
+#include "../harness/check.h"
 #include <stdint.h>
 
 typedef uintptr_t Address;
@@ -13,9 +13,7 @@ typedef struct { int kind, handle_types, location, device; uint64_t unused[2]; }
 typedef struct { int location, device, flags; } Access;
 typedef struct { int source_order, unused[5]; } CopyAttributes;
 
-#define MIB ((size_t)1 << 20)
 #define CHUNK_SIZE (2 * MIB)
-#define COUNT(array) (sizeof(array) / sizeof *(array))
 
 enum { NON_BLOCKING = 1, NO_TIMING = 2, ATTACH_GLOBAL = 1, LAZY_PEER_ACCESS = 1 };
 enum { CONTEXT_SYNC_MEMOPS = 0x80 };
@@ -75,6 +73,7 @@ enum { NOT_EXPORTABLE = 0, AS_DESCRIPTOR = 1 };
     X(cuMemcpyBatchAsync, , Address *, Address *, size_t *, size_t, CopyAttributes *, size_t *, \
       size_t, size_t *, Stream) \
     X(cuMemsetD8, _v2, Address, unsigned char, size_t) \
+    X(cuMemsetD8Async, , Address, unsigned char, size_t, Stream) \
     X(cuStreamCreate, , Stream *, unsigned) \
     X(cuStreamDestroy, _v2, Stream) \
     X(cuStreamQuery, , Stream) \
@@ -97,10 +96,8 @@ DRIVER_CALLS(DECLARE)
 /* False if there is no libcuda.so.1. A call that an older driver lacks is left null. */
 int load_driver(void);
 
-/* Ends the process if a call that only sets a test up fails. */
-#define MUST(call) must_succeed(call, #call, __FILE__, __LINE__)
-void must_succeed(int status, const char *call, const char *file, int line);
-
+/* Loads and starts the driver, and makes the device's primary context current. */
+Context enter_primary(int device);
 Context current_context(void);
 
 /* Maps `count` new chunks side by side, for `device` to read and write, and the reverse. */

@@ -1,5 +1,5 @@
 /* A bad buffer fails its own request, on both sides, and the next transfer works. */
-#include "suites.h"
+#include "buffers.h"
 #include <stdio.h>
 
 enum { SENDER_FAILED = 1, RECEIVER_FAILED = 2, BOTH_FAILED = 3 };
@@ -17,9 +17,9 @@ static int attempt(Address address, size_t size) {
     return failed;
 }
 
-static void run_bad_rows(Context primary, const char *fault, bool freed) {
+static void run_bad_rows(const char *fault, bool freed) {
     const size_t sizes[] = {4 * MIB, 8};
-    for (size_t index = 0; index < COUNT(sizes); index++)
+    for (size_t index = 0; index < LENGTH(sizes); index++)
         for (int culprit = 0; culprit < 2; culprit++) {
             size_t size = sizes[index];
             unsigned seed =
@@ -43,11 +43,11 @@ static void run_bad_rows(Context primary, const char *fault, bool freed) {
         }
 }
 
-void past_the_end(Context primary) {
-    run_bad_rows(primary, "past the end of an allocation", false);
+CASE(past_the_end) {
+    run_bad_rows("past the end of an allocation", false);
 }
 
-void freed_pointer(Context primary) { run_bad_rows(primary, "with a freed pointer", true); }
+CASE(freed_pointer) { run_bad_rows("with a freed pointer", true); }
 
 /* Runs `attempt` while both ranks hold all of the device's free memory, which takes no context. */
 static int attempt_on_full_device(Buffer buffer) {
@@ -56,9 +56,9 @@ static int attempt_on_full_device(Buffer buffer) {
     size_t count = 0;
     MPI_Barrier(MPI_COMM_WORLD);
     for (size_t size = (size_t)1 << 38; size >= CHUNK_SIZE; size /= 2)
-        while (count < COUNT(ballast) && cuMemCreate(&ballast[count], size, &properties, 0) == 0)
+        while (count < LENGTH(ballast) && cuMemCreate(&ballast[count], size, &properties, 0) == 0)
             count++;
-    verify(count < COUNT(ballast), "the device did not fill up");
+    verify(count < LENGTH(ballast), "the device did not fill up");
     MPI_Barrier(MPI_COMM_WORLD);
     int failed = attempt(buffer.address, buffer.size);
     while (count > 0) MUST(cuMemRelease(ballast[--count]));
@@ -67,7 +67,7 @@ static int attempt_on_full_device(Buffer buffer) {
 }
 
 /* It runs first, before any staging exists, and replaces the primary context. */
-void out_of_memory(Context primary) {
+CASE(out_of_memory) {
     /* Memory that cannot be exported is staged on the device. The host may do instead, unless the
      * driver needs room even to pin memory or to make a stream. */
     unsigned seed = begin_row("the device has no room for staging");

@@ -1,11 +1,11 @@
 /* Memory and contexts go away while the library has seen them. */
-#include "suites.h"
+#include "buffers.h"
 #include <stdio.h>
 #include <unistd.h>
 
 /* Each buffer is larger than the allowance, so that a single mapping left open fails the row. */
-void memory_returned(Context primary) {
-    const size_t size = 128 * MIB, count = full ? 32 : 4;
+CASE(memory_returned) {
+    const size_t size = 128 * MIB, count = is_full() ? 32 : 4;
     checked_transfer(DEVICE, DEVICE, primary, 8, begin_row("memory is returned"));
     MPI_Barrier(MPI_COMM_WORLD);
     long before = free_mib();
@@ -37,8 +37,8 @@ static void use_every_path(Context context, const char *when) {
         {POOL, VIRTUAL},  {MANAGED, VIRTUAL_CHUNKS},
     };
     const size_t sizes[] = {8, 4 * MIB};
-    for (size_t pair = 0; pair < COUNT(pairs); pair++)
-        for (size_t size = 0; size < COUNT(sizes); size++) {
+    for (size_t pair = 0; pair < LENGTH(pairs); pair++)
+        for (size_t size = 0; size < LENGTH(sizes); size++) {
             Allocator from = pairs[pair][0], to = pairs[pair][1];
             unsigned seed = begin_row("%s to %s, %zu bytes, %s", allocator_names[from],
                                       allocator_names[to], sizes[size], when);
@@ -47,7 +47,7 @@ static void use_every_path(Context context, const char *when) {
 }
 
 /* Leaves every context destroyed, for MPI_Finalize to cope with, so it runs last. */
-void context_lifetime(Context primary) {
+CASE(context_lifetime) {
     const char *resets[] = {"after the sender's reset", "after the receiver's reset",
                             "after both reset"};
     const char *destroys[] = {"after the sender destroyed its context",

@@ -1,9 +1,9 @@
 /* How peers' memory is mapped, and what copies it. The counts come from the stand-in. */
-#include "suites.h"
+#include "buffers.h"
 #include <stdio.h>
 #include <unistd.h>
 
-void large_pool(Context primary) {
+CASE(large_pool) {
     unsigned seed = begin_row("parts of a pool of 30 GiB, with a pause");
     Address pool, part = (30 << 10) * MIB - 2 * MIB;
     Buffer seen = allocate(PINNED, primary, 0, MIB);
@@ -21,8 +21,7 @@ void large_pool(Context primary) {
 }
 
 /* More than the GPU has, faster than any timer. */
-void freeing_loop(Context primary) {
-    (void)primary;
+CASE(freeing_loop) {
     size_t size = free_mib() / 16 * MIB;
     for (int round = 0; round < 64; round++) {
         begin_row("allocation %d is sent and freed", round);
@@ -34,10 +33,10 @@ void freeing_loop(Context primary) {
     }
 }
 
-void unmappable(Context primary) {
+CASE(unmappable) {
     const Allocator allocators[] = {POOL, MANAGED, VIRTUAL_EXPORTABLE, DEVICE};
-    for (size_t from = 0; from < COUNT(allocators); from++)
-        for (size_t to = 0; to < COUNT(allocators); to++) {
+    for (size_t from = 0; from < LENGTH(allocators); from++)
+        for (size_t to = 0; to < LENGTH(allocators); to++) {
             unsigned seed = begin_row("%s to %s", allocator_names[allocators[from]],
                                       allocator_names[allocators[to]]);
             checked_transfer(allocators[from], allocators[to], primary, 4 * MIB + 1, seed);
@@ -45,8 +44,7 @@ void unmappable(Context primary) {
 }
 
 /* Bursts of short messages between two GPUs go by the copy engines, and take no room from kernels. */
-void all_devices(Context primary) {
-    (void)primary;
+CASE(all_devices) {
     enum { COUNT = 16 };
     for (int step = 1; step < device_count; step++)
         for (int from = 0; from < device_count; from++) {

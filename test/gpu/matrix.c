@@ -1,5 +1,5 @@
 /* Send allocator x receive allocator x size x which context allocates and which one calls MPI. */
-#include "suites.h"
+#include "buffers.h"
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,13 +24,13 @@ static void run_row(Binding binding, Allocator from, Allocator to, size_t offset
 
 /* In the quick form each allocator still sends and receives each large size under each binding. */
 static bool sampled(size_t from, size_t to, size_t variant) {
-    return full || to == (from + variant) % ALLOCATORS;
+    return is_full() || to == (from + variant) % ALLOCATORS;
 }
 
 static void run_bindings(const Binding *bindings, size_t count) {
     const size_t sizes[] = {8, 4 * MIB, 16 * MIB};
     for (size_t binding = 0; binding < count; binding++)
-        for (size_t size = 0; size < COUNT(sizes); size++)
+        for (size_t size = 0; size < LENGTH(sizes); size++)
             for (Allocator from = 0; from < ALLOCATORS; from++)
                 for (Allocator to = 0; to < ALLOCATORS; to++)
                     if (size == 0 || sampled(from, to, 2 * binding + size - 1) ||
@@ -38,7 +38,7 @@ static void run_bindings(const Binding *bindings, size_t count) {
                         run_row(bindings[binding], from, to, 0, sizes[size]);
 }
 
-void matrix(Context primary) {
+CASE(matrix) {
     Context user = create_context(0);
     Binding bindings[] = {
         {"the same primary context", primary, primary, false},
@@ -47,38 +47,38 @@ void matrix(Context primary) {
         {"allocated under the primary, sent under a user context", primary, user, false},
         {"allocated under a user context, sent under the primary", user, primary, false},
     };
-    run_bindings(bindings, COUNT(bindings));
+    run_bindings(bindings, LENGTH(bindings));
     MUST(cuCtxDestroy(user));
 }
 
-void two_devices(Context first) {
-    Context second = retain_primary(1);
+CASE(two_devices) {
+    Context first = primary, second = retain_primary(1);
     Binding bindings[] = {
         {"allocated on device 1, sent from a thread on device 0", second, first, false},
         {"each rank on its own device, sent from a thread on the other", rank == 0 ? first : second,
          rank == 0 ? second : first, false},
     };
-    run_bindings(bindings, COUNT(bindings));
+    run_bindings(bindings, LENGTH(bindings));
 }
 
-void offsets(Context primary) {
+CASE(offsets) {
     const size_t sizes[] = {1, 4099, 70001, 4 * MIB + 3}, starts[] = {1, 3, 255, 4097, MIB + 7};
     Binding binding = {"no context current", primary, NULL, false};
-    for (size_t size = 0; size < COUNT(sizes); size++)
+    for (size_t size = 0; size < LENGTH(sizes); size++)
         for (Allocator from = 0; from < ALLOCATORS; from++)
             for (Allocator to = 0; to < ALLOCATORS; to++)
                 if (sizes[size] < MIB || sampled(from, to, 0))
-                    run_row(binding, from, to, starts[(from + to + size + rank) % COUNT(starts)],
+                    run_row(binding, from, to, starts[(from + to + size + rank) % LENGTH(starts)],
                             sizes[size]);
 }
 
 /* Many short messages in flight at once, of uneven lengths, which share their copies. */
-void bursts(Context primary) {
+CASE(bursts) {
     enum { MESSAGES = 150 };
     const size_t lengths[] = {8, 1, 16, 4096, 7, 33333};
     size_t starts[MESSAGES + 1] = {0};
     for (size_t index = 0; index < MESSAGES; index++)
-        starts[index + 1] = starts[index] + lengths[index % COUNT(lengths)];
+        starts[index + 1] = starts[index] + lengths[index % LENGTH(lengths)];
     for (Allocator from = 0; from < PINNED; from++)
         for (int sender = 0; sender < 2; sender++) {
             Allocator to = sender ? from : DEVICE;
@@ -128,12 +128,12 @@ static void write_then_transfer(Buffer buffer, Write write, unsigned seed) {
     free(wanted);
 }
 
-void unsynchronised(Context primary) {
+CASE(unsynchronised) {
     const char *names[] = {"send after a copy from the host", "send after a memset",
                            "send after a copy on the device", "receive after a memset"};
     const size_t sizes[] = {8, 32768, 4 * MIB};
     for (Allocator allocator = 0; allocator < PINNED; allocator++)
-        for (size_t size = 0; size < COUNT(sizes); size++)
+        for (size_t size = 0; size < LENGTH(sizes); size++)
             for (Write write = 0; write < WRITES; write++) {
                 Buffer buffer = allocate(allocator, primary, 0, sizes[size]);
                 for (int use = 1; use <= 2; use++) {

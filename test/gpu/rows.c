@@ -1,34 +1,19 @@
 #include "rows.h"
 #include <pthread.h>
-#include <signal.h>
-#include <stdarg.h>
-#include <stdatomic.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
-enum { PATTERN_STARTS = 65521, ROW_SECONDS = 60 };
+enum { PATTERN_STARTS = 65521 };
 
 int rank, device_count;
-bool full;
-static char row[256] = "start";
 static unsigned rows;
-static atomic_int failures;
 static unsigned char noise[LARGEST + PATTERN_STARTS];
-static struct sigaction earlier_actions[NSIG];
 
 uint32_t next_random(uint64_t *state) {
     *state = *state * 6364136223846793005u + 1442695040888963407u;
     return *state >> 32;
 }
 
-static void name_fatal_row(int number) {
-    const char *fate = number == SIGALRM ? "hung" : number == SIGTERM ? "was stopped" : "crashed";
-    dprintf(STDERR_FILENO, "FAIL %s: rank %d %s\n", row, rank, fate);
-    sigaction(number, &earlier_actions[number], NULL);
-    raise(number);
-}
+void explain_failure(char *text, size_t size) { snprintf(text, size, "rank %d", rank); }
 
 void start_rows(int *count, char ***arguments) {
     int level, size;
@@ -42,42 +27,26 @@ void start_rows(int *count, char ***arguments) {
     MUST(!load_driver());
     MUST(cuInit(0));
     MUST(cuDeviceGetCount(&device_count));
-    full = getenv("UCR_TEST_FULL") != NULL;
     uint64_t state = 1;
     for (size_t index = 0; index < sizeof noise; index++) noise[index] = next_random(&state);
-    int fatal[] = {SIGALRM, SIGTERM, SIGSEGV, SIGBUS, SIGABRT};
-    struct sigaction action = {.sa_handler = name_fatal_row};
-    for (size_t index = 0; index < COUNT(fatal); index++)
-        sigaction(fatal[index], &action, &earlier_actions[fatal[index]]);
 }
 
 int finish_rows(void) {
     unsigned count = rows;
     begin_row("MPI_Finalize");
     MPI_Finalize();
-    printf("rank %d: %u rows, %d failures\n", rank, count, failures);
-    return failures != 0 || count == 0;
+    printf("rank %d: %u rows, %d failures\n", rank, count, failure_count());
+    return failure_count() != 0 || count == 0;
 }
 
 unsigned begin_row(const char *format, ...) {
+    char row[256];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(row, sizeof row, format, arguments);
     va_end(arguments);
-    alarm(ROW_SECONDS);
+    begin_step(row, ROW_SECONDS);
     return ++rows;
-}
-
-bool verify(bool condition, const char *format, ...) {
-    if (condition) return true;
-    char text[256];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    printf("FAIL %s: rank %d: %s\n", row, rank, text);
-    failures++;
-    return false;
 }
 
 const unsigned char *pattern(unsigned seed) { return noise + seed % PATTERN_STARTS; }

@@ -1,16 +1,15 @@
 /* Two MPI ranks going through the rows of a test in step. Rank 0 sends unless a row says otherwise.
  */
 #pragma once
+#include "../harness/cases.h"
 #include "driver_calls.h"
 #include <mpi.h>
-#include <stdbool.h>
 
 #define LARGEST (17 * MIB)
 #define POISON 0xa5
+#define ROW_SECONDS 60
 
 extern int rank, device_count;
-/* Set by UCR_TEST_FULL: every row at every size, rather than a sample of the large ones. */
-extern bool full;
 
 void start_rows(int *count, char ***arguments);
 /* Finalises MPI and returns the exit status. */
@@ -19,7 +18,6 @@ int finish_rows(void);
 /* Names what follows in reports, and returns a number that no other row has. A row that hangs or
  * crashes ends the program, with its name. */
 __attribute__((format(printf, 1, 2))) unsigned begin_row(const char *format, ...);
-__attribute__((format(printf, 2, 3))) bool verify(bool condition, const char *format, ...);
 
 /* LARGEST bytes, the same on both ranks, that differ from seed to seed. */
 const unsigned char *pattern(unsigned seed);

@@ -70,13 +70,13 @@ int main(int count, char **arguments) {
             if (rank == 0) puts("skip rows from a thread on another device: there is one GPU");
             continue;
         }
-        for (size_t size = 0; size < COUNT(sizes); size++)
+        for (size_t size = 0; size < LENGTH(sizes); size++)
             for (Allocator from = 0; from < (binding == AFTER_MEMSET ? PINNED : ALLOCATORS); from++)
                 for (Allocator to = 0; to < ALLOCATORS; to++)
                     run_row(binding, from, to, sizes[size], "");
     }
     MUST(cudaDeviceReset());
-    for (size_t size = 0; size < COUNT(sizes); size++)
+    for (size_t size = 0; size < LENGTH(sizes); size++)
         for (Allocator from = 0; from < ALLOCATORS; from++)
             run_row(NEW_THREAD, from, DEVICE, sizes[size], ", after cudaDeviceReset");
     MUST(cudaDeviceReset());

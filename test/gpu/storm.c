@@ -2,7 +2,7 @@
  *
  * A thread and its twin on the other rank draw sizes and directions from one seed. Which buffer
  * each ends up holding, and so its allocator and context, is up to the race. */
-#include "suites.h"
+#include "buffers.h"
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -13,7 +13,7 @@ static Context contexts[CONTEXTS];
 static uint64_t seed;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static Buffer shelf[COUNT(sizes)];
+static Buffer shelf[LENGTH(sizes)];
 static Address seen[THREADS * FULL_ROUNDS];
 static size_t seen_count, reused, foreign;
 
@@ -37,8 +37,8 @@ static void *churn(void *argument) {
     uint64_t shared = seed * THREADS + thread, own = ~shared + rank * THREADS;
     Context context = contexts[thread % CONTEXTS];
     MUST(cuCtxSetCurrent(context));
-    for (int round = 0; round < (full ? FULL_ROUNDS : QUICK_ROUNDS); round++) {
-        size_t size = next_random(&shared) % COUNT(sizes);
+    for (int round = 0; round < (is_full() ? FULL_ROUNDS : QUICK_ROUNDS); round++) {
+        size_t size = next_random(&shared) % LENGTH(sizes);
         int sender = next_random(&shared) % 2;
         unsigned contents = next_random(&shared);
         Allocator allocator = next_random(&own) % 2 ? DEVICE : next_random(&own) % ALLOCATORS;
@@ -53,7 +53,7 @@ static void *churn(void *argument) {
     return NULL;
 }
 
-void storm(Context primary) {
+CASE(storm) {
     const char *given = getenv("UCR_TEST_SEED");
     seed = given ? strtoull(given, NULL, 0) : 1;
     begin_row("storm with UCR_TEST_SEED=%lu", seed);
@@ -62,7 +62,7 @@ void storm(Context primary) {
     contexts[1] = create_context(0);
     contexts[2] = create_context(other);
     contexts[3] = other ? retain_primary(other) : create_context(0);
-    for (size_t size = 0; size < COUNT(sizes); size++)
+    for (size_t size = 0; size < LENGTH(sizes); size++)
         shelf[size] = allocate(DEVICE, contexts[size % CONTEXTS], 0, sizes[size]);
 
     pthread_t threads[THREADS];
@@ -72,6 +72,6 @@ void storm(Context primary) {
 
     verify(reused > 0, "no device address was reused, so the storm proved little");
     verify(foreign > 0, "no buffer changed context, so the storm proved little");
-    for (size_t size = 0; size < COUNT(sizes); size++) release(shelf[size]);
+    for (size_t size = 0; size < LENGTH(sizes); size++) release(shelf[size]);
     for (int index = 1; index < CONTEXTS - other; index++) MUST(cuCtxDestroy(contexts[index]));
 }

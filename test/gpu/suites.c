@@ -1,21 +1,17 @@
-/* mpirun -n 2 suites SUITE...: several suites share a launch because contexts are slow to make. */
-#include "suites.h"
-#include <stdio.h>
-#include <string.h>
+/* mpirun -n 2 suites CASE...: several cases share a launch because contexts are slow to make. */
+#include "buffers.h"
+
+Context primary;
+
+static void play(const Case *it) {
+    MUST(cuCtxSetCurrent(primary));
+    it->run();
+}
 
 int main(int count, char **arguments) {
+    const Case **chosen = choose_cases(arguments + 1);
     start_rows(&count, &arguments);
-    Context primary = retain_primary(0);
-    for (int index = 1; index < count; index++) {
-        void (*suite)(Context) = NULL;
-#define FIND(name) \
-    if (strcmp(arguments[index], #name) == 0) suite = name;
-        SUITES(FIND)
-        if (!verify(suite, "no suite is called %s", arguments[index])) continue;
-        double start = MPI_Wtime();
-        MUST(cuCtxSetCurrent(primary));
-        suite(primary);
-        if (rank == 0) printf("%s took %.1f s\n", arguments[index], MPI_Wtime() - start);
-    }
+    primary = retain_primary(0);
+    run_cases(chosen, (Suite){.seconds = ROW_SECONDS, .play = play, .is_quiet = rank > 0});
     return finish_rows();
 }

@@ -1,5 +1,5 @@
 /* MPI one-sided calls between device and host memory, with no context current. */
-#include "suites.h"
+#include "buffers.h"
 
 typedef enum { PUT_FENCE, GET_FENCE, PUT_LOCK, GET_LOCK, ACCESSES } WindowAccess;
 
@@ -32,18 +32,18 @@ static void run_row(MPI_Win window, Buffer target, Allocator allocator, WindowAc
     release(origin);
 }
 
-void window(Context primary) {
+CASE(window) {
     const Allocator allocators[] = {DEVICE, VIRTUAL, PAGEABLE};
     const size_t sizes[] = {8, 4 * MIB + 1};
     MUST(cuCtxSetCurrent(NULL));
-    for (size_t exposed = 0; exposed < COUNT(allocators); exposed++)
-        for (size_t size = 0; size < COUNT(sizes); size++) {
+    for (size_t exposed = 0; exposed < LENGTH(allocators); exposed++)
+        for (size_t size = 0; size < LENGTH(sizes); size++) {
             begin_row("creating a %s window", allocator_names[allocators[exposed]]);
             Buffer target = allocate(allocators[exposed], primary, 24, sizes[size]);
             MPI_Win window;
             MPI_Win_create((void *)target.base, target.capacity, 1, MPI_INFO_NULL, MPI_COMM_WORLD,
                            &window);
-            for (size_t origin = 0; origin < COUNT(allocators); origin++)
+            for (size_t origin = 0; origin < LENGTH(allocators); origin++)
                 for (WindowAccess access = 0; access < ACCESSES; access++)
                     run_row(window, target, allocators[origin], access);
             MPI_Win_free(&window);

@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "harness.h"
+#include "ranks.h"
 
 /* A device communicator and two windows, all in the kernels' arguments. */
 typedef struct {
@@ -16,7 +16,7 @@ static ucr_requirements_t lanes(unsigned channels, unsigned barriers) {
     return requirements;
 }
 
-static Parts make_in(ucr_group_h group, Rank *self, ucr_requirements_t requirements, size_t size) {
+static Parts make_in(ucr_group_h group, ucr_requirements_t requirements, size_t size) {
     Parts parts;
     // One window is older than the communicator, and one newer.
     SUCCEEDS(ucr_window_create(group, size, UCR_MEMORY_GPU, &parts.other));
@@ -28,8 +28,8 @@ static Parts make_in(ucr_group_h group, Rank *self, ucr_requirements_t requireme
     return parts;
 }
 
-static Parts make(Rank *self, ucr_requirements_t requirements, size_t size) {
-    return make_in(self->group, self, requirements, size);
+static Parts make(ucr_requirements_t requirements, size_t size) {
+    return make_in(self->group, requirements, size);
 }
 
 static void destroy(Parts parts) {
@@ -43,8 +43,8 @@ static void finish(Parts parts) {
     destroy(parts);
 }
 
-static void read_peers(Rank *self) {
-    Parts parts = make(self, lanes(0, 4), 4 * 4096);
+CASE(read_peers) {
+    Parts parts = make(lanes(0, 4), 4 * 4096);
     for (int peer = 0; peer < self->size; peer++) {
         void *pointer;
         SUCCEEDS(ucr_window_pointer(parts.window, peer, &pointer));
@@ -53,7 +53,7 @@ static void read_peers(Rank *self) {
     // The barriers go on from one kernel to the next.
     for (int kernel = 0; kernel < 2; kernel++) {
         self->arguments.rounds[0] = 50, self->arguments.choice = 50 * kernel;
-        launch(self, "read_peers", 4, 256);
+        launch("read_peers", 4, 256);
     }
     finish(parts);
 }
@@ -63,16 +63,16 @@ static int gather_through(const void *own, void *all, size_t size, void *group) 
 }
 
 /* Each rank has an order of its own, and the sender leaves at once. */
-static void teardown(Rank *self) {
+CASE(teardown) {
     const char *orders[] = {"gwc", "gcw", "wgc", "wcg", "cgw", "cwg"};
     for (int turn = 0; turn < 6; turn++) {
         ucr_group_h group;
         SUCCEEDS(ucr_group_create_from_all_gather(NULL, self->rank, 2, gather_through, self->group,
                                                   &group));
-        Parts parts = make_in(group, self, lanes(1, 0), 4096);
+        Parts parts = make_in(group, lanes(1, 0), 4096);
         ucr_window_destroy(parts.other);
         self->arguments.choice = 0;
-        launch(self, "last_word", 1, 256);
+        launch("last_word", 1, 256);
         for (const char *part = orders[self->rank ? 5 - turn : turn]; *part; part++) {
             if (*part == 'g') ucr_group_destroy(group);
             if (*part == 'w') ucr_window_destroy(parts.window);
@@ -82,11 +82,11 @@ static void teardown(Rank *self) {
 }
 
 /* Rank 0 destroys its window while the proxy still has puts from before its kernel's failure. */
-static void teardown_after_mistake(Rank *self) {
+CASE(teardown_after_mistake) {
     self->arguments.rounds[0] = 1000;
     for (int turn = 0; turn < 3; turn++) {
-        Parts parts = make(self, lanes(1, 0), 4096);
-        launch(self, "last_word_and_mistake", 1, 256);
+        Parts parts = make(lanes(1, 0), 4096);
+        launch("last_word_and_mistake", 1, 256);
         if (self->rank == 0) {
             ucr_window_destroy(parts.window), parts.window = NULL;
             FAILS(ucr_communicator_check(parts.communicator), UCR_INVALID_ARGUMENT, "to rank 2");
@@ -97,17 +97,17 @@ static void teardown_after_mistake(Rank *self) {
 }
 
 /* It must be the last case of a run. */
-static void teardown_after_reset(Rank *self) {
-    Parts parts = make(self, lanes(1, 0), 4096);
-    launch(self, "last_word", 1, 256);
-    reset_gpu(self);
+CASE(teardown_after_reset) {
+    Parts parts = make(lanes(1, 0), 4096);
+    launch("last_word", 1, 256);
+    reset_gpu();
     destroy(parts);
 }
 
 /* Gives how many blocks, on both ranks, saw stale data. */
-static unsigned play_ping_pong(Rank *self) {
-    Parts parts = make(self, lanes(2 * SIZES, 0), 2 * SIZES * LARGEST);
-    launch(self, "ping_pong", 2 * SIZES, 512);
+static unsigned play_ping_pong(void) {
+    Parts parts = make(lanes(2 * SIZES, 0), 2 * SIZES * LARGEST);
+    launch("ping_pong", 2 * SIZES, 512);
     unsigned own = 0, both[2];
     for (int block = 0; block < 2 * SIZES; block++) own += self->arguments.results->stale[block];
     SUCCEEDS(ucr_group_all_gather(self->group, &own, sizeof own, both));
@@ -115,66 +115,66 @@ static unsigned play_ping_pong(Rank *self) {
     return both[0] + both[1];
 }
 
-static void set_rounds(Rank *self, int block) {
+static void set_rounds(int block) {
     unsigned quick = 4 * LARGEST / SIZE_OF_BLOCK(block);
-    self->arguments.rounds[block] = is_full ? 1000 : quick < 101 ? quick : 101;
+    self->arguments.rounds[block] = is_full() ? 1000 : quick < 101 ? quick : 101;
 }
 
-static void ping_pong(Rank *self) {
+CASE(ping_pong) {
     for (int block = 0; block < 2 * SIZES; block++)
-        if (!is_mapped || block != SIZES - 1) set_rounds(self, block);
-    CHECK(play_ping_pong(self) == 0);
+        if (!is_mapped || block != SIZES - 1) set_rounds(block);
+    CHECK(play_ping_pong() == 0);
 }
 
 /* What ping_pong leaves out, as it is slow: one thread that copies 4 MiB by load and store. */
-static void ping_pong_alone(Rank *self) {
-    set_rounds(self, SIZES - 1);
-    CHECK(play_ping_pong(self) == 0);
+CASE(ping_pong_alone) {
+    set_rounds(SIZES - 1);
+    CHECK(play_ping_pong() == 0);
 }
 
-static void ping_pong_finds_a_broken_order(Rank *self) {
+CASE(ping_pong_finds_a_broken_order) {
     for (int block = 0; block < 2 * SIZES; block++) self->arguments.rounds[block] = 4;
     self->arguments.choice = 1;
-    unsigned stale = play_ping_pong(self);
+    unsigned stale = play_ping_pong();
     if (self->rank == 0)
         printf("with the signal first, %u of %d blocks saw stale data\n", stale, 4 * SIZES);
     CHECK(stale > 0);
 }
 
-static void latency(Rank *self) {
-    const unsigned rounds = self->arguments.rounds[0] = is_full ? 2000 : 10;
+CASE(latency) {
+    const unsigned rounds = self->arguments.rounds[0] = is_full() ? 2000 : 10;
     printf("%s", self->rank ? "" : "put with signal, microseconds one way:");
     for (int sample = 0; sample < 5; sample++) {
-        Parts parts = make(self, lanes(1, 0), 1 << 16);
-        launch(self, "latency", 1, 1);
+        Parts parts = make(lanes(1, 0), 1 << 16);
+        launch("latency", 1, 1);
         if (self->rank == 0) printf(" %.2f", self->arguments.results->nanoseconds / 2e3 / rounds);
         finish(parts);
     }
     printf("%s", self->rank ? "" : "\n");
 }
 
-static void flood(Rank *self) {
-    Parts parts = make(self, lanes(4, 0), 2 * 4 * 700);
+CASE(flood) {
+    Parts parts = make(lanes(4, 0), 2 * 4 * 700);
     self->arguments.rounds[0] = 700;
-    launch(self, "flood", 4, 512);
+    launch("flood", 4, 512);
     finish(parts);
 }
 
-static void ragged(Rank *self) {
-    Parts parts = make(self, lanes(1, 0), 16 << 17);
-    launch(self, "ragged", 1, 512);
+CASE(ragged) {
+    Parts parts = make(lanes(1, 0), 16 << 17);
+    launch("ragged", 1, 512);
     finish(parts);
 }
 
-static void endpoints(Rank *self) {
+CASE(endpoints) {
     ucr_requirements_t requirements = lanes(1, 0);
     ucr_endpoint_t found;
-    Parts parts = make(self, requirements, 4096);
+    Parts parts = make(requirements, 4096);
     FAILS(ucr_endpoint_multicast(parts.communicator, parts.window, 0, &found), UCR_UNAVAILABLE,
           "off");
     FAILS(ucr_endpoint_unicast(parts.communicator, parts.window, 0, 0, &found), UCR_UNAVAILABLE,
           "off");
-    launch(self, "no_endpoints", 1, 1);
+    launch("no_endpoints", 1, 1);
     finish(parts);
 
     requirements.endpoints = UCR_ENDPOINTS_REQUIRED;
@@ -183,7 +183,7 @@ static void endpoints(Rank *self) {
               UCR_UNAVAILABLE, "rank 0 cannot map rank 1");
         requirements.endpoints = UCR_ENDPOINTS_FALL_BACK;
     }
-    parts = make(self, requirements, 4096);
+    parts = make(requirements, 4096);
     FAILS(ucr_endpoint_unicast(parts.communicator, parts.window, 0, -1, &found),
           UCR_INVALID_ARGUMENT, "rank -1");
     FAILS(ucr_endpoint_unicast(parts.communicator, parts.window, 0, self->size, &found),
@@ -191,13 +191,13 @@ static void endpoints(Rank *self) {
     int next = (self->rank + 1) % self->size;
     SUCCEEDS(ucr_endpoint_unicast(parts.communicator, parts.window, 64, next,
                                   &self->arguments.endpoint));
-    launch(self, "endpoints", 1, 64);
+    launch("endpoints", 1, 64);
     finish(parts);
 }
 
 /* After each of rank 0's mistakes it learns the cause, and neither its signal nor its barrier
  * reaches rank 1. */
-static void mistakes(Rank *self) {
+CASE(mistakes) {
     const char *causes[] = {"in vain for a signal from rank 1 on channel 0",
                             "in vain for rank 1 at barrier 1",
                             "a put or a signal to rank 1",
@@ -215,7 +215,7 @@ static void mistakes(Rank *self) {
         ucr_requirements_t requirements = lanes(1, 2);
         requirements.endpoints = UCR_ENDPOINTS_FALL_BACK;
         requirements.timeout_ms = choice < 2 || self->rank == 1 ? 20 : 0;
-        Parts parts = make(self, requirements, 4096);
+        Parts parts = make(requirements, 4096);
         SUCCEEDS(
             ucr_endpoint_multicast(parts.communicator, parts.other, 0, &self->arguments.endpoint));
         if (self->rank == 1 || choice != 7) ucr_window_destroy(parts.other), parts.other = NULL;
@@ -225,7 +225,7 @@ static void mistakes(Rank *self) {
             // Rank 1 waits for a signal, or once at the barrier.
             bool at_barrier = is_mapped && choice == 5;
             self->arguments.choice = rank ? at_barrier : choice;
-            launch(self, "mistake", 1, 64);
+            launch("mistake", 1, 64);
             ucr_result_t expected =
                 self->arguments.choice < 2 ? UCR_TIMED_OUT : UCR_INVALID_ARGUMENT;
             FAILS(ucr_communicator_check(parts.communicator), expected,
@@ -237,18 +237,18 @@ static void mistakes(Rank *self) {
     }
 }
 
-static void all_reduce(Rank *self) {
+CASE(all_reduce) {
     const unsigned counts[] = {1, 1000, 300001}, blocks = 4;
-    Parts parts = make(self, lanes(blocks, 0), (counts[2] + blocks * self->size) * sizeof(float));
+    Parts parts = make(lanes(blocks, 0), (counts[2] + blocks * self->size) * sizeof(float));
     for (int i = 0; i < 3; i++) {
         self->arguments.rounds[0] = 3, self->arguments.choice = counts[i];
-        launch(self, "fill_and_sum", blocks, 512);
+        launch("fill_and_sum", blocks, 512);
     }
     finish(parts);
 }
 
 /* For a run in which a setting forbids GPU windows. */
-static void switched_off(Rank *self) {
+CASE(switched_off) {
     ucr_requirements_t requirements = UCR_REQUIREMENTS_INIT;
     Parts parts;
     FAILS(ucr_window_create(self->group, 4096, UCR_MEMORY_GPU, &parts.window), UCR_INVALID_USAGE,
@@ -258,7 +258,7 @@ static void switched_off(Rank *self) {
     CHECK(!parts.window && !parts.communicator);
 }
 
-static void bad_arguments(Rank *self) {
+CASE(bad_arguments) {
     ucr_requirements_t zeroed = {0}, usual = UCR_REQUIREMENTS_INIT, odd = usual;
     Parts parts;
     FAILS(ucr_device_communicator_create(self->group, &zeroed, &parts.communicator),
@@ -301,7 +301,7 @@ static void bad_arguments(Rank *self) {
     ucr_window_destroy(NULL);
 }
 
-static void on_the_host(Rank *self) {
+CASE(on_the_host) {
     ucr_requirements_t requirements = UCR_REQUIREMENTS_INIT;
     requirements.endpoints = UCR_ENDPOINTS_FALL_BACK;
     ucr_communicator_h communicator;
@@ -333,24 +333,3 @@ static void on_the_host(Rank *self) {
     ucr_window_destroy(window);
     ucr_communicator_destroy(communicator);
 }
-
-#define CASE(name) {#name, name}
-const Case CASES[] = {
-    CASE(read_peers),
-    CASE(teardown),
-    CASE(teardown_after_mistake),
-    CASE(teardown_after_reset),
-    CASE(ping_pong),
-    CASE(ping_pong_alone),
-    CASE(ping_pong_finds_a_broken_order),
-    CASE(latency),
-    CASE(flood),
-    CASE(ragged),
-    CASE(endpoints),
-    CASE(mistakes),
-    CASE(all_reduce),
-    CASE(switched_off),
-    CASE(bad_arguments),
-    CASE(on_the_host),
-    {0, 0},
-};

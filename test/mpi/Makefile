@@ -5,10 +5,11 @@ export OSHMEM_CC = $(CC)
 CFLAGS = -O2 -g -pthread -Wall -Wextra -Werror
 
 $(OUT)/openshmem: override MPICC = $(OSHCC)
-$(OUT)/%: %.c check.h
+$(OUT)/%: %.c ranks.h $(wildcard ../harness/*.h)
 	@mkdir -p $(@D)
 	$(MPICC) $(CFLAGS) -o $@ $(filter %.c,$^) $(LDFLAGS) $(LDLIBS)
 
+$(OUT)/communicators $(OUT)/unchanged: ../harness/cases.c
 $(OUT)/collectives: ../gpu/driver_calls.c
 $(OUT)/collectives: LDLIBS = -ldl
 $(OUT)/ucc: LDLIBS = -lucc

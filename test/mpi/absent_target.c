@@ -3,7 +3,7 @@
 #include <mpi.h>
 #include <unistd.h>
 
-#include "check.h"
+#include "ranks.h"
 
 enum { SUM, FINISHED, WORDS, PATIENCE_MS = 20000 };
 

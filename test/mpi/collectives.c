@@ -7,7 +7,7 @@
 #include <mpi.h>
 
 #include "../gpu/driver_calls.h"
-#include "check.h"
+#include "ranks.h"
 #include <complex.h>
 #include <string.h>
 
@@ -170,7 +170,6 @@ static void one_call(MPI_Comm comm, enum kind kind, int count, int uneven, int i
 
 static void types(void)
 {
-#undef COUNT
     enum { COUNT = 301 };
     ARITHMETIC(int8_t, MPI_INT8_T, 10, x - 2)
     ARITHMETIC(uint8_t, MPI_UINT8_T, 10, x - 2)
@@ -217,13 +216,11 @@ int main(int argc, char **argv)
     memory = argv[1];
     start_mpi(MPI_THREAD_SINGLE);
     if (strcmp(memory, "h")) {
-        Context context;
         int devices;
         CHECK(load_driver());
         MUST(cuInit(0));
         MUST(cuDeviceGetCount(&devices));
-        MUST(cuDevicePrimaryCtxRetain(&context, *memory == 'D' ? rank % devices : 0));
-        MUST(cuCtxSetCurrent(context));
+        enter_primary(*memory == 'D' ? rank % devices : 0);
     }
     /* Open MPI's own code is not under test, and has no non-blocking calls for a GPU. */
     int all = strstr(getenv("OMPI_MCA_coll_ucc_cts") ?: "", "bcast") || !strcmp(memory, "h");

@@ -33,7 +33,7 @@ collective() {
 # ends_the_job WHAT: no rank returns from a collective that has failed.
 ends_the_job() {
     saying 1 'ends the job: .*another count' failing \
-        "$tests/on-library" "$on" shm "${launcher[@]}" -n 3 "$programs/communicators" "$1"
+        "$tests/on-library" "$on" shm "${launcher[@]}" -n 3 "$programs/communicators" "${1//-/_}"
     ! grep -q 'went on' "$work/output"
 }
 

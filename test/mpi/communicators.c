@@ -1,12 +1,12 @@
-/* Collectives on many communicators, and on those that UCC's interface does not serve.
- *
- *   communicators many|threads|kinds|idup|agree|unfinished|differing|differing-started|spawn|huge */
+/* Collectives on many communicators, and on those that UCC's interface does not serve: `communicators CASE`. */
 #include <mpi.h>
 
-#include "check.h"
+#include "ranks.h"
 #include <mpi-ext.h>
 #include <pthread.h>
 #include <string.h>
+
+static char *program;
 
 static void check_sum(MPI_Comm comm, int salt)
 {
@@ -30,7 +30,7 @@ static long status_kib(const char *name)
     return value;
 }
 
-static void many(void)
+CASE(many)
 {
     enum { MANY = 2000, LONG = 200000 };
     static MPI_Comm comms[MANY];
@@ -83,7 +83,7 @@ static void *sum_often(void *comm)
     return NULL;
 }
 
-static void threads(void)
+CASE(threads)
 {
     MPI_Comm comms[3];
     pthread_t running[3];
@@ -101,7 +101,7 @@ static void keep_first(void *from, void *to, int *count, MPI_Datatype *type)
     memcpy(to, from, *count * sizeof(int));
 }
 
-static void kinds(void)
+CASE(kinds)
 {
     MPI_Comm half, inter, merged;
     MPI_Request request;
@@ -122,7 +122,7 @@ static void kinds(void)
 
     /* A rank in a collective still serves the messages that another waits for before it joins. */
     int size = 1 << 22;
-    unsigned char *bytes = rank == 0 ? zeroed(size) : patterned(size, 3);
+    unsigned char *bytes = rank == 0 ? zeroed(size) : pattern(size, 3);
     if (rank == 0)
         MPI_Irecv(bytes, size, MPI_BYTE, 1, 0, WORLD, &request);
     else if (rank == 1)
@@ -135,7 +135,7 @@ static void kinds(void)
 
 /* Open MPI makes the copy with non-blocking reductions of its own, which it starts as it progresses.
  * So they fall among the program's blocking ones differently on each rank. */
-static void idup(void)
+CASE(idup)
 {
     for (int i = 0; i < 20; i++) {
         MPI_Comm copy;
@@ -151,7 +151,7 @@ static void idup(void)
 }
 
 /* An agreement has no order among the collectives, but Open MPI makes it a non-blocking reduction. */
-static void agree(void)
+CASE(agree)
 {
     for (int first = 0; first < ranks; first++) {
         MPI_Request request;
@@ -167,7 +167,7 @@ static void agree(void)
 }
 
 /* The standard forbids it, but it is harmless without UCR. */
-static void unfinished(void)
+CASE(unfinished)
 {
     MPI_Request request;
     check_sum(WORLD, 1);
@@ -176,7 +176,7 @@ static void unfinished(void)
 }
 
 /* Open MPI has no way to return the error, so the job must end before the call does. */
-static void differing(int is_started)
+static void differ(bool is_started)
 {
     int data[2] = {1, 1}, count = rank == 1 ? 2 : 1;
     MPI_Request request = MPI_REQUEST_NULL;
@@ -187,11 +187,14 @@ static void differing(int is_started)
         MPI_Allreduce(MPI_IN_PLACE, data, count, MPI_INT, MPI_SUM, WORLD);
     MPI_Wait(&request, MPI_STATUS_IGNORE);
     printf("rank %d went on with the sum %d\n", rank, *data);
-    fflush(stdout);
 }
 
+CASE(differing) { differ(false); }
+
+CASE(differing_started) { differ(true); }
+
 /* Ranks 1 of the parents and 0 of the children look, to each, like a communicator of their own job. */
-static void spawn(char *program)
+CASE(spawn)
 {
     MPI_Comm inter, merged, pair;
     MPI_Comm_get_parent(&inter);
@@ -213,10 +216,10 @@ static void spawn(char *program)
 }
 
 /* More than 2^31 elements. */
-static void huge(void)
+CASE(huge)
 {
     size_t each = ((size_t)1 << 31) / ranks + 4099;
-    unsigned char *input = patterned(each * ranks, 0), *output = zeroed(each);
+    unsigned char *input = pattern(each * ranks, 0), *output = zeroed(each);
     MPI_Reduce_scatter_block(input, output, each, MPI_UINT8_T, MPI_SUM, WORLD);
     for (size_t at = 0; at < each; at++)
         CHECK(output[at] == (unsigned char)(ranks * input[rank * each + at]));
@@ -224,17 +227,9 @@ static void huge(void)
 
 int main(int argc, char **argv)
 {
+    const Case **chosen = choose_cases(argv + 1);
     CHECK(argc == 2);
+    program = argv[0];
     start_mpi(strcmp(argv[1], "threads") ? MPI_THREAD_SINGLE : MPI_THREAD_MULTIPLE);
-    !strcmp(argv[1], "many")                ? many()
-    : !strcmp(argv[1], "threads")           ? threads()
-    : !strcmp(argv[1], "kinds")             ? kinds()
-    : !strcmp(argv[1], "idup")              ? idup()
-    : !strcmp(argv[1], "agree")             ? agree()
-    : !strcmp(argv[1], "unfinished")        ? unfinished()
-    : !strcmp(argv[1], "differing")         ? differing(0)
-    : !strcmp(argv[1], "differing-started") ? differing(1)
-    : !strcmp(argv[1], "spawn")             ? spawn(argv[0])
-                                            : huge();
-    MPI_Finalize();
+    return run_ranks(chosen);
 }

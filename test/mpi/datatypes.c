@@ -1,7 +1,7 @@
 /* Derived datatypes: every layout is sent to every layout, and the gaps must stay untouched. */
 #include <mpi.h>
 
-#include "check.h"
+#include "ranks.h"
 
 enum layout { CONTIGUOUS, VECTOR, REVERSED, STRUCTURE, SUBARRAY, LAYOUTS };
 

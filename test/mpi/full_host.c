@@ -13,7 +13,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "check.h"
+#include "ranks.h"
 
 static void report(const char *name, double value)
 {

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "check.h"
+#include "ranks.h"
 
 enum { LONG = 4 << 20 };
 
@@ -44,7 +44,7 @@ static void healthy(void)
 {
     for (int round = 0; !sum(access(in_folder("enough"), F_OK) == 0); round++) {
         int size = 1 << round % 21;
-        unsigned char *out = patterned(size, round + rank), *in = zeroed(size);
+        unsigned char *out = pattern(size, round + rank), *in = zeroed(size);
         if (round % 100 == rank)
             usleep(round == 0 ? 2500000 : 20000);
         MPI_Sendrecv(out, size, MPI_BYTE, next_rank(), 1, in, size, MPI_BYTE, previous_rank(), 1, WORLD,

@@ -2,7 +2,7 @@
 #include <mpi.h>
 #include <unistd.h>
 
-#include "check.h"
+#include "ranks.h"
 
 static const int SIZES[] = {0, 1, 8, 57, 1000, 8192, 8193, 32769, 100000, 1 << 20, (4 << 20) + 3};
 
@@ -11,7 +11,7 @@ typedef int send_function(const void *, int, MPI_Datatype, int, int, MPI_Comm, M
 static void arrives_intact(send_function *send, int size, int distance, int receive_first)
 {
     int to = (rank + distance) % ranks, from = (rank + ranks - distance) % ranks;
-    unsigned char *out = patterned(size, rank), *in = zeroed(size + 8);
+    unsigned char *out = pattern(size, rank), *in = zeroed(size + 8);
     MPI_Request requests[2];
     MPI_Status statuses[2];
     if (receive_first) {
@@ -36,7 +36,7 @@ static void arrives_intact(send_function *send, int size, int distance, int rece
 static void wildcards_keep_each_senders_order(void)
 {
     enum { EACH = 3 * LENGTH(SIZES), LARGEST = 5 << 20 };
-    unsigned char *bytes = patterned(LARGEST, rank);
+    unsigned char *bytes = pattern(LARGEST, rank);
     if (rank == 0) {
         int *expected = calloc(ranks, sizeof *expected);
         for (int i = 0; i < EACH * (ranks - 1); i++) {
@@ -67,7 +67,7 @@ static void flood_is_received_in_reverse(void)
     static MPI_Request requests[COUNT];
     static MPI_Status statuses[COUNT];
     if (rank == 0) {
-        unsigned char *bytes = patterned(SIZE + COUNT, 0);
+        unsigned char *bytes = pattern(SIZE + COUNT, 0);
         for (int tag = 0; tag < COUNT; tag++)
             MPI_Isend(bytes + tag, SIZE, MPI_BYTE, 1, tag, WORLD, &requests[tag]);
         MPI_Waitall(COUNT, requests, statuses);
@@ -143,7 +143,7 @@ static void late_cancel_loses_no_message(void)
 
 static void truncation_is_an_error_for_the_receiver_only(int size)
 {
-    unsigned char *out = patterned(size, rank), *in = zeroed(size);
+    unsigned char *out = pattern(size, rank), *in = zeroed(size);
     MPI_Request request;
     int class;
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
@@ -161,7 +161,7 @@ static void truncation_is_an_error_for_the_receiver_only(int size)
 
 static void collectives_agree(int size)
 {
-    unsigned char *mine = patterned(size, rank), *all = zeroed((size_t)size * ranks);
+    unsigned char *mine = pattern(size, rank), *all = zeroed((size_t)size * ranks);
     MPI_Allgather(mine, size, MPI_BYTE, all, size, MPI_BYTE, WORLD);
     MPI_Allreduce(MPI_IN_PLACE, mine, size, MPI_BYTE, MPI_BXOR, WORLD);
     for (int peer = 0; peer < ranks; peer++) {

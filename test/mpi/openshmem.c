@@ -4,7 +4,7 @@
 #include <shmem.h>
 #include <string.h>
 
-#include "check.h"
+#include "ranks.h"
 
 enum { LARGEST = (1 << 20) + 5, TURNS = 50 };
 static const int SIZES[] = {1, 8, 1000, 20000, LARGEST};
@@ -18,7 +18,7 @@ struct memory {
 
 static void put_is_read_back(struct memory *memory, int size)
 {
-    unsigned char *out = patterned(size, rank), *in = zeroed(size);
+    unsigned char *out = pattern(size, rank), *in = zeroed(size);
     shmem_putmem_nbi(memory->bytes, out, size, next_rank());
     shmem_barrier_all();
     CHECK(has_pattern(memory->bytes, size, previous_rank()));
@@ -32,7 +32,7 @@ static void put_is_read_back(struct memory *memory, int size)
 /* No quiet follows the puts: they must leave by themselves, and in the fence's order. */
 static void flag_arrives_after_its_data(struct memory *memory, int size)
 {
-    unsigned char *out = patterned(size, rank + 100);
+    unsigned char *out = pattern(size, rank + 100);
     shmem_putmem(memory->bytes, out, size, next_rank());
     memset(out, 0, size);
     shmem_fence();

@@ -3,7 +3,7 @@
 #include <mpi.h>
 #include <string.h>
 
-#include "check.h"
+#include "ranks.h"
 
 enum { SIZE = 16 << 20 };
 
@@ -24,7 +24,7 @@ static long received(int by_loopback)
 
 static void exchange_with(int peer)
 {
-    unsigned char *out = patterned(SIZE, rank), *in = zeroed(SIZE);
+    unsigned char *out = pattern(SIZE, rank), *in = zeroed(SIZE);
     MPI_Barrier(WORLD);
     MPI_Sendrecv(out, SIZE, MPI_BYTE, peer, 0, in, SIZE, MPI_BYTE, peer, 0, WORLD,
                  MPI_STATUS_IGNORE);

@@ -3,7 +3,7 @@
 #include <mpi.h>
 #include <unistd.h>
 
-#include "check.h"
+#include "ranks.h"
 
 enum { SHORT = 100, SHORT_COUNT = 50, LONG = 3 << 20, PAUSE_US = 150000 };
 
@@ -22,9 +22,9 @@ int main(void)
         }
     }
     if (rank < ranks - 1) {
-        MPI_Send(patterned(LONG, rank), LONG, MPI_BYTE, rank + 1, 0, WORLD);
+        MPI_Send(pattern(LONG, rank), LONG, MPI_BYTE, rank + 1, 0, WORLD);
         for (int tag = 1; tag <= SHORT_COUNT; tag++)
-            MPI_Send(patterned(SHORT, tag), SHORT, MPI_BYTE, rank + 1, tag, WORLD);
+            MPI_Send(pattern(SHORT, tag), SHORT, MPI_BYTE, rank + 1, tag, WORLD);
     }
     return MPI_Finalize();
 }

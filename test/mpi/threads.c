@@ -3,7 +3,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "check.h"
+#include "ranks.h"
 
 enum { THREADS = 8, ROUNDS = 12, POOLED = 24, LARGEST = 300000 };
 static const int SIZES[] = {8, 3000, 20000, LARGEST};
@@ -18,7 +18,7 @@ static void exchanges_with_its_twin(int thread)
 {
     for (int round = 0; round < ROUNDS; round++) {
         int size = SIZES[(round + thread) % LENGTH(SIZES)], seed = thread * ROUNDS + round;
-        unsigned char *out = patterned(size, seed + rank), *in = zeroed(size);
+        unsigned char *out = pattern(size, seed + rank), *in = zeroed(size);
         MPI_Sendrecv(out, size, MPI_BYTE, next_rank(), thread, in, size, MPI_BYTE, previous_rank(),
                      thread, WORLD, MPI_STATUS_IGNORE);
         CHECK(has_pattern(in, size, seed + previous_rank()));
@@ -35,7 +35,7 @@ static void takes_from_a_shared_pool(int thread)
     MPI_Status statuses[POOLED], status;
     for (int i = 0; i < POOLED; i++) {
         int tag = thread * POOLED + i, size = SIZES[tag % LENGTH(SIZES)];
-        out[i] = patterned(size, tag);
+        out[i] = pattern(size, tag);
         MPI_Isend(out[i], size, MPI_BYTE, next_rank(), tag, pool, &requests[i]);
     }
     for (int i = 0; i < POOLED; i++) {

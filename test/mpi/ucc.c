@@ -1,7 +1,7 @@
 /* What UCC's interface has and Open MPI does not use. MPI only gives it the out-of-band all-gather. */
 #include <mpi.h>
 
-#include "check.h"
+#include "ranks.h"
 #include <ucc/api/ucc.h>
 
 static ucc_context_h context;

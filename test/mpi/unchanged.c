@@ -1,11 +1,10 @@
 /* What a program sees without UCR, and must see under `ucr run`. All ranks are on one host. */
 #include <mpi.h>
-#include <string.h>
 
-#include "check.h"
+#include "ranks.h"
 
 /* Programs choose their GPU by their rank in this communicator. */
-static void ranks_know_their_neighbours(void)
+CASE(node_ranks)
 {
     MPI_Comm host;
     int neighbours;
@@ -16,7 +15,7 @@ static void ranks_know_their_neighbours(void)
 }
 
 /* As Fortran's coarrays use it: many small regions, attached in no order. */
-static void a_dynamic_window_takes_several_regions(void)
+CASE(dynamic_window)
 {
     static const int order[] = {1, 2, 0, 3};
     enum { REGIONS = LENGTH(order) };
@@ -44,11 +43,8 @@ static void a_dynamic_window_takes_several_regions(void)
 
 int main(int argc, char **argv)
 {
-    start_mpi(MPI_THREAD_SINGLE);
+    const Case **chosen = choose_cases(argv + 1);
     CHECK(argc == 2);
-    if (!strcmp(argv[1], "node-ranks"))
-        ranks_know_their_neighbours();
-    else
-        a_dynamic_window_takes_several_regions();
-    return MPI_Finalize();
+    start_mpi(MPI_THREAD_SINGLE);
+    return run_ranks(chosen);
 }

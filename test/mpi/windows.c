@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <string.h>
 
-#include "check.h"
+#include "ranks.h"
 
 enum { LARGEST = (1 << 20) + 5, TURNS = 20, SUMS = 3000 };
 static const int SIZES[] = {1, 8, 1000, 20000, LARGEST};
@@ -45,7 +45,7 @@ static void open_window(const char *flavour)
 
 static void fences_separate_put_from_get(int size)
 {
-    unsigned char *out = patterned(size, rank + size), *in = zeroed(size);
+    unsigned char *out = pattern(size, rank + size), *in = zeroed(size);
     MPI_Win_fence(0, window);
     MPI_Put(out, size, MPI_BYTE, AT(next_rank(), bytes), size, MPI_BYTE, window);
     MPI_Win_fence(0, window);
@@ -59,7 +59,7 @@ static void fences_separate_put_from_get(int size)
 
 static void wait_sees_the_neighbours_put(int size)
 {
-    unsigned char *out = patterned(size, rank + 100);
+    unsigned char *out = pattern(size, rank + 100);
     MPI_Group world, origin, target;
     MPI_Comm_group(WORLD, &world);
     MPI_Group_incl(world, 1, (int[]){previous_rank()}, &origin);
@@ -78,7 +78,7 @@ static void wait_sees_the_neighbours_put(int size)
 
 static void flush_means_remote_completion(int size)
 {
-    unsigned char *out = patterned(size, rank + 200), *in = zeroed(size);
+    unsigned char *out = pattern(size, rank + 200), *in = zeroed(size);
     MPI_Request request;
     MPI_Barrier(WORLD);
     MPI_Win_lock_all(0, window);
@@ -98,7 +98,7 @@ static void flush_means_remote_completion(int size)
 
 static void accumulates_keep_their_order(int size, int lock)
 {
-    unsigned char *first = patterned(size, rank + 300), *second = patterned(size, rank + 400);
+    unsigned char *first = pattern(size, rank + 300), *second = pattern(size, rank + 400);
     unsigned char *old = zeroed(size), last = 7;
     MPI_Datatype byte = MPI_UNSIGNED_CHAR;
     MPI_Win_lock(lock, next_rank(), 0, window);

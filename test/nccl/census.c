@@ -53,7 +53,7 @@ static void count_verbs_objects(Census *census)
         for (int kind = PDS; kind < KINDS; kind++)
             census->of[kind] += strstr(number, NAMES[kind]) && is_ours(line);
     }
-    if (pclose(listing) != 0) fail("cannot count verbs objects with iproute2's rdma");
+    if (pclose(listing) != 0) FAIL("cannot count verbs objects with iproute2's rdma");
 }
 
 static Census count(void)
@@ -107,5 +107,5 @@ unsigned leaks_since(Census *before, double patience)
 
 void check_no_leaks(Census *before)
 {
-    if (leaks_since(before, 10)) fail("something has leaked");
+    if (leaks_since(before, 10)) FAIL("something has leaked");
 }

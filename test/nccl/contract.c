@@ -1,6 +1,5 @@
 /* The rest of what NCCL relies on, and the proof that the census sees leaks. */
 #include "suite.h"
-#undef MIB
 #include "../gpu/driver_calls.h"
 #include <fcntl.h>
 #include <pthread.h>
@@ -144,9 +143,7 @@ enum { DEPTH = 8, SIZE = CHUNK_SIZE };
 
 static void *free_on_gpu(void *memory)
 {
-    Context primary;
-    MUST(cuDevicePrimaryCtxRetain(&primary, 0));
-    MUST(cuCtxSetCurrent(primary));
+    enter_primary(0);
     MUST(cuMemFree((Address)memory));
     return NULL;
 }

@@ -184,7 +184,7 @@ static void meet(int socket, Link links[2])
 void be_victim(void)
 {
     Link links[2];
-    alarm(300);
+    begin_step("the victim", 300);
     context = start_plugin();
     meet(STDIN_FILENO, links);
     post(links[1].end, new_buffer(&links[1], 16 * MIB, HOST_POINTER), 0);

@@ -1,6 +1,5 @@
 /* Connections, buffers and patterned messages, through the plugin's table alone. */
 #include "suite.h"
-#undef MIB
 #include "../gpu/driver_calls.h"
 #include <sched.h>
 #include <sys/mman.h>
@@ -129,9 +128,9 @@ void check_received(Buffer buffer, size_t size, uint64_t seed)
     while (at + 8 <= size && memcmp(bytes + at, &(uint64_t){word(at, seed)}, 8) == 0)
         at += 8;
     if (at + 8 <= size || memcmp(bytes + at, &(uint64_t){word(at, seed)}, size - at) != 0)
-        fail("a message of %zu bytes is wrong at %zu", size, at);
+        FAIL("a message of %zu bytes is wrong at %zu", size, at);
     for (at = size; at < buffer.size; at++)
-        if (bytes[at] != BLANK) fail("a message of %zu bytes changed byte %zu", size, at);
+        if (bytes[at] != BLANK) FAIL("a message of %zu bytes changed byte %zu", size, at);
     if (bytes != buffer.bytes) munmap(bytes, buffer.size);
 }
 
@@ -169,7 +168,7 @@ bool try_finish(Transfer *it)
     if (it->done) return true;
     OK(net->test(it->request, &done, &size));
     if (done == 0) return false;
-    if (size != (int)it->size) fail("a message of %zu bytes was reported as %d", it->size, size);
+    if (size != (int)it->size) FAIL("a message of %zu bytes was reported as %d", it->size, size);
     if (rank == it->link->to && it->buffer.type == CUDA_POINTER) {
         void *flush = (void *)1;
         OK(net->iflush(it->link->end, 1, (void **)&it->buffer.bytes, &size, &it->buffer.memory,

@@ -29,7 +29,7 @@ static void logger(int level, unsigned long subsystems, const char *file, int li
 void load_plugin(const char *name)
 {
     library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
-    if (!library) fail("%s", dlerror());
+    if (!library) FAIL("%s", dlerror());
     CHECK(net = dlsym(library, "ncclNetPlugin_v11"));
     CHECK(counters = dlsym(library, "ucr_nccl_counters"));
 }

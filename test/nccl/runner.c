@@ -1,22 +1,19 @@
 /* Runs scenarios in one MPI job, which only passes handles and keeps the ranks in step.
  *
- *   suite --list                  each scenario's group, name and ranks
- *   suite [--quick] SCENARIO...   prints "start NAME", then "ok NAME SECONDS" or "skip NAME 0 REASON"
+ *   suite --list                  each scenario's name, group and ranks
+ *   suite [--quick] SCENARIO...   prints "start NAME" before each
  *
  * The first failure ends the job. Each scenario has the plugin to itself, from init to finalize, and
  * must leave the process as it found it. */
 #include "suite.h"
-#undef MIB
 #include "../gpu/driver_calls.h"
 #include <mpi.h>
 #include <sched.h>
-#include <signal.h>
-#include <stdarg.h>
-#include <time.h>
 #include <unistd.h>
 
 /* The seconds that one scenario may take. It allows for an emulated guest on a busy host. */
 #define TIME_LIMIT (quick ? 180 : 900)
+#define PLUGIN "libnccl-net-ucr.so"
 
 static const struct {
     const char *name;
@@ -33,32 +30,12 @@ static bool quick;
 /* The ranks of the current scenario. */
 static MPI_Comm players;
 
-void fail(const char *format, ...)
+void explain_failure(char *text, size_t size)
 {
-    char text[512];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    fprintf(stderr, "rank %d failed: %s\n", rank, text);
-    if (logged[LOG_WARN]) fprintf(stderr, "rank %d was warned: %s\n", rank, warning);
-    _exit(1);
-}
-
-static void time_out(int signal)
-{
-    static const char text[] = "failed: the scenario is over its time limit\n";
-    _exit(write(STDERR_FILENO, text, sizeof text - 1) > 0 ? 1 : signal);
+    snprintf(text, size, logged[LOG_WARN] ? "rank %d, which was warned: %s" : "rank %d", rank, warning);
 }
 
 int scaled(int full) { return quick ? (full + 19) / 20 : full; }
-
-double now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec * 1e-9;
-}
 
 void nap(double seconds) { usleep(seconds * 1e6); }
 
@@ -102,12 +79,10 @@ static void configure(const char *settings, bool set)
 
 static bool start_gpu(void)
 {
-    static Context primary;
     Properties properties;
     OK(net->getProperties(0, &properties));
     if (!(properties.ptrSupport & CUDA_POINTER) || !load_driver() || cuInit(0) != 0) return false;
-    if (!primary) MUST(cuDevicePrimaryCtxRetain(&primary, 0));
-    MUST(cuCtxSetCurrent(primary));
+    enter_primary(0);
     char model[64];
     MUST(cuDeviceGetName(model, sizeof model, 0));
     if (rank == 0) printf("the GPU is: %s\n", model);
@@ -125,8 +100,7 @@ static void warm_up(void)
     close_links(links, count);
 }
 
-/* Returns the reason if the transports in use cannot run it. */
-static const char *play(const Scenario *scenario)
+static void run_on_plugin(const Scenario *scenario)
 {
     /* The first use loads libraries, and has MPI connect its ranks. */
     static int warm_ranks;
@@ -140,12 +114,12 @@ static const char *play(const Scenario *scenario)
         context = NULL;
         idle = take_census();
     }
-    if (scenario->needs == VERBS && !verbs) return "the transport is not verbs";
+    if (scenario->needs == VERBS && !verbs) return skip("the transport is not verbs");
     configure(scenario->settings, true);
     context = start_plugin();
     bool can_run = scenario->needs != GPU || everywhere(start_gpu());
     if (can_run) scenario->run();
-    else if (getenv("UCR_TEST_NEEDS_GPU")) fail("there is no GPU, and no stand-in for one");
+    else if (getenv("UCR_TEST_NEEDS_GPU")) FAIL("there is no GPU, and no stand-in for one");
     barrier();
     CHECK(counter("connections") == 0 && counter("registrations") == 0);
     CHECK(counter("rc_verbs/failed_paths") == 0 && counter("fallbacks/*") == 0);
@@ -156,49 +130,43 @@ static const char *play(const Scenario *scenario)
     /* The CUDA driver stays for good once it is started, as do UCR's few pages in its context. */
     if (scenario->needs == GPU) idle = take_census();
     else check_no_leaks(&idle);
-    return can_run ? NULL : "there is no GPU, or UCX_TLS leaves it out";
+    if (!can_run) skip("there is no GPU, or UCX_TLS leaves it out");
 }
 
-static void run(const Scenario *scenario)
+static void play(const Case *it)
 {
+    const Scenario *scenario = it->details;
     int world;
     MPI_Comm_size(MPI_COMM_WORLD, &world);
-    if (world < scenario->ranks) fail("%s needs %d ranks", scenario->name, scenario->ranks);
+    if (world < scenario->ranks) FAIL("%s needs %d ranks", scenario->name, scenario->ranks);
     if (rank == 0) printf("start %s\n", scenario->name);
-    double start = now();
-    const char *reason = NULL;
-    alarm(TIME_LIMIT);
     ranks = scenario->ranks;
     MPI_Comm_split(MPI_COMM_WORLD, rank < ranks, rank, &players);
-    if (rank < ranks) reason = play(scenario);
+    if (rank < ranks) run_on_plugin(scenario);
     all_of(MPI_COMM_WORLD, true);
     MPI_Comm_free(&players);
-    if (rank == 0 && reason) printf("skip %s 0 %s\n", scenario->name, reason);
-    else if (rank == 0) printf("ok %s %.1f\n", scenario->name, now() - start);
 }
 
-/* With no name, it lists them all. */
-static const Scenario *find(const char *name)
+static void add_scenarios(void)
 {
     for (int group = 0; group < LENGTH(GROUPS); group++)
-        for (const Scenario *it = GROUPS[group].scenarios; it->name; it++)
-            if (!name) printf("%s %s %d\n", GROUPS[group].name, it->name, it->ranks);
-            else if (strcmp(name, it->name) == 0) return it;
-    if (name) fail("there is no scenario called %s", name);
-    return NULL;
+        for (const Scenario *it = GROUPS[group].scenarios; it->name; it++) {
+            char note[32];
+            snprintf(note, sizeof note, "%s %d", GROUPS[group].name, it->ranks);
+            add_case((Case){it->name, it->run, strdup(note), it});
+        }
 }
 
 int main(int count, char **arguments)
 {
-    if (count < 2 || strcmp(arguments[1], "--list") == 0) return find(NULL), 0;
-    load_plugin("libnccl-net-ucr.so");
-    if (strcmp(arguments[1], "--victim") == 0) be_victim();
-    quick = strcmp(arguments[1], "--quick") == 0;
-    setlinebuf(stdout);
+    const char *first = count > 1 ? arguments[1] : "";
+    if (strcmp(first, "--victim") == 0) load_plugin(PLUGIN), be_victim();
+    quick = strcmp(first, "--quick") == 0;
+    add_scenarios();
+    const Case **chosen = choose_cases(arguments + 1 + quick);
+    load_plugin(PLUGIN);
     MPI_Init_thread(NULL, NULL, MPI_THREAD_FUNNELED, &(int){0});
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    signal(SIGALRM, time_out);
-    for (char **name = arguments + 1 + quick; *name; name++)
-        run(find(*name));
-    return MPI_Finalize();
+    int status = run_cases(chosen, (Suite){TIME_LIMIT, play, .is_quiet = rank > 0});
+    return MPI_Finalize() || status;
 }

@@ -1,14 +1,8 @@
 /* What a scenario is, and what it can call. Every rank of a scenario runs the same function. */
 #pragma once
+#include "../harness/cases.h"
 #include "plugin.h"
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-
-#define KIB ((size_t)1 << 10)
-#define MIB ((size_t)1 << 20)
-#define LENGTH(array) ((int)(sizeof(array) / sizeof *(array)))
 
 enum { MAX_RANKS = 4 };
 
@@ -32,14 +26,10 @@ extern const Scenario message_scenarios[], resource_scenarios[], verbs_scenarios
 
 extern int rank, ranks;
 
-/* Ends this process, upon which mpirun ends the others. */
-_Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
-#define CHECK(condition) ((condition) ? (void)0 : fail("%s:%d: %s", __FILE__, __LINE__, #condition))
 #define OK(call) CHECK((call) == SUCCESS)
 
 /* A long scenario's count: `full`, or with --quick a twentieth. */
 int scaled(int full);
-double now(void);
 void nap(double seconds);
 void barrier(void);
 /* Whether it is true at every rank. */

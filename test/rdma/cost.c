@@ -1,12 +1,10 @@
 /* Plays ping-pong between rxe0 and rxe1 through UCX's C interface, and prints what one message costs
  * once the connection is warm: "SIZE PACKETS WORK_REQUESTS REGISTRATIONS MICROSECONDS". */
-#include <stdio.h>
-#include <stdlib.h>
 #include <time.h>
 #include <ucp/api/ucp.h>
 #include <unistd.h>
 
-#define REQUIRE(condition) ((condition) || (fprintf(stderr, "failed: %s\n", #condition), exit(1), 0))
+#include "../harness/check.h"
 
 static struct side {
     ucp_context_h context;
@@ -25,9 +23,9 @@ static void open_side(struct side *side, const char *port)
     ucp_worker_params_t defaults = {0};
     size_t length;
     setenv("UCX_NET_DEVICES", port, 1);
-    REQUIRE(ucp_init(&features, NULL, &side->context) == UCS_OK);
-    REQUIRE(ucp_worker_create(side->context, &defaults, &side->worker) == UCS_OK);
-    REQUIRE(ucp_worker_get_address(side->worker, &side->address, &length) == UCS_OK);
+    CHECK(ucp_init(&features, NULL, &side->context) == UCS_OK);
+    CHECK(ucp_worker_create(side->context, &defaults, &side->worker) == UCS_OK);
+    CHECK(ucp_worker_get_address(side->worker, &side->address, &length) == UCS_OK);
     side->buffer = aligned_alloc(4096, 1 << 20);
 }
 
@@ -39,7 +37,7 @@ static void finish(void *request)
             ucp_worker_progress(sides[0].worker), ucp_worker_progress(sides[1].worker);
         ucp_request_free(request);
     }
-    REQUIRE(status == UCS_OK);
+    CHECK(status == UCS_OK);
 }
 
 static void play(size_t size, int messages)
@@ -50,7 +48,7 @@ static void play(size_t size, int messages)
         void *receive = ucp_tag_recv_nbx(to->worker, to->buffer, size, 0, 0, &plain);
         finish(ucp_tag_send_nbx(from->endpoint, from->buffer, size, 0, &plain));
         finish(receive);
-        REQUIRE(to->buffer[0] == from->buffer[0] && to->buffer[size - 1] == from->buffer[0]);
+        CHECK(to->buffer[0] == from->buffer[0] && to->buffer[size - 1] == from->buffer[0]);
     }
 }
 
@@ -60,7 +58,7 @@ static long packets_sent(int device)
     long count;
     sprintf(path, "/sys/class/infiniband/rxe%d/ports/1/hw_counters/sent_pkts", device);
     FILE *file = fopen(path, "r");
-    REQUIRE(file && fscanf(file, "%ld", &count) == 1);
+    CHECK(file && fscanf(file, "%ld", &count) == 1);
     fclose(file);
     return count;
 }
@@ -92,7 +90,7 @@ static void measure(size_t size, int messages)
     double time = 1e6 * (end.tv_sec - start.tv_sec) + 1e-3 * (end.tv_nsec - start.tv_nsec);
     printf("%zu %.3f %.3f %.3f %.0f\n", size, (double)packets / messages,
            (double)posted / messages, (double)pinned / messages, time / messages);
-    REQUIRE(posted >= messages && registrations > 0);
+    CHECK(posted >= messages && registrations > 0);
 }
 
 int main(void)
@@ -102,7 +100,7 @@ int main(void)
     for (int side = 0; side < 2; side++) {
         ucp_ep_params_t to_peer = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
                                    .address = sides[1 - side].address};
-        REQUIRE(ucp_ep_create(sides[side].worker, &to_peer, &sides[side].endpoint) == UCS_OK);
+        CHECK(ucp_ep_create(sides[side].worker, &to_peer, &sides[side].endpoint) == UCS_OK);
     }
     measure(8, 1000);
     measure(8 << 10, 400);

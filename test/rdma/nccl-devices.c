@@ -1,12 +1,11 @@
 /* Holds NCCL's plugin to the eight-gpus tree: a device for each port, on which its connections then run. */
 #include "../nccl/plugin.h"
 #include <dlfcn.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#define REQUIRE(condition) ((condition) || (fprintf(stderr, "failed: %s\n", #condition), exit(1), 0))
-#define OK(call) REQUIRE((call) == SUCCESS)
+#include "../harness/check.h"
+
+#define OK(call) CHECK((call) == SUCCESS)
 
 enum { DEVICES = 8, SIZE = 64 << 10 };
 
@@ -41,7 +40,7 @@ static void pass(int from, int to, size_t size)
         for (int end = 0; end < 2; end++)
             if (requests[end] && !done[end]) OK(net->test(requests[end], &done[end], NULL));
     }
-    REQUIRE(memcmp(sent, received, size) == 0);
+    CHECK(memcmp(sent, received, size) == 0);
     OK(net->deregMr(sender, memories[0]) | net->deregMr(receiver, memories[1]));
     OK(net->closeSend(sender) | net->closeRecv(receiver) | net->closeListen(listener));
 }
@@ -49,10 +48,10 @@ static void pass(int from, int to, size_t size)
 int main(int count, char **arguments)
 {
     void *library = dlopen(arguments[count - 1], RTLD_NOW);
-    REQUIRE(library && (net = dlsym(library, "ncclNetPlugin_v11")));
+    CHECK(library && (net = dlsym(library, "ncclNetPlugin_v11")));
     OK(net->init(&context, 1, NULL, NULL, NULL));
     OK(net->devices(&count));
-    REQUIRE(count == DEVICES);
+    CHECK(count == DEVICES);
     const int gpu_beside[DEVICES] = {1, 3, 0, 2, 5, 7, 4, 6};
     Properties all[DEVICES];
     for (int device = 0; device < DEVICES; device++) {
@@ -63,10 +62,10 @@ int main(int count, char **arguments)
         sprintf(name, "rxe%d:1", device);
         sprintf(gpu, "/sys/bus/pci/devices/0000:f%d:00.0/../..", gpu_beside[device]);
         char *on_its_switch = realpath(gpu, NULL);
-        REQUIRE(strcmp(it->name, name) == 0 && strstr(it->pciPath, on_its_switch) == it->pciPath);
-        REQUIRE(it->guid && (device == 0 || it->guid != all[device - 1].guid) && it->port == 1);
-        REQUIRE(it->speed > 0 && it->ptrSupport == (HOST_POINTER | CUDA_POINTER | DMA_BUF_POINTER));
-        REQUIRE(it->vProps.ndevs == 1 && it->vProps.devs[0] == device);
+        CHECK(strcmp(it->name, name) == 0 && strstr(it->pciPath, on_its_switch) == it->pciPath);
+        CHECK(it->guid && (device == 0 || it->guid != all[device - 1].guid) && it->port == 1);
+        CHECK(it->speed > 0 && it->ptrSupport == (HOST_POINTER | CUDA_POINTER | DMA_BUF_POINTER));
+        CHECK(it->vProps.ndevs == 1 && it->vProps.devs[0] == device);
     }
     uint64_t moved[DEVICES] = {0};
     pass(2, 7, SIZE);
@@ -74,6 +73,6 @@ int main(int count, char **arguments)
     pass(7, 5, SIZE);
     OK(((Counters)dlsym(library, "ucr_nccl_counters"))(context, note, moved));
     for (int device = 0; device < DEVICES; device++)
-        REQUIRE(moved[device] == (device == 5 || device == 7 ? SIZE : 0));
+        CHECK(moved[device] == (device == 5 || device == 7 ? SIZE : 0));
     return net->finalize(context);
 }

@@ -1,5 +1,5 @@
 /* Active messages from `a` to `b`, in the new interface and the old. */
-#include "harness.h"
+#include "sides.h"
 
 static struct {
     int count;
@@ -66,7 +66,7 @@ static void note_data(void *request, ucs_status_t status, size_t length, void *s
     ((struct seen *)seen)->info.length = length;
 }
 
-/* The harness's request_init fails on UCR's own thread. */
+/* The request_init of sides.c fails on UCR's own thread. */
 CASE(a_message_for_an_absent_owner_runs_none_of_its_code)
 {
     open_side(&a);

@@ -1,6 +1,6 @@
 /* Each endpoint has its own counterpart, byte stream and open requests. These cases also run on UCX
  * itself, so they assert only what it does too. */
-#include "harness.h"
+#include "sides.h"
 
 #include <poll.h>
 #include <signal.h>
@@ -429,11 +429,11 @@ static void give_up(void)
 }
 
 /* The receive may fail, or find no message, but succeeds only with the bytes that were sent. */
-static void is_not_misled(void *receive, const void *room, size_t length, int seed)
+static void is_not_misled(void *receive, const void *room, const void *sent, size_t length)
 {
     if (is_open(receive))
         ucp_request_cancel(b.worker, receive);
-    CHECK(finish(receive) != UCS_OK || has_pattern(room, length, seed));
+    CHECK(finish(receive) != UCS_OK || memcmp(room, sent, length) == 0);
     CHECK(logged("") == logged("the sender's endpoint was closed by force"));
 }
 
@@ -458,8 +458,8 @@ CASE(a_forced_close_ends_its_own_tagged_sends_and_no_others)
     void *receive = ucp_tag_recv_nbx(b.worker, room, LARGE, 1, ALL_BITS, &plain);
     void *short_receive = ucp_tag_recv_nbx(b.worker, small, 8, 4, ALL_BITS, &plain);
     give_up();
-    is_not_misled(receive, room, LARGE, 1);
-    is_not_misled(short_receive, small, 8, 4);
+    is_not_misled(receive, room, pattern(LARGE, 1), LARGE);
+    is_not_misled(short_receive, small, pattern(8, 4), 8);
 }
 
 CASE(a_forced_close_ends_its_own_active_messages_and_no_others)
@@ -477,7 +477,7 @@ CASE(a_forced_close_ends_its_own_active_messages_and_no_others)
     OK(finish(other));
     void *receive = ucp_am_recv_data_nbx(b.worker, got.data[0], room, LARGE, &plain);
     give_up();
-    is_not_misled(receive, room, LARGE, 1);
+    is_not_misled(receive, room, pattern(LARGE, 1), LARGE);
 }
 
 CASE(a_forced_close_ends_its_own_stream_sends_and_no_others)
@@ -492,14 +492,16 @@ CASE(a_forced_close_ends_its_own_stream_sends_and_no_others)
     void *head = start_read(of_b.ep[0], room, 8);
     void *rest = start_read(of_b.ep[0], room + 8, VERY_LARGE - 8);
     give_up();
-    is_not_misled(head, room, 8, 1);
-    is_not_misled(rest, room + 8, VERY_LARGE - 8, 1 + 8);
+    unsigned char *sent = pattern(VERY_LARGE, 1);
+    is_not_misled(head, room, sent, 8);
+    is_not_misled(rest, room + 8, sent + 8, VERY_LARGE - 8);
 }
 
 /* The receive is waiting, and each round closes later in the transfer, or after it. */
 static void close_in_mid_transfer(bool tagged)
 {
     unsigned char *bytes = malloc(LARGE), *sent = pattern(LARGE, 1), *room = malloc(LARGE);
+    unsigned char *others = pattern(LARGE - 1, 2);
     for (int steps = 0; steps < 16; steps += 1 + steps / 2, start_over()) {
         open_two_pairs(true);
         memcpy(bytes, sent, LARGE);
@@ -508,7 +510,7 @@ static void close_in_mid_transfer(bool tagged)
                                : start_read(of_b.ep[0], room, LARGE);
         void *own = tagged ? ucp_tag_send_nbx(of_a.ep[0], bytes, LARGE, 1, &plain)
                            : ucp_stream_send_nbx(of_a.ep[0], bytes, LARGE, &plain);
-        void *other = ucp_stream_send_nbx(of_a.ep[1], sent + 1, LARGE - 1, &plain);
+        void *other = ucp_stream_send_nbx(of_a.ep[1], others, LARGE - 1, &plain);
         for (int step = 0; step < steps; step++)
             progress();
         close_ep(of_a.ep[0], UCP_EP_CLOSE_FLAG_FORCE);
@@ -518,7 +520,7 @@ static void close_in_mid_transfer(bool tagged)
         read_stream(of_b.ep[1], LARGE - 1, 2);
         OK(finish(other));
         give_up();
-        is_not_misled(receive, room, LARGE, 1);
+        is_not_misled(receive, room, sent, LARGE);
     }
 }
 
@@ -629,10 +631,8 @@ CASE(an_early_reply_ep_takes_the_error_handler_that_is_given_later)
     struct seen failure = {0};
     handles_errors = true;
     CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) == 0);
-    pid_t peer = fork();
-    CHECK(peer >= 0);
+    pid_t peer = start_child();
     if (peer == 0) {
-        alarm(30);
         open_side(&a);
         handle_active(&a, keep, NULL, 0);
         a.ep = create(&a, swap_addresses(sockets[0], &a), 0, &failure);

@@ -1,5 +1,5 @@
 /* Each failure gives a status, and its cause is told once: by an error handler or by the log. */
-#include "harness.h"
+#include "sides.h"
 
 #include <signal.h>
 #include <sys/resource.h>
@@ -103,10 +103,8 @@ static pid_t start_peer(struct seen *failure, bool orderly)
     static char address[ADDRESS_ROOM];
     int ends[2];
     CHECK(pipe(ends) == 0);
-    pid_t peer = fork();
-    CHECK(peer >= 0);
+    pid_t peer = start_child();
     if (peer == 0) {
-        alarm(30);
         open_side(&b);
         CHECK(write(ends[1], address_of(&b), ADDRESS_ROOM) == ADDRESS_ROOM);
         OK(finish(ucp_tag_recv_nbx(b.worker, NULL, 0, 1, ALL_BITS, &plain)));

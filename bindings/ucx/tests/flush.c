@@ -1,5 +1,5 @@
 /* Every failure reaches its request, or else the next flush. NIXL frees its requests and trusts that. */
-#include "harness.h"
+#include "sides.h"
 
 #include <arpa/inet.h>
 

@@ -1,5 +1,5 @@
 /* With UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL a call is over when it returns, or has done nothing. */
-#include "harness.h"
+#include "sides.h"
 
 #include <ucr.h>
 

@@ -1,5 +1,5 @@
 /* Registered memory, remote keys, puts, gets and atomics. `a` reaches into `b`. */
-#include "harness.h"
+#include "sides.h"
 
 #include <stdatomic.h>
 #include <sys/mman.h>
@@ -31,7 +31,7 @@ CASE(every_kind_of_host_memory_is_reached_while_its_owner_is_away)
         OK(ucp_ep_flush(a.ep));
         CHECK(has_pattern(windows[i].bytes, LARGE, i));
         OK(ucp_get(a.ep, room, LARGE - 1, windows[i].remote + 1, windows[i].rkey));
-        CHECK(has_pattern(room, LARGE - 1, i + 1));
+        CHECK(memcmp(room, windows[i].bytes + 1, LARGE - 1) == 0);
         withdraw(windows[i]);
     }
     withdraw(expose(NULL, 0, 0));

@@ -1,6 +1,6 @@
 /* Memory of AMD's and Intel's GPUs is refused on the short paths too. The runtimes are the mocks of
  * test/other-gpus. */
-#include "harness.h"
+#include "sides.h"
 
 #include <dlfcn.h>
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* What MPI libraries assume of requests, beyond what UCX's headers say. */
-#include "harness.h"
+#include "sides.h"
 
 #include <math.h>
 #include <pthread.h>

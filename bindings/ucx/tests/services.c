@@ -1,5 +1,5 @@
 /* What ucxx and NIXL call and no MPI does: listeners, streams, sleeping, queries and settings. */
-#include "harness.h"
+#include "sides.h"
 
 #include <arpa/inet.h>
 #include <poll.h>

@@ -1,5 +1,5 @@
 /* The settings that libraries built on UCX read, change and read back. */
-#include "harness.h"
+#include "sides.h"
 
 #include <stdio.h>
 

@@ -1,5 +1,5 @@
 /* Tagged messages and datatypes. */
-#include "harness.h"
+#include "sides.h"
 
 static ucp_request_param_t of_type(ucp_datatype_t datatype)
 {

@@ -26,7 +26,7 @@ CASE(gpu_memory_is_reported_as_such_and_takes_a_put)
     CHECK(attr.mem_type == UCS_MEMORY_TYPE_CUDA && context.memory_types & UCS_BIT(attr.mem_type));
     OK(ucp_rkey_pack(b.context, memh, &packed, &length));
     OK(ucp_ep_rkey_unpack(a.ep, packed, &rkey));
-    DRIVER(cuMemsetD8_v2, from, 5, (size_t)LARGE);
+    MUST(cuMemsetD8((Address)from, 5, LARGE));
     OK(finish(ucp_put_nbx(a.ep, from, LARGE, (uintptr_t)to, rkey, &plain)));
     OK(finish(ucp_ep_flush_nbx(a.ep, &plain)));
     CHECK(is_filled_with(to, 5));
@@ -66,13 +66,12 @@ static pid_t start_owner(struct offer *offer, ucp_rkey_h *rkey)
 {
     int ends[2];
     CHECK(pipe(ends) == 0);
-    pid_t owner = fork();
-    start_gpu();
+    pid_t owner = start_child();
+    enter_primary(0);
     if (owner == 0) {
-        alarm(30);
         open_side(&b);
         char *buffer = new_buffer();
-        DRIVER(cuMemsetD8_v2, buffer + 64, 3, (size_t)LARGE - 64);
+        MUST(cuMemsetD8((Address)buffer + 64, 3, LARGE - 64));
         ucp_mem_h memh = make_offer(buffer + 64, LARGE - 64, offer);
         CHECK(write(ends[1], offer, sizeof *offer) == sizeof *offer);
         OK(finish(ucp_tag_recv_nbx(b.worker, NULL, 0, 1, ALL_BITS, &plain)));
@@ -91,14 +90,14 @@ static pid_t start_owner(struct offer *offer, ucp_rkey_h *rkey)
 static int byte_at(void *address)
 {
     unsigned char byte;
-    DRIVER(cuMemcpyDtoH_v2, &byte, address, (size_t)1);
+    MUST(cuMemcpy((Address)&byte, (Address)address, 1));
     return byte;
 }
 
 static bool is_mapped(void *address)
 {
     enum { MEMORY_TYPE = 2 };
-    return ((int (*)())find("cuPointerGetAttribute"))(&(int){0}, MEMORY_TYPE, address) == 0;
+    return cuPointerGetAttribute(&(int){0}, MEMORY_TYPE, (Address)address) == 0;
 }
 
 CASE(a_peer_s_gpu_memory_is_mapped_for_as_long_as_its_key_lives)
@@ -109,8 +108,8 @@ CASE(a_peer_s_gpu_memory_is_mapped_for_as_long_as_its_key_lives)
     pid_t owner = start_owner(&offer, &rkey);
     OK(ucp_rkey_ptr(rkey, offer.buffer + 5, (void **)&pointer));
     CHECK(byte_at(pointer - 5) == 3 && byte_at(pointer - 6) == 0);
-    DRIVER(cuMemsetD8_v2, pointer, 9, (size_t)1);
-    DRIVER(cuCtxSynchronize);
+    MUST(cuMemsetD8((Address)pointer, 9, 1));
+    MUST(cuCtxSynchronize());
     char seen[2];
     OK(finish(ucp_get_nbx(a.ep, seen, 2, offer.buffer + 4, rkey, &plain)));
     CHECK(seen[0] == 3 && seen[1] == 9);
@@ -158,16 +157,13 @@ CASE(the_initiator_alone_puts_and_gets_without_shared_memory)
 static void host_message_passes(void *(*start)(char *buffer, ucp_rkey_h rkey), int value)
 {
     static struct offer offer;
-    volatile uint32_t *word;
     ucp_rkey_h rkey;
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
     open_gpu();
     char *buffer = new_buffer();
     make_offer(buffer, LARGE, &offer);
     OK(ucp_ep_rkey_unpack(a.ep, offer.key, &rkey));
-    DRIVER(cuMemAllocHost_v2, &word, sizeof *word);
-    *word = 0;
-    DRIVER(cuStreamWaitValue32_v2, new_stream(), word, 1, 0);
+    volatile uint32_t *word = hold(new_stream(NON_BLOCKING));
     void *request = start(buffer, rkey);
     for (int round = 0; round < 2000; round++)
         settle();

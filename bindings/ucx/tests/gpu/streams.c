@@ -6,15 +6,15 @@
 CASE(a_transfer_takes_its_place_in_both_streams)
 {
     open_gpu();
-    void *here = new_stream(), *there = new_stream();
+    void *here = new_stream(NON_BLOCKING), *there = new_stream(NON_BLOCKING);
     void *from = new_buffer(), *to = new_buffer(), *copy = new_buffer();
     void *receive = ucr_tag_recv_on_stream(b.worker, to, LARGE, 1, ALL_BITS, there, &plain);
-    DRIVER(cuMemcpyDtoDAsync_v2, copy, to, (size_t)LARGE, there);
-    DRIVER(cuMemsetD8Async, from, 7, (size_t)LARGE, here);
+    MUST(cuMemcpyDtoDAsync((Address)copy, (Address)to, LARGE, there));
+    MUST(cuMemsetD8Async((Address)from, 7, LARGE, here));
     void *send = ucr_tag_send_on_stream(a.ep, from, LARGE, 1, here, &plain);
-    DRIVER(cuMemsetD8Async, from, 9, (size_t)LARGE, here);
-    DRIVER(cuStreamSynchronize, there);
-    DRIVER(cuStreamSynchronize, here);
+    MUST(cuMemsetD8Async((Address)from, 9, LARGE, here));
+    MUST(cuStreamSynchronize(there));
+    MUST(cuStreamSynchronize(here));
     CHECK(is_filled_with(copy, 7) && is_filled_with(from, 9));
     OK(finish(send));
     OK(finish(receive));
@@ -27,16 +27,16 @@ CASE(opposing_exchanges_finish)
     void *streams[2];
     open_gpu();
     for (int i = 0; i < 2; i++) {
-        streams[i] = new_stream();
+        streams[i] = new_stream(NON_BLOCKING);
         transfers[i][0] = (ucr_transfer_t){sides[i]->ep, new_buffer(), LARGE, 1, 0, &plain};
         transfers[i][1] = (ucr_transfer_t){NULL, new_buffer(), LARGE, 1, ALL_BITS, &plain};
     }
     for (int i = 0; i < 2; i++) {
-        DRIVER(cuMemsetD8Async, transfers[i][0].buffer, 1 + i, (size_t)LARGE, streams[i]);
+        MUST(cuMemsetD8Async((Address)transfers[i][0].buffer, 1 + i, LARGE, streams[i]));
         OK(ucr_tag_exchange_on_stream(sides[i]->worker, transfers[i], 2, streams[i]));
     }
     for (int i = 0; i < 2; i++)
-        DRIVER(cuStreamSynchronize, streams[i]);
+        MUST(cuStreamSynchronize(streams[i]));
     for (int i = 0; i < 2; i++) {
         CHECK(is_filled_with(transfers[i][1].buffer, 2 - i));
         OK(finish(transfers[i][0].request));
@@ -47,10 +47,10 @@ CASE(opposing_exchanges_finish)
 CASE(cancelling_lets_the_stream_go_on)
 {
     open_gpu();
-    void *stream = new_stream();
+    void *stream = new_stream(NON_BLOCKING);
     void *receive = ucr_tag_recv_on_stream(b.worker, new_buffer(), LARGE, 1, 0, stream, &plain);
     ucp_request_cancel(b.worker, receive);
-    DRIVER(cuStreamSynchronize, stream);
+    MUST(cuStreamSynchronize(stream));
     IS(UCS_ERR_CANCELED, finish(receive));
 }
 

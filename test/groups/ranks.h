@@ -1,8 +1,8 @@
 /* Running a case on each rank, and launching its kernels. */
 #pragma once
-#include <stdbool.h>
 #include <ucr_group.h>
 
+#include "../harness/cases.h"
 #include "arguments.h"
 
 enum { MOST_RANKS = 8 };
@@ -15,24 +15,17 @@ typedef struct {
     struct Stream *stream;
 } Rank;
 
-typedef struct {
-    const char *name;
-    void (*run)(Rank *);
-} Case;
+/* The rank of the calling thread. */
+extern _Thread_local Rank *self;
+/* Whether the ranks should map each other. */
+extern bool is_mapped;
 
-/* It ends with a null name. */
-extern const Case CASES[];
-/* Whether the ranks should map each other, and whether the whole counts are wanted. */
-extern bool is_mapped, is_full;
-
-#define CHECK(condition) check(condition, #condition, __FILE__, __LINE__)
 #define SUCCEEDS(call) CHECK((call) == UCR_OK)
 /* The call gives `result`, with a message that has `text`. */
 #define FAILS(call, result, text) CHECK((call) == result && strstr(ucr_last_error(), text))
-void check(bool condition, const char *text, const char *file, int line);
 
 /* Runs a kernel to its end, and checks that all its checks held. */
-void launch(Rank *self, const char *kernel, unsigned blocks, unsigned threads);
+void launch(const char *kernel, unsigned blocks, unsigned threads);
 
 /* Destroys the CUDA context, after which no kernel runs. Every rank calls it. */
-void reset_gpu(Rank *self);
+void reset_gpu(void);

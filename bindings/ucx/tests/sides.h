@@ -1,18 +1,14 @@
-/* Cases that use UCX's C interface as its consumers do. Each runs in a process of its own. */
+/* Two workers in one process, for cases that use UCX's C interface as its consumers do. Each case has a process
+ * of its own. */
 #pragma once
 #define _GNU_SOURCE
-#include <stdbool.h>
-#include <stdlib.h>
 #include <string.h>
 #include <ucp/api/ucp.h>
 #include <unistd.h>
 
-#define CASE(name) \
-    static void name(void); \
-    __attribute__((constructor)) static void add_##name(void) { add_case(#name, name); } \
-    static void name(void)
+#include "../../../test/harness/cases.h"
+#include "../../../test/harness/pattern.h"
 
-#define CHECK(condition) ((condition) ? (void)0 : fail(__FILE__, __LINE__, #condition, ""))
 #define IS(status, call) expect_status(__FILE__, __LINE__, #call, status, call)
 #define OK(call) IS(UCS_OK, call)
 /* Progresses every worker until the condition holds. The case's time limit ends a hang. */
@@ -55,8 +51,6 @@ extern struct side a, b;
 extern const ucp_request_param_t plain;
 extern int request_inits, request_cleanups;
 
-void add_case(const char *name, void (*body)(void));
-_Noreturn void fail(const char *file, int line, const char *what, const char *detail);
 void expect_status(const char *file, int line, const char *call, ucs_status_t wanted,
                    ucs_status_t status);
 /* How many logged lines hold `text`. A case that never asks fails if anything is logged. */
@@ -88,7 +82,3 @@ void settle(void);
 ucp_request_param_t on_send(struct seen *seen);
 ucp_request_param_t on_receive(struct seen *seen);
 void note_failure(void *seen, ucp_ep_h ep, ucs_status_t status);
-
-/* `length` new bytes that depend on `seed`, and the check for them. */
-unsigned char *pattern(size_t length, int seed);
-bool has_pattern(const void *bytes, size_t length, int seed);

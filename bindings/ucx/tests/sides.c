@@ -1,58 +1,26 @@
-/* Usage: cases [CASE...]. The default is every case. */
-#include "harness.h"
+#include "sides.h"
 
 #include <sched.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
-#include <sys/wait.h>
 
-enum { MAX_CASES = 128, CASE_SECONDS = 30 };
-
-static struct {
-    const char *name;
-    void (*body)(void);
-} cases[MAX_CASES];
-static int case_count;
 static bool log_was_read;
 
 struct side a, b;
 const ucp_request_param_t plain;
 int request_inits, request_cleanups;
 
-void add_case(const char *name, void (*body)(void))
-{
-    CHECK(case_count < MAX_CASES);
-    cases[case_count].name = name;
-    cases[case_count++].body = body;
-}
-
-void fail(const char *file, int line, const char *what, const char *detail)
-{
-    fprintf(stderr, "%s:%d: failed: %s %s\n", file, line, what, detail);
-    _exit(1);
-}
-
 void expect_status(const char *file, int line, const char *call, ucs_status_t wanted,
                    ucs_status_t status)
 {
     if (status != wanted)
-        fail(file, line, call, ucs_status_string(status));
-}
-
-static char *read_log(int file)
-{
-    static char text[1 << 16];
-    ssize_t length = pread(file, text, sizeof text - 1, 0);
-    CHECK(length >= 0);
-    text[length] = 0;
-    return text;
+        FAIL("%s:%d: %s returned %s", file, line, call, ucs_status_string(status));
 }
 
 int logged(const char *text)
 {
     int count = 0;
     log_was_read = true;
-    for (char *line = strtok(read_log(STDERR_FILENO), "\n"); line; line = strtok(NULL, "\n"))
+    for (char *line = strtok(own_log(), "\n"); line; line = strtok(NULL, "\n"))
         count += strstr(line, text) != NULL;
     return count;
 }
@@ -239,55 +207,15 @@ ucp_request_param_t on_receive(struct seen *seen)
     return param;
 }
 
-unsigned char *pattern(size_t length, int seed)
+static void play(const Case *it)
 {
-    unsigned char *bytes = malloc(length + 1);
-    for (size_t i = 0; i < length; i++)
-        bytes[i] = (i + seed) % 251 + 1;
-    return bytes;
-}
-
-bool has_pattern(const void *bytes, size_t length, int seed)
-{
-    unsigned char *wanted = pattern(length, seed);
-    bool same = memcmp(bytes, wanted, length) == 0;
-    free(wanted);
-    return same;
-}
-
-static bool passes(int index)
-{
-    int log = memfd_create("log", 0), status;
-    pid_t child = fork();
-    CHECK(log >= 0 && child >= 0);
-    if (child == 0) {
-        dup2(log, STDERR_FILENO);
-        alarm(CASE_SECONDS);
-        cases[index].body();
-        close_side(&a);
-        close_side(&b);
-        CHECK(log_was_read || logged("") == 0);
-        _exit(0);
-    }
-    CHECK(waitpid(child, &status, 0) == child);
-    printf("%-6s %s\n", status == 0 ? "ok" : "FAILED", cases[index].name);
-    if (status != 0)
-        printf("%s%s\n", read_log(log), WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "");
-    fflush(stdout);
-    close(log);
-    return status == 0;
+    it->run();
+    close_side(&a);
+    close_side(&b);
+    CHECK(log_was_read || logged("") == 0);
 }
 
 int main(int argc, char **argv)
 {
-    int run = 0, failed = 0;
-    for (int index = 0; index < case_count; index++) {
-        bool chosen = argc == 1;
-        for (int i = 1; i < argc; i++)
-            chosen |= strcmp(argv[i], cases[index].name) == 0;
-        run += chosen;
-        failed += chosen && !passes(index);
-    }
-    printf("%d cases, %d failed\n", run, failed);
-    return failed > 0 || run == 0 || run < argc - 1;
+    return run_cases(choose_cases(argv + 1), (Suite){.seconds = 30, .play = play, .forks = true});
 }

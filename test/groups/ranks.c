@@ -1,25 +1,28 @@
 /*
  * cases KERNELS mapped|proxy|mixed RANKS CASE...
+ * cases --list
  *
  * KERNELS is a cubin, or a library built with emulation.h. RANKS is a number of threads, or the
  * address at which the processes of a launcher meet. With "mixed", all ranks but rank 1 map each
  * other.
  */
-#include "harness.h"
+#include "ranks.h"
 
 #include <dlfcn.h>
 #include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "../gpu/driver_calls.h"
 
-bool is_mapped, is_full;
+enum { CASE_SECONDS = 600 };
 
-static char **names;
+_Thread_local Rank *self;
+bool is_mapped;
+
+/* The ranks of this process. */
+static Rank ranks[MOST_RANKS];
+static int rank_count;
+static const Case *current;
 static bool are_threads, is_mixed;
 static Context context;
 static void *module, *emulation;
@@ -28,11 +31,8 @@ static int (*cuModuleGetFunction)(void **, void *, const char *);
 static int (*cuLaunchKernel)(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                              unsigned, Stream, void **, void **);
 
-void check(bool condition, const char *text, const char *file, int line) {
-    if (condition) return;
-    fprintf(stderr, "%s:%d: not true: %s\nUCR's last error: %s\n", file, line, text,
-            ucr_last_error());
-    _exit(1);
+void explain_failure(char *text, size_t size) {
+    snprintf(text, size, "rank %d, UCR's last error: %s", self ? self->rank : -1, ucr_last_error());
 }
 
 typedef struct {
@@ -42,7 +42,7 @@ typedef struct {
     unsigned block, blocks;
 } Player;
 
-static void *play(void *pointer) {
+static void *play_block(void *pointer) {
     Player *player = pointer;
     void (*become_block)(unsigned, unsigned) = dlsym(emulation, "become_block");
     become_block(player->block, player->blocks);
@@ -50,13 +50,13 @@ static void *play(void *pointer) {
     return NULL;
 }
 
-void launch(Rank *self, const char *kernel, unsigned blocks, unsigned threads) {
+void launch(const char *kernel, unsigned blocks, unsigned threads) {
     Results *results = memset(self->arguments.results, 0, sizeof *results);
     if (emulation) {
         Player players[blocks];
         for (unsigned block = 0; block < blocks; block++) {
             players[block] = (Player){0, dlsym(emulation, kernel), &self->arguments, block, blocks};
-            CHECK(pthread_create(&players[block].thread, NULL, play, &players[block]) == 0);
+            CHECK(pthread_create(&players[block].thread, NULL, play_block, &players[block]) == 0);
         }
         for (unsigned block = 0; block < blocks; block++) pthread_join(players[block].thread, NULL);
     } else {
@@ -66,39 +66,57 @@ void launch(Rank *self, const char *kernel, unsigned blocks, unsigned threads) {
                             NULL));
         MUST(cuStreamSynchronize(self->stream));
     }
-    check(!results->failed_line, kernel, "kernels.cu", results->failed_line);
+    if (results->failed_line) FAIL("kernels.cu:%d: in %s", results->failed_line, kernel);
 }
 
-void reset_gpu(Rank *self) {
+void reset_gpu(void) {
     SUCCEEDS(ucr_group_barrier(self->group));
     if (self->rank == 0 || !are_threads) MUST(cuDevicePrimaryCtxReset(0));
     SUCCEEDS(ucr_group_barrier(self->group));
 }
 
-static void *run(void *group) {
-    Rank self = {.group = group, .rank = ucr_group_rank(group), .size = ucr_group_size(group)};
-    Address results;
+static void *run_case(void *rank) {
+    self = rank;
     MUST(cuCtxSetCurrent(context));
-    MUST(cuStreamCreate(&self.stream, NON_BLOCKING));
-    MUST(cuMemAllocHost(&results, sizeof(Results)));
-    for (char **name = names; *name; name++) {
-        const Case *found = CASES;
-        while (found->name && strcmp(found->name, *name)) found++;
-        check(found->name, *name, "no such case", 0);
-        self.arguments = (Arguments){.results = (Results *)results};
-        self.arguments.mapped = is_mapped ? ~0ull : 1ull << self.rank;
-        if (is_mixed && self.rank != 1) self.arguments.mapped = ~2ull;
-        struct timespec start, end;
-        SUCCEEDS(ucr_group_barrier(group));
-        clock_gettime(CLOCK_MONOTONIC, &start);
-        found->run(&self);
-        SUCCEEDS(ucr_group_barrier(group));
-        clock_gettime(CLOCK_MONOTONIC, &end);
-        double seconds = end.tv_sec - start.tv_sec + (end.tv_nsec - start.tv_nsec) / 1e9;
-        if (self.rank == 0) printf("%s passed in %.1f s\n", *name, seconds);
-    }
-    ucr_group_destroy(group);
+    self->arguments = (Arguments){.results = self->arguments.results};
+    self->arguments.mapped = is_mapped ? ~0ull : 1ull << self->rank;
+    if (is_mixed && self->rank != 1) self->arguments.mapped = ~2ull;
+    SUCCEEDS(ucr_group_barrier(self->group));
+    current->run();
+    SUCCEEDS(ucr_group_barrier(self->group));
     return NULL;
+}
+
+static void *leave(void *rank) {
+    ucr_group_destroy(((Rank *)rank)->group);
+    return NULL;
+}
+
+static void on_each_rank(void *(*work)(void *rank)) {
+    pthread_t threads[MOST_RANKS];
+    for (int i = 0; i < rank_count; i++) MUST(pthread_create(&threads[i], NULL, work, &ranks[i]));
+    for (int i = 0; i < rank_count; i++) MUST(pthread_join(threads[i], NULL));
+}
+
+static void play(const Case *it) {
+    current = it;
+    on_each_rank(run_case);
+}
+
+/* `where` is the argument RANKS. */
+static void make_ranks(const char *where) {
+    ucr_group_h groups[MOST_RANKS];
+    are_threads = !strchr(where, ':');
+    rank_count = are_threads ? atoi(where) : 1;
+    CHECK(rank_count <= MOST_RANKS);
+    if (are_threads) SUCCEEDS(ucr_group_create_threads(NULL, rank_count, groups));
+    else SUCCEEDS(ucr_group_create_from_launcher(NULL, where, getenv("JOB_SECRET"), groups));
+    for (int i = 0; i < rank_count; i++) {
+        Address results;
+        MUST(cuMemAllocHost(&results, sizeof(Results)));
+        ranks[i] = (Rank){groups[i], ucr_group_rank(groups[i]), ucr_group_size(groups[i]),
+                          {.results = (Results *)results}, new_stream(NON_BLOCKING)};
+    }
 }
 
 static void load_kernels(const char *path) {
@@ -114,25 +132,16 @@ static void load_kernels(const char *path) {
 }
 
 int main(int argc, char **argv) {
+    const Case **chosen = choose_cases(argv + (argc > 4 ? 4 : 1));
     CHECK(argc > 4);
-    setlinebuf(stdout);
     is_mapped = !strcmp(argv[2], "mapped"), is_mixed = !strcmp(argv[2], "mixed");
-    is_full = getenv("UCR_TEST_FULL"), names = argv + 4;
     // Loading a kernel on its first launch could wait for another rank's, which waits for it.
     setenv("CUDA_MODULE_LOADING", "EAGER", 1);
-    CHECK(load_driver());
-    MUST(cuInit(0));
-    MUST(cuDevicePrimaryCtxRetain(&context, 0));
-    MUST(cuCtxSetCurrent(context));
+    begin_step("before the first case", CASE_SECONDS);
+    context = enter_primary(0);
     load_kernels(argv[1]);
-
-    ucr_group_h groups[MOST_RANKS];
-    pthread_t threads[MOST_RANKS];
-    are_threads = !strchr(argv[3], ':');
-    int count = are_threads ? atoi(argv[3]) : 1;
-    CHECK(count <= MOST_RANKS);
-    if (are_threads) SUCCEEDS(ucr_group_create_threads(NULL, count, groups));
-    else SUCCEEDS(ucr_group_create_from_launcher(NULL, argv[3], getenv("JOB_SECRET"), groups));
-    for (int i = 0; i < count; i++) CHECK(pthread_create(&threads[i], NULL, run, groups[i]) == 0);
-    for (int i = 0; i < count; i++) pthread_join(threads[i], NULL);
+    make_ranks(argv[3]);
+    int status = run_cases(chosen, (Suite){CASE_SECONDS, play, .is_quiet = ranks[0].rank > 0});
+    on_each_rank(leave);
+    return status;
 }
