@@ -24,6 +24,7 @@ static void warm_up(Context context) {
     swap(pair);
     for (unsigned flags = 0; !(flags & CONTEXT_SYNC_MEMOPS); usleep(1000))
         MUST(cuCtxGetFlags(&flags));
+    check(pair.in, pair.seed + !rank);
 }
 
 CASE(busy_side_stream) {

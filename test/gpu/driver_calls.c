@@ -78,6 +78,9 @@ long free_mib(void) {
 }
 
 long stand_in_count(const char *name) {
+    /* A misspelt counter must not pass for a real GPU. */
+    if (!dlsym(library, "cuInit_calls")) return -1;
     volatile long *count = dlsym(library, name);
-    return count ? *count : -1;
+    CHECK(count);
+    return *count;
 }

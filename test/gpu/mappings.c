@@ -17,7 +17,7 @@ CASE(large_pool) {
     }
     long opened = stand_in_count("cuIpcOpenMemHandle_v2_calls");
     if (opened < 0) puts("skip the count of mappings: only the stand-in has it");
-    verify(opened <= 1, "the peer's pool was mapped %ld times", opened);
+    else verify(opened == 1, "the peer's pool was mapped %ld times", opened);
 }
 
 /* More than the GPU has, faster than any timer. */
@@ -63,5 +63,6 @@ CASE(all_devices) {
             release(buffer);
         }
     long launches = stand_in_count("cuLaunchKernel_calls");
-    verify(launches <= 0, "%ld kernels copied between GPUs", launches);
+    if (launches < 0) puts("skip the count of kernels: only the stand-in has it");
+    else verify(launches == 0, "%ld kernels copied between GPUs", launches);
 }

@@ -5,12 +5,12 @@ It prints the median time of one transfer. Without `ucr run` it measures NIXL's 
 
 import argparse
 import ctypes
-import multiprocessing
 import statistics
 import time
 
 import nixl
 import numpy as np
+from two_processes import run_sides, run_transfer
 
 INITIATOR, TARGET = 0, 1
 
@@ -74,9 +74,7 @@ class Cache:
 
 def time_transfer(agent, transfer):
     start = time.perf_counter()
-    state = agent.transfer(transfer)
-    while state == "PROC":
-        state = agent.check_xfer_state(transfer)
+    state = run_transfer(agent, transfer)
     assert state == "DONE", state
     return time.perf_counter() - start
 
@@ -136,12 +134,4 @@ if __name__ == "__main__":
     parser.add_argument("--page", type=positive, default=16384, help="bytes in a page (16384)")
     parser.add_argument("--rounds", type=positive, default=5, help="timed transfers each way (5)")
     parser.add_argument("--gpu", action="store_true", help="keep both caches in GPU memory")
-    options = parser.parse_args()
-    near, far = multiprocessing.Pipe()
-    spawn = multiprocessing.get_context("spawn")
-    target = spawn.Process(target=side, args=(far, TARGET, options), daemon=True)
-    target.start()
-    far.close()
-    side(near, INITIATOR, options)
-    target.join()
-    assert target.exitcode == 0, target.exitcode
+    run_sides(side, parser.parse_args())

@@ -5,12 +5,12 @@ usage: wheels.py nixl|ucxx UCR_PREFIX
 
 import asyncio
 import importlib
-import multiprocessing
 import re
 import sys
 from pathlib import Path
 
 import numpy as np
+from two_processes import run_sides, run_transfer
 
 SIZES = [8, 4096, 3 << 20]
 
@@ -46,10 +46,7 @@ def nixl_side(pipe, me):
         lists = (agent.get_xfer_descs(each, "DRAM") for each in places)
         transfer = agent.initialize_xfer(operation, *lists, peer, operation.encode())
         try:
-            state = agent.transfer(transfer)
-            while state == "PROC":
-                state = agent.check_xfer_state(transfer)
-            return state
+            return run_transfer(agent, transfer)
         except nixl.nixlBackendError:
             return "ERR"
         finally:
@@ -102,10 +99,4 @@ def side(pipe, me):
 
 
 if __name__ == "__main__":
-    near, far = multiprocessing.Pipe()
-    other = multiprocessing.get_context("spawn").Process(target=side, args=(far, 1), daemon=True)
-    other.start()
-    far.close()
-    side(near, 0)
-    other.join()
-    assert other.exitcode == 0, other.exitcode
+    run_sides(side)

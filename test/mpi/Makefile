@@ -5,7 +5,7 @@ export OSHMEM_CC = $(CC)
 CFLAGS = -O2 -g -pthread -Wall -Wextra -Werror
 
 $(OUT)/openshmem: override MPICC = $(OSHCC)
-$(OUT)/%: %.c ranks.h $(wildcard ../harness/*.h)
+$(OUT)/%: %.c $(wildcard *.h ../harness/*.h)
 	@mkdir -p $(@D)
 	$(MPICC) $(CFLAGS) -o $@ $(filter %.c,$^) $(LDFLAGS) $(LDLIBS)
 

@@ -1,6 +1,7 @@
 /* Collectives on many communicators, and on those that UCC's interface does not serve: `communicators CASE`. */
 #include <mpi.h>
 
+#include "memory_use.h"
 #include "ranks.h"
 #include <mpi-ext.h>
 #include <pthread.h>
@@ -17,18 +18,7 @@ static void check_sum(MPI_Comm comm, int salt)
     CHECK(sum == size * (size - 1) / 2 + size * salt);
 }
 
-static long status_kib(const char *name)
-{
-    char line[256];
-    long value = -1;
-    FILE *status = fopen("/proc/self/status", "r");
-    while (fgets(line, sizeof line, status))
-        if (!strncmp(line, name, strlen(name)))
-            value = atol(line + strlen(name));
-    fclose(status);
-    CHECK(value >= 0);
-    return value;
-}
+static double shared_bytes(void) { return stated("/proc/self/status", "RssShmem:"); }
 
 CASE(many)
 {
@@ -36,10 +26,10 @@ CASE(many)
     static MPI_Comm comms[MANY];
     static MPI_Request requests[MANY];
     static int sums[MANY], data[LONG];
-    long shared = status_kib("RssShmem:");
+    double shared = shared_bytes();
     for (int i = 0; i < MANY; i++)
         MPI_Comm_dup(WORLD, comms + i);
-    CHECK(status_kib("RssShmem:") < shared + 1024);
+    CHECK(shared_bytes() < shared + MIB);
 
     /* Neighbours start them in opposite orders. */
     for (int i = 0; i < MANY; i++) {
@@ -56,9 +46,11 @@ CASE(many)
     /* A lane has less than 1 MiB, and a rank reads those of its host. It has 32. */
     for (int i = 0; i < 200; i++) {
         MPI_Comm_dup(WORLD, comms + i);
+        data[0] = data[LONG - 1] = ranks * i + rank;
         MPI_Allreduce(MPI_IN_PLACE, data, LONG, MPI_INT, MPI_MAX, comms[i]);
+        CHECK(data[0] == ranks * (i + 1) - 1 && data[LONG - 1] == data[0]);
     }
-    CHECK(status_kib("RssShmem:") < shared + ranks * 32 * 1024);
+    CHECK(shared_bytes() < shared + ranks * 32 * MIB);
     for (int i = 0; i < 200; i++)
         MPI_Comm_free(comms + i);
 
@@ -90,7 +82,7 @@ CASE(threads)
     for (int i = 0; i < 3; i++)
         MPI_Comm_dup(WORLD, comms + i);
     for (int i = 0; i < 3; i++)
-        pthread_create(running + i, NULL, sum_often, comms + i);
+        MUST(pthread_create(running + i, NULL, sum_often, comms + i));
     for (int i = 0; i < 3; i++)
         pthread_join(running[i], NULL);
 }

@@ -13,6 +13,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "memory_use.h"
 #include "ranks.h"
 
 static void report(const char *name, double value)
@@ -25,21 +26,6 @@ static double over_ranks(MPI_Op operation, double mine)
 {
     MPI_Allreduce(MPI_IN_PLACE, &mine, 1, MPI_DOUBLE, operation, WORLD);
     return mine;
-}
-
-/* The bytes that a line of a file in /proc/self states. */
-static double stated(const char *path, const char *key)
-{
-    char line[256];
-    double kib = -1;
-    FILE *file = fopen(path, "r");
-    CHECK(file);
-    while (kib < 0 && fgets(line, sizeof line, file))
-        if (strncmp(line, key, strlen(key)) == 0)
-            kib = atof(line + strlen(key));
-    fclose(file);
-    CHECK(kib >= 0);
-    return kib * 1024;
 }
 
 static int descriptors(void)

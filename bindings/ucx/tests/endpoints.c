@@ -673,7 +673,7 @@ CASE(a_descriptor_that_was_armed_once_tells_of_every_message)
             if (poll(&wake, 1, 1) == 1)
                 ucp_worker_progress(b.worker);
         }
-        CHECK(send == NULL || finish(send) == UCS_OK);
+        OK(finish(send));
         ucp_request_free(receives[tag]);
         /* Enough rounds to take whatever else is keeping the descriptor readable. */
         for (int round = 0; round < 2000; round++)

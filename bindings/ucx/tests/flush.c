@@ -41,9 +41,7 @@ static void *start_failing(enum operation operation, ucp_request_param_t param)
     case LONG_PUT:
         return ucp_put_nbx(a.ep, room, LARGE, stale.remote, stale.rkey, &param);
     case FETCH:
-        param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER;
-        param.datatype = ucp_dt_make_contig(8);
-        param.reply_buffer = room;
+        param = on_word(param, room);
         return ucp_atomic_op_nbx(a.ep, UCP_ATOMIC_OP_ADD, room, 1, stale.remote, stale.rkey, &param);
     case SEND:
         return ucp_am_send_nbx(a.ep, 1, NULL, 0, room, LARGE, &param);

@@ -129,11 +129,8 @@ CASE(a_forced_stream_receive_takes_all_that_it_needs_or_nothing)
 
 static void *add(struct window to, uint64_t *old)
 {
-    ucp_request_param_t param = forced;
+    ucp_request_param_t param = on_word(forced, old);
     uint64_t one = 1;
-    param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE | (old ? UCP_OP_ATTR_FIELD_REPLY_BUFFER : 0);
-    param.datatype = ucp_dt_make_contig(8);
-    param.reply_buffer = old;
     return ucp_atomic_op_nbx(a.ep, UCP_ATOMIC_OP_ADD, &one, 1, to.remote, to.rkey, &param);
 }
 

@@ -5,12 +5,6 @@
 #include <sys/mman.h>
 #include <ucr.h>
 
-static void withdraw(struct window window)
-{
-    ucp_rkey_destroy(window.rkey);
-    OK(ucp_mem_unmap(b.context, window.memh));
-}
-
 /* The blocking calls progress `a` alone, so the target takes no part. */
 CASE(every_kind_of_host_memory_is_reached_while_its_owner_is_away)
 {

@@ -9,44 +9,33 @@ static void check_refusals(const char *runtime, const char *complaint)
 {
     char path[4096];
     snprintf(path, sizeof path, "%s/%s.so", getenv("MOCK_RUNTIMES"), runtime);
-    void *mock = dlopen(path, RTLD_NOW), *packed;
+    void *mock = dlopen(path, RTLD_NOW);
     CHECK(mock);
     void *(*allocate)(const char *, size_t) = dlsym(mock, "mock_allocate");
     uint64_t *device = allocate("device", 8), *pinned = allocate("pinned", 8), host = 7;
     open_pair();
 
     ucp_mem_h memory;
-    ucp_rkey_h key;
-    size_t length;
-    ucp_mem_attr_t remote = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
     ucp_mem_map_params_t map = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
-                      UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
         .address = device,
         .length = 8,
     };
     IS(UCS_ERR_UNSUPPORTED, ucp_mem_map(b.context, &map, &memory));
     CHECK(logged(complaint) == 1);
-    map.address = NULL;
-    map.flags = UCP_MEM_MAP_ALLOCATE;
-    OK(ucp_mem_map(b.context, &map, &memory));
-    OK(ucp_mem_query(memory, &remote));
-    OK(ucp_rkey_pack(b.context, memory, &packed, &length));
-    OK(ucp_ep_rkey_unpack(a.ep, packed, &key));
+    struct window window = expose(NULL, 8, UCP_MEM_MAP_ALLOCATE);
+    ucp_rkey_h key = window.rkey;
 
     /* Host memory works, and leaves each short path open for the device's. */
-    uint64_t address = (uintptr_t)remote.address, *buffers[] = {pinned, device};
+    uint64_t address = window.remote, *buffers[] = {pinned, device};
     for (int round = 0; round < 400; round++) {
         uint64_t *buffer = buffers[round % 100 == 99];
         ucs_status_t wanted = buffer == device ? UCS_ERR_UNSUPPORTED : UCS_OK;
-        ucp_request_param_t add = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE,
-                                   .datatype = ucp_dt_make_contig(8)};
+        ucp_request_param_t add = on_word(plain, NULL), fetch = on_word(plain, buffer);
         IS(wanted, finish(ucp_put_nbx(a.ep, buffer, 8, address, key, &plain)));
         IS(wanted, finish(ucp_get_nbx(a.ep, buffer, 8, address, key, &plain)));
         IS(wanted, finish(ucp_atomic_op_nbx(a.ep, UCP_ATOMIC_OP_ADD, buffer, 1, address, key, &add)));
-        add.op_attr_mask |= UCP_OP_ATTR_FIELD_REPLY_BUFFER;
-        add.reply_buffer = buffer;
-        IS(wanted, finish(ucp_atomic_op_nbx(a.ep, UCP_ATOMIC_OP_ADD, &host, 1, address, key, &add)));
+        IS(wanted, finish(ucp_atomic_op_nbx(a.ep, UCP_ATOMIC_OP_ADD, &host, 1, address, key, &fetch)));
 
         IS(wanted, finish(ucp_tag_send_nbx(a.ep, buffer, 8, 1, &plain)));
         IS(wanted, finish(ucp_tag_recv_nbx(b.worker, &host, 8, 1, ALL_BITS, &plain)));
@@ -54,9 +43,7 @@ static void check_refusals(const char *runtime, const char *complaint)
         OK(finish(ucp_tag_send_nbx(a.ep, &host, 8, 2, &plain)));
         IS(wanted, finish(receive));
     }
-    ucp_rkey_destroy(key);
-    ucp_rkey_buffer_release(packed);
-    OK(ucp_mem_unmap(b.context, memory));
+    withdraw(window);
 }
 
 CASE(an_amd_gpus_memory_is_refused) { check_refusals("libhsa-runtime64", "memory of an AMD GPU"); }

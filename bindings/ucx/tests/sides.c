@@ -113,9 +113,10 @@ void open_pair(void)
     b.ep = connect_to(&b, address_of(&a), NULL);
 }
 
-struct window expose(void *address, size_t length, unsigned flags)
+struct window register_memory(ucs_memory_type_t type, void *address, size_t length, unsigned flags,
+                              char key[KEY_ROOM])
 {
-    struct window window;
+    struct window window = {0};
     ucp_mem_map_params_t params = {
         .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
                       UCP_MEM_MAP_PARAM_FIELD_FLAGS,
@@ -129,15 +130,29 @@ struct window expose(void *address, size_t length, unsigned flags)
     size_t packed_length;
     OK(ucp_mem_map(b.context, &params, &window.memh));
     OK(ucp_mem_query(window.memh, &attr));
-    CHECK(attr.length >= length && attr.mem_type == UCS_MEMORY_TYPE_HOST);
+    CHECK(attr.length >= length && attr.mem_type == type);
     CHECK(!address || attr.address == address);
     OK(ucp_rkey_pack(b.context, window.memh, &packed, &packed_length));
-    CHECK(packed_length <= 1024);
-    OK(ucp_ep_rkey_unpack(a.ep, packed, &window.rkey));
+    CHECK(packed_length <= KEY_ROOM);
+    memcpy(key, packed, packed_length);
     ucp_rkey_buffer_release(packed);
     window.bytes = attr.address;
     window.remote = (uintptr_t)attr.address;
     return window;
+}
+
+struct window expose_as(ucs_memory_type_t type, void *address, size_t length, unsigned flags)
+{
+    char key[KEY_ROOM];
+    struct window window = register_memory(type, address, length, flags, key);
+    OK(ucp_ep_rkey_unpack(a.ep, key, &window.rkey));
+    return window;
+}
+
+void withdraw(struct window window)
+{
+    ucp_rkey_destroy(window.rkey);
+    OK(ucp_mem_unmap(b.context, window.memh));
 }
 
 void handle_active(struct side *side, ucp_am_recv_callback_t handler, void *arg, unsigned flags)
@@ -188,6 +203,14 @@ static void note_receive(void *request, ucs_status_t status, const ucp_tag_recv_
 {
     note_failure(seen, NULL, status);
     ((struct seen *)seen)->info = *info;
+}
+
+ucp_request_param_t on_word(ucp_request_param_t param, void *reply)
+{
+    param.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE | (reply ? UCP_OP_ATTR_FIELD_REPLY_BUFFER : 0);
+    param.datatype = ucp_dt_make_contig(8);
+    param.reply_buffer = reply;
+    return param;
 }
 
 ucp_request_param_t on_send(struct seen *seen)

@@ -68,8 +68,15 @@ ucp_ep_h connect_with(struct side *side, const void *address, struct seen *failu
                       ucp_ep_params_t params);
 /* Opens `a` and `b`, each with an endpoint to the other. */
 void open_pair(void);
-/* `flags` are those of `ucp_mem_map`. */
-struct window expose(void *address, size_t length, unsigned flags);
+/* Registers memory of `b`'s, which must be reported as of `type`, and packs its key. `flags` are those of
+ * `ucp_mem_map`. */
+#define KEY_ROOM 1024
+struct window register_memory(ucs_memory_type_t type, void *address, size_t length, unsigned flags,
+                              char key[KEY_ROOM]);
+/* The same, with the key unpacked for `a`. */
+struct window expose_as(ucs_memory_type_t type, void *address, size_t length, unsigned flags);
+#define expose(...) expose_as(UCS_MEMORY_TYPE_HOST, __VA_ARGS__)
+void withdraw(struct window window);
 /* Has `handler` take the active messages with id 1. */
 void handle_active(struct side *side, ucp_am_recv_callback_t handler, void *arg, unsigned flags);
 
@@ -79,6 +86,8 @@ ucs_status_t finish(ucs_status_ptr_t request);
 /* Returns once all that `a` has sent to `b` has reached `b`'s matcher. */
 void settle(void);
 
+/* For atomics on 8 bytes. With `reply` they fetch. */
+ucp_request_param_t on_word(ucp_request_param_t param, void *reply);
 ucp_request_param_t on_send(struct seen *seen);
 ucp_request_param_t on_receive(struct seen *seen);
 void note_failure(void *seen, ucp_ep_h ep, ucs_status_t status);

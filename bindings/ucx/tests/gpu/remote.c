@@ -7,32 +7,18 @@
 /* NIXL refuses GPU memory that is reported as the host's. */
 CASE(gpu_memory_is_reported_as_such_and_takes_a_put)
 {
-    ucp_mem_h memh;
-    ucp_rkey_h rkey;
-    void *packed;
-    size_t length;
     open_gpu();
     void *from = new_buffer(), *to = new_buffer();
     ucp_context_attr_t context = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
-    ucp_mem_attr_t attr = {.field_mask = UCP_MEM_ATTR_FIELD_MEM_TYPE};
-    ucp_mem_map_params_t params = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
-        .address = to,
-        .length = LARGE,
-    };
     OK(ucp_context_query(b.context, &context));
-    OK(ucp_mem_map(b.context, &params, &memh));
-    OK(ucp_mem_query(memh, &attr));
-    CHECK(attr.mem_type == UCS_MEMORY_TYPE_CUDA && context.memory_types & UCS_BIT(attr.mem_type));
-    OK(ucp_rkey_pack(b.context, memh, &packed, &length));
-    OK(ucp_ep_rkey_unpack(a.ep, packed, &rkey));
+    CHECK(context.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA));
+    ucp_rkey_h rkey = expose_as(UCS_MEMORY_TYPE_CUDA, to, LARGE, 0).rkey;
     MUST(cuMemsetD8((Address)from, 5, LARGE));
     OK(finish(ucp_put_nbx(a.ep, from, LARGE, (uintptr_t)to, rkey, &plain)));
     OK(finish(ucp_ep_flush_nbx(a.ep, &plain)));
     CHECK(is_filled_with(to, 5));
 
-    ucp_request_param_t word = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE,
-                                .datatype = ucp_dt_make_contig(8)};
+    ucp_request_param_t word = on_word(plain, NULL);
     void *add = ucp_atomic_op_nbx(a.ep, UCP_ATOMIC_OP_ADD, from, 1, (uintptr_t)to, rkey, &word);
     IS(UCS_ERR_UNSUPPORTED, finish(add));
     CHECK(logged("must not be in GPU memory") == 1);
@@ -40,26 +26,9 @@ CASE(gpu_memory_is_reported_as_such_and_takes_a_put)
 
 /* What the owner of a buffer tells its peer. */
 struct offer {
-    char address[ADDRESS_ROOM], key[1024];
+    char address[ADDRESS_ROOM], key[KEY_ROOM];
     uintptr_t buffer;
 };
-
-static ucp_mem_h make_offer(void *buffer, size_t length, struct offer *offer)
-{
-    ucp_mem_h memh;
-    void *packed;
-    ucp_mem_map_params_t params = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH,
-        .address = buffer,
-        .length = length,
-    };
-    OK(ucp_mem_map(b.context, &params, &memh));
-    OK(ucp_rkey_pack(b.context, memh, &packed, &length));
-    memcpy(offer->key, packed, length);
-    memcpy(offer->address, address_of(&b), ADDRESS_ROOM);
-    offer->buffer = (uintptr_t)buffer;
-    return memh;
-}
 
 /* Another process exposes a buffer of threes, from its 64th byte on, until it gets a message. */
 static pid_t start_owner(struct offer *offer, ucp_rkey_h *rkey)
@@ -72,10 +41,12 @@ static pid_t start_owner(struct offer *offer, ucp_rkey_h *rkey)
         open_side(&b);
         char *buffer = new_buffer();
         MUST(cuMemsetD8((Address)buffer + 64, 3, LARGE - 64));
-        ucp_mem_h memh = make_offer(buffer + 64, LARGE - 64, offer);
+        struct window window = register_memory(UCS_MEMORY_TYPE_CUDA, buffer + 64, LARGE - 64, 0, offer->key);
+        memcpy(offer->address, address_of(&b), ADDRESS_ROOM);
+        offer->buffer = window.remote;
         CHECK(write(ends[1], offer, sizeof *offer) == sizeof *offer);
         OK(finish(ucp_tag_recv_nbx(b.worker, NULL, 0, 1, ALL_BITS, &plain)));
-        OK(ucp_mem_unmap(b.context, memh));
+        OK(ucp_mem_unmap(b.context, window.memh));
         OK(finish(ucp_tag_recv_nbx(b.worker, NULL, 0, 2, ALL_BITS, &plain)));
         UNTIL(false);
     }
@@ -156,13 +127,10 @@ CASE(the_initiator_alone_puts_and_gets_without_shared_memory)
 /* With one hardware queue, UCR's copies stand behind the held stream. */
 static void host_message_passes(void *(*start)(char *buffer, ucp_rkey_h rkey), int value)
 {
-    static struct offer offer;
-    ucp_rkey_h rkey;
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 1);
     open_gpu();
     char *buffer = new_buffer();
-    make_offer(buffer, LARGE, &offer);
-    OK(ucp_ep_rkey_unpack(a.ep, offer.key, &rkey));
+    ucp_rkey_h rkey = expose_as(UCS_MEMORY_TYPE_CUDA, buffer, LARGE, 0).rkey;
     volatile uint32_t *word = hold(new_stream(NON_BLOCKING));
     void *request = start(buffer, rkey);
     for (int round = 0; round < 2000; round++)
@@ -180,8 +148,7 @@ static void *start_put(char *buffer, ucp_rkey_h rkey)
 
 static void *start_add(char *buffer, ucp_rkey_h rkey)
 {
-    ucp_request_param_t word = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE,
-                                .datatype = ucp_dt_make_contig(8)};
+    ucp_request_param_t word = on_word(plain, NULL);
     return ucp_atomic_op_nbx(a.ep, UCP_ATOMIC_OP_ADD, &(uint64_t){8}, 1, (uintptr_t)buffer, rkey, &word);
 }
 
