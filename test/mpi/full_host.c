@@ -180,6 +180,6 @@ int main(int argc, char **argv)
     else if (strcmp(argv[1], "sends-first") == 0 && is_pair && has_two)
         sends_first(first, second);
     else
-        CHECK(!"the arguments name a case for this many ranks");
+        FAIL("the arguments name no case for %d ranks", ranks);
     return MPI_Finalize();
 }

@@ -161,7 +161,7 @@ CASE(two_endpoints_to_one_worker_have_separate_streams)
     size_t sizes[] = {1, 8, 5000, 100000, LARGE};
     open_sides(false);
     make("aabb");
-    for (int i = 0; i < 5; i++) {
+    for (int i = 0; i < LENGTH(sizes); i++) {
         void *sends[] = {
             write_stream(of_a.ep[1], sizes[i], 1), write_stream(of_a.ep[0], sizes[i], 2),
             write_stream(of_a.ep[0], 8, 3),        write_stream(of_a.ep[1], 8, 4),
@@ -174,7 +174,7 @@ CASE(two_endpoints_to_one_worker_have_separate_streams)
         read_stream(of_b.ep[1], 8, 4);
         read_stream(of_a.ep[1], sizes[i], 6);
         read_stream(of_a.ep[0], sizes[i], 5);
-        for (int send = 0; send < 6; send++)
+        for (int send = 0; send < LENGTH(sends); send++)
             OK(finish(sends[send]));
     }
 }
@@ -236,7 +236,7 @@ static void start_over(void)
 CASE(endpoints_pair_in_the_order_of_their_making_and_not_of_their_use)
 {
     const char *orders[] = {"aaabbb", "bbbaaa", "ababab", "abbaab", "baaabb"};
-    for (int i = 0; i < 5; i++) {
+    for (int i = 0; i < LENGTH(orders); i++) {
         open_sides(false);
         make(orders[i]);
         for (int index = 2; index >= 0; index--)

@@ -30,7 +30,7 @@ CASE(what_nixl_ucxx_and_mercury_set_is_taken_and_can_be_read_back)
     setenv("UCX_SEG_SIZE", "2M", 1);
     OK(ucp_config_read(NULL, NULL, &config));
     CHECK(strstr(printed(config), "\nUCX_SEG_SIZE=2M\n"));
-    for (size_t i = 0; i < sizeof changes / sizeof *changes; i++) {
+    for (int i = 0; i < LENGTH(changes); i++) {
         char line[128];
         OK(ucp_config_modify(config, changes[i][0], changes[i][1]));
         snprintf(line, sizeof line, "UCX_%s=%s\n", changes[i][0], changes[i][1]);
