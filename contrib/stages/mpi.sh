@@ -14,18 +14,15 @@ if [[ $library == ucr ]]; then
     on=$prefix
 fi
 
-# exclusions NAME: the lines of exclusions.txt for this check, as "TEST REASON".
+# exclusions NAME: what exclusions.txt leaves out of this check, one a line.
 exclusions() {
-    awk -v name="$library/$1" '/^[^#]/ && name ~ "^(" $1 ")$" { $1 = ""; print }' \
-        $tests/exclusions.txt
+    awk -v name="$library/$1" '/^[^#]/ && name ~ "^(" $1 ")$" { print $2 }' $tests/exclusions.txt
 }
 
 # job NAME COMMAND...: a check with a limit of its own, unless it is excluded as a whole.
 job() {
-    local why
     selected "$1" || return 0
-    why=$(exclusions "$1" | sed -n 's/^ \* //p')
-    if [[ -n $why ]]; then skip "$1" "$why"; else limit=${limit:-60} check "$@"; fi
+    grep -qxF '*' <(exclusions "$1") || limit=${limit:-60} check "$@"
 }
 
 # launch TRANSPORT WHAT RANKS COMMAND...: a job under the current MPI.
@@ -194,13 +191,9 @@ two_hosts() {
 
 # mpi4py TRANSPORT GROUP RANKS OPTION...: the modules that main.py's options choose.
 mpi4py() {
-    local name=$mpi/$1/mpi4py/$2 test why left_out=()
+    local name=$mpi/$1/mpi4py/$2 test left_out=()
     selected "$name" || return 0
-    while read -r test why; do
-        [[ $test != '*' ]] || continue
-        left_out+=(-x "$test")
-        skip "$name/$test" "$why"
-    done < <(exclusions "$name")
+    while read -r test; do left_out+=(-x "$test"); done < <(exclusions "$name")
     limit=400 launch "$1" "mpi4py/$2" "$3" "$python" -B "$DEP_MPI4PY_TESTS/main.py" -v \
         --no-builddir "${@:4}" "${left_out[@]}"
 }

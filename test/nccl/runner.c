@@ -1,6 +1,6 @@
 /* Runs scenarios in one MPI job, which only passes handles and keeps the ranks in step.
  *
- *   suite --list                  each scenario's name, group and ranks
+ *   suite --list                  each scenario's name, group and ranks, and "verbs" if it needs that transport
  *   suite [--quick] SCENARIO...   prints "start NAME" before each
  *
  * The first failure ends the job. Each scenario has the plugin to itself, from init to finalize, and
@@ -152,7 +152,8 @@ static void add_scenarios(void)
     for (int group = 0; group < LENGTH(GROUPS); group++)
         for (const Scenario *it = GROUPS[group].scenarios; it->name; it++) {
             char note[32];
-            snprintf(note, sizeof note, "%s %d", GROUPS[group].name, it->ranks);
+            snprintf(note, sizeof note, "%s %d%s", GROUPS[group].name, it->ranks,
+                     it->needs == VERBS ? " verbs" : "");
             add_case((Case){it->name, it->run, strdup(note), it});
         }
 }

@@ -14,11 +14,12 @@ record_each() {
     if ((status != 0)); then record_status "$1"; fi
 }
 
-# scenarios TRANSPORT GROUP COMMAND...: gives the command the group's scenarios that --only leaves.
+# scenarios TRANSPORT GROUP COMMAND...: gives the command the group's scenarios for that transport,
+# unless --only leaves them out.
 scenarios() {
-    local group name names=()
-    while read -r group name _; do
-        if [[ $group =~ ^($2)$ ]] && selected "$1/$name"; then names+=("$name"); fi
+    local group name needs names=()
+    while read -r group name _ needs; do
+        if [[ $group =~ ^($2)$ && ${needs:-$1} == "$1" ]] && selected "$1/$name"; then names+=("$name"); fi
     done <"$work/scenarios"
     if ((${#names[@]})); then record_each "$1" "${@:3}" "$prefix" "$1" "${names[@]}"; fi
 }
