@@ -3,11 +3,8 @@
 # CONSUMER/TRANSPORT/WHAT; test/mpi/exclusions.txt lists what is left out, and why.
 time_limit 1800 10800
 
-if ! require make; then
-    skip all "$reason"
-    return
-fi
-tests=test/mpi
+# shellcheck source=test/mpi/stage.sh
+source test/mpi/stage.sh || return 0
 on=ucx
 if [[ $library == ucr ]]; then
     install_ucr
@@ -28,34 +25,6 @@ job() {
 # launch TRANSPORT WHAT RANKS COMMAND...: a job under the current MPI.
 launch() {
     job "$mpi/$1/$2" $tests/on-library "$on" "$1" "${launcher[@]}" -n "$3" "${@:4}"
-}
-
-build() { make -s -j"$(nproc)" -C "$tests" "$@"; }
-
-# use_mpi NAME: sets $mpi, $launcher, $make_variables and $programs, or skips that MPI.
-use_mpi() {
-    local bin suffix=''
-    mpi=$1
-    case $mpi in
-    openmpi) require openmpi && bin=$DEP_OPENMPI/bin ;;
-    mpich) require mpich && bin=$DEP_MPICH/bin ;;
-    system-openmpi) require system-openmpi && bin=$DEP_SYSTEM_OPENMPI/bin suffix=.openmpi ;;
-    esac || {
-        skip "$mpi" "$reason"
-        return 1
-    }
-    python=$bin/python
-    launcher=("$bin/mpiexec$suffix")
-    if [[ $mpi == mpich ]]; then launcher+=(-hosts 127.0.0.1); fi
-    programs=$target/mpi-tests/$mpi
-    make_variables=(OUT="$programs" MPICC="$bin/mpicc$suffix" OSHCC="$bin/oshcc")
-    if [[ $mpi == mpich ]]; then make_variables+=(LDFLAGS="-Wl,-rpath,$DEP_MPICH/lib"); fi
-}
-
-# saying COUNT PATTERN COMMAND...: the command succeeds, and at least COUNT of its lines match.
-saying() {
-    "${@:3}" 2>&1 | tee "$work/output"
-    (($(grep -ciE "$2" "$work/output") >= $1)) || ! echo "expected $1 lines that match: $2"
 }
 
 failing() {
