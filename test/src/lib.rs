@@ -20,6 +20,11 @@ pub fn is_full() -> bool {
     std::env::var("UCR_TEST_FULL").is_ok_and(|value| value == "1")
 }
 
+/// How many Soft-RoCE devices there are: none, outside the guest of `contrib/with-softroce`.
+pub fn soft_roce_devices() -> usize {
+    std::env::var("SOFTROCE_GUEST_DEVICES").map_or(0, |count| count.parse().unwrap())
+}
+
 /// Panics, naming the first byte that differs, unless the two are equal.
 #[track_caller]
 pub fn assert_same(got: &[u8], wanted: &[u8], what: impl std::fmt::Display) {

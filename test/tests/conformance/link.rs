@@ -207,11 +207,6 @@ impl End {
         !tokens.is_empty()
     }
 
-    pub fn can_sleep(&self) -> bool {
-        self.channel.descriptor().is_some()
-            || self.interface.iter().any(|it| it.descriptor().is_some())
-    }
-
     /// Returns whether both the channel and its interface agree to sleep.
     pub fn arm(&mut self, blocked: bool) -> bool {
         self.channel.arm(blocked)

@@ -1,7 +1,7 @@
 //! The transport contract, checked on every transport.
 //!
 //! A case is written once and states what it needs. Where a transport's own description says that it
-//! lacks this, the case is skipped with that reason. A new transport is one line in [`subjects`].
+//! lacks this, it has no such trial. A new transport is one line in [`subjects`].
 
 mod channel;
 mod ending;
@@ -46,7 +46,7 @@ fn gpu_subjects() -> ucs::Result<Vec<Subject>> {
     Ok(vec![ipc.with_device_of(&copy), Subject::new("gpu_copy", copy)])
 }
 
-/// Those that need the Soft-RoCE devices of contrib/with-softroce, or the reason why there are none.
+/// Those that need the Soft-RoCE devices of contrib/with-softroce.
 fn rdma_subjects() -> ucs::Result<Vec<Subject>> {
     let open = |name, changes: &[(&str, &str)]| {
         let mut settings = Settings::default();
@@ -132,19 +132,21 @@ fn main() -> ExitCode {
     ];
     let mut trials = Vec::new();
     let mut subjects = subjects();
-    for (name, found) in [("gpu", gpu_subjects()), ("rdma", rdma_subjects())] {
-        subjects.extend(found.unwrap_or_else(|reason| {
-            trials.push(Trial::ignorable_test(name, move || Ok(Completion::ignored_with(reason))));
-            Vec::new()
-        }));
+    match gpu_subjects() {
+        Ok(found) => subjects.extend(found),
+        Err(why) => trials.push(Trial::ignorable_test("gpu", || Ok(Completion::ignored_with(why)))),
+    }
+    if ucr_test::soft_roce_devices() >= 2 {
+        subjects.extend(rdma_subjects().unwrap());
     }
     for subject in subjects.into_iter().map(Arc::new) {
-        for case in modules.into_iter().flatten() {
+        let applies = |case: &&Case| case.needs.iter().all(|&need| subject.meets(need));
+        for case in modules.into_iter().flatten().filter(applies) {
             let subject = subject.clone();
             trials.push(Trial::ignorable_test(
                 format!("{}::{}", subject.name, case.name),
                 move || {
-                    if let Some(reason) = case.needs.iter().find_map(|&need| subject.lacks(need)) {
+                    if let Some(reason) = subject.missing_network() {
                         return Ok(Completion::ignored_with(reason));
                     }
                     (case.run)(&subject);

@@ -27,7 +27,7 @@ pub enum Need {
     Mover,
     /// The peer is another worker, which can go away.
     TwoEnds,
-    /// The channel or its interface has a descriptor to sleep on.
+    /// There is a descriptor to sleep on, as every transport between two workers must have.
     Sleep,
     Descriptors,
     Immediate,
@@ -105,31 +105,21 @@ impl Subject {
         self.attributes.capabilities.contains(capability)
     }
 
-    /// Why the need is not met, if it is not.
-    pub fn lacks(&self, need: Need) -> Option<String> {
-        let unless = |met: bool, reason: &str| (!met).then(|| reason.to_owned());
+    pub fn meets(&self, need: Need) -> bool {
         match need {
-            Need::Transport => {
-                unless(matches!(self.source, Source::Transport(_)), "it is only a channel")
-            }
-            Need::Channel => unless(self.has(Capabilities::CHANNEL), "it has no channel")
-                .or_else(|| self.lacks_network()),
-            Need::Mover => unless(self.has(Capabilities::MOVER), "it has no mover"),
-            Need::TwoEnds => unless(self.ends() == 2, "its peer is the worker itself"),
-            Need::Sleep => {
-                unless(self.ends_of_a_channel()[0].can_sleep(), "it has no descriptor to sleep on")
-            }
-            Need::Descriptors => {
-                unless(self.has(Capabilities::DESCRIPTORS), "it carries no descriptors")
-            }
-            Need::Multiplexed => {
-                unless(self.has(Capabilities::MULTIPLEXED), "each connection is polled by itself")
-            }
-            Need::Immediate => unless(self.has(Capabilities::IMMEDIATE), "its fetches end later"),
+            Need::Transport => matches!(self.source, Source::Transport(_)),
+            Need::Channel => self.has(Capabilities::CHANNEL),
+            Need::Mover => self.has(Capabilities::MOVER),
+            Need::TwoEnds => self.ends() == 2,
+            Need::Sleep => self.meets(Need::Transport) && self.meets(Need::TwoEnds),
+            Need::Descriptors => self.has(Capabilities::DESCRIPTORS),
+            Need::Multiplexed => self.has(Capabilities::MULTIPLEXED),
+            Need::Immediate => self.has(Capabilities::IMMEDIATE),
         }
     }
 
-    fn lacks_network(&self) -> Option<String> {
+    /// Why this host cannot connect it, if it cannot.
+    pub fn missing_network(&self) -> Option<String> {
         let refusal = self.host.is_ipv6().then(|| TcpListener::bind((self.host, 0)).err())??;
         Some(format!("this host has no IPv6 loopback address: {refusal}"))
     }

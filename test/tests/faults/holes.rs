@@ -12,7 +12,7 @@ use ucp::raw::{Data, Match, Remote};
 use ucp::{Result, Rights, Span, Worker};
 use ucs::os::page_size;
 
-use crate::process::{Process, skip};
+use crate::process::Process;
 use crate::rig::*;
 
 crate::cases! {
@@ -48,9 +48,6 @@ fn a_get_into_one_never_succeeds(transport: &'static str) {
 
 fn try_every_way(transport: &'static str, what: Use) {
     let devices = if transport == "rc" { ["lo,rxe0:1", "lo,rxe1:1"] } else { ["lo"; 2] };
-    if transport == "rc" && !std::fs::exists("/sys/class/infiniband/rxe0").unwrap() {
-        skip("it needs Soft-RoCE, on which the ib stage runs it".into());
-    }
     setrlimit(RLIMIT_CORE, 0, 0).unwrap();
     for protocols in ["all", "eager", "rendezvous", "pipelined"] {
         // The length of the buffer and the place of its hole, in pages.

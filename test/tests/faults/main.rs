@@ -77,9 +77,9 @@ fn main() -> ExitCode {
         other_gpus::CASES,
         soak::CASES,
     ];
-    let mut trials = Vec::new();
+    let (mut trials, has_soft_roce) = (Vec::new(), ucr_test::soft_roce_devices() >= 2);
     for &(name, transports, run) in modules.into_iter().flatten() {
-        for &transport in transports {
+        for &transport in transports.iter().filter(|&&it| it != "rc" || has_soft_roce) {
             let name = format!("{}/{transport}", name.replace("::", "/"));
             let label = name.clone();
             trials.push(Trial::ignorable_test(name, move || {

@@ -59,13 +59,11 @@ fn main() -> ExitCode {
         for setup in Setup::all(case.axes) {
             let name = format!("{}::{setup}", case.name.trim_start_matches("protocols::"));
             trials.push(Trial::ignorable_test(name, move || {
-                Ok(setup.lacks(case.axes).map_or_else(
-                    || {
-                        (case.run)(&setup);
-                        Completion::Completed
-                    },
-                    Completion::ignored_with,
-                ))
+                if let Some(reason) = setup.missing_device() {
+                    return Ok(Completion::ignored_with(reason));
+                }
+                (case.run)(&setup);
+                Ok(Completion::Completed)
             }));
         }
     }

@@ -20,7 +20,7 @@ pub enum Axis {
     Addressed,
     /// It chooses its transports itself, and runs once.
     Once,
-    /// It runs only with `UCR_TEST_FULL=1`.
+    /// It has trials only with `UCR_TEST_FULL=1`.
     Full,
 }
 
@@ -43,19 +43,6 @@ impl Transport {
         Self::Rdma,
         Self::Wire,
     ];
-
-    /// Why this machine does not have it, if it does not.
-    fn absence(self) -> Option<String> {
-        static NO_RDMA: OnceLock<Option<String>> = OnceLock::new();
-        let no_rdma = || {
-            let mut settings = ucs::Settings::default();
-            settings.set("UCX_NET_DEVICES", RDMA_PORTS[0]).unwrap();
-            ucr_ib::open(&settings, |it| Box::new(ucr_tcp::Tcp::new(it)), || None)
-                .err()
-                .map(|it| it.to_string())
-        };
-        (self == Self::Rdma).then(|| NO_RDMA.get_or_init(no_rdma).clone())?
-    }
 
     /// Its name here, the `UCX_TLS` that selects it, and the name of its channel.
     pub fn names(self) -> (&'static str, &'static str, &'static str) {
@@ -109,9 +96,11 @@ impl Setup {
     pub fn all(axes: &[Axis]) -> Vec<Self> {
         let has = |axis| axes.contains(&axis);
         let fits = |transport: &Transport| match transport {
+            _ if has(Axis::Full) && !ucr_test::is_full() => false,
             Transport::SharedMemory => true,
             _ if has(Axis::Once) => false,
             Transport::Myself => !has(Axis::Others),
+            Transport::Rdma => ucr_test::soft_roce_devices() >= RDMA_PORTS.len(),
             Transport::Wire => !has(Axis::Addressed),
             _ => true,
         };
@@ -119,9 +108,6 @@ impl Setup {
         for transport in Transport::ALL.into_iter().filter(fits) {
             let plain = Self { transport, forcing: None, kinds: [Host; 2], once: has(Axis::Once) };
             setups.push(plain);
-            if transport.absence().is_some() {
-                continue;
-            }
             if has(Axis::Protocols) {
                 setups.extend(FORCINGS.map(|forcing| Self { forcing: Some(forcing), ..plain }));
             }
@@ -136,8 +122,8 @@ impl Setup {
         setups
     }
 
-    /// Why it cannot run here, if it cannot.
-    pub fn lacks(&self, axes: &[Axis]) -> Option<String> {
+    /// Why this host has no GPU for it, if it needs one.
+    pub fn missing_device(&self) -> Option<String> {
         static NO_DEVICE: OnceLock<Option<String>> = OnceLock::new();
         let no_device = || {
             let worker = ucr_test::worker(&[]);
@@ -146,11 +132,7 @@ impl Setup {
             let refusal = || context.device().and_then(|device| device.allocate(Cuda, 1)).err();
             unusable.map(|(_, reason)| reason.clone()).or_else(refusal).map(|it| it.to_string())
         };
-        if axes.contains(&Axis::Full) && !ucr_test::is_full() {
-            return Some("it is long; set UCR_TEST_FULL=1".into());
-        }
-        let no_device = || self.has_device().then(|| NO_DEVICE.get_or_init(no_device).clone())?;
-        self.transport.absence().or_else(no_device)
+        self.has_device().then(|| NO_DEVICE.get_or_init(no_device).clone())?
     }
 
     pub fn has_device(&self) -> bool {

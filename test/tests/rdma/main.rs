@@ -1,6 +1,7 @@
 //! The verbs transport on Soft-RoCE: what only a device shows, and what only a cable can do to it.
 //!
-//! The cases pull cables, so they run one at a time, and only in the guest of contrib/with-softroce.
+//! The cases pull cables, so they run one at a time, and exist only in the guest of
+//! `SOFTROCE_DEVICES=4 contrib/with-softroce`.
 
 mod cables;
 mod gpus;
@@ -20,7 +21,7 @@ mod signals;
 
 use std::process::ExitCode;
 
-use libtest_mimic::{Arguments, Completion, Trial};
+use libtest_mimic::{Arguments, Trial};
 
 /// Lists a module's cases.
 macro_rules! cases {
@@ -45,14 +46,11 @@ fn main() -> ExitCode {
         gpus::CASES,
         nearest::CASES,
     ];
-    let is_guest = std::env::var("SOFTROCE_GUEST_DEVICES").is_ok_and(|count| count.as_str() >= "4");
-    let trials = modules.into_iter().flatten().map(|&(name, case)| {
-        Trial::ignorable_test(name.trim_start_matches("rdma::"), move || {
-            if !is_guest {
-                return Ok(Completion::ignored_with("it needs the guest of the ib stage"));
-            }
+    let cases = modules.into_iter().flatten().filter(|_| ucr_test::soft_roce_devices() >= 4);
+    let trials = cases.map(|&(name, case)| {
+        Trial::test(name.trim_start_matches("rdma::"), move || {
             case();
-            Ok(Completion::Completed)
+            Ok(())
         })
     });
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
