@@ -12,6 +12,17 @@ use crate::memory::{Options, Wire};
 use crate::operation::Access::{self, Reads, Writes};
 use crate::{Buffer, Operation};
 
+/// The setting for a worker that moves only when it is called.
+pub const UNSERVED: (&str, &str) = ("UCR_SERVICE_THREAD", "n");
+
+/// Matches every message.
+pub const ANY: Match = Match { tag: 0, mask: 0, peer: None };
+
+/// Matches `tag` from any peer.
+pub fn exactly(tag: u64) -> Match {
+    Match { tag, mask: !0, peer: None }
+}
+
 /// A worker in a context of its own, which only this host can reach and the environment does not change.
 pub fn worker(variables: &[(&str, &str)]) -> Worker {
     let mut settings = Settings::default();

@@ -9,15 +9,34 @@ mod operation;
 mod random;
 mod region;
 
+use std::time::{Duration, Instant};
+
 pub use buffer::{Buffer, Layout, POISON};
-pub use endpoint::{Endpoint, join, worker};
+pub use endpoint::{ANY, Endpoint, UNSERVED, exactly, join, worker};
 pub use operation::Operation;
-pub use random::Random;
+pub use random::{Random, pattern};
 pub use region::Region;
 
 /// Whether `UCR_TEST_FULL=1` asks for the long forms of the tests.
 pub fn is_full() -> bool {
     std::env::var("UCR_TEST_FULL").is_ok_and(|value| value == "1")
+}
+
+/// `quick`, or in the long forms `full`.
+pub fn by_form<T>(quick: T, full: T) -> T {
+    if is_full() { full } else { quick }
+}
+
+/// Repeats `attempt` until it yields something, and panics if that takes longer than `patience`.
+#[track_caller]
+pub fn within<T>(patience: Duration, what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + patience;
+    loop {
+        if let Some(outcome) = attempt() {
+            return outcome;
+        }
+        assert!(Instant::now() < deadline, "waited in vain until {what}");
+    }
 }
 
 /// How many Soft-RoCE devices there are: none, outside the guest of `contrib/with-softroce`.

@@ -1,6 +1,11 @@
 //! Seeded numbers that are the same on every machine and with every version of every dependency, so
 //! that a failing seed can be replayed.
 
+/// The `len` bytes that belong to `seed`.
+pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
+    Random::new(seed).bytes(len)
+}
+
 /// The SplitMix64 generator.
 #[derive(Clone, Debug)]
 pub struct Random(u64);

@@ -16,7 +16,7 @@ mod watch;
 
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use libtest_mimic::{Arguments, Completion, Trial};
 use ucr_test::memory::Options;
@@ -111,14 +111,8 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 /// Repeats `attempt` until it yields something.
 #[track_caller]
-fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        if let Some(outcome) = attempt() {
-            return outcome;
-        }
-        assert!(Instant::now() < deadline, "waited in vain until {what}");
-    }
+fn eventually<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
+    ucr_test::within(PATIENCE, what, attempt)
 }
 
 fn main() -> ExitCode {

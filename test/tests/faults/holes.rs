@@ -8,7 +8,7 @@ use std::ptr::without_provenance_mut;
 use nix::sys::resource::{Resource::RLIMIT_CORE, setrlimit};
 use nix::sys::signal::Signal::SIGSEGV;
 use nix::sys::wait::WaitStatus::{Exited, Signaled};
-use ucp::raw::{Data, Match, Remote};
+use ucp::raw::{Data, Remote};
 use ucp::{Result, Rights, Span, Worker};
 use ucs::os::page_size;
 
@@ -107,7 +107,7 @@ fn attempt(what: Use, [near, far]: [&Worker; 2], pages: usize, hole: usize) -> R
     Ok(result_of([near, far], |near, done| unsafe {
         match what {
             Use::Send => near.send(peer, 1, data, false, done),
-            Use::Receive => near.receive(Match { tag: 1, mask: !0, peer: None }, data, done),
+            Use::Receive => near.receive(exactly(1), data, done),
             Use::Put => near.put(peer, &key, place, data, done),
             Use::Get => near.get(peer, &key, place, data, done),
         }

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
-use ucp::raw::{Data, Match};
+use ucp::raw::Data;
 use ucp::{ErrorKind, Result, Rights, Span, Worker};
 
 use crate::process::Process;
@@ -89,9 +89,7 @@ fn transfer([near, far]: &[Worker; 2], from: Data, to: Data) -> Result<()> {
     // SAFETY: the callers' memory is never freed.
     unsafe {
         _ = near.enter().send(peer, 1, from, false, || None);
-        result_of([far, near], |far, done| {
-            far.receive(Match { tag: 1, mask: !0, peer: None }, to, done)
-        })
+        result_of([far, near], |far, done| far.receive(exactly(1), to, done))
     }
 }
 

@@ -69,8 +69,7 @@ impl Process {
     pub fn fork(body: impl FnOnce(&Line)) -> Self {
         let (near, far) = UnixStream::pair().unwrap();
         let [line, theirs] = [near, far].map(|end| {
-            end.set_read_timeout(Some(if ucr_test::is_full() { 10 } else { 1 } * PATIENCE))
-                .unwrap();
+            end.set_read_timeout(Some(ucr_test::by_form(1, 10) * PATIENCE)).unwrap();
             Line(end)
         });
         // SAFETY: the only other threads are the library's, which is meant to bear this.

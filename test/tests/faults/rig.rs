@@ -10,14 +10,13 @@ use nix::sched::{CloneFlags, unshare};
 use nix::unistd::{getgid, getuid};
 use ucp::raw::{Completion, Entered, Started};
 use ucp::{Address, Endpoint, Result, Worker};
-use ucr_test::{Random, assert_same};
+use ucr_test::assert_same;
+pub use ucr_test::{UNSERVED, by_form, exactly, pattern};
 
 use crate::process::{Line, PATIENCE, Process, skip};
 
 /// Longer than any eager message.
 pub const LONG: usize = 3 << 20;
-/// A worker that moves only when it is called.
-pub const UNSERVED: (&str, &str) = ("UCR_SERVICE_THREAD", "n");
 pub const ECHO: u64 = 1 << 40;
 
 pub fn worker_with(transport: &str, more: &[(&str, &str)]) -> Worker {
@@ -26,15 +25,6 @@ pub fn worker_with(transport: &str, more: &[(&str, &str)]) -> Worker {
 
 pub fn worker(transport: &str) -> Worker {
     worker_with(transport, &[])
-}
-
-/// `quick`, or in the long form `full`.
-pub fn by_form<T>(quick: T, full: T) -> T {
-    if ucr_test::is_full() { full } else { quick }
-}
-
-pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
-    Random::new(seed).bytes(len)
 }
 
 /// Progresses the worker until `done`, and returns how long that took.

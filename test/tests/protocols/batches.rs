@@ -5,7 +5,7 @@ use std::thread::scope;
 use ucp::ErrorKind::Cancelled;
 use ucp::MemoryKind::Host;
 use ucp::raw::{Remote, Rights};
-use ucr_test::{Layout, Operation, POISON, Region, assert_same};
+use ucr_test::{Layout, Operation, POISON, Region, UNSERVED, assert_same};
 
 use crate::pair::{LONG, Pair, eventually, pattern};
 use crate::setup::{Setup, Transport};
@@ -24,7 +24,6 @@ crate::cases! {
 
 /// Too long for a put that needs no answer.
 const PAGE: usize = 16 << 10;
-const UNSERVED: (&str, &str) = ("UCR_SERVICE_THREAD", "n");
 
 /// A connected pair that moves only when it is called, and registered memory at its far end whose key has been used.
 fn pool(setup: &Setup, bytes: &[u8]) -> (Pair, Region, ucp::RemoteKey) {

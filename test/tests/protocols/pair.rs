@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ucp::raw::{Match, Probed, Rights};
 use ucp::{Context, ErrorKind, MemoryKind, Protocol, Worker};
 use ucr_test::memory::{Options, Wire};
-use ucr_test::{Buffer, Endpoint, Layout, Operation, POISON, Random, Region, assert_same};
+pub use ucr_test::{ANY, exactly};
+use ucr_test::{Buffer, Endpoint, Layout, Operation, POISON, Region, assert_same};
 
 use crate::setup::{Setup, Transport};
 
@@ -19,27 +20,15 @@ pub const LONG: usize = (1 << 20) + 3;
 /// One size for each way that a message usually takes.
 pub const FEW_SIZES: [usize; 5] = [0, 8, 3000, 20_000, LONG];
 
-pub const ANY: Match = Match { tag: 0, mask: 0, peer: None };
-
-pub fn exactly(tag: u64) -> Match {
-    Match { tag, mask: !0, peer: None }
-}
-
 /// The data of the message called `seed`.
 pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
-    Random::new(seed ^ (len as u64) << 32).bytes(len)
+    ucr_test::pattern(seed ^ (len as u64) << 32, len)
 }
 
 /// Repeats `attempt` until it yields something.
 #[track_caller]
-pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
-    let deadline = Instant::now() + PATIENCE;
-    loop {
-        if let Some(outcome) = attempt() {
-            return outcome;
-        }
-        assert!(Instant::now() < deadline, "waited in vain until {what}");
-    }
+pub fn eventually<T>(what: &str, attempt: impl FnMut() -> Option<T>) -> T {
+    ucr_test::within(PATIENCE, what, attempt)
 }
 
 /// An endpoint, and the kind of memory that is used with it.

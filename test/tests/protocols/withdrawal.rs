@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ucp::ErrorKind::{Cancelled, TimedOut};
 use ucp::raw::{Remote, Rights};
-use ucr_test::{Endpoint, Layout, Operation, POISON, Region, assert_same};
+use ucr_test::{Endpoint, Layout, Operation, POISON, Region, UNSERVED, assert_same};
 
 use crate::pair::{ANY, FEW_SIZES, Pair, Side, eventually, exactly, pattern};
 use crate::setup::{Setup, Transport};
@@ -147,7 +147,7 @@ const OVERTIME: Duration = Duration::from_millis(100);
 
 /// A connected pair, of which a side is frozen while it is not called.
 fn unserved(setup: &Setup) -> Pair {
-    let pair = Pair::with(setup, &[("UCR_SERVICE_THREAD", "n")]);
+    let pair = Pair::with(setup, &[UNSERVED]);
     pair.round_trip();
     pair
 }

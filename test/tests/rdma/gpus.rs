@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use ucp::raw::{Data, Match, Remote, Rights};
+use ucp::raw::{Data, Remote, Rights};
 use ucp::{MemoryKind::Cuda, Span};
-use ucr_test::{Buffer, Endpoint, Layout, Region, assert_same};
+use ucr_test::{Buffer, Endpoint, Layout, Region, assert_same, exactly};
 
 use crate::lab::{Lab, ONE_RAIL, counter, pattern, rise};
 use crate::one_sided::ADD;
@@ -105,7 +105,7 @@ fn an_allocation_is_registered_once_and_until_it_is_freed() {
             let reads = counter(far, "bytes/rxe1:1/0");
             // SAFETY: the allocations outlive the read.
             unsafe {
-                _ = far.enter().receive(Match { tag: 1, mask: !0, peer: None }, to, || None);
+                _ = far.enter().receive(exactly(1), to, || None);
                 _ = near.enter().send(near.peer, 1, from, false, || None);
             }
             lab.until("the part is read", || counter(far, "bytes/rxe1:1/0") == reads + PART as u64);

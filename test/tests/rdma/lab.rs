@@ -6,14 +6,14 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use ucp::raw::{Match, Rights};
+use ucp::raw::Rights;
 use ucp::{MemoryKind, Worker};
-use ucr_test::{Buffer, Endpoint, Layout, Operation, POISON, Random, Region, assert_same};
+pub use ucr_test::{ANY, pattern};
+use ucr_test::{Buffer, Endpoint, Layout, Operation, POISON, Region, assert_same};
 
 /// Only a hang takes this long, even on an emulated processor.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-pub const ANY: Match = Match { tag: 0, mask: 0, peer: None };
 pub const ONE_RAIL: (&str, &str) = ("UCX_MAX_RNDV_RAILS", "1");
 pub const WRITES: (&str, &str) = ("UCR_IB_RENDEZVOUS_WRITES", "y");
 /// Soft-RoCE is so slow that copying would beat any registration that is not kept.
@@ -21,13 +21,9 @@ pub const NO_COPYING: (&str, &str) = ("UCR_PROTOCOLS", "^pipelined");
 
 pub type Changes<'a> = &'a [(&'a str, &'a str)];
 
-/// `quick`, or `full` in the long form of the tests.
+/// How often a case repeats something, in each form.
 pub fn count(quick: usize, full: usize) -> usize {
-    if ucr_test::is_full() { full } else { quick }
-}
-
-pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
-    Random::new(seed).bytes(len)
+    ucr_test::by_form(quick, full)
 }
 
 /// Runs a program, which must succeed, and returns its output.

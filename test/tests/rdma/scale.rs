@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use ucp::Worker;
 use ucp::raw::Remote;
-use ucr_test::{Endpoint, assert_same};
+use ucr_test::{Endpoint, UNSERVED, assert_same};
 
 use crate::cables::Fault;
 use crate::lab::{
@@ -34,7 +34,6 @@ const QUIET: (&str, &str) = ("UCR_IB_BUSY", "inf");
 /// One message of `LONGISH` bytes then makes a peer busy, however slow the emulator is.
 const SOON_BUSY: (&str, &str) = ("UCR_IB_BUSY", "7k");
 const LONGISH: usize = 8000;
-const UNSERVED: (&str, &str) = ("UCR_SERVICE_THREAD", "n");
 const BRIEF_SILENCE: (&str, &str) = ("UCR_NETWORK_TIMEOUT", "4s");
 
 fn connect(changes: Changes<'_>) -> Lab {
