@@ -241,9 +241,9 @@ fn a_pile_of_sends_waits_with_its_sender(transport: &'static str) {
     let (me, sender) = pile(transport, |parent, line| {
         let counters = || parent.worker().counters();
         let envelopes = || counters().iter().map(|it| it.fallbacks).sum::<u64>();
+        // So many fit in the limit, however long they take to leave.
+        until(parent.worker(), || counters().iter().map(|it| it.messages).sum::<u64>() > 9000);
         gain_during(|| _ = parent.worker().progress());
-        let kept: u64 = counters().iter().map(|it| it.messages).sum();
-        assert!(kept > 9000, "only {kept} messages fit in the limit");
         assert!(envelopes() < 1000, "{} envelopes went", envelopes());
         line.say(b"");
     });

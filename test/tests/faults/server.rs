@@ -77,7 +77,7 @@ fn crowd(transport: &str, server: SocketAddr) -> Process {
     })
 }
 
-/// A client that says how many nanoseconds its median call takes, whenever it is asked.
+/// A client that says how long its median call takes, whenever it is asked.
 fn regular(transport: &str, server: SocketAddr) -> Process {
     Process::fork(|line| {
         let worker = worker(transport);
@@ -142,7 +142,8 @@ fn a_server_keeps_nothing_of_clients_that_freeze_and_vanish(transport: &'static 
         server.clients.truncate(1);
         server.serve(|_| {
             let now = Usage::here();
-            (now.descriptors, now.mappings) <= (before.descriptors, before.mappings)
+            now.descriptors <= before.descriptors
+                && now.mappings <= before.mappings
                 && settled.is_none_or(|it| heap::live() < it + 100 * count)
         });
         settled = Some(heap::live());
@@ -177,7 +178,12 @@ fn calls_that_time_out_leave_nothing_at_either_end(transport: &'static str) {
                 if !is_frozen {
                     server.progress();
                 }
-                while sends.pop_if(Request::is_done).is_some() {}
+                while let Some(send) = sends.pop_if(Request::is_done) {
+                    assert_eq!(
+                        send.wait().err().map(|it| it.error.kind()),
+                        Some(ErrorKind::TimedOut)
+                    );
+                }
                 sends.is_empty()
             });
             while !is_frozen && (server.progress() | client.progress()) {}

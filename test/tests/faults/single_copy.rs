@@ -39,7 +39,8 @@ fn pass(pairs: &[(&Worker, &Worker)], len: usize, protocol: Protocol) -> u64 {
     until(pairs[0].0, || {
         open.iter_mut().map(|(receive, send)| receive.is_done() & send.is_done()).min().unwrap()
     });
-    for (receive, _) in open {
+    for (receive, send) in open {
+        send.wait().unwrap();
         assert_same(&receive.wait().unwrap().0, &data, "the message");
     }
     // The connections must last.

@@ -2,8 +2,7 @@
 
 use std::thread::scope;
 
-use ucp::ErrorKind::Cancelled;
-use ucp::MemoryKind::Host;
+use ucp::ErrorKind::{AccessDenied, Cancelled};
 use ucp::raw::{Remote, Rights};
 use ucr_test::{Layout, Operation, POISON, Region, UNSERVED, assert_same};
 
@@ -149,7 +148,7 @@ fn one_of_many_fails_alone(setup: &Setup) {
     let before = ten_gets(pair, region, key);
     let outside = near.get(key, Remote::At(region.address(9 * PAGE + 1)), near.room(PAGE));
     let after = ten_gets(pair, region, key);
-    assert!(pair.end(&outside).is_some());
+    assert_eq!(pair.end(&outside), Some(AccessDenied));
     for (get, page) in before.iter().chain(&after).zip(image.chunks(PAGE).cycle()) {
         pair.succeed(get);
         assert_same(&get.bytes(), page, "a page beside the bad one");
@@ -158,7 +157,6 @@ fn one_of_many_fails_alone(setup: &Setup) {
 
 fn the_last_put_to_a_place_wins(setup: &Setup) {
     let (pair @ Pair { near, .. }, region, key) = &pool(setup, &vec![POISON; 4 * PAGE]);
-    assert_eq!(near.kind, Host);
     let (mut image, mut random) = (region.read(), ucr_test::Random::new(1));
     for seed in 0..200 {
         let len = [8, 5000, PAGE, PAGE, 2 * PAGE][random.word() as usize % 5];
@@ -198,7 +196,8 @@ fn a_put_that_is_cancelled_writes_nothing_but_its_own_bytes(setup: &Setup) {
         near.holding(Layout::Contiguous, &vec![1; LONG]),
     );
     near.cancel(&put);
-    pair.end(&put);
+    let failure = pair.end(&put);
     pair.succeed(&near.flush());
-    assert!(region.read().iter().all(|&byte| byte == POISON || byte == 1));
+    assert!(matches!(failure, None | Some(Cancelled)), "{failure:?}");
+    assert!(region.read().iter().all(|&byte| byte == 1 || failure.is_some() && byte == POISON));
 }
