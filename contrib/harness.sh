@@ -8,14 +8,17 @@
 #                             shown if it fails. Status 77 is a skip, the last line being the reason.
 #                             `limit=SECONDS check ...` sets a limit tighter than the stage's.
 #                             A line of its output that starts with `NOTE ` goes into the summary.
-#   check_cargo NAME COMMAND...   the same for `cargo test`: records each test that it prints
+#   check_nextest NAME [VARIABLE=VALUE...] OPTION...
+#                             runs `cargo nextest run` in the `checked` profile, and records each test.
+#                             It fails if the options match no test, or if all of a suite's tests skip.
 #   prepare NAME COMMAND...   a check that --only cannot leave out, and whose failure ends the stage
 #   skip NAME REASON          records a skip
 #   selected NAME             false if --only leaves NAME out, to avoid a costly set-up
 #   require PART...           runs configure-env and takes on its variables. If a part cannot be
 #                             had, sets $reason and is false: `require mpich || skip NAME "$reason"`
-#   use_workspace             sets $features, with `ib` where it can be built, and the array $workspace:
-#                             `cargo test "${workspace[@]}" --test NAME` reuses the one shared build
+#   use_workspace             sets $features, with `ib` where it can be built, and two arrays that reuse
+#                             the one shared build: `check_nextest NAME "${crates[@]}"`, and for cargo
+#                             itself, `cargo test "${workspace[@]}"`
 #   install_ucr               installs the `checked` build and sets $prefix, as in $prefix/bin/ucr
 #   build_stand_in            builds the stand-in CUDA driver, and writes its folder to $work/stand-in
 #
@@ -68,11 +71,13 @@ run_limited() {
     set -m
     (
         set +m -e
+        if $in_background; then chrt --idle --pid 0 $BASHPID; fi
         "${@:2}"
     ) </dev/null >>"$log" 2>&1 &
     job=$!
     set +m
-    trap 'stop_group "$job"; exit 130' INT TERM HUP
+    # Where the output's reader has had the same signal, the shell's report of it brings a SIGPIPE.
+    trap 'stop_group "$job"; exit 130' INT TERM HUP PIPE
     status=0
     if ends_within "$job" "$left"; then
         wait "$job" || status=$?
@@ -80,7 +85,7 @@ run_limited() {
         status=124
     fi
     stop_group "$job"
-    trap - INT TERM HUP
+    trap - INT TERM HUP PIPE
     if ((status == 124)); then echo "timed out after $left s" >>"$log"; fi
     check=$stage/$1 awk 'sub(/^NOTE /, "") { print "note " ENVIRON["check"] ": " $0 }' "$log" >>"$notes"
     local tenths=$(((${EPOCHREALTIME//[.,]/} - start) / 100000))
@@ -112,29 +117,24 @@ prepare() {
     fi
 }
 
-check_cargo() {
-    selected "$1" || return 0
-    run_limited "$@"
-    awk -v stage="$stage" -v name="$1" -v log_file="$log" -v OFS='\t' '
-        $1 == "Running" { suite = $NF; gsub(/.*\/|-[0-9a-f]+\)$/, "", suite) }
-        $1 == "Doc-tests" { suite = $2 "-doc" }
-        /^test .* \.\.\. (ok|FAILED|ignored)/ {
-            test = outcome = $0
-            gsub(/^test +| +\.\.\. .*/, "", test)
-            sub(/.* \.\.\. /, "", outcome)
-            test = name "/" suite "/" test
-            if (outcome ~ /^ok/) print "ok", stage, test, 0, ""
-            else if (outcome ~ /^FAILED/) print "FAIL", stage, test, 0, log_file
-            else {
-                sub(/^ignored,? */, "", outcome)
-                print "skip", stage, test, 0, outcome ? outcome : "ignored"
-            }
-        }' "$log" >>"$results"
-    if ((status == 0)) && ! grep -q '^test .* \.\.\. ok' "$log"; then
-        echo "no test ran" >>"$log"
-        status=1
+check_nextest() {
+    local name=$1 report=$work/${1//\//-} variables=()
+    selected "$name" || return 0
+    if ! require nextest python; then
+        skip "$name" "$reason"
+        return
     fi
-    record_status "$1"
+    shift
+    while [[ $1 == [A-Z]*=* ]]; do variables+=("$1") && shift; done
+    printf '[profile.default.junit]\npath = "%s"\nstore-success-output = true\n' "$report.xml" >"$report.toml"
+    run_limited "$name" env "${variables[@]}" "$DEP_NEXTEST" nextest run --cargo-profile checked \
+        --no-tests fail --tool-config-file "ucr:$report.toml" "$@"
+    if [[ -e $report.xml ]]; then
+        "$DEP_PYTHON" "$root/contrib/nextest-results" "$report.xml" "$stage" "$name" "$log" >"$report.tsv"
+        cat "$report.tsv" >>"$results"
+        if grep ^FAIL "$report.tsv" >>"$log"; then status=1; fi
+    fi
+    record_status "$name"
 }
 
 write_environment() { "$root/configure-env" "$@" >"$work/environment"; }
@@ -155,7 +155,8 @@ require() {
 use_workspace() {
     features=ucr-ucp/tokio
     if require verbs; then features+=,ucr-ucp/ib; fi
-    workspace=(--profile checked --workspace --features "$features")
+    crates=(--workspace --features "$features")
+    workspace=(--profile checked "${crates[@]}")
 }
 
 install_ucr() {

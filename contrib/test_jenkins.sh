@@ -12,7 +12,7 @@
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
-form=quick only=. library=ucr given_prefix='' stages=()
+form=quick only=. library=ucr given_prefix='' in_background=false stages=()
 
 usage_error() {
     echo "test_jenkins.sh: $1 (see --help)" >&2
@@ -51,7 +51,6 @@ while (($#)); do
 done
 [[ $library == ucr || $library == ucx ]] || usage_error "--library takes ucr or ucx"
 [[ -z $given_prefix || -x $given_prefix/bin/ucr ]] || usage_error "$given_prefix has no bin/ucr"
-((${#stages[@]})) || mapfile -t stages < <(list_stages)
 
 cd "$root"
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
@@ -63,7 +62,7 @@ rm -rf "$logs"
 mkdir -p "$logs"
 touch "$results" "$notes"
 export CARGO_TERM_COLOR=never
-if [[ $form == full ]]; then export UCR_TEST_FULL=1; fi
+if [[ $form == full ]]; then export UCR_TEST_FULL=1 NEXTEST_PROFILE=full; fi
 
 # shellcheck source=contrib/harness.sh
 source contrib/harness.sh
@@ -94,7 +93,8 @@ write_junit() {
     echo '</testsuite>'
 }
 
-for stage in "${stages[@]}"; do
+run_stage() {
+    stage=$1
     echo "== $stage ($form)"
     began=$SECONDS
     work=$logs/$stage
@@ -112,7 +112,38 @@ for stage in "${stages[@]}"; do
     ((code != 130)) || exit 130
     ((code == 0)) || record FAIL stage 0 "contrib/stages/$stage.sh stopped with status $code"
     echo "== $stage took $((SECONDS - began)) s"
-done
+}
+
+# Most tests leave a core idle much of the time. The stages that only compile get that time and no other,
+# so that they do not disturb a test. Those that use their builds come last.
+run_everything() {
+    local name first=() background=() last=()
+    for name in $(list_stages); do
+        case $name in
+        lint | prebuild) background+=("$name") ;;
+        arm | docs | package) last+=("$name") ;;
+        *) first+=("$name") ;;
+        esac
+    done
+    set -m
+    (
+        set +m
+        # With a trap it outlives its stage, which has a check to stop.
+        trap 'exit 130' TERM
+        in_background=true
+        for name in "${background[@]}"; do run_stage "$name"; done
+    ) </dev/null &
+    background_job=$!
+    set +m
+    trap 'stop_group "$background_job"' EXIT
+    for name in "${first[@]}"; do run_stage "$name"; done
+    wait "$background_job" || record FAIL background 0 "${background[*]} stopped with status $?"
+    trap - EXIT
+    for name in "${last[@]}"; do run_stage "$name"; done
+}
+
+((${#stages[@]})) || run_everything
+for name in "${stages[@]}"; do run_stage "$name"; done
 [[ -s $results ]] || record FAIL selection 0 "no check matches '$only'"
 
 write_junit >"$logs/junit.xml"

@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2154
-# GPU memory: the Rust tests on the stand-in driver, then test/groups and test/gpu, on a real GPU if there
-# is one.
+# GPU memory: the Rust tests, on the stand-in driver and on a real GPU if there is one. Then test/groups and
+# test/gpu, on the real GPU or else on the stand-in.
 time_limit 900 2400
 
 prepare stand-in build_stand_in
@@ -8,11 +8,11 @@ UCR_TEST_STAND_IN=$(<"$work/stand-in")
 export UCR_TEST_STAND_IN UCR_TEST_PROGRAMS=$work/programs
 
 use_workspace
-# Each suite is a check, which fails if all of its cases skip for want of a GPU.
-for suite in gpu gpu_ordered api_gpu conformance protocols groups; do
-    check_cargo $suite env LD_LIBRARY_PATH="$UCR_TEST_STAND_IN${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
-        cargo test "${workspace[@]}" --test $suite gpu
-done
+# Those that the unit stage leaves out, and the groups in which only some ranks have a GPU.
+filter='(not default() | (binary(groups) & test(gpu))) - binary(faults) - test(_on_soft_roce)'
+gpu_tests=("${crates[@]}" --ignore-default-filter -E "$filter")
+check_nextest tests LD_LIBRARY_PATH="$UCR_TEST_STAND_IN${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" "${gpu_tests[@]}"
+if nvidia-smi -L >/dev/null 2>&1; then check_nextest tests-on-gpu "${gpu_tests[@]}"; fi
 
 if [[ $library == ucx ]]; then
     skip mpi "test/gpu holds UCR to promises that UCX does not make"

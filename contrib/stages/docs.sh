@@ -19,6 +19,7 @@ run_shell() {
     export MPICC=${DEP_SYSTEM_OPENMPI-}/bin/mpicc.openmpi MPIRUN=${DEP_SYSTEM_OPENMPI-}/bin/mpirun.openmpi
     mkdir "$HOME"
     grep -q 'contrib/install' "$1" || ln -s "$prefix" ~/ucr
+    if grep -q 'cargo nextest' "$1"; then ln -s "$DEP_NEXTEST" ~/cargo-nextest; fi
     if grep -q cuda "$1"; then LD_LIBRARY_PATH=$(<"$work/stand-in") && export LD_LIBRARY_PATH; fi
     if grep -q mpirun "$1"; then
         ln -s "$DEP_SYSTEM_OPENMPI/bin/mpirun.openmpi" ~/mpirun
@@ -72,6 +73,7 @@ for snippet in "$snippets"/*; do
         command=(run_shell "$snippet")
         if grep -qE 'mpirun|nccl/run' "$snippet"; then parts+=(system-openmpi); fi
         if grep -q contrib/compare "$snippet"; then parts+=(openmpi make python-lint); fi
+        if grep -q 'cargo nextest' "$snippet"; then parts+=(nextest verbs); fi
         if grep -q UCX_PREFIX "$snippet"; then parts+=(openmpi pkg-config); fi
         ;;
     *.c) command=(run_c "$snippet" "test/docs/$page.c" cc) parts=(openmpi) ;;
@@ -89,7 +91,7 @@ for snippet in "$snippets"/*; do
     if [[ $mark == skip:* ]]; then
         skip "$name" "${mark#*: }"
     elif [[ $mark == full:* ]] && ! full; then
-        skip "$name" "only with --full: ${mark#*: }"
+        continue
     elif (($(nproc) < 2)) && grep -q contrib/compare "$snippet"; then
         skip "$name" "the benchmark needs two cores"
     elif ((${#parts[@]})) && ! require "${parts[@]}"; then

@@ -8,26 +8,27 @@ prepare build cargo test "${workspace[@]}" --no-run
 
 # Without it, the cases that need a second host are skipped.
 require iproute2 || true
-check_cargo cases cargo test "${workspace[@]}" --test faults -- --skip faults/gpu/
+# What the cases measure goes to the log.
+faults=("${crates[@]}" --test faults --success-output immediate)
+check_nextest cases "${faults[@]}"
 
 if selected gpu; then
     prepare stand-in build_stand_in
-    check_cargo gpu env LD_LIBRARY_PATH="$(<"$work/stand-in")${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
-        cargo test "${workspace[@]}" --test faults faults/gpu/
+    check_nextest gpu LD_LIBRARY_PATH="$(<"$work/stand-in")${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}" \
+        "${faults[@]}" --ignore-default-filter -E 'not default()'
 fi
 
-# under_valgrind OPTION FILTER: those tests of the safe interface.
+# under_valgrind FILTER OPTION...: those tests of the safe interface.
 under_valgrind() {
-    local runner="$DEP_VALGRIND --quiet --error-exitcode=1 --fair-sched=yes $1"
-    cargo test "${workspace[@]}" --config "target.'cfg(all())'.runner='$runner'" --test api "$2"
+    local runner="$DEP_VALGRIND --quiet --error-exitcode=1 --fair-sched=yes ${*:2}"
+    check_nextest "valgrind/$1" "${crates[@]}" --config "target.'cfg(all())'.runner='$runner'" --test api "$1"
 }
 
 if ! selected valgrind/dropping && ! selected valgrind/forgetting; then
     :
 elif require valgrind; then
-    check_cargo valgrind/dropping under_valgrind \
-        '--leak-check=full --errors-for-leak-kinds=definite,indirect --show-possibly-lost=no' dropping
-    check_cargo valgrind/forgetting under_valgrind --leak-check=no forgetting
+    under_valgrind dropping --leak-check=full --errors-for-leak-kinds=definite,indirect --show-possibly-lost=no
+    under_valgrind forgetting --leak-check=no
 else
     skip valgrind "$reason"
 fi
@@ -54,7 +55,7 @@ done
 
 full || return 0
 
-check_cargo simulation env UCR_TEST_SEED=0..100000 cargo test "${workspace[@]}" --test simulation
+check_nextest simulation UCR_TEST_SEED=0..100000 "${crates[@]}" --test simulation
 
 # The sanitizers' flags are unstable. A peer may announce more bytes than can be had, which is no fault.
 fuzz() {

@@ -28,7 +28,7 @@ for name in one-clock dead-kernel failing-command; do
     check boot/$name test/rdma/boot $name
 done
 
-# queue check|check_cargo NAME SECONDS COMMAND...: a check that runs in the guest.
+# queue check|suite NAME SECONDS COMMAND...: a check that runs in the guest.
 queue() {
     selected "$2" || return 0
     local file=$work/${2//\//-}
@@ -37,14 +37,17 @@ queue() {
     echo >>"$work/job"
 }
 
-build_suite() { cargo test "${workspace[@]}" --no-run --test "$1" 2>&1 | tee "$work/built"; }
+build_suite() {
+    cargo test "${workspace[@]}" --config "target.'cfg(all())'.runner='realpath'" --test "$1" >"$work/suite"
+}
 
 # queue_suite NAME SECONDS SUITE ARGUMENT...: a Rust suite, after the settings in $environment and under $wrapper.
+# It runs without nextest, as starting a process for each case is slow on an emulated processor.
 queue_suite() {
     selected "$1" || return 0
     prepare "$1/build" build_suite "$3"
-    queue check_cargo "$1" "$2" "${wrapper[@]}" $crossing 200 env "${environment[@]}" \
-        "$(realpath "$(grep -oE "[^(]*/deps/$3-[0-9a-f]+" "$work/built")")" --test-threads 1 "${@:4}"
+    queue suite "$1" "$2" "${wrapper[@]}" $crossing 200 env "${environment[@]}" \
+        "$(<"$work/suite")" --test-threads 1 "${@:4}"
 }
 
 build_c() { "${CC:-cc}" -O2 -Wall -Wextra -Werror -pthread -o "$work/$1" "${@:2}"; }
@@ -129,12 +132,19 @@ for name in eight-gpus two-sockets; do
     queue check nearest/$name 120 test/rdma/on-tree $name env "${direct[@]}" test/rdma/tool "$prefix/bin/ucr" $name
 done
 
-replay() {
+replay_check() {
     local outcome time
-    cat "$1.output" "$1.errors"
+    cat "$1.errors" "$1.output"
     read -r outcome time <"$1.status"
     echo "it ended with status $outcome after $time s in the guest"
     ((outcome == 0))
+}
+
+# The guest has all that its suites need, so none of their cases may skip.
+replay_suite() {
+    sed -En 's/^test +(.* \.\.\. (FAILED|ignored))/NOTE \1/p' "$1.output"
+    replay_check "$1"
+    grep -E '^test result: ok\. [1-9][0-9]* passed; 0 failed; 0 ignored' "$1.output"
 }
 
 ((${#queued[@]})) || return 0
@@ -143,5 +153,5 @@ run_limited guest "$DEP_SOFTROCE" bash "$work/job"
 record_status guest
 for line in "${queued[@]}"; do
     read -r how name file <<<"$line"
-    "$how" "$name" replay "$file"
+    check "$name" "replay_$how" "$file"
 done

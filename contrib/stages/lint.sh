@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC2154
 # Formatters and static checks for each language, with warnings as errors. C is checked where it
 # is built, with -Wall -Wextra -Werror.
-time_limit 600 600
+# In a whole run it gets only the time that the tests leave.
+time_limit 2700 10800
 
 # sources EXTENSION INTERPRETER: the files with that extension, or whose first line names it.
 sources() {
@@ -27,7 +28,8 @@ for version in cuda-12000 cuda-13040; do
 done
 without_cuda() {
     cargo clippy -p ucr-ucp --no-default-features --features tokio --all-targets -- -D warnings
-    ! cargo tree -p ucr-ucp --no-default-features | grep cuda
+    cargo tree -p ucr-ucp --no-default-features >"$work/tree"
+    ! grep cuda "$work/tree"
 }
 check without-cuda without_cuda
 # The C library and the Rust one are both called ucp, so their pages would collide.

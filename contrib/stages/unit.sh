@@ -1,33 +1,38 @@
 # shellcheck shell=bash disable=SC2154
-# Every Rust test and example, optimised with assertions on, and the loom models.
+# The Rust tests that run on any host, the doctests and the examples, optimised with assertions on, and
+# the loom models.
 time_limit 1200 2400
 
 use_workspace
 
-left_out=(--skip abi::headers --skip settings_beside_ucx --skip faults/)
+tests='not binary(faults)'
 if ! require cxx; then
-    left_out+=(--skip the_header_agrees)
+    tests+=' - test(the_header_agrees)'
     skip device-header "$reason"
 fi
-check_cargo tests cargo test "${workspace[@]}" --no-fail-fast -- "${left_out[@]}"
+check_nextest tests "${crates[@]}" -E "$tests"
+check doctests cargo test "${workspace[@]}" --doc
 
-# It needs UCX's headers. Built with the same options, so that nothing is rebuilt.
-if selected ucx-headers; then
-    if require openmpi; then
-        check_cargo ucx-headers cargo test "${workspace[@]}" --lib -- --ignored abi::headers
-    else
-        skip ucx-headers "$reason"
-    fi
+# The tests that are marked `ignore` compare UCR with UCX's and UCC's headers, and with ucx_info.
+if ! selected beside-ucx; then
+    :
+elif require openmpi; then
+    check_nextest beside-ucx "${crates[@]}" --run-ignored only
+else
+    skip beside-ucx "$reason"
 fi
 
-# It puts the same settings to UCX's own ucx_info.
-if selected ucx-settings; then
-    if require openmpi; then
-        check_cargo ucx-settings cargo test "${workspace[@]}" --test command -- --ignored settings_beside_ucx
-    else
-        skip ucx-settings "$reason"
-    fi
-fi
+# nextest passes a test that skips itself. The driver must not, nor a selection that matches nothing.
+# shellcheck disable=SC2034 # the harness reads $only
+reports_what_did_not_run() {
+    local results=$work/inner.tsv only=. suite=("${crates[@]}" --test conformance --ignore-default-filter)
+    check_nextest no-gpu CUDA_VISIBLE_DEVICES= LD_LIBRARY_PATH= "${suite[@]}" -E 'test(=gpu)'
+    check_nextest no-match "${suite[@]}" -E 'none()'
+    grep -iP '^skip\t.*conformance/gpu\t.*(cuda|gpu)' "$results"
+    grep -P '^FAIL\t.*\tevery test was skipped' "$results"
+    grep -P '^FAIL\tunit\tno-match\t' "$results"
+}
+if require nextest python; then check driver reports_what_did_not_run; else skip driver "$reason"; fi
 
 # The stand-in driver lets the examples that need a GPU run too, so none may skip.
 run_example() {
@@ -52,5 +57,4 @@ else
 fi
 
 # A target folder of its own, or the flag would rebuild everything else on each run.
-check_cargo loom env RUSTFLAGS='--cfg loom' \
-    cargo test --profile checked --target-dir "$target/loom" --lib -p ucr-ucs -p ucr-shm loom
+check_nextest loom RUSTFLAGS='--cfg loom' --target-dir "$target/loom" --lib -p ucr-ucs -p ucr-shm loom

@@ -1,0 +1,12 @@
+# shellcheck shell=bash disable=SC2154
+# Downloads and builds that later stages need. A whole run does them in the background, and a stage that
+# is run alone does its own.
+time_limit 2700 10800
+
+for part in nvrtc mpi4py-tests wheels mpich mpich-tests dask; do
+    if selected $part; then require $part || true; fi
+done
+
+# The manual's snippets install the release build.
+if selected release; then require verbs || true; fi
+check release contrib/install "$work/release"
