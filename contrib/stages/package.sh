@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154
 # The release build: its short path's instruction count, and every way to install it, each used
 # outside the checkout. The full form adds the README's first commands in a fresh Debian.
-time_limit 900 7200
+time_limit 1200 7200
 
 packages=$work/packages
 outside=$(mktemp -d)
@@ -50,19 +50,29 @@ fi
 
 build_packages() { [[ -e $packages ]] || prepare build contrib/package "$packages"; }
 
-# works PREFIX
-works() {
-    as_a_stranger "$1/bin/ucr" perf tag --size 8,1m --time 10ms --transport shm,tcp
-    as_a_stranger env UCX_LOG_LEVEL=info "$1/bin/ucr" run "$DEP_SYSTEM_OPENMPI/bin/mpirun.openmpi" \
-        --oversubscribe --mca oob_tcp_if_include lo -n 2 "$outside/halo" 2>&1 | tee "$work/job"
-    grep -q 'UCR INFO connected to .* over shm' "$work/job"
+# converges COMMAND...: it runs the halo example, whose ranks must meet through UCR.
+converges() {
+    "$@" 2>&1 | tee "$work/job"
+    grep -q "UCR INFO connected to .* over ${over:-shm}" "$work/job"
     grep -q '^converged' "$work/job"
 }
 
+# works PREFIX
+works() {
+    as_a_stranger "$1/bin/ucr" perf tag --size 8,1m --time 10ms --transport shm,tcp
+    converges as_a_stranger env UCX_LOG_LEVEL=info "$1/bin/ucr" run "$MPIRUN" \
+        --oversubscribe --mca oob_tcp_if_include lo -n 2 "$outside/halo"
+}
+
+unpack_tarball() {
+    mkdir -p "$outside/tarball"
+    tar -C "$outside/tarball" --strip-components=1 -xf "$packages"/ucr-*.tar.gz
+}
+
 tarball() {
-    tar -C "$outside" -xf "$packages"/ucr-*.tar.gz
-    works "$outside"/ucr-*/
-    test/docs/links "$outside"/ucr-*/share/doc/ucr
+    unpack_tarball
+    works "$outside/tarball"
+    test/docs/links "$outside/tarball/share/doc/ucr"
 }
 
 deb() {
@@ -71,26 +81,75 @@ deb() {
     works "$outside/root/usr"
 }
 
-if ! selected tarball && ! selected deb; then
-    :
-elif require system-openmpi; then
-    build_packages
-    prepare halo "$DEP_SYSTEM_OPENMPI/bin/mpicc.openmpi" -O2 -Wall -Wextra -Werror \
-        -o "$outside/halo" bindings/ucx/examples/halo.c -lm
-    limit=120 check tarball tarball
-    limit=120 check deb deb
-else
-    skip tarball "$reason"
-    skip deb "$reason"
-fi
+# pip_install NAME ARGUMENT...: into a new virtual environment. What is a link elsewhere is none there.
+pip_install() {
+    local prefix=$outside/$1
+    "$DEP_WHEEL_TOOLS/bin/python" -m venv --without-pip "$prefix"
+    "$DEP_WHEEL_TOOLS/bin/pip" --python "$prefix/bin/python" install --no-cache-dir "${@:2}"
+    works "$prefix"
+    echo 'char *ucp_get_version_string(void); int main(void) { return !ucp_get_version_string(); }' |
+        cc -x c - -o "$prefix/linked" -L"$prefix/lib/ucr" -Wl,-rpath,"$prefix/lib/ucr" -lucp -lucs
+    as_a_stranger "$prefix/linked"
+    UCR_TEST_PROGRAMS=$work test/nccl/run --quick "$prefix" shm reloaded | grep ^ok
+}
+
+wheel() { pip_install wheel --no-index "$packages"/ucr-*-manylinux_2_28_x86_64.whl; }
+
+# It takes the last commit, as a stranger would.
+pip_git() {
+    [[ -e .git ]] || { echo "this is not a git checkout" && exit 77; }
+    full || export UCR_WHEEL_PROFILE=dev
+    CARGO_TARGET_DIR=$target/stranger pip_install pip-git "git+file://$root"
+}
+
+for name in tarball deb wheel pip-git; do
+    selected $name || continue
+    if ! require system-openmpi verbs wheel-tools target-x86-64; then
+        skip $name "$reason"
+        continue
+    fi
+    export MPICC=$DEP_SYSTEM_OPENMPI/bin/mpicc.openmpi MPIRUN=$DEP_SYSTEM_OPENMPI/bin/mpirun.openmpi
+    [[ $name == pip-git ]] || build_packages
+    prepare halo "$MPICC" -O2 -Wall -Wextra -Werror -o "$outside/halo" bindings/ucx/examples/halo.c -lm
+    check $name ${name//-/_}
+done
+
+portable() { test/packages/portable x86_64 "$packages"; }
+
+# With RHEL 8's C library and loader in the ranks, and only the system calls of its kernel.
+rhel_8() {
+    local glibc=$DEP_TARGET_X86_64/x86_64-conda-linux-gnu/sysroot/lib64 over
+    local ucr=(env UCX_NET_DEVICES=lo "$work/linux-4.18" "$outside/tarball/bin/ucr")
+    unpack_tarball
+    cc -O2 -Wall -Wextra -Werror -o "$work/linux-4.18" test/packages/linux-4.18.c
+    OMPI_CC=$DEP_TARGET_X86_64/bin/x86_64-conda-linux-gnu-gcc "$DEP_OPENMPI/bin/mpicc" -O2 \
+        -o "$work/halo" bindings/ucx/examples/halo.c -lm \
+        "-Wl,--dynamic-linker=$glibc/ld-linux-x86-64.so.2,--disable-new-dtags,-rpath,$glibc"
+    "${ucr[@]}" perf --size 8,1m --time 10ms --transport shm,tcp
+    build_stand_in
+    LD_LIBRARY_PATH=$(<"$work/stand-in") "${ucr[@]}" perf tag put --size 8,1m --time 10ms --memory cuda
+    for over in shm tcp; do
+        UCX_TLS=$over,self UCX_LOG_LEVEL=info converges "${ucr[@]}" run "$DEP_OPENMPI/bin/mpirun" \
+            --allow-run-as-root --oversubscribe --prtemca if_include lo -n 2 "$work/halo"
+    done
+}
+
+for name in portable rhel-8; do
+    selected $name || continue
+    if require openmpi verbs wheel-tools target-x86-64; then
+        build_packages
+        check $name ${name//-/_}
+    else
+        skip $name "$reason"
+    fi
+done
 
 # The budget is 5% above the count, which depends on the compiler but not on the machine's load.
 instructions() {
     local budget=745 rounds=10000
-    [[ $(uname -m) == x86_64 ]] || { echo "the budget is for x86-64" && exit 77; }
     make -sC test/bench OUT="$work" UCX="$DEP_OPENMPI" "$work/short_path"
-    tar -C "$work" --strip-components=1 -xf "$packages"/ucr-*.tar.gz
-    "$work/bin/ucr" run "$DEP_VALGRIND" --tool=callgrind \
+    unpack_tarball
+    "$outside/tarball/bin/ucr" run "$DEP_VALGRIND" --tool=callgrind \
         --toggle-collect=rounds --callgrind-out-file="$work/counts" "$work/short_path" $rounds
     awk -v rounds=$rounds -v budget=$budget '$1 == "totals:" { each = $2 / rounds }
         END { print each " instructions a message; the budget is " budget
@@ -98,7 +157,7 @@ instructions() {
 }
 if ! selected instructions; then
     :
-elif require make openmpi valgrind; then
+elif require make openmpi valgrind verbs wheel-tools target-x86-64; then
     build_packages
     check instructions instructions
 else

@@ -89,17 +89,13 @@ fn group_len(count: c_int) -> Result<usize> {
 }
 
 /// NCCL before 2.30 forgets its plugin's name with the last communicator, and looks for the default
-/// one with the next. The installation has a link with that name, in a folder that only this library
-/// searches. Once the loader has followed it, it knows this library by both names. Nothing is loaded.
+/// one with the next. The installation has a library with that name and nothing but a dependency on
+/// this one. While it stays loaded, whoever asks for the name gets it, and this library's symbols.
 fn answer_to_the_default_name() {
-    // SAFETY: the name ends in NUL, and the handle is used only to close it.
-    unsafe {
-        let library = libc::dlopen(c"libnccl-net.so".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        if library.is_null() {
-            log!(Info, "lib/ucr/nccl is missing, so set NCCL_NET_PLUGIN_REF_COUNT=1");
-        } else {
-            libc::dlclose(library);
-        }
+    let path = c"$ORIGIN/ucr/nccl/libnccl-net.so";
+    // SAFETY: the path ends in NUL, and the library has no code of its own.
+    if unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY) }.is_null() {
+        log!(Info, "lib/ucr/nccl is missing, so set NCCL_NET_PLUGIN_REF_COUNT=1");
     }
 }
 
