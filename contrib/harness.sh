@@ -133,6 +133,9 @@ check_nextest() {
         "$DEP_PYTHON" "$root/contrib/nextest-results" "$report.xml" "$stage" "$name" "$log" >"$report.tsv"
         cat "$report.tsv" >>"$results"
         if grep ^FAIL "$report.tsv" >>"$log"; then status=1; fi
+    elif ((status == 0)); then
+        echo "nextest wrote no report" >>"$log"
+        status=1
     fi
     record_status "$name"
 }

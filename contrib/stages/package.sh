@@ -104,14 +104,16 @@ pip_git() {
 
 for name in tarball deb wheel pip-git; do
     selected $name || continue
-    if ! require system-openmpi verbs wheel-tools target-x86-64; then
+    parts=(system-openmpi wheel-tools)
+    [[ $name == pip-git ]] || parts+=(verbs target-x86-64)
+    if ! require "${parts[@]}"; then
         skip $name "$reason"
         continue
     fi
     export MPICC=$DEP_SYSTEM_OPENMPI/bin/mpicc.openmpi MPIRUN=$DEP_SYSTEM_OPENMPI/bin/mpirun.openmpi
     [[ $name == pip-git ]] || build_packages
     prepare halo "$MPICC" -O2 -Wall -Wextra -Werror -o "$outside/halo" bindings/ucx/examples/halo.c -lm
-    check $name ${name//-/_}
+    if [[ $name == pip-git ]]; then check $name pip_git; else limit=180 check $name $name; fi
 done
 
 portable() { test/packages/portable x86_64 "$packages"; }
@@ -138,7 +140,7 @@ for name in portable rhel-8; do
     selected $name || continue
     if require openmpi verbs wheel-tools target-x86-64; then
         build_packages
-        check $name ${name//-/_}
+        limit=300 check $name ${name//-/_}
     else
         skip $name "$reason"
     fi
