@@ -14,6 +14,7 @@ mod remote_memory;
 mod setup;
 mod stream;
 mod tagged;
+mod wildcards;
 mod withdrawal;
 
 use std::process::ExitCode;
@@ -45,6 +46,7 @@ fn main() -> ExitCode {
     let modules = [
         tagged::CASES,
         withdrawal::CASES,
+        wildcards::CASES,
         layouts::CASES,
         active::CASES,
         stream::CASES,

@@ -79,4 +79,11 @@ impl Parts {
             on_failure: |failure, _| log!(Debug, "{failure}"),
         }
     }
+
+    /// Ends a [`Tags::hold`]. The owner's next round matches what has been postponed.
+    pub fn release_tags(&mut self) {
+        if self.tags.release() {
+            self.reactor.attend_soon();
+        }
+    }
 }

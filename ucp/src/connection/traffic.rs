@@ -147,7 +147,10 @@ impl Connection {
     #[inline(never)]
     pub fn serve_now(&mut self, parts: &mut Parts) -> Turn {
         parts.reactor.polled().activate(self.key);
-        self.serve(parts, false)
+        parts.tags.hold();
+        let turn = self.serve(parts, false);
+        parts.release_tags();
+        turn
     }
 
     /// Gives up its turns until its channel has news, if nothing else is going on.

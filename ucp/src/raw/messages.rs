@@ -304,7 +304,7 @@ impl Entered<'_> {
     }
 
     /// While a receive waits whose mask leaves out any of these `bits`, messages are matched only in progress calls,
-    /// and not by the service thread. So cancelling such a receive succeeds unless a progress call has matched it.
+    /// and not by the service thread or a send. So cancelling such a receive succeeds unless a progress call has matched it.
     pub fn leave_wildcards_to_owner(&self, bits: u64) {
         self.inspect().parts.tags.leave_wildcards_to_owner(bits);
     }

@@ -34,6 +34,8 @@ pub(super) struct MaskClass {
 }
 
 impl MaskClass {
+    pub(super) const EXACT: Self = Self { mask: u64::MAX, has_source: true };
+
     #[inline(always)]
     pub(super) fn of(wanted: Selector) -> Self {
         Self { mask: wanted.mask, has_source: wanted.source.is_some() }

@@ -7,7 +7,6 @@ mod matcher;
 mod posted;
 mod unexpected;
 
-use std::collections::VecDeque;
 use std::num::NonZeroU64;
 
 use ucs::Result;
@@ -77,8 +76,11 @@ pub struct Tags {
     layout: Option<TagLayout>,
     /// While a receive waits whose mask leaves out any of these bits, only the owner matches.
     owners_wildcards: u64,
-    /// What has come meanwhile, for the owner's next round. No receive or probe sees it before.
-    postponed: VecDeque<(Envelope, Message)>,
+    /// What has come meanwhile, for the owner's next round. No receive or probe sees it before, and all that
+    /// follows joins it.
+    postponed: Unexpected<(Message, Stamp)>,
+    /// How many [`Tags::hold`]s are open.
+    holds: u32,
 }
 
 impl Tags {
@@ -174,7 +176,7 @@ impl Tags {
     fn keep(&mut self, envelope: Envelope, message: Message) {
         if self.posted.is_frozen() {
             std::hint::cold_path();
-            return self.postponed.push_back((envelope, message));
+            return self.postponed.push(envelope, (message, Stamp::now()));
         }
         self.unexpected.push(envelope, (message, Stamp::now()));
         self.recent[self.kept as usize % RECENT] = (envelope.tag, envelope.source.get());
@@ -185,22 +187,29 @@ impl Tags {
         self.owners_wildcards = bits;
     }
 
-    /// The service thread is about to progress the worker.
-    pub fn begin_visit(&mut self) {
+    /// Frames are about to be read outside the owner's progress call.
+    pub fn hold(&mut self) {
+        self.holds += 1;
         let bits = self.owners_wildcards;
-        let waits = bits != 0 && (!self.postponed.is_empty() || self.posted.any_ignores(bits));
-        self.posted.set_frozen(waits);
+        if bits != 0 && (!self.postponed.is_empty() || self.posted.any_ignores(bits)) {
+            self.posted.set_frozen(true);
+        }
     }
 
-    /// It is done. Returns whether messages wait for the owner.
-    pub fn end_visit(&mut self) -> bool {
-        self.posted.set_frozen(false);
+    /// That is over. Returns whether messages wait for the owner.
+    pub fn release(&mut self) -> bool {
+        self.holds -= 1;
+        if self.holds == 0 && self.postponed.is_empty() {
+            self.posted.set_frozen(false);
+        }
         !self.postponed.is_empty()
     }
 
-    /// The oldest of those, unless the visit goes on.
+    /// The oldest of those, which can be matched at once, unless a hold is open.
     pub fn take_postponed(&mut self) -> Option<(Envelope, Message)> {
-        self.postponed.pop_front_if(|_| !self.posted.is_frozen())
+        (self.holds == 0).then(|| self.posted.set_frozen(false))?;
+        let any = Selector { tag: 0, mask: 0, source: None };
+        self.postponed.take_match(any).map(|(envelope, (message, _))| (envelope, message))
     }
 
     pub fn kept(&self) -> u64 {
@@ -253,14 +262,16 @@ impl Tags {
 
     /// Takes out the offer of the peer's transfer `send`, if it is waiting.
     pub fn withdraw(&mut self, connection: Key, send: u64) -> Option<Message> {
-        self.unexpected.remove_named([connection.to_bits(), send], name_of).map(|it| it.0)
+        let mut queues = [&mut self.unexpected, &mut self.postponed].into_iter();
+        queues.find_map(|it| it.remove_named([connection.to_bits(), send], name_of)).map(|it| it.0)
     }
 
     /// Takes the data of the peer's transfer `send` in place of its offer, if that still waits.
     pub fn on_late(&mut self, origin: &mut Origin, send: u64, mut data: Message) {
         let name = [data.connection().to_bits(), send];
+        let mut queues = [&mut self.unexpected, &mut self.postponed].into_iter();
         if data.bytes().is_some()
-            && let Some((offer, _)) = self.unexpected.replace_named(name, name_of)
+            && let Some((offer, _)) = queues.find_map(|it| it.replace_named(name, name_of))
         {
             std::mem::swap(offer, &mut data);
             self.kept += 1;
@@ -300,9 +311,8 @@ impl Tags {
 
     /// The waiting messages, oldest first, each with its length and the time at which it came.
     pub fn messages(&self) -> impl Iterator<Item = (Envelope, usize, Stamp)> {
-        self.unexpected
-            .iter()
-            .map(|(envelope, (message, since))| (*envelope, message.len(), *since))
+        let all = self.unexpected.iter().chain(self.postponed.iter());
+        all.map(|(envelope, (message, since))| (*envelope, message.len(), *since))
     }
 
     /// Takes out all receives.

@@ -13,7 +13,7 @@ use crate::request::{Queue, Record};
 #[derive(Default)]
 pub struct Posted {
     fresh: Queue,
-    /// The classes of the filed receives, and how many each has.
+    /// The classes of the filed receives, and how many each has. Being frozen counts as one, which shuts the quick way.
     classes: Vec<(MaskClass, usize)>,
     /// The filed receives by slot, each with how many had been filed before it.
     slots: Vec<Option<(Record, u64)>>,
@@ -23,7 +23,7 @@ pub struct Posted {
     /// The filed ones that name their sender, by that and their age. It is kept only from a search by sender until
     /// none is filed, so matching seldom pays for it.
     by_sender: Option<BTreeMap<(NonZeroU64, u64), Record>>,
-    /// Whether none of them may match now. All are filed then.
+    /// Whether none of them may match now.
     is_frozen: bool,
 }
 
@@ -95,12 +95,13 @@ impl Posted {
         self.classes.iter().any(|(class, _)| class.ignores_any(bits))
     }
 
-    /// Has no message find a receive, or lets them again. None is added meanwhile.
+    /// Has no message find a receive, or lets them again.
     pub fn set_frozen(&mut self, is_frozen: bool) {
-        if is_frozen {
-            self.file_all();
+        match (std::mem::replace(&mut self.is_frozen, is_frozen), is_frozen) {
+            (false, true) => self.count_in(MaskClass::EXACT),
+            (true, false) => self.count_out(MaskClass::EXACT),
+            _ => {}
         }
-        self.is_frozen = is_frozen;
     }
 
     #[inline(always)]
@@ -143,6 +144,10 @@ impl Posted {
         self.by_sender.iter_mut().for_each(|it| it.extend(sender_entry((receive, self.count))));
         self.count += 1;
         receive.set_slot(Some(slot));
+        self.count_in(class);
+    }
+
+    fn count_in(&mut self, class: MaskClass) {
         match self.classes.iter_mut().find(|(known, _)| *known == class) {
             Some((_, count)) => *count += 1,
             None => self.classes.push((class, 1)),
@@ -157,13 +162,17 @@ impl Posted {
         receive.set_slot(None);
         self.free.push(slot);
         self.filed.remove(slot);
-        let place = self.classes.iter().position(|it| it.0 == MaskClass::of(receive.selector()))?;
+        self.count_out(MaskClass::of(receive.selector()));
+        Some(receive)
+    }
+
+    fn count_out(&mut self, class: MaskClass) {
+        let Some(place) = self.classes.iter().position(|it| it.0 == class) else { return };
         self.classes[place].1 -= 1;
         if self.classes[place].1 == 0 {
             self.classes.swap_remove(place);
             self.by_sender.take_if(|_| self.classes.is_empty());
         }
-        Some(receive)
     }
 }
 

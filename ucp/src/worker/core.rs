@@ -269,7 +269,7 @@ impl Core {
         let mut engine = self.borrow();
         let news = |engine: &mut Engine| (engine.parts.requests.due().last(), engine.arrivals());
         engine.parts.requests.set_owner(false);
-        engine.parts.tags.begin_visit();
+        engine.parts.tags.hold();
         let before = news(&mut engine);
         let visit = match engine.progress() {
             true => Visit::Worked,
@@ -277,9 +277,7 @@ impl Core {
             false => Visit::Idle,
         };
         engine.parts.requests.set_owner(true);
-        if engine.parts.tags.end_visit() {
-            engine.parts.reactor.attend_soon();
-        }
+        engine.parts.release_tags();
         // The owner may be asleep, or about to be, on news that this visit has taken. If the worker is
         // left unarmed, later visits take the rest. Arming is a round too, and fails if it finds work.
         let has_news = before != news(&mut engine)

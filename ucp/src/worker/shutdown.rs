@@ -89,7 +89,9 @@ impl Engine {
                 self.cancel(self.parts.requests.outermost(id));
             }
         }
+        self.parts.tags.hold();
         self.progress();
+        self.parts.release_tags();
         let now = self.parts.reactor.now();
         for id in holders {
             let overdue =
