@@ -162,7 +162,10 @@ impl Copier {
         if self.prepared.is_completed() || self.is_synchronous(&bound) {
             return Ok(());
         }
-        self.deferred.call_here(&bound, context::make_synchronous).unwrap_or(Ok(()))
+        self.deferred.call_here(&bound, context::make_synchronous).unwrap_or(Ok(()))?;
+        // The first transfer may be stream-ordered, and the driver cannot be asked behind its gate.
+        self.is_synchronous(&bound);
+        Ok(())
     }
 
     /// Whether the context's copies and fills are known to return only when they are over.
@@ -200,6 +203,9 @@ impl Copier {
 }
 
 fn make_synchronous(bound: &Bound) {
+    if context::is_synchronous(bound) {
+        return;
+    }
     note_failure(match has_graphs() {
         true => Err(error!(InUse, "setting CU_CTX_SYNC_MEMOPS could spoil a graph capture")),
         false => context::make_synchronous(bound),

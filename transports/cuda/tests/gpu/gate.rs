@@ -17,6 +17,7 @@ crate::cases! {
     a_gate_on_a_blocking_stream_follows_the_default_stream,
     a_gate_dropped_early_holds_nothing_and_opens_no_other,
     a_capturing_stream_is_refused,
+    a_first_gate_holds_up_no_other_transfer_of_a_context_prepared_at_start_up,
     more_gates_than_a_queue_holds_can_be_queued_while_the_first_are_served,
     copies_pass_a_gate,
     copies_pass_a_gate_on_the_only_hardware_queue,
@@ -86,6 +87,13 @@ fn a_gate_dropped_early_holds_nothing_and_opens_no_other() {
     for_a_while("the other stream is held", || !is_idle(second));
     drop(other);
     cu!(cuStreamSynchronize(second));
+}
+
+fn a_first_gate_holds_up_no_other_transfer_of_a_context_prepared_at_start_up() {
+    let (device, memory) = (start(), Memory::new(Allocator::Private, 100));
+    ucr_cuda::prepare_current_context();
+    let _gate = gate(&*device, DEFAULT_STREAM);
+    assert!(device.settle(memory.span()).unwrap().is_none());
 }
 
 fn a_capturing_stream_is_refused() {
