@@ -105,7 +105,7 @@ fn who_can_go_on(waits: &Waits, patience: f64) -> Vec<bool> {
         awaited.extend((state.is_idle() || state.has_more).then_some(anyone));
         awaited.extend(state.has_own_local_path.then(|| host_nodes[&job.name(index).host]));
         match state.activity {
-            Activity::Waiting(time) if time >= patience || !state.is_threaded => {
+            Activity::Waiting(time) if time >= patience || !state.may_be_at_work() => {
                 graph.add(1, awaited)
             }
             Activity::Stopped | Activity::Finalizing => graph.add(1, Vec::new()),

@@ -152,6 +152,13 @@ fn ranks_that_sleep_between_their_polls_are_no_finding_until_the_patience_has_pa
 }
 
 #[test]
+fn a_rank_that_sleeps_between_polls_with_nothing_open_is_a_finding_at_once() {
+    let finalizing = rank(1, 2).worker(|it| it["sleeps_between_polls"] = true.into());
+    let jobs = Job::all(vec![rank(0, 2).receive(1, 1).build(), finalizing.build()]);
+    assert_eq!(findings(&Waits::of(&jobs[0]), PATIENCE).len(), 1);
+}
+
+#[test]
 fn a_thread_that_listens_beside_others_is_no_finding_until_the_patience_has_passed() {
     let listener =
         |own: u32| rank(own, 2).receive(1 - own, 1).worker(|it| it["is_shared"] = true.into());

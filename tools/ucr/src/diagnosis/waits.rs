@@ -64,8 +64,8 @@ pub struct ProcessState<'a> {
     pub has_more: bool,
     /// Whether its MPI carries its host's messages itself.
     pub has_own_local_path: bool,
-    /// Whether one of its threads, or a GPU, may be at work while another waits or polls.
-    pub is_threaded: bool,
+    is_threaded: bool,
+    sleeps_between_polls: bool,
 }
 
 pub struct Waits<'a> {
@@ -132,16 +132,22 @@ impl<'a> ProcessState<'a> {
         let has_own_local_path = process.workers().iter().any(keeps_local);
         // UCR's collectives have threads of their own.
         let is_own = |it: &Worker| if has_mpi { it.mpi.is_some() } else { !job.carries_teams(it) };
-        let may_be_at_work = |it: &Worker| it.is_shared || it.sleeps_between_polls;
-        let is_threaded = process.workers().iter().any(|it| may_be_at_work(it) && is_own(it));
+        let mut own = process.workers().iter().filter(|it| is_own(it));
         Self {
             activity: Activity::Busy,
             waits,
             participations: Vec::new(),
             has_more,
             has_own_local_path,
-            is_threaded,
+            is_threaded: own.clone().any(|it| it.is_shared),
+            sleeps_between_polls: own.any(|it| it.sleeps_between_polls),
         }
+    }
+
+    /// Whether one of its threads, or a GPU, may be at work while another waits or polls. One that sleeps
+    /// between polls with nothing open is in Open MPI's `MPI_Finalize`.
+    pub fn may_be_at_work(&self) -> bool {
+        self.is_threaded || (self.sleeps_between_polls && !self.is_idle())
     }
 
     pub fn is_waiting(&self) -> bool {
