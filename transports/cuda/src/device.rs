@@ -111,7 +111,7 @@ impl Device for Cuda {
             call!(cuStreamGetCtx(stream, &mut owner)).map_err(|error| {
                 error.context("the stream has no context (a default stream needs a current one)")
             })?;
-            let Copier { context, deferred, kernels, words, gates, staging, .. } =
+            let copier @ Copier { context, deferred, kernels, words, gates, staging, .. } =
                 &*Copier::find(owner)?;
             let bound = context.bind()?;
             if stream::is_capturing(stream)? {
@@ -125,6 +125,8 @@ impl Device for Cuda {
             let kernels = kernels.load(&bound)?;
             context.stream(&bound)?;
             staging.stock(&bound)?;
+            // Transfers go by this answer while the gate is shut.
+            copier.is_synchronous(&bound);
             Ok(Box::new(Gate::insert((gates, words, deferred), &bound, kernels, stream)?))
         }
     }

@@ -162,10 +162,7 @@ impl Copier {
         if self.prepared.is_completed() || self.is_synchronous(&bound) {
             return Ok(());
         }
-        self.deferred.call_here(&bound, context::make_synchronous).unwrap_or(Ok(()))?;
-        // The first transfer may be stream-ordered, and the driver cannot be asked behind its gate.
-        self.is_synchronous(&bound);
-        Ok(())
+        self.deferred.call_here(&bound, context::make_synchronous).unwrap_or(Ok(()))
     }
 
     /// Whether the context's copies and fills are known to return only when they are over.

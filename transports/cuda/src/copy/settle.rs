@@ -58,9 +58,11 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
         && owner.context.bind().and_then(|_bound| pointer::make_synchronous(place.base)).is_ok();
     let mut lasting = is_flagged.then_some(place.id);
     for copier in [owner].into_iter().chain(other) {
+        let bound = copier.context.bind()?;
+        // This answer stands if the calls that follow keep the driver from giving another.
+        copier.is_synchronous(&bound);
         copier.prepare();
         copier.deferred.attend(LONGEST_DELAY);
-        let bound = copier.context.bind()?;
         if copier.is_synchronous(&bound) {
             continue;
         }

@@ -18,6 +18,7 @@ crate::cases! {
     a_gate_dropped_early_holds_nothing_and_opens_no_other,
     a_capturing_stream_is_refused,
     a_first_gate_holds_up_no_other_transfer_of_a_context_prepared_at_start_up,
+    a_flag_that_was_cleared_before_a_first_gate_is_not_relied_on,
     more_gates_than_a_queue_holds_can_be_queued_while_the_first_are_served,
     copies_pass_a_gate,
     copies_pass_a_gate_on_the_only_hardware_queue,
@@ -94,6 +95,14 @@ fn a_first_gate_holds_up_no_other_transfer_of_a_context_prepared_at_start_up() {
     ucr_cuda::prepare_current_context();
     let _gate = gate(&*device, DEFAULT_STREAM);
     assert!(device.settle(memory.span()).unwrap().is_none());
+}
+
+fn a_flag_that_was_cleared_before_a_first_gate_is_not_relied_on() {
+    let (device, memory) = (start(), Memory::new(Allocator::Private, 100));
+    ucr_cuda::prepare_current_context();
+    cu!(cuDevicePrimaryCtxSetFlags_v2(0, 0));
+    let (_gate, _busy) = (gate(&*device, new_stream()), Busy::new(DEFAULT_STREAM));
+    assert!(device.settle(memory.span()).unwrap().is_some());
 }
 
 fn a_capturing_stream_is_refused() {
