@@ -9,6 +9,7 @@ use crate::pair::{Pair, eventually, exactly};
 use crate::setup::Setup;
 
 crate::cases! {
+    a_postponed_message_is_received: Others, Addressed, Memory;
     a_backlog_of_sends_matches_nothing_and_keeps_the_order: Others;
     a_postponed_offer_can_be_cancelled: Others, Addressed;
     a_postponed_offer_gets_its_data_with_the_credit: Others, Addressed;
@@ -21,6 +22,24 @@ fn post_wildcard(pair: &Pair, tag: u64) -> Operation {
     pair.round_trip();
     pair.far.enter().leave_wildcards_to_owner(SOURCE);
     pair.far.receive(Match { mask: !SOURCE, ..exactly(tag) }, pair.far.room(8))
+}
+
+/// Has the far side's service thread take in what has been sent, until `count` messages wait there.
+fn await_messages(Pair { near, far, .. }: &Pair, count: u64) {
+    eventually("the far side's service thread has the messages", || {
+        near.progress();
+        let mut workers = Snapshot::take().workers.into_iter();
+        workers.find(|it| it.id == far.worker.address().id() && it.messages.count == count)
+    });
+}
+
+fn a_postponed_message_is_received(setup: &Setup) {
+    let pair @ Pair { near, .. } = &Pair::new(setup);
+    let wildcard = post_wildcard(pair, 1);
+    let send = near.send(1, near.message(1, 8));
+    await_messages(pair, 1);
+    pair.expect(&wildcard, 1, 8);
+    pair.succeed(&send);
 }
 
 fn a_backlog_of_sends_matches_nothing_and_keeps_the_order(setup: &Setup) {
@@ -62,11 +81,7 @@ fn a_postponed_offer_gets_its_data_with_the_credit(setup: &Setup) {
     (0..15).for_each(|_| pair.succeed(&near.send(2, near.room(4000))));
     pair.round_trip();
     let send = near.send(3, near.message(1, 7000));
-    eventually("the far side's service thread has the offer", || {
-        near.progress();
-        let mut workers = Snapshot::take().workers.into_iter();
-        workers.find(|it| it.id == far.worker.address().id() && it.messages.count == 16)
-    });
+    await_messages(pair, 16);
     let receives = Vec::from_iter((0..15).map(|_| far.receive(exactly(2), far.room(4000))));
     near.complete(&send);
     receives.iter().for_each(|receive| pair.succeed(receive));

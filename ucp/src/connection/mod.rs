@@ -339,7 +339,7 @@ impl Connection {
         if waiting >= BACKLOG && waiting.is_multiple_of(BACKLOG / 8) {
             self.catch_up(parts);
         } else if is_myself {
-            // A message to the worker itself is there for a probe that follows at once.
+            // A message to the worker itself is there for a probe that follows at once, unless it is postponed.
             self.serve_now(parts);
         }
         // An access to its own memory takes its answer too.

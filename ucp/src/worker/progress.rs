@@ -121,13 +121,14 @@ impl Engine {
     #[cold]
     #[inline(never)]
     fn attend(&mut self) -> bool {
+        // This comes first, as all that follows may ask for attention again.
+        let (looks, is_crowded) = (self.parts.reactor.attend(), self.parts.reactor.is_crowded());
         let mut worked = false;
         while let Some(arrived) = self.parts.tags.take_postponed() {
             self.deliver_postponed(arrived);
             worked = true;
         }
         let Self { connections, parts } = self;
-        let (looks, is_crowded) = (parts.reactor.attend(), parts.reactor.is_crowded());
         if is_crowded || parts.interfaces.are_polled() {
             let rests = |it: &mut Connection| {
                 it.link().is_some_and(|link| link.is_reported(is_crowded)) && it.rest()
