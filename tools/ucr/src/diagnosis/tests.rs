@@ -152,10 +152,13 @@ fn ranks_that_sleep_between_their_polls_are_no_finding_until_the_patience_has_pa
 }
 
 #[test]
-fn a_rank_that_sleeps_between_polls_with_nothing_open_is_a_finding_at_once() {
-    let finalizing = rank(1, 2).worker(|it| it["sleeps_between_polls"] = true.into());
-    let jobs = Job::all(vec![rank(0, 2).receive(1, 1).build(), finalizing.build()]);
-    assert_eq!(findings(&Waits::of(&jobs[0]), PATIENCE).len(), 1);
+fn sleeping_between_polls_with_nothing_open_is_a_finding_at_once_only_in_open_mpi() {
+    for (mpi, count) in [("Open MPI".into(), 1), (Value::Null, 0)] {
+        let sleeper =
+            rank(1, 2).worker(|it| (it["sleeps_between_polls"], it["mpi"]) = (true.into(), mpi));
+        let jobs = Job::all(vec![rank(0, 2).receive(1, 1).build(), sleeper.build()]);
+        assert_eq!(findings(&Waits::of(&jobs[0]), PATIENCE).len(), count);
+    }
 }
 
 #[test]

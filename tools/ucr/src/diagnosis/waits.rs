@@ -66,6 +66,7 @@ pub struct ProcessState<'a> {
     pub has_own_local_path: bool,
     is_threaded: bool,
     sleeps_between_polls: bool,
+    is_open_mpi: bool,
 }
 
 pub struct Waits<'a> {
@@ -140,14 +141,15 @@ impl<'a> ProcessState<'a> {
             has_more,
             has_own_local_path,
             is_threaded: own.clone().any(|it| it.is_shared),
+            is_open_mpi: own.clone().any(|it| it.mpi.as_deref() == Some("Open MPI")),
             sleeps_between_polls: own.any(|it| it.sleeps_between_polls),
         }
     }
 
-    /// Whether one of its threads, or a GPU, may be at work while another waits or polls. One that sleeps
-    /// between polls with nothing open is in Open MPI's `MPI_Finalize`.
+    /// Whether one of its threads, or a GPU, may be at work while another waits or polls. A rank of Open MPI
+    /// that sleeps between polls with nothing open is in `MPI_Finalize`.
     pub fn may_be_at_work(&self) -> bool {
-        self.is_threaded || (self.sleeps_between_polls && !self.is_idle())
+        self.is_threaded || (self.sleeps_between_polls && !(self.is_open_mpi && self.is_idle()))
     }
 
     pub fn is_waiting(&self) -> bool {
