@@ -15,6 +15,7 @@ check exports exports
 for transport in shm tcp; do
     scenarios $transport contract test/nccl/run
 done
+scenarios shm speed test/nccl/run
 
 if python3 -c 'import torch; exit(not torch.cuda.is_available())' 2>/dev/null; then
     pattern='' listed=$(test/nccl/pytorch.py "$prefix" --list)

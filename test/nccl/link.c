@@ -73,6 +73,8 @@ Buffer new_buffer(Link *link, size_t size, int type)
 
 Buffer new_mapped_buffer(Link *link, size_t size)
 {
+    /* The driver maps whole granules. */
+    size += -size % (2 * MIB);
     Buffer buffer = {(void *)map_chunks(0, AS_DESCRIPTOR, 1, size), size, CUDA_POINTER, NULL, true};
     OK(net->regMr(link->end, buffer.bytes, size, CUDA_POINTER, &buffer.memory));
     return buffer;
