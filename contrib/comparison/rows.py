@@ -113,7 +113,9 @@ class Row:
 
     def suits(self, library: str) -> bool:
         if library == "UCC":
-            return self.program == "collectives"
+            # Its all-to-all hangs among ranks that share a GPU.
+            hangs = (self.memory, self.pattern) == ("gpu", "alltoall")
+            return self.program == "collectives" and not hangs
         if library == "ob1":
             # It searches a list to match, so that one step of `reverse` takes it seconds.
             is_mpi = self.program in MPI_PROGRAMS
