@@ -18,6 +18,7 @@ crate::cases! {
     a_load_or_store_follows_an_access_by_message: Protocols, Memory;
     an_atomic_follows_earlier_puts_without_a_fence: Protocols;
     a_flush_covers_everything_before_it: Protocols, Memory;
+    a_flush_follows_a_get_that_the_service_thread_has_ended: Others, Addressed;
     a_worker_flush_covers_every_peer: Others;
     a_flush_does_not_wait_for_receives: Protocols;
     a_signalled_put_takes_any_layout: Protocols, Memory;
@@ -159,6 +160,23 @@ fn a_flush_covers_everything_before_it(setup: &Setup) {
         assert_same(&region.read(), &image, "the region");
         assert_same(&get.bytes(), &[0; 30_000], "the get");
         pair.succeed(&first);
+    }
+}
+
+fn a_flush_follows_a_get_that_the_service_thread_has_ended(setup: &Setup) {
+    for flush in
+        [ucr_test::Endpoint::flush, ucr_test::Endpoint::flush_worker, ucr_test::Endpoint::close]
+    {
+        let pair @ Pair { near, far, .. } = &Pair::new(setup);
+        let [registered, _] = far.regions(&pattern(1, 100));
+        let room = near.room_as(Layout::Packed, 100);
+        let get = near.get(&registered.key(), Remote::At(registered.address(0)), room);
+        eventually("the get waits to be unpacked", || {
+            far.progress();
+            near.enter().has_completions_due().then_some(())
+        });
+        pair.succeed(&flush(near));
+        assert_same(&get.bytes(), &pattern(1, 100), "the get");
     }
 }
 

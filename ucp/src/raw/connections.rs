@@ -176,18 +176,18 @@ impl Entered<'_> {
         peer: EndpointId,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        let engine = &mut *self.engine();
-        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
-        let at_once = engine.live(peer).map_or(Some(Ok(())), Connection::flush_at_once);
-        let started = at_once.map(Started::from).unwrap_or_else(|| {
-            engine.start_on(peer, Buffer::empty(), completion, |connection, parts, id| {
-                let deadline = parts.reactor.now() + parts.resources.settings().close_timeout;
-                parts.reactor.set_timer(deadline, Timer::Close(id));
-                connection.flush(id, parts);
-            })
-        });
-        engine.release(peer, false);
-        started
+        self.flush_in_turn(completion, |engine, completion| {
+            let at_once = engine.live(peer).map_or(Some(Ok(())), Connection::flush_at_once);
+            let started = at_once.map(Started::from).unwrap_or_else(|| {
+                engine.start_on(peer, Buffer::empty(), completion, |connection, parts, id| {
+                    let deadline = parts.reactor.now() + parts.resources.settings().close_timeout;
+                    parts.reactor.set_timer(deadline, Timer::Close(id));
+                    connection.flush(id, parts);
+                })
+            });
+            engine.release(peer, false);
+            started
+        })
     }
 
     /// Connects, and completes with the cause when the peer fails or closes its worker. It ends with

@@ -5,6 +5,7 @@ use std::num::NonZeroU64;
 use ucs::{Error, Result, error};
 use uct::Sent;
 
+use super::requests::take_turn;
 use super::{
     ActiveFlags, Completion, Data, EndpointId, Entered, Handler, MAX_HEADER, Message, Outcome,
     Started,
@@ -117,17 +118,8 @@ fn send_slowly(
     );
     // A synchronous send to the worker itself must not be over before its receive is told.
     let requests = &mut engine.parts.requests;
-    match (started, completion) {
-        (Started::Done(outcome), Some(completion))
-            if !eager && requests.due().first().is_some() =>
-        {
-            match completion() {
-                Some(completion) => Started::Pending(requests.defer(outcome, completion)),
-                None => Started::Done(outcome),
-            }
-        }
-        (started, _) => started,
-    }
+    let must_wait = !eager && requests.due().first().is_some();
+    if must_wait { take_turn(requests, started, completion) } else { started }
 }
 
 /// Receives a message that was kept. It needs no transfer if it is here and `buffer` needs no care.

@@ -323,20 +323,14 @@ impl Entered<'_> {
         peer: Option<EndpointId>,
         completion: impl FnOnce() -> Option<Completion>,
     ) -> Started {
-        let engine = &mut *self.engine();
-        // Stores into mapped memory are done once they have left this processor.
-        fence(SeqCst);
-        let Some(peer) = peer else { return engine.start(Buffer::empty(), completion, flush_all) };
-        match engine
-            .connections
-            .get(peer.connection())
-            .and_then(|connection| connection.flush_at_once())
-        {
-            Some(result) => result.into(),
-            None => engine.start_on(peer, Buffer::empty(), completion, |connection, parts, id| {
-                connection.flush(id, parts)
-            }),
-        }
+        self.flush_in_turn(completion, |engine, done| {
+            let Some(peer) = peer else { return engine.start(Buffer::empty(), done, flush_all) };
+            match engine.connections.get(peer.connection()).and_then(|it| it.flush_at_once()) {
+                Some(result) => result.into(),
+                None => engine
+                    .start_on(peer, Buffer::empty(), done, |it, parts, id| it.flush(id, parts)),
+            }
+        })
     }
 }
 

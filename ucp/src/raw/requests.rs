@@ -1,12 +1,44 @@
 //! What can be done to a request that is pending.
 
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::fence;
 use std::time::Instant;
 
-use super::{Completion, Entered, Outcome, RequestId};
+use super::{Completion, Entered, Outcome, RequestId, Started};
 use crate::reactor::Timer;
-use crate::request::{self, Stage};
+use crate::request::{self, Requests};
+use crate::worker::Engine;
+
+/// Has an operation that is over complete behind those that are due, if it has a completion.
+pub(super) fn take_turn(
+    requests: &mut Requests,
+    started: Started,
+    completion: Option<impl FnOnce() -> Option<Completion>>,
+) -> Started {
+    let Started::Done(outcome) = started else { return started };
+    match completion.and_then(|make| make()) {
+        Some(completion) => Started::Pending(requests.defer(outcome, completion)),
+        None => Started::Done(outcome),
+    }
+}
 
 impl Entered<'_> {
+    /// Runs `start`, which starts a flush. That follows the completions that are due, as one may have data to unpack
+    /// or a failure to tell.
+    #[inline(always)]
+    pub(super) fn flush_in_turn(
+        &self,
+        completion: impl FnOnce() -> Option<Completion>,
+        start: impl FnOnce(&mut Engine, &mut dyn FnMut() -> Option<Completion>) -> Started,
+    ) -> Started {
+        let (engine, mut completion) = (&mut *self.engine(), Some(completion));
+        // Stores into mapped memory are done once they have left this processor.
+        fence(SeqCst);
+        let started = start(engine, &mut || completion.take()?());
+        let requests = &mut engine.parts.requests;
+        if requests.has_ended() { take_turn(requests, started, completion) } else { started }
+    }
+
     /// Cancels a request if nothing has come of it. An unmatched receive, or a send that is still
     /// queued, has its completion run inside this call. Once a tagged send's envelope has left, the
     /// receiver decides, and the answer comes later. The outcome tells whether the cancel won. A long put
@@ -44,12 +76,7 @@ impl Entered<'_> {
 
     /// Whether an operation is over whose completion has yet to run, short receives aside.
     pub fn has_completions_due(&self) -> bool {
-        self.inspect()
-            .parts
-            .requests
-            .due()
-            .iter()
-            .any(|it| matches!(it.stage(), Stage::Over | Stage::Unpack))
+        self.inspect().parts.requests.has_ended()
     }
 
     /// How many messages have been kept for a later receive so far. A probe that found nothing can only

@@ -467,6 +467,12 @@ impl Requests {
         &mut self.due
     }
 
+    /// Whether one of those is an operation's that is over, short receives aside.
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        self.due.iter().any(|it| matches!(it.stage(), Stage::Over | Stage::Unpack))
+    }
+
     /// A forked child's requests: all that `self` had open, and the `posted` receives, fail with `error`.
     pub fn inherit(&mut self, posted: Vec<Record>, error: &Error) -> Self {
         let mut new = Self::new(self.pool.clone());

@@ -53,15 +53,13 @@ pub fn check_forced(
 /// Runs `begin`, which starts a flush of `peer` or of all peers.
 pub fn flush(
     worker: &Worker,
-    (entered, call): (&Entered<'_>, &mut Call<'_, Flushed>),
+    call: &mut Call<'_, Flushed>,
     peer: Option<EndpointId>,
     begin: impl FnOnce(&Call<'_, Flushed>) -> Started,
 ) -> Started {
     let place = worker.unheard.borrow_mut().place_flush(peer);
     call.place = Some(place);
     match begin(call) {
-        // One of those may be a failure, so the flush takes its turn behind them.
-        Started::Done(outcome) if entered.has_completions_due() => call.defer(entered, outcome),
         Started::Done(mut outcome) => {
             add_unheard(worker, place, &mut outcome);
             Started::Done(outcome)
@@ -73,7 +71,7 @@ pub fn flush(
 fn start_flush(worker: &Worker, peer: Option<EndpointId>, params: Params<'_>) -> StatusPtr {
     start(worker, params, |entered, call| {
         check_forced(entered, call, peer)?;
-        Ok(flush(worker, (entered, call), peer, |call| entered.flush(peer, call.if_pending())))
+        Ok(flush(worker, call, peer, |call| entered.flush(peer, call.if_pending())))
     })
 }
 

@@ -190,7 +190,7 @@ unsafe extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Params<
         closed.handler.set(None);
         closed.watch.get().into_iter().for_each(|watch| entered.cancel(watch));
         if has_flush {
-            return Ok(flush(owner.get(), (entered, call), Some(peer), |call| {
+            return Ok(flush(owner.get(), call, Some(peer), |call| {
                 entered.close(peer, call.if_pending())
             }));
         }
