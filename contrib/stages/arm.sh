@@ -11,9 +11,23 @@ on_arm=(contrib/for-target aarch64)
 tested=emulated packed=emulated
 if full; then tested=checked packed=release; fi
 
+left_out=()
+full || left_out=(--skip a_thousand_ranks --skip every_collective_type_and_algorithm)
+
+# needs CALL TEST...: the tests rely on a call that qemu-user does not pass on.
+needs() {
+    local name
+    for name in "${@:2}"; do left_out+=(--skip "$name"); done
+    skip "$1" "qemu-user does not pass it on, which $(($# - 1)) tests need"
+}
+needs MADV_REMOVE channel::tests::{bulk_bytes_go_back,floods_to_many_peers,pages_are_given_back}
+needs process_vm_readv cross_memory::tests::{a_withdrawn_buffer,an_unreadable_buffer} \
+    {each_size_takes_the_protocol_in_its_table,a_forced_protocol_runs_or_says_why_not}::shm_cma::rendezvous
+
+# The programs that these tests start are the host's, so qemu must not follow them.
 tests() {
-    "${on_arm[@]}" cargo test --profile "$tested" --workspace --features ucr-ucp/tokio,ucr-ucp/ib \
-        --no-fail-fast "$@"
+    "${on_arm[@]}" env -u QEMU_EXECVE cargo test --profile "$tested" --workspace \
+        --features ucr-ucp/tokio,ucr-ucp/ib --no-fail-fast "$@" -- "${left_out[@]}"
 }
 check unit tests --lib
 check protocols tests --test protocols
