@@ -30,7 +30,11 @@ class Install(interface.BuildHookInterface):  # type: ignore[misc]
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-linux_{platform.machine()}"
         build_data["shared_scripts"] = {str(prefix / "bin/ucr"): "ucr"}
-        build_data["shared_data"] = {str(prefix / it): it for it in ("include", "lib", "share")}
+        # With `bypass-selection`, a folder would bring none of its files.
+        files = (it for top in ("include", "lib", "share") for it in prefix.glob(f"{top}/**/*"))
+        build_data["shared_data"] = {
+            str(it): str(it.relative_to(prefix)) for it in files if it.is_file()
+        }
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self.folder.cleanup()
