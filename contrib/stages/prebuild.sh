@@ -10,3 +10,14 @@ done
 # The manual's snippets install the release build.
 if selected release; then require verbs || true; fi
 check release contrib/install "$work/release"
+
+if selected packages && require verbs wheel-tools target-x86-64; then
+    check packages contrib/package "$work/packages"
+fi
+
+# The full form tests the checked profile, whose lock the stages in the foreground need.
+if ! full && selected arm && require verbs wheel-tools target-aarch64; then
+    check arm/tests contrib/for-target aarch64 cargo test --profile emulated --workspace \
+        --features ucr-ucp/tokio,ucr-ucp/ib --no-run --lib --test protocols
+    check arm/packages contrib/package --arch aarch64 --profile emulated "$work/arm"
+fi
