@@ -1,6 +1,6 @@
 """Fills the wheel with what contrib/install installs. pip puts it under the environment's prefix.
 
-UCR_WHEEL_PROFILE names the cargo profile, which is `release` by default.
+WHEEL_PROFILE names the cargo profile, which is `release` by default.
 """
 
 import os
@@ -17,7 +17,7 @@ class Install(interface.BuildHookInterface):  # type: ignore[misc]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         self.folder = TemporaryDirectory()
         prefix = Path(self.folder.name)
-        profile = os.environ.get("UCR_WHEEL_PROFILE", "release")
+        profile = os.environ.get("WHEEL_PROFILE", "release")
         install = Path(self.root, "contrib/install")
         subprocess.run([install, "--profile", profile, prefix], check=True)
 

@@ -98,7 +98,7 @@ wheel() { pip_install wheel --no-index "$packages"/ucr-*-manylinux_2_28_x86_64.w
 # It takes the last commit, as a stranger would.
 pip_git() {
     [[ -e .git ]] || { echo "this is not a git checkout" && exit 77; }
-    full || export UCR_WHEEL_PROFILE=dev
+    full || export WHEEL_PROFILE=dev
     CARGO_TARGET_DIR=$target/stranger pip_install pip-git "git+file://$root"
 }
 
