@@ -156,6 +156,11 @@ fn messages_take(lab: &Lab, ways: &[[usize; 2]]) -> bool {
 /// Two planes that no router joins. Each end prefers the one that the other has second.
 fn rails_are_paired_by_their_subnets() {
     let _site = Site::with_subnets([1, 2, 2, 1]);
+    assert_rails_cross();
+}
+
+/// Device 4 must reach only 7, and 5 only 6.
+fn assert_rails_cross() {
     let lab = Lab::between(&on(&[4, 5]), &on(&[6, 7]));
     assert_eq!(carriers(|| lab.pass(LEN)), [[4], [7]]);
     assert!(messages_take(&lab, &[[4, 7], [5, 6]]));
@@ -173,13 +178,7 @@ fn rails_that_are_routed_apart_are_paired_by_their_routes() {
     for (device, subnet) in (4..).zip(subnets) {
         site.route(&format!("198.19.{}.0/17", subnet & 128), device, subnet);
     }
-    let lab = Lab::between(&on(&[4, 5]), &on(&[6, 7]));
-    assert_eq!(carriers(|| lab.pass(LEN)), [[4], [7]]);
-    assert!(messages_take(&lab, &[[4, 7], [5, 6]]));
-    drop(lab);
-    let lab = Lab::between(&on(&[4, 5]), &on(&[6]));
-    assert_eq!(carriers(|| lab.pass(LEN)), [[5], [6]]);
-    assert_eq!(counter(&lab.far, "bytes/rxe6:1/0"), LEN as u64);
+    assert_rails_cross();
 }
 
 /// The target's best rail is on a plane that the other end lacks.
