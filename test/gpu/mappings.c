@@ -15,9 +15,11 @@ CASE(large_pool) {
         MUST(cuMemcpy(seen.address, pool + part + MIB, MIB));
         verify_bytes("the message", (void *)seen.address, pattern(seed + round + !rank), MIB);
     }
-    long opened = stand_in_count("cuIpcOpenMemHandle_v2_calls");
+    /* One rank may have issued the copies in both directions. */
+    long opened = stand_in_count("cuIpcOpenMemHandle_v2_calls"), most;
+    MPI_Allreduce(&opened, &most, 1, MPI_LONG, MPI_MAX, MPI_COMM_WORLD);
     if (opened < 0) puts("skip the count of mappings: only the stand-in has it");
-    else verify(opened == 1, "the peer's pool was mapped %ld times", opened);
+    else verify(most == 1, "a rank mapped its peer's pool %ld times", most);
 }
 
 /* More than the GPU has, faster than any timer. */
