@@ -191,6 +191,10 @@ fn trimming_loses_nothing_and_comes_to_rest(subject: &Subject) {
             }
             for message in part {
                 let arrived = eventually("a frame arrives", || {
+                    // A trim may end the path of a frame in flight, and its sender must hear of that.
+                    if subject.ends() > 1 {
+                        assert_eq!(link.near().poll().unwrap(), None);
+                    }
                     link.near().flush();
                     link.far().poll().unwrap()
                 });
