@@ -25,9 +25,17 @@ needs process_vm_readv cross_memory::tests::{a_withdrawn_buffer,an_unreadable_bu
     {each_size_takes_the_protocol_in_its_table,a_forced_protocol_runs_or_says_why_not}::shm_cma::rendezvous
 
 # The programs that these tests start are the host's, so qemu must not follow them.
-tests() {
+run_tests() {
     "${on_arm[@]}" env -u QEMU_EXECVE cargo test --profile "$tested" --workspace \
         --features ucr-ucp/tokio,ucr-ucp/ib --no-fail-fast "$@" -- "${left_out[@]}"
+}
+
+# In a program with threads, qemu-user now and then refuses a valid buffer with EFAULT.
+tests() {
+    if run_tests "$@" 2>&1 | tee "$work/output"; then return; fi
+    grep -qE 'a part is not mapped|Bad address' "$work/output"
+    echo "NOTE a system call failed with EFAULT under qemu-user, so the tests ran again"
+    run_tests "$@"
 }
 check unit tests --lib
 check protocols tests --test protocols
