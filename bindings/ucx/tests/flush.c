@@ -227,6 +227,30 @@ CASE(a_close_is_the_last_flush)
     OK(finish(flush(true)));
 }
 
+CASE(a_close_follows_a_get_that_ended_before_its_peer_left)
+{
+    struct seen seen = {0};
+    ucp_request_param_t param = on_send(&seen);
+    ucp_tag_recv_info_t info;
+    open_windows();
+    void *request = get(good, 8, &param);
+    /* Only `a`'s service thread sees the answer, and then that `b` has gone. */
+    void *send = ucp_tag_send_nbx(a.ep, NULL, 0, 2, &plain);
+    while (!ucp_tag_probe_nb(b.worker, 2, ALL_BITS, 0, &info))
+        ucp_worker_progress(b.worker);
+    close_side(&b);
+    while (!UCS_PTR_IS_ERR(send)) {
+        if (send)
+            ucp_request_free(send);
+        usleep(10000);
+        send = ucp_tag_send_nbx(a.ep, NULL, 0, 2, &plain);
+    }
+    CHECK(seen.calls == 0);
+    OK(finish(ucp_ep_close_nbx(a.ep, &plain)));
+    CHECK(seen.calls == 1);
+    OK(finish(request));
+}
+
 CASE(a_flush_reports_a_freed_send_whose_receiver_has_left)
 {
     struct seen failure = {0};

@@ -196,7 +196,9 @@ unsafe extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Params<
         }
         owner.get().unheard.borrow_mut().forget(peer);
         entered.release(peer, is_broken);
-        Ok(Ok(()).into())
+        // What ended before the peer did may not have been told yet.
+        let must_wait = !is_broken && entered.has_completions_due();
+        Ok(if must_wait { call.defer(entered, Ok(()).into()) } else { Ok(()).into() })
     })
 }
 
