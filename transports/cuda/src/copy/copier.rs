@@ -167,15 +167,19 @@ impl Copier {
 
     /// Whether the context's copies and fills are known to return only when they are over.
     pub fn is_synchronous(&self, bound: &Bound) -> bool {
-        // Asking can be held up, and then the last answer stands.
+        self.refresh_flag(bound);
+        self.had_flag.load(Relaxed)
+    }
+
+    /// Asks the driver whether the context is synchronous. The last answer stands while asking would be held up.
+    pub fn refresh_flag(&self, bound: &Bound) {
         let Some(has_flag) = self.deferred.unless_held(|| context::is_synchronous(bound)) else {
-            return self.had_flag.load(Relaxed);
+            return;
         };
         // `cudaSetDeviceFlags` clears it again.
         if self.had_flag.swap(has_flag, Relaxed) && !has_flag {
             self.deferred.defer(make_synchronous);
         }
-        has_flag
     }
 
     /// Lets copies to and from `place` go straight between the devices, if they can. Otherwise they
