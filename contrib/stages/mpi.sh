@@ -158,11 +158,14 @@ two_hosts() {
     fi
 }
 
+# leave_out NAME: sets $left_out to the options with which mpi4py's main.py skips that check's exclusions.
+leave_out() { mapfile -t left_out < <(exclusions "$1" | sed 'i-x'); }
+
 # mpi4py TRANSPORT GROUP RANKS OPTION...: the modules that main.py's options choose.
 mpi4py() {
-    local name=$mpi/$1/mpi4py/$2 test left_out=()
+    local name=$mpi/$1/mpi4py/$2 left_out
     selected "$name" || return 0
-    while read -r test; do left_out+=(-x "$test"); done < <(exclusions "$name")
+    leave_out "$name"
     limit=400 launch "$1" "mpi4py/$2" "$3" "$python" -B "$DEP_MPI4PY_TESTS/main.py" -v \
         --no-builddir "${@:4}" "${left_out[@]}"
 }

@@ -78,16 +78,15 @@ collectives_on_gpus() {
 }
 
 collectives_in_mpi4py() {
-    local place ranks which counters test left_out suite=("$python" -B "$DEP_MPI4PY_TESTS/main.py" --no-builddir)
+    local place ranks which counters left_out suite=("$python" -B "$DEP_MPI4PY_TESTS/main.py" --no-builddir)
     if ! full; then
         limit=400 collective shm all-in-mpi4py 3 "$reductions $others" "${suite[@]}" --no-numpy -i '^test_cco'
         return
     fi
-    # The first two are in exclusions.txt. Spawning has its own check, as it needs room for the children.
-    suite+=(-x TestIntercommCreateFromGroups -x testRevoke -e '^test_(spawn|dynproc)')
+    # Spawning has its own check, as it needs room for the children.
+    suite+=(-e '^test_(spawn|dynproc)')
     for place in shm tcp two-hosts; do
-        left_out=()
-        while read -r test; do left_out+=(-x "$test"); done < <(exclusions "$mpi/$place/collectives/mpi4py")
+        leave_out "$mpi/$place/collectives/mpi4py"
         for ranks in 2 3 5; do
             for which in default all; do
                 counters=$reductions
