@@ -94,7 +94,7 @@ impl Open {
                 return self.on_tagged(piece, parts).map(Decoded::Tagged);
             }
             // A handler must not overtake anything that is due.
-            let is_clear = parts.loan.is_none() && parts.requests.due().first().is_none();
+            let is_clear = parts.loan.is_none() && parts.requests.due().is_empty();
             if may_lend && header.code as u16 == ACTIVE && more == 0 && is_clear {
                 parts.loan = parts.actives.loan(self.link.connection(), Frame::new(piece)?);
                 if parts.loan.is_some() {

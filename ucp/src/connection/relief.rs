@@ -97,7 +97,7 @@ pub fn relieve(connections: &mut Connections, parts: &mut Parts) {
     let (is_owner, is_firm) = (parts.requests.is_owner(), parts.budget.is_firm());
     let is_draining = is_owner && parts.budget.take_draining();
     // Handlers may be about to free credit, if anything is due.
-    let is_idle = is_owner && parts.requests.due().first().is_none();
+    let is_idle = is_owner && parts.requests.due().is_empty();
     let is_looking = parts.tags.is_looking() || (is_idle && parts.actives.has_handlers());
     let is_waiting = is_owner && (is_looking || parts.requests.has_open());
     let (is_replenished, mut may_grow) = (parts.budget.take_replenished(), false);

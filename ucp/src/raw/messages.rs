@@ -118,7 +118,7 @@ fn send_slowly(
     );
     // A synchronous send to the worker itself must not be over before its receive is told.
     let requests = &mut engine.parts.requests;
-    let must_wait = !eager && requests.due().first().is_some();
+    let must_wait = !eager && !requests.due().is_empty();
     if must_wait { take_turn(requests, started, completion) } else { started }
 }
 
@@ -297,6 +297,7 @@ impl Entered<'_> {
 
     /// While a receive waits whose mask leaves out any of these `bits`, messages are matched only in progress calls,
     /// and not by the service thread or a send. So cancelling such a receive succeeds unless a progress call has matched it.
+    /// A receive that names its peer then fails if that leaves before the next such call, even if its message has come.
     pub fn leave_wildcards_to_owner(&self, bits: u64) {
         self.inspect().parts.tags.leave_wildcards_to_owner(bits);
     }

@@ -36,7 +36,7 @@ impl Entered<'_> {
         fence(SeqCst);
         let started = start(engine, &mut || completion.take()?());
         let requests = &mut engine.parts.requests;
-        if requests.has_ended() { take_turn(requests, started, completion) } else { started }
+        if requests.due().has_ended() { take_turn(requests, started, completion) } else { started }
     }
 
     /// Cancels a request if nothing has come of it. An unmatched receive, or a send that is still
@@ -76,7 +76,7 @@ impl Entered<'_> {
 
     /// Whether an operation is over whose completion has yet to run, short receives aside.
     pub fn has_completions_due(&self) -> bool {
-        self.inspect().parts.requests.has_ended()
+        self.inspect().parts.requests.due().has_ended()
     }
 
     /// How many messages have been kept for a later receive so far. A probe that found nothing can only

@@ -7,6 +7,7 @@
 
 mod batch;
 mod by_connection;
+mod due;
 mod group;
 mod pool;
 mod record;
@@ -23,6 +24,7 @@ use ucs::{Error, ErrorKind, Result, error};
 use uct::Channel;
 
 use self::by_connection::ByConnection;
+use self::due::Due;
 pub use self::pool::{Completion, Pool, Records, Room, RoomHook};
 pub use self::record::{Outcome, Queue, Record, RequestId, Selector, Stage};
 use self::transfer::Rare;
@@ -63,7 +65,7 @@ pub struct Requests {
     pool: Arc<Pool>,
     /// The records that only keep a turn. The service thread takes them too, so no hook of the application's sets them up.
     turns: Arc<Pool>,
-    due: Queue,
+    due: Due,
     /// The transfer whose starting call has not returned yet.
     starting: Option<Key>,
     /// Transfers that can go on, and those that wait for a device.
@@ -463,14 +465,8 @@ impl Requests {
 
     /// The records that wait for the owner.
     #[inline(always)]
-    pub fn due(&mut self) -> &mut Queue {
+    pub fn due(&mut self) -> &mut Due {
         &mut self.due
-    }
-
-    /// Whether one of those is an operation's that is over, short receives aside.
-    #[inline]
-    pub fn has_ended(&self) -> bool {
-        self.due.iter().any(|it| matches!(it.stage(), Stage::Over | Stage::Unpack))
     }
 
     /// A forked child's requests: all that `self` had open, and the `posted` receives, fail with `error`.

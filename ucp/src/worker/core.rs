@@ -356,7 +356,7 @@ impl<'a> Locked<'a> {
         core.signalled.set(false);
         engine.parts.reactor.end_loop();
         let is_armed =
-            !core.signal.take() && engine.arm() && engine.parts.requests.due().first().is_none();
+            !core.signal.take() && engine.arm() && engine.parts.requests.due().is_empty();
         core.sleeper.set(sleeper);
         engine.then = if is_armed { EngineState::SleptOn } else { EngineState::Free };
         is_armed

@@ -85,7 +85,7 @@ fn nap(core: &Core) -> bool {
     let entered = Entered::new(core);
     let (is_nested, mut engine) = (entered.is_nested(), entered.engine());
     let is_armed = !is_nested && engine.arm();
-    let has_news = engine.parts.requests.due().first().is_some();
+    let has_news = !engine.parts.requests.due().is_empty();
     drop(engine);
     drop(entered);
     match (has_news, is_armed) {

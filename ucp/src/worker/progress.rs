@@ -73,7 +73,7 @@ impl Engine {
     pub(super) fn pass_idle_round(&mut self, is_idle: impl FnOnce() -> bool) -> bool {
         debug_assert!(self.is_watching_only_idle_links());
         let Parts { reactor, requests, .. } = &mut self.parts;
-        reactor.pass_idle_round(|| requests.due().first().is_none() && is_idle())
+        reactor.pass_idle_round(|| requests.due().is_empty() && is_idle())
     }
 
     fn is_watching_only_idle_links(&mut self) -> bool {
