@@ -105,7 +105,7 @@ pip_git() {
 for name in tarball deb wheel pip-git; do
     selected $name || continue
     parts=(system-openmpi wheel-tools)
-    [[ $name == pip-git ]] || parts+=(verbs target-x86-64)
+    if [[ $name == pip-git ]]; then parts+=(git); else parts+=(verbs target-x86-64); fi
     if ! require "${parts[@]}"; then
         skip $name "$reason"
         continue
