@@ -148,7 +148,7 @@ impl Driver {
         (context, ordinal): (Handle, i32),
         storage: Option<Arc<Storage>>,
     ) {
-        let (buffer_id, sync_memops) = (self.new_id(), kind == Kind::Managed);
+        let (buffer_id, sync_memops) = (self.ids.next(), kind == Kind::Managed);
         let region =
             Region { start, size, kind, context, ordinal, buffer_id, sync_memops, storage };
         self.space.regions.insert(start, region);

@@ -29,7 +29,7 @@ fn allocate_from_pool(
     let context = driver.streams[&driver.stream(stream)?].context;
     let ordinal =
         pool.map_or(driver.contexts[&context].ordinal, |pool| pool.wrapping_sub(FIRST_POOL) as i32);
-    let physical = driver.physical(ordinal)?;
+    let physical = driver.devices.physical(ordinal)?;
     let storage = driver.ledger.allocate(size, physical)?;
     result.set(driver.place(storage, Kind::Pool, (0, ordinal))?)
 }
@@ -57,7 +57,7 @@ pub fn free(driver: Guard, start: usize, accepts: fn(Kind) -> bool) -> Outcome {
 export! {
     fn cuMemGetInfo_v2(available: Out<usize>, total: Out<usize>) {
         let mut driver = driver()?;
-        let physical = driver.physical(driver.current_ordinal()?)?;
+        let physical = driver.devices.physical(driver.current_ordinal()?)?;
         available.set_if_wanted(driver.ledger.available(physical))?;
         total.set_if_wanted(device::capacity())
     }
@@ -66,7 +66,7 @@ export! {
         let (context, ordinal) = (driver.current()?, driver.current_ordinal()?);
         require(size > 0, Error::InvalidValue)?;
         driver.forbid_during_capture()?;
-        let physical = driver.physical(ordinal)?;
+        let physical = driver.devices.physical(ordinal)?;
         let storage = driver.ledger.allocate(size, physical)?;
         result.set(driver.place(storage, Kind::Device, (context, ordinal))?)
     }
@@ -112,7 +112,7 @@ export! {
     }
 
     fn cuDeviceGetDefaultMemPool | cuDeviceGetMemPool(result: Out<Handle>, ordinal: i32) {
-        driver()?.physical(ordinal)?;
+        driver()?.devices.physical(ordinal)?;
         result.set(pool_of(ordinal))
     }
     fn cuMemAllocAsync(result: Out<usize>, size: usize, stream: Handle) {

@@ -84,14 +84,14 @@ impl Driver {
     }
 
     fn primary(&mut self, ordinal: i32) -> Outcome<(Handle, &mut Primary)> {
-        self.physical(ordinal)?;
+        self.devices.physical(ordinal)?;
         Ok((FIRST_PRIMARY + 16 * ordinal as usize, &mut self.primaries[ordinal as usize]))
     }
 
     fn open(&mut self, handle: Handle, ordinal: i32, flags: u32) -> Outcome {
-        let physical = self.physical(ordinal)?;
+        let physical = self.devices.physical(ordinal)?;
         require(self.ledger.available(physical) >= ROOM, Error::OutOfMemory)?;
-        let (id, legacy_stream) = (self.new_id(), self.new_id());
+        let (id, legacy_stream) = (self.ids.next(), self.ids.next());
         self.streams.insert(legacy_stream, Stream::new(handle, 0));
         let peers = BTreeSet::new();
         self.contexts.insert(handle, Context { id, ordinal, flags, legacy_stream, peers });
@@ -258,7 +258,7 @@ export! {
     fn cuCtxEnablePeerAccess(peer: Handle, _flags: u32) {
         let mut driver = engine::admitted(engine::entered()?, &[peer]);
         let &Context { id, ordinal, .. } = driver.context(peer)?;
-        let (from, to) = (driver.physical(driver.current_ordinal()?)?, driver.physical(ordinal)?);
+        let (from, to) = (driver.devices.physical(driver.current_ordinal()?)?, driver.devices.physical(ordinal)?);
         require(from != to && device::reaches(from, to), Error::PeerAccessUnsupported)?;
         require(driver.current_mut()?.peers.insert(id), Error::PeerAccessAlreadyEnabled)
     }

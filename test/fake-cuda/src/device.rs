@@ -1,6 +1,6 @@
 //! The devices. An ordinal is a process's name for one; its physical index is everyone's.
 
-use crate::driver::{Driver, driver, setting};
+use crate::driver::{driver, setting};
 use crate::status::{Error, Out, Outcome, require};
 use std::ffi::c_char;
 
@@ -8,8 +8,31 @@ pub const COUNT: usize = 8;
 pub const MULTIPROCESSORS: u32 = 10;
 pub const THREADS_EACH: u32 = 1024;
 
+#[derive(Default)]
+pub struct Devices {
+    /// The physical device behind each ordinal.
+    visible: Vec<usize>,
+}
+
+impl Devices {
+    pub fn discover() -> Outcome<Self> {
+        let visible = visible();
+        require(!visible.is_empty(), Error::NoDevice)?;
+        Ok(Self { visible })
+    }
+
+    pub fn physical(&self, ordinal: i32) -> Outcome<usize> {
+        self.visible.get(ordinal as usize).copied().ok_or(Error::InvalidDevice)
+    }
+
+    pub fn ordinal(&self, physical: usize) -> Outcome<i32> {
+        let ordinal = self.visible.iter().position(|&visible| visible == physical);
+        Ok(ordinal.ok_or(Error::InvalidDevice)? as i32)
+    }
+}
+
 /// `CUDA_VISIBLE_DEVICES` is read up to the first entry that names no device.
-pub fn visible() -> Vec<usize> {
+fn visible() -> Vec<usize> {
     let count = setting("FAKE_CUDA_DEVICES", 2).min(COUNT);
     let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") else { return (0..count).collect() };
     let named = |entry: &str| {
@@ -35,12 +58,6 @@ pub fn reaches(from: usize, to: usize) -> bool {
     from == to || setting("FAKE_CUDA_PEER_ACCESS", 1) != 0
 }
 
-impl Driver {
-    pub fn physical(&self, ordinal: i32) -> Outcome<usize> {
-        self.visible.get(ordinal as usize).copied().ok_or(Error::InvalidDevice)
-    }
-}
-
 fn write_text(text: &str, buffer: *mut c_char, length: i32) -> Outcome {
     require(!buffer.is_null() && length > 0, Error::InvalidValue)?;
     let count = text.len().min(length as usize - 1);
@@ -54,28 +71,28 @@ fn write_text(text: &str, buffer: *mut c_char, length: i32) -> Outcome {
 
 export! {
     fn cuDeviceGetCount(count: Out<i32>) {
-        count.set(driver()?.visible.len() as i32)
+        count.set(driver()?.devices.visible.len() as i32)
     }
     fn cuDeviceGet(device: Out<i32>, ordinal: i32) {
-        driver()?.physical(ordinal)?;
+        driver()?.devices.physical(ordinal)?;
         device.set(ordinal)
     }
     fn cuDeviceGetUuid | cuDeviceGetUuid_v2(result: Out<[u8; 16]>, ordinal: i32) {
-        result.set(uuid(driver()?.physical(ordinal)?))
+        result.set(uuid(driver()?.devices.physical(ordinal)?))
     }
     fn cuDeviceGetName(name: *mut c_char, length: i32, ordinal: i32) {
-        driver()?.physical(ordinal)?;
+        driver()?.devices.physical(ordinal)?;
         write_text("Stand-in GPU", name, length)
     }
     fn cuDeviceGetPCIBusId(id: *mut c_char, length: i32, ordinal: i32) {
-        write_text(&format!("0000:f{}:00.0", driver()?.physical(ordinal)?), id, length)
+        write_text(&format!("0000:f{}:00.0", driver()?.devices.physical(ordinal)?), id, length)
     }
     fn cuDeviceTotalMem_v2(bytes: Out<usize>, ordinal: i32) {
-        driver()?.physical(ordinal)?;
+        driver()?.devices.physical(ordinal)?;
         bytes.set(capacity())
     }
     fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, ordinal: i32) {
-        let physical = driver()?.physical(ordinal)?;
+        let physical = driver()?.devices.physical(ordinal)?;
         value.set(match attribute {
             16 => MULTIPROCESSORS as i32,
             39 => THREADS_EACH as i32,
@@ -91,14 +108,14 @@ export! {
         })
     }
     fn cuDeviceGetP2PAttribute(value: Out<i32>, _attribute: u32, ordinal: i32, peer: i32) {
-        let driver = driver()?;
-        let (from, to) = (driver.physical(ordinal)?, driver.physical(peer)?);
+        let devices = &driver()?.devices;
+        let (from, to) = (devices.physical(ordinal)?, devices.physical(peer)?);
         require(from != to, Error::InvalidDevice)?;
         value.set(reaches(from, to).into())
     }
     fn cuDeviceCanAccessPeer(result: Out<i32>, ordinal: i32, peer: i32) {
-        let driver = driver()?;
-        let (from, to) = (driver.physical(ordinal)?, driver.physical(peer)?);
+        let devices = &driver()?.devices;
+        let (from, to) = (devices.physical(ordinal)?, devices.physical(peer)?);
         result.set((from != to && reaches(from, to)).into())
     }
 }

@@ -2,11 +2,13 @@
 
 use crate::address_space::AddressSpace;
 use crate::context::{Context, Primary};
+use crate::device::{self, Devices};
 use crate::engine::{self, Queue};
+use crate::id::Ids;
 use crate::status::{Error, Out, Outcome, require};
 use crate::storage::Ledger;
 use crate::stream::{Event, Stream};
-use crate::{device, virtual_memory};
+use crate::virtual_memory;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
@@ -17,8 +19,7 @@ pub type Handle = usize;
 
 #[derive(Default)]
 pub struct Driver {
-    /// The physical device behind each ordinal.
-    pub visible: Vec<usize>,
+    pub devices: Devices,
     pub primaries: [Primary; device::COUNT],
     pub contexts: BTreeMap<Handle, Context>,
     pub streams: BTreeMap<Handle, Stream>,
@@ -34,18 +35,10 @@ pub struct Driver {
     /// How many streams and graphs have been made.
     pub streams_made: usize,
     pub graphs_made: usize,
-    last_id: usize,
+    pub ids: Ids,
 }
 
 static DRIVER: OnceLock<Outcome<Mutex<Driver>>> = OnceLock::new();
-
-impl Driver {
-    /// A number never given out before, and distinct from the special stream handles.
-    pub fn new_id(&mut self) -> usize {
-        self.last_id += 16;
-        self.last_id
-    }
-}
 
 pub fn driver() -> Outcome<Guard> {
     let state = DRIVER.get().ok_or(Error::NotInitialized)?;
@@ -58,8 +51,7 @@ pub fn setting(name: &str, default: usize) -> usize {
 }
 
 fn start() -> Outcome<Mutex<Driver>> {
-    let visible = device::visible();
-    require(!visible.is_empty(), Error::NoDevice)?;
+    let devices = Devices::discover()?;
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // Every allocation holds a descriptor.
     // SAFETY: `limit` is valid for both calls.
@@ -68,7 +60,7 @@ fn start() -> Outcome<Mutex<Driver>> {
         limit.rlim_cur = limit.rlim_max;
         libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
     }
-    Ok(Mutex::new(Driver { visible, ..Driver::default() }))
+    Ok(Mutex::new(Driver { devices, ..Driver::default() }))
 }
 
 export! {

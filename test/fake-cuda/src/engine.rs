@@ -6,6 +6,7 @@
 //! or on a thread that is asking about it.
 
 use crate::driver::{Driver, Guard, Handle, driver, setting};
+use crate::id::Ids;
 use crate::status::Outcome;
 use std::collections::BTreeMap;
 use std::sync::{Condvar, LazyLock, Once};
@@ -71,31 +72,30 @@ impl Queue {
             }
         }
     }
-}
 
-impl Driver {
     pub fn submit(
         &mut self,
+        ids: &mut Ids,
         context: Handle,
         mut follows: Vec<Ticket>,
         delay: Duration,
         work: Work,
     ) -> Ticket {
         if *ONE_HARDWARE_QUEUE {
-            let latest = self.queue.0.iter().rfind(|(_, operation)| operation.context == context);
+            let latest = self.0.iter().rfind(|(_, operation)| operation.context == context);
             follows.extend(latest.map(|(&ticket, _)| ticket));
         }
-        let (ticket, due) = (self.new_id(), Instant::now() + delay);
-        self.queue.0.insert(ticket, Operation { context, follows, due, work: Some(work) });
+        let (ticket, due) = (ids.next(), Instant::now() + delay);
+        self.0.insert(ticket, Operation { context, follows, due, work: Some(work) });
         CHANGED.notify_all();
         ticket
     }
 
     /// A marker that follows everything queued in a context.
-    pub fn mark_context(&mut self, context: Handle) -> Ticket {
-        let queued = self.queue.0.iter().filter(|(_, operation)| operation.context == context);
+    fn mark_context(&mut self, ids: &mut Ids, context: Handle) -> Ticket {
+        let queued = self.0.iter().filter(|(_, operation)| operation.context == context);
         let follows = queued.map(|(&ticket, _)| ticket).collect();
-        self.submit(context, follows, Duration::ZERO, Work::Marker)
+        self.submit(ids, context, follows, Duration::ZERO, Work::Marker)
     }
 }
 
@@ -148,7 +148,8 @@ pub fn finish(mut driver: Guard, ticket: Ticket) -> Guard {
 }
 
 pub fn finish_context(mut driver: Guard, context: Handle) -> Guard {
-    let ticket = driver.mark_context(context);
+    let Driver { queue, ids, .. } = &mut *driver;
+    let ticket = queue.mark_context(ids, context);
     finish(driver, ticket)
 }
 

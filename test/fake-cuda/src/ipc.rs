@@ -51,7 +51,7 @@ export! {
         let storage =
             storage.filter(|storage| storage.inode == handle.inode && !storage.is_freed());
         let storage = storage.ok_or(Error::InvalidValue)?;
-        let physical = driver.physical(ordinal)?;
+        let physical = driver.devices.physical(ordinal)?;
         require(device::reaches(physical, storage.physical), Error::PeerAccessUnsupported)?;
         require(physical == storage.physical || flags == LAZY_PEER_ACCESS, Error::InvalidValue)?;
         result.set(driver.place(storage, Kind::Imported(1), (context, ordinal))?)

@@ -51,6 +51,7 @@ mod copy;
 mod device;
 mod driver;
 mod engine;
+mod id;
 mod ipc;
 mod kernel;
 mod pointer;

@@ -89,7 +89,7 @@ impl Driver {
         if follows.is_empty() && matches!(work, Work::Marker) {
             return Ok(0);
         }
-        let ticket = self.submit(context, follows, delay, work);
+        let ticket = self.queue.submit(&mut self.ids, context, follows, delay, work);
         self.stream_mut(key)?.last = ticket;
         Ok(ticket)
     }
@@ -109,7 +109,7 @@ impl Driver {
 
 fn create(result: Out<Handle>, flags: u32) -> Outcome {
     let mut driver = engine::entered()?;
-    let (context, handle) = (driver.current()?, driver.new_id());
+    let (context, handle) = (driver.current()?, driver.ids.next());
     require(flags <= NON_BLOCKING, Error::InvalidValue)?;
     driver.streams.insert(handle, Stream::new(context, flags));
     driver.streams_made += 1;
@@ -190,7 +190,7 @@ export! {
 
     fn cuEventCreate(result: Out<Handle>, _flags: u32) {
         let mut driver = driver()?;
-        let (context, handle) = (driver.current()?, driver.new_id());
+        let (context, handle) = (driver.current()?, driver.ids.next());
         driver.events.insert(handle, Event { context, recorded: 0 });
         result.set(handle)
     }

@@ -42,7 +42,7 @@ pub struct Chunk {
 
 impl Driver {
     fn add_chunk(&mut self, storage: Arc<Storage>, ordinal: i32, handle_types: u32) -> Handle {
-        let handle = self.new_id();
+        let handle = self.ids.next();
         self.chunks.insert(handle, Chunk { storage, ordinal, handle_types, references: 1 });
         handle
     }
@@ -103,7 +103,7 @@ export! {
         require(kind == PINNED && location == ON_DEVICE, Error::InvalidValue)?;
         require(handle_types & FABRIC == 0, Error::NotPermitted)?;
         require_granular(size)?;
-        let physical = driver.physical(ordinal)?;
+        let physical = driver.devices.physical(ordinal)?;
         let storage = driver.ledger.allocate(size, physical)?;
         result.set(driver.add_chunk(storage, ordinal, handle_types))
     }
@@ -138,8 +138,7 @@ export! {
         let mut driver = driver()?;
         require(kind == DESCRIPTOR, Error::NotPermitted)?;
         let storage = Storage::open(std::process::id(), descriptor as i32)?;
-        let ordinal = driver.visible.iter().position(|&physical| physical == storage.physical);
-        let ordinal = ordinal.ok_or(Error::InvalidDevice)? as i32;
+        let ordinal = driver.devices.ordinal(storage.physical)?;
         result.set(driver.add_chunk(storage, ordinal, DESCRIPTOR))
     }
 
@@ -191,7 +190,7 @@ export! {
                 require(access.location == ON_DEVICE, Error::InvalidValue)?;
                 let owner = driver.chunks[&chunk].storage.physical;
                 require(
-                    device::reaches(driver.physical(access.ordinal)?, owner),
+                    device::reaches(driver.devices.physical(access.ordinal)?, owner),
                     Error::InvalidDevice,
                 )?;
                 let region = driver.space.regions.get_mut(&address);
