@@ -3,9 +3,10 @@
 //! Device addresses come from an arena that is never readable, so the host faults on them before
 //! and after they are freed. The lowest free address is always taken, so addresses are reused.
 
-use crate::driver::{Driver, Handle, setting};
+use crate::driver::{Handle, setting};
+use crate::id::Ids;
 use crate::status::{Error, Outcome, require};
-use crate::storage::Storage;
+use crate::storage::{Ledger, Storage};
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
@@ -48,6 +49,7 @@ impl Kind {
     }
 }
 
+/// Lent for reading only: [`AddressSpace`] makes every change.
 pub struct Region {
     pub start: usize,
     pub size: usize,
@@ -76,9 +78,9 @@ impl Span {
 
 #[derive(Default)]
 pub struct AddressSpace {
-    pub regions: BTreeMap<usize, Region>,
+    regions: BTreeMap<usize, Region>,
     /// The size of each range taken from the arena.
-    pub reserved: BTreeMap<usize, usize>,
+    reserved: BTreeMap<usize, usize>,
 }
 
 impl AddressSpace {
@@ -95,10 +97,22 @@ impl AddressSpace {
         Ok(start)
     }
 
+    /// Gives back a whole reservation in which nothing is mapped.
+    pub fn unreserve(&mut self, start: usize, size: usize) -> Outcome {
+        let whole = self.reservation(start) == Some((start, size));
+        require(whole && !self.overlaps(start, size), Error::InvalidValue)?;
+        self.reserved.remove(&start);
+        Ok(())
+    }
+
     /// The start and size of the reservation that holds `address`.
     pub fn reservation(&self, address: usize) -> Option<(usize, usize)> {
         let (&start, &size) = self.reserved.range(..=address).next_back()?;
         (address - start < size).then_some((start, size))
+    }
+
+    pub fn starting_at(&self, start: usize) -> Option<&Region> {
+        self.regions.get(&start)
     }
 
     pub fn find(&self, address: usize) -> Option<&Region> {
@@ -138,25 +152,31 @@ impl AddressSpace {
         }
         Ok(spans)
     }
-}
 
-impl Driver {
+    /// The bytes of a range that is not pageable.
+    pub fn resolve_on_device(&self, address: usize, size: usize) -> Outcome<Vec<Span>> {
+        require(!self.is_pageable(address), Error::InvalidValue)?;
+        self.resolve(address, size)
+    }
+
     pub fn add_region(
         &mut self,
+        ids: &mut Ids,
         (start, size): (usize, usize),
         kind: Kind,
         (context, ordinal): (Handle, i32),
         storage: Option<Arc<Storage>>,
     ) {
-        let (buffer_id, sync_memops) = (self.ids.next(), kind == Kind::Managed);
+        let (buffer_id, sync_memops) = (ids.next(), kind == Kind::Managed);
         let region =
             Region { start, size, kind, context, ordinal, buffer_id, sync_memops, storage };
-        self.space.regions.insert(start, region);
+        self.regions.insert(start, region);
     }
 
     /// Gives `storage` a device address of its own.
     pub fn place(
         &mut self,
+        ids: &mut Ids,
         storage: Arc<Storage>,
         kind: Kind,
         owner: (Handle, i32),
@@ -168,26 +188,75 @@ impl Driver {
         } else {
             512
         };
-        let start = self.space.reserve(storage.size, alignment)?;
-        self.add_region((start, storage.size), kind, owner, Some(storage));
+        let start = self.reserve(storage.size, alignment)?;
+        self.add_region(ids, (start, storage.size), kind, owner, Some(storage));
         Ok(start)
     }
 
     /// Undoes [`Self::place`], or removes a region of host addresses.
-    pub fn release_region(&mut self, start: usize) {
-        self.space.reserved.remove(&start);
+    pub fn release_region(&mut self, ledger: &mut Ledger, start: usize) {
+        self.reserved.remove(&start);
         if let Some(Region { kind: Kind::Device, storage: Some(storage), .. }) =
-            self.space.regions.remove(&start)
+            self.regions.remove(&start)
         {
             storage.mark_freed();
         }
-        self.ledger.sweep();
+        ledger.sweep();
     }
 
-    pub fn release_regions_of(&mut self, context: Handle) {
-        let owned = self.space.regions.values().filter(|region| region.context == context);
+    pub fn release_regions_of(&mut self, ledger: &mut Ledger, context: Handle) {
+        let owned = self.regions.values().filter(|region| region.context == context);
         for start in owned.map(|region| region.start).collect::<Vec<_>>() {
-            self.release_region(start);
+            self.release_region(ledger, start);
         }
+    }
+
+    /// Removes a chunk's mapping. Its addresses stay reserved.
+    pub fn unmap(&mut self, start: usize) {
+        self.regions.remove(&start);
+    }
+
+    /// Hands the region at `start` to `other`. Its addresses stay reserved where they were.
+    pub fn move_region(&mut self, other: &mut Self, start: usize) {
+        other.regions.insert(start, self.regions.remove(&start).unwrap());
+    }
+
+    pub fn set_sync_memops(&mut self, start: usize, enabled: bool) {
+        self.regions.get_mut(&start).unwrap().sync_memops = enabled;
+    }
+
+    /// Says whether a device may use the mapping at `start`.
+    pub fn set_access(&mut self, start: usize, ordinal: i32, allowed: bool) {
+        if let Some(Region { kind: Kind::Mapped { users, .. }, .. }) = self.regions.get_mut(&start)
+        {
+            *users &= !(1 << ordinal);
+            *users |= u32::from(allowed) << ordinal;
+        }
+    }
+
+    /// Opens another process's allocation once more, if the device has it open, and gives its start.
+    pub fn reopen_import(
+        &mut self,
+        inode: u64,
+        (context, ordinal): (Handle, i32),
+    ) -> Outcome<Option<usize>> {
+        for region in self.regions.values_mut() {
+            if let (Kind::Imported(opened), Some(storage)) = (&mut region.kind, &region.storage)
+                && (storage.inode, region.ordinal) == (inode, ordinal)
+            {
+                require(region.context == context, Error::InvalidHandle)?;
+                *opened += 1;
+                return Ok(Some(region.start));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Undoes one [`Self::reopen_import`]. Returns whether there was one to undo.
+    pub fn close_reopened(&mut self, start: usize) -> bool {
+        let kind = self.regions.get_mut(&start).map(|region| &mut region.kind);
+        let Some(Kind::Imported(opened @ 2..)) = kind else { return false };
+        *opened -= 1;
+        true
     }
 }

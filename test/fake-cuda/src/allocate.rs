@@ -2,7 +2,7 @@
 
 use crate::address_space::Kind;
 use crate::device;
-use crate::driver::{Guard, Handle, driver};
+use crate::driver::{Driver, Guard, Handle, driver};
 use crate::engine::{self, DELAY, Work};
 use crate::status::{Error, In, Out, Outcome, require};
 use crate::storage::Storage;
@@ -10,12 +10,12 @@ use crate::storage::Storage;
 const FIRST_POOL: Handle = 0xb000_0000;
 
 fn allocate_host_visible(result: Out<usize>, size: usize, kind: Kind) -> Outcome {
-    let mut driver = driver()?;
+    let driver = &mut *driver()?;
     let owner = (driver.current()?, driver.current_ordinal()?);
     require(size > 0, Error::InvalidValue)?;
     let storage = Storage::new(size, 0)?;
     let start = storage.view;
-    driver.add_region((start, size), kind, owner, Some(storage));
+    driver.space.add_region(&mut driver.ids, (start, size), kind, owner, Some(storage));
     result.set(start)
 }
 
@@ -25,20 +25,19 @@ fn allocate_from_pool(
     pool: Option<Handle>,
     stream: Handle,
 ) -> Outcome {
-    let mut driver = driver()?;
+    let driver = &mut *driver()?;
     let context = driver.streams[&driver.stream(stream)?].context;
     let ordinal =
         pool.map_or(driver.contexts[&context].ordinal, |pool| pool.wrapping_sub(FIRST_POOL) as i32);
     let physical = driver.devices.physical(ordinal)?;
     let storage = driver.ledger.allocate(size, physical)?;
-    result.set(driver.place(storage, Kind::Pool, (0, ordinal))?)
+    result.set(driver.space.place(&mut driver.ids, storage, Kind::Pool, (0, ordinal))?)
 }
 
 fn depart(start: usize) {
-    let mut driver = driver().unwrap();
-    let region = driver.departing.regions.remove(&start).unwrap();
-    driver.space.regions.insert(start, region);
-    driver.release_region(start);
+    let Driver { space, departing, ledger, .. } = &mut *driver().unwrap();
+    departing.move_region(space, start);
+    space.release_region(ledger, start);
 }
 
 pub fn pool_of(ordinal: i32) -> Handle {
@@ -48,9 +47,10 @@ pub fn pool_of(ordinal: i32) -> Handle {
 /// Frees the region at `start` if it is of an accepted kind, first waiting for all of its
 /// context's work as the driver does.
 pub fn free(driver: Guard, start: usize, accepts: fn(Kind) -> bool) -> Outcome {
-    let region = driver.space.regions.get(&start).filter(|region| accepts(region.kind));
+    let region = driver.space.starting_at(start).filter(|region| accepts(region.kind));
     let context = region.ok_or(Error::InvalidValue)?.context;
-    engine::finish_holding(driver, context).release_region(start);
+    let Driver { space, ledger, .. } = &mut *engine::finish_holding(driver, context);
+    space.release_region(ledger, start);
     Ok(())
 }
 
@@ -62,13 +62,13 @@ export! {
         total.set_if_wanted(device::capacity())
     }
     fn cuMemAlloc_v2(result: Out<usize>, size: usize) {
-        let mut driver = engine::entered()?;
+        let driver = &mut *engine::entered()?;
         let (context, ordinal) = (driver.current()?, driver.current_ordinal()?);
         require(size > 0, Error::InvalidValue)?;
         driver.forbid_during_capture()?;
         let physical = driver.devices.physical(ordinal)?;
         let storage = driver.ledger.allocate(size, physical)?;
-        result.set(driver.place(storage, Kind::Device, (context, ordinal))?)
+        result.set(driver.space.place(&mut driver.ids, storage, Kind::Device, (context, ordinal))?)
     }
     fn cuMemAllocManaged(result: Out<usize>, size: usize, _flags: u32) {
         allocate_host_visible(result, size, Kind::Managed)
@@ -91,11 +91,11 @@ export! {
         free(driver()?, start, |kind| kind == Kind::Pinned)
     }
     fn cuMemHostRegister_v2(start: usize, size: usize, _flags: u32) {
-        let mut driver = engine::entered()?;
+        let driver = &mut *engine::entered()?;
         let owner = (driver.current()?, driver.current_ordinal()?);
         require(start != 0 && size > 0, Error::InvalidValue)?;
         require(!driver.space.overlaps(start, size), Error::AlreadyRegistered)?;
-        driver.add_region((start, size), Kind::Registered, owner, None);
+        driver.space.add_region(&mut driver.ids, (start, size), Kind::Registered, owner, None);
         Ok(())
     }
     fn cuMemHostUnregister(start: usize) {
@@ -122,13 +122,12 @@ export! {
         allocate_from_pool(result, size, Some(pool), stream)
     }
     fn cuMemFreeAsync(start: usize, stream: Handle) {
-        let mut driver = driver()?;
+        let driver = &mut *driver()?;
         driver.stream(stream)?;
-        let kind = driver.space.regions.get(&start).map(|region| region.kind);
+        let kind = driver.space.starting_at(start).map(|region| region.kind);
         require(matches!(kind, Some(Kind::Pool | Kind::Device)), Error::InvalidValue)?;
         // The driver forgets the address at once. Kernels reach it until the stream gets here.
-        let region = driver.space.regions.remove(&start).unwrap();
-        driver.departing.regions.insert(start, region);
+        driver.space.move_region(&mut driver.departing, start);
         driver.enqueue(stream, *DELAY, Work::Device(Box::new(move || depart(start)))).map(drop)
     }
     fn cuMemPoolGetAccess(flags: Out<u32>, pool: Handle, location: In<i32>) {

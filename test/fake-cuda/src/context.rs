@@ -109,11 +109,11 @@ fn create(result: Out<Handle>, flags: u32, ordinal: i32) -> Outcome {
 }
 
 fn destroy(driver: Guard, handle: Handle) {
-    let mut driver = engine::finish_context(driver, handle);
+    let driver = &mut *engine::finish_context(driver, handle);
     driver.contexts.remove(&handle);
     driver.streams.retain(|_, stream| stream.context != handle);
     driver.events.retain(|_, event| event.context != handle);
-    driver.release_regions_of(handle);
+    driver.space.release_regions_of(&mut driver.ledger, handle);
 }
 
 fn synchronize(handle: Handle) -> Outcome {

@@ -4,7 +4,7 @@
 //! is "synchronous". A pageable destination is written before it returns. Otherwise the synchronous
 //! calls wait only when pinned memory or `SYNC_MEMOPS` is involved.
 
-use crate::address_space::{Kind, Span};
+use crate::address_space::{AddressSpace, Kind, Span};
 use crate::context::SYNC_MEMOPS;
 use crate::driver::{Driver, Guard, Handle, driver};
 use crate::engine::{self, DELAY, Work};
@@ -38,11 +38,6 @@ impl Driver {
         let context = self.streams[&self.stream(stream)?].context;
         let pool = self.space.find(address).filter(|region| matches!(region.kind, Kind::Pool));
         require(pool.is_none_or(|pool| self.reaches(context, pool)), Error::InvalidValue)
-    }
-
-    fn resolve_on_device(&self, address: usize, size: usize) -> Outcome<Vec<Span>> {
-        require(!self.space.is_pageable(address), Error::InvalidValue)?;
-        self.space.resolve(address, size)
     }
 }
 
@@ -167,7 +162,7 @@ fn fill<T: Copy + Send + 'static>(address: usize, value: T, count: usize, order:
     let driver = driver()?;
     driver.stream(order.unwrap_or(0))?;
     require(address.is_multiple_of(size_of::<T>()), Error::InvalidValue)?;
-    let spans = driver.resolve_on_device(address, count * size_of::<T>())?;
+    let spans = driver.space.resolve_on_device(address, count * size_of::<T>())?;
     let wait = order.is_none() && driver.makes_wait(address);
     issue(driver, order, wait, move || {
         let block = [value; 1024];
@@ -181,9 +176,9 @@ fn fill<T: Copy + Send + 'static>(address: usize, value: T, count: usize, order:
 struct Word(Span);
 
 impl Word {
-    fn new(driver: &Driver, address: usize, size: usize) -> Outcome<Self> {
+    fn new(space: &AddressSpace, address: usize, size: usize) -> Outcome<Self> {
         require(address.is_multiple_of(size), Error::InvalidValue)?;
-        Ok(Self(driver.resolve_on_device(address, size)?.remove(0)))
+        Ok(Self(space.resolve_on_device(address, size)?.remove(0)))
     }
 
     fn load(&self) -> u64 {
@@ -211,13 +206,13 @@ impl Word {
 
 fn write_value(stream: Handle, address: usize, size: usize, value: u64) -> Outcome {
     let driver = driver()?;
-    let word = Word::new(&driver, address, size)?;
+    let word = Word::new(&driver.space, address, size)?;
     issue(driver, Some(stream), false, move || word.store(value))
 }
 
 fn wait_value(stream: Handle, address: usize, size: usize, value: u64, flags: u32) -> Outcome {
     let mut driver = driver()?;
-    let word = Word::new(&driver, address, size)?;
+    let word = Word::new(&driver.space, address, size)?;
     let unused_bits = 64 - 8 * size;
     let condition = move || match flags & 3 {
         0 => (word.load().wrapping_sub(value) << unused_bits) as i64 >= 0,

@@ -8,7 +8,7 @@ use crate::id::Ids;
 use crate::status::{Error, Out, Outcome, require};
 use crate::storage::Ledger;
 use crate::stream::{Event, Stream};
-use crate::virtual_memory;
+use crate::virtual_memory::Chunks;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
@@ -24,7 +24,7 @@ pub struct Driver {
     pub contexts: BTreeMap<Handle, Context>,
     pub streams: BTreeMap<Handle, Stream>,
     pub events: BTreeMap<Handle, Event>,
-    pub chunks: BTreeMap<Handle, virtual_memory::Chunk>,
+    pub chunks: Chunks,
     pub space: AddressSpace,
     /// What has been freed on a stream that has not got there yet.
     pub departing: AddressSpace,

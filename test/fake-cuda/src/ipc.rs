@@ -35,17 +35,11 @@ export! {
         handle: MemoryHandle,
         flags: u32,
     ) {
-        let mut driver = driver()?;
+        let driver = &mut *driver()?;
         let (context, ordinal) = (driver.current()?, driver.current_ordinal()?);
         require(handle.process != std::process::id(), Error::InvalidContext)?;
-        for region in driver.space.regions.values_mut() {
-            if let (Kind::Imported(opened), Some(storage)) = (&mut region.kind, &region.storage)
-                && (storage.inode, region.ordinal) == (handle.inode, ordinal)
-            {
-                require(region.context == context, Error::InvalidHandle)?;
-                *opened += 1;
-                return result.set(region.start);
-            }
+        if let Some(start) = driver.space.reopen_import(handle.inode, (context, ordinal))? {
+            return result.set(start);
         }
         let storage = Storage::open(handle.process, handle.descriptor).ok();
         let storage =
@@ -54,14 +48,12 @@ export! {
         let physical = driver.devices.physical(ordinal)?;
         require(device::reaches(physical, storage.physical), Error::PeerAccessUnsupported)?;
         require(physical == storage.physical || flags == LAZY_PEER_ACCESS, Error::InvalidValue)?;
-        result.set(driver.place(storage, Kind::Imported(1), (context, ordinal))?)
+        result.set(driver.space.place(&mut driver.ids, storage, Kind::Imported(1), (context, ordinal))?)
     }
     fn cuIpcCloseMemHandle(start: usize) {
         let mut driver = driver()?;
         driver.current()?;
-        let region = driver.space.regions.get_mut(&start).ok_or(Error::InvalidValue)?;
-        if let Kind::Imported(opened @ 2..) = &mut region.kind {
-            *opened -= 1;
+        if driver.space.close_reopened(start) {
             return Ok(());
         }
         allocate::free(driver, start, |kind| matches!(kind, Kind::Imported(_)))

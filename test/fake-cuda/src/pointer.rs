@@ -21,8 +21,8 @@ fn mapping(region: &Region) -> (usize, usize) {
 fn report(driver: &Driver, attribute: u32, address: usize, result: *mut u8) -> Outcome {
     let region = driver.space.find(address);
     let of = |read: &dyn Fn(&Region) -> usize| region.map_or(0, read);
-    let chunk = region.and_then(|region| match region.kind {
-        Kind::Mapped { chunk, .. } => driver.chunks.get(&chunk),
+    let handle_types = region.and_then(|region| match region.kind {
+        Kind::Mapped { chunk, .. } => driver.chunks.handle_types(chunk),
         _ => None,
     });
     // For mapped memory the range is the reservation, not the chunk.
@@ -43,7 +43,7 @@ fn report(driver: &Driver, attribute: u32, address: usize, result: *mut u8) -> O
         11 => (of(&|region| range(region).0), 8),
         12 => (of(&|region| range(region).1), 8),
         13 => (of(&|_| 1), 4),
-        14 => (chunk.map_or(0, |chunk| chunk.handle_types as usize), 8),
+        14 => (handle_types.unwrap_or(0) as usize, 8),
         15 => (0, 4),
         16 => (of(&|region| if is_reached(region) { 3 } else { 0 }), 4),
         17 => (
@@ -82,10 +82,9 @@ export! {
     fn cuPointerSetAttribute(value: In<u8>, attribute: u32, address: usize) {
         let space = &mut driver()?.space;
         require(attribute == SYNC_MEMOPS, Error::InvalidValue)?;
-        let start = space.find(address).ok_or(Error::InvalidValue)?.start;
-        let region = space.regions.get_mut(&start).unwrap();
+        let region = space.find(address).ok_or(Error::InvalidValue)?;
         require(!matches!(region.kind, Kind::Mapped { .. }), Error::NotSupported)?;
-        region.sync_memops = value.items(1)?[0] != 0;
+        space.set_sync_memops(region.start, value.items(1)?[0] != 0);
         Ok(())
     }
     fn cuMemGetHandleForAddressRange(result: Out<i32>, at: usize, size: usize, _kind: u32, _flags: u64) {

@@ -3,8 +3,10 @@
 use crate::address_space::{AddressSpace, GRANULARITY, Kind};
 use crate::device;
 use crate::driver::{Driver, Handle, driver, setting};
+use crate::id::Ids;
 use crate::status::{Error, In, Out, Outcome, require};
-use crate::storage::Storage;
+use crate::storage::{Ledger, Storage};
+use std::collections::BTreeMap;
 use std::os::fd::IntoRawFd;
 use std::sync::Arc;
 
@@ -32,29 +34,42 @@ struct Access {
     flags: u32,
 }
 
-pub struct Chunk {
+struct Chunk {
     storage: Arc<Storage>,
     ordinal: i32,
-    pub handle_types: u32,
+    handle_types: u32,
     /// Handles not yet released, plus mappings.
     references: usize,
 }
 
-impl Driver {
-    fn add_chunk(&mut self, storage: Arc<Storage>, ordinal: i32, handle_types: u32) -> Handle {
-        let handle = self.ids.next();
-        self.chunks.insert(handle, Chunk { storage, ordinal, handle_types, references: 1 });
+#[derive(Default)]
+pub struct Chunks(BTreeMap<Handle, Chunk>);
+
+impl Chunks {
+    pub fn handle_types(&self, handle: Handle) -> Option<u32> {
+        self.0.get(&handle).map(|chunk| chunk.handle_types)
+    }
+
+    fn add(
+        &mut self,
+        ids: &mut Ids,
+        storage: Arc<Storage>,
+        ordinal: i32,
+        handle_types: u32,
+    ) -> Handle {
+        let handle = ids.next();
+        self.0.insert(handle, Chunk { storage, ordinal, handle_types, references: 1 });
         handle
     }
 
-    fn chunk(&mut self, handle: Handle) -> Outcome<&mut Chunk> {
-        self.chunks.get_mut(&handle).ok_or(Error::InvalidValue)
+    fn get(&mut self, handle: Handle) -> Outcome<&mut Chunk> {
+        self.0.get_mut(&handle).ok_or(Error::InvalidValue)
     }
 
-    fn release_chunk(&mut self, handle: Handle) -> Outcome {
-        self.chunk(handle)?.references -= 1;
-        self.chunks.retain(|_, chunk| chunk.references > 0);
-        self.ledger.sweep();
+    fn release(&mut self, ledger: &mut Ledger, handle: Handle) -> Outcome {
+        self.get(handle)?.references -= 1;
+        self.0.retain(|_, chunk| chunk.references > 0);
+        ledger.sweep();
         Ok(())
     }
 }
@@ -63,7 +78,7 @@ impl Driver {
 fn mappings(space: &AddressSpace, start: usize, size: usize) -> Outcome<Vec<(usize, Handle)>> {
     let (mut found, mut address) = (Vec::new(), start);
     while address < start + size {
-        let region = space.regions.get(&address).ok_or(Error::InvalidValue)?;
+        let region = space.starting_at(address).ok_or(Error::InvalidValue)?;
         let Kind::Mapped { chunk, .. } = region.kind else { return Err(Error::InvalidValue) };
         found.push((address, chunk));
         address += region.size;
@@ -98,27 +113,28 @@ export! {
         result.set(GRANULARITY)
     }
     fn cuMemCreate(result: Out<Handle>, size: usize, properties: In<Properties>, _flags: u64) {
-        let mut driver = driver()?;
+        let driver = &mut *driver()?;
         let Properties { kind, handle_types, location, ordinal, .. } = properties.items(1)?[0];
         require(kind == PINNED && location == ON_DEVICE, Error::InvalidValue)?;
         require(handle_types & FABRIC == 0, Error::NotPermitted)?;
         require_granular(size)?;
         let physical = driver.devices.physical(ordinal)?;
         let storage = driver.ledger.allocate(size, physical)?;
-        result.set(driver.add_chunk(storage, ordinal, handle_types))
+        result.set(driver.chunks.add(&mut driver.ids, storage, ordinal, handle_types))
     }
     fn cuMemRelease(handle: Handle) {
-        driver()?.release_chunk(handle)
+        let Driver { chunks, ledger, .. } = &mut *driver()?;
+        chunks.release(ledger, handle)
     }
     fn cuMemRetainAllocationHandle(result: Out<Handle>, address: usize) {
         let mut driver = driver()?;
         let kind = driver.space.find(address).map(|region| region.kind);
         let Some(Kind::Mapped { chunk, .. }) = kind else { return Err(Error::InvalidValue) };
-        driver.chunk(chunk)?.references += 1;
+        driver.chunks.get(chunk)?.references += 1;
         result.set(chunk)
     }
     fn cuMemGetAllocationPropertiesFromHandle(result: Out<Properties>, handle: Handle) {
-        let &mut Chunk { ordinal, handle_types, .. } = driver()?.chunk(handle)?;
+        let &mut Chunk { ordinal, handle_types, .. } = driver()?.chunks.get(handle)?;
         result.set(Properties {
             kind: PINNED,
             handle_types,
@@ -130,16 +146,16 @@ export! {
 
     fn cuMemExportToShareableHandle(result: Out<i32>, handle: Handle, kind: u32, _flags: u64) {
         let mut driver = driver()?;
-        let chunk = driver.chunk(handle)?;
+        let chunk = driver.chunks.get(handle)?;
         require(kind == DESCRIPTOR && chunk.handle_types & kind != 0, Error::InvalidValue)?;
         result.set(chunk.storage.export()?.into_raw_fd())
     }
     fn cuMemImportFromShareableHandle(result: Out<Handle>, descriptor: usize, kind: u32) {
-        let mut driver = driver()?;
+        let driver = &mut *driver()?;
         require(kind == DESCRIPTOR, Error::NotPermitted)?;
         let storage = Storage::open(std::process::id(), descriptor as i32)?;
         let ordinal = driver.devices.ordinal(storage.physical)?;
-        result.set(driver.add_chunk(storage, ordinal, DESCRIPTOR))
+        result.set(driver.chunks.add(&mut driver.ids, storage, ordinal, DESCRIPTOR))
     }
 
     fn cuMemAddressReserve(
@@ -154,31 +170,27 @@ export! {
         result.set(driver.space.reserve(size, alignment.max(GRANULARITY))?)
     }
     fn cuMemAddressFree(start: usize, size: usize) {
-        let space = &mut driver()?.space;
-        let whole = space.reservation(start) == Some((start, size));
-        require(whole && !space.overlaps(start, size), Error::InvalidValue)?;
-        space.reserved.remove(&start);
-        Ok(())
+        driver()?.space.unreserve(start, size)
     }
     fn cuMemMap(start: usize, size: usize, offset: usize, handle: Handle, _flags: u64) {
-        let mut driver = driver()?;
+        let driver = &mut *driver()?;
         let (base, reserved) = driver.space.reservation(start).ok_or(Error::InvalidValue)?;
         let fits = start.is_multiple_of(GRANULARITY) && size <= base + reserved - start;
         require(fits && !driver.space.overlaps(start, size), Error::InvalidValue)?;
-        let chunk = driver.chunk(handle)?;
+        let chunk = driver.chunks.get(handle)?;
         require(offset == 0 && size == chunk.storage.size, Error::NotSupported)?;
         chunk.references += 1;
         let (storage, ordinal) = (chunk.storage.clone(), chunk.ordinal);
         expose(start, size, Some(&storage));
         let kind = Kind::Mapped { chunk: handle, users: 0 };
-        driver.add_region((start, size), kind, (0, ordinal), Some(storage));
+        driver.space.add_region(&mut driver.ids, (start, size), kind, (0, ordinal), Some(storage));
         Ok(())
     }
     fn cuMemUnmap(start: usize, size: usize) {
-        let mut driver = driver()?;
-        for (address, chunk) in mappings(&driver.space, start, size)? {
-            driver.space.regions.remove(&address);
-            driver.release_chunk(chunk)?;
+        let Driver { space, chunks, ledger, .. } = &mut *driver()?;
+        for (address, chunk) in mappings(space, start, size)? {
+            space.unmap(address);
+            chunks.release(ledger, chunk)?;
         }
         expose(start, size, None);
         Ok(())
@@ -188,16 +200,12 @@ export! {
         for (address, chunk) in mappings(&driver.space, start, size)? {
             for access in accesses.items(count)? {
                 require(access.location == ON_DEVICE, Error::InvalidValue)?;
-                let owner = driver.chunks[&chunk].storage.physical;
+                let owner = driver.chunks.0[&chunk].storage.physical;
                 require(
                     device::reaches(driver.devices.physical(access.ordinal)?, owner),
                     Error::InvalidDevice,
                 )?;
-                let region = driver.space.regions.get_mut(&address);
-                if let Some(Kind::Mapped { users, .. }) = region.map(|region| &mut region.kind) {
-                    *users &= !(1 << access.ordinal);
-                    *users |= u32::from(access.flags != 0) << access.ordinal;
-                }
+                driver.space.set_access(address, access.ordinal, access.flags != 0);
             }
         }
         Ok(())
