@@ -234,7 +234,7 @@ impl AddressSpace {
         }
     }
 
-    /// Opens another process's allocation once more, if the device has it open, and gives its start.
+    /// Opens another process's allocation once more, if the device has it open. Returns where.
     pub fn reopen_import(
         &mut self,
         inode: u64,

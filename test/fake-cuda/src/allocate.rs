@@ -11,7 +11,7 @@ const FIRST_POOL: Handle = 0xb000_0000;
 
 fn allocate_host_visible(result: Out<usize>, size: usize, kind: Kind) -> Outcome {
     let driver = &mut *driver()?;
-    let owner = (driver.current()?, driver.current_ordinal()?);
+    let owner = (driver.contexts.current()?, driver.contexts.current_ordinal()?);
     require(size > 0, Error::InvalidValue)?;
     let storage = Storage::new(size, 0)?;
     let start = storage.view;
@@ -26,9 +26,9 @@ fn allocate_from_pool(
     stream: Handle,
 ) -> Outcome {
     let driver = &mut *driver()?;
-    let context = driver.streams[&driver.stream(stream)?].context;
+    let context = driver.streams.context(&driver.contexts, stream)?;
     let ordinal =
-        pool.map_or(driver.contexts[&context].ordinal, |pool| pool.wrapping_sub(FIRST_POOL) as i32);
+        pool.map_or(driver.contexts.ordinal(context), |pool| pool.wrapping_sub(FIRST_POOL) as i32);
     let physical = driver.devices.physical(ordinal)?;
     let storage = driver.ledger.allocate(size, physical)?;
     result.set(driver.space.place(&mut driver.ids, storage, Kind::Pool, (0, ordinal))?)
@@ -57,15 +57,15 @@ pub fn free(driver: Guard, start: usize, accepts: fn(Kind) -> bool) -> Outcome {
 export! {
     fn cuMemGetInfo_v2(available: Out<usize>, total: Out<usize>) {
         let mut driver = driver()?;
-        let physical = driver.devices.physical(driver.current_ordinal()?)?;
+        let physical = driver.devices.physical(driver.contexts.current_ordinal()?)?;
         available.set_if_wanted(driver.ledger.available(physical))?;
         total.set_if_wanted(device::capacity())
     }
     fn cuMemAlloc_v2(result: Out<usize>, size: usize) {
         let driver = &mut *engine::entered()?;
-        let (context, ordinal) = (driver.current()?, driver.current_ordinal()?);
+        let (context, ordinal) = (driver.contexts.current()?, driver.contexts.current_ordinal()?);
         require(size > 0, Error::InvalidValue)?;
-        driver.forbid_during_capture()?;
+        driver.streams.forbid_during_capture()?;
         let physical = driver.devices.physical(ordinal)?;
         let storage = driver.ledger.allocate(size, physical)?;
         result.set(driver.space.place(&mut driver.ids, storage, Kind::Device, (context, ordinal))?)
@@ -92,7 +92,7 @@ export! {
     }
     fn cuMemHostRegister_v2(start: usize, size: usize, _flags: u32) {
         let driver = &mut *engine::entered()?;
-        let owner = (driver.current()?, driver.current_ordinal()?);
+        let owner = (driver.contexts.current()?, driver.contexts.current_ordinal()?);
         require(start != 0 && size > 0, Error::InvalidValue)?;
         require(!driver.space.overlaps(start, size), Error::AlreadyRegistered)?;
         driver.space.add_region(&mut driver.ids, (start, size), Kind::Registered, owner, None);
@@ -105,7 +105,7 @@ export! {
     }
     fn cuMemHostGetDevicePointer_v2(result: Out<usize>, address: usize, _flags: u32) {
         let driver = driver()?;
-        driver.current()?;
+        driver.contexts.current()?;
         let pinned = driver.space.find(address).is_some_and(|region| region.kind.is_host());
         require(pinned, Error::InvalidValue)?;
         result.set(address)
@@ -123,7 +123,7 @@ export! {
     }
     fn cuMemFreeAsync(start: usize, stream: Handle) {
         let driver = &mut *driver()?;
-        driver.stream(stream)?;
+        driver.streams.key(&driver.contexts, stream)?;
         let kind = driver.space.starting_at(start).map(|region| region.kind);
         require(matches!(kind, Some(Kind::Pool | Kind::Device)), Error::InvalidValue)?;
         // The driver forgets the address at once. Kernels reach it until the stream gets here.

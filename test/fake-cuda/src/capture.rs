@@ -5,7 +5,7 @@
 
 use crate::driver::{Driver, Handle, driver};
 use crate::status::{Error, Out, Outcome, require};
-use crate::stream::{LAST_SPECIAL, Stream};
+use crate::stream::LAST_SPECIAL;
 use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 
@@ -26,59 +26,60 @@ fn this_thread() -> libc::pthread_t {
     unsafe { libc::pthread_self() }
 }
 
-impl Driver {
-    pub fn forbid_during_capture(&mut self) -> Outcome {
-        let (mode, mut outcome) = (THREAD_MODE.get(), Ok(()));
-        for capture in self.streams.values_mut().filter_map(|stream| stream.capture.as_mut()) {
-            let own = capture.thread == this_thread() && capture.mode != RELAXED && mode != RELAXED;
-            if own || capture.mode == GLOBAL && mode == GLOBAL {
-                capture.spoiled = true;
-                outcome = Err(Error::CaptureUnsupported);
-            }
-        }
-        outcome
+impl Capture {
+    pub fn new(mode: u32) -> Self {
+        Self { mode, thread: this_thread(), spoiled: false }
     }
 
-    /// A whole context cannot be waited for while one of its streams is capturing, in any mode.
-    pub fn spoil_captures_in(&mut self, context: Handle) -> Outcome {
-        let streams = self.streams.values_mut().filter(|stream| stream.context == context);
-        let spoiled = streams.filter_map(|it| it.capture.as_mut()).map(|it| it.spoiled = true);
-        require(spoiled.count() == 0, Error::CaptureUnsupported)
+    pub fn restricts_this_thread(&self) -> bool {
+        let mode = THREAD_MODE.get();
+        let own = self.thread == this_thread() && self.mode != RELAXED && mode != RELAXED;
+        own || self.mode == GLOBAL && mode == GLOBAL
     }
+}
 
-    /// The legacy stream cannot be used while a stream that it would wait for is capturing.
-    pub fn forbid_implicit_capture(&self, stream: Handle) -> Outcome {
-        let context = self.streams[&self.stream(stream)?].context;
-        let blocks = |other: &Stream| other.blocks_legacy_of(context) && other.capture.is_some();
-        require(stream > LAST_SPECIAL || !self.streams.values().any(blocks), Error::CaptureImplicit)
+/// Spoils all of `captures`, and fails if there are any.
+pub fn spoil<'a>(captures: impl Iterator<Item = &'a mut Capture>) -> Outcome {
+    let spoiled = captures.map(|capture| capture.spoiled = true);
+    require(spoiled.count() == 0, Error::CaptureUnsupported)
+}
+
+#[derive(Default)]
+pub struct Graphs {
+    made: usize,
+}
+
+impl Graphs {
+    fn create(&mut self) -> Handle {
+        self.made += 1;
+        self.made
     }
 }
 
 export! {
     fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) {
         require(stream > LAST_SPECIAL, Error::CaptureUnsupported)?;
-        let mut driver = driver()?;
-        let capture = &mut driver.stream_mut(stream)?.capture;
-        require(capture.is_none(), Error::IllegalState)?;
-        *capture = Some(Capture { mode, thread: this_thread(), spoiled: false });
-        driver.graphs_made += 1;
+        let Driver { streams, contexts, graphs, .. } = &mut *driver()?;
+        streams.begin_capture(contexts, stream, mode)?;
+        graphs.create();
         Ok(())
     }
     fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) {
-        let capture = driver()?.stream_mut(stream)?.capture.take().ok_or(Error::IllegalState)?;
+        let capture = {
+            let Driver { streams, contexts, .. } = &mut *driver()?;
+            streams.end_capture(contexts, stream)?
+        };
         graph.set_if_wanted(0)?;
         require(!capture.spoiled, Error::CaptureInvalidated)
     }
     fn cuStreamIsCapturing(stream: Handle, status: Out<u32>) {
-        let mut driver = driver()?;
-        driver.forbid_implicit_capture(stream)?;
-        let capture = driver.stream_mut(stream)?.capture;
+        let Driver { streams, contexts, .. } = &*driver()?;
+        streams.forbid_implicit_capture(contexts, stream)?;
+        let capture = streams.capture(contexts, stream)?;
         status.set(capture.map_or(0, |capture| 1 + u32::from(capture.spoiled)))
     }
     fn cuGraphCreate(graph: Out<Handle>, _flags: u32) {
-        let mut driver = driver()?;
-        driver.graphs_made += 1;
-        graph.set(driver.graphs_made)
+        graph.set(driver()?.graphs.create())
     }
     fn cuGraphDestroy(_graph: Handle) {
         Ok(())

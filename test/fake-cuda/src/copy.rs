@@ -4,8 +4,7 @@
 //! is "synchronous". A pageable destination is written before it returns. Otherwise the synchronous
 //! calls wait only when pinned memory or `SYNC_MEMOPS` is involved.
 
-use crate::address_space::{AddressSpace, Kind, Span};
-use crate::context::SYNC_MEMOPS;
+use crate::address_space::{AddressSpace, Kind, Region, Span};
 use crate::driver::{Driver, Guard, Handle, driver};
 use crate::engine::{self, DELAY, Work};
 use crate::status::{Error, In, Out, Outcome, require};
@@ -23,22 +22,18 @@ static COPYING_STREAMS: AtomicUsize = AtomicUsize::new(0);
 /// The stream of an asynchronous call; none for a synchronous one.
 type Order = Option<Handle>;
 
-impl Driver {
-    /// Whether a synchronous call that touches `address` waits for its work.
-    fn makes_wait(&self, address: usize) -> bool {
-        self.current().is_ok_and(|context| self.contexts[&context].flags & SYNC_MEMOPS != 0)
-            || self
-                .space
-                .find(address)
-                .is_some_and(|region| region.sync_memops || region.kind.is_host())
-    }
+/// Whether a synchronous call that touches `address` waits for its work.
+fn makes_wait(driver: &Driver, address: usize) -> bool {
+    let waits = |region: &Region| region.sync_memops || region.kind.is_host();
+    driver.contexts.current_syncs_memops() || driver.space.find(address).is_some_and(waits)
+}
 
-    /// Only a copy that names both contexts reaches a pool on another device without access to it.
-    fn check_pool_access(&self, address: usize, stream: Handle) -> Outcome {
-        let context = self.streams[&self.stream(stream)?].context;
-        let pool = self.space.find(address).filter(|region| matches!(region.kind, Kind::Pool));
-        require(pool.is_none_or(|pool| self.reaches(context, pool)), Error::InvalidValue)
-    }
+/// Only a copy that names both contexts reaches a pool on another device without access to it.
+fn check_pool_access(address: usize, stream: Handle) -> Outcome {
+    let Driver { streams, contexts, space, .. } = &*driver()?;
+    let context = streams.context(contexts, stream)?;
+    let pool = space.find(address).filter(|region| matches!(region.kind, Kind::Pool));
+    require(pool.is_none_or(|pool| contexts.reaches(context, pool)), Error::InvalidValue)
 }
 
 fn issue(
@@ -82,7 +77,7 @@ pub fn between(destination: &[Span], source: &[Span]) {
 
 fn copy(to: usize, from: usize, size: usize, order: Order) -> Outcome {
     let driver = driver()?;
-    let context = driver.streams[&driver.stream(order.unwrap_or(0))?].context;
+    let context = driver.streams.context(&driver.contexts, order.unwrap_or(0))?;
     let [first, second] = [to, from].map(|end| driver.space.find(end).map_or(0, |it| it.context));
     let mut driver = engine::admitted(driver, &[context, first, second]);
     if size == 0 {
@@ -91,7 +86,7 @@ fn copy(to: usize, from: usize, size: usize, order: Order) -> Outcome {
     let (destination, source) =
         (driver.space.resolve(to, size)?, driver.space.resolve(from, size)?);
     let wait = driver.space.is_pageable(to)
-        || order.is_none() && (driver.makes_wait(to) || driver.makes_wait(from));
+        || order.is_none() && (makes_wait(&driver, to) || makes_wait(&driver, from));
     if driver.space.is_pageable(from) && !wait {
         if order.is_none() {
             let earlier = driver.enqueue(0, Duration::ZERO, Work::Marker)?;
@@ -110,7 +105,7 @@ fn copy(to: usize, from: usize, size: usize, order: Order) -> Outcome {
 fn directed(to: usize, from: usize, size: usize, order: Order, on_device: &[usize]) -> Outcome {
     for &address in on_device {
         let driver = driver()?;
-        driver.stream(order.unwrap_or(0))?;
+        driver.streams.key(&driver.contexts, order.unwrap_or(0))?;
         require(size == 0 || driver.space.find(address).is_some(), Error::InvalidValue)?;
     }
     copy(to, from, size, order)
@@ -160,10 +155,10 @@ impl Plane {
 
 fn fill<T: Copy + Send + 'static>(address: usize, value: T, count: usize, order: Order) -> Outcome {
     let driver = driver()?;
-    driver.stream(order.unwrap_or(0))?;
+    driver.streams.key(&driver.contexts, order.unwrap_or(0))?;
     require(address.is_multiple_of(size_of::<T>()), Error::InvalidValue)?;
     let spans = driver.space.resolve_on_device(address, count * size_of::<T>())?;
-    let wait = order.is_none() && driver.makes_wait(address);
+    let wait = order.is_none() && makes_wait(&driver, address);
     issue(driver, order, wait, move || {
         let block = [value; 1024];
         for offset in (0..count * size_of::<T>()).step_by(size_of_val(&block)) {
@@ -253,7 +248,7 @@ export! {
     fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, size: usize, stream: Handle) {
         static SEEN: Mutex<BTreeSet<Handle>> = Mutex::new(BTreeSet::new());
         COPYING_STREAMS.fetch_add(SEEN.lock().unwrap().insert(stream).into(), Ordering::Relaxed);
-        [to, from].into_iter().try_for_each(|end| driver()?.check_pool_access(end, stream))?;
+        [to, from].into_iter().try_for_each(|end| check_pool_access(end, stream))?;
         directed(to, from, size, Some(stream), &[to, from])
     }
     fn cuMemcpyPeerAsync(

@@ -1,16 +1,21 @@
 //! The process's driver state: absent until `cuInit`, and behind one lock.
+//!
+//! [`Driver`] only holds the parts. Each keeps its state private, and is handed the others that it
+//! needs.
 
 use crate::address_space::AddressSpace;
-use crate::context::{Context, Primary};
-use crate::device::{self, Devices};
-use crate::engine::{self, Queue};
+use crate::capture::Graphs;
+use crate::context::Contexts;
+use crate::device::Devices;
+use crate::engine::{self, Queue, Ticket, Work};
+use crate::event::Events;
 use crate::id::Ids;
 use crate::status::{Error, Out, Outcome, require};
 use crate::storage::Ledger;
-use crate::stream::{Event, Stream};
+use crate::stream::Streams;
 use crate::virtual_memory::Chunks;
-use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard, OnceLock};
+use std::time::Duration;
 
 pub type Guard = MutexGuard<'static, Driver>;
 
@@ -20,25 +25,37 @@ pub type Handle = usize;
 #[derive(Default)]
 pub struct Driver {
     pub devices: Devices,
-    pub primaries: [Primary; device::COUNT],
-    pub contexts: BTreeMap<Handle, Context>,
-    pub streams: BTreeMap<Handle, Stream>,
-    pub events: BTreeMap<Handle, Event>,
+    pub contexts: Contexts,
+    pub streams: Streams,
+    pub events: Events,
+    pub graphs: Graphs,
     pub chunks: Chunks,
     pub space: AddressSpace,
     /// What has been freed on a stream that has not got there yet.
     pub departing: AddressSpace,
     pub ledger: Ledger,
     pub queue: Queue,
-    /// The contexts in which a thread is freeing memory or loading a module.
-    pub held: Vec<Handle>,
-    /// How many streams and graphs have been made.
-    pub streams_made: usize,
-    pub graphs_made: usize,
     pub ids: Ids,
 }
 
 static DRIVER: OnceLock<Outcome<Mutex<Driver>>> = OnceLock::new();
+
+impl Driver {
+    pub fn enqueue(&mut self, stream: Handle, delay: Duration, work: Work) -> Outcome<Ticket> {
+        self.enqueue_after(stream, 0, delay, work)
+    }
+
+    pub fn enqueue_after(
+        &mut self,
+        stream: Handle,
+        after: Ticket,
+        delay: Duration,
+        work: Work,
+    ) -> Outcome<Ticket> {
+        let Self { streams, contexts, queue, ids, .. } = self;
+        streams.enqueue(contexts, queue, ids, (stream, after), delay, work)
+    }
+}
 
 pub fn driver() -> Outcome<Guard> {
     let state = DRIVER.get().ok_or(Error::NotInitialized)?;

@@ -7,7 +7,7 @@
 
 use crate::driver::{Driver, Guard, Handle, driver, setting};
 use crate::id::Ids;
-use crate::status::Outcome;
+use crate::status::{Error, Outcome, require};
 use std::collections::BTreeMap;
 use std::sync::{Condvar, LazyLock, Once};
 use std::time::{Duration, Instant};
@@ -107,7 +107,7 @@ fn retire(ticket: Ticket) -> Guard {
 }
 
 /// Runs everything that is ready now.
-pub fn advance(mut driver: Guard) -> Guard {
+fn advance(mut driver: Guard) -> Guard {
     while let Some((ticket, work)) = driver.queue.take_ready() {
         if let Work::Host(function) = work {
             std::thread::spawn(move || {
@@ -136,6 +136,10 @@ fn sleep(driver: Guard) -> Guard {
     }
 }
 
+pub fn query(driver: Guard, ticket: Ticket) -> Outcome {
+    require(!advance(driver).queue.is_pending(ticket), Error::NotReady)
+}
+
 pub fn finish(mut driver: Guard, ticket: Ticket) -> Guard {
     driver.queue.hurry(ticket);
     loop {
@@ -156,23 +160,22 @@ pub fn finish_context(mut driver: Guard, context: Handle) -> Guard {
 /// As [`finish_context`], for a call that keeps the context's lock meanwhile.
 pub fn finish_holding(driver: Guard, context: Handle) -> Guard {
     let mut driver = admitted(driver, &[context]);
-    driver.held.push(context);
+    driver.contexts.hold(context);
     driver = finish_context(driver, context);
-    driver.held.retain(|&held| held != context);
+    driver.contexts.release_hold(context);
     CHANGED.notify_all();
     driver
 }
 
 /// Waits for the locks of `contexts`.
 pub fn admitted(driver: Guard, contexts: &[Handle]) -> Guard {
-    let is_held = |driver: &mut Driver| driver.held.iter().any(|held| contexts.contains(held));
-    CHANGED.wait_while(driver, is_held).unwrap()
+    CHANGED.wait_while(driver, |driver| driver.contexts.is_any_held(contexts)).unwrap()
 }
 
 /// The driver, for a call that takes the current context's lock.
 pub fn entered() -> Outcome<Guard> {
     let driver = driver()?;
-    let context = driver.current()?;
+    let context = driver.contexts.current()?;
     Ok(admitted(driver, &[context]))
 }
 

@@ -23,7 +23,7 @@ struct MemoryHandle {
 export! {
     fn cuIpcGetMemHandle(result: Out<MemoryHandle>, address: usize) {
         let driver = driver()?;
-        driver.current()?;
+        driver.contexts.current()?;
         let region = driver.space.find(address).filter(|region| region.kind == Kind::Device);
         let storage =
             region.and_then(|region| region.storage.as_ref()).ok_or(Error::InvalidValue)?;
@@ -36,23 +36,23 @@ export! {
         flags: u32,
     ) {
         let driver = &mut *driver()?;
-        let (context, ordinal) = (driver.current()?, driver.current_ordinal()?);
+        let owner = (driver.contexts.current()?, driver.contexts.current_ordinal()?);
         require(handle.process != std::process::id(), Error::InvalidContext)?;
-        if let Some(start) = driver.space.reopen_import(handle.inode, (context, ordinal))? {
+        if let Some(start) = driver.space.reopen_import(handle.inode, owner)? {
             return result.set(start);
         }
         let storage = Storage::open(handle.process, handle.descriptor).ok();
         let storage =
             storage.filter(|storage| storage.inode == handle.inode && !storage.is_freed());
         let storage = storage.ok_or(Error::InvalidValue)?;
-        let physical = driver.devices.physical(ordinal)?;
+        let physical = driver.devices.physical(owner.1)?;
         require(device::reaches(physical, storage.physical), Error::PeerAccessUnsupported)?;
         require(physical == storage.physical || flags == LAZY_PEER_ACCESS, Error::InvalidValue)?;
-        result.set(driver.space.place(&mut driver.ids, storage, Kind::Imported(1), (context, ordinal))?)
+        result.set(driver.space.place(&mut driver.ids, storage, Kind::Imported(1), owner)?)
     }
     fn cuIpcCloseMemHandle(start: usize) {
         let mut driver = driver()?;
-        driver.current()?;
+        driver.contexts.current()?;
         if driver.space.close_reopened(start) {
             return Ok(());
         }

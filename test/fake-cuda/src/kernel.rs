@@ -33,7 +33,8 @@ fn reach(context: Handle, address: usize, size: usize) -> Vec<Span> {
     let driver = driver().unwrap();
     let departing = driver.departing.find(address).is_some();
     let space = if departing { &driver.departing } else { &driver.space };
-    let reached = space.find(address).is_some_and(|region| driver.reaches(context, region));
+    let reached =
+        space.find(address).is_some_and(|region| driver.contexts.reaches(context, region));
     let spans = space.resolve(address, size).ok().filter(|_| reached);
     spans.unwrap_or_else(|| undefined("a kernel touched memory that it cannot reach"))
 }
@@ -66,7 +67,7 @@ fn serve(context: Handle, mailbox: usize, gate: u32) -> bool {
 
 export! {
     fn cuLinkCreate_v2(_count: u32, _options: usize, _values: usize, link: Out<Handle>) {
-        link.set(driver()?.current()?)
+        link.set(driver()?.contexts.current()?)
     }
     fn cuLinkAddData_v2(
         _link: Handle, _kind: u32, _source: usize, _len: usize, _name: usize, _count: u32,
@@ -87,7 +88,7 @@ export! {
     }
     fn cuModuleLoadData(module: Out<Handle>, _image: usize) {
         let driver = driver()?;
-        let context = driver.current()?;
+        let context = driver.contexts.current()?;
         drop(engine::finish_holding(driver, context));
         module.set(context)
     }
@@ -104,7 +105,8 @@ export! {
         _shared: u32, stream: Handle, arguments: In<In<usize>>, _extra: usize,
     ) {
         let mut driver = engine::entered()?;
-        let (context, argument) = (driver.stream_mut(stream)?.context, &arguments.items(1)?[0]);
+        let context = driver.streams.context(&driver.contexts, stream)?;
+        let argument = &arguments.items(1)?[0];
         let work = if function == context + COPY_LIST {
             let list = argument.items(3 * rows as usize)?.as_chunks().0.to_vec();
             Work::Device(Box::new(move || list.into_iter().rev().for_each(|next| make(context, next))))

@@ -51,6 +51,7 @@ mod copy;
 mod device;
 mod driver;
 mod engine;
+mod event;
 mod id;
 mod ipc;
 mod kernel;

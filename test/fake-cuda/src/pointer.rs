@@ -29,7 +29,9 @@ fn report(driver: &Driver, attribute: u32, address: usize, result: *mut u8) -> O
     let range =
         |region: &Region| driver.space.reservation(address).unwrap_or((region.start, region.size));
     let on_host = |region: &Region| region.kind.is_host() || region.kind == Kind::Managed;
-    let is_reached = |region: &Region| driver.current().is_ok_and(|it| driver.reaches(it, region));
+    let is_reached = |region: &Region| {
+        driver.contexts.current().is_ok_and(|it| driver.contexts.reaches(it, region))
+    };
     let (value, width) = match attribute {
         1 => (of(&|region| region.context), 8),
         2 => (of(&|region| if region.kind.is_host() { 1 } else { 2 }), 4),
@@ -89,7 +91,7 @@ export! {
     }
     fn cuMemGetHandleForAddressRange(result: Out<i32>, at: usize, size: usize, _kind: u32, _flags: u64) {
         let driver = driver()?;
-        driver.current()?;
+        driver.contexts.current()?;
         require(has_dma_bufs(), Error::NotSupported)?;
         let region = driver.space.find(at).ok_or(Error::InvalidValue)?;
         let offset = at - region.start;
@@ -100,11 +102,11 @@ export! {
         result.set(file.into_raw_fd())
     }
     fn cuFlushGPUDirectRDMAWrites(_target: u32, _scope: u32) {
-        driver()?.current().map(drop)
+        driver()?.contexts.current().map(drop)
     }
     fn cuMemGetAddressRange_v2(start: Out<usize>, size: Out<usize>, address: usize) {
         let driver = driver()?;
-        driver.current()?;
+        driver.contexts.current()?;
         let region = driver.space.find(address).ok_or(Error::NotFound)?;
         start.set_if_wanted(region.start)?;
         size.set_if_wanted(region.size)
