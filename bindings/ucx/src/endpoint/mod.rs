@@ -195,10 +195,11 @@ unsafe extern "C" fn ucp_ep_close_nbx(endpoint: *const Endpoint, params: Params<
             }));
         }
         owner.get().unheard.borrow_mut().forget(peer);
-        entered.release(peer, is_broken);
-        // What ended before the peer did may not have been told yet.
-        let must_wait = !is_broken && entered.has_completions_due();
-        Ok(if must_wait { call.defer(entered, Ok(()).into()) } else { Ok(()).into() })
+        if is_broken {
+            entered.release(peer, true);
+            return Ok(Ok(()).into());
+        }
+        Ok(entered.close(peer, call.if_pending()))
     })
 }
 
