@@ -126,7 +126,7 @@ impl Device for Cuda {
             context.stream(&bound)?;
             staging.stock(&bound)?;
             // Transfers go by this answer while the gate is shut.
-            copier.refresh_flag(&bound);
+            copier.check_synchronous(&bound);
             Ok(Box::new(Gate::insert((gates, words, deferred), &bound, kernels, stream)?))
         }
     }

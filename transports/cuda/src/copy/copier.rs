@@ -159,27 +159,23 @@ impl Copier {
     /// Makes the context synchronous on this thread, unless it is or has had a transfer.
     pub fn prepare_at_start_up(&self) -> Result<()> {
         let bound = self.context.bind()?;
-        if self.prepared.is_completed() || self.is_synchronous(&bound) {
+        if self.prepared.is_completed() || self.check_synchronous(&bound) {
             return Ok(());
         }
         self.deferred.call_here(&bound, context::make_synchronous).unwrap_or(Ok(()))
     }
 
-    /// Whether the context's copies and fills are known to return only when they are over.
-    pub fn is_synchronous(&self, bound: &Bound) -> bool {
-        self.refresh_flag(bound);
-        self.had_flag.load(Relaxed)
-    }
-
-    /// Asks the driver whether the context is synchronous. The last answer stands while asking would be held up.
-    pub fn refresh_flag(&self, bound: &Bound) {
+    /// Asks the driver whether the context's copies and fills return only when they are over, and has that restored if
+    /// it was lost. The last answer stands while asking would be held up.
+    pub fn check_synchronous(&self, bound: &Bound) -> bool {
         let Some(has_flag) = self.deferred.unless_held(|| context::is_synchronous(bound)) else {
-            return;
+            return self.had_flag.load(Relaxed);
         };
         // `cudaSetDeviceFlags` clears it again.
         if self.had_flag.swap(has_flag, Relaxed) && !has_flag {
             self.deferred.defer(make_synchronous);
         }
+        has_flag
     }
 
     /// Lets copies to and from `place` go straight between the devices, if they can. Otherwise they

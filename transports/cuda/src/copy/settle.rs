@@ -60,10 +60,10 @@ pub fn settle(span: Span) -> Result<Option<Box<dyn Pending>>> {
     for copier in [owner].into_iter().chain(other) {
         let bound = copier.context.bind()?;
         // This answer stands if the calls that follow keep the driver from giving another.
-        copier.refresh_flag(&bound);
+        copier.check_synchronous(&bound);
         copier.prepare();
         copier.deferred.attend(LONGEST_DELAY);
-        if copier.is_synchronous(&bound) {
+        if copier.check_synchronous(&bound) {
             continue;
         }
         match copier.default_stream.follow(&copier.words, &bound)? {
