@@ -19,6 +19,8 @@
 #   use_workspace             sets $features, with `ib` where it can be built, and two arrays that reuse
 #                             the one shared build: `check_nextest NAME "${crates[@]}"`, and for cargo
 #                             itself, `cargo test "${workspace[@]}"`
+#   test_on_arm PROFILE OPTION...
+#                             `cargo test` for aarch64 under qemu-user, after `require target-aarch64`
 #   install_ucr               installs the `checked` build and sets $prefix, as in $prefix/bin/ucr
 #   build_stand_in            builds the stand-in CUDA driver, and writes its folder to $work/stand-in
 #
@@ -160,6 +162,12 @@ use_workspace() {
     if require verbs; then features+=,ucr-ucp/ib; fi
     crates=(--workspace --features "$features")
     workspace=(--profile checked "${crates[@]}")
+}
+
+# The programs that the tests start are the host's, so qemu must not follow them.
+test_on_arm() {
+    contrib/for-target aarch64 env -u QEMU_EXECVE cargo test --workspace \
+        --features ucr-ucp/tokio,ucr-ucp/ib --profile "$@"
 }
 
 install_ucr() {

@@ -7,7 +7,6 @@ if ! require verbs wheel-tools target-aarch64; then
     skip all "$reason"
     return
 fi
-on_arm=(contrib/for-target aarch64)
 tested=emulated packed=emulated
 if full; then tested=checked packed=release; fi
 
@@ -24,11 +23,7 @@ needs MADV_REMOVE channel::tests::{bulk_bytes_go_back,floods_to_many_peers,pages
 needs process_vm_readv cross_memory::tests::{a_withdrawn_buffer,an_unreadable_buffer} \
     {each_size_takes_the_protocol_in_its_table,a_forced_protocol_runs_or_says_why_not}::shm_cma::rendezvous
 
-# The programs that these tests start are the host's, so qemu must not follow them.
-run_tests() {
-    "${on_arm[@]}" env -u QEMU_EXECVE cargo test --profile "$tested" --workspace \
-        --features ucr-ucp/tokio,ucr-ucp/ib --no-fail-fast "$@" -- "${left_out[@]}"
-}
+run_tests() { test_on_arm "$tested" --no-fail-fast "$@" -- "${left_out[@]}"; }
 
 # In a program with threads, qemu-user now and then refuses a valid buffer with EFAULT.
 tests() {
@@ -46,7 +41,7 @@ build_packages() {
 
 perf() {
     tar -C "$work" --strip-components=1 -xf "$work"/packages/ucr-*.tar.gz
-    "${on_arm[@]}" "$DEP_TARGET_AARCH64/bin/qemu-execve-aarch64" "$work/bin/ucr" \
+    contrib/for-target aarch64 "$DEP_TARGET_AARCH64/bin/qemu-execve-aarch64" "$work/bin/ucr" \
         perf --size 8,1m --time 10ms --transport shm,tcp
 }
 

@@ -17,7 +17,6 @@ fi
 
 # The full form tests the checked profile, whose lock the stages in the foreground need.
 if ! full && selected arm && require verbs wheel-tools target-aarch64; then
-    check arm/tests contrib/for-target aarch64 cargo test --profile emulated --workspace \
-        --features ucr-ucp/tokio,ucr-ucp/ib --no-run --lib --test protocols
+    check arm/tests test_on_arm emulated --no-run --lib --test protocols
     check arm/packages contrib/package --arch aarch64 --profile emulated "$work/arm"
 fi
