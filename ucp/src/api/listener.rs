@@ -38,7 +38,7 @@ fn resolve(address: impl ToSocketAddrs) -> Result<VecDeque<SocketAddr>> {
 
 /// Resolves `address`, on a thread of its own if it has a host name.
 fn look_up(worker: &Worker, address: String) -> Arc<Mailbox<Result<VecDeque<SocketAddr>>>> {
-    let (found, worker) = (Arc::new(Mailbox::new()), worker.core().clone());
+    let (found, worker) = (Arc::new(Mailbox::new()), worker.share_core());
     let result = found.clone();
     if let Ok(numeric) = address.parse::<SocketAddr>() {
         found.give(resolve(numeric));

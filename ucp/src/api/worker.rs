@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
@@ -17,7 +18,16 @@ use crate::{Address, Context};
 /// Any threads may use it at once. One that has it to itself pays for no locked instruction, so there
 /// are no thread modes to choose from. Dropping the last clone closes its connections in order.
 #[derive(Clone)]
-pub struct Worker(Arc<Owner>);
+pub struct Worker {
+    owner: Arc<Owner>,
+    /// The owner's. Each call begins with a chain of loads, which this shortens, and a clone need not count it.
+    core: NonNull<Core>,
+}
+
+// SAFETY: the pointer stands for the owner's `Arc`.
+unsafe impl Send for Worker where Arc<Owner>: Send {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Worker where Arc<Owner>: Sync {}
 
 /// What the application's clones share.
 struct Owner {
@@ -41,7 +51,7 @@ pub(crate) struct WeakWorker(Weak<Owner>);
 
 impl WeakWorker {
     pub fn upgrade(&self) -> Option<Worker> {
-        self.0.upgrade().map(Worker)
+        self.0.upgrade().map(Worker::of)
     }
 }
 
@@ -58,25 +68,29 @@ impl Context {
             descriptor: OnceLock::new(),
             waiters: Waiters::new(),
         };
-        Ok(Worker(Arc::new(owner)))
+        Ok(Worker::of(Arc::new(owner)))
     }
 }
 
 impl Worker {
+    fn of(owner: Arc<Owner>) -> Self {
+        Self { core: NonNull::from(&*owner.core), owner }
+    }
+
     /// What a peer needs to reach this worker.
     pub fn address(&self) -> &Address {
-        self.0.core.address()
+        self.core().address()
     }
 
     /// Its context.
     pub fn context(&self) -> &Context {
-        &self.0.context
+        &self.owner.context
     }
 
     /// Locks the worker, for the calls of the [`raw`](crate::raw) interface.
     #[inline(always)]
     pub fn enter(&self) -> Entered<'_> {
-        Entered::new(&self.0.core)
+        Entered::new(self.core())
     }
 
     /// Enters for `call`, which starts one send, receive, put, get or atomic, and does nothing else that lasts.
@@ -85,7 +99,7 @@ impl Worker {
     /// before it has had any effect, so that run keeps nothing ready for such cases. Only then is it run again.
     #[inline(always)]
     pub fn in_haste<'a, T>(&'a self, call: impl Fn(&Entered<'a>) -> T + Copy) -> T {
-        Entered::in_haste(&self.0.core, call)
+        Entered::in_haste(self.core(), call)
     }
 
     /// Moves every operation along, and runs the completions and handlers that are due. Returns whether
@@ -107,29 +121,29 @@ impl Worker {
             }
             false
         }
-        !self.0.core.pass_idle_round() && work(&self.0.core)
+        !self.core().pass_idle_round() && work(self.core())
     }
 
     /// Sleeps, after [`Entered::arm`] and outside the lock, until there may be progress to make, the
     /// worker is [signalled](Worker::signal), or `deadline` passes.
     pub fn sleep(&self, deadline: Option<Instant>) {
-        os::sleep_on(&self.0.core.descriptors(), deadline);
+        os::sleep_on(&self.core().descriptors(), deadline);
     }
 
     /// The descriptor that becomes readable where [`Worker::sleep`] would return. Once that sleep is over it stays
     /// readable until the worker is armed again, so an event loop that never does so misses nothing.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        if let Some(poller) = self.0.descriptor.get() {
+        if let Some(poller) = self.owner.descriptor.get() {
             return Ok(poller.as_fd());
         }
         let poller = Poller::new()?;
-        self.0.core.share_descriptors().into_iter().try_for_each(|it| poller.follow(it))?;
-        Ok(self.0.descriptor.get_or_init(|| poller).as_fd())
+        self.core().share_descriptors().into_iter().try_for_each(|it| poller.follow(it))?;
+        Ok(self.owner.descriptor.get_or_init(|| poller).as_fd())
     }
 
     /// Ends the current sleep, or else makes the next [`Entered::arm`] fail. It takes no lock.
     pub fn signal(&self) {
-        self.0.core.signal();
+        self.core().signal();
     }
 
     /// As [`Entered::shut_down`]. In a forked child it does nothing, as the connections are the parent's.
@@ -140,17 +154,24 @@ impl Worker {
     }
 
     pub(crate) fn downgrade(&self) -> WeakWorker {
-        WeakWorker(Arc::downgrade(&self.0))
+        WeakWorker(Arc::downgrade(&self.owner))
     }
 
     /// Who waits on it. `entered` is this worker's lock.
     #[inline(always)]
     pub(crate) fn waiters<'a>(&'a self, _entered: &'a Entered) -> &'a Waiters {
-        &self.0.waiters
+        &self.owner.waiters
     }
 
-    pub(crate) fn core(&self) -> &Arc<Core> {
-        &self.0.core
+    #[inline(always)]
+    fn core(&self) -> &Core {
+        // SAFETY: the owner holds it for as long as it lives itself.
+        unsafe { self.core.as_ref() }
+    }
+
+    /// The core, for a task or a handler that must not keep the worker open.
+    pub(crate) fn share_core(&self) -> Arc<Core> {
+        self.owner.core.clone()
     }
 }
 

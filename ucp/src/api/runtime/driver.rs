@@ -69,7 +69,7 @@ impl Worker {
         if drivers.borrow().iter().any(|(id, _)| *id == runtime.id()) {
             return;
         }
-        let core = self.core().clone();
+        let core = self.share_core();
         let register = |descriptor: &dyn AsFd| {
             let descriptor = descriptor.as_fd().as_raw_fd();
             // SAFETY: the driver keeps `core`, and so the descriptor, until this is dropped.
