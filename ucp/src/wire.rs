@@ -11,7 +11,7 @@ use crate::data::Bytes;
 pub(crate) use crate::data::malformed;
 
 /// The version of addresses, keys, the handshake and these frames.
-pub const VERSION: u8 = 3;
+pub const VERSION: u8 = 4;
 /// The most transports that a context may have.
 pub const MAX_TRANSPORTS: usize = 16;
 /// The flag in an active message's word by which its handler gets the data with it.

@@ -76,7 +76,8 @@ fn a_payload_can_be_written_in_place(subject: &Subject) {
 
 fn room_that_is_given_up_sends_nothing(subject: &Subject) {
     let mut link = Link::new(subject);
-    for len in [8, 300, subject.attributes.fragment] {
+    // For long enough that a channel which starts small has grown.
+    for len in [8, 300, subject.attributes.fragment].repeat(50) {
         let room = link.near().channel.reserve(len).expect("the channel is empty");
         // SAFETY: the room was just reserved.
         unsafe { room.address.write_bytes(0xff, room.len) };

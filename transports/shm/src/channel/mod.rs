@@ -248,6 +248,22 @@ impl Rings {
     }
 
     #[inline(never)]
+    unsafe fn send_longer(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
+        // SAFETY: the caller vouches for the payload.
+        unsafe {
+            match self.writer.send_short::<{ ring::INLINE }>(
+                header,
+                prefix,
+                payload,
+                &self.doorbell,
+            ) {
+                true => Sent::Left,
+                false => self.send_slowly(header, prefix, payload),
+            }
+        }
+    }
+
+    #[inline(never)]
     unsafe fn send_slowly(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
         let Some(room) = self.reserve(prefix.len() + payload.len) else { return Sent::Full };
         if self.failure.is_some() {
@@ -282,11 +298,11 @@ impl Channel for Rings {
     unsafe fn send(&mut self, header: Header, prefix: &[u8], payload: Span) -> Sent {
         // SAFETY: the caller vouches for the payload.
         unsafe {
-            if self.writer.send_short(header, prefix, payload, &self.doorbell) {
+            if self.writer.send_short::<{ ring::BODY }>(header, prefix, payload, &self.doorbell) {
                 return Sent::Left;
             }
             std::hint::cold_path();
-            self.send_slowly(header, prefix, payload)
+            self.send_longer(header, prefix, payload)
         }
     }
 

@@ -54,11 +54,16 @@ const SLOTS: u32 = if cfg!(loom) { 4 } else { 512 };
 const FIRST_SLOTS: u32 = if cfg!(loom) { 2 } else { 110 };
 /// The reader hands slots back this many at a time, and half as many at the start of a lap.
 const BATCH: u32 = if cfg!(loom) { 2 } else { 128 };
-/// The longest payload that follows its mark, and the part of it that fits in the mark's own slot.
-const INLINE: usize = 112;
-const BODY: usize = if cfg!(loom) { INLINE } else { 16 };
-/// The most slots that a frame takes, padding included.
-const LONGEST_STEP: u32 = if cfg!(loom) { 1 } else { 7 };
+/// The longest payload that may follow its mark, the longest that always does, and the part of one that fits in
+/// the mark's own slot.
+pub(crate) const INLINE: usize = if cfg!(loom) { SHORT } else { 304 };
+const SHORT: usize = 112;
+pub(crate) const BODY: usize = if cfg!(loom) { SHORT } else { 16 };
+/// The free slots that any frame needs, padding included.
+const LONGEST_STEP: u32 = following(1, SHORT) - 1;
+/// The free slots that a longer payload needs to follow its mark. The rest hold a frame each, so a ring that is not
+/// read takes more such frames than it does of [`SHORT`] bytes.
+const SPARE_SLOTS: u32 = 128;
 pub(crate) const CACHE_LINE: u32 = 64;
 /// The smallest page, by which memory is counted.
 const PAGE: u32 = if cfg!(loom) { 128 } else { 4096 };
@@ -90,6 +95,7 @@ const _: () = {
     // A frame that is still on loan to the reader leaves room for any other, before it or behind it.
     assert!(cfg!(loom) || 3 * MAX_FRAME as u32 + PREFETCH_REACH <= BULK_BYTES);
     assert!(cfg!(loom) || size_of::<Slot>() == 32);
+    assert!(following(1, INLINE) - 1 <= SPARE_SLOTS && FIRST_SLOTS < SPARE_SLOTS);
 };
 
 /// Wakes the other end.
@@ -158,16 +164,15 @@ const fn stamp(number: u32) -> u32 {
     (number << 1 | 1).wrapping_mul(STAMPED)
 }
 
-/// The slot that follows a frame at `number` with `len` bytes behind its mark. The padding keeps frames of
-/// one size from straddling cache lines.
+/// The slot that follows a frame at `number` with `len` bytes behind its mark. One of several slots is
+/// padded to the end of a cache line.
 #[inline(always)]
-fn following(number: u32, len: usize) -> u32 {
+const fn following(number: u32, len: usize) -> u32 {
     if len <= BODY {
         return number.wrapping_add(1);
     }
     let slots = 1 + (len - BODY).div_ceil(size_of::<Slot>()) as u32;
-    let padding = slots.next_power_of_two() - 1;
-    number.wrapping_add(slots + padding) & !padding
+    number.wrapping_add(slots + 1) & !1
 }
 
 /// The first slot of the lap after that of `number`.

@@ -195,7 +195,12 @@ fn loom_a_writer_that_never_flushes_wakes_its_reader() {
                     let bytes = vec![number; len];
                     // SAFETY: the payload is a vector, and the room is as long.
                     unsafe {
-                        if !writer.send_short(header(number), &[], bytes[..].into(), &bell) {
+                        if !writer.send_short::<INLINE>(
+                            header(number),
+                            &[],
+                            bytes[..].into(),
+                            &bell,
+                        ) {
                             Span::from(&bytes[..]).copy_to(writer.reserve(len).unwrap().unwrap());
                             writer.commit(header(number), len, 0, &bell);
                         }

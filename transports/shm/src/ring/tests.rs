@@ -9,7 +9,7 @@ use ucs::{ErrorKind, Span};
 use uct::{Frame, Header};
 
 use super::{BODY, BULK_BYTES, IN_BULK, INLINE, MAX_FRAME, NARROW_BYTES, Polled, SIZE, SLOTS};
-use super::{Memory, Reader, Share, Slot, Wake, Writer, stamp};
+use super::{Memory, Reader, SHORT, SPARE_SLOTS, Share, Slot, Wake, Writer, stamp};
 
 impl Wake for () {
     fn wake(&self) {}
@@ -34,7 +34,7 @@ fn send(writer: &mut Writer, word: u64, bytes: &[u8]) -> bool {
     let (header, (prefix, payload)) = (Header { code: 7, word }, bytes.split_at(bytes.len() / 3));
     // SAFETY: the payload is a slice, and the room is as long as the bytes.
     unsafe {
-        if !writer.send_short(header, prefix, payload.into(), &()) {
+        if !writer.send_short::<INLINE>(header, prefix, payload.into(), &()) {
             let Some(room) = writer.reserve(bytes.len()).unwrap() else { return false };
             Span::from(bytes).copy_to(room);
             writer.commit(header, bytes.len(), 0, &());
@@ -130,11 +130,31 @@ fn send_false_marks(share: Share) {
         for (later, part) in (1..).zip(bytes[BODY..].chunks_mut(size_of::<Slot>())) {
             part[..4].copy_from_slice(&stamp(writer.sent() + SLOTS + later).to_ne_bytes());
         }
-        let len = [INLINE, 0, 40, 8, 70][(round * round / 7) as usize % 5];
+        let len = [INLINE, 0, 40, 8, 70, SHORT, 200][(round * round / 5) as usize % 7];
         assert!(send(&mut writer, round.into(), &bytes[..len]));
         let frames = std::iter::from_fn(|| reader.receive(&()).unwrap());
         assert!(frames.map(|it| (it.header.word, it.payload.len)).eq([(round.into(), len)]));
     }
+}
+
+#[test]
+fn medium_payloads_follow_their_marks_until_slots_are_scarce() {
+    let (_mapping, mut writer, mut reader) = ring();
+    // The first lap takes it beyond its first page.
+    for _ in 0..2 * SLOTS {
+        assert!(send(&mut writer, 0, &[]) && reader.receive(&()).unwrap().is_some());
+    }
+    for word in 0..u64::from(SLOTS) {
+        assert!(send(&mut writer, word, &[1; INLINE]));
+        assert_eq!(reader.receive(&()).unwrap().unwrap().header.word, word);
+    }
+    assert_eq!(writer.sent_in_bulk(), 0, "a ring that is being read ran short of slots");
+    let unread = (0..).take_while(|&word| send(&mut writer, word, &[2; INLINE])).count();
+    assert!(unread >= SPARE_SLOTS as usize, "only {unread} frames wait for a reader that is away");
+    let frames = std::iter::from_fn(|| reader.receive(&()).unwrap());
+    // SAFETY: each frame is read while it is on loan.
+    let found = frames.map(|it| (it.header.word, unsafe { it.payload.to_vec() }));
+    assert!(found.eq((0..unread as u64).map(|word| (word, vec![2; INLINE]))));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The end of a ring that sends. It loads the reader's position only when it runs out of room.
+//! The end of a ring that sends. It loads the reader's position only when it runs short of room.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
@@ -6,14 +6,14 @@ use ucs::{Result, Span, error};
 use uct::Header;
 
 use super::{BULK_BYTES, IN_BULK, INLINE, LONGEST_STEP, MAX_FRAME, PREFETCH_REACH, SLOTS, STAMPED};
-use super::{CACHE_LINE, END_OF_LAP, FIRST_SLOTS, LONG_FRAME, Share, next_lap};
+use super::{END_OF_LAP, FIRST_SLOTS, LONG_FRAME, SHORT, SPARE_SLOTS, Share, Slot, next_lap};
 use super::{Memory, Position, Wake, after, fence, following, stamp};
 use ucs::prefetch;
 
 /// The bulk bytes of a burst for which it pays to claim lines ahead. A longer copy takes them faster itself.
 const CLAIMED: std::ops::Range<usize> = 512..8 * 1024;
-/// The payloads for which it pays, within a burst, to claim the lines of the next but one.
-const CLAIMED_IN_BURST: std::ops::Range<usize> = CLAIMED.start..LONG_FRAME;
+/// Within a burst, the slots of a frame are claimed this many frames ahead, and as many slots again.
+const LEAD: u32 = 4;
 
 pub(crate) struct Writer {
     memory: Memory,
@@ -76,32 +76,35 @@ impl Writer {
         self.next.slot
     }
 
-    /// Sends a frame if it fits in slots that are known to be free and the reader needs no waking, and
-    /// returns whether it did.
+    /// Sends a frame of up to `LONGEST` bytes if it fits in slots that are known to be free and the reader needs no
+    /// waking, and returns whether it did. For one slot its loops and most of its tests fold away.
     ///
     /// # Safety
     /// `payload` is readable.
     #[inline(always)]
-    pub(crate) unsafe fn send_short(
+    pub(crate) unsafe fn send_short<const LONGEST: usize>(
         &mut self,
         header: Header,
         prefix: &[u8],
         payload: Span,
         peer: &impl Wake,
     ) -> bool {
-        let (memory, number, len) = (self.memory, self.next.slot, prefix.len() + payload.len);
-        if len > INLINE || !self.has_slots() || memory.shared().reader_awake.0.load(Relaxed) == 0 {
+        let (memory, len) = (self.memory, prefix.len() + payload.len);
+        if len > LONGEST
+            || !self.fits_inline(len)
+            || memory.shared().reader_awake.0.load(Relaxed) == 0
+        {
             return false;
         }
-        let body = memory.body(number);
+        let (number, body) = (self.next.slot, memory.body(self.next.slot));
         // SAFETY: the slot is free and has room for both parts.
         unsafe {
-            payload.copy_short(body.add(prefix.len()));
+            payload.relay_to(Span::new(body.add(prefix.len()), payload.len));
             if !prefix.is_empty() {
-                Span::from(prefix).copy_short(body);
+                Span::from(prefix).relay_to(Span::new(body, prefix.len()));
             }
         }
-        self.next.slot = publish(memory, number, header, len as u32);
+        self.publish((memory, number), header, len as u32);
         if peer.at_each_step() {
             wake_reader_surely(memory, peer);
         }
@@ -112,20 +115,24 @@ impl Writer {
     #[inline]
     pub(crate) fn reserve(&mut self, len: usize) -> Result<Option<Span>> {
         assert!(len <= MAX_FRAME, "a frame of {len} bytes is longer than the channel's limit");
-        if len > INLINE {
+        if len > SHORT {
             self.share.review();
+            if len <= INLINE && self.share.has_slots() && !self.fits_inline(len) {
+                self.refresh()?;
+            }
         }
         if !self.has_room(len) && !self.make_room(len)? {
             self.refused = len;
             return Ok(None);
         }
-        self.reserved = (len > INLINE).then(|| self.place(len));
+        self.reserved = (!self.fits_inline(len)).then(|| self.place(len));
         let Some(start) = self.reserved else {
             return Ok(Some(Span::new(self.memory.body(self.next.slot), len)));
         };
         self.share.note(start % BULK_BYTES, len);
-        if CLAIMED_IN_BURST.contains(&len) && !self.is_bulk_flushed() && self.share.is_ample() {
-            prefetch::claim(self.memory.bulk(start).skip(2 * len).take(len));
+        // Within a burst, the lines of the next but one. A longer copy takes them faster itself.
+        if len <= LONG_FRAME && !self.is_bulk_flushed() && self.share.is_ample() {
+            prefetch::claim(self.memory.bulk(start).skip(2 * after(0, len) as usize).take(len));
         }
         Ok(Some(self.memory.bulk(start).take(len)))
     }
@@ -167,7 +174,7 @@ impl Writer {
     /// Whether the reader is likely to be waiting for the reserved payload, and there are slots to
     /// send it in pieces.
     pub(crate) fn should_cut(&self, pieces: usize) -> bool {
-        self.is_bulk_flushed() && self.limit.slot.wrapping_sub(self.next.slot) as usize >= pieces
+        self.is_bulk_flushed() && self.free_slots() as usize >= pieces
     }
 
     /// Sends the next `len` bytes of the reserved room. If `more` follow, they are whole cache lines.
@@ -182,10 +189,25 @@ impl Writer {
             (self.next.byte, self.claimed) = (*start, false);
             contents |= IN_BULK;
         }
-        self.next.slot = publish(self.memory, self.next.slot, header, contents);
+        self.publish((self.memory, self.next.slot), header, contents);
         match peer.at_each_step() {
             true => wake_reader_surely(self.memory, peer),
             false => wake_reader(self.memory, peer),
+        }
+    }
+
+    /// Makes the next slot, `number`, ready.
+    ///
+    /// Stores leave a core in order, so a burst would wait for each of its lines in turn. It is likely to go on as it
+    /// began, and the lines that it will then fill are asked for early, several at a time.
+    #[inline(always)]
+    fn publish(&mut self, (memory, number): (Memory, u32), header: Header, contents: u32) {
+        let next = following(number, if contents < IN_BULK { contents as usize } else { 0 });
+        mark(memory, number, next, header, contents);
+        self.next.slot = next;
+        if number != self.replied {
+            let slots = next.wrapping_sub(number);
+            claim_slots(memory, number.wrapping_add(LEAD * (slots + 1)), slots);
         }
     }
 
@@ -226,18 +248,14 @@ impl Writer {
     }
 
     /// A frame has come. If this end has sent since the last one, the two are taking turns, so it starts to
-    /// take the line of its next slot from the reader, while the caller is still working out the reply.
+    /// take the lines of its next slots from the reader, while the caller is still working out the reply.
     #[inline(always)]
     pub(crate) fn expect_reply(&mut self) {
         if self.replied != self.next.slot {
             let slots =
                 self.next.slot.wrapping_sub(std::mem::replace(&mut self.replied, self.next.slot));
-            let next = self.memory.slot(self.next.slot);
-            prefetch::claim(Span::new(next, 1));
-            // The reply is likely to resemble the last, and waiting for its second line would lose it the first.
-            if slots > CACHE_LINE / size_of_val(next) as u32 {
-                prefetch::claim(Span::new(self.memory.slot(self.next.slot.wrapping_add(2)), 1));
-            }
+            // The reply is likely to resemble the last, and waiting for its later lines would lose it the first.
+            claim_slots(self.memory, self.next.slot, slots.min(following(0, INLINE)));
         }
     }
 
@@ -288,16 +306,32 @@ impl Writer {
         start.wrapping_add(if fits { gap } else { BULK_BYTES - offset })
     }
 
+    /// How many slots are known to be free.
+    #[inline(always)]
+    fn free_slots(&self) -> u32 {
+        self.limit.slot.wrapping_sub(self.next.slot)
+    }
+
     #[inline(always)]
     fn has_slots(&self) -> bool {
-        self.limit.slot.wrapping_sub(self.next.slot) >= LONGEST_STEP
+        self.free_slots() >= LONGEST_STEP
+    }
+
+    /// Whether a payload can follow its mark.
+    #[inline(always)]
+    fn fits_inline(&self, len: usize) -> bool {
+        if len <= SHORT {
+            self.has_slots()
+        } else {
+            len <= INLINE && self.free_slots() >= SPARE_SLOTS
+        }
     }
 
     #[inline]
     fn has_room(&self, len: usize) -> bool {
         let taken = |byte: u32| byte.wrapping_sub(self.next.byte);
-        self.has_slots()
-            && (len <= INLINE || taken(after(self.place(len), len)) <= taken(self.limit.byte))
+        self.fits_inline(len)
+            || (self.has_slots() && taken(after(self.place(len), len)) <= taken(self.limit.byte))
     }
 
     fn freed(&self) -> Position {
@@ -325,12 +359,9 @@ impl Writer {
     }
 }
 
-/// Makes slot `number` ready, and returns the slot that follows its frame.
 #[inline(always)]
-fn publish(memory: Memory, number: u32, header: Header, contents: u32) -> u32 {
-    let next = following(number, if contents < IN_BULK { contents as usize } else { 0 });
-    mark(memory, number, next, header, contents);
-    next
+fn claim_slots(memory: Memory, first: u32, count: u32) {
+    prefetch::claim(Span::new(memory.slot(first), count as usize * size_of::<Slot>()));
 }
 
 /// Makes slot `number` ready, after which the reader will look at `next`.
