@@ -146,7 +146,7 @@ for name in portable rhel-8; do
     fi
 done
 
-# The budget is 5% above the count, which depends on the compiler but not on the machine's load.
+# The budget is a little above the count, which depends on the compiler but not on the machine's load.
 instructions() {
     local budget=745 rounds=10000
     make -sC test/bench OUT="$work" UCX="$DEP_OPENMPI" "$work/short_path"
