@@ -22,7 +22,7 @@ crate::cases! {
     a_peer_that_scribbles_on_the_ring_is_cut_off: SHM;
 }
 
-const GREETING: &[u8] = b"UCH\x03";
+const GREETING: &[u8] = b"UCH\x04";
 const HELLO_LEN: usize = 200;
 
 fn unix_socket_of(address: &Address) -> SockAddr {
